@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# Shared by the set-up scripts: where tools are kept, and the ways of installing them.
+
+dev_cache=${DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/headroom-dev}
+tools=$dev_cache/tools
+
+say() { echo "setup: $*" >&2; }
+die() { say "$*"; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+# Prints the first of micromamba, mamba and conda that exists.
+conda_command() {
+  local candidate
+  for candidate in "${MAMBA_EXE:-}" micromamba mamba "${CONDA_EXE:-}" conda; do
+    if [[ $candidate ]] && command -v "$candidate"; then return; fi
+  done
+  return 1
+}
+
+# conda_env NAME SPEC...: makes sure that $tools/NAME holds those conda-forge packages.
+# Fails if there is no conda, or if it cannot provide them.
+conda_env() {
+  local prefix=$tools/$1 conda
+  shift
+  [[ -e $prefix/.complete ]] && return
+  conda=$(conda_command) || return 1
+  mkdir -p "$tools"
+  (
+    # Tests that run side by side ask for the same tool.
+    flock 9
+    [[ -e $prefix/.complete ]] && exit
+    say "installing $* in $prefix"
+    rm -rf "$prefix"
+    "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "$@" >&2 || exit 1
+    if [[ ${after_create:-} ]]; then "$after_create" "$conda" "$prefix" >&2 || exit 1; fi
+    touch "$prefix/.complete"
+  ) 9>"$tools/.lock"
+}
+
+# system_install WHAT 'DEBIAN PACKAGES' 'FEDORA PACKAGES': installs them, or stops and says how to.
+system_install() {
+  local what=$1 sudo=() debian fedora
+  read -ra debian <<<"$2"
+  read -ra fedora <<<"$3"
+  ((EUID == 0)) || sudo=(sudo -n)
+  if "${sudo[@]}" true 2>/dev/null; then
+    say "installing $what from the system's packages"
+    if have apt-get; then
+      "${sudo[@]}" apt-get -qq update >&2 &&
+        "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends install "${debian[@]}" >&2 &&
+        return
+    elif have dnf; then
+      "${sudo[@]}" dnf -q -y install "${fedora[@]}" >&2 && return
+    fi
+  fi
+  die "$what is missing. Install it with one of these, then run this again:
+    sudo apt-get install $2
+    sudo dnf install $3${4:+
+  Without root, put micromamba (https://mamba.readthedocs.io) on PATH and it is installed for you.}"
+}

@@ -1,0 +1,29 @@
+//! Compiles Headroom's own protos, and the descriptors that reflection serves.
+
+use std::{env, error::Error, fs, path::Path};
+
+use prost::Message;
+
+const FILES: [&str; 3] =
+    ["headroom/v1/admin.proto", "headroom/v1/worker.proto", "described/bytestream.proto"];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo:rerun-if-changed=schema");
+    let descriptors = protox::compile(FILES, ["schema"])?;
+    let path = Path::new(&env::var("OUT_DIR")?).join("descriptors.bin");
+    fs::write(path, descriptors.encode_to_vec())?;
+
+    // The admin messages are also what `--json` prints.
+    let mut builder = tonic_prost_build::configure()
+        .btree_map(".")
+        .extern_path(".build.bazel", "::bazel_remote_apis::build::bazel")
+        .extern_path(".google.rpc", "::bazel_remote_apis::google::rpc");
+    for file in descriptors.file.iter().filter(|f| f.name() == FILES[0]) {
+        for message in &file.message_type {
+            let name = format!(".headroom.v1.{}", message.name());
+            builder = builder.type_attribute(name, "#[derive(serde::Serialize)]");
+        }
+    }
+    builder.compile_fds(descriptors)?;
+    Ok(())
+}

@@ -1,0 +1,186 @@
+//! Reaching a server: its address, TLS and a token.
+
+use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
+
+use tonic::{
+    Request, Status,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Uri},
+};
+
+use crate::{Invalid, invalid, quoted};
+
+pub const DEFAULT_PORT: u16 = 8980;
+
+/// `grpc://HOST:PORT`, or `grpcs://` for TLS. The scheme and the port may be left out.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ServerUrl {
+    tls: bool,
+    host: String,
+    port: u16,
+}
+
+impl Default for ServerUrl {
+    fn default() -> Self {
+        Self { tls: false, host: "127.0.0.1".into(), port: DEFAULT_PORT }
+    }
+}
+
+impl FromStr for ServerUrl {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let error = || {
+            invalid!(
+                "{} is not a server's address; write grpc://HOST:PORT, or grpcs:// for TLS",
+                quoted(text)
+            )
+        };
+        let lower = text.trim().to_ascii_lowercase();
+        let (tls, authority) = match lower.split_once("://") {
+            None => (false, lower.as_str()),
+            Some(("grpc" | "http", rest)) => (false, rest),
+            Some(("grpcs" | "https", rest)) => (true, rest),
+            Some(_) => return Err(error()),
+        };
+        let authority = authority.trim_end_matches('/');
+        let uri: Uri = format!("http://{authority}").parse().map_err(|_| error())?;
+        let host = uri.host().filter(|host| !host.is_empty()).ok_or_else(error)?;
+        let port = match authority.strip_prefix(host).ok_or_else(error)? {
+            "" => DEFAULT_PORT,
+            rest => rest.strip_prefix(':').and_then(|port| port.parse().ok()).ok_or_else(error)?,
+        };
+        Ok(Self { tls, host: host.to_owned(), port })
+    }
+}
+
+impl fmt::Display for ServerUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "grpc{}://{}:{}", if self.tls { "s" } else { "" }, self.host, self.port)
+    }
+}
+
+/// A channel that sends its token with each call.
+pub type Connection = InterceptedService<Channel, Token>;
+
+/// Adds an `authorization` header, if there is a token.
+#[derive(Clone, Default)]
+pub struct Token(Option<AsciiMetadataValue>);
+
+impl Interceptor for Token {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(value) = &self.0 {
+            request.metadata_mut().insert("authorization", value.clone());
+        }
+        Ok(request)
+    }
+}
+
+/// The flags with which workers and client commands find a server.
+#[derive(Debug, Clone, Default, clap::Args)]
+pub struct ConnectArgs {
+    /// The server's address: grpc://HOST:PORT, or grpcs:// for TLS [default: grpc://127.0.0.1:8980]
+    #[arg(long, env = "HEADROOM_SERVER", value_name = "URL")]
+    #[allow(clippy::doc_markdown, rustdoc::bare_urls, reason = "help text")]
+    pub server: Option<ServerUrl>,
+    /// A file holding a bearer token to send, for a proxy that asks for one
+    #[arg(long, env = "HEADROOM_TOKEN_FILE", value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+    /// A PEM certificate to trust for TLS, in place of the system's
+    #[arg(long, env = "HEADROOM_CA_CERT", value_name = "FILE")]
+    pub ca_cert: Option<PathBuf>,
+}
+
+impl ConnectArgs {
+    pub fn url(&self) -> ServerUrl {
+        self.server.clone().unwrap_or_default()
+    }
+
+    /// A connection that dials on first use, and again whenever it is lost.
+    pub async fn connect(&self) -> Result<Connection, Invalid> {
+        let url = self.url();
+        let address = url.to_string().replacen("grpc", "http", 1);
+        let mut endpoint = tuned(Endpoint::from_shared(address).map_err(|error| invalid!("{url}: {error}"))?);
+        if url.tls {
+            let tls = match &self.ca_cert {
+                Some(path) => ClientTlsConfig::new()
+                    .ca_certificate(Certificate::from_pem(read(path, "--ca-cert").await?)),
+                None => ClientTlsConfig::new().with_native_roots(),
+            };
+            endpoint = endpoint
+                .tls_config(tls)
+                .map_err(|error| invalid!("cannot set up TLS: {}", causes(&error)))?;
+        } else if self.ca_cert.is_some() {
+            return Err(invalid!("--ca-cert is given, but {url} does not use TLS; write grpcs://"));
+        }
+        let mut token = Token::default();
+        if let Some(path) = &self.token_file {
+            let text = read(path, "--token-file").await?;
+            let text = text.trim_start_matches('\u{feff}').trim();
+            let mut value = (format!("Bearer {text}").parse::<AsciiMetadataValue>().ok())
+                .filter(|_| !text.is_empty())
+                .ok_or_else(|| {
+                    invalid!("--token-file {} must hold one token, on one line", path.display())
+                })?;
+            value.set_sensitive(true);
+            token = Token(Some(value));
+        }
+        Ok(Connection::new(endpoint.connect_lazy(), token))
+    }
+}
+
+/// Sets the windows for bulk transfers, and pings that notice a server that has vanished.
+pub fn tuned(endpoint: Endpoint) -> Endpoint {
+    endpoint
+        .connect_timeout(Duration::from_secs(5))
+        .http2_keep_alive_interval(Duration::from_secs(10))
+        .keep_alive_timeout(Duration::from_secs(20))
+        .initial_stream_window_size(2 << 20)
+        .initial_connection_window_size(16 << 20)
+}
+
+/// A failed call in one line. tonic's own text for a transport error leaves out the cause.
+pub fn describe(status: &Status) -> String {
+    match std::error::Error::source(status) {
+        Some(source) => causes(source),
+        None if status.message().is_empty() => status.code().to_string(),
+        None => status.message().to_owned(),
+    }
+}
+
+/// The innermost cause of `error`.
+fn causes(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+async fn read(path: &std::path::Path, flag: &str) -> Result<String, Invalid> {
+    (tokio::fs::read_to_string(path).await)
+        .map_err(|error| invalid!("cannot read {flag} {}: {error}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_addresses_as_people_type_them() {
+        for (text, expected) in [
+            ("grpc://farm:1", Some("grpc://farm:1")),
+            (" GRPCS://Farm:443/ ", Some("grpcs://farm:443")),
+            ("farm", Some("grpc://farm:8980")),
+            ("http://[::1]:7", Some("grpc://[::1]:7")),
+            ("ftp://farm", None),
+            ("grpc://", None),
+            ("farm:99999", None),
+            ("farm:1/path", None),
+            ("user@farm:1", None),
+        ] {
+            let url = text.parse::<ServerUrl>().ok().map(|url| url.to_string());
+            assert_eq!(url.as_deref(), expected, "{text}");
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! The contract between Headroom's server, workers and clients: wire types, and the checked types
+//! that they are parsed into at the edge.
+
+pub mod cas;
+pub mod command;
+pub mod connect;
+mod digest;
+pub mod directory;
+mod error;
+pub mod limits;
+mod names;
+pub mod platform;
+pub mod resource;
+mod size;
+pub mod startup;
+pub mod wire;
+
+pub use bazel_remote_apis::build::bazel::remote::execution::v2 as reapi;
+pub use bazel_remote_apis::build::bazel::semver;
+pub use bazel_remote_apis::google;
+pub use digest::{Digest, DigestFunction, Hasher};
+pub use error::{Invalid, quoted, suggestion};
+pub use names::{Instance, PoolName};
+pub use size::ByteSize;
+
+/// Headroom's own worker and admin protocols.
+#[allow(clippy::pedantic, clippy::large_enum_variant, reason = "generated")]
+pub mod v1 {
+    tonic::include_proto!("headroom.v1");
+}
+
+/// An encoded `FileDescriptorSet` of every service that a server offers.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+#[cfg(test)]
+mod schema_tests;

@@ -1,0 +1,24 @@
+//! Bounds that the server, workers and clients agree on.
+
+const MIB: usize = 1 << 20;
+
+/// The payload that one batch call may carry, as advertised.
+pub const BATCH_BYTES: usize = 3 * MIB;
+/// The largest request, and the largest Action, Command or Directory.
+pub const MESSAGE_BYTES: usize = 16 * MIB;
+/// The largest reply. Bazel keeps gRPC's limit of 4 MiB; the rest is left for envelopes.
+pub const REPLY_BYTES: usize = 4 * MIB - 64 * 1024;
+/// The data in one ByteStream message that Headroom sends.
+pub const CHUNK_BYTES: usize = 256 * 1024;
+/// The largest Tree of an output directory.
+pub const TREE_BYTES: usize = 64 * MIB;
+/// How deep directories may nest.
+pub const TREE_DEPTH: usize = 128;
+/// How many files, directories and links a tree may expand to.
+pub const TREE_ENTRIES: u64 = 1_000_000;
+/// The longest path in a tree. It leaves room for a work directory within Linux's 4,096.
+pub const PATH_BYTES: usize = 3072;
+/// The longest file name that Linux takes.
+pub const NAME_BYTES: usize = 255;
+/// The most actions that one worker may run at once.
+pub const SLOTS: u32 = 4096;

@@ -1,0 +1,159 @@
+//! ByteStream resource names.
+
+use crate::{Digest, DigestFunction, Instance, Invalid, invalid, quoted};
+
+/// A blob as ByteStream names it.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct BlobName {
+    pub instance: Instance,
+    pub digest: Digest,
+    /// Whether the data travels as zstd.
+    pub compressed: bool,
+}
+
+/// One client's upload of one blob.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct UploadName {
+    pub id: String,
+    pub blob: BlobName,
+}
+
+const BLOB_FORM: &str = "blobs/[blake3/]HASH/SIZE, or compressed-blobs/zstd/[blake3/]HASH/SIZE";
+
+impl BlobName {
+    /// Reads the name that a Read gives.
+    pub fn parse(name: &str) -> Result<Self, Invalid> {
+        let parse = || {
+            let (instance, rest) = split_instance(name, &["blobs", "compressed-blobs"])?;
+            let mut parts = rest.split('/');
+            let blob = Self::from_parts(instance, &mut parts)?;
+            match parts.next() {
+                None => Ok(blob),
+                Some(_) => Err(invalid!("it goes on after the size")),
+            }
+        };
+        parse().map_err(|error| malformed(name, &error, "[INSTANCE/]"))
+    }
+
+    fn from_parts<'a>(
+        instance: Instance,
+        parts: &mut impl Iterator<Item = &'a str>,
+    ) -> Result<Self, Invalid> {
+        let mut next = |what: &str| parts.next().ok_or_else(|| invalid!("it ends before the {what}"));
+        let compressed = match next("word \"blobs\"")? {
+            "blobs" => false,
+            "compressed-blobs" => match next("compressor")? {
+                "zstd" => true,
+                other => return Err(invalid!("compressor {} is not supported", quoted(other))),
+            },
+            other => return Err(invalid!("{} stands where \"blobs\" should", quoted(other))),
+        };
+        let (function, hash) = match next("hash")? {
+            "blake3" => (DigestFunction::Blake3, next("hash")?),
+            "sha256" => (DigestFunction::Sha256, next("hash")?),
+            hash => (DigestFunction::Sha256, hash),
+        };
+        let unsized_digest = Digest::new(function, hash, 0)?;
+        let size = next("size")?;
+        let size = (size.parse::<i64>().ok())
+            .and_then(|size| u64::try_from(size).ok())
+            .ok_or_else(|| invalid!("size {} is not a number of bytes", quoted(size)))?;
+        Ok(Self { instance, digest: Digest { size, ..unsized_digest }, compressed })
+    }
+
+    /// The name to read this blob by.
+    pub fn to_read(&self) -> String {
+        format!("{}{}", self.instance.prefix(), self.tail())
+    }
+
+    /// The name to write this blob under, as the upload `id`.
+    pub fn to_write(&self, id: &str) -> String {
+        format!("{}uploads/{id}/{}", self.instance.prefix(), self.tail())
+    }
+
+    fn tail(&self) -> String {
+        let kind = if self.compressed { "compressed-blobs/zstd" } else { "blobs" };
+        match self.digest.function {
+            DigestFunction::Sha256 => format!("{kind}/{}", self.digest),
+            DigestFunction::Blake3 => format!("{kind}/blake3/{}", self.digest),
+        }
+    }
+}
+
+impl UploadName {
+    /// Reads the name that a Write gives. Whatever follows the size is the client's own.
+    pub fn parse(name: &str) -> Result<Self, Invalid> {
+        let parse = || {
+            let (instance, rest) = split_instance(name, &["uploads"])?;
+            let mut parts = rest.split('/').skip(1);
+            let id = (parts.next())
+                .filter(|id| (1..=128).contains(&id.len()))
+                .ok_or_else(|| invalid!("its UUID is missing or too long"))?;
+            Ok(Self { id: id.to_owned(), blob: BlobName::from_parts(instance, &mut parts)? })
+        };
+        parse().map_err(|error| malformed(name, &error, "[INSTANCE/]uploads/UUID/ and then "))
+    }
+}
+
+/// Splits `name` before the first segment that is one of `keywords`.
+fn split_instance<'a>(name: &'a str, keywords: &[&str]) -> Result<(Instance, &'a str), Invalid> {
+    let mut start = 0;
+    for part in name.split('/') {
+        if keywords.contains(&part) {
+            return Ok((name[..start].parse()?, &name[start..]));
+        }
+        start += part.len() + 1;
+    }
+    Err(invalid!("it has no {:?} segment", keywords[0]))
+}
+
+fn malformed(name: &str, error: &Invalid, start: &str) -> Invalid {
+    invalid!("resource name {} is malformed: {error}. The form is {start}{BLOB_FORM}", quoted(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    const HASH: &str = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
+
+    #[test]
+    fn malformed_names_say_why() {
+        for (name, cause) in [
+            ("", "no \"blobs\" segment"),
+            ("blobs", "ends before the hash"),
+            ("blobs/HASH", "ends before the size"),
+            ("blobs/HASH/-3", "size \"-3\""),
+            ("blobs/HASH/3/more", "goes on after"),
+            ("blobs/abc/3", "64 hex digits"),
+            ("blobs/sha512/HASH/3", "\"sha512\""),
+            ("compressed-blobs/gzip/HASH/3", "\"gzip\" is not supported"),
+            ("uploads/u/blobs/HASH/3", "reserved word \"uploads\""),
+        ] {
+            let error = BlobName::parse(&name.replace("HASH", HASH)).unwrap_err();
+            assert!(error.0.contains(cause), "{name}: {error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn names_survive_a_round_trip(
+            instance in "([a-z]{1,4}(/[a-z]{1,4}){0,3})?", data: Vec<u8>, blake3: bool, compressed: bool,
+        ) {
+            let digest = DigestFunction::ALL[usize::from(blake3)].digest(&data);
+            let blob = BlobName { instance: instance.parse().unwrap(), digest, compressed };
+            prop_assert_eq!(&BlobName::parse(&blob.to_read()).unwrap(), &blob);
+            let upload = UploadName::parse(&format!("{}/any/blobs/thing", blob.to_write("u"))).unwrap();
+            prop_assert_eq!(upload, UploadName { id: "u".into(), blob });
+        }
+
+        #[test]
+        fn names_without_a_hash_are_refused(name in "(uploads|blobs|compressed-blobs|zstd|blake3|é|7|/){0,12}") {
+            prop_assert!(BlobName::parse(&name).is_err() && UploadName::parse(&name).is_err());
+        }
+    }
+}

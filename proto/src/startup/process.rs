@@ -1,0 +1,51 @@
+//! Logging, limits and signals for a long-running process.
+
+use std::io::{self, IsTerminal};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+
+use crate::{Invalid, invalid, quoted};
+
+/// Sends logs to standard error, at the level in `HEADROOM_LOG`.
+pub fn init_logging() -> Result<(), Invalid> {
+    use tracing_subscriber::{filter::Targets, prelude::*};
+
+    let level = match std::env::var("HEADROOM_LOG").unwrap_or_default().trim() {
+        "" => LevelFilter::INFO,
+        text => (text.parse()).map_err(|_| {
+            invalid!("HEADROOM_LOG is {}; use error, warn, info, debug or trace", quoted(text))
+        })?,
+    };
+    let targets = Targets::new().with_default(level.min(LevelFilter::WARN)).with_target("headroom", level);
+    let format = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .with_ansi(io::stderr().is_terminal())
+        .log_internal_errors(false)
+        .with_writer(io::stderr);
+    tracing_subscriber::registry().with(format).with(targets).init();
+    Ok(())
+}
+
+/// Lifts the soft limit on open files: Bazel opens many connections, and each upload is a file.
+pub fn raise_file_limit() {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    // Actions inherit this, and some loop over every possible descriptor.
+    let wanted = maximum.unwrap_or(u64::MAX).min(65_536);
+    if current.is_some_and(|current| current < wanted) {
+        _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
+    }
+}
+
+/// Catches SIGINT and SIGTERM from now on. The future ends at the first of them.
+pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
