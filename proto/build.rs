@@ -16,6 +16,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     // The admin messages are also what `--json` prints.
     let mut builder = tonic_prost_build::configure()
         .btree_map(".")
+        .type_attribute(".headroom.v1.HistoryEntry", "#[derive(serde::Deserialize)]")
+        .type_attribute(".headroom.v1.HistoryEntry", "#[serde(default, deny_unknown_fields)]")
         .extern_path(".build.bazel", "::bazel_remote_apis::build::bazel")
         .extern_path(".google.rpc", "::bazel_remote_apis::google::rpc");
     for file in descriptors.file.iter().filter(|f| f.name() == FILES[0]) {

@@ -22,3 +22,10 @@ pub const PATH_BYTES: usize = 3072;
 pub const NAME_BYTES: usize = 255;
 /// The most actions that one worker may run at once.
 pub const SLOTS: u32 = 4096;
+
+/// The memory up to which the scheduler admits actions to a worker, and above which the worker
+/// evicts them. It is one line for both, or an evicted action would be admitted straight back.
+/// Only an action that is alone may use the rest of the budget.
+pub fn memory_line(budget: crate::ByteSize) -> crate::ByteSize {
+    budget.percent(98)
+}

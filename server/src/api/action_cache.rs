@@ -1,0 +1,64 @@
+//! The ActionCache service.
+
+use headroom_proto::{
+    Digest, DigestFunction, Instance, invalid,
+    reapi::{self, ActionResult, action_cache_server::ActionCache},
+};
+use prost::Message;
+use tonic::{Request, Response, Status};
+
+use super::{Api, Reply};
+use crate::store::Inline;
+
+/// An Action holds a few digests and properties. A blob larger than this is not read to check it.
+const ACTION_BYTES: usize = 256 * 1024;
+
+#[tonic::async_trait]
+impl ActionCache for Api {
+    async fn get_action_result(
+        &self,
+        request: Request<reapi::GetActionResultRequest>,
+    ) -> Reply<ActionResult> {
+        let request = request.into_inner();
+        let instance = request.instance_name.parse()?;
+        let function = DigestFunction::from_wire(request.digest_function)?;
+        let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
+        let result = self.store.result(&instance, action).await?;
+        self.farm.count_lookup(result.is_some());
+        let mut result = result.ok_or_else(|| Status::not_found("the action has no cached result"))?;
+        let wanted = Inline {
+            stdout: request.inline_stdout,
+            stderr: request.inline_stderr,
+            files: request.inline_output_files,
+        };
+        self.store.inline(&instance, function, &mut result, &wanted).await?;
+        Ok(Response::new(result))
+    }
+
+    async fn update_action_result(
+        &self,
+        request: Request<reapi::UpdateActionResultRequest>,
+    ) -> Reply<ActionResult> {
+        let request = request.into_inner();
+        let instance = request.instance_name.parse()?;
+        let function = DigestFunction::from_wire(request.digest_function)?;
+        let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
+        let mut result = request.action_result.ok_or_else(|| invalid!("action_result is not set"))?;
+        // Buck2 rejects a result without it.
+        result.execution_metadata.get_or_insert_default();
+        // A cached failure would be served to everyone, and no client needs to hear that it was dropped.
+        if result.exit_code == 0 && !self.forbids_caching(&instance, action).await {
+            self.store.put_result(&instance, action, result.clone(), None).await?;
+        }
+        Ok(Response::new(result))
+    }
+}
+
+impl Api {
+    /// Not every client uploads its Action, so one that cannot be read forbids nothing.
+    async fn forbids_caching(&self, instance: &Instance, action: Digest) -> bool {
+        let encoded =
+            self.store.read_message(instance, action, ACTION_BYTES, "the Action").await.unwrap_or_default();
+        reapi::Action::decode(encoded.as_slice()).is_ok_and(|action| action.do_not_cache)
+    }
+}

@@ -1,0 +1,215 @@
+//! The ByteStream service: blobs of any size, resumable and optionally compressed.
+
+use futures::{StreamExt, stream};
+use headroom_proto::{
+    cas::BATCHED_BYTES,
+    google::bytestream::{
+        QueryWriteStatusRequest, QueryWriteStatusResponse, ReadRequest, ReadResponse, WriteRequest,
+        WriteResponse, byte_stream_server::ByteStream,
+    },
+    invalid, limits, quoted,
+    resource::{BlobName, UploadName},
+};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{
+    Api, Replies, Reply,
+    cas::off_thread,
+    compression::{Compressor, Decompressor},
+    uploads::Claim,
+};
+use crate::store::{Reader, StoreError, Upload};
+
+/// Less than this is compressed sooner than it is handed to another thread.
+const QUICK_BYTES: usize = 16 * 1024;
+
+#[tonic::async_trait]
+impl ByteStream for Api {
+    type ReadStream = Replies<ReadResponse>;
+
+    async fn read(&self, request: Request<ReadRequest>) -> Reply<Self::ReadStream> {
+        let request = request.into_inner();
+        let BlobName { instance, digest, compressed } = BlobName::parse(&request.resource_name)?;
+        let limit = match u64::try_from(request.read_limit) {
+            Ok(0) => u64::MAX,
+            Ok(_) if compressed => return Err(invalid!("a compressed read cannot have a read_limit").into()),
+            Ok(limit) => limit,
+            Err(_) => return Err(invalid!("read_limit {} is negative", request.read_limit).into()),
+        };
+        let reader = self.store.reader(&instance, digest).await?;
+        let reader = reader.ok_or_else(|| Status::not_found(format!("the store has no blob {digest}")))?;
+        let offset = (u64::try_from(request.read_offset).ok().filter(|offset| *offset <= digest.size))
+            .ok_or_else(|| {
+                Status::out_of_range(format!(
+                    "read_offset {} lies outside blob {digest}",
+                    request.read_offset
+                ))
+            })?;
+        let left = (digest.size - offset).min(limit);
+        let compressor = compressed.then(|| Compressor::new(left)).transpose()?;
+        let chunks =
+            stream::try_unfold(Download { reader, offset, left, compressor }, |mut download| async move {
+                Ok(download.next().await?.map(|data| (ReadResponse { data }, download)))
+            });
+        Ok(Response::new(chunks.boxed()))
+    }
+
+    async fn write(&self, request: Request<Streaming<WriteRequest>>) -> Reply<WriteResponse> {
+        let mut messages = request.into_inner();
+        let first = messages.message().await?.ok_or_else(|| invalid!("the write has no messages"))?;
+        let name = UploadName::parse(&first.resource_name)?;
+        let BlobName { instance, digest, compressed } = &name.blob;
+        let start = u64::try_from(first.write_offset)
+            .map_err(|_| invalid!("write_offset {} is negative", first.write_offset))?;
+        // A small upload is read to its end even so, since answering early resets the stream.
+        let may_skip = (digest.size > BATCHED_BYTES && !first.finish_write) || start > 0;
+        if may_skip && self.store.contains(instance, *digest).await? {
+            return Ok(Response::new(WriteResponse {
+                committed_size: if *compressed { -1 } else { digest.wire_size() },
+            }));
+        }
+
+        let mut claim = self.uploads.claim(&name).await;
+        if start == 0 {
+            *claim.upload = Some(self.store.upload(instance, *digest)?);
+        }
+        let received = claim.upload.as_ref().map_or(0, Upload::received);
+        // Bazel retries on this code, and asks first how much is here.
+        let overlap = received.checked_sub(start).ok_or_else(|| {
+            Status::aborted(format!(
+                "write_offset is {start}, but only {received} bytes of {digest} are here; resume from there"
+            ))
+        })?;
+        let decompressor = compressed.then(|| Decompressor::new(digest.size)).transpose()?;
+        let mut transfer = Transfer { claim, decompressor, overlap, offset: first.write_offset };
+        let committed_size = transfer.receive(first, &mut messages).await?;
+        // To drop the stream before the client has closed its side would reset it.
+        tokio::spawn(tokio::time::timeout(std::time::Duration::from_secs(1), async move {
+            messages.message().await
+        }));
+        Ok(Response::new(WriteResponse { committed_size }))
+    }
+
+    /// Never NOT_FOUND, on which Bazel gives up.
+    async fn query_write_status(
+        &self,
+        request: Request<QueryWriteStatusRequest>,
+    ) -> Reply<QueryWriteStatusResponse> {
+        let name = UploadName::parse(&request.get_ref().resource_name)?;
+        let digest = name.blob.digest;
+        let complete = self.store.contains(&name.blob.instance, digest).await?;
+        let size =
+            if complete { digest.size } else { resume_offset(self.uploads.received(&name), digest.size) };
+        Ok(Response::new(QueryWriteStatusResponse { committed_size: size.cast_signed(), complete }))
+    }
+}
+
+/// Short of the whole size, which Bazel would take to mean that the blob is stored.
+fn resume_offset(received: u64, size: u64) -> u64 {
+    received.min(size.saturating_sub(1))
+}
+
+struct Download {
+    reader: Reader,
+    offset: u64,
+    left: u64,
+    /// Taken once its frame is finished.
+    compressor: Option<Compressor>,
+}
+
+impl Download {
+    async fn next(&mut self) -> Result<Option<Vec<u8>>, Status> {
+        while self.left > 0 || self.compressor.is_some() {
+            let length = usize::try_from(self.left).unwrap_or(usize::MAX).min(limits::CHUNK_BYTES);
+            let data = self.reader.read_at(self.offset, length).await?;
+            self.offset += length as u64;
+            self.left -= length as u64;
+            let Some(mut compressor) = self.compressor.take() else { return Ok(Some(data)) };
+            let last = self.left == 0;
+            let push = move || compressor.push(&data, last).map(|packed| (packed, compressor));
+            let (packed, compressor) = if length < QUICK_BYTES { push() } else { off_thread(push).await? }?;
+            self.compressor = (!last).then_some(compressor);
+            if !packed.is_empty() {
+                return Ok(Some(packed));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// One stream's part of an upload.
+struct Transfer {
+    claim: Claim,
+    decompressor: Option<Decompressor>,
+    /// How many of the bytes to come are here already.
+    overlap: u64,
+    /// What the next message's `write_offset` must be. In a compressed stream it starts at an
+    /// uncompressed offset and then counts compressed bytes.
+    offset: i64,
+}
+
+impl Transfer {
+    /// Returns the committed size.
+    async fn receive(
+        &mut self,
+        first: WriteRequest,
+        rest: &mut Streaming<WriteRequest>,
+    ) -> Result<i64, Status> {
+        let name = first.resource_name.clone();
+        let mut next = Some(first);
+        while let Some(message) = next {
+            if !message.resource_name.is_empty() && message.resource_name != name {
+                return Err(invalid!(
+                    "the resource name changed within one write, to {}",
+                    quoted(&message.resource_name)
+                )
+                .into());
+            }
+            if message.write_offset != self.offset {
+                return Err(invalid!(
+                    "write_offset is {}, but the data so far ends at {}",
+                    message.write_offset,
+                    self.offset
+                )
+                .into());
+            }
+            if let Err(error) = self.append(&message.data).await {
+                *self.claim.upload = None;
+                return Err(error.into());
+            }
+            self.claim.publish();
+            if let Some(upload) = self.claim.upload.take_if(|_| message.finish_write) {
+                upload.commit().await?;
+                return Ok(self.offset);
+            }
+            next = tokio::select! {
+                next = rest.message() => next?,
+                () = self.claim.superseded() => return Err(Status::aborted("a newer stream has taken this upload over")),
+            };
+        }
+        Ok(self
+            .claim
+            .upload
+            .as_ref()
+            .map_or(0, |upload| resume_offset(upload.received(), upload.size()))
+            .cast_signed())
+    }
+
+    async fn append(&mut self, mut data: &[u8]) -> Result<(), StoreError> {
+        self.offset += i64::try_from(data.len()).unwrap_or_default();
+        let Some(upload) = self.claim.upload.as_mut() else { return Ok(()) };
+        let Some(decompressor) = &mut self.decompressor else {
+            return upload.append(past_overlap(data, &mut self.overlap)).await;
+        };
+        while let Some(piece) = decompressor.next(&mut data)? {
+            upload.append(past_overlap(piece, &mut self.overlap)).await?;
+        }
+        Ok(())
+    }
+}
+
+fn past_overlap<'a>(data: &'a [u8], overlap: &mut u64) -> &'a [u8] {
+    let skipped = usize::try_from(*overlap).unwrap_or(usize::MAX).min(data.len());
+    *overlap -= skipped as u64;
+    &data[skipped..]
+}

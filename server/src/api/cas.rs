@@ -1,0 +1,225 @@
+//! The ContentAddressableStorage service: batches of blobs, and trees.
+
+use futures::{StreamExt, stream};
+use headroom_proto::{
+    ByteSize, Digest, DigestFunction, Invalid,
+    google::rpc,
+    invalid, limits, quoted,
+    reapi::{
+        self, batch_read_blobs_response, batch_update_blobs_request, batch_update_blobs_response,
+        compressor::Value as Compressor, content_addressable_storage_server::ContentAddressableStorage,
+    },
+    wire,
+};
+use prost::Message;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Api, Replies, Reply, compression};
+use crate::store::{StoreError, TreeWalk};
+
+/// The most that a digest, a status and their framing add to one blob of a reply.
+const ENTRY_OVERHEAD: usize = 128;
+const PAGE_BYTES: usize = 1 << 20;
+
+#[tonic::async_trait]
+impl ContentAddressableStorage for Api {
+    async fn find_missing_blobs(
+        &self,
+        request: Request<reapi::FindMissingBlobsRequest>,
+    ) -> Reply<reapi::FindMissingBlobsResponse> {
+        let request = request.into_inner();
+        let function = DigestFunction::from_wire(request.digest_function)?;
+        let digests = request.blob_digests.iter().map(|digest| function.parse(Some(digest), "blob_digests"));
+        let missing = self
+            .store
+            .find_missing(&request.instance_name.parse()?, digests.collect::<Result<_, _>>()?)
+            .await?;
+        Ok(Response::new(reapi::FindMissingBlobsResponse {
+            missing_blob_digests: missing.iter().map(Digest::to_wire).collect(),
+        }))
+    }
+
+    async fn batch_update_blobs(
+        &self,
+        request: Request<reapi::BatchUpdateBlobsRequest>,
+    ) -> Reply<reapi::BatchUpdateBlobsResponse> {
+        let request = request.into_inner();
+        let (instance, function) =
+            (request.instance_name.parse()?, DigestFunction::from_wire(request.digest_function)?);
+        let names: Vec<_> = request.requests.iter().map(|blob| blob.digest.clone()).collect();
+        let unpacked = off_thread(move || {
+            let mut room = 4 * limits::MESSAGE_BYTES as u64;
+            request.requests.into_iter().map(|blob| unpack(function, blob, &mut room)).collect::<Vec<_>>()
+        });
+        let mut sound = Vec::new();
+        let checked: Vec<_> =
+            unpacked.await?.into_iter().map(|blob| blob.map(|blob| sound.push(blob))).collect();
+        let mut written = self.store.write(&instance, sound).await?.into_iter();
+        let responses = names.into_iter().zip(checked).map(|(digest, checked)| {
+            let outcome = checked.map_err(StoreError::from).and_then(|()| written.next().unwrap_or(Ok(())));
+            batch_update_blobs_response::Response {
+                digest,
+                status: Some(embed(outcome.map_err(Status::from))),
+            }
+        });
+        Ok(Response::new(reapi::BatchUpdateBlobsResponse { responses: responses.collect() }))
+    }
+
+    async fn batch_read_blobs(
+        &self,
+        request: Request<reapi::BatchReadBlobsRequest>,
+    ) -> Reply<reapi::BatchReadBlobsResponse> {
+        let request = request.into_inner();
+        let (instance, function) =
+            (request.instance_name.parse()?, DigestFunction::from_wire(request.digest_function)?);
+        let parsed: Vec<_> =
+            request.digests.iter().map(|digest| function.parse(Some(digest), "digest")).collect();
+        let total: ByteSize = parsed.iter().flatten().map(|digest| ByteSize(digest.size)).sum();
+        if total + ByteSize((parsed.len() * ENTRY_OVERHEAD) as u64) > ByteSize(limits::REPLY_BYTES as u64) {
+            return Err(invalid!(
+                "{} blobs of {total} in all do not fit one reply. Keep a batch within {}, and use ByteStream for larger blobs",
+                parsed.len(),
+                ByteSize(limits::BATCH_BYTES as u64)
+            )
+            .into());
+        }
+        let mut found =
+            self.store.read(&instance, parsed.iter().flatten().copied().collect()).await?.into_iter();
+        let zstd = request.acceptable_compressors.contains(&Compressor::Zstd.into());
+        let respond = move |(digest, parsed): (reapi::Digest, Result<Digest, Invalid>)| {
+            let mut blob = batch_read_blobs_response::Response { digest: Some(digest), ..Default::default() };
+            let data = parsed
+                .map_err(Status::from)
+                .and_then(|_| found.next().flatten().ok_or_else(|| Status::not_found("no such blob")));
+            let outcome = data.map(|data| match zstd.then(|| compression::compress(&data)).flatten() {
+                Some(compressed) => (blob.data, blob.compressor) = (compressed, Compressor::Zstd.into()),
+                None => blob.data = data,
+            });
+            blob.status = Some(embed(outcome));
+            blob
+        };
+        let responses = request.digests.into_iter().zip(parsed).map(respond);
+        let responses = if zstd { off_thread(|| responses.collect()).await? } else { responses.collect() };
+        Ok(Response::new(reapi::BatchReadBlobsResponse { responses }))
+    }
+
+    type GetTreeStream = Replies<reapi::GetTreeResponse>;
+
+    async fn get_tree(&self, request: Request<reapi::GetTreeRequest>) -> Reply<Self::GetTreeStream> {
+        let request = request.into_inner();
+        let root = DigestFunction::from_wire(request.digest_function)?
+            .parse(request.root_digest.as_ref(), "root_digest")?;
+        let size = match usize::try_from(request.page_size) {
+            Ok(0) => usize::MAX,
+            Ok(size) => size,
+            Err(_) => return Err(invalid!("page_size {} is negative", request.page_size).into()),
+        };
+        // A token is the number of directories that come before its page.
+        let position: u64 = match request.page_token.as_str() {
+            "" => 0,
+            token => token
+                .parse()
+                .map_err(|_| invalid!("page_token {} did not come from this server", quoted(token)))?,
+        };
+        let mut walk = match self.store.walk_tree(&request.instance_name.parse()?, root).await {
+            Err(StoreError::Missing(_)) => {
+                return Err(Status::not_found(format!("the store has no directory {root}")));
+            }
+            walk => walk?,
+        };
+        let mut ahead = walk.next().await?;
+        for _ in 0..position {
+            if ahead.is_none() {
+                break;
+            }
+            ahead = walk.next().await?;
+        }
+        let pages = stream::try_unfold(Some(Pager { walk, ahead, position, size }), |pager| async move {
+            let Some(mut pager) = pager else { return Ok(None) };
+            let page = pager.page().await?;
+            Ok(Some((page, pager.ahead.is_some().then_some(pager))))
+        });
+        Ok(Response::new(pages.boxed()))
+    }
+
+    async fn split_blob(&self, _: Request<reapi::SplitBlobRequest>) -> Reply<reapi::SplitBlobResponse> {
+        Err(no_chunking())
+    }
+
+    async fn splice_blob(&self, _: Request<reapi::SpliceBlobRequest>) -> Reply<reapi::SpliceBlobResponse> {
+        Err(no_chunking())
+    }
+
+    type GetChunkMappingStream = Replies<reapi::GetChunkMappingResponse>;
+
+    async fn get_chunk_mapping(
+        &self,
+        _: Request<reapi::GetChunkMappingRequest>,
+    ) -> Reply<Self::GetChunkMappingStream> {
+        Err(no_chunking())
+    }
+
+    async fn register_chunk_mapping(
+        &self,
+        _: Request<Streaming<reapi::RegisterChunkMappingRequest>>,
+    ) -> Reply<reapi::RegisterChunkMappingResponse> {
+        Err(no_chunking())
+    }
+}
+
+struct Pager {
+    walk: TreeWalk,
+    /// The directory at `position`. Reading one ahead tells whether a page is the last.
+    ahead: Option<Vec<u8>>,
+    position: u64,
+    size: usize,
+}
+
+impl Pager {
+    async fn page(&mut self) -> Result<reapi::GetTreeResponse, Status> {
+        let (mut directories, mut bytes) = (Vec::new(), 0);
+        while directories.len() < self.size
+            && let Some(encoded) = self.ahead.take_if(|next| bytes == 0 || bytes + next.len() <= PAGE_BYTES)
+        {
+            bytes += encoded.len() + 8;
+            directories.push(reapi::Directory::decode(encoded.as_slice()).map_err(StoreError::from)?);
+            self.position += 1;
+            self.ahead = self.walk.next().await?;
+        }
+        let next_page_token = self.ahead.as_ref().map(|_| self.position.to_string()).unwrap_or_default();
+        Ok(reapi::GetTreeResponse { directories, next_page_token })
+    }
+}
+
+/// `room` is what the batch's compressed blobs may still expand to.
+fn unpack(
+    function: DigestFunction,
+    blob: batch_update_blobs_request::Request,
+    room: &mut u64,
+) -> Result<(Digest, Vec<u8>), Invalid> {
+    let digest = function.parse(blob.digest.as_ref(), "digest")?;
+    match Compressor::try_from(blob.compressor) {
+        Ok(Compressor::Identity) => Ok((digest, blob.data)),
+        Ok(Compressor::Zstd) => {
+            *room = room
+                .checked_sub(digest.size)
+                .ok_or_else(|| invalid!("the batch expands too far; use ByteStream for {digest}"))?;
+            Ok((digest, compression::decompress(digest, &blob.data)?))
+        }
+        _ => Err(invalid!("compressor {} is not supported; use ZSTD or none", blob.compressor)),
+    }
+}
+
+fn embed(outcome: Result<(), Status>) -> rpc::Status {
+    outcome.err().as_ref().map(wire::embedded_status).unwrap_or_default()
+}
+
+pub(super) async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Status> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))
+}
+
+fn no_chunking() -> Status {
+    Status::unimplemented("this server does not split or splice blobs, as its capabilities say")
+}

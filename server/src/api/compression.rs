@@ -1,0 +1,71 @@
+//! zstd as ByteStream and the batch calls carry it, in bounded memory.
+
+use std::io::{self, Write};
+
+use headroom_proto::{Digest, Invalid, invalid};
+use zstd::stream::raw::{self, InBuffer, Operation, OutBuffer};
+
+/// Build outputs are sent once, so speed matters more than the last tenth of their size.
+const LEVEL: i32 = 1;
+const PIECE_BYTES: usize = 128 * 1024;
+
+/// Makes one frame from pieces: not every client reads past the end of a frame.
+pub struct Compressor(zstd::Encoder<'static, Vec<u8>>);
+
+impl Compressor {
+    pub fn new(total: u64) -> io::Result<Self> {
+        let mut encoder = zstd::Encoder::new(Vec::new(), LEVEL)?;
+        encoder.set_pledged_src_size(Some(total))?;
+        Ok(Self(encoder))
+    }
+
+    /// What is ready to send, which may be nothing yet.
+    pub fn push(&mut self, data: &[u8], last: bool) -> io::Result<Vec<u8>> {
+        self.0.write_all(data)?;
+        if last {
+            self.0.do_finish()?;
+        }
+        Ok(std::mem::take(self.0.get_mut()))
+    }
+}
+
+pub struct Decompressor {
+    decoder: raw::Decoder<'static>,
+    piece: Vec<u8>,
+    /// The last piece was full, so the decoder may hold more.
+    has_more: bool,
+}
+
+impl Decompressor {
+    /// `expected` is the size of the blob.
+    pub fn new(expected: u64) -> io::Result<Self> {
+        let room = usize::try_from(expected).map_or(PIECE_BYTES, |size| size.clamp(64, PIECE_BYTES));
+        Ok(Self { decoder: raw::Decoder::new()?, piece: vec![0; room], has_more: false })
+    }
+
+    /// The next piece that `input` expands to, or `None` once `input` is used up.
+    pub fn next(&mut self, input: &mut &[u8]) -> Result<Option<&[u8]>, Invalid> {
+        if input.is_empty() && !self.has_more {
+            return Ok(None);
+        }
+        let (mut source, mut sink) = (InBuffer::around(input), OutBuffer::around(self.piece.as_mut_slice()));
+        self.decoder
+            .run(&mut source, &mut sink)
+            .map_err(|error| invalid!("the data is not valid zstd: {error}"))?;
+        let (read, written) = (source.pos(), sink.pos());
+        *input = &input[read..];
+        self.has_more = written == self.piece.len();
+        Ok(Some(&self.piece[..written]))
+    }
+}
+
+/// Expands a whole blob, whose size the caller bounds.
+pub fn decompress(digest: Digest, data: &[u8]) -> Result<Vec<u8>, Invalid> {
+    zstd::bulk::decompress(data, digest.size.try_into().unwrap_or_default())
+        .map_err(|error| invalid!("the data is not valid zstd of the size in its digest {digest}: {error}"))
+}
+
+/// `None` if that would not make it smaller.
+pub fn compress(data: &[u8]) -> Option<Vec<u8>> {
+    zstd::bulk::compress(data, LEVEL).ok().filter(|compressed| compressed.len() < data.len())
+}

@@ -1,0 +1,109 @@
+//! The Execution service.
+
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use headroom_proto::{
+    DigestFunction,
+    google::longrunning::{self, operation},
+    quoted,
+    reapi::{self, execution_server::Execution, execution_stage::Value as Stage},
+    wire,
+};
+use prost::Message;
+use tonic::{Request, Response, Status};
+
+use super::{Api, Replies, Reply};
+use crate::{
+    execution::{self, Operation, Progress},
+    store::{Inline, Store},
+};
+
+const METADATA_HEADER: &str = "build.bazel.remote.execution.v2.requestmetadata-bin";
+/// The state is repeated this often, for clients and proxies that give up on a silent stream.
+const REPEAT: Duration = Duration::from_secs(15);
+
+#[tonic::async_trait]
+impl Execution for Api {
+    type ExecuteStream = Replies<longrunning::Operation>;
+
+    async fn execute(&self, request: Request<reapi::ExecuteRequest>) -> Reply<Self::ExecuteStream> {
+        let header = request.metadata().get_bin(METADATA_HEADER).and_then(|value| value.to_bytes().ok());
+        let metadata =
+            header.and_then(|bytes| reapi::RequestMetadata::decode(bytes).ok()).unwrap_or_default();
+        let request = request.into_inner();
+        let function = DigestFunction::from_wire(request.digest_function)?;
+        let operation = self.farm.execute(execution::Request {
+            instance: request.instance_name.parse()?,
+            action: function.parse(request.action_digest.as_ref(), "action_digest")?,
+            skip_cache_lookup: request.skip_cache_lookup,
+            priority: request.execution_policy.unwrap_or_default().priority,
+            metadata,
+        });
+        let wanted = Inline {
+            stdout: request.inline_stdout,
+            stderr: request.inline_stderr,
+            files: request.inline_output_files,
+        };
+        Ok(Response::new(follow(self.store.clone(), operation.await?, wanted)))
+    }
+
+    type WaitExecutionStream = Replies<longrunning::Operation>;
+
+    async fn wait_execution(
+        &self,
+        request: Request<reapi::WaitExecutionRequest>,
+    ) -> Reply<Self::WaitExecutionStream> {
+        let name = request.into_inner().name;
+        let unknown =
+            Status::not_found(format!("there is no operation {}; execute the action again", quoted(&name)));
+        let operation = self.farm.operation(name).await?.ok_or(unknown)?;
+        Ok(Response::new(follow(self.store.clone(), operation, Inline::default())))
+    }
+}
+
+/// The state now and at each change. The stream closes after the answer, which Bazel waits for.
+fn follow(store: Store, operation: Operation, wanted: Inline) -> Replies<longrunning::Operation> {
+    let updates = stream::try_unfold(Some((store, operation, wanted, true)), |state| async move {
+        let Some((store, mut operation, wanted, first)) = state else { return Ok(None) };
+        if !first && let Ok(Err(_)) = tokio::time::timeout(REPEAT, operation.progress.changed()).await {
+            return Err(Status::unavailable("the server is stopping"));
+        }
+        let progress = operation.progress.borrow_and_update().clone();
+        let (stage, mut response) = match progress {
+            Progress::Queued => (Stage::Queued, None),
+            Progress::Running => (Stage::Executing, None),
+            Progress::Done(response) => (Stage::Completed, Some(reapi::ExecuteResponse::clone(&response))),
+        };
+        if let Some(result) = response.as_mut().and_then(|response| response.result.as_mut()) {
+            store.inline(&operation.instance, operation.action.function, result, &wanted).await?;
+        }
+        let message = describe(&operation, stage, response.as_ref());
+        Ok(Some((message, response.is_none().then_some((store, operation, wanted, false)))))
+    });
+    updates.boxed()
+}
+
+fn describe(
+    operation: &Operation,
+    stage: Stage,
+    response: Option<&reapi::ExecuteResponse>,
+) -> longrunning::Operation {
+    let metadata = reapi::ExecuteOperationMetadata {
+        stage: stage.into(),
+        action_digest: Some(operation.action.to_wire()),
+        digest_function: operation.action.function.to_wire(),
+        ..Default::default()
+    };
+    longrunning::Operation {
+        name: operation.name.to_string(),
+        metadata: Some(wire::any("build.bazel.remote.execution.v2.ExecuteOperationMetadata", &metadata)),
+        done: response.is_some(),
+        result: response.map(|response| {
+            operation::Result::Response(wire::any(
+                "build.bazel.remote.execution.v2.ExecuteResponse",
+                response,
+            ))
+        }),
+    }
+}

@@ -1,0 +1,127 @@
+//! Uploads that a client can resume: those in progress, and a bounded number whose stream broke.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use headroom_proto::resource::UploadName;
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+use tokio_util::sync::CancellationToken;
+
+use crate::store::Upload;
+
+const MOST_PARKED: usize = 128;
+const PARKED_FOR: Duration = Duration::from_mins(10);
+
+pub struct Uploads(Mutex<Table>);
+
+struct Table {
+    /// Each with the token that tells its latest stream to give way.
+    open: HashMap<UploadName, (Arc<Slot>, CancellationToken)>,
+    parked: LruCache<UploadName, (Arc<Slot>, Instant)>,
+}
+
+#[derive(Default)]
+struct Slot {
+    upload: Arc<tokio::sync::Mutex<Option<Upload>>>,
+    received: AtomicU64,
+}
+
+/// One stream's hold on an upload. Dropping it parks whatever is left in `upload`.
+pub struct Claim {
+    pub upload: OwnedMutexGuard<Option<Upload>>,
+    turn: Turn,
+}
+
+/// A stream's place in line. It is a thing apart, since a stream can break while it waits.
+struct Turn {
+    uploads: Arc<Uploads>,
+    name: UploadName,
+    slot: Arc<Slot>,
+    superseded: CancellationToken,
+}
+
+impl Uploads {
+    pub fn start() -> Arc<Self> {
+        let uploads =
+            Arc::new(Self(Mutex::new(Table { open: HashMap::new(), parked: LruCache::unbounded() })));
+        let weak = Arc::downgrade(&uploads);
+        tokio::spawn(async move {
+            while weak.upgrade().map(|uploads| uploads.0.lock().trim()).is_some() {
+                tokio::time::sleep(PARKED_FOR / 10).await;
+            }
+        });
+        uploads
+    }
+
+    /// Takes an upload over. A retry can arrive while the stream that it replaces is still open.
+    pub async fn claim(self: &Arc<Self>, name: &UploadName) -> Claim {
+        let turn = {
+            let mut table = self.0.lock();
+            let open = table.open.remove(name).inspect(|(_, earlier)| earlier.cancel()).map(|(slot, _)| slot);
+            let slot = open.or_else(|| table.parked.pop(name).map(|(slot, _)| slot)).unwrap_or_default();
+            let superseded = CancellationToken::new();
+            table.open.insert(name.clone(), (slot.clone(), superseded.clone()));
+            Turn { uploads: self.clone(), name: name.clone(), slot, superseded }
+        };
+        Claim { upload: turn.slot.upload.clone().lock_owned().await, turn }
+    }
+
+    pub fn received(&self, name: &UploadName) -> u64 {
+        let table = self.0.lock();
+        let slot = table
+            .open
+            .get(name)
+            .map(|(slot, _)| slot)
+            .or_else(|| table.parked.peek(name).map(|(slot, _)| slot));
+        slot.map_or(0, |slot| slot.received.load(Relaxed))
+    }
+}
+
+impl Table {
+    fn trim(&mut self) {
+        while self.parked.len() > MOST_PARKED
+            || self.parked.peek_lru().is_some_and(|(_, (_, since))| since.elapsed() > PARKED_FOR)
+        {
+            self.parked.pop_lru();
+        }
+    }
+}
+
+impl Claim {
+    /// Ends when a newer stream wants the upload.
+    pub async fn superseded(&self) {
+        self.turn.superseded.cancelled().await;
+    }
+
+    /// Makes the progress so far known to QueryWriteStatus.
+    pub fn publish(&self) {
+        self.turn.slot.received.store(self.upload.as_ref().map_or(0, Upload::received), Relaxed);
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.publish();
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let mut table = self.uploads.0.lock();
+        if !self.superseded.is_cancelled() {
+            table.open.remove(&self.name);
+            if self.slot.received.load(Relaxed) > 0 {
+                table.parked.put(self.name.clone(), (self.slot.clone(), Instant::now()));
+                table.trim();
+            }
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The Workers service: one stream to each worker.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use headroom_proto::{
+    ByteSize, Invalid, invalid, limits,
+    platform::Facts,
+    quoted,
+    v1::{self, worker_message::Kind, workers_server::Workers},
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Api, Replies, Reply};
+use crate::{
+    execution::{Farm, Session},
+    scheduler::{Event, LeaseUsage, WorkerId, WorkerSpec},
+};
+
+const HELLO_WAIT: Duration = Duration::from_secs(30);
+/// How many of one worker's reports are stored at once.
+const REPORTS_AT_ONCE: usize = 64;
+
+#[tonic::async_trait]
+impl Workers for Api {
+    type JoinStream = Replies<v1::ServerMessage>;
+
+    async fn join(&self, request: Request<Streaming<v1::WorkerMessage>>) -> Reply<Self::JoinStream> {
+        let mut messages = request.into_inner();
+        let first = tokio::time::timeout(HELLO_WAIT, messages.message()).await.unwrap_or(Ok(None))?;
+        let Some(Kind::Hello(hello)) = first.and_then(|message| message.kind) else {
+            return Err(invalid!("a worker's first message must be Hello").into());
+        };
+        let (worker, spec) = parse(&hello)?;
+        let leases = hello.leases.into_iter().map(Into::into).collect();
+        let (session, outgoing) = self.farm.join(worker, spec, ByteSize(hello.budget_bytes), leases).await?;
+        let farm = self.farm.clone();
+        tokio::spawn(async move {
+            let event = listen(&farm, session, messages).await.unwrap_or(Event::Disconnected { worker });
+            let how = if matches!(event, Event::Left { .. }) { "left" } else { "disconnected" };
+            tracing::info!("worker {} {how}", hello.name);
+            farm.hear(session, event).await
+        });
+        Ok(Response::new(ReceiverStream::new(outgoing).map(Ok).boxed()))
+    }
+}
+
+/// Passes a worker's messages on. Returns the event that ends its session.
+async fn listen(
+    farm: &Farm,
+    session: Session,
+    mut messages: Streaming<v1::WorkerMessage>,
+) -> Result<Event, Status> {
+    let worker = session.worker;
+    // Heartbeats must not wait for the disk.
+    let mut reports = FuturesUnordered::new();
+    let ending = loop {
+        let message = tokio::select! {
+            Some(reported) = reports.next() => { reported?; continue }
+            message = messages.message(), if reports.len() < REPORTS_AT_ONCE => message,
+        };
+        let Ok(Some(message)) = message else { break Event::Disconnected { worker } };
+        match message.kind {
+            Some(Kind::Heartbeat(heartbeat)) => {
+                let leases = heartbeat.leases.into_iter().map(|lease| LeaseUsage {
+                    lease: lease.lease.unwrap_or_default().into(),
+                    usage: ByteSize(lease.usage_bytes),
+                    peak: ByteSize(lease.peak_bytes),
+                });
+                let event = Event::Heartbeat {
+                    worker,
+                    budget: ByteSize(heartbeat.budget_bytes),
+                    leases: leases.collect(),
+                };
+                farm.hear(session, event).await?;
+            }
+            Some(Kind::Finished(report)) => {
+                let farm = farm.clone();
+                reports.push(
+                    tokio::spawn(async move { farm.report(session, report).await })
+                        .map(|done| done.unwrap_or(Ok(()))),
+                );
+            }
+            Some(Kind::Goodbye(_)) => break Event::Left { worker },
+            // A later worker may send what this server has never heard of.
+            Some(Kind::Hello(_)) | None => {}
+        }
+    };
+    while reports.next().await.is_some() {}
+    Ok(ending)
+}
+
+fn parse(hello: &v1::Hello) -> Result<(WorkerId, WorkerSpec), Invalid> {
+    let id = uuid::Uuid::parse_str(&hello.id)
+        .map_err(|_| invalid!("worker id {} is not a UUID", quoted(&hello.id)))?;
+    for text in [&hello.name, &hello.memory_backend, &hello.sandbox] {
+        if text.is_empty() || text.len() > 255 || text.chars().any(char::is_control) {
+            return Err(invalid!(
+                "a worker's name and settings are 1 to 255 printable bytes, unlike {}",
+                quoted(text)
+            ));
+        }
+    }
+    if !(1..=limits::SLOTS).contains(&hello.slots)
+        || hello.capacity_bytes == 0
+        || hello.leases.len() > 4 * limits::SLOTS as usize
+    {
+        return Err(invalid!(
+            "a worker needs some memory, 1 to {} slots, and no more leases than those allow",
+            limits::SLOTS
+        ));
+    }
+    let spec = WorkerSpec {
+        name: hello.name.clone(),
+        pool: hello.pool.parse()?,
+        facts: Arc::new(Facts::parse(&hello.facts)?),
+        slots: hello.slots,
+        capacity: ByteSize(hello.capacity_bytes),
+        memory_backend: hello.memory_backend.clone(),
+        sandbox: hello.sandbox.clone(),
+    };
+    Ok((WorkerId(id.as_u128()), spec))
+}

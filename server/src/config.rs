@@ -1,0 +1,142 @@
+//! A server's settings, from flags, `HEADROOM_*` variables and the config file, in that order.
+
+use std::path::{Path, PathBuf};
+
+use headroom_proto::{
+    ByteSize, Invalid, PoolName, invalid,
+    platform::Facts,
+    startup::{
+        config_file::{Table, parse_flag},
+        dirs,
+    },
+};
+
+use crate::{
+    execution::ExecutionConfig, history::HistoryConfig, listen::ListenAddress, pattern, scheduler::PoolConfig,
+};
+
+/// The flags of `headroom server`.
+#[derive(Debug, Clone, Default, clap::Args)]
+pub struct ServerArgs {
+    /// The address to listen on; port 0 picks a free one [default: 127.0.0.1:8980]
+    #[arg(long, env = "HEADROOM_LISTEN", value_name = "ADDRESS")]
+    listen: Option<ListenAddress>,
+    /// Where the cache and the history are kept [default: ~/.cache/headroom/data]
+    #[arg(long, env = "HEADROOM_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// The most that the cache may hold [default: half of the free disk, up to 100GiB]
+    #[arg(long, env = "HEADROOM_MAX_SIZE", value_name = "SIZE")]
+    max_size: Option<ByteSize>,
+    /// Listen beyond loopback, so that anyone who can reach the port can run programs on the workers
+    #[arg(long, env = "HEADROOM_ALLOW_UNAUTHENTICATED", value_name = "BOOL", value_parser = parse_flag)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    allow_unauthenticated: Option<bool>,
+}
+
+/// All that a server needs to start.
+#[derive(Debug, Clone)]
+pub struct ServerConfig {
+    pub(crate) listen: ListenAddress,
+    pub(crate) allow_unauthenticated: bool,
+    pub(crate) data_dir: PathBuf,
+    pub(crate) max_size: Option<ByteSize>,
+    pub(crate) execution: ExecutionConfig,
+    pub(crate) history: HistoryConfig,
+}
+
+impl ServerConfig {
+    /// Takes the server's keys from `file`, which may hold others.
+    pub fn new(args: ServerArgs, file: &mut Table) -> Result<Self, Invalid> {
+        let listen = args.listen.or(file.value("listen")?).unwrap_or_default();
+        let data_dir = match args.data_dir.or(file.value("data-dir")?) {
+            Some(dir) => dirs::expand_home(dir),
+            None => dirs::default_base()?.join("data"),
+        };
+        let max_size = args.max_size.or(file.value("max-size")?);
+        let allow_unauthenticated =
+            args.allow_unauthenticated.or(file.flag("allow-unauthenticated")?).unwrap_or(false);
+        let mut execution = scheduler(file.table("scheduler")?)?;
+        for (name, table) in file.tables("pools")? {
+            let pool = pool(&name, table)?;
+            if execution.pools.iter().any(|earlier| earlier.name == pool.name) {
+                return Err(file.locate(invalid!("pool \"{}\" is described twice; keep one", pool.name)));
+            }
+            execution.pools.push(pool);
+        }
+        Ok(Self {
+            listen,
+            allow_unauthenticated,
+            data_dir,
+            max_size: max_size.map(|size| size.at_least(ByteSize::mib(1), "max-size")).transpose()?,
+            execution,
+            history: history(file.table("history")?)?,
+        })
+    }
+
+    pub fn data_dir(&self) -> &Path {
+        &self.data_dir
+    }
+}
+
+fn scheduler(mut table: Table) -> Result<ExecutionConfig, Invalid> {
+    let mut config = ExecutionConfig::default();
+    for (key, setting) in [
+        ("worker-timeout", &mut config.policy.worker_timeout),
+        ("pool-wait", &mut config.policy.pool_wait),
+        ("abandon-after", &mut config.policy.abandon_after),
+        ("default-timeout", &mut config.default_timeout),
+        ("max-timeout", &mut config.max_timeout),
+    ] {
+        *setting = table.duration(key)?.unwrap_or(*setting);
+    }
+    if config.policy.worker_timeout.as_secs() < 2 {
+        return Err(
+            table.locate(invalid!("worker-timeout must be at least 2s, since workers report once a second"))
+        );
+    }
+    config.policy.max_lost_runs =
+        count(&mut table, "max-lost-runs", 1)?.unwrap_or(config.policy.max_lost_runs);
+    config.max_actions =
+        count(&mut table, "max-actions", 1)?.map_or(config.max_actions, |most| most as usize);
+    table.finish()?;
+    Ok(config)
+}
+
+fn pool(name: &str, mut table: Table) -> Result<PoolConfig, Invalid> {
+    let name: PoolName = name.parse().map_err(|error| table.locate(error))?;
+    let facts = Facts::parse(table.pairs::<String>("facts")?).map_err(|error| table.locate(error))?;
+    let images = table.list::<String>("images")?;
+    let images = images.iter().map(|image| pattern::glob(image.trim_start_matches("docker://")));
+    let images = images.collect::<Result<_, _>>().map_err(|error| table.locate(error))?;
+    let capacity = size(&mut table, "capacity")?;
+    table.finish()?;
+    Ok(PoolConfig { name, facts, images, capacity })
+}
+
+fn history(mut table: Table) -> Result<HistoryConfig, Invalid> {
+    let mut config = HistoryConfig::default();
+    config.estimator.default = size(&mut table, "default-memory")?.unwrap_or(config.estimator.default);
+    config.max_records =
+        count(&mut table, "max-records", 10)?.map_or(config.max_records, |most| most as usize);
+    for (glob, memory) in table.pairs::<ByteSize>("rules")? {
+        let rule = pattern::path_glob(&glob)
+            .and_then(|matcher| Ok((matcher, memory.at_least(ByteSize::mib(1), &glob)?)));
+        config.estimator.rules.push(rule.map_err(|error| table.locate(error))?);
+    }
+    table.finish()?;
+    Ok(config)
+}
+
+fn size(table: &mut Table, key: &'static str) -> Result<Option<ByteSize>, Invalid> {
+    let size = table.value::<ByteSize>(key)?;
+    size.map(|size| size.at_least(ByteSize::mib(1), key)).transpose().map_err(|error| table.locate(error))
+}
+
+fn count(table: &mut Table, key: &'static str, least: u32) -> Result<Option<u32>, Invalid> {
+    match table.value(key)? {
+        Some(count) if count < least => {
+            Err(table.locate(invalid!("{key} is {count}, but must be at least {least}")))
+        }
+        count => Ok(count),
+    }
+}

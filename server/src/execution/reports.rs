@@ -1,0 +1,118 @@
+//! What workers tell the farm: that they are there, and how each run ended.
+
+use std::time::Duration;
+
+use headroom_proto::{
+    ByteSize,
+    reapi::ExecuteResponse,
+    v1::{self, finished::Outcome as Reported},
+    wire,
+};
+use tokio::sync::mpsc;
+use tonic::Status;
+
+use super::{Action, Farm, Session, driver::refusal};
+use crate::{
+    history::Observation,
+    scheduler::{Event, LeaseId, MemoryKill, Outcome, WorkerId, WorkerSpec},
+    store::StoreError,
+};
+
+impl Farm {
+    /// Admits a worker, and gives the messages to send to it.
+    pub async fn join(
+        &self,
+        worker: WorkerId,
+        spec: WorkerSpec,
+        budget: ByteSize,
+        leases: Vec<LeaseId>,
+    ) -> Result<(Session, mpsc::Receiver<v1::ServerMessage>), Status> {
+        self.ask(move |driver| driver.join(worker, spec, budget, leases)).await?.map_err(|why| {
+            tracing::warn!("refused a worker: {why}");
+            Status::failed_precondition(why)
+        })
+    }
+
+    pub async fn hear(&self, session: Session, event: Event) -> Result<(), Status> {
+        self.ask(move |driver| driver.hear(session, event, None)).await
+    }
+
+    /// Stores what a run gave, and only then answers its clients and acknowledges it.
+    pub async fn report(&self, session: Session, report: v1::Finished) -> Result<(), Status> {
+        let (worker, lease) = (session.worker, report.lease.unwrap_or_default().into());
+        let usage = report.usage.unwrap_or_default();
+        let action = self.ask(move |driver| driver.leased(worker, lease)).await?;
+        let (outcome, answer) = match (action, report.outcome) {
+            (Some(action), Some(Reported::Completed(completed))) => {
+                (Outcome::Answered, Some(self.complete(&action, completed, usage).await))
+            }
+            (Some(action), Some(Reported::MissingInputs(missing))) => {
+                match self.confirm_missing(&action, &missing).await {
+                    Ok(answer) => (Outcome::Answered, Some(answer)),
+                    Err(why) => (Outcome::Fault(why), None),
+                }
+            }
+            (_, Some(Reported::OutOfMemory(v1::OutOfMemory { alone, budget_bytes, suspected }))) => {
+                (Outcome::OutOfMemory(MemoryKill { alone, budget: ByteSize(budget_bytes), suspected }), None)
+            }
+            (_, Some(Reported::Fault(why))) => (Outcome::Fault(why.chars().take(1024).collect()), None),
+            // The scheduler ignores a stale lease, whatever its outcome.
+            _ => (Outcome::Fault("the worker sent an outcome that this server does not know".into()), None),
+        };
+        let event = Event::Finished { worker, lease, peak: ByteSize(usage.peak_bytes), outcome };
+        self.ask(move |driver| driver.hear(session, event, answer)).await
+    }
+
+    async fn complete(&self, action: &Action, completed: v1::Completed, usage: v1::Usage) -> ExecuteResponse {
+        let Action { signature, .. } = action;
+        let mut status = completed.status.filter(|status| status.code != 0);
+        if let Some(status) = &mut status {
+            status.message = format!("{}: {}", signature.label, status.message);
+        }
+        let mut result = completed.result;
+        if let Some(result) = &mut result {
+            let metadata = result.execution_metadata.get_or_insert_default();
+            metadata.queued_timestamp = Some(wire::timestamp(action.queued_at));
+            metadata.auxiliary_metadata.push(wire::any("headroom.v1.Usage", &usage));
+        } else if status.is_none() {
+            return refusal(&Status::internal("the worker sent neither a result nor an error"));
+        }
+
+        let peak = ByteSize(usage.peak_bytes);
+        let success = result.as_ref().filter(|result| result.exit_code == 0 && status.is_none());
+        let seen = success.map_or(Observation::Reached(peak), |_| Observation::Succeeded {
+            peak,
+            wall: Duration::from_millis(usage.wall_ms),
+            cpu: Duration::from_millis(usage.cpu_ms),
+        });
+        self.history.record(signature, seen).await;
+        if let Some(result) = success.filter(|_| !action.do_not_cache)
+            && let Err(error) = self
+                .store
+                .put_result(&signature.instance, action.digest, result.clone(), Some(&signature.pool))
+                .await
+        {
+            tracing::warn!("cannot cache the result of {}: {error}", signature.label);
+        }
+        ExecuteResponse { result, status, ..Default::default() }
+    }
+
+    /// An answer that has the client upload the blobs again, if they really are gone or corrupt.
+    async fn confirm_missing(
+        &self,
+        action: &Action,
+        missing: &v1::MissingInputs,
+    ) -> Result<ExecuteResponse, String> {
+        let digests = missing
+            .digests
+            .iter()
+            .filter_map(|digest| action.digest.function.parse(Some(digest), "digest").ok());
+        match self.store.verify(&action.signature.instance, digests.collect()).await {
+            Ok(gone) if gone.is_empty() => {
+                Err("inputs that are sound in the store reached the worker damaged".into())
+            }
+            Ok(gone) => Ok(refusal(&StoreError::Missing(gone).into())),
+            Err(error) => Err(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! From an Execute request to an operation: the cache, an identical action, or a place in the queue.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use headroom_proto::{
+    Digest, Instance, Invalid,
+    command::Command,
+    google::protobuf,
+    invalid, limits,
+    platform::Requirements,
+    reapi::{self, ExecuteResponse, RequestMetadata},
+};
+use prost::Message;
+use tonic::Status;
+
+use super::{Action, Farm, Operation};
+use crate::{
+    history::Signature,
+    scheduler::{GroupId, JobSpec},
+    store::StoreError,
+};
+
+pub struct Request {
+    pub instance: Instance,
+    pub action: Digest,
+    pub skip_cache_lookup: bool,
+    pub priority: i32,
+    pub metadata: RequestMetadata,
+}
+
+impl Farm {
+    pub async fn execute(&self, request: Request) -> Result<Operation, Status> {
+        let (instance, digest, priority) = (request.instance.clone(), request.action, request.priority);
+        if !request.skip_cache_lookup
+            && let Some(result) = self.store.result(&instance, digest).await?
+        {
+            self.count_lookup(true);
+            let response =
+                ExecuteResponse { result: Some(result), cached_result: true, ..Default::default() };
+            return Ok(Operation::answered(instance, digest, response));
+        }
+        let asked = instance.clone();
+        if let Some(operation) = self.ask(move |driver| driver.merge(&asked, digest, priority)).await? {
+            return Ok(operation);
+        }
+
+        let (action, spec) = self.prepare(request).await?;
+        let most = self.shared.config.max_actions;
+        let submitted = self.ask(move |driver| {
+            // An identical request may have been prepared alongside this one.
+            (driver.merge(&instance, digest, priority))
+                .or_else(|| (driver.operations.in_progress() < most).then(|| driver.submit(action, spec)))
+        });
+        submitted.await?.ok_or_else(|| {
+            Status::resource_exhausted(format!(
+                "the farm has {most} actions in progress, and takes no more. \
+                 Build with fewer --jobs, or raise `max-actions` in the server's config"
+            ))
+        })
+    }
+
+    /// Checks everything about an action that can be checked before it runs.
+    async fn prepare(&self, request: Request) -> Result<(Action, JobSpec), Status> {
+        let Request { instance, action: digest, priority, metadata, .. } = request;
+        let _checking = self.shared.checks.acquire().await;
+        let encoded = self.store.read_message(&instance, digest, limits::MESSAGE_BYTES, "the Action").await?;
+        let action = reapi::Action::decode(encoded.as_slice())
+            .map_err(|error| invalid!("{digest} is not an Action: {error}"))?;
+        let command_digest =
+            digest.function.parse(action.command_digest.as_ref(), "the action's command_digest")?;
+        let input_root =
+            digest.function.parse(action.input_root_digest.as_ref(), "the action's input_root_digest")?;
+        let timeout = self.timeout(action.timeout)?;
+
+        let pin = self.store.pin(&instance, [digest, command_digest]);
+        let command =
+            self.store.read_message(&instance, command_digest, limits::MESSAGE_BYTES, "the Command").await;
+        let (command, inputs) = match (command, self.store.pin_tree(&instance, input_root).await) {
+            (Err(StoreError::Missing(first)), Err(StoreError::Missing(second))) => {
+                return Err(StoreError::Missing([first, second].concat()).into());
+            }
+            (command, inputs) => (Command::parse(&command?)?, inputs?),
+        };
+
+        let platform =
+            action.platform.filter(|platform| !platform.properties.is_empty()).or(command.platform.clone());
+        let wanted = Requirements::parse(&platform.unwrap_or_default().properties)?;
+        let mut signature =
+            Signature::new(instance, headroom_proto::PoolName::default(), &command, &metadata);
+        let (pool, wanted) = self.ask(move |driver| (driver.resolve(&wanted), wanted)).await?;
+        signature.pool =
+            pool.map_err(|why| Status::failed_precondition(format!("{} {why}", signature.label)))?;
+        let mut estimate = self.history.estimate(&signature).await;
+        estimate.cpus = wanted.cpus.unwrap_or(1).max(estimate.cpus);
+        let spec = JobSpec {
+            label: signature.label.clone(),
+            pool: signature.pool.clone(),
+            constraints: Arc::new(wanted.constraints),
+            priority,
+            declared_memory: wanted.memory,
+            estimate,
+            group: signature.group().map(GroupId),
+        };
+        let action = Action {
+            digest,
+            command: command_digest,
+            input_root,
+            timeout,
+            do_not_cache: action.do_not_cache,
+            signature,
+            queued_at: SystemTime::now(),
+            _pins: (pin, inputs),
+        };
+        Ok((action, spec))
+    }
+
+    fn timeout(&self, asked: Option<protobuf::Duration>) -> Result<Duration, Invalid> {
+        let config = &self.shared.config;
+        let protobuf::Duration { seconds, nanos } = asked.unwrap_or_default();
+        let (Ok(seconds), Ok(nanos)) = (seconds.try_into(), nanos.try_into()) else {
+            return Err(invalid!("the action's timeout is negative"));
+        };
+        match Duration::from_secs(seconds) + Duration::from_nanos(nanos) {
+            Duration::ZERO => Ok(config.default_timeout.min(config.max_timeout)),
+            timeout if timeout <= config.max_timeout => Ok(timeout),
+            _ => Err(invalid!(
+                "the action's timeout of {seconds} s is above this farm's limit of {} s. \
+                 Lower it, or raise `max-timeout` in the server's config",
+                config.max_timeout.as_secs()
+            )),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! From records to an estimate, and from a run back to records. Nothing here does I/O, so the
+//! simulator uses it too.
+
+use std::time::Duration;
+
+use globset::GlobMatcher;
+use headroom_proto::{ByteSize, wire};
+
+use super::{
+    record::{Record, Tiers, Variant},
+    signature::Signature,
+};
+use crate::scheduler::Estimate;
+
+/// Overestimates idle more cores than evictions waste, so the margins are thin.
+const MEASURED_PERCENT: u64 = 102;
+const UNFINISHED_PERCENT: u64 = 110;
+/// A brief action can end between two samples.
+const LEAST: ByteSize = ByteSize::mib(16);
+const VARIANTS: usize = 6;
+const PEAKS: usize = 64;
+/// A tool's first few actions say too little about the rest.
+const FEWEST_TOOL_PEAKS: usize = 5;
+
+/// What a run showed.
+#[derive(Debug, Clone, Copy)]
+pub enum Observation {
+    Succeeded {
+        peak: ByteSize,
+        wall: Duration,
+        cpu: Duration,
+    },
+    /// It was stopped, or failed, so a whole run takes at least this.
+    Reached(ByteSize),
+}
+
+/// What the operator says about actions that have no history.
+#[derive(Debug, Clone)]
+pub struct Estimator {
+    /// The first glob that matches an action's name or its primary output applies.
+    pub rules: Vec<(GlobMatcher, ByteSize)>,
+    pub default: ByteSize,
+}
+
+impl Default for Estimator {
+    fn default() -> Self {
+        Self { rules: Vec::new(), default: ByteSize::mib(256) }
+    }
+}
+
+impl Estimator {
+    pub fn estimate(&self, action: &Signature, known: &Tiers<Record>) -> Estimate {
+        let guess = |memory| Estimate { memory, duration: None, cpus: 1, measured: false };
+        let from = |variant: &Variant, measured| Estimate {
+            memory: ByteSize(variant.peak).percent(MEASURED_PERCENT),
+            duration: Some(Duration::from_millis(variant.duration_ms)),
+            cpus: variant.cpus,
+            measured,
+        };
+        let own = closest(&known.output, action.flags);
+        let rule = || {
+            self.rules.iter().find(|(glob, _)| glob.is_match(&*action.label) || glob.is_match(&action.output))
+        };
+        let mut estimate = (own.map(|variant| from(variant, variant.flags == action.flags)))
+            .or_else(|| rule().map(|(_, memory)| guess(*memory)))
+            .or_else(|| closest(&known.shared_output, action.flags).map(|variant| from(variant, false)))
+            .or_else(|| ninetieth(&known.target.peaks, 1).map(guess))
+            .or_else(|| ninetieth(&known.tool.peaks, FEWEST_TOOL_PEAKS).map(guess))
+            .unwrap_or(guess(self.default));
+
+        let variants = &known.output.variants;
+        let unfinished = variants.iter().find(|variant| variant.flags == action.flags).or(variants.first());
+        let at_least = ByteSize(unfinished.map_or(0, |variant| variant.at_least));
+        estimate.memory = estimate.memory.max(at_least.percent(UNFINISHED_PERCENT)).max(LEAST);
+        estimate
+    }
+}
+
+/// Adds `seen` to the records of `action`. Those that change are dated `now`.
+pub fn learn(action: &Signature, known: &mut Tiers<Record>, seen: Observation, now: u64) {
+    let earlier = known.output.variants.iter().find(|variant| variant.flags == action.flags).copied();
+    let variant = match seen {
+        Observation::Reached(peak) => {
+            let earlier = earlier.unwrap_or(Variant { flags: action.flags, ..Variant::default() });
+            if peak.0 <= earlier.peak.max(earlier.at_least) {
+                return;
+            }
+            Variant { at_least: peak.0, ..earlier }
+        }
+        Observation::Succeeded { peak, wall, cpu } => {
+            // These tiers are asked about new outputs only, so an output that is rebuilt all day counts once.
+            if closest(&known.output, action.flags).is_none() {
+                let target = (!action.target.is_empty()).then_some(&mut known.target);
+                for record in target.into_iter().chain([&mut known.tool]) {
+                    record.peaks.insert(0, peak.0);
+                    record.peaks.truncate(PEAKS);
+                    record.updated = now;
+                }
+            }
+            let variant = Variant {
+                flags: action.flags,
+                peak: peak.0,
+                duration_ms: wire::millis(wall),
+                cpus: cores(cpu, wall),
+                at_least: 0,
+            };
+            put_first(&mut known.shared_output, variant, now);
+            variant
+        }
+    };
+    put_first(&mut known.output, variant, now);
+    known.output.pool = action.pool.to_string();
+    known.output.output.clone_from(&action.output);
+    known.output.label = action.label.to_string();
+}
+
+pub(super) fn put_first(record: &mut Record, variant: Variant, now: u64) {
+    record.variants.retain(|other| other.flags != variant.flags);
+    record.variants.insert(0, variant);
+    record.variants.truncate(VARIANTS);
+    record.updated = now;
+}
+
+/// The successful run with these flags, or else the latest.
+fn closest(record: &Record, flags: u64) -> Option<&Variant> {
+    let succeeded = || record.variants.iter().filter(|variant| variant.has_succeeded());
+    succeeded().find(|variant| variant.flags == flags).or_else(|| succeeded().next())
+}
+
+fn ninetieth(peaks: &[u64], fewest: usize) -> Option<ByteSize> {
+    let mut sorted = peaks.to_vec();
+    sorted.sort_unstable();
+    sorted.get(peaks.len() * 9 / 10).filter(|_| peaks.len() >= fewest).copied().map(ByteSize)
+}
+
+/// The cores that a run kept busy, to the nearest one. A brief run counts as one.
+fn cores(cpu: Duration, wall: Duration) -> u32 {
+    let wall = wall.max(Duration::from_secs(1)).as_millis();
+    u32::try_from((cpu.as_millis() + wall / 2) / wall).unwrap_or(u32::MAX).max(1)
+}

@@ -1,0 +1,117 @@
+//! What earlier runs say about the memory, time and cores that an action will take.
+
+mod catalog;
+mod estimator;
+mod record;
+mod signature;
+
+use std::{
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use tokio::sync::Mutex;
+
+pub use catalog::Selection;
+pub use estimator::{Estimator, Observation, learn};
+pub use record::{Key, Record, Tiers};
+pub use signature::Signature;
+
+use crate::{
+    scheduler::Estimate,
+    store::{Store, StoreError, Table},
+};
+
+#[derive(Debug, Clone)]
+pub struct HistoryConfig {
+    pub estimator: Estimator,
+    /// An output takes two: its instance's own, and the shared one.
+    pub max_records: usize,
+}
+
+impl Default for HistoryConfig {
+    fn default() -> Self {
+        Self { estimator: Estimator::default(), max_records: 500_000 }
+    }
+}
+
+/// A handle to the history. Clones share it.
+#[derive(Clone)]
+pub struct History {
+    store: Store,
+    config: Arc<HistoryConfig>,
+    /// Held while records are read, changed and written back. It counts how many more may be
+    /// added before the next pruning.
+    room: Arc<Mutex<usize>>,
+}
+
+impl History {
+    pub fn new(store: Store, config: HistoryConfig) -> Self {
+        Self { store, config: Arc::new(config), room: Arc::default() }
+    }
+
+    pub async fn estimate(&self, action: &Signature) -> Estimate {
+        let known = self.read(Tiers::of(action)).await.unwrap_or_else(|error| {
+            tracing::warn!("cannot read the history of {}: {error}", action.label);
+            Tiers::default()
+        });
+        self.config.estimator.estimate(action, &known)
+    }
+
+    /// A failure is only logged, since the action has its answer without this.
+    pub async fn record(&self, action: &Signature, seen: Observation) {
+        let update = async {
+            let mut room = self.room.lock().await;
+            let before = self.read(Tiers::of(action)).await?;
+            let mut after = before.clone();
+            learn(action, &mut after, seen, now());
+            let all =
+                Tiers::of(action).into_array().into_iter().zip(before.into_array()).zip(after.into_array());
+            let changed: Vec<_> = all.filter(|((_, before), after)| before != after).collect();
+            let added = changed.iter().filter(|((_, before), _)| before.updated == 0).count();
+            let records = changed.into_iter().map(|((key, _), after)| (key, Some(after))).collect();
+            self.store.put_records(Table::History, records).await?;
+            self.count_added(&mut room, added).await
+        };
+        if let Err(error) = update.await {
+            tracing::warn!("cannot record the history of {}: {error}", action.label);
+        }
+    }
+
+    async fn read(&self, keys: Tiers<Key>) -> Result<Tiers<Record>, StoreError> {
+        let mut found = self.store.records(Table::History, keys.into_array().into()).await?.into_iter();
+        Ok(Tiers::from_array(std::array::from_fn(|_| found.next().flatten().unwrap_or_default())))
+    }
+
+    /// Once the room is used up, drops the oldest records so that a tenth of the limit is free.
+    async fn count_added(&self, room: &mut usize, added: usize) -> Result<(), StoreError> {
+        if let Some(left) = room.checked_sub(added) {
+            *room = left;
+            return Ok(());
+        }
+        let limit = self.config.max_records;
+        let list = |dates: &mut Vec<u64>, _: &[u8], record: Record| dates.push(record.updated);
+        let mut dates = self.store.fold_records(Table::History, Vec::new(), Vec::new(), list).await?;
+        let excess = dates.len().saturating_sub(limit - limit / 10);
+        if excess > 0 {
+            let cutoff = *dates.select_nth_unstable(excess - 1).1;
+            let mut ties = excess - dates.iter().filter(|date| **date < cutoff).count();
+            let pick = move |doomed: &mut Vec<(Key, Option<Record>)>, key: &[u8], record: Record| {
+                let tied = record.updated == cutoff && ties > 0;
+                ties -= usize::from(tied);
+                doomed.extend((record.updated < cutoff || tied).then(|| (key.to_vec(), None)));
+            };
+            let doomed = self.store.fold_records(Table::History, Vec::new(), Vec::new(), pick).await?;
+            self.store.put_records(Table::History, doomed).await?;
+        }
+        *room = limit - (dates.len() - excess);
+        Ok(())
+    }
+}
+
+fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().max(1)
+}
+
+#[cfg(test)]
+mod tests;

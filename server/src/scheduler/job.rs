@@ -1,0 +1,105 @@
+//! What the scheduler knows about one action, and about the target that it belongs to.
+
+use std::{collections::HashMap, time::Duration};
+
+use headroom_proto::ByteSize;
+
+use super::{GroupId, JobSpec, LeaseId, Time, WorkerId, queue::Ticket};
+
+/// After this long, an action goes ahead of all newer ones of its priority.
+const AGE: Duration = Duration::from_mins(10);
+
+pub struct Job {
+    pub spec: JobSpec,
+    /// Kept when it is requeued.
+    pub submitted: Time,
+    /// When it last began to wait.
+    pub waiting_since: Time,
+    pub place: Place,
+    /// What to reserve. It is a guess, so it never keeps the job from running.
+    pub memory: ByteSize,
+    /// The least budget that is worth trying: declared, or proved by dying alone.
+    pub floor: ByteSize,
+    /// The budget to look for, if the pool has a worker that large.
+    pub wanted_budget: ByteSize,
+    pub alone: bool,
+    pub runs: u32,
+    pub evictions: u32,
+    pub lost_runs: u32,
+    pub abandon_at: Option<Time>,
+    /// The peak, and the worker's name, when it last died alone.
+    pub died_alone: Option<(ByteSize, String)>,
+}
+
+pub enum Place {
+    Queued(Ticket),
+    Running {
+        worker: WorkerId,
+        lease: LeaseId,
+    },
+    /// Only while an event is being handled.
+    Nowhere,
+}
+
+impl Job {
+    pub fn new(spec: JobSpec, now: Time) -> Self {
+        Self {
+            submitted: now,
+            waiting_since: now,
+            place: Place::Nowhere,
+            memory: spec.estimate.memory.max(spec.declared_memory),
+            floor: spec.declared_memory,
+            wanted_budget: ByteSize::ZERO,
+            alone: false,
+            runs: 0,
+            evictions: 0,
+            lost_runs: 0,
+            abandon_at: None,
+            died_alone: None,
+            spec,
+        }
+    }
+
+    pub fn ages_at(&self) -> Time {
+        self.submitted + AGE
+    }
+}
+
+/// The highest usage seen in each target, for as long as it has jobs.
+#[derive(Default)]
+pub struct Groups(HashMap<GroupId, Group>);
+
+#[derive(Default)]
+struct Group {
+    jobs: usize,
+    peak: ByteSize,
+}
+
+impl Groups {
+    pub fn join(&mut self, id: Option<GroupId>) {
+        if let Some(id) = id {
+            self.0.entry(id).or_default().jobs += 1;
+        }
+    }
+
+    pub fn leave(&mut self, id: Option<GroupId>) {
+        if let Some(id) = id
+            && let Some(group) = self.0.get_mut(&id)
+        {
+            group.jobs -= 1;
+            if group.jobs == 0 {
+                self.0.remove(&id);
+            }
+        }
+    }
+
+    pub fn note(&mut self, id: Option<GroupId>, peak: ByteSize) {
+        if let Some(group) = id.and_then(|id| self.0.get_mut(&id)) {
+            group.peak = group.peak.max(peak);
+        }
+    }
+
+    pub fn peak(&self, id: Option<GroupId>) -> ByteSize {
+        id.and_then(|id| self.0.get(&id)).map(|group| group.peak).unwrap_or_default()
+    }
+}

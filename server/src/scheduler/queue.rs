@@ -1,0 +1,122 @@
+//! A pool's waiting jobs, in order, and sorted into lanes of like needs.
+//!
+//! Placement looks only at the front of each lane, so its cost does not grow with the queue.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+    sync::Arc,
+    time::Duration,
+};
+
+use headroom_proto::{ByteSize, platform::Constraints};
+
+use super::{JobId, Time, job::Job};
+
+/// Actions that are expected to take this long start ahead of shorter ones.
+const LONG: Duration = Duration::from_mins(1);
+
+/// A job's place in the order. The least goes first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    priority: i32,
+    urgency: Urgency,
+    pub job: JobId,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Urgency {
+    Aged,
+    Long(std::cmp::Reverse<Duration>),
+    Ordinary,
+}
+
+/// What the jobs of one lane have in common.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LaneKey {
+    pub constraints: Arc<Constraints>,
+    pub floor: ByteSize,
+    memory: u32,
+    wanted_budget: u32,
+    duration: Option<u32>,
+    cpus: u32,
+    alone: bool,
+}
+
+#[derive(Default)]
+pub struct Lane {
+    pub ranks: BTreeSet<Rank>,
+    /// Since when no connected worker could run these jobs.
+    pub stranded_since: Option<Time>,
+}
+
+/// Finds a job in the queue again.
+#[derive(Debug, Clone)]
+pub struct Ticket {
+    pub lane: LaneKey,
+    pub rank: Rank,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    pub lanes: BTreeMap<LaneKey, Lane>,
+}
+
+impl Queue {
+    pub fn push(&mut self, id: JobId, job: &Job, now: Time) -> Ticket {
+        let duration = job.spec.estimate.duration;
+        let urgency = match duration {
+            _ if job.ages_at() <= now => Urgency::Aged,
+            Some(duration) if duration >= LONG => Urgency::Long(std::cmp::Reverse(duration)),
+            _ => Urgency::Ordinary,
+        };
+        let rank = Rank { priority: job.spec.priority, urgency, job: id };
+        let lane = LaneKey {
+            constraints: job.spec.constraints.clone(),
+            floor: job.floor,
+            memory: octave(job.memory.0 >> 27),
+            wanted_budget: octave(job.wanted_budget.0 >> 30),
+            duration: duration.map(|duration| octave(duration.as_secs() >> 3) / 2),
+            cpus: octave(job.spec.estimate.cpus.into()),
+            alone: job.alone,
+        };
+        self.lanes.entry(lane.clone()).or_default().ranks.insert(rank);
+        Ticket { lane, rank }
+    }
+
+    pub fn remove(&mut self, ticket: &Ticket) {
+        if let Some(lane) = self.lanes.get_mut(&ticket.lane) {
+            lane.ranks.remove(&ticket.rank);
+            if lane.ranks.is_empty() {
+                self.lanes.remove(&ticket.lane);
+            }
+        }
+    }
+
+    pub fn fronts(&self) -> impl Iterator<Item = Rank> {
+        self.lanes.values().filter_map(|lane| lane.ranks.first().copied())
+    }
+
+    /// The job that follows this one in its lane.
+    pub fn after(&self, ticket: &Ticket) -> Option<Rank> {
+        self.lanes
+            .get(&ticket.lane)?
+            .ranks
+            .range((Bound::Excluded(ticket.rank), Bound::Unbounded))
+            .next()
+            .copied()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.lanes.values().map(|lane| lane.ranks.len()).sum()
+    }
+}
+
+/// Equal for amounts within a factor of two.
+fn octave(amount: u64) -> u32 {
+    u64::BITS - amount.leading_zeros()
+}

@@ -1,0 +1,69 @@
+//! The scheduler's state as `headroom status` shows it.
+
+use headroom_proto::{ByteSize, platform::Constraints, v1};
+
+use super::{JobId, Scheduler, Time, worker::Worker};
+
+impl Scheduler {
+    /// Running jobs are named only where `may_name` allows.
+    pub fn status(&self, now: Time, may_name: impl Fn(JobId) -> bool) -> v1::FarmStatus {
+        let pools = self.known.names().map(|name| {
+            let members = || self.workers.values().filter(|worker| worker.spec.pool == *name);
+            v1::PoolStatus {
+                name: name.to_string(),
+                workers: members().filter(|worker| worker.connected).count().try_into().unwrap_or(u32::MAX),
+                queued: self.pools.get(name).map_or(0, |pool| pool.queue.len() as u64),
+                running: members().map(|worker| worker.runs.len() as u64).sum(),
+                largest_capacity_bytes: self
+                    .known
+                    .largest(name, &Constraints::default(), now)
+                    .unwrap_or_default()
+                    .0,
+                facts: self.known.common_facts(name),
+            }
+        });
+        let mut workers: Vec<_> =
+            self.workers.values().map(|worker| self.worker_status(worker, now, &may_name)).collect();
+        workers.sort_by(|a, b| (&a.pool, &a.name).cmp(&(&b.pool, &b.name)));
+        v1::FarmStatus { pools: pools.collect(), workers, actions: Some(self.counts), ..Default::default() }
+    }
+
+    fn worker_status(
+        &self,
+        worker: &Worker,
+        now: Time,
+        may_name: impl Fn(JobId) -> bool,
+    ) -> v1::WorkerStatus {
+        let (state, reason) = match &worker.quarantine {
+            _ if !worker.connected => ("disconnected", ""),
+            Some((_, reason)) => ("quarantined", reason.as_str()),
+            None => ("ready", ""),
+        };
+        let running = worker.runs.iter().filter_map(|run| {
+            let job = self.jobs.get(&run.job)?;
+            Some(v1::RunningAction {
+                name: if may_name(run.job) { job.spec.label.to_string() } else { String::new() },
+                attempt: job.runs,
+                reserved_bytes: run.reserved.0,
+                usage_bytes: run.usage.0,
+                seconds: now.since(run.started).as_secs(),
+            })
+        });
+        v1::WorkerStatus {
+            name: worker.spec.name.clone(),
+            pool: worker.spec.pool.to_string(),
+            state: state.into(),
+            reason: reason.into(),
+            slots: worker.spec.slots,
+            slots_used: worker.runs.iter().map(|run| run.slots).sum(),
+            capacity_bytes: worker.spec.capacity.0,
+            budget_bytes: worker.budget.0,
+            reserved_bytes: worker.reserved().0,
+            usage_bytes: worker.runs.iter().map(|run| run.usage).sum::<ByteSize>().0,
+            memory_backend: worker.spec.memory_backend.clone(),
+            sandbox: worker.spec.sandbox.clone(),
+            facts: worker.spec.facts.as_map().clone(),
+            running: running.collect(),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What the scheduler knows about one worker, and what it has set aside there.
+
+use std::time::Duration;
+
+use headroom_proto::{ByteSize, limits::memory_line};
+
+use super::{JobId, LeaseId, LeaseUsage, Time, WorkerSpec};
+
+const LONGEST_QUARANTINE: Duration = Duration::from_mins(1);
+
+pub struct Worker {
+    pub spec: WorkerSpec,
+    pub budget: ByteSize,
+    pub connected: bool,
+    pub last_heard: Time,
+    pub runs: Vec<Run>,
+    /// Until when it takes no work, and the fault that caused that.
+    pub quarantine: Option<(Time, String)>,
+    faults_in_a_row: u32,
+}
+
+pub struct Run {
+    pub lease: LeaseId,
+    pub job: JobId,
+    pub started: Time,
+    pub expected_end: Option<Time>,
+    /// Rises as the action grows, and never falls.
+    pub reserved: ByteSize,
+    pub usage: ByteSize,
+    pub slots: u32,
+    pub alone: bool,
+}
+
+impl Worker {
+    pub fn new(spec: WorkerSpec) -> Self {
+        Self {
+            budget: spec.capacity,
+            spec,
+            connected: false,
+            last_heard: Time::default(),
+            runs: Vec::new(),
+            quarantine: None,
+            faults_in_a_row: 0,
+        }
+    }
+
+    pub fn line(&self) -> ByteSize {
+        memory_line(self.budget)
+    }
+
+    pub fn reserved(&self) -> ByteSize {
+        self.runs.iter().map(|run| run.reserved).sum()
+    }
+
+    /// The most that one more action could reserve.
+    pub fn room(&self) -> ByteSize {
+        if self.runs.is_empty() { self.budget } else { self.line() - self.reserved() }
+    }
+
+    pub fn free_slots(&self) -> u32 {
+        self.spec.slots.saturating_sub(self.runs.iter().map(|run| run.slots).sum())
+    }
+
+    /// Whether it could take one more action, memory aside.
+    pub fn is_open(&self) -> bool {
+        self.connected
+            && self.quarantine.is_none()
+            && self.free_slots() > 0
+            && !self.runs.iter().any(|run| run.alone)
+    }
+
+    pub fn heard(&mut self, budget: ByteSize, now: Time) {
+        self.budget = budget.min(self.spec.capacity);
+        self.last_heard = now;
+    }
+
+    /// Returns the job that was measured, unless its lease is stale.
+    pub fn measure(&mut self, usage: &LeaseUsage) -> Option<JobId> {
+        let run = self.runs.iter_mut().find(|run| run.lease == usage.lease)?;
+        run.usage = usage.usage;
+        run.reserved = run.reserved.max(usage.usage);
+        Some(run.job)
+    }
+
+    pub fn take(&mut self, lease: LeaseId) -> Option<Run> {
+        let index = self.runs.iter().position(|run| run.lease == lease)?;
+        Some(self.runs.remove(index))
+    }
+
+    pub fn succeeded(&mut self) {
+        self.faults_in_a_row = 0;
+    }
+
+    /// Rests the worker, for twice as long at each fault. A broken worker fails fast, so it would
+    /// otherwise use up the attempts of every action in the queue.
+    pub fn faulted(&mut self, reason: &str, now: Time) {
+        let rest = Duration::from_secs(1 << self.faults_in_a_row.min(16)).min(LONGEST_QUARANTINE);
+        self.faults_in_a_row = self.faults_in_a_row.saturating_add(1);
+        self.quarantine = Some((now + rest, reason.to_owned()));
+    }
+}

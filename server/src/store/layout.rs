@@ -1,0 +1,63 @@
+//! The data directory: its parts, its lock and its format version.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::Path,
+};
+
+use headroom_proto::{invalid, quoted, startup::dirs};
+
+use super::Result;
+
+/// Raise this, and add a migration, when an older Headroom would misread what is stored.
+const FORMAT: u32 = 1;
+const FORMAT_FILE: &str = "FORMAT";
+pub const DATABASE: &str = "db";
+pub const BLOBS: &str = "blobs";
+
+/// Locks `dir`, and makes it a data directory if it is not one yet.
+pub fn prepare(dir: &Path) -> Result<File> {
+    // Before the lock too, since taking it writes to the directory.
+    has_format(dir)?;
+    let lock = dirs::claim(dir, "--data-dir")?;
+    if !has_format(dir)? {
+        let draft = dir.join("FORMAT.new");
+        let mut file = File::create(&draft)?;
+        writeln!(file, "{FORMAT}")?;
+        file.sync_all()?;
+        fs::rename(draft, dir.join(FORMAT_FILE))?;
+        File::open(dir)?.sync_all()?;
+    }
+    Ok(lock)
+}
+
+/// Whether `dir` is already ours. It is an error if it is someone else's, or a later Headroom's.
+fn has_format(dir: &Path) -> Result<bool> {
+    let shown = dir.display();
+    let text = match fs::read(dir.join(FORMAT_FILE)) {
+        Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            return match [DATABASE, BLOBS].into_iter().find(|part| dir.join(part).exists()) {
+                None => Ok(false),
+                Some(part) => Err(invalid!(
+                    "{shown} holds {part:?} but no {FORMAT_FILE} file, so it is not Headroom's. Choose another --data-dir"
+                )
+                .into()),
+            };
+        }
+        Err(error) => return Err(invalid!("cannot use {shown}: {error}. Choose another --data-dir").into()),
+    };
+    match text.trim().parse() {
+        Ok(FORMAT) => Ok(true),
+        Ok(newer) if newer > FORMAT => Err(invalid!(
+            "{shown} has data format {newer}, and this Headroom reads up to {FORMAT}. Upgrade it, or choose another --data-dir"
+        )
+        .into()),
+        _ => Err(invalid!(
+            "{shown}/{FORMAT_FILE} holds {}, which is no format version. Choose another --data-dir",
+            quoted(&text)
+        )
+        .into()),
+    }
+}

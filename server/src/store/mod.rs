@@ -1,0 +1,217 @@
+//! The content-addressed store and the action cache, on RocksDB and files.
+//!
+//! [`Store`] is async, and works in batches. Everything beneath it blocks.
+
+mod database;
+mod files;
+mod index;
+mod layout;
+mod pins;
+mod reader;
+mod records;
+mod results;
+mod trees;
+mod upload;
+
+use std::{path::Path, sync::Arc};
+
+use headroom_proto::{ByteSize, Digest, Instance, Invalid, startup::dirs, v1};
+
+use database::Key;
+use index::{Content, Index};
+pub use pins::Pin;
+pub use reader::Reader;
+pub use records::Table;
+pub use results::Inline;
+pub use trees::{InputTree, TreeWalk};
+pub use upload::Upload;
+
+/// Blobs up to this size live in RocksDB; larger ones are files.
+const INLINE_BYTES: u64 = 64 * 1024;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error("{} blobs are missing from the store", .0.len())]
+    Missing(Vec<Digest>),
+    /// The text says what takes the room.
+    #[error("{0}")]
+    Full(String),
+    #[error("the store's disk failed: {0}")]
+    Io(#[from] std::io::Error),
+    #[error("the store's database failed: {0}")]
+    Database(#[from] rocksdb::Error),
+    #[error("a record in the store is damaged: {0}")]
+    Damaged(#[from] prost::DecodeError),
+}
+
+type Result<T, E = StoreError> = std::result::Result<T, E>;
+
+/// A handle to the store. Clones share it.
+#[derive(Clone)]
+pub struct Store {
+    index: Arc<Index>,
+    trees: Arc<trees::Checked>,
+}
+
+impl Store {
+    /// Opens or creates the data directory `dir`.
+    pub async fn open(dir: &Path, max_size: Option<ByteSize>) -> Result<Self> {
+        let dir = dir.to_owned();
+        let index = blocking(move || {
+            let lock = layout::prepare(&dir)?;
+            // By default take half of what the disk can give, up to 100 GiB.
+            let (free, _) = dirs::free_space(&dir)?;
+            Index::open(&dir, lock, |used| {
+                max_size.unwrap_or((free + used).percent(50).min(ByteSize::gib(100)))
+            })
+        });
+        let store = Self { index: Arc::new(index.await?), trees: Arc::default() };
+        // The limit may be lower than last time.
+        let index = store.index.clone();
+        tokio::task::spawn_blocking(move || {
+            if let Err(error) = index.shrink() {
+                tracing::warn!("cannot shrink the store to its limit: {error}");
+            }
+        });
+        Ok(store)
+    }
+
+    /// Those of `digests` that `instance` lacks. Finding a blob counts as using it.
+    pub async fn find_missing(&self, instance: &Instance, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
+        digests.retain(|digest| !digest.is_empty());
+        if digests.is_empty() {
+            return Ok(digests);
+        }
+        let instance = instance.clone();
+        self.run(move |index| {
+            let keys: Vec<_> = digests.iter().map(|digest| Key::blob(&instance, digest)).collect();
+            let found = digests.iter().zip(index.use_entries(&keys)?);
+            let missing =
+                found.filter(|(digest, entry)| entry.as_ref().is_none_or(|entry| entry.size != digest.size));
+            Ok(missing.map(|(digest, _)| *digest).collect())
+        })
+        .await
+    }
+
+    pub async fn contains(&self, instance: &Instance, digest: Digest) -> Result<bool> {
+        Ok(self.find_missing(instance, vec![digest]).await?.is_empty())
+    }
+
+    /// Opens a blob for streaming.
+    pub async fn reader(&self, instance: &Instance, digest: Digest) -> Result<Option<Reader>> {
+        let instance = instance.clone();
+        self.run(move |index| Reader::open(index, &instance, digest)).await
+    }
+
+    /// Reads whole blobs into memory. The caller bounds their sizes.
+    pub async fn read(&self, instance: &Instance, digests: Vec<Digest>) -> Result<Vec<Option<Vec<u8>>>> {
+        let instance = instance.clone();
+        self.run(move |index| {
+            let read = |digest| Reader::open(index, &instance, digest)?.map(Reader::into_bytes).transpose();
+            digests.into_iter().map(read).collect()
+        })
+        .await
+    }
+
+    /// Reads a blob that holds a message, of at most `limit` bytes. `what` names it in an error.
+    pub async fn read_message(
+        &self,
+        instance: &Instance,
+        digest: Digest,
+        limit: usize,
+        what: &str,
+    ) -> Result<Vec<u8>> {
+        check_message_size(digest, limit, what)?;
+        let data = self.read(instance, vec![digest]).await?.pop().flatten();
+        data.ok_or_else(|| StoreError::Missing(vec![digest]))
+    }
+
+    /// Stores whole blobs, each only if it matches its digest. Gives each blob's outcome.
+    pub async fn write(&self, instance: &Instance, blobs: Vec<(Digest, Vec<u8>)>) -> Result<Vec<Result<()>>> {
+        let instance = instance.clone();
+        self.run(move |index| {
+            let write = |(digest, data): (Digest, Vec<u8>)| {
+                digest.verify(&digest.function.digest(&data))?;
+                let key = Key::blob(&instance, &digest);
+                let content = match digest.size {
+                    0 => return Ok(()),
+                    1..=INLINE_BYTES => Content::Inline(data),
+                    size => {
+                        index.check_fits(size)?;
+                        let mut file = index.files.create(&key)?;
+                        file.append(&data)?;
+                        Content::File(file)
+                    }
+                };
+                index.insert(&key, content)
+            };
+            Ok(blobs.into_iter().map(write).collect())
+        })
+        .await
+    }
+
+    /// Starts writing a blob in pieces.
+    pub fn upload(&self, instance: &Instance, digest: Digest) -> Result<Upload> {
+        self.index.check_fits(digest.size)?;
+        Ok(Upload::new(self.index.clone(), Key::blob(instance, &digest), digest))
+    }
+
+    /// Hashes blobs that someone failed to read, and drops the corrupt ones, so that clients
+    /// upload them again. Returns those that are now missing.
+    pub async fn verify(&self, instance: &Instance, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
+        let instance = instance.clone();
+        let missing = self.run(move |index| {
+            let mut missing = Vec::new();
+            for digest in digests.drain(..) {
+                let reader = Reader::open(index, &instance, digest)?;
+                let found = reader.is_some();
+                if reader.and_then(|reader| reader.hash(digest.function).ok()) != Some(digest) {
+                    missing.push(digest);
+                    if found {
+                        tracing::warn!("dropped blob {digest}, which is corrupt");
+                        index.remove(&Key::blob(&instance, &digest), |_| true)?;
+                    }
+                }
+            }
+            Ok(missing)
+        });
+        let missing = missing.await?;
+        // Trees that were checked earlier may count on a blob that has gone.
+        self.trees.forget();
+        Ok(missing)
+    }
+
+    /// Keeps blobs from eviction until the pin is dropped. Pin first, and then look for them.
+    pub fn pin(&self, instance: &Instance, digests: impl IntoIterator<Item = Digest>) -> Pin {
+        self.index.pins.hold(digests.into_iter().map(|digest| Key::blob(instance, &digest)).collect())
+    }
+
+    pub async fn status(&self) -> Result<v1::StoreStatus> {
+        self.run(|index| Ok(index.status())).await
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Index) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let index = self.index.clone();
+        blocking(move || work(&index)).await
+    }
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
+}
+
+fn check_message_size(digest: Digest, limit: usize, what: &str) -> Result<(), Invalid> {
+    if digest.size > limit as u64 {
+        let (size, limit) = (ByteSize(digest.size), ByteSize(limit as u64));
+        return Err(headroom_proto::invalid!("{what} {digest} takes {size}; the limit is {limit}"));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests;

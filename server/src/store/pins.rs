@@ -1,0 +1,63 @@
+//! Blobs that eviction must spare.
+
+use std::{
+    collections::{HashMap, hash_map},
+    sync::Arc,
+};
+
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
+
+use super::database::Key;
+
+type Counts = Arc<Mutex<HashMap<Key, usize>>>;
+
+#[derive(Default)]
+pub struct Pins {
+    counts: Counts,
+    /// Written for the length of a round of eviction.
+    eviction: RwLock<()>,
+}
+
+/// Keeps some blobs in the store for as long as it lives.
+pub struct Pin {
+    counts: Counts,
+    keys: Vec<Key>,
+}
+
+impl Pins {
+    pub fn hold(&self, keys: Vec<Key>) -> Pin {
+        let mut counts = self.counts.lock();
+        for key in &keys {
+            *counts.entry(key.clone()).or_default() += 1;
+        }
+        Pin { counts: self.counts.clone(), keys }
+    }
+
+    pub fn holds(&self, key: &Key) -> bool {
+        self.counts.lock().contains_key(key)
+    }
+
+    pub fn begin_eviction(&self) -> RwLockWriteGuard<'_, ()> {
+        self.eviction.write()
+    }
+
+    /// Waits out a round of eviction that may have missed a pin just taken. A pinned blob that is
+    /// found after this is safe.
+    pub fn await_eviction(&self) {
+        drop(self.eviction.read());
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let mut counts = self.counts.lock();
+        for key in self.keys.drain(..) {
+            if let hash_map::Entry::Occupied(mut count) = counts.entry(key) {
+                *count.get_mut() -= 1;
+                if *count.get() == 0 {
+                    count.remove();
+                }
+            }
+        }
+    }
+}

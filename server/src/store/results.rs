@@ -1,0 +1,157 @@
+//! The action cache. A result is a hit only while every blob that it refers to is stored.
+
+use headroom_proto::{
+    Digest, DigestFunction, Instance, Invalid, PoolName, invalid, limits,
+    reapi::{self, ActionResult},
+};
+use prost::Message;
+
+use super::{INLINE_BYTES, Result, Store, StoreError, database::Key, index::Content};
+
+#[derive(Clone, PartialEq, Message)]
+struct StoredResult {
+    #[prost(message, optional, tag = "1")]
+    result: Option<ActionResult>,
+    /// The pool that made it. Empty if a client uploaded it.
+    #[prost(string, tag = "2")]
+    pool: String,
+}
+
+/// The parts of a result that a client would like to have in the reply itself.
+#[derive(Debug, Clone, Default)]
+pub struct Inline {
+    pub stdout: bool,
+    pub stderr: bool,
+    pub files: Vec<String>,
+}
+
+/// The blobs that a result names directly.
+#[derive(Default)]
+struct References {
+    files: Vec<Digest>,
+    trees: Vec<Digest>,
+    directories: Vec<Digest>,
+}
+
+impl Store {
+    /// The result of `action`, if it is complete. This counts as using all of its blobs.
+    pub async fn result(&self, instance: &Instance, action: Digest) -> Result<Option<ActionResult>> {
+        let key = Key::result(instance, &action);
+        let stored = self.run(move |index| {
+            index.use_entries(std::slice::from_ref(&key))?;
+            index.inline_data(&key)
+        });
+        let Some(stored) = stored.await? else { return Ok(None) };
+        let result = StoredResult::decode(stored.as_slice())?.result.unwrap_or_default();
+        match self.check_complete(instance, action.function, &result).await {
+            Ok(()) => Ok(Some(result)),
+            Err(StoreError::Missing(_) | StoreError::Invalid(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Stores or replaces the result of `action`.
+    pub async fn put_result(
+        &self,
+        instance: &Instance,
+        action: Digest,
+        result: ActionResult,
+        pool: Option<&PoolName>,
+    ) -> Result<()> {
+        References::of(action.function, &result)?;
+        if result.encoded_len() > limits::REPLY_BYTES {
+            let size = headroom_proto::ByteSize(result.encoded_len() as u64);
+            return Err(invalid!(
+                "the result takes {size}, and clients can receive only 4 MiB. Refer to blobs by digest"
+            )
+            .into());
+        }
+        let stored =
+            StoredResult { result: Some(result), pool: pool.map(PoolName::to_string).unwrap_or_default() };
+        let key = Key::result(instance, &action);
+        self.run(move |index| index.insert(&key, Content::Inline(stored.encode_to_vec()))).await
+    }
+
+    /// Says whether there was a result to delete.
+    pub async fn delete_result(&self, instance: &Instance, action: Digest) -> Result<bool> {
+        let key = Key::result(instance, &action);
+        self.run(move |index| index.remove(&key, |_| true)).await
+    }
+
+    /// Copies the small blobs that `wanted` names into `result`, as far as one reply has room.
+    pub async fn inline(
+        &self,
+        instance: &Instance,
+        function: DigestFunction,
+        result: &mut ActionResult,
+        wanted: &Inline,
+    ) -> Result<()> {
+        let mut room = limits::BATCH_BYTES.saturating_sub(result.encoded_len()) as u64;
+        let names: std::collections::HashSet<_> = wanted.files.iter().collect();
+        let streams = [
+            wanted.stdout.then_some((&result.stdout_digest, &mut result.stdout_raw)),
+            wanted.stderr.then_some((&result.stderr_digest, &mut result.stderr_raw)),
+        ];
+        let files = result.output_files.iter_mut().filter(|file| names.contains(&file.path));
+        let (mut digests, mut slots) = (Vec::new(), Vec::new());
+        for (digest, slot) in
+            streams.into_iter().flatten().chain(files.map(|file| (&file.digest, &mut file.contents)))
+        {
+            if let Ok(digest) = function.parse(digest.as_ref(), "digest")
+                && digest.size > 0
+                && digest.size + 16 <= room.min(16 * INLINE_BYTES)
+            {
+                room -= digest.size + 16;
+                digests.push(digest);
+                slots.push(slot);
+            }
+        }
+        if !digests.is_empty() {
+            for (slot, data) in slots.into_iter().zip(self.read(instance, digests).await?) {
+                *slot = data.unwrap_or_default();
+            }
+        }
+        Ok(())
+    }
+
+    async fn check_complete(
+        &self,
+        instance: &Instance,
+        function: DigestFunction,
+        result: &ActionResult,
+    ) -> Result<()> {
+        let References { mut files, trees, directories } = References::of(function, result)?;
+        for digest in trees {
+            let encoded = self.read_message(instance, digest, limits::TREE_BYTES, "the Tree").await?;
+            let tree =
+                reapi::Tree::decode(encoded.as_slice()).map_err(|error| invalid!("not a Tree: {error}"))?;
+            for file in tree.root.iter().chain(&tree.children).flat_map(|directory| &directory.files) {
+                files.push(function.parse(file.digest.as_ref(), "digest")?);
+            }
+        }
+        for digest in directories {
+            self.pin_tree(instance, digest).await?;
+        }
+        let missing = self.find_missing(instance, files).await?;
+        if missing.is_empty() { Ok(()) } else { Err(StoreError::Missing(missing)) }
+    }
+}
+
+impl References {
+    fn of(function: DigestFunction, result: &ActionResult) -> Result<Self, Invalid> {
+        let mut all = Self::default();
+        let optional = |digest: &Option<reapi::Digest>, what| {
+            digest.as_ref().map(|digest| function.parse(Some(digest), what)).transpose()
+        };
+        for file in &result.output_files {
+            all.files.push(function.parse(file.digest.as_ref(), "an output file's digest")?);
+        }
+        all.files.extend(optional(&result.stdout_digest, "stdout_digest")?);
+        all.files.extend(optional(&result.stderr_digest, "stderr_digest")?);
+        for directory in &result.output_directories {
+            all.trees.extend(optional(&directory.tree_digest, "tree_digest")?);
+            all.directories.extend(optional(&directory.root_directory_digest, "root_directory_digest")?);
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,165 @@
+use std::{fs, path::PathBuf};
+
+use headroom_proto::{DigestFunction, reapi};
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::{database::Column, *};
+
+const KIB: usize = 1024;
+
+struct Fixture {
+    store: Store,
+    dir: tempfile::TempDir,
+}
+
+fn blob(seed: u8, size: usize) -> (Digest, Vec<u8>) {
+    let data = vec![seed; size];
+    (DigestFunction::Sha256.digest(&data), data)
+}
+
+impl Fixture {
+    async fn new(limit: ByteSize) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        Self { store: Store::open(dir.path(), Some(limit)).await.unwrap(), dir }
+    }
+
+    /// Closes the store, lets `meanwhile` at its directory, and opens it again.
+    async fn reopen(self, limit: ByteSize, meanwhile: impl FnOnce(&Path)) -> Self {
+        let (Self { store, dir }, database) = {
+            let database = Arc::downgrade(&self.store.index.database);
+            (self, database)
+        };
+        let mut index = store.index;
+        while let Err(shared) = Arc::try_unwrap(index) {
+            index = shared;
+            tokio::task::yield_now().await;
+        }
+        while database.strong_count() > 0 {
+            tokio::task::yield_now().await;
+        }
+        meanwhile(dir.path());
+        Self { store: Store::open(dir.path(), Some(limit)).await.unwrap(), dir }
+    }
+
+    async fn put(&self, seed: u8, size: usize) -> Result<Digest> {
+        let (digest, data) = blob(seed, size);
+        self.store.write(&Instance::default(), vec![(digest, data)]).await?.remove(0)?;
+        Ok(digest)
+    }
+
+    /// Looks without counting as a use.
+    fn has(&self, digest: Digest) -> bool {
+        self.store.index.database.entry(&Key::blob(&Instance::default(), &digest)).unwrap().is_some()
+    }
+}
+
+fn blob_files(dir: &Path) -> Vec<PathBuf> {
+    let list = |dir: PathBuf| fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    list(dir.join("blobs")).flat_map(list).collect()
+}
+
+#[tokio::test]
+async fn evicts_the_least_recently_used_and_spares_pins() {
+    let f = Fixture::new(ByteSize::kib(450)).await;
+    let instance = Instance::default();
+    let mut digests = Vec::new();
+    for seed in 0..4 {
+        digests.push(f.put(seed, 100 * KIB).await.unwrap());
+    }
+    let _pin = f.store.pin(&instance, [digests[0]]);
+    assert!(f.store.contains(&instance, digests[1]).await.unwrap());
+    f.put(9, 100 * KIB).await.unwrap();
+    assert_eq!(digests.iter().map(|digest| f.has(*digest)).collect::<Vec<_>>(), [true, true, false, true]);
+    assert_eq!(blob_files(f.dir.path()).len(), 4);
+    assert_eq!(f.store.status().await.unwrap().evicted_early, 1);
+}
+
+#[tokio::test]
+async fn a_write_that_cannot_fit_evicts_nothing() {
+    let f = Fixture::new(ByteSize::kib(300)).await;
+    let small = f.put(1, KIB).await.unwrap();
+    let pinned = f.put(2, 200 * KIB).await.unwrap();
+    let pin = f.store.pin(&Instance::default(), [pinned]);
+    assert!(f.put(3, 200 * KIB).await.unwrap_err().to_string().contains("pinned"));
+    assert!(f.put(3, 400 * KIB).await.unwrap_err().to_string().contains("400 KiB does not fit"));
+    assert!(f.has(small) && f.has(pinned));
+    drop(pin);
+    f.put(3, 200 * KIB).await.unwrap();
+    assert!(!f.has(pinned));
+}
+
+#[tokio::test]
+async fn start_up_settles_the_files_that_a_power_loss_left_in_doubt() {
+    let limit = ByteSize::mib(10);
+    let f = Fixture::new(limit).await;
+    let (torn, whole) = (f.put(1, 100 * KIB).await.unwrap(), f.put(2, 100 * KIB).await.unwrap());
+    let f = f
+        .reopen(limit, |dir| {
+            // As if neither file had been synced, one was torn, and a third had no entry yet.
+            let database = database::Database::open(&dir.join("db")).unwrap();
+            let mark = |id: &[u8], key: &Key| {
+                database.0.put_cf(database.column(Column::Marks), [b"u", id].concat(), &key.0).unwrap()
+            };
+            for digest in [torn, whole] {
+                let key = Key::blob(&Instance::default(), &digest);
+                mark(&database.entry(&key).unwrap().unwrap().file, &key);
+            }
+            let path = blob_files(dir).into_iter().find(|path| fs::read(path).unwrap()[0] == 1).unwrap();
+            fs::write(path, vec![0; 100 * KIB]).unwrap();
+            fs::create_dir_all(dir.join("blobs/ab")).unwrap();
+            fs::write(dir.join("blobs/ab/abcd"), "orphan").unwrap();
+            mark(&[0xAB, 0xCD], &Key::blob(&Instance::default(), &blob(3, 1).0));
+        })
+        .await;
+    assert!(!f.has(torn) && f.has(whole));
+    assert_eq!(blob_files(f.dir.path()).len(), 1);
+    assert_eq!(f.store.status().await.unwrap().entries, 1);
+}
+
+#[tokio::test]
+async fn a_lower_limit_takes_effect_after_a_restart() {
+    let f = Fixture::new(ByteSize::mib(10)).await;
+    let (old, new) = (f.put(1, 200 * KIB).await.unwrap(), f.put(2, 200 * KIB).await.unwrap());
+    let f = f.reopen(ByteSize::kib(300), |_| ()).await;
+    while f.has(old) {
+        tokio::task::yield_now().await;
+    }
+    assert!(f.has(new));
+}
+
+#[tokio::test]
+async fn results_are_evicted_like_blobs() {
+    let f = Fixture::new(ByteSize::kib(100)).await;
+    let (instance, action) = (Instance::default(), blob(1, 1).0);
+    let result = reapi::ActionResult { stdout_raw: vec![1; 60 * KIB], ..Default::default() };
+    f.store.put_result(&instance, action, result.clone(), None).await.unwrap();
+    assert_eq!(f.store.result(&instance, action).await.unwrap(), Some(result));
+    f.put(1, 60 * KIB).await.unwrap();
+    assert_eq!(f.store.result(&instance, action).await.unwrap(), None);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 12, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_totals_stay_true_and_within_the_limit(steps in prop::collection::vec((0..12_u8, any::<bool>()), 1..60)) {
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let f = Fixture::new(ByteSize::kib(300)).await;
+            let size = |seed: u8| (usize::from(seed) + 1) * 9 * KIB;
+            for (seed, write) in steps {
+                let (digest, data) = blob(seed, size(seed));
+                if write {
+                    f.put(seed, size(seed)).await.unwrap();
+                }
+                let read = f.store.read(&Instance::default(), vec![digest, digest]).await.unwrap().remove(0);
+                assert!(read.map_or(!write, |read| read == data));
+                let stored: Vec<_> = (0..12).map(|seed| blob(seed, size(seed)).0).filter(|digest| f.has(*digest)).collect();
+                let status = f.store.status().await.unwrap();
+                assert_eq!(status.used_bytes, stored.iter().map(|digest| digest.size + 192).sum::<u64>());
+                assert!(status.used_bytes <= status.max_bytes);
+                let large = stored.iter().filter(|digest| digest.size > INLINE_BYTES).count();
+                assert_eq!(blob_files(f.dir.path()).len(), large);
+            }
+        });
+    }
+}
