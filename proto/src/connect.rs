@@ -81,14 +81,14 @@ impl Interceptor for Token {
 #[derive(Debug, Clone, Default, clap::Args)]
 pub struct ConnectArgs {
     /// The server's address: grpc://HOST:PORT, or grpcs:// for TLS [default: grpc://127.0.0.1:8980]
-    #[arg(long, env = "HEADROOM_SERVER", value_name = "URL")]
+    #[arg(long, env = "HEADROOM_SERVER", value_name = "URL", global = true)]
     #[allow(clippy::doc_markdown, rustdoc::bare_urls, reason = "help text")]
     pub server: Option<ServerUrl>,
     /// A file holding a bearer token to send, for a proxy that asks for one
-    #[arg(long, env = "HEADROOM_TOKEN_FILE", value_name = "FILE")]
+    #[arg(long, env = "HEADROOM_TOKEN_FILE", value_name = "FILE", global = true)]
     pub token_file: Option<PathBuf>,
     /// A PEM certificate to trust for TLS, in place of the system's
-    #[arg(long, env = "HEADROOM_CA_CERT", value_name = "FILE")]
+    #[arg(long, env = "HEADROOM_CA_CERT", value_name = "FILE", global = true)]
     pub ca_cert: Option<PathBuf>,
 }
 

@@ -89,6 +89,13 @@ impl Table {
         error.within(self.place.trim_end_matches(['.', ':', ' ']))
     }
 
+    /// As [`Self::finish`], but allows `others`: the keys of another program that reads the same file.
+    pub fn finish_beside(mut self, others: &[&'static str]) -> Result<(), Invalid> {
+        self.entries.retain(|(typed, _)| !others.contains(&spelling(typed).as_str()));
+        self.known.extend(others);
+        self.finish()
+    }
+
     /// Refuses any key that was not taken.
     pub fn finish(self) -> Result<(), Invalid> {
         let Some((key, _)) = self.entries.first() else { return Ok(()) };
@@ -175,7 +182,7 @@ fn parse_scalar<T: FromStr<Err: Display>>(value: &Value) -> Result<T, Invalid> {
 }
 
 /// UTF-8, or the UTF-16 that Windows tools write, without the byte order mark.
-fn decode(bytes: &[u8]) -> Option<String> {
+pub fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         char::decode_utf16(rest.as_chunks().0.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
     };

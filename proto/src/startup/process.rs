@@ -8,8 +8,24 @@ use tracing::level_filters::LevelFilter;
 
 use crate::{Invalid, invalid, quoted};
 
+/// Sets the process up as a server or a worker, and runs `service` to its end.
+pub fn run_service(service: impl Future<Output = Result<(), Invalid>>) -> Result<(), Invalid> {
+    init_logging()?;
+    raise_file_limit();
+    // Each blocking thread keeps a stack and buffers, and disks gain nothing from hundreds.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(blocking_threads())
+        .enable_all()
+        .build();
+    runtime.map_err(|error| invalid!("cannot start threads: {error}"))?.block_on(service)
+}
+
+fn blocking_threads() -> usize {
+    16 + 2 * std::thread::available_parallelism().map_or(1, std::num::NonZero::get)
+}
+
 /// Sends logs to standard error, at the level in `HEADROOM_LOG`.
-pub fn init_logging() -> Result<(), Invalid> {
+fn init_logging() -> Result<(), Invalid> {
     use tracing_subscriber::{filter::Targets, prelude::*};
 
     let level = match std::env::var("HEADROOM_LOG").unwrap_or_default().trim() {
@@ -29,7 +45,7 @@ pub fn init_logging() -> Result<(), Invalid> {
 }
 
 /// Lifts the soft limit on open files: Bazel opens many connections, and each upload is a file.
-pub fn raise_file_limit() {
+fn raise_file_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     // Actions inherit this, and some loop over every possible descriptor.
     let wanted = maximum.unwrap_or(u64::MAX).min(65_536);
@@ -39,9 +55,9 @@ pub fn raise_file_limit() {
 }
 
 /// Catches SIGINT and SIGTERM from now on. The future ends at the first of them.
-pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
+pub fn stop_signal() -> Result<impl Future<Output = ()>, Invalid> {
+    let catch = |kind| signal(kind).map_err(|error| invalid!("cannot catch signals: {error}"));
+    let (mut interrupt, mut terminate) = (catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?);
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}

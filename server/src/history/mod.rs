@@ -97,9 +97,9 @@ impl History {
             let cutoff = *dates.select_nth_unstable(excess - 1).1;
             let mut ties = excess - dates.iter().filter(|date| **date < cutoff).count();
             let pick = move |doomed: &mut Vec<(Key, Option<Record>)>, key: &[u8], record: Record| {
-                let tied = record.updated == cutoff && ties > 0;
-                ties -= usize::from(tied);
-                doomed.extend((record.updated < cutoff || tied).then(|| (key.to_vec(), None)));
+                let at_cutoff = record.updated == cutoff && ties > 0;
+                ties -= usize::from(at_cutoff);
+                doomed.extend((record.updated < cutoff || at_cutoff).then(|| (key.to_vec(), None)));
             };
             let doomed = self.store.fold_records(Table::History, Vec::new(), Vec::new(), pick).await?;
             self.store.put_records(Table::History, doomed).await?;

@@ -121,11 +121,11 @@ impl Scheduler {
             Event::Submit { job, spec } => self.submit(job, spec),
             Event::Watched { job, watched } => self.set_watched(job, watched),
             Event::Hurry { job, priority } => {
-                self.rerank(job, |job| job.spec.priority = job.spec.priority.min(priority))
+                self.rerank(job, |job| job.spec.priority = job.spec.priority.min(priority));
             }
             Event::Joined { worker, spec, budget, leases } => self.join(worker, spec, budget, &leases),
             Event::Disconnected { worker } => {
-                _ = self.change_worker(worker, |worker| worker.connected = false)
+                _ = self.change_worker(worker, |worker| worker.connected = false);
             }
             Event::Left { worker } => self.remove_worker(worker, None),
             Event::Heartbeat { worker, budget, leases } => self.heartbeat(worker, budget, &leases),

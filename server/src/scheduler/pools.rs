@@ -160,12 +160,12 @@ impl Pools {
 
     /// The one pool for an action. The error completes a sentence that begins with the action's name.
     pub fn resolve(&self, wanted: &Requirements, now: Time) -> Result<PoolName, String> {
-        let named = |pool: &&PoolName| wanted.pool.as_ref().is_none_or(|name| name == *pool);
+        let is_asked_for = |pool: &&PoolName| wanted.pool.as_ref().is_none_or(|name| name == *pool);
         let provides_image = |pool: &&PoolName| {
             let images = self.config(pool).map(|config| config.images.as_slice()).unwrap_or_default();
             wanted.image.as_ref().is_none_or(|image| images.iter().any(|glob| glob.is_match(image)))
         };
-        let possible = || self.names().filter(named).filter(provides_image);
+        let possible = || self.names().filter(is_asked_for).filter(provides_image);
         let mut matches: Vec<_> = possible().filter(|pool| self.matches(pool, &wanted.constraints)).collect();
         if matches.is_empty() && (wanted.pool.is_some() || self.kinds.values().all(Vec::is_empty)) {
             // Until its first worker joins, a pool may turn out to have anything that is not declared.

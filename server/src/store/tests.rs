@@ -98,7 +98,7 @@ async fn start_up_settles_the_files_that_a_power_loss_left_in_doubt() {
             // As if neither file had been synced, one was torn, and a third had no entry yet.
             let database = database::Database::open(&dir.join("db")).unwrap();
             let mark = |id: &[u8], key: &Key| {
-                database.0.put_cf(database.column(Column::Marks), [b"u", id].concat(), &key.0).unwrap()
+                database.0.put_cf(database.column(Column::Marks), [b"u", id].concat(), &key.0).unwrap();
             };
             for digest in [torn, whole] {
                 let key = Key::blob(&Instance::default(), &digest);

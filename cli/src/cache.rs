@@ -1,0 +1,32 @@
+//! `headroom cache`.
+
+use anyhow::{Result, bail};
+use headroom_proto::v1;
+
+use crate::client::{Client, print};
+
+#[derive(clap::Subcommand)]
+pub enum Cache {
+    /// Delete one action's cached result, so that it runs again
+    Delete {
+        /// The action's digest, as HASH or HASH/SIZE. Bazel's `--execution_log_json_file` has it
+        digest: String,
+        #[command(flatten)]
+        client: Client,
+    },
+}
+
+impl Cache {
+    pub async fn run(self) -> Result<()> {
+        let Self::Delete { digest, client } = self;
+        let hash = digest.trim().split(['/', ':']).next().unwrap_or_default();
+        let request = v1::DeleteResultRequest { instance: client.instance(), action_hash: hash.into() };
+        if !client.call(async |admin| admin.delete_result(request).await).await?.deleted {
+            bail!(
+                "instance {:?} has no cached result for {hash}. Check the digest, and --instance",
+                client.instance()
+            );
+        }
+        print(format!("deleted the result of {hash}"))
+    }
+}

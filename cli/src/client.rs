@@ -1,0 +1,79 @@
+//! What the subcommands that talk to a server have in common.
+
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use comfy_table::{Table, presets::NOTHING};
+use headroom_proto::{
+    Instance,
+    connect::{ConnectArgs, Connection, describe},
+    v1::admin_client::AdminClient,
+};
+use tonic::{Code, Response, Status};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Client {
+    #[command(flatten)]
+    connect: ConnectArgs,
+    /// The instance, as in Bazel's `--remote_instance_name`
+    #[arg(long, env = "HEADROOM_INSTANCE", value_name = "NAME", global = true)]
+    instance: Option<Instance>,
+}
+
+impl Client {
+    pub fn instance(&self) -> String {
+        self.instance.clone().unwrap_or_default().as_str().into()
+    }
+
+    pub async fn call<T>(
+        &self,
+        call: impl AsyncFnOnce(&mut AdminClient<Connection>) -> Result<Response<T>, Status>,
+    ) -> Result<T> {
+        let mut admin = AdminClient::new(self.connect.connect().await?);
+        let reply = tokio::time::timeout(PATIENCE, call(&mut admin)).await;
+        let reply = reply.unwrap_or_else(|_| Err(Status::unavailable("it does not answer")));
+        reply.map(Response::into_inner).map_err(|status| self.explain(&status))
+    }
+
+    pub fn explain(&self, status: &Status) -> anyhow::Error {
+        let (url, why) = (self.connect.url(), describe(status));
+        match status.code() {
+            Code::Unavailable | Code::Unknown | Code::Cancelled => {
+                anyhow!(
+                    "cannot reach {url}: {why}. Start a farm there with `headroom up`, or name another with --server"
+                )
+            }
+            Code::Unimplemented => anyhow!("{url} is not Headroom, or is too old for this command: {why}"),
+            _ => anyhow!("{why}"),
+        }
+    }
+}
+
+pub fn run(command: impl Future<Output = Result<()>>) -> Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+}
+
+pub fn print(text: impl std::fmt::Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(serde_json::to_string_pretty(value)?)
+}
+
+/// Columns with no lines between them.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+pub fn seconds(seconds: u64) -> String {
+    humantime::format_duration(Duration::from_secs(seconds)).to_string()
+}

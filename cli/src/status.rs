@@ -1,0 +1,131 @@
+//! `headroom status`.
+
+use anyhow::Result;
+use headroom_proto::{ByteSize, v1};
+
+use crate::client::{Client, print, print_json, seconds, table};
+
+#[derive(clap::Args)]
+pub struct Status {
+    #[command(flatten)]
+    client: Client,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Status {
+    pub async fn run(self) -> Result<()> {
+        let request = v1::GetStatusRequest { instance: self.client.instance() };
+        let status = self.client.call(async |admin| admin.get_status(request).await).await?;
+        if self.json {
+            return print_json(&status);
+        }
+        let parts = [Some(summary(&status)), Some(pools(&status)), Some(workers(&status)), running(&status)];
+        print(parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
+    }
+}
+
+fn summary(status: &v1::FarmStatus) -> String {
+    let (actions, store) = (status.actions.unwrap_or_default(), status.store.unwrap_or_default());
+    let early = match store.evicted_early {
+        0 => String::new(),
+        count => format!(" ({count} within three hours of use: raise --max-size)"),
+    };
+    format!(
+        "Headroom {}, up {}\n\
+         Actions: {} executed, {} merged, {} failed, {} cancelled. Runs repeated: {} for memory, {} lost\n\
+         Cache:   {} hits, {} misses. {} of {} in {} entries, {} evicted{early}",
+        status.version,
+        seconds(status.uptime_seconds),
+        actions.executed,
+        actions.merged,
+        actions.failed,
+        actions.cancelled,
+        actions.evicted,
+        actions.lost,
+        actions.cache_hits,
+        actions.cache_misses,
+        ByteSize(store.used_bytes),
+        ByteSize(store.max_bytes),
+        store.entries,
+        store.evicted,
+    )
+}
+
+fn pools(status: &v1::FarmStatus) -> String {
+    let rows = status.pools.iter().map(|pool| {
+        let facts: Vec<_> = pool.facts.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        [
+            pool.name.clone(),
+            pool.workers.to_string(),
+            pool.queued.to_string(),
+            pool.running.to_string(),
+            if pool.largest_capacity_bytes == 0 {
+                "-".into()
+            } else {
+                ByteSize(pool.largest_capacity_bytes).to_string()
+            },
+            facts.join(" "),
+        ]
+    });
+    table(["POOL", "WORKERS", "QUEUED", "RUNNING", "LARGEST", "FACTS"], rows)
+}
+
+fn workers(status: &v1::FarmStatus) -> String {
+    if status.workers.is_empty() {
+        return "There is no worker. Start one with `headroom worker --server URL`.".into();
+    }
+    let rows = status.workers.iter().map(|worker| {
+        let size = |bytes| ByteSize(bytes).to_string();
+        [
+            worker.name.clone(),
+            worker.pool.clone(),
+            format!("{}/{}", worker.slots_used, worker.slots),
+            size(worker.usage_bytes),
+            size(worker.reserved_bytes),
+            size(worker.budget_bytes),
+            size(worker.capacity_bytes),
+            worker.memory_backend.clone(),
+            worker.sandbox.clone(),
+            if worker.reason.is_empty() {
+                worker.state.clone()
+            } else {
+                format!("{}: {}", worker.state, worker.reason)
+            },
+        ]
+    });
+    table(
+        [
+            "WORKER",
+            "POOL",
+            "SLOTS",
+            "USED",
+            "RESERVED",
+            "BUDGET",
+            "CAPACITY",
+            "MEASURED BY",
+            "SANDBOX",
+            "STATE",
+        ],
+        rows,
+    )
+}
+
+fn running(status: &v1::FarmStatus) -> Option<String> {
+    let actions =
+        status.workers.iter().flat_map(|worker| worker.running.iter().map(move |action| (worker, action)));
+    let rows: Vec<_> = actions
+        .map(|(worker, action)| {
+            [
+                if action.name.is_empty() { "(another instance)".into() } else { action.name.clone() },
+                worker.name.clone(),
+                action.attempt.to_string(),
+                ByteSize(action.usage_bytes).to_string(),
+                ByteSize(action.reserved_bytes).to_string(),
+                seconds(action.seconds),
+            ]
+        })
+        .collect();
+    (!rows.is_empty()).then(|| table(["ACTION", "WORKER", "RUN", "USED", "RESERVED", "TIME"], rows))
+}

@@ -1,0 +1,157 @@
+//! A worker's settings, from flags, `HEADROOM_*` variables and the config file, in that order.
+
+use std::{collections::BTreeMap, path::PathBuf, str::FromStr};
+
+use headroom_proto::{
+    ByteSize, Invalid, PoolName,
+    connect::ConnectArgs,
+    invalid, limits,
+    platform::Facts,
+    quoted,
+    startup::{config_file::Table, dirs},
+};
+
+use crate::{facts, memory::BackendChoice};
+
+/// The flags that `headroom worker` and `headroom up` share.
+#[derive(Debug, Clone, Default, clap::Args)]
+pub struct WorkerArgs {
+    /// The worker's name in status and in results [default: the host's name]
+    #[arg(long, env = "HEADROOM_NAME")]
+    name: Option<String>,
+    /// The pool to join [default: default]
+    #[arg(long, env = "HEADROOM_POOL")]
+    pool: Option<PoolName>,
+    /// Where actions run and their inputs are cached [default: ~/.cache/headroom/worker]
+    #[arg(long, env = "HEADROOM_WORK_DIR", value_name = "DIR")]
+    work_dir: Option<PathBuf>,
+    /// The most memory that actions may use together [default: what the host, cgroup or Slurm job has, less a margin]
+    #[arg(long, env = "HEADROOM_MEMORY", value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// How many cores actions may use together [default: all that this process may use]
+    #[arg(long, env = "HEADROOM_SLOTS", value_name = "N")]
+    slots: Option<u32>,
+    /// The most that cached inputs may take [default: a quarter of the free disk, up to 20GiB]
+    #[arg(long, env = "HEADROOM_CACHE_SIZE", value_name = "SIZE")]
+    cache_size: Option<ByteSize>,
+    /// How actions are isolated: auto or none. Both run them as this user, unisolated [default: auto]
+    #[arg(long, env = "HEADROOM_SANDBOX", value_name = "KIND")]
+    sandbox: Option<Sandbox>,
+    /// Add or override a fact that exec properties are matched against
+    #[arg(long = "fact", value_name = "KEY=VALUE")]
+    facts: Vec<Pair>,
+    /// Set a variable for every action that does not set it itself
+    #[arg(long, value_name = "KEY=VALUE")]
+    env: Vec<Pair>,
+    /// A path that actions need. The worker does not start without it
+    #[arg(long, value_name = "PATH")]
+    expose: Vec<PathBuf>,
+    /// How memory is measured: auto, cgroup2, cgroup1 or proc [default: auto]
+    #[arg(long, env = "HEADROOM_MEMORY_BACKEND", value_name = "KIND")]
+    memory_backend: Option<BackendChoice>,
+}
+
+/// All that a worker needs to start.
+#[derive(Debug, Clone)]
+pub struct WorkerConfig {
+    pub(crate) name: String,
+    pub(crate) pool: PoolName,
+    pub(crate) work_dir: Option<PathBuf>,
+    pub(crate) memory: Option<ByteSize>,
+    pub(crate) slots: u32,
+    pub(crate) cache_size: Option<ByteSize>,
+    pub(crate) facts: Facts,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) expose: Vec<PathBuf>,
+    pub(crate) memory_backend: BackendChoice,
+}
+
+impl WorkerConfig {
+    /// Reads the `[worker]` table of `file`. The table may also say how to reach the server, and
+    /// fills in what `connect` lacks.
+    pub fn new(args: WorkerArgs, connect: &mut ConnectArgs, file: &mut Table) -> Result<Self, Invalid> {
+        let mut table = file.table("worker")?;
+        connect.server = connect.server.take().or(table.value("server")?);
+        connect.token_file = connect.token_file.take().or(table.value("token-file")?).map(dirs::expand_home);
+        connect.ca_cert = connect.ca_cert.take().or(table.value("ca-cert")?).map(dirs::expand_home);
+
+        let name =
+            args.name.or(table.value("name")?).map_or_else(facts::host_name, |name| name.trim().into());
+        if name.is_empty() || name.len() > 255 || name.chars().any(char::is_control) {
+            return Err(invalid!("{} is not a worker's name; use 1 to 255 printable bytes", quoted(&name)));
+        }
+        let slots = args.slots.or(table.value("slots")?).unwrap_or_else(facts::cores);
+        if !(1..=limits::SLOTS).contains(&slots) {
+            return Err(invalid!("slots is {slots}, but must be from 1 to {}", limits::SLOTS));
+        }
+        let at_least =
+            |size: Option<ByteSize>, least, key| size.map(|size| size.at_least(least, key)).transpose();
+        let flag_pairs = |pairs: Vec<Pair>| pairs.into_iter().map(|Pair(key, value)| (key, value));
+        let facts = facts::detect().into_iter().chain(table.pairs("facts")?).chain(flag_pairs(args.facts));
+        let env: BTreeMap<String, String> =
+            table.pairs("env")?.into_iter().chain(flag_pairs(args.env)).collect();
+        if let Some((key, _)) = env
+            .iter()
+            .find(|(key, value)| key.is_empty() || key.contains(['=', '\0']) || value.contains('\0'))
+        {
+            return Err(invalid!(
+                "{} cannot be an environment variable: it has '=' in its name, or a NUL",
+                quoted(key)
+            ));
+        }
+        let Sandbox = args.sandbox.or(table.value("sandbox")?).unwrap_or(Sandbox);
+        let config = Self {
+            name,
+            pool: args.pool.or(table.value("pool")?).unwrap_or_default(),
+            work_dir: args.work_dir.or(table.value("work-dir")?).map(dirs::expand_home),
+            memory: at_least(args.memory.or(table.value("memory")?), ByteSize::mib(32), "memory")?,
+            slots,
+            cache_size: at_least(
+                args.cache_size.or(table.value("cache-size")?),
+                ByteSize::mib(1),
+                "cache-size",
+            )?,
+            facts: Facts::parse(facts)?,
+            env,
+            expose: table.list("expose")?.into_iter().chain(args.expose).map(dirs::expand_home).collect(),
+            memory_backend: args.memory_backend.or(table.value("memory-backend")?).unwrap_or_default(),
+        };
+        table.finish()?;
+        Ok(config)
+    }
+
+    /// Uses `dir` unless the user chose a work directory.
+    #[must_use]
+    pub fn or_work_dir(mut self, dir: PathBuf) -> Self {
+        self.work_dir.get_or_insert(dir);
+        self
+    }
+}
+
+/// The only kind so far is none.
+#[derive(Debug, Clone, Copy)]
+struct Sandbox;
+
+impl FromStr for Sandbox {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" | "none" => Ok(Self),
+            _ => Err(invalid!("this version has no sandbox {}; use none or auto", quoted(text))),
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+struct Pair(String, String);
+
+impl FromStr for Pair {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let pair = text.split_once('=').filter(|(key, _)| !key.trim().is_empty());
+        pair.map(|(key, value)| Self(key.trim().into(), value.into()))
+            .ok_or_else(|| invalid!("{} is not KEY=VALUE", quoted(text)))
+    }
+}

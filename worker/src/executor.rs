@@ -1,0 +1,225 @@
+//! One lease from start to finish: stage the inputs, run the command, upload the outputs, report.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use headroom_proto::{
+    ByteSize, Digest, DigestFunction,
+    cas::Cas,
+    command::Command,
+    connect::Connection,
+    reapi::ExecutedActionMetadata,
+    startup::dirs,
+    v1::{self, finished::Outcome},
+    wire,
+};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use crate::{
+    disk::blocking,
+    failure::{Failure, patiently},
+    inputs::Inputs,
+    memory::Symptoms,
+    outputs::{self, Collected},
+    run::Launch,
+    slot::Slot,
+};
+
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+/// A command that fails with less than this free is taken to have failed for that.
+const FULL_DISK: ByteSize = ByteSize::mib(4);
+/// A neighbour that changes an input can make staging fail, or cost an action its first run.
+const MOST_TRIES: u32 = 4;
+
+pub struct Executor {
+    pub name: String,
+    pub connection: Connection,
+    pub inputs: Arc<Inputs>,
+    /// The site's variables, beneath those of each command.
+    pub environment: BTreeMap<String, String>,
+    /// The work directory is on tmpfs, so what actions write takes memory.
+    pub writes_to_memory: bool,
+}
+
+/// One lease in progress.
+struct Attempt<'a> {
+    executor: &'a Executor,
+    slot: &'a mut Slot,
+    lease: &'a v1::Lease,
+    cancel: &'a CancellationToken,
+    times: ExecutedActionMetadata,
+    usage: v1::Usage,
+}
+
+impl Executor {
+    /// After `cancel`, the report means nothing. Either way the slot is left clean.
+    pub async fn execute(
+        &self,
+        slot: &mut Slot,
+        lease: &v1::Lease,
+        cancel: &CancellationToken,
+    ) -> v1::Finished {
+        let times = ExecutedActionMetadata {
+            worker: self.name.clone(),
+            worker_start_timestamp: now(),
+            ..Default::default()
+        };
+        let mut attempt = Attempt { executor: self, slot, lease, cancel, times, usage: v1::Usage::default() };
+        let outcome = attempt.carry_out().await.unwrap_or_else(|failure| match failure {
+            Failure::Refused(status) => Outcome::Completed(v1::Completed {
+                result: None,
+                status: Some(wire::embedded_status(&status)),
+            }),
+            Failure::Missing(digests) => Outcome::MissingInputs(v1::MissingInputs {
+                digests: digests.iter().map(Digest::to_wire).collect(),
+            }),
+            Failure::Unreachable(why) | Failure::Fault(why) => Outcome::Fault(why),
+        });
+        v1::Finished { lease: lease.id, usage: Some(attempt.usage), outcome: Some(outcome) }
+    }
+}
+
+impl Attempt<'_> {
+    async fn carry_out(&mut self) -> Result<Outcome, Failure> {
+        let function = DigestFunction::from_wire(self.lease.digest_function)?;
+        let cas = Cas::new(self.executor.connection.clone(), self.lease.instance.parse()?, function);
+        let command = function.parse(self.lease.command.as_ref(), "command")?;
+        let input_root = function.parse(self.lease.input_root.as_ref(), "input_root")?;
+        let inputs = &self.executor.inputs;
+        self.times.input_fetch_start_timestamp = now();
+        let encoded = self.unless_cancelled(patiently(|| async { Ok(cas.read(command).await?) })).await?;
+        let command = Arc::new(Command::parse(&encoded)?);
+
+        let (mut private, mut last_failure) = (false, None);
+        for _ in 0..MOST_TRIES {
+            let tree = self.unless_cancelled(inputs.fetch(&cas, input_root)).await?;
+            let staged = match inputs.stage(tree, private).await {
+                Ok(staged) => staged,
+                Err(failure) => {
+                    last_failure = Some(failure);
+                    continue;
+                }
+            };
+            let outcome = self.run_in(staged.path(), &command, &cas).await;
+            let trusted = inputs.take_back(staged).await;
+            _ = self.slot.clear().await;
+            match outcome {
+                Ok(Outcome::OutOfMemory(_)) => return outcome,
+                _ if trusted => return outcome,
+                _ => tracing::info!(
+                    "an action changed an input that another may share; running {:?} again with copies",
+                    command.arguments[0]
+                ),
+            }
+            private = true;
+        }
+        Err(last_failure.unwrap_or_else(|| Failure::Fault("other actions kept changing its inputs".into())))
+    }
+
+    async fn run_in(&mut self, root: &Path, command: &Arc<Command>, cas: &Cas) -> Result<Outcome, Failure> {
+        let (root, shared) = (root.to_owned(), command.clone());
+        let temporary = self.slot.temporary_dir();
+        let root = blocking(move || {
+            std::fs::create_dir_all(temporary)?;
+            outputs::prepare(&root, &shared).map(|()| root)
+        });
+        let root = root.await?;
+        self.times.input_fetch_completed_timestamp = now();
+
+        let timeout = Duration::from_millis(self.lease.timeout_ms);
+        let stop = async { _ = tokio::time::timeout(timeout, self.cancel.cancelled()).await };
+        let (launch, files) = (self.launch(&root, command), self.files_in_memory(&root, command));
+        self.times.execution_start_timestamp = now();
+        let ran = self.slot.run(self.lease.id.unwrap_or_default(), launch, files, stop).await;
+        let ran = ran.map_err(|error| Failure::Fault(format!("cannot run the command: {error}")))?;
+        self.times.execution_completed_timestamp = now();
+        self.usage = ran.usage;
+        if let Some(kill) = ran.observed.killed {
+            return Ok(Outcome::OutOfMemory(kill));
+        }
+        self.unless_cancelled(async { Ok(()) }).await?;
+
+        self.times.output_upload_start_timestamp = now();
+        let (shared, logs, function, observed) =
+            (command.clone(), self.slot.logs(), cas.function(), ran.observed);
+        let collected = blocking(move || {
+            let logs = logs.each_ref().map(PathBuf::as_path);
+            let in_doubt = !ran.stopped && (observed.was_tight || observed.stray_kill == Some(true));
+            if in_doubt && Symptoms::read(ran.exit.code, logs).suggest_shortage(&observed) {
+                return Ok(None);
+            }
+            if ran.exit.code != 0
+                && dirs::free_space(&root).is_ok_and(|(free, inodes)| free < FULL_DISK || inodes < 16)
+            {
+                return Err(io::Error::from(io::ErrorKind::StorageFull).into());
+            }
+            Collected::gather(&root, &shared, logs, function).map(Some)
+        });
+        let Some(collected) = collected.await? else { return Ok(Outcome::OutOfMemory(observed.suspicion)) };
+        self.unless_cancelled(patiently(|| collected.upload(cas))).await?;
+        self.times.output_upload_completed_timestamp = now();
+        self.times.worker_completed_timestamp = now();
+
+        let mut result = collected.result;
+        result.exit_code = ran.exit.code;
+        result.execution_metadata = Some(self.times.clone());
+        let timed_out = || {
+            Status::deadline_exceeded(format!(
+                "it ran for its whole timeout of {timeout:?} on {}",
+                self.executor.name
+            ))
+        };
+        Ok(Outcome::Completed(v1::Completed {
+            result: Some(result),
+            status: ran.stopped.then(|| wire::embedded_status(&timed_out())),
+        }))
+    }
+
+    fn launch(&self, root: &Path, command: &Command) -> Launch {
+        let defaults = [
+            ("PATH", DEFAULT_PATH.into()),
+            ("TMPDIR", self.slot.temporary_dir().to_string_lossy().into_owned()),
+        ];
+        let mut environment: BTreeMap<_, _> = defaults.map(|(name, value)| (name.to_owned(), value)).into();
+        environment.extend(self.executor.environment.clone());
+        environment.extend(command.environment.clone());
+        let [stdout, stderr] = self.slot.logs();
+        Launch {
+            arguments: command.arguments.clone(),
+            environment,
+            directory: root.join(&command.working_directory),
+            stdout,
+            stderr,
+        }
+    }
+
+    fn files_in_memory(&self, root: &Path, command: &Command) -> Vec<PathBuf> {
+        let outputs = command.outputs.iter().map(|output| root.join(&output.path));
+        if self.executor.writes_to_memory {
+            outputs.chain([self.slot.dir().clone()]).collect()
+        } else {
+            Vec::new()
+        }
+    }
+
+    async fn unless_cancelled<T>(
+        &self,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        self.cancel
+            .run_until_cancelled(work)
+            .await
+            .unwrap_or_else(|| Err(Failure::Fault("the lease was cancelled".into())))
+    }
+}
+
+#[allow(clippy::unnecessary_wraps, reason = "the type of every field that takes it")]
+fn now() -> Option<headroom_proto::google::protobuf::Timestamp> {
+    Some(wire::timestamp(SystemTime::now()))
+}

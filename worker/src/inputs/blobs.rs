@@ -1,0 +1,254 @@
+//! The worker's bounded cache of input files.
+
+use std::{
+    collections::HashSet,
+    fs::{self, File, Metadata, Permissions},
+    io::{self, Write},
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
+};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use headroom_proto::{
+    ByteSize, Digest,
+    cas::{self, Cas},
+    startup::dirs,
+};
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+
+use crate::{
+    disk::{self, blocking},
+    failure::Failure,
+};
+
+/// Every input is dated the start of 2001. Any write then shows, however coarse the file system's
+/// clock, and no input looks newer than another to `make`.
+const INPUT_DATE: Duration = Duration::from_hours(11_323 * 24);
+const MOST_FILES: u64 = 200_000;
+const BLOCK_BYTES: u64 = 4096;
+const DOWNLOADS_AT_ONCE: usize = 4;
+
+/// One file of the cache. It cannot be evicted while anything else holds it.
+pub struct Blob {
+    digest: Digest,
+    executable: bool,
+    path: PathBuf,
+    /// Set once the file is complete.
+    inode: OnceLock<u64>,
+    download: Arc<tokio::sync::Mutex<()>>,
+    /// An action changed it, and it has left the cache.
+    spoiled: AtomicBool,
+}
+
+impl Blob {
+    /// Puts the file at `path`. Says whether that took a copy in place of a link.
+    pub fn place(&self, path: &Path, private: bool) -> io::Result<bool> {
+        // Empty files are so common that they would soon reach the limit on links.
+        if !private && self.digest.size > 0 && fs::hard_link(&self.path, path).is_ok() {
+            return Ok(false);
+        }
+        let mut copy = File::create_new(path)?;
+        if self.digest.size > 0 {
+            let mut original = File::open(&self.path)?;
+            io::copy(&mut original, &mut copy)?;
+            if !self.is_as_stored(&original.metadata()?) {
+                return Err(io::Error::other("another action changed an input while it was being copied"));
+            }
+        }
+        self.seal(&copy)?;
+        Ok(self.digest.size > 0)
+    }
+
+    /// Whether `found` is this file, or with `may_be_copy` a copy of it, as it was placed.
+    pub fn is_unchanged(&self, found: &Metadata, may_be_copy: bool) -> bool {
+        let is_copy = self.digest.size == 0 || (may_be_copy && found.nlink() == 1);
+        self.is_as_stored(found) && (is_copy || self.inode.get() == Some(&found.ino()))
+    }
+
+    pub fn is_spoiled(&self) -> bool {
+        self.spoiled.load(Relaxed)
+    }
+
+    fn is_as_stored(&self, found: &Metadata) -> bool {
+        found.is_file()
+            && (found.len(), found.mode() & 0o7777) == (self.digest.size, self.mode())
+            && found.modified().is_ok_and(|date| date == SystemTime::UNIX_EPOCH + INPUT_DATE)
+    }
+
+    fn is_ready(&self) -> bool {
+        self.digest.is_empty() || self.inode.get().is_some()
+    }
+
+    fn mode(&self) -> u32 {
+        if self.executable { 0o555 } else { 0o444 }
+    }
+
+    fn cost(&self) -> ByteSize {
+        ByteSize(self.digest.size.div_ceil(BLOCK_BYTES).saturating_mul(BLOCK_BYTES))
+    }
+
+    fn seal(&self, file: &File) -> io::Result<()> {
+        file.set_permissions(Permissions::from_mode(self.mode()))?;
+        file.set_modified(SystemTime::UNIX_EPOCH + INPUT_DATE)
+    }
+
+    /// An earlier download may have been given up, and may even be writing still.
+    fn create(&self) -> io::Result<File> {
+        File::create_new(&self.path).or_else(|_| {
+            disk::remove(&self.path)?;
+            fs::create_dir_all(self.path.parent().unwrap_or(&self.path))?;
+            File::create_new(&self.path)
+        })
+    }
+
+    /// The file must be closed before anything runs it.
+    fn complete(&self, file: File) -> io::Result<()> {
+        self.seal(&file)?;
+        let inode = file.metadata()?.ino();
+        drop(file);
+        _ = self.inode.set(inode);
+        Ok(())
+    }
+}
+
+#[derive(Clone)]
+pub struct Blobs(Arc<Mutex<Cache>>);
+
+struct Cache {
+    dir: PathBuf,
+    /// One digest can be wanted in both modes, and links share their mode.
+    entries: LruCache<(Digest, bool), Arc<Blob>>,
+    used: ByteSize,
+    limit: ByteSize,
+    most_files: usize,
+    last_file: u64,
+}
+
+impl Blobs {
+    pub fn new(dir: PathBuf, limit: Option<ByteSize>) -> io::Result<Self> {
+        fs::create_dir_all(&dir)?;
+        let (free, inodes) = dirs::free_space(&dir)?;
+        let limit = limit.unwrap_or(free.percent(25).min(ByteSize::gib(20)));
+        let most_files = (inodes / 4).min(MOST_FILES).try_into().unwrap_or(usize::MAX);
+        let cache = Cache {
+            dir,
+            entries: LruCache::unbounded(),
+            used: ByteSize::ZERO,
+            limit,
+            most_files,
+            last_file: 0,
+        };
+        Ok(Self(Arc::new(Mutex::new(cache))))
+    }
+
+    /// The cache's entry for a file, which may have yet to be downloaded.
+    pub fn entry(&self, digest: Digest, executable: bool) -> Arc<Blob> {
+        let mut cache = self.0.lock();
+        if let Some(blob) = cache.entries.get(&(digest, executable)) {
+            return blob.clone();
+        }
+        cache.last_file += 1;
+        let path = cache.dir.join(format!("{:x}", cache.last_file));
+        let (inode, download, spoiled) = Default::default();
+        let blob = Arc::new(Blob { digest, executable, path, inode, download, spoiled });
+        cache.used = cache.used + blob.cost();
+        cache.entries.put((digest, executable), blob.clone());
+        blob
+    }
+
+    /// Makes sure that all of `blobs` are on disk. What another action is downloading is waited for.
+    pub async fn download(&self, cas: &Cas, mut blobs: Vec<Arc<Blob>>) -> Result<(), Failure> {
+        loop {
+            blobs.retain(|blob| !blob.is_ready());
+            let Some(first) = blobs.first() else { return Ok(()) };
+            let claim = |blob: &Arc<Blob>| Some((blob.clone(), blob.download.clone().try_lock_owned().ok()?));
+            let claimed: Vec<_> =
+                blobs.iter().filter_map(claim).filter(|(blob, _)| !blob.is_ready()).collect();
+            if claimed.is_empty() {
+                drop(first.download.lock().await);
+                continue;
+            }
+            let cache = self.clone();
+            blocking(move || io::Result::Ok(cache.trim())).await?;
+            let batches = stream::iter(cas::batches(claimed, |(blob, _)| blob.digest.size));
+            batches
+                .map(Ok)
+                .try_for_each_concurrent(DOWNLOADS_AT_ONCE, |batch| download_batch(cas, batch))
+                .await?;
+        }
+    }
+
+    /// Evicts what nothing holds, and says whether the cache is now within its limits. This blocks.
+    pub fn trim(&self) -> bool {
+        let mut cache = self.0.lock();
+        let mut evicted = Vec::new();
+        for _ in 0..cache.entries.len() {
+            let Some((key, blob)) = cache.is_over().then(|| cache.entries.pop_lru()).flatten() else { break };
+            if Arc::strong_count(&blob) > 1 {
+                cache.entries.put(key, blob);
+            } else {
+                cache.used = cache.used - blob.cost();
+                evicted.push(blob);
+            }
+        }
+        let fits = !cache.is_over();
+        drop(cache);
+        for blob in evicted {
+            _ = fs::remove_file(&blob.path);
+        }
+        fits
+    }
+
+    /// Drops those of `blobs` whose files have been changed, and says whether any had. This blocks.
+    pub fn discard_changed(&self, blobs: Vec<&Arc<Blob>>) -> bool {
+        let (mut seen, mut any) = (HashSet::new(), false);
+        for blob in blobs.into_iter().filter(|blob| blob.digest.size > 0 && seen.insert(Arc::as_ptr(blob))) {
+            if fs::symlink_metadata(&blob.path).is_ok_and(|found| blob.is_unchanged(&found, false)) {
+                continue;
+            }
+            any = true;
+            if !blob.spoiled.swap(true, Relaxed) {
+                let mut cache = self.0.lock();
+                cache.entries.pop(&(blob.digest, blob.executable));
+                cache.used = cache.used - blob.cost();
+                drop(cache);
+                _ = disk::remove(&blob.path);
+            }
+        }
+        any
+    }
+}
+
+impl Cache {
+    fn is_over(&self) -> bool {
+        self.used > self.limit || self.entries.len() > self.most_files
+    }
+}
+
+async fn download_batch(cas: &Cas, mut batch: Vec<(Arc<Blob>, OwnedMutexGuard<()>)>) -> Result<(), Failure> {
+    // Each claim goes along to the blocking thread, which runs on if this future is dropped.
+    if let Some((blob, claim)) = batch.pop_if(|(blob, _)| blob.digest.size > cas::BATCHED_BYTES) {
+        let (file, blob, claim) = blocking(move || blob.create().map(|file| (file, blob, claim))).await?;
+        let mut file = tokio::fs::File::from_std(file);
+        cas.read_into(blob.digest, &mut file).await?;
+        let file = file.into_std().await;
+        return Ok(blocking(move || blob.complete(file).map(|()| drop(claim))).await?);
+    }
+    let contents = cas.read_batch(&batch.iter().map(|(blob, _)| blob.digest).collect::<Vec<_>>()).await?;
+    blocking(move || {
+        for ((blob, _claim), data) in batch.into_iter().zip(contents) {
+            let mut file = blob.create()?;
+            file.write_all(&data)?;
+            blob.complete(file)?;
+        }
+        Ok(())
+    })
+    .await
+}

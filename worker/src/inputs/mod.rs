@@ -1,0 +1,150 @@
+//! Putting an action's inputs on disk, at the cost of what differs from an earlier action's.
+//!
+//! Files are hard links into a cache, so an action that writes to one harms the cache and any
+//! neighbour with the same input. A check after each run finds that out.
+
+mod blobs;
+mod root;
+mod trees;
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use headroom_proto::{ByteSize, Digest, cas::Cas};
+use parking_lot::Mutex;
+
+use blobs::Blobs;
+use root::Root;
+use trees::Trees;
+
+use crate::{
+    disk::blocking,
+    failure::{Failure, patiently},
+};
+
+/// How many of the idle roots are compared with an action's tree.
+const ROOTS_WEIGHED: usize = 8;
+
+pub struct Inputs {
+    dir: PathBuf,
+    blobs: Blobs,
+    trees: Trees,
+    /// Beyond one for each slot, so that a link between two compiles does not cost them their root.
+    most_roots: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The last used is last.
+    idle: Vec<Root>,
+    in_use: usize,
+    checkouts: u64,
+}
+
+/// A root that holds an action's inputs. Give it to [`Inputs::take_back`].
+pub struct Staged {
+    root: Root,
+    private: bool,
+    /// Its number among the checkouts, unless another root was in use when it began.
+    sole: Option<u64>,
+}
+
+impl Staged {
+    pub fn path(&self) -> &Path {
+        self.root.path()
+    }
+}
+
+impl Inputs {
+    /// This blocks.
+    pub fn new(dir: &Path, cache_size: Option<ByteSize>, slots: usize) -> io::Result<Arc<Self>> {
+        let blobs = Blobs::new(dir.join("blobs"), cache_size)?;
+        Ok(Arc::new(Self {
+            dir: dir.join("roots"),
+            blobs,
+            trees: Trees::default(),
+            most_roots: slots + 2,
+            state: Mutex::default(),
+        }))
+    }
+
+    /// Brings the tree at `digest` into the cache. It stays there while the result lives.
+    pub async fn fetch(&self, cas: &Cas, digest: Digest) -> Result<Arc<trees::Tree>, Failure> {
+        patiently(|| self.trees.load(cas, &self.blobs, digest)).await
+    }
+
+    /// With `private`, the files are copies that no other action can touch.
+    pub async fn stage(self: &Arc<Self>, tree: Arc<trees::Tree>, private: bool) -> Result<Staged, Failure> {
+        let inputs = self.clone();
+        blocking(move || {
+            let mut staged = inputs.check_out(&tree, private);
+            match staged.root.change_to(&tree, private) {
+                Ok(()) => Ok(staged),
+                Err(error) => {
+                    // Perhaps something has cleaned the cache's directory.
+                    inputs.release(staged, false);
+                    Err(error.into())
+                }
+            }
+        })
+        .await
+    }
+
+    /// Clears what the action left. Says whether its result can be trusted: not if an input was
+    /// changed, and a neighbour could have done that.
+    pub async fn take_back(self: &Arc<Self>, staged: Staged) -> bool {
+        let inputs = self.clone();
+        let take_back = move || {
+            let intact = staged.root.sweep().unwrap_or(false);
+            io::Result::Ok(inputs.release(staged, intact))
+        };
+        blocking(take_back).await.unwrap_or(false)
+    }
+
+    fn check_out(&self, tree: &trees::Tree, private: bool) -> Staged {
+        let mut state = self.state.lock();
+        let weighed = state.idle.iter().enumerate().rev().take(ROOTS_WEIGHED);
+        let closest =
+            weighed.map(|(index, root)| (root.distance(tree), index)).min_by_key(|(distance, _)| *distance);
+        let may_add = state.idle.len() + state.in_use < self.most_roots;
+        let reused = closest.filter(|(distance, _)| !may_add || *distance <= tree.weight);
+        state.checkouts += 1;
+        let root = match reused {
+            Some((_, index)) => state.idle.remove(index),
+            None => Root::new(self.dir.join(state.checkouts.to_string())),
+        };
+        state.in_use += 1;
+        Staged { root, private, sole: (state.in_use == 1).then_some(state.checkouts) }
+    }
+
+    /// As [`Self::take_back`], once it is known whether the root is as it was staged.
+    fn release(&self, Staged { root, private, sole }: Staged, intact: bool) -> bool {
+        let spoiled = !intact && root.tree().is_some_and(|tree| self.blobs.discard_changed(tree.blobs()));
+        let mut state = self.state.lock();
+        state.in_use -= 1;
+        let trusted = !spoiled || private || sole == Some(state.checkouts);
+        let mut doomed = Vec::new();
+        if spoiled {
+            self.trees.forget();
+            doomed.append(&mut state.idle);
+        }
+        if intact { &mut state.idle } else { &mut doomed }.push(root);
+        drop(state);
+        drop(doomed);
+
+        // Idle roots keep their blobs in the cache, so they go if nothing else can.
+        while !self.blobs.trim() {
+            let mut state = self.state.lock();
+            let oldest = (!state.idle.is_empty()).then(|| state.idle.remove(0));
+            drop(state);
+            if oldest.is_none() {
+                break;
+            }
+        }
+        trusted
+    }
+}

@@ -1,0 +1,137 @@
+//! One input root on disk, which is turned from one action's tree into the next. All of it blocks.
+
+use std::{
+    fs::{self, Metadata},
+    io,
+    os::unix::fs::{MetadataExt, symlink},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::trees::{Item, Tree};
+use crate::disk;
+
+/// Dropping it removes it from the disk.
+pub struct Root {
+    path: PathBuf,
+    /// What it holds. `None` until it exists.
+    tree: Option<Arc<Tree>>,
+    has_copies: bool,
+}
+
+impl Root {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, tree: None, has_copies: false }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn tree(&self) -> Option<&Tree> {
+        self.tree.as_deref()
+    }
+
+    /// How many entries must be added or removed to make this `wanted`.
+    pub fn distance(&self, wanted: &Tree) -> u64 {
+        self.tree().map_or(wanted.weight, |held| distance(held, wanted))
+    }
+
+    /// After an error the root is in no known state.
+    pub fn change_to(&mut self, wanted: &Arc<Tree>, private: bool) -> io::Result<()> {
+        let held = self.tree.replace(wanted.clone()).filter(|_| !private);
+        if held.is_none() {
+            disk::make_empty(&self.path)?;
+            disk::open_up(&self.path)?;
+            self.has_copies = false;
+        }
+        self.has_copies |= change(&self.path, &held.unwrap_or_default(), wanted, private)?;
+        Ok(())
+    }
+
+    /// Removes what an action added, and says whether its inputs are all as they were.
+    pub fn sweep(&self) -> io::Result<bool> {
+        let Some(tree) = self.tree() else { return Ok(false) };
+        self.sweep_directory(&self.path, &fs::symlink_metadata(&self.path)?, tree)
+    }
+
+    fn sweep_directory(&self, dir: &Path, found: &Metadata, tree: &Tree) -> io::Result<bool> {
+        if !found.is_dir() {
+            return Ok(false);
+        }
+        if found.mode() & 0o777 != 0o755 {
+            disk::open_up(dir)?;
+        }
+        let mut present = 0;
+        for entry in fs::read_dir(dir)? {
+            let entry = entry?;
+            let unchanged = match entry.file_name().to_str().and_then(|name| tree.entries.get(name)) {
+                None => {
+                    disk::remove(&entry.path())?;
+                    continue;
+                }
+                Some(Item::File(blob)) => blob.is_unchanged(&entry.metadata()?, self.has_copies),
+                Some(Item::Directory(child)) => {
+                    self.sweep_directory(&entry.path(), &entry.metadata()?, child)?
+                }
+                Some(Item::Symlink(target)) => {
+                    fs::read_link(entry.path()).is_ok_and(|found| found.as_os_str() == target.as_str())
+                }
+            };
+            if !unchanged {
+                return Ok(false);
+            }
+            present += 1;
+        }
+        Ok(present == tree.entries.len())
+    }
+}
+
+impl Drop for Root {
+    fn drop(&mut self) {
+        if let Err(error) = disk::remove(&self.path) {
+            tracing::warn!("cannot remove {}: {error}", self.path.display());
+        }
+    }
+}
+
+fn distance(held: &Tree, wanted: &Tree) -> u64 {
+    let removed = held.entries.iter().filter(|(name, _)| !wanted.entries.contains_key(*name));
+    let changed = wanted.entries.iter().map(|(name, new)| match (held.entries.get(name), new) {
+        (Some(old), _) if old.is_same(new) => 0,
+        (Some(Item::Directory(old)), Item::Directory(new)) => distance(old, new),
+        (old, _) => old.map_or(0, Item::weight) + new.weight(),
+    });
+    removed.map(|(_, old)| old.weight()).chain(changed).sum()
+}
+
+/// Says whether any file was copied.
+fn change(dir: &Path, held: &Tree, wanted: &Tree, private: bool) -> io::Result<bool> {
+    for name in held.entries.keys().filter(|name| !wanted.entries.contains_key(*name)) {
+        disk::remove(&dir.join(name))?;
+    }
+    let mut copied = false;
+    for (name, new) in &wanted.entries {
+        let old = held.entries.get(name);
+        if old.is_some_and(|old| old.is_same(new)) {
+            continue;
+        }
+        let path = dir.join(name);
+        if let (Some(Item::Directory(old)), Item::Directory(new)) = (old, new) {
+            copied |= change(&path, old, new, private)?;
+            continue;
+        }
+        if old.is_some() {
+            disk::remove(&path)?;
+        }
+        match new {
+            Item::File(blob) => copied |= blob.place(&path, private)?,
+            Item::Directory(new) => {
+                fs::create_dir(&path)?;
+                copied |= change(&path, &Tree::default(), new, private)?;
+            }
+            Item::Symlink(target) => symlink(target, &path)?,
+        }
+    }
+    Ok(copied)
+}

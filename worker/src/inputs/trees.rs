@@ -1,0 +1,171 @@
+//! Input trees in memory. Actions share whichever directories they have in common.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::{Arc, Weak},
+};
+
+use headroom_proto::{
+    Digest,
+    cas::{self, Cas},
+    directory::{self, Entries, Node},
+    invalid, limits,
+};
+use parking_lot::Mutex;
+
+use super::blobs::{Blob, Blobs};
+use crate::failure::Failure;
+
+/// A directory, whose files all stay in the cache while it lives.
+#[derive(Default)]
+pub struct Tree {
+    pub entries: BTreeMap<String, Item>,
+    /// The entries in it and beneath it.
+    pub weight: u64,
+}
+
+pub enum Item {
+    File(Arc<Blob>),
+    Directory(Arc<Tree>),
+    Symlink(String),
+}
+
+impl Item {
+    pub fn is_same(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::File(a), Self::File(b)) => Arc::ptr_eq(a, b),
+            (Self::Directory(a), Self::Directory(b)) => Arc::ptr_eq(a, b),
+            (Self::Symlink(a), Self::Symlink(b)) => a == b,
+            _ => false,
+        }
+    }
+
+    pub fn weight(&self) -> u64 {
+        if let Self::Directory(tree) = self { 1 + tree.weight } else { 1 }
+    }
+}
+
+impl Tree {
+    pub fn blobs(&self) -> Vec<&Arc<Blob>> {
+        let (mut blobs, mut pending) = (Vec::new(), vec![self]);
+        while let Some(tree) = pending.pop() {
+            for item in tree.entries.values() {
+                match item {
+                    Item::File(blob) => blobs.push(blob),
+                    Item::Directory(child) => pending.push(child),
+                    Item::Symlink(_) => {}
+                }
+            }
+        }
+        blobs
+    }
+}
+
+/// The trees that some action or root holds.
+#[derive(Default)]
+pub struct Trees(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    trees: HashMap<Digest, Weak<Tree>>,
+    prune_at: usize,
+    /// How many times the trees have been forgotten.
+    generation: u64,
+}
+
+struct Loading<'a> {
+    blobs: &'a Blobs,
+    listings: HashMap<Digest, Entries>,
+    built: HashMap<Digest, Arc<Tree>>,
+    files: Vec<Arc<Blob>>,
+}
+
+impl Trees {
+    pub async fn load(&self, cas: &Cas, blobs: &Blobs, root: Digest) -> Result<Arc<Tree>, Failure> {
+        loop {
+            let generation = self.0.lock().generation;
+            let mut loading =
+                Loading { blobs, listings: HashMap::new(), built: HashMap::new(), files: Vec::new() };
+            self.list(cas, root, &mut loading).await?;
+            let tree = loading.build(root, 0)?;
+            blobs.download(cas, loading.files).await?;
+
+            let mut known = self.0.lock();
+            if known.generation == generation {
+                if known.trees.len() >= known.prune_at {
+                    known.trees.retain(|_, tree| tree.strong_count() > 0);
+                    known.prune_at = 2 * known.trees.len() + 1024;
+                }
+                known
+                    .trees
+                    .extend(loading.built.iter().map(|(digest, tree)| (*digest, Arc::downgrade(tree))));
+                return Ok(tree);
+            }
+            drop(known);
+            if !tree.blobs().iter().any(|blob| blob.is_spoiled()) {
+                return Ok(tree);
+            }
+        }
+    }
+
+    /// For when a file has left the cache that some of the trees hold.
+    pub fn forget(&self) {
+        let mut known = self.0.lock();
+        known.trees.clear();
+        known.generation += 1;
+    }
+
+    /// Reads the directories that are not known already, a level at a time.
+    async fn list(&self, cas: &Cas, root: Digest, loading: &mut Loading<'_>) -> Result<(), Failure> {
+        let (mut level, mut seen) = (vec![root], HashSet::from([root]));
+        while !level.is_empty() {
+            level.retain(|digest| {
+                let known = if digest.is_empty() {
+                    Some(Arc::default())
+                } else {
+                    self.0.lock().trees.get(digest).and_then(Weak::upgrade)
+                };
+                known.map(|tree| loading.built.insert(*digest, tree)).is_none()
+            });
+            for batch in cas::batches(std::mem::take(&mut level), |digest| digest.size) {
+                for (digest, encoded) in batch.iter().zip(cas.read_batch(&batch).await?) {
+                    let entries = directory::parse(digest.function, &encoded)?;
+                    for node in entries.values() {
+                        if let Node::Directory(child) = node {
+                            level.extend(seen.insert(*child).then_some(*child));
+                        }
+                    }
+                    loading.listings.insert(*digest, entries);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Loading<'_> {
+    /// The server has checked the tree's limits. The depth is checked again for the stack's sake.
+    fn build(&mut self, digest: Digest, depth: usize) -> Result<Arc<Tree>, Failure> {
+        if let Some(tree) = self.built.get(&digest) {
+            return Ok(tree.clone());
+        }
+        let listing = self.listings.remove(&digest).filter(|_| depth <= limits::TREE_DEPTH);
+        let mut tree = Tree::default();
+        for (name, node) in listing.ok_or_else(|| invalid!("the input tree is too deep"))? {
+            let item = match node {
+                Node::File { digest, executable } => {
+                    let blob = self.blobs.entry(digest, executable);
+                    self.files.push(blob.clone());
+                    Item::File(blob)
+                }
+                Node::Directory(child) => Item::Directory(self.build(child, depth + 1)?),
+                Node::Symlink(target) => Item::Symlink(target),
+            };
+            tree.weight = tree.weight.saturating_add(item.weight());
+            tree.entries.insert(name, item);
+        }
+        let tree = Arc::new(tree);
+        self.built.insert(digest, tree.clone());
+        Ok(tree)
+    }
+}

@@ -1,0 +1,106 @@
+//! The leases that a worker holds: waiting for a slot, running, or finished and not yet acknowledged.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
+
+use headroom_proto::v1::{self, finished::Outcome};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::{executor::Executor, slot::Slot};
+
+enum State {
+    Running(CancellationToken),
+    Finished(Box<v1::Finished>),
+}
+
+pub struct Leases {
+    executor: Arc<Executor>,
+    held: HashMap<v1::LeaseId, State>,
+    /// The server counts a slot as free once it has cancelled its lease, so a few may have to wait.
+    waiting: VecDeque<(v1::Lease, CancellationToken)>,
+    free: Vec<Slot>,
+    running: JoinSet<(Slot, v1::Finished)>,
+}
+
+impl Leases {
+    pub fn new(executor: Executor, slots: Vec<Slot>) -> Self {
+        Self {
+            executor: Arc::new(executor),
+            held: HashMap::new(),
+            waiting: VecDeque::new(),
+            free: slots,
+            running: JoinSet::new(),
+        }
+    }
+
+    pub fn ids(&self) -> Vec<v1::LeaseId> {
+        self.held.keys().copied().collect()
+    }
+
+    pub fn unacknowledged(&self) -> Vec<v1::Finished> {
+        let reports = self
+            .held
+            .values()
+            .filter_map(|state| if let State::Finished(report) = state { Some(report) } else { None });
+        reports.map(|report| v1::Finished::clone(report)).collect()
+    }
+
+    pub fn accept(&mut self, lease: v1::Lease) {
+        let cancel = CancellationToken::new();
+        self.held.insert(lease.id.unwrap_or_default(), State::Running(cancel.clone()));
+        self.waiting.push_back((lease, cancel));
+        self.fill_slots();
+    }
+
+    /// Forgets a lease that was cancelled or acknowledged, and stops it if it is running.
+    pub fn drop_lease(&mut self, id: v1::LeaseId) {
+        if let Some(State::Running(cancel)) = self.held.remove(&id) {
+            cancel.cancel();
+            self.waiting.retain(|(_, cancel)| !cancel.is_cancelled());
+        }
+    }
+
+    /// The next report. It is kept until it is acknowledged, and this may be cancelled at any time.
+    /// An error means that a task has panicked, and its slot is lost.
+    pub async fn next_report(&mut self) -> Result<v1::Finished, tokio::task::JoinError> {
+        loop {
+            let Some(ended) = self.running.join_next().await else { return std::future::pending().await };
+            let (slot, report) = ended?;
+            self.free.push(slot);
+            self.fill_slots();
+            if let Some(state) = self.held.get_mut(&report.lease.unwrap_or_default()) {
+                if let Some(Outcome::Fault(why)) = &report.outcome {
+                    tracing::warn!("an action was given back: {why}");
+                }
+                *state = State::Finished(Box::new(report.clone()));
+                return Ok(report);
+            }
+        }
+    }
+
+    /// Kills what is running, and ends the helpers.
+    pub async fn stop(mut self) {
+        for id in self.ids() {
+            self.drop_lease(id);
+        }
+        while let Some(ended) = self.running.join_next().await {
+            self.free.extend(ended.ok().map(|(slot, _)| slot));
+        }
+        futures::future::join_all(self.free.into_iter().map(Slot::stop)).await;
+    }
+
+    fn fill_slots(&mut self) {
+        while let Some(mut slot) = self.free.pop_if(|_| !self.waiting.is_empty())
+            && let Some((lease, cancel)) = self.waiting.pop_front()
+        {
+            let executor = self.executor.clone();
+            self.running.spawn(async move {
+                let report = executor.execute(&mut slot, &lease, &cancel).await;
+                (slot, report)
+            });
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! What a worker may spend on actions: its capacity, and its budget while others use the host.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use headroom_proto::ByteSize;
+use sysinfo::{MemoryRefreshKind, System};
+
+use super::cgroup::Group;
+
+/// A shortage counts once it has lasted this long. The memory of a process that is exiting belongs
+/// to no action and is not yet free.
+const SETTLING: Duration = Duration::from_millis(500);
+
+pub struct Host {
+    pub capacity: ByteSize,
+    /// What set the capacity, for the log.
+    pub source: &'static str,
+    /// Left free even when others press.
+    reserve: ByteSize,
+    system: System,
+    limited_groups: Vec<Group>,
+    readings: VecDeque<(Instant, ByteSize)>,
+}
+
+impl Host {
+    pub fn detect(configured: Option<ByteSize>, mut groups: Vec<Group>) -> Self {
+        let mut system = System::new();
+        system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+        let ram = ByteSize(system.total_memory());
+        groups.retain(|group| group.limit().is_some_and(|limit| limit < ram));
+        let (limit, source) = [
+            (groups.iter().filter_map(Group::limit).min(), "the cgroup's limit, less a margin"),
+            (slurm_allocation(|name| std::env::var(name).ok()), "the Slurm allocation, less a margin"),
+        ]
+        .into_iter()
+        .filter_map(|(limit, source)| Some((limit?, source)))
+        .fold((ram, "the host's memory, less a margin"), |least, other| {
+            if other.0 < least.0 { other } else { least }
+        });
+        let (capacity, source) = match (configured, limit - margin(limit)) {
+            (Some(configured), detected) if configured <= detected => (configured, "as configured"),
+            (Some(configured), detected) => {
+                tracing::warn!("--memory is {configured}, but actions can have only {detected}: {source}");
+                (detected, source)
+            }
+            (None, detected) => (detected, source),
+        };
+        Self {
+            capacity,
+            source,
+            reserve: margin(limit).percent(25),
+            system,
+            limited_groups: groups,
+            readings: VecDeque::new(),
+        }
+    }
+
+    /// `held` is the memory that actions have in RAM now.
+    pub fn budget(&mut self, held: ByteSize) -> ByteSize {
+        self.system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+        let in_groups =
+            self.limited_groups.iter().filter_map(|group| Some(group.limit()? - group.usage()?.resident));
+        let available = in_groups.fold(ByteSize(self.system.available_memory()), ByteSize::min);
+        let now = Instant::now();
+        self.readings.push_back((now, held + available - self.reserve));
+        while self.readings.get(1).is_some_and(|(time, _)| now - *time >= SETTLING) {
+            self.readings.pop_front();
+        }
+        self.readings.iter().map(|(_, room)| *room).max().unwrap_or_default().min(self.capacity)
+    }
+}
+
+/// For the worker itself, the kernel, and the page cache that compilers run from.
+fn margin(limit: ByteSize) -> ByteSize {
+    limit.percent(5).clamp(ByteSize::mib(256), ByteSize::gib(4)).min(limit.percent(25))
+}
+
+/// Slurm may grant memory without a cgroup to enforce it. Zero means the whole node.
+fn slurm_allocation(variable: impl Fn(&str) -> Option<String>) -> Option<ByteSize> {
+    let size = |name| ByteSize::parse_in(&variable(name)?, ByteSize::mib(1)).ok().filter(|size| size.0 > 0);
+    let cores = || variable("SLURM_CPUS_ON_NODE")?.trim().parse::<u64>().ok().filter(|cores| *cores > 0);
+    size("SLURM_MEM_PER_NODE")
+        .or_else(|| Some(ByteSize(size("SLURM_MEM_PER_CPU")?.0.saturating_mul(cores()?))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_a_slurm_allocation() {
+        let check = |variables: &[(&str, &str)], expected: Option<u64>| {
+            let variable = |name: &str| {
+                variables.iter().find(|(key, _)| *key == name).map(|(_, value)| (*value).to_owned())
+            };
+            assert_eq!(slurm_allocation(variable), expected.map(ByteSize::mib), "{variables:?}");
+        };
+        check(&[], None);
+        check(&[("SLURM_MEM_PER_NODE", "8192")], Some(8192));
+        check(&[("SLURM_MEM_PER_NODE", "0")], None);
+        check(&[("SLURM_MEM_PER_CPU", "2G"), ("SLURM_CPUS_ON_NODE", "3")], Some(6144));
+    }
+}

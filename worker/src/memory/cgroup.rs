@@ -1,0 +1,270 @@
+//! Memory cgroups of either version: the worker's own, and the ones that it makes beneath that.
+//!
+//! It makes `headroom-ID/actions`, which has the limit, and beneath that a group for each slot.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use headroom_proto::ByteSize;
+
+use super::meter::Usage;
+use crate::processes::{self, field};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Version {
+    V1,
+    V2,
+}
+
+#[derive(Debug, Clone)]
+pub struct Group {
+    pub version: Version,
+    pub path: PathBuf,
+}
+
+impl Group {
+    /// This process's memory cgroup, and then those above it.
+    pub fn own_and_ancestors() -> Vec<Self> {
+        let read = |file| fs::read_to_string(file).unwrap_or_default();
+        let Some((version, mount, path)) = locate(&read("/proc/self/cgroup"), &read("/proc/self/mountinfo"))
+        else {
+            return Vec::new();
+        };
+        let within = path.ancestors().take_while(|path| path.starts_with(&mount));
+        within.map(|path| Self { version, path: path.into() }).collect()
+    }
+
+    pub fn limit(&self) -> Option<ByteSize> {
+        let files: &[_] = match self.version {
+            Version::V1 => &["memory.limit_in_bytes"],
+            Version::V2 => &["memory.max", "memory.high"],
+        };
+        // With no limit, version 1 gives a huge number and version 2 a word.
+        files
+            .iter()
+            .filter_map(|file| self.read(file)?.trim().parse().ok())
+            .filter(|limit| *limit < 1 << 60)
+            .min()
+            .map(ByteSize)
+    }
+
+    /// Anonymous, shared and swapped memory, in this group and beneath it.
+    pub fn usage(&self) -> Option<Usage> {
+        let stat = self.read("memory.stat")?;
+        let (anonymous, shared, swapped) = match self.version {
+            Version::V1 => {
+                (field(&stat, "total_rss")?, field(&stat, "total_shmem"), field(&stat, "total_swap"))
+            }
+            Version::V2 => {
+                let swapped = self.read("memory.swap.current").and_then(|bytes| bytes.trim().parse().ok());
+                // A page that has been read back from swap is in both counts.
+                let swapped =
+                    swapped.map(|bytes: u64| bytes.saturating_sub(field(&stat, "swapcached").unwrap_or(0)));
+                (field(&stat, "anon")?, field(&stat, "shmem"), swapped)
+            }
+        };
+        // Many kernels are booted without swap accounting.
+        let swapped = swapped.unwrap_or_else(|| {
+            let statuses = self.members().into_iter().filter_map(|pid| processes::read(pid, "status"));
+            statuses.filter_map(|status| field(&status, "VmSwap:")).sum::<u64>() * 1024
+        });
+        Some(Usage { resident: ByteSize(anonymous + shared.unwrap_or(0)), swapped: ByteSize(swapped) })
+    }
+
+    /// How many processes here the kernel has killed for memory. Kernels before 4.13 do not count.
+    pub fn kills(&self) -> Option<u64> {
+        field(
+            &self.read(if self.version == Version::V1 { "memory.oom_control" } else { "memory.events" })?,
+            "oom_kill",
+        )
+    }
+
+    pub fn members(&self) -> Vec<u32> {
+        processes::parse_pids(&self.read("cgroup.procs").unwrap_or_default())
+    }
+
+    pub fn admit(&self, pid: u32) -> io::Result<()> {
+        fs::create_dir_all(&self.path)?;
+        self.write("cgroup.procs", &pid.to_string())
+    }
+
+    fn child(&self, name: &str) -> Self {
+        Self { version: self.version, path: self.path.join(name) }
+    }
+
+    fn read(&self, file: &str) -> Option<String> {
+        fs::read_to_string(self.path.join(file)).ok()
+    }
+
+    fn write(&self, file: &str, text: &str) -> io::Result<()> {
+        let path = self.path.join(file);
+        fs::write(&path, text)
+            .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+    }
+}
+
+/// The groups that a worker has made. Dropping this removes them.
+pub struct Tree {
+    own: Group,
+    top: Group,
+    /// The worker left its own group, so that the memory controller could be enabled beneath it.
+    moved: bool,
+}
+
+impl Tree {
+    /// `limit` is the kernel's backstop for all actions together.
+    pub fn create(own: Group, limit: ByteSize) -> io::Result<Self> {
+        let top = own.child(&format!("headroom-{}", &uuid::Uuid::new_v4().simple().to_string()[..12]));
+        fs::create_dir(&top.path).map_err(|error| {
+            io::Error::other(format!("cannot create a group in {}: {error}", own.path.display()))
+        })?;
+        let mut tree = Self { own, top, moved: false };
+        let actions = tree.top.child("actions");
+        if tree.own.version == Version::V1 {
+            // Newer kernels have it on for good, and refuse the write.
+            _ = tree.top.write("memory.use_hierarchy", "1");
+            fs::create_dir(&actions.path)?;
+            actions.write("memory.limit_in_bytes", &limit.0.to_string())?;
+        } else {
+            tree.enable_memory_controller()?;
+            fs::create_dir(&actions.path)?;
+            actions.write("memory.max", &limit.0.to_string())?;
+            actions.write("cgroup.subtree_control", "+memory")?;
+        }
+        Ok(tree)
+    }
+
+    /// In version 2 a group has processes, or controllers for its children, but not both.
+    fn enable_memory_controller(&mut self) -> io::Result<()> {
+        let lists_memory = |file| {
+            self.own.read(file).is_some_and(|list| list.split_whitespace().any(|name| name == "memory"))
+        };
+        if !lists_memory("cgroup.controllers") {
+            return Err(io::Error::other(format!("{} has no memory controller", self.own.path.display())));
+        }
+        if !lists_memory("cgroup.subtree_control") {
+            if self.own.members() != [std::process::id()] {
+                return Err(io::Error::other(format!(
+                    "{} holds other processes too",
+                    self.own.path.display()
+                )));
+            }
+            self.top.child("worker").admit(std::process::id())?;
+            self.moved = true;
+            self.own.write("cgroup.subtree_control", "+memory")?;
+        }
+        self.top.write("cgroup.subtree_control", "+memory")
+    }
+
+    pub fn version(&self) -> Version {
+        self.own.version
+    }
+
+    pub fn slot(&self, number: usize) -> Group {
+        self.top.child("actions").child(&format!("slot-{number}"))
+    }
+}
+
+impl Drop for Tree {
+    fn drop(&mut self) {
+        remove_groups(&self.top.path.join("actions"));
+        if self.moved {
+            _ = self.top.write("cgroup.subtree_control", "-memory");
+            _ = self.own.write("cgroup.subtree_control", "-memory");
+            _ = self.own.admit(std::process::id());
+        }
+        remove_groups(&self.top.path);
+        if self.top.path.exists() {
+            tracing::warn!("cannot remove the cgroup {}", self.top.path.display());
+        }
+    }
+}
+
+/// Takes a helper out of its slot's group and removes that. If the worker has died, the last
+/// helper to go removes the rest.
+pub fn leave(slot: &Path) {
+    let [_, actions, top, own] = slot.ancestors().take(4).collect::<Vec<_>>()[..] else { return };
+    _ = fs::write(own.join("cgroup.procs"), std::process::id().to_string());
+    remove_groups(slot);
+    // A living worker keeps its end of standard output open, and may yet start another helper.
+    let stdout = io::stdout();
+    let mut pipe = [rustix::event::PollFd::new(&stdout, rustix::event::PollFlags::ERR)];
+    let brief = rustix::event::Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+    if rustix::event::poll(&mut pipe, Some(&brief)).is_ok_and(|ready| ready > 0)
+        && fs::remove_dir(actions).is_ok()
+    {
+        remove_groups(top);
+    }
+}
+
+/// The kernel refuses to remove a group that has processes.
+fn remove_groups(path: &Path) {
+    for entry in fs::read_dir(path).into_iter().flatten().flatten() {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            remove_groups(&entry.path());
+        }
+    }
+    _ = fs::remove_dir(path);
+}
+
+/// The version, mount point and directory of the memory cgroup, from /proc/self/{cgroup,mountinfo}.
+fn locate(cgroups: &str, mounts: &str) -> Option<(Version, PathBuf, PathBuf)> {
+    let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
+    let memberships = || cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let (version, group) = (memberships()
+        .find(|(controllers, _)| has_memory(controllers))
+        .map(|(_, group)| (Version::V1, group)))
+    .or_else(|| {
+        memberships().find(|(controllers, _)| controllers.is_empty()).map(|(_, group)| (Version::V2, group))
+    })?;
+    mounts.lines().find_map(|line| {
+        let (mount, file_system) = line.split_once(" - ")?;
+        let (mount, file_system): (Vec<_>, Vec<_>) =
+            (mount.split(' ').collect(), file_system.split(' ').collect());
+        let suits = match (version, file_system.as_slice()) {
+            (Version::V1, ["cgroup", _, options, ..]) => has_memory(options),
+            (Version::V2, ["cgroup2", ..]) => true,
+            _ => false,
+        };
+        // A container may have only its own part of the hierarchy mounted.
+        let below = Path::new(group)
+            .strip_prefix(mount.get(3)?)
+            .ok()
+            .filter(|below| suits && !below.starts_with(".."))?;
+        let point = PathBuf::from(mount.get(4)?.replace("\\040", " "));
+        Some((version, point.clone(), point.join(below)))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_the_memory_cgroup() {
+        let check = |cgroups, mounts, expected: Option<(Version, &str)>| {
+            let found = locate(cgroups, mounts).map(|(version, _, path)| (version, path));
+            assert_eq!(found, expected.map(|(version, path)| (version, PathBuf::from(path))));
+        };
+        let unified = "30 23 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate";
+        let hybrid = "31 23 0:26 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n\
+                      32 23 0:27 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu\n\
+                      33 23 0:28 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory";
+        let container = "33 23 0:28 /docker/ab /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory";
+        check(
+            "0::/user.slice/a:b.scope",
+            unified,
+            Some((Version::V2, "/sys/fs/cgroup/user.slice/a:b.scope")),
+        );
+        check(
+            "5:cpu:/\n4:memory:/slurm/job_7\n0::/",
+            hybrid,
+            Some((Version::V1, "/sys/fs/cgroup/memory/slurm/job_7")),
+        );
+        check("4:memory:/docker/ab", container, Some((Version::V1, "/sys/fs/cgroup/memory")));
+        check("0::/../elsewhere", unified, None);
+        check("4:memory:/", unified, None);
+    }
+}

@@ -1,0 +1,116 @@
+//! Which actions give way when memory runs short. Nothing here does I/O or reads a clock, so the
+//! simulator uses it too.
+
+use std::{cmp::Reverse, time::Duration};
+
+use headroom_proto::{ByteSize, limits::memory_line};
+
+/// The fastest that one process is taken to fill memory, in a second.
+const GROWTH: ByteSize = ByteSize::gib(2);
+const SOONEST_LOOK: Duration = Duration::from_millis(4);
+const LATEST_LOOK: Duration = Duration::from_millis(50);
+
+/// A running action.
+#[derive(Debug, Clone, Copy)]
+pub struct Contender {
+    pub usage: ByteSize,
+    pub cpu: Duration,
+    pub age: Duration,
+}
+
+/// Whether `count` actions that use `total` between them are too much.
+pub fn is_over(budget: ByteSize, total: ByteSize, count: usize) -> bool {
+    total > if count > 1 { memory_line(budget) } else { budget }
+}
+
+/// The indices of the actions to evict. One that is evicted while it is the only one has died alone.
+pub fn victims(budget: ByteSize, running: &[Contender]) -> Vec<usize> {
+    let (mut total, mut count) = (running.iter().map(|action| action.usage).sum(), running.len());
+    let mut order: Vec<_> = (0..count).collect();
+    order.sort_by_key(|&index| (running[index].cpu, running[index].age));
+    if count > 1 {
+        order.pop();
+    }
+    // The least work lost for each byte freed comes first.
+    let cost = |action: &Contender| ((action.cpu.as_millis() + 1) << 40) / u128::from(action.usage.0.max(1));
+    order.sort_by_key(|&index| cost(&running[index]));
+
+    let mut chosen = Vec::new();
+    for index in order {
+        if is_over(budget, total, count) {
+            (total, count) = (total - running[index].usage, count - 1);
+            chosen.push(index);
+        }
+    }
+    // A later victim may have freed enough by itself.
+    chosen.sort_by_key(|&index| Reverse(running[index].cpu));
+    chosen.retain(|&index| {
+        let needed = is_over(budget, total + running[index].usage, count + 1);
+        if !needed {
+            (total, count) = (total + running[index].usage, count + 1);
+        }
+        needed
+    });
+    chosen
+}
+
+/// How long until `count` actions that use `total` could reach the line.
+pub fn next_look(budget: ByteSize, total: ByteSize, count: usize) -> Duration {
+    let growth = GROWTH.0 * count.clamp(1, 8) as u64;
+    Duration::from_millis((memory_line(budget) - total).0 / (growth / 1000)).clamp(SOONEST_LOOK, LATEST_LOOK)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    const BUDGET: ByteSize = ByteSize::mib(1000);
+
+    /// Each is MiB and CPU seconds.
+    fn contenders(actions: &[(u64, u64)]) -> Vec<Contender> {
+        let contender = |&(usage, cpu)| Contender {
+            usage: ByteSize::mib(usage),
+            cpu: Duration::from_secs(cpu),
+            age: Duration::ZERO,
+        };
+        actions.iter().map(contender).collect()
+    }
+
+    #[test]
+    fn evicts_what_is_cheapest_to_redo() {
+        let check = |actions: &[(u64, u64)], expected: &[usize]| {
+            assert_eq!(victims(BUDGET, &contenders(actions)), expected, "{actions:?}");
+        };
+        check(&[], &[]);
+        check(&[(500, 9), (480, 1)], &[]);
+        check(&[(500, 9), (481, 1)], &[1]);
+        // The one with most CPU time stays, even if it is the smaller.
+        check(&[(100, 9), (900, 8)], &[1]);
+        check(&[(600, 900), (200, 60), (200, 2)], &[2]);
+        // Evicting the new one would not be enough, so it is spared.
+        check(&[(600, 900), (450, 600), (10, 0)], &[1]);
+        // Alone, an action has the whole budget.
+        check(&[(990, 9), (1, 1)], &[1]);
+        check(&[(1000, 9)], &[]);
+        check(&[(1001, 9)], &[0]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn survivors_fit_and_include_the_one_with_most_work(actions in prop::collection::vec((0..700_u64, 0..100_u64), 2..9)) {
+            let running = contenders(&actions);
+            let victims = victims(BUDGET, &running);
+            let survivors: Vec<_> = (0..running.len()).filter(|index| !victims.contains(index)).map(|index| running[index]).collect();
+            let total = survivors.iter().map(|action| action.usage).sum();
+            prop_assert!(!is_over(BUDGET, total, survivors.len()));
+            prop_assert_eq!(survivors.iter().map(|action| action.cpu).max(), running.iter().map(|action| action.cpu).max());
+            for index in victims {
+                prop_assert!(is_over(BUDGET, total + running[index].usage, survivors.len() + 1));
+            }
+        }
+    }
+}

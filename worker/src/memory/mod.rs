@@ -1,0 +1,42 @@
+//! Measuring actions' memory, and holding them to the worker's budget.
+
+mod capacity;
+mod cgroup;
+pub mod governor;
+mod meter;
+mod monitor;
+mod symptoms;
+
+use std::str::FromStr;
+
+use headroom_proto::{Invalid, invalid, quoted};
+
+pub use cgroup::leave as leave_cgroup;
+pub use monitor::{Monitor, Observed, Subject};
+pub use symptoms::Symptoms;
+
+/// How usage is to be measured.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum BackendChoice {
+    /// The host's cgroups if this process may make them, or else /proc.
+    #[default]
+    Auto,
+    Cgroup(cgroup::Version),
+    Proc,
+}
+
+impl FromStr for BackendChoice {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.to_ascii_lowercase().replace([' ', '-', '_', '/', 'v'], "").as_str() {
+            "auto" => Ok(Self::Auto),
+            "cgroup2" => Ok(Self::Cgroup(cgroup::Version::V2)),
+            "cgroup1" => Ok(Self::Cgroup(cgroup::Version::V1)),
+            "proc" => Ok(Self::Proc),
+            _ => {
+                Err(invalid!("{} is not a memory backend; use auto, cgroup2, cgroup1 or proc", quoted(text)))
+            }
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! The thread that samples every running action, and carries out the governor's evictions.
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    path::PathBuf,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use headroom_proto::{ByteSize, Invalid, invalid, v1};
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::watch;
+
+use super::{
+    BackendChoice,
+    capacity::Host,
+    cgroup::{Group, Tree, Version},
+    governor::{self, Contender},
+    meter::{Meter, Usage},
+};
+use crate::processes::field;
+
+const IDLE_LOOK: Duration = Duration::from_millis(250);
+/// Usage above this share of the budget makes a shortage a likely cause of failure.
+const NEAR_PERCENT: u64 = 80;
+
+/// An action that is about to start.
+pub struct Subject {
+    pub lease: v1::LeaseId,
+    pub slot: usize,
+    pub helper: u32,
+    /// Where it writes, if that is on tmpfs.
+    pub files_in_memory: Vec<PathBuf>,
+}
+
+/// What was seen of one run.
+#[derive(Debug, Clone, Copy)]
+pub struct Observed {
+    pub peak: ByteSize,
+    /// Set if the governor or the kernel's counter says that it was killed for memory.
+    pub killed: Option<v1::OutOfMemory>,
+    /// What to report if its output shows signs of a shortage that nothing counted.
+    pub suspicion: v1::OutOfMemory,
+    /// The worker was near its budget at some time during the run.
+    pub was_tight: bool,
+    /// Whether the kernel killed some process for memory, if nothing says whose. `None` if nothing counts even that.
+    pub stray_kill: Option<bool>,
+}
+
+pub struct Monitor {
+    shared: Arc<Shared>,
+    thread: Option<thread::JoinHandle<()>>,
+    groups: Option<Tree>,
+    capacity: ByteSize,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    wake: Condvar,
+    latest: watch::Sender<v1::Heartbeat>,
+}
+
+struct State {
+    host: Host,
+    budget: ByteSize,
+    /// By slot.
+    watched: BTreeMap<usize, Watched>,
+    stopping: bool,
+}
+
+struct Watched {
+    lease: v1::LeaseId,
+    meter: Meter,
+    started: Instant,
+    usage: Usage,
+    peak: ByteSize,
+    killed: Option<v1::OutOfMemory>,
+    was_tight: bool,
+    host_kills: Option<u64>,
+}
+
+impl Monitor {
+    /// Chooses a backend and finds the capacity. This blocks.
+    pub fn start(choice: BackendChoice, configured: Option<ByteSize>) -> Result<Self, Invalid> {
+        let own = Group::own_and_ancestors();
+        let mut host = Host::detect(configured, own.clone());
+        let (capacity, budget) = (host.capacity, host.budget(ByteSize::ZERO));
+        // The governor acts first. The slack is for page tables, and the page cache that compilers run from.
+        let backstop = capacity.percent(101) + ByteSize::mib(64);
+        let create = |wanted: Option<Version>| {
+            let own = own.first().filter(|own| wanted.is_none_or(|version| version == own.version));
+            Tree::create(
+                own.ok_or_else(|| io::Error::other("this host has no such memory cgroups"))?.clone(),
+                backstop,
+            )
+        };
+        let groups = match choice {
+            BackendChoice::Proc => None,
+            BackendChoice::Auto => create(None).inspect_err(|error| tracing::debug!("cannot use cgroups: {error}")).ok(),
+            BackendChoice::Cgroup(version) => Some(create(Some(version)).map_err(|error| {
+                invalid!("cannot use that --memory-backend: {error}. Start the worker alone in a cgroup delegated to it, or use auto or proc")
+            })?),
+        };
+        let source = host.source;
+        let shared = Arc::new(Shared {
+            state: Mutex::new(State { host, budget, watched: BTreeMap::new(), stopping: false }),
+            wake: Condvar::new(),
+            latest: watch::Sender::new(v1::Heartbeat { budget_bytes: budget.0, leases: Vec::new() }),
+        });
+        let governing = shared.clone();
+        let thread = thread::Builder::new().name("governor".into()).spawn(move || governing.govern());
+        let thread = Some(thread.map_err(|error| invalid!("cannot start a thread: {error}"))?);
+        let monitor = Self { shared, thread, groups, capacity };
+        tracing::info!("actions may use {capacity} ({source}), measured through {}", monitor.backend());
+        Ok(monitor)
+    }
+
+    pub fn capacity(&self) -> ByteSize {
+        self.capacity
+    }
+
+    pub fn backend(&self) -> &'static str {
+        match self.groups.as_ref().map(Tree::version) {
+            Some(Version::V2) => "cgroup2",
+            Some(Version::V1) => "cgroup1",
+            None => "proc",
+        }
+    }
+
+    /// The cgroup for a slot's helper, if the backend has them.
+    pub fn group(&self, slot: usize) -> Option<Group> {
+        self.groups.as_ref().map(|groups| groups.slot(slot))
+    }
+
+    /// The latest sample. It is marked as changed only when the scheduler should hear of it early.
+    pub fn samples(&self) -> watch::Receiver<v1::Heartbeat> {
+        self.shared.latest.subscribe()
+    }
+
+    /// This blocks.
+    pub fn watch(&self, subject: Subject) {
+        let meter = Meter::new(subject.helper, self.group(subject.slot), subject.files_in_memory);
+        let watched = Watched {
+            lease: subject.lease,
+            host_kills: meter.kernel_has_killed().map_or_else(host_kills, |_| None),
+            meter,
+            started: Instant::now(),
+            usage: Usage::default(),
+            peak: ByteSize::ZERO,
+            killed: None,
+            was_tight: false,
+        };
+        let mut state = self.shared.state.lock();
+        state.watched.insert(subject.slot, watched);
+        // Otherwise the thread is sampling often already.
+        if state.watched.len() == 1 {
+            self.shared.wake.notify_one();
+        }
+    }
+
+    /// Stops watching an action whose processes are gone. This blocks.
+    pub fn finish(&self, slot: usize) -> Option<Observed> {
+        let mut state = self.shared.state.lock();
+        let run = state.watched.remove(&slot)?;
+        let blame = state.blame(run.peak, 0);
+        drop(state);
+        let counted = run.meter.kernel_has_killed();
+        Some(Observed {
+            peak: run.peak,
+            killed: run.killed.or((counted == Some(true)).then_some(blame)),
+            suspicion: v1::OutOfMemory { suspected: true, ..blame },
+            was_tight: run.was_tight,
+            stray_kill: counted.map(|_| false).or_else(|| Some(host_kills()? > run.host_kills?)),
+        })
+    }
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        self.shared.state.lock().stopping = true;
+        self.shared.wake.notify_one();
+        self.thread.take().map(thread::JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn govern(&self) {
+        let mut state = self.state.lock();
+        let mut announced = (ByteSize::ZERO, ByteSize::ZERO);
+        while !state.stopping {
+            let began = Instant::now();
+            let (total, pause) = state.sample();
+            let leases = state.watched.values().map(|run| v1::LeaseUsage {
+                lease: Some(run.lease),
+                usage_bytes: run.usage.total().0,
+                peak_bytes: run.peak.0,
+            });
+            let sample = v1::Heartbeat { budget_bytes: state.budget.0, leases: leases.collect() };
+            let step = state.host.capacity.percent(2).0;
+            let notable =
+                announced.0.0.abs_diff(total.0) > step || announced.1.0.abs_diff(state.budget.0) > step;
+            if notable {
+                announced = (total, state.budget);
+            }
+            self.latest.send_if_modified(|latest| {
+                *latest = sample;
+                notable
+            });
+            // With very many processes, sampling must not take a whole core.
+            self.wake.wait_for(&mut state, pause.max((2 * began.elapsed()).min(IDLE_LOOK)));
+        }
+    }
+}
+
+impl State {
+    /// Measures, and evicts if need be. Returns the usage, and how long until the next sample.
+    fn sample(&mut self) -> (ByteSize, Duration) {
+        for run in self.watched.values_mut() {
+            run.usage = run.meter.usage();
+            run.peak = run.peak.max(run.usage.total());
+        }
+        self.budget = self.host.budget(self.watched.values().map(|run| run.usage.resident).sum());
+        let budget = self.budget;
+
+        // What is left of an action that lost a process to the kernel can give no sound result.
+        let struck = self.living().filter(|(_, run)| run.meter.kernel_has_killed() == Some(true));
+        let struck: Vec<_> = struck.map(|(slot, run)| (*slot, self.blame(run.peak, 1))).collect();
+        for (slot, kill) in struck {
+            self.evict(slot, kill);
+        }
+
+        let (total, count) = (self.living().map(|(_, run)| run.usage.total()).sum(), self.living().count());
+        if total > budget.percent(NEAR_PERCENT) {
+            self.watched.values_mut().for_each(|run| run.was_tight = true);
+        }
+        if governor::is_over(budget, total, count) {
+            let (slots, running): (Vec<_>, Vec<_>) = (self.living())
+                .map(|(slot, run)| {
+                    (
+                        *slot,
+                        Contender {
+                            usage: run.usage.total(),
+                            cpu: run.meter.cpu(),
+                            age: run.started.elapsed(),
+                        },
+                    )
+                })
+                .unzip();
+            for index in governor::victims(budget, &running) {
+                self.evict(
+                    slots[index],
+                    v1::OutOfMemory { alone: count == 1, budget_bytes: budget.0, suspected: false },
+                );
+            }
+        }
+        (total, if self.watched.is_empty() { IDLE_LOOK } else { governor::next_look(budget, total, count) })
+    }
+
+    /// Those that have not been evicted. The others' memory is on its way back.
+    fn living(&self) -> impl Iterator<Item = (&usize, &Watched)> {
+        self.watched.iter().filter(|(_, run)| run.killed.is_none())
+    }
+
+    fn evict(&mut self, slot: usize, kill: v1::OutOfMemory) {
+        // One that has just ended by itself keeps its result.
+        if let Some(run) = self.watched.get_mut(&slot).filter(|run| run.meter.kill()) {
+            run.killed = Some(kill);
+        }
+    }
+
+    /// Describes a kill that was not the governor's. It proves the budget too small only if the action
+    /// had come near it, and nothing else ran: `itself` is 1 if the action is still being watched.
+    fn blame(&self, peak: ByteSize, itself: usize) -> v1::OutOfMemory {
+        let alone = self.watched.len() == itself && peak > self.budget.percent(NEAR_PERCENT);
+        v1::OutOfMemory { alone, budget_bytes: self.budget.0, suspected: false }
+    }
+}
+
+fn host_kills() -> Option<u64> {
+    field(&fs::read_to_string("/proc/vmstat").ok()?, "oom_kill")
+}

@@ -1,0 +1,91 @@
+//! Telling a shortage of memory from a real failure, where no counter names the victim.
+
+use std::{
+    fs::File,
+    io::{self, Read, Seek, SeekFrom},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use super::Observed;
+
+const TAIL_BYTES: u64 = 64 * 1024;
+const KILLED: [&str; 3] = ["killed", "signal 9", "sigkill"];
+const EXHAUSTED: [&str; 5] =
+    ["memory exhausted", "out of memory", "cannot allocate memory", "bad_alloc", "memoryerror"];
+
+/// What a run's exit code and output say. Alone they prove nothing: any program can say the same.
+#[derive(Debug, Clone, Copy)]
+pub struct Symptoms {
+    failed: bool,
+    killed: bool,
+    exhausted: bool,
+}
+
+impl Symptoms {
+    /// Reads the ends of `logs`. This blocks.
+    pub fn read(exit_code: i32, logs: [&Path; 2]) -> Self {
+        Self::of(exit_code, &logs.map(|path| tail(path).unwrap_or_default()).join("\n"))
+    }
+
+    fn of(exit_code: i32, output: &str) -> Self {
+        let output = output.to_ascii_lowercase();
+        let says = |phrases: &[&str]| phrases.iter().any(|phrase| output.contains(phrase));
+        Self {
+            failed: exit_code != 0,
+            killed: exit_code == 137 || says(&KILLED),
+            exhausted: says(&EXHAUSTED),
+        }
+    }
+
+    /// Whether the run should be repeated alone before its result is believed.
+    pub fn suggest_shortage(self, seen: &Observed) -> bool {
+        // A wrapper can exit 0 after its child was killed, so with a counter the code does not matter.
+        let killed = self.killed && seen.stray_kill.unwrap_or(self.failed && seen.was_tight);
+        killed || (self.failed && self.exhausted && seen.was_tight)
+    }
+}
+
+fn tail(path: &Path) -> io::Result<String> {
+    let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path)?;
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
+    let mut bytes = Vec::new();
+    file.take(TAIL_BYTES).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use headroom_proto::{ByteSize, v1};
+
+    use super::*;
+
+    #[test]
+    fn text_counts_only_beside_a_measurement() {
+        let check = |code, output, was_tight, stray_kill, expected| {
+            let seen = Observed {
+                peak: ByteSize::ZERO,
+                killed: None,
+                suspicion: v1::OutOfMemory::default(),
+                was_tight,
+                stray_kill,
+            };
+            assert_eq!(
+                Symptoms::of(code, output).suggest_shortage(&seen),
+                expected,
+                "{code} {output} {seen:?}"
+            );
+        };
+        let gcc = "g++: fatal error: Killed signal terminated program cc1plus";
+        check(1, gcc, true, None, true);
+        check(137, "", true, None, true);
+        check(1, gcc, false, None, false);
+        check(1, gcc, false, Some(true), true);
+        check(0, gcc, false, Some(true), true);
+        check(137, gcc, true, Some(false), false);
+        check(1, "error: expected ';'", true, Some(true), false);
+        check(1, "virtual memory exhausted: Cannot allocate memory", true, Some(false), true);
+        check(1, "cc1plus: out of memory allocating 65536 bytes", false, None, false);
+        check(0, "testing that bad_alloc is thrown", true, None, false);
+    }
+}

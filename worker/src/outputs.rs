@@ -1,0 +1,300 @@
+//! An action's outputs: making room for them, finding them, and uploading them. No symlink is followed.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fs::{self, File, Metadata, Permissions},
+    io,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use headroom_proto::{
+    ByteSize, Digest, DigestFunction,
+    cas::{self, Cas},
+    command::{Command, Output, OutputKind},
+    invalid, limits, quoted,
+    reapi::{self, ActionResult, command::OutputDirectoryFormat},
+};
+use prost::Message;
+use tonic::Status;
+
+use crate::{
+    disk::{self, blocking},
+    failure::Failure,
+};
+
+const UPLOADS_AT_ONCE: usize = 4;
+
+/// Creates the working directory, and the directories that hold the outputs. This blocks.
+pub fn prepare(root: &Path, command: &Command) -> Result<(), Failure> {
+    let parents = command.outputs.iter().filter_map(|output| Some(output.path.rsplit_once('/')?.0));
+    for directory in parents.chain([command.working_directory.as_str()]).collect::<HashSet<_>>() {
+        let mut path = root.to_owned();
+        for name in directory.split('/').filter(|name| !name.is_empty()) {
+            path.push(name);
+            match fs::symlink_metadata(&path) {
+                Ok(found) if found.is_dir() => {}
+                Ok(_) => {
+                    let (directory, name) = (quoted(directory), quoted(name));
+                    return Err(invalid!(
+                        "it needs the directory {directory}, but its input {name} is a file or a symlink"
+                    )
+                    .into());
+                }
+                Err(_) => fs::create_dir(&path)?,
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A result, and the blobs that it refers to.
+pub struct Collected {
+    pub result: ActionResult,
+    function: DigestFunction,
+    blobs: HashMap<Digest, Source>,
+    entries: u64,
+}
+
+#[derive(Clone)]
+enum Source {
+    File(PathBuf),
+    Memory(Vec<u8>),
+}
+
+impl Collected {
+    /// Hashes what a command left in `root`, and its standard output and error. This blocks.
+    pub fn gather(
+        root: &Path,
+        command: &Command,
+        logs: [&Path; 2],
+        function: DigestFunction,
+    ) -> Result<Self, Failure> {
+        let mut all = Self { result: ActionResult::default(), function, blobs: HashMap::new(), entries: 0 };
+        let mut log = |path: &Path| {
+            let found = fs::symlink_metadata(path).ok().filter(Metadata::is_file);
+            found.map(|found| all.add_file(path, &found)).transpose()
+        };
+        (all.result.stdout_digest, all.result.stderr_digest) = (log(logs[0])?, log(logs[1])?);
+        for output in &command.outputs {
+            if let Some((path, found)) = find(root, &output.path)? {
+                all.add_output(output, &path, &found, command.directory_format)?;
+            }
+        }
+        if all.result.encoded_len() > limits::BATCH_BYTES {
+            let size = ByteSize(all.result.encoded_len() as u64);
+            return Err(unusable(format!(
+                "the list of its outputs takes {size}, which no client can receive. Declare a directory instead"
+            )));
+        }
+        Ok(all)
+    }
+
+    /// Uploads the blobs that the server lacks.
+    pub async fn upload(&self, cas: &Cas) -> Result<(), Failure> {
+        let digests: Vec<_> = self.blobs.keys().filter(|digest| !digest.is_empty()).copied().collect();
+        let batches = cas::batches(cas.find_missing(&digests).await?, |digest| digest.size);
+        let upload = |batch: Vec<Digest>| async move {
+            let sources: Vec<_> =
+                batch.iter().filter_map(|digest| Some((*digest, self.blobs.get(digest)?.clone()))).collect();
+            if let [(digest, Source::File(path))] = sources.as_slice()
+                && digest.size > cas::BATCHED_BYTES
+            {
+                return Ok(cas.write_file(*digest, path).await?);
+            }
+            let read = |(digest, source)| match source {
+                Source::File(path) => fs::read(path).map(|data| (digest, data)),
+                Source::Memory(data) => Ok((digest, data)),
+            };
+            Ok(cas
+                .write(blocking(move || sources.into_iter().map(read).collect::<io::Result<_>>()).await?)
+                .await?)
+        };
+        stream::iter(batches).map(Ok).try_for_each_concurrent(UPLOADS_AT_ONCE, upload).await
+    }
+
+    #[allow(deprecated, reason = "Bazel 6 reads only the old lists of symlinks")]
+    fn add_output(
+        &mut self,
+        output: &Output,
+        path: &Path,
+        found: &Metadata,
+        format: OutputDirectoryFormat,
+    ) -> Result<(), Failure> {
+        let declared = output.declared.clone();
+        if found.is_symlink() {
+            let link =
+                reapi::OutputSymlink { path: declared, target: link_target(path)?, node_properties: None };
+            if output.kind == OutputKind::Any {
+                self.result.output_symlinks.push(link.clone());
+            }
+            let to_directory =
+                output.kind == OutputKind::Directory || (output.kind == OutputKind::Any && path.is_dir());
+            if to_directory {
+                &mut self.result.output_directory_symlinks
+            } else {
+                &mut self.result.output_file_symlinks
+            }
+            .push(link);
+        } else if found.is_file() && output.kind != OutputKind::Directory {
+            let digest = Some(self.add_file(path, found)?);
+            let file = reapi::OutputFile {
+                path: declared,
+                digest,
+                is_executable: is_executable(found),
+                ..Default::default()
+            };
+            self.result.output_files.push(file);
+        } else if found.is_dir() && output.kind != OutputKind::File {
+            let directory = self.add_tree(path, format)?;
+            self.result.output_directories.push(reapi::OutputDirectory { path: declared, ..directory });
+        } else {
+            let wanted = match output.kind {
+                OutputKind::Any => "a file, a directory or a symlink",
+                OutputKind::File => "a file, as declared",
+                OutputKind::Directory => "a directory, as declared",
+            };
+            return Err(unusable(format!("its output {} is not {wanted}", quoted(&declared))));
+        }
+        Ok(())
+    }
+
+    fn add_tree(
+        &mut self,
+        path: &Path,
+        format: OutputDirectoryFormat,
+    ) -> Result<reapi::OutputDirectory, Failure> {
+        // Children come before their parents, so reversed they are in topological order.
+        let mut directories = Vec::new();
+        let root_digest = self.add_directory(path, 0, &mut directories, &mut HashSet::new())?;
+        let mut output = reapi::OutputDirectory::default();
+        if format != OutputDirectoryFormat::TreeOnly {
+            output.root_directory_digest = Some(root_digest.to_wire());
+            for directory in &directories {
+                self.add_bytes(directory.encode_to_vec());
+            }
+        }
+        if format != OutputDirectoryFormat::DirectoryOnly {
+            let root = directories.pop();
+            directories.reverse();
+            let tree = reapi::Tree { root, children: directories }.encode_to_vec();
+            if tree.len() > limits::TREE_BYTES {
+                return Err(unusable(format!(
+                    "the listing of an output directory takes {}. Archive it",
+                    ByteSize(tree.len() as u64)
+                )));
+            }
+            output.tree_digest = Some(self.add_bytes(tree).to_wire());
+            output.is_topologically_sorted = true;
+        }
+        Ok(output)
+    }
+
+    fn add_directory(
+        &mut self,
+        dir: &Path,
+        depth: usize,
+        all: &mut Vec<reapi::Directory>,
+        seen: &mut HashSet<Digest>,
+    ) -> Result<Digest, Failure> {
+        disk::open_up(dir)?;
+        let entries = fs::read_dir(dir)?.map(|entry| entry.map(|entry| entry.file_name()));
+        let mut names = entries
+            .take(limits::TREE_ENTRIES.try_into().unwrap_or(usize::MAX))
+            .collect::<io::Result<Vec<_>>>()?;
+        names.sort();
+        self.entries += names.len() as u64;
+        if depth > limits::TREE_DEPTH
+            || self.entries >= limits::TREE_ENTRIES
+            || dir.as_os_str().len() + limits::NAME_BYTES >= 4095
+        {
+            let (depth, entries) = (limits::TREE_DEPTH, limits::TREE_ENTRIES);
+            return Err(unusable(format!(
+                "an output directory is past the limits of {depth} levels, {entries} entries or a path's length"
+            )));
+        }
+        let mut directory = reapi::Directory::default();
+        for name in names {
+            let path = dir.join(&name);
+            let name = name.into_string().map_err(|name| not_text(&name))?;
+            let found = fs::symlink_metadata(&path)?;
+            if found.is_symlink() {
+                directory.symlinks.push(reapi::SymlinkNode {
+                    name,
+                    target: link_target(&path)?,
+                    node_properties: None,
+                });
+            } else if found.is_dir() {
+                let digest = Some(self.add_directory(&path, depth + 1, all, seen)?.to_wire());
+                directory.directories.push(reapi::DirectoryNode { name, digest });
+            } else if found.is_file() {
+                let digest = Some(self.add_file(&path, &found)?);
+                directory.files.push(reapi::FileNode {
+                    name,
+                    digest,
+                    is_executable: is_executable(&found),
+                    node_properties: None,
+                });
+            } else {
+                return Err(unusable(format!(
+                    "{} in an output directory is not a file, a directory or a symlink",
+                    quoted(&name)
+                )));
+            }
+        }
+        let digest = self.function.digest(&directory.encode_to_vec());
+        all.extend(seen.insert(digest).then_some(directory));
+        Ok(digest)
+    }
+
+    fn add_file(&mut self, path: &Path, found: &Metadata) -> io::Result<reapi::Digest> {
+        // An input is readable already, so this changes no file of the cache.
+        if found.mode() & 0o400 == 0 {
+            fs::set_permissions(path, Permissions::from_mode(found.mode() | 0o400))?;
+        }
+        let digest = self.function.hasher().read_all(File::open(path)?)?;
+        self.blobs.insert(digest, Source::File(path.to_owned()));
+        Ok(digest.to_wire())
+    }
+
+    fn add_bytes(&mut self, data: Vec<u8>) -> Digest {
+        let digest = self.function.digest(&data);
+        self.blobs.insert(digest, Source::Memory(data));
+        digest
+    }
+}
+
+/// What is at `relative`, if every step to it is a real directory.
+fn find(root: &Path, relative: &str) -> io::Result<Option<(PathBuf, Metadata)>> {
+    let mut path = root.to_owned();
+    let mut found = fs::symlink_metadata(&path).ok().filter(Metadata::is_dir);
+    for name in relative.split('/').filter(|name| !name.is_empty()) {
+        let Some(parent) = found.filter(Metadata::is_dir) else { return Ok(None) };
+        if parent.mode() & 0o100 == 0 {
+            disk::open_up(&path)?;
+        }
+        path.push(name);
+        found = match fs::symlink_metadata(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            found => Some(found?),
+        };
+    }
+    Ok(found.map(|found| (path, found)))
+}
+
+fn link_target(path: &Path) -> Result<String, Failure> {
+    fs::read_link(path)?.into_os_string().into_string().map_err(|target| not_text(&target))
+}
+
+fn is_executable(found: &Metadata) -> bool {
+    found.mode() & 0o100 != 0
+}
+
+fn not_text(name: &std::ffi::OsStr) -> Failure {
+    unusable(format!("the name {} among its outputs is not UTF-8", quoted(&name.to_string_lossy())))
+}
+
+fn unusable(why: String) -> Failure {
+    Failure::Refused(Status::failed_precondition(why))
+}

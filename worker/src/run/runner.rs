@@ -1,0 +1,89 @@
+//! The worker's end of one helper.
+
+use std::{io, path::Path, process::Stdio, time::Duration};
+
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    process::{Child, ChildStdin, ChildStdout, Command},
+};
+
+use super::{Exit, HELPER_FLAG, Launch, Order, Reply};
+use crate::{disk::blocking, processes};
+
+pub struct Runner {
+    child: Child,
+    pid: u32,
+    orders: ChildStdin,
+    replies: Lines<BufReader<ChildStdout>>,
+}
+
+impl Runner {
+    /// `cgroup` is the one that the helper will be put in, and is to remove when it ends.
+    pub fn start(cgroup: Option<&Path>) -> io::Result<Self> {
+        // This name still works after an upgrade has replaced the file.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("headroom").arg(HELPER_FLAG).args(cgroup).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.spawn()?;
+        let (Some(pid), Some(orders), Some(replies)) = (child.id(), child.stdin.take(), child.stdout.take())
+        else {
+            return Err(io::Error::other("the helper has no pipes"));
+        };
+        Ok(Self { child, pid, orders, replies: BufReader::new(replies).lines() })
+    }
+
+    /// The action's processes are this one's descendants.
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// Runs a command to its end, or kills it when `stop` comes first. Says too whether it did that.
+    /// After an error the runner must be replaced.
+    pub async fn run(&mut self, launch: Launch, stop: impl Future<Output = ()>) -> io::Result<(Exit, bool)> {
+        self.order(&Order::Run(launch)).await?;
+        let (line, stopped) = tokio::select! {
+            biased;
+            line = self.replies.next_line() => (line, false),
+            () = stop => {
+                self.order(&Order::Kill).await?;
+                // An action can suspend its parent.
+                if let Some(pid) = rustix::process::Pid::from_raw(self.pid.cast_signed()) {
+                    _ = rustix::process::kill_process(pid, rustix::process::Signal::CONT);
+                }
+                (self.replies.next_line().await, true)
+            }
+        };
+        let reply: Reply =
+            serde_json::from_str(&line?.ok_or_else(|| io::Error::other("its helper process was killed"))?)?;
+        Ok((reply.map_err(io::Error::other)?, stopped))
+    }
+
+    /// Ends the helper, and whatever it left if it was killed.
+    pub async fn stop(self) {
+        let Self { mut child, pid, orders, replies } = self;
+        drop(orders);
+        let mut replies = replies;
+        let closed = async { while let Ok(Some(_)) = replies.next_line().await {} };
+        _ = tokio::time::timeout(Duration::from_secs(10), closed).await;
+        // The helper is not reaped yet, so its id cannot have gone to another session.
+        let sweep = move || {
+            for _ in 0..100 {
+                let members = processes::session(pid);
+                let theirs: Vec<_> =
+                    members.iter().flat_map(|member| processes::descendants(*member)).collect();
+                if !processes::kill(&[members, theirs].concat()) {
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            io::Result::Ok(())
+        };
+        _ = blocking(sweep).await;
+        _ = child.wait().await;
+    }
+
+    async fn order(&mut self, order: &Order) -> io::Result<()> {
+        let mut line = serde_json::to_vec(order)?;
+        line.push(b'\n');
+        self.orders.write_all(&line).await
+    }
+}

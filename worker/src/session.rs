@@ -1,0 +1,166 @@
+//! The worker's stream to the server, which it opens again whenever it breaks.
+
+use std::time::Duration;
+
+use headroom_proto::{
+    Invalid,
+    connect::{Connection, describe},
+    invalid, limits,
+    v1::{self, server_message::Kind as Heard, worker_message::Kind as Said, workers_client::WorkersClient},
+};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status, Streaming};
+
+use crate::leases::Leases;
+
+const HEARTBEAT: Duration = Duration::from_millis(500);
+/// A large change in usage is sent early, but no more often than this.
+const EARLY_HEARTBEAT: Duration = Duration::from_millis(50);
+const JOIN_WAIT: Duration = Duration::from_secs(15);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+pub struct Session {
+    pub connection: Connection,
+    /// Names the server in the log.
+    pub server: String,
+    pub hello: v1::Hello,
+    pub samples: watch::Receiver<v1::Heartbeat>,
+    pub leases: Leases,
+    pub link: Option<Link>,
+}
+
+pub struct Link {
+    outbox: mpsc::Sender<v1::WorkerMessage>,
+    inbox: Streaming<v1::ServerMessage>,
+}
+
+impl Session {
+    /// Tries until the server takes the worker, or refuses it.
+    pub async fn join(&mut self) -> Result<(), Invalid> {
+        let (mut pause, mut last_complaint) = (Duration::from_millis(50), String::new());
+        while self.link.is_none() {
+            match timeout(JOIN_WAIT, self.open())
+                .await
+                .unwrap_or_else(|_| Err(Status::unavailable("it does not answer")))
+            {
+                Ok(link) => {
+                    tracing::info!(
+                        "{} is in pool \"{}\" of {}",
+                        self.hello.name,
+                        self.hello.pool,
+                        self.server
+                    );
+                    self.link = Some(link);
+                }
+                Err(status) if is_final(&status) => {
+                    return Err(invalid!("{} refused this worker: {}", self.server, describe(&status)));
+                }
+                Err(status) => {
+                    let complaint = describe(&status);
+                    if complaint != last_complaint {
+                        tracing::warn!("cannot reach {}: {complaint}. Trying until it is up", self.server);
+                        last_complaint = complaint;
+                    }
+                    sleep(pause).await;
+                    pause = (2 * pause).min(LONGEST_PAUSE);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Works until the server refuses the worker.
+    pub async fn work(&mut self) -> Invalid {
+        loop {
+            if let Err(refusal) = self.join().await {
+                return refusal;
+            }
+            match self.converse().await {
+                Ok(why) => tracing::warn!("lost the connection to {}: {why}", self.server),
+                Err(error) => return invalid!("a slot failed: {error}"),
+            }
+            self.link = None;
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Hands the leases back, so that the server need not wait to be sure that the worker is gone.
+    pub async fn leave(self) {
+        let Self { link, leases, .. } = self;
+        let goodbye = async {
+            let Some(Link { outbox, mut inbox }) = link else { return };
+            _ = outbox.send(v1::WorkerMessage { kind: Some(Said::Goodbye(v1::Goodbye {})) }).await;
+            while let Ok(Some(_)) = inbox.message().await {}
+        };
+        _ = tokio::join!(timeout(Duration::from_secs(2), goodbye), leases.stop());
+    }
+
+    async fn open(&self) -> Result<Link, Status> {
+        let hello = v1::Hello {
+            budget_bytes: self.samples.borrow().budget_bytes,
+            leases: self.leases.ids(),
+            ..self.hello.clone()
+        };
+        let (outbox, outgoing) = mpsc::channel(64);
+        _ = outbox.try_send(v1::WorkerMessage { kind: Some(Said::Hello(hello)) });
+        let mut client =
+            WorkersClient::new(self.connection.clone()).max_decoding_message_size(limits::MESSAGE_BYTES);
+        let mut inbox = client.join(ReceiverStream::new(outgoing)).await?.into_inner();
+        match inbox.message().await?.and_then(|message| message.kind) {
+            Some(Heard::Welcome(_)) => Ok(Link { outbox, inbox }),
+            _ => Err(Status::unavailable("it sent no welcome")),
+        }
+    }
+
+    /// Returns why the stream ended.
+    async fn converse(&mut self) -> Result<String, tokio::task::JoinError> {
+        let Self { link: Some(link), leases, samples, .. } = self else { return Ok(String::new()) };
+        let mut reports = leases.unacknowledged();
+        loop {
+            // The heartbeat goes first, so that the server knows what pushed an evicted action out.
+            let heartbeat = samples.borrow_and_update().clone();
+            for kind in [Said::Heartbeat(heartbeat)].into_iter().chain(reports.drain(..).map(Said::Finished))
+            {
+                if link.outbox.send(v1::WorkerMessage { kind: Some(kind) }).await.is_err() {
+                    return Ok("the stream was closed".into());
+                }
+            }
+            let sent = Instant::now();
+            let due = async {
+                sleep_until(sent + EARLY_HEARTBEAT).await;
+                _ = tokio::time::timeout_at(sent + HEARTBEAT, samples.changed()).await;
+            };
+            tokio::pin!(due);
+            while reports.is_empty() {
+                tokio::select! {
+                    () = &mut due => break,
+                    report = leases.next_report() => reports.push(report?),
+                    message = link.inbox.message() => match message.map(|message| message.map(|message| message.kind)) {
+                        Ok(Some(Some(Heard::Lease(lease)))) => leases.accept(lease),
+                        Ok(Some(Some(Heard::Cancel(id) | Heard::Acknowledge(id)))) => leases.drop_lease(id),
+                        // A later server may send what this worker has never heard of.
+                        Ok(Some(_)) => {}
+                        Ok(None) => return Ok("the server closed the stream".into()),
+                        Err(status) => return Ok(describe(&status)),
+                    },
+                }
+            }
+        }
+    }
+}
+
+/// Whether trying again would get the same answer.
+fn is_final(status: &Status) -> bool {
+    [
+        Code::FailedPrecondition,
+        Code::InvalidArgument,
+        Code::Unauthenticated,
+        Code::PermissionDenied,
+        Code::Unimplemented,
+    ]
+    .contains(&status.code())
+}

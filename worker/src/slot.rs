@@ -1,0 +1,122 @@
+//! A place for one action at a time: its helper, its temporary directory and its logs.
+
+use std::{io, path::PathBuf, sync::Arc, time::Instant};
+
+use headroom_proto::v1;
+
+use crate::{
+    disk::{self, blocking},
+    memory::{Monitor, Observed, Subject},
+    run::{Exit, Launch, Runner},
+};
+
+pub struct Slot {
+    number: usize,
+    dir: PathBuf,
+    monitor: Arc<Monitor>,
+    /// `None` after a failure, until the next action.
+    runner: Option<Runner>,
+}
+
+/// A command whose processes are all gone.
+pub struct Ran {
+    pub exit: Exit,
+    /// The `stop` future ended it.
+    pub stopped: bool,
+    pub observed: Observed,
+    pub usage: v1::Usage,
+}
+
+impl Slot {
+    pub async fn start(number: usize, dir: PathBuf, monitor: Arc<Monitor>) -> io::Result<Self> {
+        let mut slot = Self { number, dir, monitor, runner: None };
+        slot.runner = Some(slot.start_runner().await?);
+        Ok(slot)
+    }
+
+    pub fn dir(&self) -> &PathBuf {
+        &self.dir
+    }
+
+    pub fn temporary_dir(&self) -> PathBuf {
+        self.dir.join("tmp")
+    }
+
+    /// Standard output and standard error.
+    pub fn logs(&self) -> [PathBuf; 2] {
+        [self.dir.join("stdout"), self.dir.join("stderr")]
+    }
+
+    /// Removes what the last action left.
+    pub async fn clear(&self) -> io::Result<()> {
+        let (dir, temporary) = (self.dir.clone(), self.temporary_dir());
+        blocking(move || disk::make_empty(&dir).and_then(|()| std::fs::create_dir(temporary))).await
+    }
+
+    /// Runs a command under the governor.
+    pub async fn run(
+        &mut self,
+        lease: v1::LeaseId,
+        launch: Launch,
+        files_in_memory: Vec<PathBuf>,
+        stop: impl Future<Output = ()>,
+    ) -> io::Result<Ran> {
+        let mut runner = match self.runner.take() {
+            Some(runner) => runner,
+            None => self.start_runner().await?,
+        };
+        let (monitor, slot) = (self.monitor.clone(), self.number);
+        let subject = Subject { lease, slot, helper: runner.pid(), files_in_memory };
+        let monitor = blocking(move || {
+            monitor.watch(subject);
+            io::Result::Ok(monitor)
+        });
+        let monitor = monitor.await?;
+        let began = Instant::now();
+        let outcome = runner.run(launch, stop).await;
+        let wall_ms = headroom_proto::wire::millis(began.elapsed());
+        let observed =
+            blocking(move || monitor.finish(slot).ok_or(io::Error::other("the action was not measured")))
+                .await?;
+        let (exit, stopped) = match outcome {
+            Ok(outcome) => {
+                self.runner = Some(runner);
+                outcome
+            }
+            Err(error) => {
+                self.stop_runner(runner).await;
+                // The kernel may have taken the helper along with the action.
+                observed.killed.ok_or(error)?;
+                (Exit { code: 137, cpu_ms: 0 }, false)
+            }
+        };
+        Ok(Ran {
+            exit,
+            stopped,
+            observed,
+            usage: v1::Usage { peak_bytes: observed.peak.0, cpu_ms: exit.cpu_ms, wall_ms },
+        })
+    }
+
+    pub async fn stop(mut self) {
+        if let Some(runner) = self.runner.take() {
+            self.stop_runner(runner).await;
+        }
+    }
+
+    async fn start_runner(&self) -> io::Result<Runner> {
+        let group = self.monitor.group(self.number);
+        let runner = Runner::start(group.as_ref().map(|group| group.path.as_path()))?;
+        let pid = runner.pid();
+        blocking(move || group.map_or(Ok(()), |group| group.admit(pid))).await?;
+        Ok(runner)
+    }
+
+    async fn stop_runner(&self, runner: Runner) {
+        runner.stop().await;
+        // A cgroup also holds the processes that left the helper's session.
+        let group = self.monitor.group(self.number);
+        _ = blocking(move || io::Result::Ok(group.map(|group| crate::processes::kill(&group.members()))))
+            .await;
+    }
+}
