@@ -113,7 +113,7 @@ impl Attempt<'_> {
                 Ok(Outcome::OutOfMemory(_)) => return outcome,
                 _ if trusted => return outcome,
                 _ => tracing::info!(
-                    "an action changed an input that another may share; running {:?} again with copies",
+                    "an input changed while {:?} ran; running it again with copies of its own",
                     command.arguments[0]
                 ),
             }

@@ -42,15 +42,13 @@ struct State {
     /// The last used is last.
     idle: Vec<Root>,
     in_use: usize,
-    checkouts: u64,
+    last_root: u64,
 }
 
 /// A root that holds an action's inputs. Give it to [`Inputs::take_back`].
 pub struct Staged {
     root: Root,
     private: bool,
-    /// Its number among the checkouts, unless another root was in use when it began.
-    sole: Option<u64>,
 }
 
 impl Staged {
@@ -81,12 +79,12 @@ impl Inputs {
     pub async fn stage(self: &Arc<Self>, tree: Arc<trees::Tree>, private: bool) -> Result<Staged, Failure> {
         let inputs = self.clone();
         blocking(move || {
-            let mut staged = inputs.check_out(&tree, private);
-            match staged.root.change_to(&tree, private) {
-                Ok(()) => Ok(staged),
+            let mut root = inputs.check_out(&tree);
+            match root.change_to(&tree, private) {
+                Ok(()) => Ok(Staged { root, private }),
                 Err(error) => {
                     // Perhaps something has cleaned the cache's directory.
-                    inputs.release(staged, false);
+                    inputs.release(root, false);
                     Err(error.into())
                 }
             }
@@ -94,39 +92,35 @@ impl Inputs {
         .await
     }
 
-    /// Clears what the action left. Says whether its result can be trusted: not if an input was
-    /// changed, and a neighbour could have done that.
-    pub async fn take_back(self: &Arc<Self>, staged: Staged) -> bool {
+    /// Clears what the action left, and says whether its result can be trusted. If a shared input has
+    /// changed, nothing tells whether that was this action, a neighbour or a cleaner of old files.
+    pub async fn take_back(self: &Arc<Self>, Staged { root, private }: Staged) -> bool {
         let inputs = self.clone();
         let take_back = move || {
-            let intact = staged.root.sweep().unwrap_or(false);
-            io::Result::Ok(inputs.release(staged, intact))
+            let intact = root.sweep().unwrap_or(false);
+            inputs.release(root, intact);
+            io::Result::Ok(intact || private)
         };
         blocking(take_back).await.unwrap_or(false)
     }
 
-    fn check_out(&self, tree: &trees::Tree, private: bool) -> Staged {
+    fn check_out(&self, tree: &trees::Tree) -> Root {
         let mut state = self.state.lock();
         let weighed = state.idle.iter().enumerate().rev().take(ROOTS_WEIGHED);
-        let closest =
-            weighed.map(|(index, root)| (root.distance(tree), index)).min_by_key(|(distance, _)| *distance);
+        let closest = weighed.map(|(index, root)| (root.distance(tree), index)).min_by_key(|(distance, _)| *distance);
         let may_add = state.idle.len() + state.in_use < self.most_roots;
-        let reused = closest.filter(|(distance, _)| !may_add || *distance <= tree.weight);
-        state.checkouts += 1;
-        let root = match reused {
-            Some((_, index)) => state.idle.remove(index),
-            None => Root::new(self.dir.join(state.checkouts.to_string())),
-        };
         state.in_use += 1;
-        Staged { root, private, sole: (state.in_use == 1).then_some(state.checkouts) }
+        if let Some((_, index)) = closest.filter(|(distance, _)| !may_add || *distance <= tree.weight) {
+            return state.idle.remove(index);
+        }
+        state.last_root += 1;
+        Root::new(self.dir.join(state.last_root.to_string()))
     }
 
-    /// As [`Self::take_back`], once it is known whether the root is as it was staged.
-    fn release(&self, Staged { root, private, sole }: Staged, intact: bool) -> bool {
+    fn release(&self, root: Root, intact: bool) {
         let spoiled = !intact && root.tree().is_some_and(|tree| self.blobs.discard_changed(tree.blobs()));
         let mut state = self.state.lock();
         state.in_use -= 1;
-        let trusted = !spoiled || private || sole == Some(state.checkouts);
         let mut doomed = Vec::new();
         if spoiled {
             self.trees.forget();
@@ -145,6 +139,5 @@ impl Inputs {
                 break;
             }
         }
-        trusted
     }
 }

@@ -1,0 +1,91 @@
+//! `headroom status` and `headroom history`.
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::harness::*;
+
+fn json(farm: &Farm, arguments: &str) -> Value {
+    serde_json::from_str(&output_of(&mut farm.command(arguments))).unwrap()
+}
+
+fn complaint(farm: &Farm, arguments: &str) -> String {
+    let output = farm.command(arguments).output().unwrap();
+    assert!(!output.status.success());
+    String::from_utf8(output.stderr).unwrap()
+}
+
+#[tokio::test]
+async fn status_shows_what_is_running_and_waiting() {
+    let mut farm = Farm::up("--slots 1");
+    let client = farm.client().await;
+    let _running = client
+        .start(&Job::sh("mark runs; gate go").outputs(&["out/\u{1b}[2Jfirst"]).property("memory", "1G"))
+        .await;
+    let _waiting = client.start(&Job::sh("true")).await;
+    farm.marked("runs", 1).await;
+    assert_says(
+        &output_of(&mut farm.command("status")),
+        &["local", "1/1", "4 GiB", "1 GiB", "os=linux", "out/?[2Jfirst"],
+    );
+    let status = json(&farm, "status --json");
+    assert_eq!(
+        (&status["pools"][0]["queued"], &status["workers"][0]["reserved_bytes"]),
+        (&1.into(), &(1 << 30).into())
+    );
+
+    farm.server.end(Signal::TERM);
+    assert_says(&complaint(&farm, "status"), &["cannot reach", &farm.url, "headroom up"]);
+}
+
+#[tokio::test]
+async fn history_is_listed_carried_to_another_site_and_forgotten() {
+    let (old, new) = (Farm::up(""), Farm::up(""));
+    let job =
+        |name: &str, script: &str| Job::sh(script).outputs(&[&format!("bazel-out/k8-opt/bin/xla/{name}")]);
+    let client = old.client().await;
+    client.succeed(&job("light.o", "true")).await;
+    let heavy = job("heavy.o", "text=$(head -c 40000000 /dev/zero | tr '\\0' x); mark held; gate go");
+    let run = client.start(&heavy).await;
+    until("its memory is seen", async || {
+        old.marks("held").len() == 1 && old.status().await.workers[0].usage_bytes > 38 << 20
+    })
+    .await;
+    old.open("go");
+    run.succeed().await;
+    let names = |farm, arguments| {
+        json(farm, arguments)
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|entry| entry["name"].clone())
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(names(&old, "history --json"), ["xla/heavy.o", "xla/light.o"]);
+    assert_eq!(names(&old, "history --json --limit 1"), ["xla/heavy.o"]);
+    assert_eq!(names(&old, "history --json li*"), ["xla/light.o"]);
+    assert!(names(&old, "history --json --instance other").is_empty());
+
+    let file = new.path("history.json");
+    std::fs::write(&file, output_of(&mut old.command("history export"))).unwrap();
+    let import = format!("history import {}", file.display());
+    assert_says(&output_of(&mut new.command(&import)), &["imported: 2"]);
+    assert_says(&output_of(&mut new.command(&import)), &["imported: 0, already known: 2"]);
+    let _run = new.client().await.start(&job("heavy.o", "gate never")).await;
+    let peak = json(&old, "history --json")[0]["peak_bytes"].as_u64().unwrap();
+    assert_eq!(new.status().await.workers[0].reserved_bytes, ByteSize(peak).percent(102).0);
+
+    std::fs::write(
+        &file,
+        r#"[{"output": "fine.o", "peak_bytes": 1}, {"name": "bad", "output": "x.o", "flags": "?"}]"#,
+    )
+    .unwrap();
+    assert_says(&complaint(&new, &import), &["entry \"bad\"", "hex"]);
+    std::fs::write(&file, "name,peak").unwrap();
+    assert_says(&complaint(&new, &import), &["is not what `headroom history export` prints"]);
+    assert_says(&complaint(&new, "history forget"), &["--all"]);
+    assert_says(&output_of(&mut new.command("history forget heavy.o")), &["forgotten: 1"]);
+    assert_eq!(names(&new, "history --json"), ["xla/light.o"]);
+    output_of(&mut new.command("history forget --all"));
+    assert!(names(&new, "history --json").is_empty());
+}

@@ -1,0 +1,186 @@
+//! Starting and stopping real `headroom` processes.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{BufRead, BufReader, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+};
+
+use headroom_proto::v1;
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::{Client, until};
+
+/// The program, with none of the caller's settings.
+pub fn headroom() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_headroom"));
+    for (name, _) in
+        std::env::vars().filter(|(name, _)| name.starts_with("HEADROOM_") || name.starts_with("SLURM_"))
+    {
+        command.env_remove(name);
+    }
+    command.stdin(Stdio::null());
+    command
+}
+
+/// Dropping it stops it, and shows its log if the test has failed.
+pub struct Process {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    pub fn start(command: &mut Command, log: PathBuf) -> Self {
+        let stderr = File::options().create(true).append(true).open(&log).unwrap();
+        Self { child: command.stdout(Stdio::piped()).stderr(stderr).spawn().unwrap(), log }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap_or_default()
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        if self.child.try_wait().unwrap().is_none() {
+            kill_process(Pid::from_child(&self.child), signal).unwrap();
+        }
+    }
+
+    pub fn end(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
+        self.signal(Signal::CONT);
+        self.child.wait().unwrap()
+    }
+
+    pub async fn exit(&mut self) -> ExitStatus {
+        until("the process exits", async || self.child.try_wait().unwrap().is_some()).await;
+        self.child.wait().unwrap()
+    }
+
+    /// The URL that a server prints once it listens.
+    pub fn url(&mut self) -> String {
+        let mut line = String::new();
+        BufReader::new(self.child.stdout.take().unwrap()).read_line(&mut line).unwrap();
+        line.trim().strip_prefix("listening on ").expect("the server did not start").to_owned()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.end(Signal::TERM);
+        if std::thread::panicking() {
+            eprintln!("--- {}\n{}", self.log.display(), self.log());
+        }
+    }
+}
+
+/// A server on a port and in a directory of its own. Actions find the directory in `$T`.
+pub struct Farm {
+    pub server: Process,
+    pub url: String,
+    arguments: Vec<String>,
+    dir: tempfile::TempDir,
+}
+
+impl Farm {
+    /// With a worker of four slots and 4 GiB, unless `flags` say otherwise.
+    pub fn up(flags: &str) -> Self {
+        Self::start(&format!("up --name local --slots 4 --memory 4G {flags}"), "")
+    }
+
+    pub fn server(config: &str) -> Self {
+        Self::start("server", config)
+    }
+
+    pub fn start(arguments: &str, config: &str) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        // Some workers run as another user.
+        fs::set_permissions(dir.path(), Permissions::from_mode(0o777)).unwrap();
+        fs::write(
+            dir.path().join("farm.toml"),
+            format!("{config}\n[worker.env]\nT = {:?}\n", dir.path().display().to_string()),
+        )
+        .unwrap();
+        let arguments: Vec<_> = arguments.split_whitespace().map(String::from).collect();
+        let mut server = launch(&arguments, dir.path(), "127.0.0.1:0");
+        Self { url: server.url(), server, arguments, dir }
+    }
+
+    /// Ends the server with `signal`, and starts it again on the same port.
+    pub fn restart(&mut self, signal: Signal) {
+        self.server.end(signal);
+        self.server = launch(&self.arguments, self.dir.path(), &self.url);
+        self.server.url();
+    }
+
+    /// Adds a worker of one slot and 1 GiB, unless `flags` say otherwise, and waits until it has joined.
+    pub async fn worker(&self, name: &str, flags: &str) -> Process {
+        self.worker_from(headroom(), name, flags).await
+    }
+
+    pub async fn worker_from(&self, program: Command, name: &str, flags: &str) -> Process {
+        let mut worker = self.start_worker(program, name, flags);
+        until("the worker joins", async || {
+            assert!(worker.child.try_wait().unwrap().is_none(), "the worker exited");
+            self.status().await.workers.iter().any(|worker| worker.name == name && worker.state == "ready")
+        })
+        .await;
+        worker
+    }
+
+    pub fn start_worker(&self, mut program: Command, name: &str, flags: &str) -> Process {
+        program.args(["worker", "--slots=1", "--memory=1G", "--server", &self.url, "--name", name]);
+        program.arg("--work-dir").arg(self.path(name)).arg("--config").arg(self.path("farm.toml"));
+        Process::start(program.args(flags.split_whitespace()), self.path(&format!("{name}.log")))
+    }
+
+    pub async fn client(&self) -> Client {
+        Client::connect(&self.url).await
+    }
+
+    pub async fn status(&self) -> v1::FarmStatus {
+        self.client().await.status().await
+    }
+
+    pub async fn counts(&self) -> v1::ActionCounts {
+        self.status().await.actions.unwrap()
+    }
+
+    /// A client subcommand, aimed at this farm.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = headroom();
+        command.args(arguments.split_whitespace()).args(["--server", &self.url]);
+        command
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Lets the actions that said `gate NAME` go on.
+    pub fn open(&self, name: &str) {
+        writeln!(File::options().create(true).append(true).open(self.path(name)).unwrap()).unwrap();
+    }
+
+    /// What actions have said with `mark NAME TEXT`.
+    pub fn marks(&self, name: &str) -> Vec<String> {
+        fs::read_to_string(self.path(name)).unwrap_or_default().lines().map(String::from).collect()
+    }
+
+    pub async fn marked(&self, name: &str, count: usize) -> Vec<String> {
+        until(&format!("{name} has {count} marks"), async || self.marks(name).len() >= count).await;
+        self.marks(name)
+    }
+}
+
+fn launch(arguments: &[String], dir: &Path, listen: &str) -> Process {
+    let mut command = headroom();
+    command.args(arguments).args(["--listen", listen]).env("LEAKED", "from the worker's own environment");
+    command.arg("--data-dir").arg(dir.join("data")).arg("--config").arg(dir.join("farm.toml"));
+    Process::start(&mut command, dir.join("server.log"))
+}

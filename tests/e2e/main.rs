@@ -1,0 +1,19 @@
+//! End-to-end tests: the real `headroom` program, driven over gRPC and by real Bazel.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "tests")]
+#![allow(clippy::cast_possible_wrap, clippy::cast_possible_truncation, reason = "sizes here are small")]
+#![allow(deprecated, reason = "old clients send the old fields")]
+
+mod action_cache;
+mod bazel;
+mod bytestream;
+mod cas;
+mod commands;
+mod execution;
+mod harness;
+mod inputs;
+mod memory;
+mod outputs;
+mod pools;
+mod processes;
+mod startup;
+mod workers;

@@ -1,0 +1,121 @@
+//! Workers that come, go, hang and fail.
+
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+const QUICK: &str = "[scheduler]\nworker-timeout = '4s'\nmax-lost-runs = 2";
+
+#[tokio::test]
+async fn a_lost_worker_takes_its_processes_along_and_its_action_moves_on() {
+    for (signal, lost) in [(Signal::KILL, 1), (Signal::TERM, 0), (Signal::STOP, 1)] {
+        let farm = Farm::server(QUICK);
+        let mut first = farm.worker("first", "").await;
+        let run = farm
+            .client()
+            .await
+            .start(&Job::sh("setsid sleep 600 & mark pid $!; [ $(wc -l <$T/pid) = 2 ] || gate never"))
+            .await;
+        let pid = farm.marked("pid", 1).await.remove(0);
+        let _second = farm.worker("second", "").await;
+        first.signal(signal);
+
+        let response = run.finish().await;
+        assert_says(&response.message, &["on first", "queued again"]);
+        let result = response.result.unwrap();
+        assert_eq!((result.exit_code, result.execution_metadata.unwrap().worker.as_str()), (0, "second"));
+        assert_eq!(farm.counts().await.lost, lost);
+        // One that was only suspended learns on its return that its lease is stale.
+        first.signal(Signal::CONT);
+        until("the first run is gone", async || !is_alive(&pid)).await;
+    }
+}
+
+#[tokio::test]
+async fn an_action_that_brings_workers_down_is_given_up() {
+    let farm = Farm::server(QUICK);
+    let _workers = [farm.worker("a", "").await, farm.worker("b", "").await, farm.worker("c", "").await];
+    // Its parent is the helper, whose parent is the worker.
+    let response = farm
+        .client()
+        .await
+        .run(&Job::sh("mark runs; kill -9 $(cut -d' ' -f4 /proc/$PPID/stat); gate never"))
+        .await;
+    assert_eq!((failure(&response).0, farm.marks("runs").len()), (Code::FailedPrecondition, 2));
+    assert_says(failure(&response).1, &["was lost 2 times"]);
+}
+
+#[tokio::test]
+async fn a_worker_waits_for_its_server_and_returns_after_a_restart() {
+    let mut farm = Farm::server("");
+    let worker = farm.worker("steady", "").await;
+    let job = Job::sh("mark pid $$; [ $(wc -l <$T/pid) = 2 ] || gate never");
+    let _broken = farm.client().await.start(&job).await;
+    let pid = farm.marked("pid", 1).await.remove(0);
+    farm.server.end(Signal::KILL);
+    until("the worker notices", async || worker.log().contains("cannot reach")).await;
+    farm.restart(Signal::KILL);
+    farm.client().await.succeed(&job).await;
+    assert!(!is_alive(&pid));
+}
+
+#[tokio::test]
+async fn a_broken_connection_costs_no_work() {
+    let farm = Farm::server("");
+    // A proxy whose connections can be cut.
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let flags = format!("--server {}", listener.local_addr().unwrap());
+    let (target, (online, watching)) = (farm.url.replace("grpc://", ""), tokio::sync::watch::channel(true));
+    tokio::spawn(async move {
+        while let Ok((mut near, _)) = listener.accept().await {
+            let (mut far, mut watching) =
+                (tokio::net::TcpStream::connect(&target).await.unwrap(), watching.clone());
+            tokio::spawn(async move {
+                tokio::select! {
+                    biased;
+                    _ = watching.wait_for(|online| !online) => {}
+                    _ = tokio::io::copy_bidirectional(&mut near, &mut far) => {}
+                }
+            });
+        }
+    });
+    let _worker = farm.worker("remote", &flags).await;
+    let run =
+        farm.client().await.start(&Job::sh("mark pid $$; gate go; echo made >out").outputs(&["out"])).await;
+    let pid = farm.marked("pid", 1).await.remove(0);
+    online.send_replace(false);
+    until("the server notices", async || farm.status().await.workers[0].state == "disconnected").await;
+    farm.open("go");
+    until("the command ends", async || !is_alive(&pid)).await;
+    online.send_replace(true);
+    assert_eq!(run.succeed().await.output_files.len(), 1);
+    assert_eq!(farm.marks("pid").len(), 1);
+}
+
+#[tokio::test]
+async fn a_server_that_stood_still_does_not_blame_its_workers() {
+    let mut farm = Farm::server(QUICK);
+    let _worker = farm.worker("steady", "").await;
+    let run = farm.client().await.start(&Job::sh("mark runs; gate paused; sleep 5; mark slept")).await;
+    farm.marked("runs", 1).await;
+    farm.server.signal(Signal::STOP);
+    farm.open("paused");
+    farm.marked("slept", 1).await;
+    farm.server.signal(Signal::CONT);
+    run.succeed().await;
+    assert_eq!(farm.marks("runs").len(), 1);
+}
+
+#[tokio::test]
+async fn a_faulty_worker_is_quarantined_and_status_says_why() {
+    let farm = Farm::server("");
+    let _broken = farm.worker("broken", "").await;
+    std::fs::write(farm.path("broken/headroom-work/roots"), "a file where a directory belongs").unwrap();
+    let run = farm.client().await.start(&Job::sh("true")).await;
+    until("it is quarantined", async || {
+        output_of(&mut farm.command("status")).contains("quarantined: the work directory failed")
+    })
+    .await;
+    let _sound = farm.worker("sound", "").await;
+    assert_eq!(run.succeed().await.execution_metadata.unwrap().worker, "sound");
+}
