@@ -1,1 +1,119 @@
+//! Small builds by real Bazel.
 
+use std::process::Command;
+
+use rustix::process::Signal;
+
+use crate::harness::{
+    bazel::{USUAL, Workspace},
+    *,
+};
+
+async fn builds_tests_and_caches_the_example(version: &'static str) {
+    let (farm, workspace) = (Farm::up(""), Workspace::of(version, "example"));
+    let zstd = if version < "7" { "experimental_remote_cache_compression" } else { "remote_cache_compression" };
+    for (compress, download) in [(false, "all"), (true, "all"), (false, "minimal"), (true, "minimal")] {
+        // Each instance starts with an empty cache.
+        let test = format!(
+            "test //... --{zstd}={compress} --remote_download_outputs={download} \
+             --remote_instance_name={compress}/{download} --remote_execution_priority=3"
+        );
+        workspace.run("clean");
+        let before = farm.counts().await.executed;
+        let ran = workspace.succeed(&farm, &test).await.all("remote");
+        let after = farm.counts().await.executed;
+        assert!(ran >= 9, "{test}: {ran}");
+        assert_eq!(after - before, ran, "{test}");
+
+        workspace.run("clean");
+        assert_eq!(workspace.succeed(&farm, &test).await.all("remote cache hit"), ran, "{test}");
+        assert_eq!(farm.counts().await.executed, after, "{test}");
+        if download == "all" {
+            assert_says(&output_of(&mut Command::new(workspace.path("bazel-bin/hello"))), &["42"]);
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "make test-bazel runs it"]
+async fn version_6() {
+    builds_tests_and_caches_the_example("6.5.0").await;
+}
+
+#[tokio::test]
+async fn version_7() {
+    builds_tests_and_caches_the_example(USUAL).await;
+}
+
+#[tokio::test]
+#[ignore = "make test-bazel runs it"]
+async fn version_8() {
+    builds_tests_and_caches_the_example("8.7.0").await;
+}
+
+#[tokio::test]
+#[ignore = "make test-bazel runs it"]
+async fn version_9() {
+    builds_tests_and_caches_the_example("9.0.0").await;
+}
+
+#[tokio::test]
+async fn compiles_that_overrun_the_budget_recover_and_are_placed_right_the_next_time() {
+    let (mut farm, workspace) = (Farm::up("--memory 640MiB --slots 2"), Workspace::of(USUAL, "hungry"));
+    let build = workspace.succeed(&farm, "build //:tables").await;
+    assert_eq!(build.all("remote"), 5);
+    assert!(!build.log.contains("Killed"), "{}", build.log);
+    assert!(farm.counts().await.evicted > 0, "the workload must overrun the budget");
+
+    farm.restart(Signal::TERM);
+    workspace.append("table.h", "// Edited.");
+    assert!(workspace.succeed(&farm, "build //:tables").await.all("remote") >= 4);
+    assert_eq!(farm.counts().await.evicted, 0);
+
+    let small = Farm::up("--memory 200MiB --slots 1");
+    let build = workspace.start(&small, "build //:tables").await;
+    assert!(!build.succeeded);
+    assert_says(&build.log, &[".cc needs more memory than pool \"default\" has", "Add a larger worker"]);
+}
+
+#[tokio::test]
+async fn failures_reach_the_user_and_a_cache_alone_serves_local_builds() {
+    let (farm, workspace) = (Farm::up(""), Workspace::of(USUAL, "example"));
+    let nowhere = workspace.start(&farm, "build //:answer --remote_default_exec_properties=Pool=power9").await;
+    assert!(!nowhere.succeeded);
+    assert_says(&nowhere.log, &["power9", "default"]);
+
+    let cache = Farm::server("");
+    let cached = format!("build //:hello --spawn_strategy=local --remote_cache={}", cache.url);
+    workspace.run(&cached);
+    let misses = cache.counts().await.cache_misses;
+    workspace.run("clean");
+    workspace.run(&cached);
+    let counts = cache.counts().await;
+    assert!(misses >= 4);
+    assert_eq!((counts.cache_hits, counts.cache_misses), (misses, misses));
+
+    workspace.append("greet.cc", "#error Killed by a typo");
+    let broken = workspace.start(&farm, "build //:greet").await;
+    assert!(!broken.succeeded);
+    assert_says(&broken.log, &["error: #error Killed by a typo"]);
+    assert_eq!(farm.counts().await.evicted, 0);
+}
+
+#[tokio::test]
+async fn a_blake3_build_outlives_a_restart_of_the_server() {
+    let (mut farm, workspace) = (Farm::server(""), Workspace::of(USUAL, "example"));
+    let _worker = farm.worker("one", "").await;
+    workspace.append(".bazelrc", "startup --digest_function=blake3");
+    workspace.append(
+        "BUILD",
+        r#"genrule(name = "slow", outs = ["slow.txt"],
+                   cmd = "echo >>$$T/started; until [ -e $$T/go ]; do sleep 0.02; done; echo done >$@")"#,
+    );
+    let build = workspace.start(&farm, "build //:slow //:hello --remote_retries=20 --grpc_keepalive_time=10s");
+    farm.marked("started", 1).await;
+    farm.restart(Signal::KILL);
+    farm.open("go");
+    build.await.success();
+    assert_eq!(std::fs::read_to_string(workspace.path("bazel-bin/slow.txt")).unwrap(), "done\n");
+}

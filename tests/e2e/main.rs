@@ -17,3 +17,4 @@ mod pools;
 mod processes;
 mod startup;
 mod workers;
+mod workloads;

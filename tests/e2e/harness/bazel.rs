@@ -1,1 +1,114 @@
+//! Running real Bazel.
 
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use super::{Farm, output_of, repository};
+
+/// The version that `make test` uses.
+pub const USUAL: &str = "7.7.1";
+
+pub fn workload(name: &str) -> PathBuf {
+    repository().join("tests/workloads").join(name)
+}
+
+/// A workspace with a Bazel server of its own, which ends when this is dropped.
+pub struct Workspace {
+    version: &'static str,
+    dir: tempfile::TempDir,
+}
+
+impl Workspace {
+    /// One that `fill` sets up, given its path.
+    pub fn new(version: &'static str, fill: impl FnOnce(&Path)) -> Self {
+        let workspace = Self { version, dir: tempfile::tempdir().unwrap() };
+        fill(&workspace.path(""));
+        workspace
+    }
+
+    /// A copy of a folder of tests/workloads.
+    pub fn of(version: &'static str, name: &str) -> Self {
+        Self::new(version, |root| {
+            output_of(Command::new(workload("offline/init.sh")).arg(&version[..1]).arg(root));
+            output_of(Command::new("cp").arg("-R").arg(workload(name).join(".")).arg(root));
+        })
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join("workspace").join(name)
+    }
+
+    pub fn append(&self, name: &str, text: &str) {
+        let before = fs::read_to_string(self.path(name)).unwrap_or_default();
+        fs::write(self.path(name), format!("{before}\n{text}\n")).unwrap();
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(workload("offline/bazel.sh"));
+        command.arg(self.version).arg(format!("--output_base={}", self.dir.path().join("base").display()));
+        command.arg("--max_idle_secs=600").args(arguments.split_whitespace());
+        command.current_dir(self.path("")).stdin(Stdio::null());
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> String {
+        output_of(&mut self.command(arguments))
+    }
+
+    /// Starts a command that has no way to run an action but on `farm`.
+    pub fn start(&self, farm: &Farm, arguments: &str) -> impl Future<Output = Build> + use<> {
+        let mut command = self.command(arguments);
+        command.args(["--spawn_strategy=remote", "--jobs=32", "--remote_executor", &farm.url]);
+        let running = tokio::task::spawn_blocking(move || command.output().unwrap());
+        async {
+            let output = running.await.unwrap();
+            Build { succeeded: output.status.success(), log: String::from_utf8_lossy(&output.stderr).into() }
+        }
+    }
+
+    /// A command that must succeed on `farm`.
+    pub async fn succeed(&self, farm: &Farm, arguments: &str) -> Build {
+        self.start(farm, arguments).await.success()
+    }
+}
+
+impl Drop for Workspace {
+    fn drop(&mut self) {
+        // Bazel's read-only directories defeat a plain removal.
+        _ = self.command("clean --expunge").output();
+    }
+}
+
+pub struct Build {
+    pub succeeded: bool,
+    pub log: String,
+}
+
+impl Build {
+    #[track_caller]
+    pub fn success(self) -> Self {
+        assert!(self.succeeded, "{}", self.log);
+        self
+    }
+
+    /// How many actions ran in each way, by Bazel's own count. Bazel's internal ones are left out.
+    #[track_caller]
+    pub fn ways(&self) -> BTreeMap<&str, u64> {
+        let summary = self.log.lines().find_map(|line| line.split_once(" processes: "));
+        let (_, summary) = summary.unwrap_or_else(|| panic!("no summary in:\n{}", self.log));
+        let counts = summary.trim_end_matches('.').split(", ").map(|count| count.split_once(' ').unwrap());
+        counts.filter(|(_, way)| *way != "internal").map(|(count, way)| (way, count.parse().unwrap())).collect()
+    }
+
+    /// The number of actions, all of which must have run in this way.
+    #[track_caller]
+    pub fn all(&self, way: &str) -> u64 {
+        let ways = self.ways();
+        assert!(ways.keys().eq([&way]), "not all {way}:\n{}", self.log);
+        ways[way]
+    }
+}

@@ -1,0 +1,32 @@
+# Each target installs what it needs. Tools and build products go in ~/.cache/headroom-dev.
+cargo := deploy/setup/with-build-env cargo
+long_test = $(cargo) test --locked $(2) -p headroom --test e2e -- --ignored --nocapture --test-threads=1 $(1)
+
+.PHONY: help demo test lint install test-bazel test-abseil test-xla
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+demo: ## Start a farm, and watch a Bazel build recover from running out of memory
+	@$(cargo) build --locked -p headroom
+	@deploy/setup/with-build-env deploy/demo
+
+test: ## Run the tests, with real Bazel 7.7 and g++
+	$(cargo) test --locked --workspace
+
+lint: ## Run rustfmt, clippy and shellcheck
+	$(cargo) fmt --all --check
+	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
+	git grep -lE '^(#!/.*(ba)?sh|# shellcheck shell)' -- ':!*.rs' ':!*.md' | xargs "$$(deploy/setup/tool shellcheck)" -x
+
+install: ## Install headroom, with RocksDB compiled in, in PREFIX/bin (default ~/.cargo/bin)
+	BUNDLED_ROCKSDB=1 $(cargo) install --locked --path cli $(if $(PREFIX),--root "$(PREFIX)")
+
+test-bazel: ## Build and test an example with Bazel 6.5, 7.7, 8.7 and 9.0
+	$(cargo) test --locked -p headroom --test e2e -- --include-ignored --test-threads=1 bazel::
+
+test-abseil: ## Build Abseil on two workers, kill one, and compare with a local build
+	$(call long_test,workloads::abseil)
+
+test-xla: ## Build XLA's heaviest files on a 2.75 GiB worker
+	$(call long_test,workloads::xla,--release)

@@ -1,0 +1,110 @@
+//! Real projects, built by real Bazel. They take minutes, so each has a make target.
+
+use std::{collections::BTreeMap, fs, path::PathBuf, process::Command, time::Duration};
+
+use rustix::process::Signal;
+use tokio::time::Instant;
+
+use crate::harness::{
+    bazel::{USUAL, Workspace, workload},
+    *,
+};
+
+fn objects(workspace: &Workspace) -> BTreeMap<PathBuf, Digest> {
+    let files = files_under(&workspace.path("bazel-bin/")).into_iter();
+    let objects = files.filter(|path| path.extension().is_some_and(|extension| extension == "o"));
+    objects.map(|path| (path.clone(), DigestFunction::Sha256.digest(&fs::read(path).unwrap()))).collect()
+}
+
+#[tokio::test]
+#[ignore = "make test-abseil runs it"]
+async fn abseil_survives_a_killed_worker_and_equals_a_local_build() {
+    let workspace = Workspace::new(USUAL, |root| _ = output_of(Command::new(workload("abseil.sh")).arg(root)));
+    let libraries = workspace.run("query attr(testonly,0,kind(cc_library,//absl/...))");
+    workspace.append("targets", &libraries);
+    let build = "build --copt=-w --target_pattern_file=targets";
+    workspace.run(&format!("{build} --spawn_strategy=local"));
+    let local = objects(&workspace);
+    assert!(local.len() > 100, "{}", local.len());
+    workspace.run("clean");
+
+    let farm = Farm::server("");
+    let (mut doomed, _survivor) = (farm.worker("doomed", "").await, farm.worker("survivor", "").await);
+    let remote = workspace.start(&farm, &format!("{build} --remote_download_outputs=all --output_groups=+compilation_outputs"));
+    until("the doomed worker compiles, midway", async || {
+        let status = farm.status().await;
+        let compiles = |worker: &headroom_proto::v1::WorkerStatus| {
+            worker.name == "doomed" && worker.running.iter().any(|action| action.usage_bytes > 20 << 20)
+        };
+        status.actions.unwrap().executed >= 50 && status.workers.iter().any(compiles)
+    })
+    .await;
+    doomed.end(Signal::KILL);
+    let ran = remote.await.success().all("remote");
+    let lost = farm.counts().await.lost;
+    assert!(lost > 0);
+    assert_eq!(objects(&workspace), local);
+    println!("{ran} actions, {lost} lost with the worker; {} objects equal the local build's", local.len());
+}
+
+fn xla() -> Workspace {
+    let downloads = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("downloads");
+    Workspace::new(USUAL, |root| {
+        output_of(Command::new(workload("xla.sh")).arg("--source").arg(root).env("DOWNLOADS", downloads));
+    })
+}
+
+/// The most that a process has had resident, with the same of its children, which are the slots' helpers.
+fn own_peak(pid: u32) -> u64 {
+    let field = |pid: &str, name: &str| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok())
+    };
+    let all = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let own = all.filter(|other| *other == pid.to_string() || field(other, "PPid:") == Some(pid.into()));
+    own.filter_map(|pid| field(&pid, "VmHWM:")).sum::<u64>() << 10
+}
+
+/// Runs Bazel, prints what it took, and checks the farm's own memory.
+async fn measure(farm: &Farm, workspace: &Workspace, arguments: &str) {
+    let began = Instant::now();
+    let mut build = std::pin::pin!(workspace.start(farm, arguments));
+    let mut peak = 0;
+    let build = loop {
+        let outcome = tokio::time::timeout(Duration::from_secs(1), &mut build).await;
+        peak = own_peak(farm.server.pid()).max(peak);
+        if let Ok(build) = outcome {
+            break build.success();
+        }
+    };
+    println!(
+        "{arguments}: {:?} in {} s; {} evictions so far; the farm's own peak was {} MiB\n{}",
+        build.ways(),
+        began.elapsed().as_secs(),
+        farm.counts().await.evicted,
+        peak >> 20,
+        output_of(&mut farm.command("history --limit 4")),
+    );
+    assert!((1 << 20..250 << 20).contains(&peak));
+}
+
+#[tokio::test]
+#[ignore = "make test-xla runs it"]
+async fn xla_heavy_builds_from_no_history_and_its_test_passes() {
+    let (farm, workspace) = (Farm::up("--memory 2816MiB --slots 2"), xla());
+    measure(&farm, &workspace, "build //:heavy").await;
+    measure(&farm, &workspace, "test //:evaluate_test").await;
+}
+
+#[tokio::test]
+#[ignore = "make test-xla runs it"]
+async fn xla_mixed_needs_no_eviction_after_a_restart_and_an_edit() {
+    let (mut farm, workspace) = (Farm::up("--memory 2816MiB --slots 2"), xla());
+    measure(&farm, &workspace, "build //:mixed").await;
+    farm.restart(Signal::TERM);
+    workspace.append("include/tensorflow/compiler/xla/hlo/evaluator/hlo_evaluator.h", "// Edited.");
+    measure(&farm, &workspace, "build //:mixed").await;
+    let counts = farm.counts().await;
+    assert!(counts.executed >= 14, "{counts:?}");
+    assert_eq!(counts.evicted, 0);
+}
