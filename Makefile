@@ -2,7 +2,7 @@
 cargo := deploy/setup/with-build-env cargo
 long_test = $(cargo) test --locked $(2) -p headroom --test e2e -- --ignored --nocapture --test-threads=1 $(1)
 
-.PHONY: help demo test lint install test-bazel test-abseil test-xla
+.PHONY: help demo test lint install test-bazel test-abseil test-xla test-backends
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -30,3 +30,6 @@ test-abseil: ## Build Abseil on two workers, kill one, and compare with a local 
 
 test-xla: ## Build XLA's heaviest files on a 2.75 GiB worker
 	$(call long_test,workloads::xla,--release)
+
+test-backends: ## Run the memory tests on cgroup v2, cgroup v1 and /proc, in virtual machines
+	$(call long_test,backends::)

@@ -11,7 +11,8 @@ use crate::harness::{
 
 async fn builds_tests_and_caches_the_example(version: &'static str) {
     let (farm, workspace) = (Farm::up(""), Workspace::of(version, "example"));
-    let zstd = if version < "7" { "experimental_remote_cache_compression" } else { "remote_cache_compression" };
+    let zstd =
+        if version < "7" { "experimental_remote_cache_compression" } else { "remote_cache_compression" };
     for (compress, download) in [(false, "all"), (true, "all"), (false, "minimal"), (true, "minimal")] {
         // Each instance starts with an empty cache.
         let test = format!(
@@ -67,7 +68,7 @@ async fn compiles_that_overrun_the_budget_recover_and_are_placed_right_the_next_
 
     farm.restart(Signal::TERM);
     workspace.append("table.h", "// Edited.");
-    assert!(workspace.succeed(&farm, "build //:tables").await.all("remote") >= 4);
+    assert_eq!(workspace.succeed(&farm, "build //:tables").await.all("remote"), 3);
     assert_eq!(farm.counts().await.evicted, 0);
 
     let small = Farm::up("--memory 200MiB --slots 1");
@@ -79,7 +80,8 @@ async fn compiles_that_overrun_the_budget_recover_and_are_placed_right_the_next_
 #[tokio::test]
 async fn failures_reach_the_user_and_a_cache_alone_serves_local_builds() {
     let (farm, workspace) = (Farm::up(""), Workspace::of(USUAL, "example"));
-    let nowhere = workspace.start(&farm, "build //:answer --remote_default_exec_properties=Pool=power9").await;
+    let nowhere =
+        workspace.start(&farm, "build //:answer --remote_default_exec_properties=Pool=power9").await;
     assert!(!nowhere.succeeded);
     assert_says(&nowhere.log, &["power9", "default"]);
 
@@ -93,6 +95,7 @@ async fn failures_reach_the_user_and_a_cache_alone_serves_local_builds() {
     assert!(misses >= 4);
     assert_eq!((counts.cache_hits, counts.cache_misses), (misses, misses));
 
+    workspace.run("clean");
     workspace.append("greet.cc", "#error Killed by a typo");
     let broken = workspace.start(&farm, "build //:greet").await;
     assert!(!broken.succeeded);
@@ -110,7 +113,8 @@ async fn a_blake3_build_outlives_a_restart_of_the_server() {
         r#"genrule(name = "slow", outs = ["slow.txt"],
                    cmd = "echo >>$$T/started; until [ -e $$T/go ]; do sleep 0.02; done; echo done >$@")"#,
     );
-    let build = workspace.start(&farm, "build //:slow //:hello --remote_retries=20 --grpc_keepalive_time=10s");
+    let build =
+        workspace.start(&farm, "build //:slow //:hello --remote_retries=20 --grpc_keepalive_time=10s");
     farm.marked("started", 1).await;
     farm.restart(Signal::KILL);
     farm.open("go");

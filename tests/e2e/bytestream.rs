@@ -87,7 +87,7 @@ async fn nothing_is_visible_until_it_is_whole_and_right() {
         let (name, zstd) =
             (format!("uploads/u/blobs/{digest}"), format!("uploads/u/compressed-blobs/zstd/{digest}"));
         let refused = async |messages, phrase| {
-            assert_refused(write(&client, messages).await, Code::InvalidArgument, phrase)
+            assert_refused(write(&client, messages).await, Code::InvalidArgument, phrase);
         };
         refused(messages(&name, 0, &blob(2, size).1, true), "does not match its digest").await;
         refused(messages(&name, 0, &data[1..], true), "does not match its digest").await;

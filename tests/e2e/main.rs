@@ -4,6 +4,7 @@
 #![allow(deprecated, reason = "old clients send the old fields")]
 
 mod action_cache;
+mod backends;
 mod bazel;
 mod bytestream;
 mod cas;

@@ -1,1 +1,223 @@
+//! Real processes under the governor. The same tests run on every backend: see [`Rig::each`].
 
+use std::{fs, process::Command};
+
+use headroom_proto::v1;
+use rustix::process::Signal;
+
+use crate::harness::{
+    rig::{Rig, guest_backends, hog},
+    *,
+};
+
+fn peak_mib(result: reapi::ActionResult) -> u64 {
+    let usage = &result.execution_metadata.unwrap().auxiliary_metadata[0];
+    v1::Usage::decode(&*usage.value).unwrap().peak_bytes >> 20
+}
+
+/// Starts a long compile that holds 60 MiB, and three newer neighbours that hold 100 MiB each.
+async fn crowd(rig: &Rig, growth: &str) -> Vec<Run> {
+    let long = format!("./hog mark long grow 60 spin 2000 mark spun gate go {growth} mark grown gate done");
+    let mut runs = vec![rig.start(&long).await];
+    rig.farm.marked("spun", 1).await;
+    for number in 0..3 {
+        // Like many wrappers, this one hides how its child ended.
+        runs.push(
+            rig.start(&format!("./hog grow 100 mark full gate done; echo $?; exit 0 # {number}")).await,
+        );
+    }
+    rig.farm.marked("full", 3).await;
+    rig.until_worker("the worker is full", |worker| worker.usage_bytes >= 355 << 20).await;
+    runs
+}
+
+async fn only_neighbours_ran_twice(rig: &Rig, runs: Vec<Run>) {
+    rig.farm.open("done");
+    for (number, run) in runs.into_iter().enumerate() {
+        assert_eq!(stdout(&run.succeed().await), if number == 0 { "" } else { "0" });
+    }
+    assert_eq!(rig.farm.marks("long").len(), 1);
+    assert!(rig.farm.marks("full").len() > 3);
+}
+
+#[tokio::test]
+async fn a_long_compile_grows_to_three_quarters_and_starts_once() {
+    Rig::each("--memory 400M --slots 4", async |rig| {
+        let runs = crowd(rig, "rate 200 grow 240").await;
+        rig.farm.open("go");
+        rig.farm.marked("grown", 1).await;
+        until("the neighbours give way", async || rig.farm.counts().await.evicted >= 3).await;
+        only_neighbours_ran_twice(rig, runs).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn if_the_kernel_acts_first_it_too_spares_the_long_compile() {
+    Rig::each("--memory 400M --slots 4", async |rig| {
+        let growth = match (rig.backend.as_str(), guest_backends()) {
+            // With /proc alone, only the host's own memory is a limit.
+            ("proc", None) => return,
+            ("proc", Some(_)) => format!("grow {}", available_mib() - 260),
+            _ => "grow 240".into(),
+        };
+        let runs = crowd(rig, &growth).await;
+        let score = format!("/proc/{}/oom_score_adj", rig.farm.marks("long")[0]);
+        until("the long compile is shielded", async || fs::read_to_string(&score).unwrap() != "1000\n").await;
+        rig.worker.signal(Signal::STOP);
+        rig.farm.open("go");
+        rig.farm.marked("grown", 1).await;
+        assert!(!rig.farm.marks("full").iter().all(|pid| is_alive(pid)));
+        rig.farm.open("done");
+        until("the long compile ends", async || !is_alive(&rig.farm.marks("long")[0])).await;
+        rig.worker.signal(Signal::CONT);
+        only_neighbours_ran_twice(rig, runs).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_action_too_large_for_the_pool_fails_once_and_a_larger_worker_saves_it() {
+    Rig::each("--memory 100M", async |rig| {
+        let script = "./hog mark ran grow 120 gate room";
+        let response = rig.start(script).await.finish().await;
+        let (code, message) = failure(&response);
+        assert_eq!(code, Code::FailedPrecondition);
+        assert_says(
+            message,
+            &["needs more memory than pool \"default\" has", "alone on worker (100 MiB, the pool's largest)"],
+        );
+        assert_eq!(rig.farm.marks("ran").len(), 1);
+
+        let _large = rig.farm.worker("large", "--memory 200M --memory-backend proc").await;
+        rig.farm.open("room");
+        assert_eq!(rig.start(script).await.succeed().await.execution_metadata.unwrap().worker, "large");
+        assert_eq!(rig.farm.marks("ran").len(), 2);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_real_failure_runs_once_whatever_it_says() {
+    Rig::each("--memory 100M --slots 2", async |rig| {
+        // Even on a worker that is nearly full.
+        let _neighbour = rig.start("./hog grow 81 gate done").await;
+        rig.until_worker("the worker is nearly full", |worker| worker.usage_bytes > 81 << 20).await;
+        for (script, code) in [
+            ("exit 137", 137),
+            ("kill -9 $$", 137),
+            ("echo 'g++: fatal error: Killed signal terminated program cc1plus' >&2; exit 1", 1),
+        ] {
+            let response = rig.start(&format!("mark ran; {script}")).await.finish().await;
+            assert_eq!(response.result.unwrap().exit_code, code);
+        }
+        assert_eq!((rig.farm.marks("ran").len(), rig.farm.counts().await.evicted), (3, 0));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn usage_sums_processes_but_not_shared_pages_or_page_cache() {
+    Rig::each("--memory 200M", async |rig| {
+        let run = rig.start(
+            "dd if=/dev/zero of=$T/cached bs=1M count=250 2>/dev/null
+             ./hog grow 60 fork fork fork mark held gate done & ./hog grow 40 mark held gate done; wait",
+        );
+        let run = run.await;
+        rig.farm.marked("held", 2).await;
+        rig.until_worker("both are measured", |worker| worker.usage_bytes > 100 << 20).await;
+        rig.farm.open("done");
+        let peak = peak_mib(run.succeed().await);
+        assert!((100..115).contains(&peak), "{peak}");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn cgroups_are_removed_however_the_worker_ends() {
+    for signal in [Signal::TERM, Signal::KILL] {
+        Rig::each("--slots 2", async |rig| {
+            let _run = rig.start("cat /proc/self/cgroup >$T/groups; mark started; gate never").await;
+            rig.farm.marked("started", 1).await;
+            let groups = rig.farm.marks("groups").join("/");
+            let made = groups.split('/').find(|name| name.starts_with("headroom-"));
+            assert_eq!(made.is_none(), rig.backend == "proc", "{groups}");
+            let Some(made) = made else { return };
+            let exists = || {
+                !Command::new("find")
+                    .args(["/sys/fs/cgroup", "-name", made])
+                    .output()
+                    .unwrap()
+                    .stdout
+                    .is_empty()
+            };
+            assert!(exists());
+            rig.worker.end(signal);
+            until("the groups are gone", async || !exists()).await;
+        })
+        .await;
+    }
+}
+
+fn available_mib() -> u64 {
+    let text = fs::read_to_string("/proc/meminfo").unwrap();
+    let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:")).unwrap();
+    line.split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
+}
+
+fn need_a_guest() {
+    assert!(guest_backends().is_some(), "this test takes over its host, so it runs only in a guest");
+}
+
+#[tokio::test]
+#[ignore = "make test-backends runs it, in a guest"]
+async fn swapped_memory_counts() {
+    need_a_guest();
+    output_of(Command::new("swapon").arg("/dev/swap"));
+    Rig::each("--memory 100M", async |rig| {
+        let run = rig.start("./hog grow 60 swap mark swapped gate go grow 60 gate never").await;
+        let status =
+            fs::read_to_string(format!("/proc/{}/status", rig.farm.marked("swapped", 1).await[0])).unwrap();
+        let swapped = status.lines().find_map(|line| line.strip_prefix("VmSwap:")?.split_whitespace().next());
+        assert!(swapped.unwrap().parse::<u64>().unwrap() > 50 << 10, "{status}");
+        rig.farm.open("go");
+        assert_says(failure(&run.finish().await).1, &["needs more memory"]);
+    })
+    .await;
+    output_of(Command::new("swapoff").arg("/dev/swap"));
+}
+
+#[tokio::test]
+#[ignore = "make test-backends runs it, in a guest"]
+async fn the_budget_shrinks_while_another_program_holds_the_hosts_memory() {
+    need_a_guest();
+    Rig::each("--memory 600M --slots 2", async |rig| {
+        let mut runs = vec![rig.start("./hog mark long grow 150 spin 1500 mark held gate done").await];
+        rig.farm.marked("held", 1).await;
+        runs.push(rig.start("./hog grow 150 mark held gate done").await);
+        rig.farm.marked("held", 2).await;
+
+        // It leaves less than the reserve that the worker keeps free.
+        let mut other = Command::new(hog());
+        other.env("T", rig.farm.path("")).args([
+            "grow",
+            &(available_mib() - 30).to_string(),
+            "gate",
+            "never",
+        ]);
+        let other = Process::start(&mut other, rig.farm.path("other.log"));
+        rig.until_worker("the newer action gives way", |worker| {
+            worker.budget_bytes < 300 << 20 && worker.running.len() == 1
+        })
+        .await;
+        assert!(is_alive(&other.pid().to_string()));
+        drop(other);
+        rig.until_worker("the budget is back", |worker| worker.budget_bytes == 600 << 20).await;
+        rig.farm.open("done");
+        for run in runs {
+            run.succeed().await;
+        }
+        assert_eq!(rig.farm.marks("long").len(), 1);
+    })
+    .await;
+}

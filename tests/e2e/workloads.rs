@@ -19,7 +19,8 @@ fn objects(workspace: &Workspace) -> BTreeMap<PathBuf, Digest> {
 #[tokio::test]
 #[ignore = "make test-abseil runs it"]
 async fn abseil_survives_a_killed_worker_and_equals_a_local_build() {
-    let workspace = Workspace::new(USUAL, |root| _ = output_of(Command::new(workload("abseil.sh")).arg(root)));
+    let workspace =
+        Workspace::new(USUAL, |root| _ = output_of(Command::new(workload("abseil.sh")).arg(root)));
     let libraries = workspace.run("query attr(testonly,0,kind(cc_library,//absl/...))");
     workspace.append("targets", &libraries);
     let build = "build --copt=-w --target_pattern_file=targets";
@@ -30,7 +31,8 @@ async fn abseil_survives_a_killed_worker_and_equals_a_local_build() {
 
     let farm = Farm::server("");
     let (mut doomed, _survivor) = (farm.worker("doomed", "").await, farm.worker("survivor", "").await);
-    let remote = workspace.start(&farm, &format!("{build} --remote_download_outputs=all --output_groups=+compilation_outputs"));
+    let remote = workspace
+        .start(&farm, &format!("{build} --remote_download_outputs=all --output_groups=+compilation_outputs"));
     until("the doomed worker compiles, midway", async || {
         let status = farm.status().await;
         let compiles = |worker: &headroom_proto::v1::WorkerStatus| {
@@ -58,7 +60,9 @@ fn xla() -> Workspace {
 fn own_peak(pid: u32) -> u64 {
     let field = |pid: &str, name: &str| {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok())
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok())
     };
     let all = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let own = all.filter(|other| *other == pid.to_string() || field(other, "PPid:") == Some(pid.into()));

@@ -93,6 +93,19 @@ pub fn session(leader: u32) -> Vec<u32> {
     all().filter(|(_, stat)| stat.session == leader && !stat.is_zombie).map(|(pid, _)| pid).collect()
 }
 
+/// How soon the kernel takes a process when it must kill for memory. Both go before the worker.
+#[derive(Debug, Clone, Copy)]
+pub enum OomRank {
+    First = 1000,
+    /// Behind any of the first, unless it holds nine tenths of the memory.
+    Last = 100,
+}
+
+/// Any user may move a process of their own between the two.
+pub fn set_oom_rank(pid: u32, rank: OomRank) {
+    _ = fs::write(format!("/proc/{pid}/oom_score_adj"), (rank as u32).to_string());
+}
+
 /// Sends SIGKILL to each, and says whether there was any to send it to.
 pub fn kill(pids: &[u32]) -> bool {
     let pids = pids.iter().filter_map(|pid| Pid::from_raw(pid.cast_signed()));

@@ -101,7 +101,10 @@ impl Build {
         let summary = self.log.lines().find_map(|line| line.split_once(" processes: "));
         let (_, summary) = summary.unwrap_or_else(|| panic!("no summary in:\n{}", self.log));
         let counts = summary.trim_end_matches('.').split(", ").map(|count| count.split_once(' ').unwrap());
-        counts.filter(|(_, way)| *way != "internal").map(|(count, way)| (way, count.parse().unwrap())).collect()
+        counts
+            .filter(|(_, way)| *way != "internal")
+            .map(|(count, way)| (way, count.parse().unwrap()))
+            .collect()
     }
 
     /// The number of actions, all of which must have run in this way.

@@ -4,6 +4,7 @@ pub mod bazel;
 mod client;
 mod farm;
 mod job;
+pub mod rig;
 
 use std::{
     path::{Path, PathBuf},

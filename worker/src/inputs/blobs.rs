@@ -1,7 +1,7 @@
 //! The worker's bounded cache of input files.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     fs::{self, File, Metadata, Permissions},
     io::{self, Write},
     os::unix::fs::{MetadataExt, PermissionsExt},
@@ -35,6 +35,9 @@ const MOST_FILES: u64 = 200_000;
 const BLOCK_BYTES: u64 = 4096;
 const DOWNLOADS_AT_ONCE: usize = 4;
 
+/// What each copied input holds, by its inode. Size and date alone do not tell two copies apart.
+pub type Copies = HashMap<u64, Digest>;
+
 /// One file of the cache. It cannot be evicted while anything else holds it.
 pub struct Blob {
     digest: Digest,
@@ -48,11 +51,11 @@ pub struct Blob {
 }
 
 impl Blob {
-    /// Puts the file at `path`. Says whether that took a copy in place of a link.
-    pub fn place(&self, path: &Path, private: bool) -> io::Result<bool> {
+    /// Puts the file at `path`. If that takes a copy in place of a link, it is added to `copies`.
+    pub fn place(&self, path: &Path, private: bool, copies: &mut Copies) -> io::Result<()> {
         // Empty files are so common that they would soon reach the limit on links.
         if !private && self.digest.size > 0 && fs::hard_link(&self.path, path).is_ok() {
-            return Ok(false);
+            return Ok(());
         }
         let mut copy = File::create_new(path)?;
         if self.digest.size > 0 {
@@ -61,14 +64,14 @@ impl Blob {
             if !self.is_as_stored(&original.metadata()?) {
                 return Err(io::Error::other("another action changed an input while it was being copied"));
             }
+            copies.insert(copy.metadata()?.ino(), self.digest);
         }
-        self.seal(&copy)?;
-        Ok(self.digest.size > 0)
+        self.seal(&copy)
     }
 
-    /// Whether `found` is this file, or with `may_be_copy` a copy of it, as it was placed.
-    pub fn is_unchanged(&self, found: &Metadata, may_be_copy: bool) -> bool {
-        let is_copy = self.digest.size == 0 || (may_be_copy && found.nlink() == 1);
+    /// Whether `found` is this file, or one of `copies` that was made from it, as it was placed.
+    pub fn is_unchanged(&self, found: &Metadata, copies: &Copies) -> bool {
+        let is_copy = self.digest.size == 0 || copies.get(&found.ino()) == Some(&self.digest);
         self.is_as_stored(found) && (is_copy || self.inode.get() == Some(&found.ino()))
     }
 
@@ -210,7 +213,7 @@ impl Blobs {
     pub fn discard_changed(&self, blobs: Vec<&Arc<Blob>>) -> bool {
         let (mut seen, mut any) = (HashSet::new(), false);
         for blob in blobs.into_iter().filter(|blob| blob.digest.size > 0 && seen.insert(Arc::as_ptr(blob))) {
-            if fs::symlink_metadata(&blob.path).is_ok_and(|found| blob.is_unchanged(&found, false)) {
+            if fs::symlink_metadata(&blob.path).is_ok_and(|found| blob.is_unchanged(&found, &Copies::new())) {
                 continue;
             }
             any = true;

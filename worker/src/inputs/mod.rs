@@ -107,7 +107,8 @@ impl Inputs {
     fn check_out(&self, tree: &trees::Tree) -> Root {
         let mut state = self.state.lock();
         let weighed = state.idle.iter().enumerate().rev().take(ROOTS_WEIGHED);
-        let closest = weighed.map(|(index, root)| (root.distance(tree), index)).min_by_key(|(distance, _)| *distance);
+        let closest =
+            weighed.map(|(index, root)| (root.distance(tree), index)).min_by_key(|(distance, _)| *distance);
         let may_add = state.idle.len() + state.in_use < self.most_roots;
         state.in_use += 1;
         if let Some((_, index)) = closest.filter(|(distance, _)| !may_add || *distance <= tree.weight) {

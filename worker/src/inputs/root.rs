@@ -8,7 +8,10 @@ use std::{
     sync::Arc,
 };
 
-use super::trees::{Item, Tree};
+use super::{
+    blobs::Copies,
+    trees::{Item, Tree},
+};
 use crate::disk;
 
 /// Dropping it removes it from the disk.
@@ -16,12 +19,12 @@ pub struct Root {
     path: PathBuf,
     /// What it holds. `None` until it exists.
     tree: Option<Arc<Tree>>,
-    has_copies: bool,
+    copies: Copies,
 }
 
 impl Root {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, tree: None, has_copies: false }
+        Self { path, tree: None, copies: Copies::new() }
     }
 
     pub fn path(&self) -> &Path {
@@ -39,14 +42,15 @@ impl Root {
 
     /// After an error the root is in no known state.
     pub fn change_to(&mut self, wanted: &Arc<Tree>, private: bool) -> io::Result<()> {
-        let held = self.tree.replace(wanted.clone()).filter(|_| !private);
+        // Copies that have been removed stay on record until the root is made afresh.
+        let is_cluttered = self.copies.len() as u64 > 4 * wanted.weight;
+        let held = self.tree.replace(wanted.clone()).filter(|_| !private && !is_cluttered);
         if held.is_none() {
             disk::make_empty(&self.path)?;
             disk::open_up(&self.path)?;
-            self.has_copies = false;
+            self.copies = Copies::new();
         }
-        self.has_copies |= change(&self.path, &held.unwrap_or_default(), wanted, private)?;
-        Ok(())
+        change(&self.path, &held.unwrap_or_default(), wanted, private, &mut self.copies)
     }
 
     /// Removes what an action added, and says whether its inputs are all as they were.
@@ -70,7 +74,7 @@ impl Root {
                     disk::remove(&entry.path())?;
                     continue;
                 }
-                Some(Item::File(blob)) => blob.is_unchanged(&entry.metadata()?, self.has_copies),
+                Some(Item::File(blob)) => blob.is_unchanged(&entry.metadata()?, &self.copies),
                 Some(Item::Directory(child)) => {
                     self.sweep_directory(&entry.path(), &entry.metadata()?, child)?
                 }
@@ -105,12 +109,10 @@ fn distance(held: &Tree, wanted: &Tree) -> u64 {
     removed.map(|(_, old)| old.weight()).chain(changed).sum()
 }
 
-/// Says whether any file was copied.
-fn change(dir: &Path, held: &Tree, wanted: &Tree, private: bool) -> io::Result<bool> {
+fn change(dir: &Path, held: &Tree, wanted: &Tree, private: bool, copies: &mut Copies) -> io::Result<()> {
     for name in held.entries.keys().filter(|name| !wanted.entries.contains_key(*name)) {
         disk::remove(&dir.join(name))?;
     }
-    let mut copied = false;
     for (name, new) in &wanted.entries {
         let old = held.entries.get(name);
         if old.is_some_and(|old| old.is_same(new)) {
@@ -118,20 +120,20 @@ fn change(dir: &Path, held: &Tree, wanted: &Tree, private: bool) -> io::Result<b
         }
         let path = dir.join(name);
         if let (Some(Item::Directory(old)), Item::Directory(new)) = (old, new) {
-            copied |= change(&path, old, new, private)?;
+            change(&path, old, new, private, copies)?;
             continue;
         }
         if old.is_some() {
             disk::remove(&path)?;
         }
         match new {
-            Item::File(blob) => copied |= blob.place(&path, private)?,
+            Item::File(blob) => blob.place(&path, private, copies)?,
             Item::Directory(new) => {
                 fs::create_dir(&path)?;
-                copied |= change(&path, &Tree::default(), new, private)?;
+                change(&path, &Tree::default(), new, private, copies)?;
             }
             Item::Symlink(target) => symlink(target, &path)?,
         }
     }
-    Ok(copied)
+    Ok(())
 }

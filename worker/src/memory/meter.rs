@@ -11,7 +11,7 @@ use std::{
 use headroom_proto::ByteSize;
 
 use super::cgroup::Group;
-use crate::processes::{self, field};
+use crate::processes::{self, OomRank, field};
 
 /// Below this, it is not worth finding out whether a process shares its pages.
 const WORTH_A_LOOK: ByteSize = ByteSize::mib(16);
@@ -81,6 +81,12 @@ impl Meter {
     pub fn cpu(&self) -> Duration {
         let all = processes::descendants(self.helper).into_iter().chain([self.helper]);
         all.filter_map(processes::stat).map(|stat| stat.cpu).sum::<Duration>().saturating_sub(self.helper_cpu)
+    }
+
+    pub fn set_oom_rank(&self, rank: OomRank) {
+        for pid in processes::descendants(self.helper) {
+            processes::set_oom_rank(pid, rank);
+        }
     }
 
     /// Says whether there was anything left to kill.

@@ -20,7 +20,7 @@ use super::{
     governor::{self, Contender},
     meter::{Meter, Usage},
 };
-use crate::processes::field;
+use crate::processes::{OomRank, field};
 
 const IDLE_LOOK: Duration = Duration::from_millis(250);
 /// Usage above this share of the budget makes a shortage a likely cause of failure.
@@ -67,6 +67,8 @@ struct State {
     budget: ByteSize,
     /// By slot.
     watched: BTreeMap<usize, Watched>,
+    /// When the kernel was last told which action to spare.
+    shielded_at: Instant,
     stopping: bool,
 }
 
@@ -78,6 +80,7 @@ struct Watched {
     peak: ByteSize,
     killed: Option<v1::OutOfMemory>,
     was_tight: bool,
+    is_shielded: bool,
     host_kills: Option<u64>,
 }
 
@@ -105,7 +108,13 @@ impl Monitor {
         };
         let source = host.source;
         let shared = Arc::new(Shared {
-            state: Mutex::new(State { host, budget, watched: BTreeMap::new(), stopping: false }),
+            state: Mutex::new(State {
+                host,
+                budget,
+                watched: BTreeMap::new(),
+                shielded_at: Instant::now(),
+                stopping: false,
+            }),
             wake: Condvar::new(),
             latest: watch::Sender::new(v1::Heartbeat { budget_bytes: budget.0, leases: Vec::new() }),
         });
@@ -151,6 +160,7 @@ impl Monitor {
             peak: ByteSize::ZERO,
             killed: None,
             was_tight: false,
+            is_shielded: false,
         };
         let mut state = self.shared.state.lock();
         state.watched.insert(subject.slot, watched);
@@ -255,7 +265,24 @@ impl State {
                 );
             }
         }
+        if count > 1 && self.shielded_at.elapsed() >= IDLE_LOOK {
+            self.shield();
+        }
         (total, if self.watched.is_empty() { IDLE_LOOK } else { governor::next_look(budget, total, count) })
+    }
+
+    /// If growth outruns the governor, the kernel kills the largest process, which is usually the
+    /// long compile. This has it spare the action that the governor would.
+    fn shield(&mut self) {
+        self.shielded_at = Instant::now();
+        let dearest = self.living().max_by_key(|(_, run)| run.meter.cpu()).map(|(slot, _)| *slot);
+        for (slot, run) in &mut self.watched {
+            let deserves = dearest == Some(*slot);
+            if deserves || run.is_shielded {
+                run.meter.set_oom_rank(if deserves { OomRank::Last } else { OomRank::First });
+                run.is_shielded = deserves;
+            }
+        }
     }
 
     /// Those that have not been evicted. The others' memory is on its way back.

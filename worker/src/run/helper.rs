@@ -42,7 +42,7 @@ fn serve() -> io::Result<()> {
     set_child_subreaper(Some(getpid()))?;
     umask(Mode::from_raw_mode(0o022));
     // Commands inherit this. If the kernel must kill, it takes one of them and not the worker.
-    _ = fs::write("/proc/self/oom_score_adj", "500");
+    processes::set_oom_rank(std::process::id(), processes::OomRank::First);
 
     let mut reaper: Option<thread::JoinHandle<()>> = None;
     for line in io::stdin().lines() {

@@ -1,0 +1,47 @@
+//! What `make test-backends` runs: the memory tests in guests, and a measurement that needs a quiet host.
+
+use std::{fs, process::Command};
+
+use crate::harness::{
+    rig::{Rig, hog},
+    *,
+};
+
+fn memory_tests_pass_in_a_guest(cgroups: &str, backends: &str) {
+    let tests = std::env::current_exe().unwrap();
+    let files = format!("{} {} {}", tests.display(), env!("CARGO_BIN_EXE_headroom"), hog().display());
+    let command = format!(
+        "GUEST_BACKENDS='{backends}' {} --include-ignored --test-threads=1 memory::",
+        tests.display()
+    );
+    let guest =
+        Command::new(repository().join("tests/guest/run.sh")).args([cgroups, &files, &command]).status();
+    assert!(guest.unwrap().success());
+}
+
+#[test]
+#[ignore = "make test-backends runs it"]
+fn cgroup2_and_proc() {
+    memory_tests_pass_in_a_guest("2", "cgroup2 proc");
+}
+
+#[test]
+#[ignore = "make test-backends runs it"]
+fn cgroup1() {
+    memory_tests_pass_in_a_guest("1", "cgroup1");
+}
+
+#[tokio::test]
+#[ignore = "make test-backends runs it"]
+async fn with_proc_alone_a_gib_a_second_overshoots_by_little() {
+    let rig = Rig::new("proc", "--memory 1G").await;
+    let mut reached = Vec::new();
+    for run in 0..20 {
+        let run = rig.start(&format!("./hog count touched rate 1024 grow 2000 # {run}")).await;
+        assert_says(failure(&run.finish().await).1, &["needs more memory"]);
+        reached.push(u64::from_ne_bytes(fs::read(rig.farm.path("touched")).unwrap().try_into().unwrap()));
+    }
+    reached.sort_unstable();
+    println!("MiB touched before the kill, with a budget of 1024: {reached:?}");
+    assert!(reached[0] > 1000 && reached[19] <= 1024 * 105 / 100);
+}
