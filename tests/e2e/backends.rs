@@ -11,7 +11,7 @@ fn memory_tests_pass_in_a_guest(cgroups: &str, backends: &str) {
     let tests = std::env::current_exe().unwrap();
     let files = format!("{} {} {}", tests.display(), env!("CARGO_BIN_EXE_headroom"), hog().display());
     let command = format!(
-        "GUEST_BACKENDS='{backends}' {} --include-ignored --test-threads=1 memory::",
+        "GUEST_BACKENDS='{backends}' {} --include-ignored --nocapture --test-threads=1 memory::",
         tests.display()
     );
     let guest =

@@ -71,6 +71,7 @@ async fn compiles_that_overrun_the_budget_recover_and_are_placed_right_the_next_
     assert_eq!(workspace.succeed(&farm, "build //:tables").await.all("remote"), 3);
     assert_eq!(farm.counts().await.evicted, 0);
 
+    workspace.run("clean");
     let small = Farm::up("--memory 200MiB --slots 1");
     let build = workspace.start(&small, "build //:tables").await;
     assert!(!build.succeeded);

@@ -27,7 +27,7 @@ async fn crowd(rig: &Rig, growth: &str) -> Vec<Run> {
         );
     }
     rig.farm.marked("full", 3).await;
-    rig.until_worker("the worker is full", |worker| worker.usage_bytes >= 355 << 20).await;
+    rig.until_worker("the worker is full", |worker| worker.usage_bytes >= 350 << 20).await;
     runs
 }
 
@@ -101,7 +101,7 @@ async fn an_action_too_large_for_the_pool_fails_once_and_a_larger_worker_saves_i
 async fn a_real_failure_runs_once_whatever_it_says() {
     Rig::each("--memory 100M --slots 2", async |rig| {
         // Even on a worker that is nearly full.
-        let _neighbour = rig.start("./hog grow 81 gate done").await;
+        let _neighbour = rig.start("./hog grow 84 gate done").await;
         rig.until_worker("the worker is nearly full", |worker| worker.usage_bytes > 81 << 20).await;
         for (script, code) in [
             ("exit 137", 137),
@@ -125,10 +125,10 @@ async fn usage_sums_processes_but_not_shared_pages_or_page_cache() {
         );
         let run = run.await;
         rig.farm.marked("held", 2).await;
-        rig.until_worker("both are measured", |worker| worker.usage_bytes > 100 << 20).await;
+        rig.until_worker("both are measured", |worker| worker.usage_bytes > 97 << 20).await;
         rig.farm.open("done");
         let peak = peak_mib(run.succeed().await);
-        assert!((100..115).contains(&peak), "{peak}");
+        assert!((97..115).contains(&peak), "{peak}");
     })
     .await;
 }

@@ -112,3 +112,29 @@ async fn xla_mixed_needs_no_eviction_after_a_restart_and_an_edit() {
     assert!(counts.executed >= 14, "{counts:?}");
     assert_eq!(counts.evicted, 0);
 }
+
+#[tokio::test]
+#[ignore = "make record-trace runs it"]
+async fn record_the_simulators_trace() {
+    let (farm, workspace) = (Farm::up("--memory 8GiB --slots 1"), xla());
+    // A few units need headers that the wheel lacks, so the build as a whole fails.
+    workspace.start(&farm, "build //:all --keep_going --output_groups=compilation_outputs").await;
+    let history: Vec<serde_json::Value> =
+        serde_json::from_str(&output_of(&mut farm.command("history export"))).unwrap();
+    let mut rows: Vec<String> = history
+        .iter()
+        .filter(|entry| entry["output"].as_str().is_some_and(|output| output.ends_with(".o")))
+        .map(|entry| {
+            format!(
+                "{}\t{}\t{}\n",
+                entry["name"].as_str().unwrap(),
+                entry["peak_bytes"],
+                entry["duration_ms"]
+            )
+        })
+        .collect();
+    rows.sort();
+    assert!(rows.len() > 80, "{history:?}");
+    let trace = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/simulator/xla.tsv");
+    fs::write(trace, format!("source\tpeak_bytes\tduration_ms\n{}", rows.concat())).unwrap();
+}

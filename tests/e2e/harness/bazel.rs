@@ -78,7 +78,7 @@ impl Workspace {
 
 impl Drop for Workspace {
     fn drop(&mut self) {
-        // Bazel's read-only directories defeat a plain removal.
+        // This ends the server, and removes the read-only directories that defeat a plain removal.
         _ = self.command("clean --expunge").output();
     }
 }

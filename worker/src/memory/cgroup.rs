@@ -186,7 +186,10 @@ impl Drop for Tree {
 /// helper to go removes the rest.
 pub fn leave(slot: &Path) {
     let [_, actions, top, own] = slot.ancestors().take(4).collect::<Vec<_>>()[..] else { return };
-    _ = fs::write(own.join("cgroup.procs"), std::process::id().to_string());
+    let enter = |group: &Path, pid: u32| fs::write(group.join("cgroup.procs"), pid.to_string());
+    // This exists only if the worker had to leave its own group, which then takes no processes.
+    let refuge = top.join("worker");
+    _ = enter(&refuge, std::process::id()).or_else(|_| enter(own, std::process::id()));
     remove_groups(slot);
     // A living worker keeps its end of standard output open, and may yet start another helper.
     let stdout = io::stdout();
@@ -195,6 +198,14 @@ pub fn leave(slot: &Path) {
     if rustix::event::poll(&mut pipe, Some(&brief)).is_ok_and(|ready| ready > 0)
         && fs::remove_dir(actions).is_ok()
     {
+        if let Ok(members) = fs::read_to_string(refuge.join("cgroup.procs")) {
+            for group in [top, own] {
+                _ = fs::write(group.join("cgroup.subtree_control"), "-memory");
+            }
+            for pid in processes::parse_pids(&members) {
+                _ = enter(own, pid);
+            }
+        }
         remove_groups(top);
     }
 }
