@@ -123,7 +123,7 @@ async fn record_the_simulators_trace() {
         serde_json::from_str(&output_of(&mut farm.command("history export"))).unwrap();
     let mut rows: Vec<String> = history
         .iter()
-        .filter(|entry| entry["output"].as_str().is_some_and(|output| output.ends_with(".o")))
+        .filter(|entry| entry["output"].as_str().is_some_and(|output| output.contains("_objs/")))
         .map(|entry| {
             format!(
                 "{}\t{}\t{}\n",

@@ -1,0 +1,157 @@
+//! The scheduler's tests step a farm whose workers exist only here. Sizes are in MiB.
+
+mod placement;
+mod random;
+mod recovery;
+
+use std::sync::Arc;
+
+use super::*;
+
+struct Farm {
+    scheduler: Scheduler,
+    now: Time,
+    labels: Vec<Arc<str>>,
+    /// The budget of each worker that is alive.
+    budgets: BTreeMap<WorkerId, ByteSize>,
+    running: BTreeMap<JobId, (WorkerId, LeaseId)>,
+    endings: BTreeMap<JobId, Ending>,
+}
+
+/// An action that has never been seen.
+fn unknown(label: &str, memory: u64) -> JobSpec {
+    JobSpec {
+        label: label.into(),
+        pool: PoolName::default(),
+        constraints: Arc::default(),
+        priority: 0,
+        declared_memory: ByteSize::ZERO,
+        estimate: Estimate { memory: ByteSize::mib(memory), duration: None, cpus: 1, measured: false },
+        group: None,
+    }
+}
+
+fn known(label: &str, memory: u64, seconds: u64) -> JobSpec {
+    let mut spec = unknown(label, memory);
+    spec.estimate.duration = Some(Duration::from_secs(seconds));
+    spec.estimate.measured = true;
+    spec
+}
+
+fn worker_spec(number: u128, capacity: u64, slots: u32) -> WorkerSpec {
+    WorkerSpec {
+        name: format!("node{number}"),
+        pool: PoolName::default(),
+        facts: Arc::default(),
+        slots,
+        capacity: ByteSize::mib(capacity),
+        memory_backend: String::new(),
+        sandbox: String::new(),
+    }
+}
+
+impl Farm {
+    /// Each worker is a capacity and its slots. They are numbered from 0.
+    fn new(workers: &[(u64, u32)]) -> Self {
+        let mut farm = Self {
+            scheduler: Scheduler::new(Policy::default(), Pools::new(Vec::new(), Vec::new()), 1),
+            now: Time::default(),
+            labels: Vec::new(),
+            budgets: BTreeMap::new(),
+            running: BTreeMap::new(),
+            endings: BTreeMap::new(),
+        };
+        for (number, &(capacity, slots)) in (0..).zip(workers) {
+            farm.join(number, capacity, slots);
+        }
+        farm
+    }
+
+    /// Checks, as it goes, that no job runs twice at once or does anything after its end.
+    fn handle(&mut self, event: Event) -> Vec<Effect> {
+        let effects = self.scheduler.handle(event, self.now);
+        for effect in &effects {
+            match effect {
+                &Effect::Start { worker, lease, job, .. } => {
+                    assert!(!self.endings.contains_key(&job));
+                    assert_eq!(self.running.insert(job, (worker, lease)), None);
+                }
+                Effect::Requeued { job, .. } => assert!(self.running.remove(job).is_some()),
+                Effect::Ended { job, ending } => {
+                    self.running.remove(job);
+                    assert_eq!(self.endings.insert(*job, ending.clone()), None);
+                }
+                Effect::Forget { worker } => _ = self.budgets.remove(worker),
+                _ => {}
+            }
+        }
+        effects
+    }
+
+    fn join(&mut self, number: u128, capacity: u64, slots: u32) {
+        let (worker, spec) = (WorkerId(number), worker_spec(number, capacity, slots));
+        self.budgets.insert(worker, spec.capacity);
+        self.handle(Event::Joined { worker, budget: spec.capacity, spec, leases: Vec::new() });
+    }
+
+    fn submit(&mut self, spec: JobSpec) -> JobId {
+        let job = JobId(self.labels.len() as u64);
+        self.labels.push(spec.label.clone());
+        self.handle(Event::Submit { job, spec });
+        job
+    }
+
+    /// Lets time pass, with heartbeats from the workers that are alive.
+    fn pass(&mut self, seconds: u64) {
+        for _ in 0..seconds {
+            self.now = self.now + Duration::from_secs(1);
+            for (worker, budget) in self.budgets.clone() {
+                self.handle(Event::Heartbeat { worker, budget, leases: Vec::new() });
+            }
+            self.handle(Event::Tick);
+        }
+    }
+
+    fn grow(&mut self, job: JobId, usage: u64) {
+        let ((worker, lease), usage) = (self.running[&job], ByteSize::mib(usage));
+        let leases = vec![LeaseUsage { lease, usage, peak: usage }];
+        self.handle(Event::Heartbeat { worker, budget: self.budgets[&worker], leases });
+    }
+
+    fn report(&mut self, job: JobId, peak: u64, outcome: Outcome) {
+        let (worker, lease) = self.running[&job];
+        self.handle(Event::Finished { worker, lease, peak: ByteSize::mib(peak), outcome });
+    }
+
+    fn finish(&mut self, job: JobId) {
+        self.report(job, 1, Outcome::Answered);
+    }
+
+    /// As the job's worker would.
+    fn evict(&mut self, job: JobId, peak: u64) {
+        let worker = self.running[&job].0;
+        let alone = self.running.values().filter(|(other, _)| *other == worker).count() == 1;
+        let kill = MemoryKill { alone, budget: self.budgets[&worker], suspected: false };
+        self.report(job, peak, Outcome::OutOfMemory(kill));
+    }
+
+    /// What runs, in the order of submission, as "label@worker".
+    fn placed(&self) -> String {
+        let name = |(job, (worker, _)): (&JobId, &(WorkerId, _))| {
+            format!("{}@{}", self.labels[usize::try_from(job.0).unwrap()], worker.0)
+        };
+        self.running.iter().map(name).collect::<Vec<_>>().join(" ")
+    }
+
+    fn reserved(&self, job: JobId) -> u64 {
+        let runs = &self.scheduler.workers[&self.running[&job].0].runs;
+        runs.iter().find(|run| run.job == job).unwrap().reserved.0 >> 20
+    }
+
+    fn failure(&self, job: JobId) -> &str {
+        match self.endings.get(&job) {
+            Some(Ending::Failed(message)) => message,
+            other => panic!("{other:?}"),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+use super::*;
+
+#[test]
+fn an_evicted_action_comes_back_first_with_a_tenth_more() {
+    let mut farm = Farm::new(&[(1000, 2)]);
+    let [old, young, _] = ["old", "young", "later"].map(|label| farm.submit(unknown(label, 100)));
+    farm.grow(old, 700);
+    farm.evict(young, 300);
+    assert!(!farm.running.contains_key(&young));
+    farm.finish(old);
+    assert_eq!(farm.reserved(young), 330);
+}
+
+#[test]
+fn a_substantial_new_action_is_taken_to_be_as_large_as_its_sibling() {
+    let mut farm = Farm::new(&[(4000, 2)]);
+    let [first, second] = ["first", "second"]
+        .map(|label| farm.submit(JobSpec { group: Some(GroupId(1)), ..unknown(label, 100) }));
+    farm.grow(first, 3300);
+    farm.evict(second, 620);
+    farm.finish(first);
+    assert_eq!(farm.reserved(second), 3300);
+}
+
+#[test]
+fn an_action_that_outgrows_a_small_worker_moves_while_it_is_young() {
+    for (age, expected) in [(100, "grower@1"), (400, "grower@0")] {
+        let mut farm = Farm::new(&[(4000, 2), (32_000, 2)]);
+        let grower = farm.submit(unknown("grower", 100));
+        farm.pass(age);
+        farm.grow(grower, 2100);
+        assert_eq!(farm.placed(), expected);
+    }
+}
+
+#[test]
+fn an_action_that_dies_alone_tries_the_largest_worker_and_then_fails_once() {
+    let mut farm = Farm::new(&[(500, 2), (16_000, 2)]);
+    let job = farm.submit(unknown("hlo_evaluator.cc", 100));
+    farm.evict(job, 501);
+    assert_eq!(farm.placed(), "hlo_evaluator.cc@1");
+    farm.evict(job, 16_001);
+    assert_eq!(
+        farm.failure(job),
+        "hlo_evaluator.cc needs more memory than pool \"default\" has: it reached 15.6 GiB alone on node1 \
+         (15.6 GiB, the pool's largest). Add a larger worker, or compile it without -g."
+    );
+}
+
+#[test]
+fn an_action_waits_a_bounded_time_for_the_largest_worker_to_come_back() {
+    for comes_back in [true, false] {
+        let mut farm = Farm::new(&[(500, 2), (16_000, 2)]);
+        farm.handle(Event::Left { worker: WorkerId(1) });
+        let job = farm.submit(unknown("big.cc", 100));
+        farm.evict(job, 501);
+        farm.pass(290);
+        if comes_back {
+            farm.join(1, 16_000, 2);
+        }
+        farm.pass(20);
+        if comes_back {
+            assert_eq!(farm.placed(), "big.cc@1");
+        } else {
+            assert!(farm.failure(job).contains("Bring that worker back"));
+        }
+    }
+}
+
+#[test]
+fn after_eight_evictions_an_action_runs_alone_and_after_sixteen_it_fails() {
+    let mut farm = Farm::new(&[(1000, 4)]);
+    let job = farm.submit(unknown("unlucky", 100));
+    let kill =
+        Outcome::OutOfMemory(MemoryKill { alone: false, budget: ByteSize::mib(1000), suspected: false });
+    for evictions in 0..16 {
+        let neighbour = farm.submit(unknown("neighbour", 100));
+        assert_eq!(farm.running.contains_key(&neighbour), evictions < 8);
+        if evictions < 8 {
+            farm.finish(neighbour);
+        }
+        farm.report(job, 50, kill.clone());
+    }
+    assert!(farm.failure(job).contains("16 times"));
+}
+
+#[test]
+fn a_silent_workers_action_moves_on_and_its_late_report_is_ignored() {
+    let mut farm = Farm::new(&[(1000, 1), (2000, 1)]);
+    let job = farm.submit(unknown("job", 100));
+    let (worker, lease) = farm.running[&job];
+    farm.budgets.remove(&worker);
+    farm.pass(14);
+    assert_eq!(farm.placed(), "job@0");
+    farm.pass(1);
+    let late = Event::Finished { worker, lease, peak: ByteSize(1), outcome: Outcome::Answered };
+    assert_eq!(farm.handle(late), []);
+    assert_eq!(farm.placed(), "job@1");
+}
