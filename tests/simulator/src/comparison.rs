@@ -1,0 +1,152 @@
+//! The farms, the strategies that are compared on them, and the table of results.
+
+use std::{collections::HashMap, fmt::Write};
+
+use anyhow::Context;
+use clap::ValueEnum;
+use headroom_proto::ByteSize;
+use rand::SeedableRng;
+
+use crate::{
+    baseline::{Baseline, Sizing},
+    headroom::Headroom,
+    synthetic,
+    trace::{Random, Trace},
+    world::{self, Host, Strategy, Totals},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Source {
+    /// Made up, with the size of jaxlib
+    Synthetic,
+    /// Real compiles of the XLA workload
+    Recorded,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Farm {
+    One,
+    Equal,
+    Mixed,
+    /// Small enough for the recorded compiles to run short of memory
+    Small,
+}
+
+impl Source {
+    pub fn farms(self) -> &'static [Farm] {
+        match self {
+            Self::Synthetic => &[Farm::One, Farm::Equal, Farm::Mixed],
+            Self::Recorded => &[Farm::One, Farm::Equal, Farm::Mixed, Farm::Small],
+        }
+    }
+}
+
+impl Farm {
+    fn hosts(self) -> Vec<Host> {
+        let host = |gib, cores| Host { memory: ByteSize::gib(gib), cores };
+        match self {
+            Self::One => vec![host(32, 32)],
+            Self::Equal => vec![host(16, 8); 4],
+            Self::Mixed => vec![host(32, 16), host(12, 8), host(8, 4), host(4, 4)],
+            Self::Small => vec![Host { memory: ByteSize::mib(2816), cores: 4 }],
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Scenario {
+    pub source: Source,
+    pub farm: Farm,
+    pub baselines: bool,
+}
+
+/// One build under each strategy. The oracle comes first.
+#[derive(Debug, PartialEq)]
+pub struct Comparison {
+    seed: u64,
+    rows: Vec<(&'static str, Totals)>,
+}
+
+impl Scenario {
+    /// Every strategy builds the same edited sources. History comes from a build before the edit.
+    pub fn run(self, seed: u64) -> anyhow::Result<Comparison> {
+        let mut random = Random::seed_from_u64(seed);
+        let earlier = match self.source {
+            Source::Synthetic => synthetic::jaxlib_sized(&mut random),
+            Source::Recorded => Trace::recorded(&mut random)?,
+        };
+        let (trace, hosts) = (earlier.edited(&mut random), self.farm.hosts());
+        let mut rows = Vec::new();
+        let mut add = |name, strategy: &mut dyn Strategy| {
+            let totals =
+                world::build(&trace, &hosts, strategy).with_context(|| format!("{name}, seed {seed}"))?;
+            rows.push((name, totals));
+            anyhow::Ok(())
+        };
+        add("Oracle", &mut Headroom::oracle())?;
+        add("Headroom, no history", &mut Headroom::cold())?;
+        let mut warm = Headroom::cold();
+        world::build(&earlier, &hosts, &mut warm)?;
+        add("Headroom, history", &mut warm.restarted())?;
+        if self.baselines {
+            let last_peak = || Baseline::new(Sizing::LastPeak(HashMap::new()));
+            add("Last peak, no history", &mut last_peak())?;
+            let mut warm = last_peak();
+            world::build(&earlier, &hosts, &mut warm)?;
+            add("Last peak, history", &mut warm.restarted())?;
+            let worst = trace.actions().map(|action| action.peak).max().unwrap_or_default();
+            add("Worst-case slots", &mut Baseline::new(Sizing::Fixed(worst)))?;
+            add("A slot for each core", &mut Baseline::new(Sizing::Fixed(ByteSize::ZERO)))?;
+        }
+        Ok(Comparison { seed, rows })
+    }
+
+    /// Means over `results`, in Markdown.
+    pub fn table(self, results: &[Comparison]) -> String {
+        let hosts: Vec<_> = self
+            .farm
+            .hosts()
+            .iter()
+            .map(|host| format!("{} with {} cores", host.memory, host.cores))
+            .collect();
+        let mut text = format!(
+            "{:?} trace, {} seeds, on {}\n\n\
+             | Strategy | Seconds | To oracle | Worst seed | CPU wasted | Kills | Failures |\n\
+             |---|--:|--:|--:|--:|--:|--:|\n",
+            self.source,
+            results.len(),
+            hosts.join(", ")
+        );
+        for (row, (name, _)) in results.first().into_iter().flat_map(|first| &first.rows).enumerate() {
+            let mean = |figure: &dyn Fn(&Comparison) -> f64| {
+                results.iter().map(figure).sum::<f64>() / results.len() as f64
+            };
+            let worst =
+                results.iter().max_by(|a, b| a.ratio(row).total_cmp(&b.ratio(row))).filter(|_| row > 0);
+            _ = writeln!(
+                text,
+                "| {name} | {:.0} | {:.3} | {} | {:.2}% | {:.1} | {:.2} |",
+                mean(&|result| result.rows[row].1.makespan.as_secs_f64()),
+                mean(&|result| result.ratio(row)),
+                worst
+                    .map(|worst| format!("{:.2} (seed {})", worst.ratio(row), worst.seed))
+                    .unwrap_or_default(),
+                mean(&|result| result.wasted_percent(row)),
+                mean(&|result| result.rows[row].1.kills.into()),
+                mean(&|result| result.rows[row].1.failures.into()),
+            );
+        }
+        text
+    }
+}
+
+impl Comparison {
+    fn ratio(&self, row: usize) -> f64 {
+        self.rows[row].1.makespan.div_duration_f64(self.rows[0].1.makespan)
+    }
+
+    fn wasted_percent(&self, row: usize) -> f64 {
+        let Totals { wasted_cpu, useful_cpu, .. } = self.rows[row].1;
+        100.0 * wasted_cpu.div_duration_f64(wasted_cpu + useful_cpu)
+    }
+}
