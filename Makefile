@@ -2,7 +2,7 @@
 cargo := deploy/setup/with-build-env cargo
 long_test = $(cargo) test --locked $(2) -p headroom --test e2e -- --ignored --nocapture --test-threads=1 $(1)
 
-.PHONY: help demo test lint install test-bazel test-abseil test-xla test-backends record-trace
+.PHONY: help demo test lint install test-bazel test-abseil test-xla test-backends simulate record-trace
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -33,6 +33,9 @@ test-xla: ## Build XLA's heaviest files on a 2.75 GiB worker
 
 test-backends: ## Run the memory tests on cgroup v2, cgroup v1 and /proc, in virtual machines
 	$(call long_test,backends::)
+
+simulate: ## Compare the scheduler with an oracle and with baselines; ARGS=--help lists the options
+	@$(cargo) run --quiet --locked --release -p headroom-simulator -- $(ARGS)
 
 record-trace: ## Compile XLA's files one at a time, and store their peaks and times for the simulator
 	$(call long_test,workloads::record,--release)

@@ -99,10 +99,10 @@ async fn an_action_too_large_for_the_pool_fails_once_and_a_larger_worker_saves_i
 
 #[tokio::test]
 async fn a_real_failure_runs_once_whatever_it_says() {
-    Rig::each("--memory 100M --slots 2", async |rig| {
+    Rig::each("--memory 200M --slots 2", async |rig| {
         // Even on a worker that is nearly full.
-        let _neighbour = rig.start("./hog grow 84 gate done").await;
-        rig.until_worker("the worker is nearly full", |worker| worker.usage_bytes > 81 << 20).await;
+        let _neighbour = rig.start("./hog grow 168 gate done").await;
+        rig.until_worker("the worker is nearly full", |worker| worker.usage_bytes > 162 << 20).await;
         for (script, code) in [
             ("exit 137", 137),
             ("kill -9 $$", 137),

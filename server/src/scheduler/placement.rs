@@ -26,7 +26,7 @@ const WORKERS_WEIGHED: usize = 4;
 const PASSED_OVER: usize = 2;
 const MOST_HOLDS: usize = 16;
 /// An action that takes no longer than this, and no more than this share of a worker, may borrow.
-const BORROWER_TIME: Duration = Duration::from_secs(30);
+const BORROWER_TIME: Duration = Duration::from_mins(2);
 const BORROWER_PERCENT: u64 = 20;
 
 /// A pool's connected workers, indexed for placement.
@@ -119,7 +119,7 @@ impl Need {
         };
         // Expect a run to keep growing at twice its pace so far.
         let expected = |run: &Run| match now.since(run.started) {
-            age if age < 2 * duration.max(Duration::from_secs(1)) => run.reserved,
+            age if age < duration.max(Duration::from_secs(1)) => run.reserved,
             age => ByteSize::percent(run.usage, 100 + (200 * duration.as_secs()) / age.as_secs())
                 .min(run.reserved),
         };

@@ -150,3 +150,62 @@ impl Comparison {
         100.0 * wasted_cpu.div_duration_f64(wasted_cpu + useful_cpu)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::trace::{Action, Target};
+
+    #[test]
+    fn recorded_builds_repeat_exactly_and_never_fail_under_headroom() {
+        for &farm in Source::Recorded.farms() {
+            let scenario = Scenario { source: Source::Recorded, farm, baselines: true };
+            let result = scenario.run(0).unwrap();
+            assert_eq!(result, scenario.run(0).unwrap());
+            assert!(result.rows[..3].iter().all(|(_, totals)| totals.failures == 0), "{result:?}");
+        }
+    }
+
+    #[test]
+    fn a_synthetic_build_on_mixed_hosts_never_fails_and_wastes_little() {
+        let result =
+            Scenario { source: Source::Synthetic, farm: Farm::Mixed, baselines: false }.run(0).unwrap();
+        assert!(result.rows.iter().all(|(_, totals)| totals.failures == 0), "{result:?}");
+        assert!(result.wasted_percent(1) > 0.0 && result.wasted_percent(1) < 6.0, "{result:?}");
+        assert!(result.wasted_percent(2) < 0.3, "{result:?}");
+    }
+
+    #[test]
+    fn the_synthetic_trace_is_as_the_manual_says() {
+        for seed in 0..3 {
+            let trace = synthetic::jaxlib_sized(&mut Random::seed_from_u64(seed));
+            let above = |mib| trace.actions().filter(|action| action.peak > ByteSize::mib(mib)).count();
+            assert_eq!([above(0), above(2047), above(16 << 10)], [7500, 36, 0]);
+            assert!(above(500) < 750 && above(15 << 10) > 0);
+        }
+    }
+
+    /// Two siblings that fit on the host only one at a time, and then a link.
+    #[test]
+    fn the_world_counts_time_and_kills() {
+        let mut random = Random::seed_from_u64(0);
+        let mut action =
+            |name| Action::new("t", name, ByteSize::gib(2), Duration::from_secs(100), &mut random);
+        let siblings = Target { actions: vec![action("a"), action("b")], needs: Vec::new() };
+        let link = Target { actions: vec![action("link")], needs: vec![0] };
+        let trace = Trace::new(vec![siblings, link], &mut random);
+        let build =
+            |strategy: &mut dyn Strategy| world::build(&trace, &Farm::Small.hosts(), strategy).unwrap();
+
+        let serial = Duration::from_mins(5);
+        assert_eq!(
+            build(&mut Headroom::oracle()),
+            Totals { makespan: serial, useful_cpu: serial, ..Totals::default() }
+        );
+        let cold = build(&mut Headroom::cold());
+        assert_eq!((cold.makespan, cold.useful_cpu, cold.kills, cold.failures), (serial, serial, 1, 0));
+        assert_eq!(build(&mut Baseline::new(Sizing::Fixed(ByteSize::ZERO))).failures, 1);
+    }
+}

@@ -94,7 +94,7 @@ impl Trace {
             };
             let (peak, millis) = peak.parse().ok().zip(millis.parse().ok()).context(row)?;
             // The workload gives each file a target. XLA keeps the typed visitors in one.
-            let target = if source.contains("typed_visitor_") { "typed_visitors" } else { source };
+            let target = if source.starts_with("visitors/") { "visitors" } else { source };
             let action = Action::new(target, source, ByteSize(peak), Duration::from_millis(millis), random);
             targets.entry(target).or_default().push(action);
         }

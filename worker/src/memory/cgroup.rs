@@ -53,24 +53,28 @@ impl Group {
     /// Anonymous, shared and swapped memory, in this group and beneath it.
     pub fn usage(&self) -> Option<Usage> {
         let stat = self.read("memory.stat")?;
-        let (anonymous, shared, swapped) = match self.version {
-            Version::V1 => {
-                (field(&stat, "total_rss")?, field(&stat, "total_shmem"), field(&stat, "total_swap"))
-            }
+        let prefix = if self.version == Version::V1 { "total_" } else { "" };
+        let size = |name: &str| field(&stat, &format!("{prefix}{name}")).map(ByteSize);
+        let (anonymous, swapped) = match self.version {
+            Version::V1 => (size("rss")?, size("swap")),
             Version::V2 => {
                 let swapped = self.read("memory.swap.current").and_then(|bytes| bytes.trim().parse().ok());
                 // A page that has been read back from swap is in both counts.
-                let swapped =
-                    swapped.map(|bytes: u64| bytes.saturating_sub(field(&stat, "swapcached").unwrap_or(0)));
-                (field(&stat, "anon")?, field(&stat, "shmem"), swapped)
+                let cached = size("swapcached").unwrap_or_default();
+                (size("anon")?, swapped.map(|bytes| ByteSize(bytes) - cached))
             }
         };
-        // Many kernels are booted without swap accounting.
-        let swapped = swapped.unwrap_or_else(|| {
+        let resident = anonymous + size("shmem").unwrap_or_default();
+        let swapped = if let Some(swapped) = swapped {
+            // A page on its way to swap is in neither count, but is still on these lists.
+            let listed: ByteSize = ["active_anon", "inactive_anon"].into_iter().filter_map(size).sum();
+            swapped + (listed - resident)
+        } else {
+            // Many kernels are booted without swap accounting.
             let statuses = self.members().into_iter().filter_map(|pid| processes::read(pid, "status"));
-            statuses.filter_map(|status| field(&status, "VmSwap:")).sum::<u64>() * 1024
-        });
-        Some(Usage { resident: ByteSize(anonymous + shared.unwrap_or(0)), swapped: ByteSize(swapped) })
+            statuses.filter_map(|status| field(&status, "VmSwap:")).map(ByteSize::kib).sum()
+        };
+        Some(Usage { resident, swapped })
     }
 
     /// How many processes here the kernel has killed for memory. Kernels before 4.13 do not count.
