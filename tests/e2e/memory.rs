@@ -128,7 +128,8 @@ async fn usage_sums_processes_but_not_shared_pages_or_page_cache() {
         rig.until_worker("both are measured", |worker| worker.usage_bytes > 97 << 20).await;
         rig.farm.open("done");
         let peak = peak_mib(run.succeed().await);
-        assert!((97..115).contains(&peak), "{peak}");
+        // Counting each fork whole would give 280. /proc's shares can add up to too much while they exit.
+        assert!((97..if rig.backend == "proc" { 170 } else { 115 }).contains(&peak), "{peak}");
     })
     .await;
 }

@@ -65,7 +65,7 @@ impl Job {
     }
 }
 
-/// The highest usage seen in each target, for as long as it has jobs.
+/// The usage seen in each target, for as long as it has jobs.
 #[derive(Default)]
 pub struct Groups(HashMap<GroupId, Group>);
 
@@ -73,6 +73,8 @@ pub struct Groups(HashMap<GroupId, Group>);
 struct Group {
     jobs: usize,
     peak: ByteSize,
+    /// How many have finished, and the sum of their peaks.
+    finished: (u64, ByteSize),
 }
 
 impl Groups {
@@ -97,6 +99,22 @@ impl Groups {
         if let Some(group) = id.and_then(|id| self.0.get_mut(&id)) {
             group.peak = group.peak.max(peak);
         }
+    }
+
+    pub fn note_finished(&mut self, id: Option<GroupId>, peak: ByteSize) {
+        self.note(id, peak);
+        if let Some(Group { finished: (count, sum), .. }) = id.and_then(|id| self.0.get_mut(&id)) {
+            (*count, *sum) = (*count + 1, *sum + peak);
+        }
+    }
+
+    /// What to reserve for `job` now. A target's files tend to be submitted together, before any has
+    /// taught the history anything, so one that is new takes the mean of those that have finished since.
+    pub fn memory_for(&self, job: &Job) -> ByteSize {
+        let group =
+            job.spec.group.filter(|_| job.spec.estimate.duration.is_none()).and_then(|id| self.0.get(&id));
+        let mean = group.and_then(|Group { finished: (count, sum), .. }| sum.0.checked_div(*count));
+        job.memory.max(ByteSize(mean.unwrap_or(0)))
     }
 
     pub fn peak(&self, id: Option<GroupId>) -> ByteSize {

@@ -279,7 +279,7 @@ impl Scheduler {
             Outcome::Answered => {
                 self.change_worker(worker, Worker::succeeded);
                 if let Some(id) = self.release(worker, lease) {
-                    self.note_peak(id, peak);
+                    self.groups.note_finished(self.jobs.get(&id).and_then(|job| job.spec.group), peak);
                     self.end(id, Ending::Answered);
                 }
             }

@@ -90,9 +90,9 @@ pub struct Need {
 
 impl Need {
     /// `None` if the job cannot run within `ceiling`. A guess is capped, and so never causes that.
-    fn of(job: &Job, ceiling: ByteSize) -> Option<Self> {
+    fn of(job: &Job, guess: ByteSize, ceiling: ByteSize) -> Option<Self> {
         let cap = memory_line(ceiling);
-        let memory = job.memory.min(cap).max(job.floor);
+        let memory = guess.min(cap).max(job.floor);
         (job.floor <= ceiling).then_some(Self {
             memory,
             duration: job.spec.estimate.duration,
@@ -168,7 +168,8 @@ impl Scheduler {
 
     fn decide(&self, job: &Job, fleet: &Fleet, holds: &BTreeMap<WorkerId, Hold>) -> Decision {
         let constraints = &job.spec.constraints;
-        let Some(need) = fleet.ceiling(constraints).and_then(|ceiling| Need::of(job, ceiling)) else {
+        let guess = self.groups.memory_for(job);
+        let Some(need) = fleet.ceiling(constraints).and_then(|ceiling| Need::of(job, guess, ceiling)) else {
             return Decision::Wait;
         };
         // The smallest workers come first, which keeps the large ones for large actions.

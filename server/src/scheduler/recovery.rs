@@ -120,7 +120,7 @@ impl Scheduler {
         Some(Ok(format!("on {worker} {how} at {peak}")))
     }
 
-    pub(super) fn note_peak(&mut self, id: JobId, peak: ByteSize) {
+    fn note_peak(&mut self, id: JobId, peak: ByteSize) {
         if let Some(job) = self.jobs.get(&id) {
             self.groups.note(job.spec.group, peak);
         }
@@ -130,7 +130,10 @@ impl Scheduler {
     /// set to outgrow its worker.
     pub(super) fn grew(&mut self, id: JobId, peak: ByteSize) {
         self.note_peak(id, peak);
-        let Some(job) = self.jobs.get(&id).filter(|job| peak > job.memory.max(MOVE_SIZE)) else { return };
+        // An edit moves a peak a little, and an action that is just past its last one is nearly done.
+        let surprises =
+            |job: &&Job| peak > job.memory.max(job.spec.estimate.memory.percent(110)).max(MOVE_SIZE);
+        let Some(job) = self.jobs.get(&id).filter(surprises) else { return };
         let Place::Running { worker, lease } = job.place else { return };
         let Some(host) = self.workers.get(&worker) else { return };
         let young = host.runs.iter().any(|run| run.lease == lease && self.now.since(run.started) <= MOVE_AGE);

@@ -60,6 +60,17 @@ fn a_reservation_rises_with_usage_and_does_not_fall() {
 }
 
 #[test]
+fn a_new_action_that_waited_takes_the_mean_of_its_finished_siblings() {
+    let mut farm = Farm::new(&[(4000, 1)]);
+    let specs = [unknown("a", 100), unknown("b", 100), unknown("c", 100), known("d", 100, 1)];
+    let jobs = specs.map(|spec| farm.submit(JobSpec { group: Some(GroupId(1)), ..spec }));
+    for (job, (reserved, peak)) in jobs.into_iter().zip([(100, 800), (800, 400), (600, 900), (100, 1)]) {
+        assert_eq!(farm.reserved(job), reserved);
+        farm.report(job, peak, Outcome::Answered);
+    }
+}
+
+#[test]
 fn small_actions_run_side_by_side_and_leave_the_large_worker_free() {
     let mut farm = Farm::new(&[(32_000, 8), (4000, 4), (8000, 4)]);
     for _ in 0..6 {

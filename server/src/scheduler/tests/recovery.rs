@@ -24,9 +24,10 @@ fn a_substantial_new_action_is_taken_to_be_as_large_as_its_sibling() {
 
 #[test]
 fn an_action_that_outgrows_a_small_worker_moves_while_it_is_young() {
-    for (age, expected) in [(100, "grower@1"), (400, "grower@0")] {
+    for (estimate, age, expected) in [(100, 100, "grower@1"), (100, 400, "grower@0"), (2060, 100, "grower@0")]
+    {
         let mut farm = Farm::new(&[(4000, 2), (32_000, 2)]);
-        let grower = farm.submit(unknown("grower", 100));
+        let grower = farm.submit(known("grower", estimate, 500));
         farm.pass(age);
         farm.grow(grower, 2100);
         assert_eq!(farm.placed(), expected);
