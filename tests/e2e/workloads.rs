@@ -109,7 +109,7 @@ async fn xla_mixed_needs_no_eviction_after_a_restart_and_an_edit() {
     workspace.append("include/tensorflow/compiler/xla/hlo/evaluator/hlo_evaluator.h", "// Edited.");
     measure(&farm, &workspace, "build //:mixed").await;
     let counts = farm.counts().await;
-    assert!(counts.executed >= 14, "{counts:?}");
+    assert!(counts.executed >= 4, "the four heavy files include that header: {counts:?}");
     assert_eq!(counts.evicted, 0);
 }
 
