@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use headroom_proto::v1;
 
-use crate::client::{Client, print};
+use crate::client::{Client, print, print_json};
 
 #[derive(clap::Subcommand)]
 pub enum Cache {
@@ -11,6 +11,9 @@ pub enum Cache {
     Delete {
         /// The action's digest, as HASH or HASH/SIZE. Bazel's `--execution_log_json_file` has it
         digest: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
         #[command(flatten)]
         client: Client,
     },
@@ -18,7 +21,7 @@ pub enum Cache {
 
 impl Cache {
     pub async fn run(self) -> Result<()> {
-        let Self::Delete { digest, client } = self;
+        let Self::Delete { digest, json, client } = self;
         let hash = digest.trim().split(['/', ':']).next().unwrap_or_default();
         let request = v1::DeleteResultRequest { instance: client.instance(), action_hash: hash.into() };
         if !client.call(async |admin| admin.delete_result(request).await).await?.deleted {
@@ -27,6 +30,10 @@ impl Cache {
                 client.instance()
             );
         }
-        print(format!("deleted the result of {hash}"))
+        if json {
+            print_json(&v1::DeleteResultResponse { deleted: true })
+        } else {
+            print(format!("deleted the result of {hash}"))
+        }
     }
 }

@@ -34,7 +34,7 @@ fn summary(status: &v1::FarmStatus) -> String {
     };
     format!(
         "Headroom {}, up {}\n\
-         Actions: {} executed, {} merged, {} failed, {} cancelled. Runs repeated: {} for memory, {} lost\n\
+         Actions: {} executed, {} merged, {} failed, {} cancelled. Runs: {} stopped for memory, {} lost\n\
          Cache:   {} hits, {} misses. {} of {} in {} entries, {} evicted{early}",
         status.version,
         seconds(status.uptime_seconds),

@@ -154,7 +154,13 @@ fn causes(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
-    error.to_string()
+    match error.to_string() {
+        // This is how the TLS library describes a reply in plain text.
+        text if text.contains("InvalidContentType") => {
+            "it does not use TLS, so try grpc:// in place of grpcs://".into()
+        }
+        text => text,
+    }
 }
 
 async fn read(path: &std::path::Path, flag: &str) -> Result<String, Invalid> {

@@ -2,9 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use prost::Message;
+use prost::{
+    Message,
+    encoding::{self, DecodeContext, WireType},
+};
 
 use crate::{Digest, DigestFunction, Invalid, invalid, limits, quoted, reapi};
+
+/// The tags of a Directory's fields.
+const FILES: u32 = 1;
+const DIRECTORIES: u32 = 2;
+const SYMLINKS: u32 = 3;
 
 /// What a name in a directory stands for.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -19,10 +27,26 @@ pub type Entries = BTreeMap<String, Node>;
 
 /// Decodes a Directory. Its entries may come in any order.
 pub fn parse(function: DigestFunction, encoded: &[u8]) -> Result<Entries, Invalid> {
-    let directory =
-        reapi::Directory::decode(encoded).map_err(|error| invalid!("not a Directory: {error}"))?;
     let mut entries = Entries::new();
-    let mut add = |name: String, node: Result<Node, Invalid>| {
+    for_each_field(encoded, |tag, bytes| {
+        let (name, node) = match tag {
+            FILES => {
+                let file: reapi::FileNode = decode(bytes)?;
+                let digest = function.parse(file.digest.as_ref(), "digest");
+                (file.name, digest.map(|digest| Node::File { digest, executable: file.is_executable }))
+            }
+            DIRECTORIES => {
+                let child: reapi::DirectoryNode = decode(bytes)?;
+                (child.name, function.parse(child.digest.as_ref(), "digest").map(Node::Directory))
+            }
+            SYMLINKS => {
+                let reapi::SymlinkNode { name, target, .. } = decode(bytes)?;
+                let is_sound = (1..4096).contains(&target.len()) && !target.contains('\0');
+                let unsound = || invalid!("a symlink's target must be 1 to 4,095 bytes, with no NUL");
+                (name, is_sound.then_some(Node::Symlink(target)).ok_or_else(unsound))
+            }
+            _ => return Ok(()),
+        };
         check_name(&name)?;
         let node = node.map_err(|error| error.within(quoted(&name)))?;
         if entries.contains_key(&name) {
@@ -30,23 +54,49 @@ pub fn parse(function: DigestFunction, encoded: &[u8]) -> Result<Entries, Invali
         }
         entries.insert(name, node);
         Ok(())
-    };
-    for file in directory.files {
-        let digest = function.parse(file.digest.as_ref(), "digest");
-        add(file.name, digest.map(|digest| Node::File { digest, executable: file.is_executable }))?;
-    }
-    for child in directory.directories {
-        add(child.name, function.parse(child.digest.as_ref(), "digest").map(Node::Directory))?;
-    }
-    for link in directory.symlinks {
-        let node = if link.target.is_empty() || link.target.len() >= 4096 || link.target.contains('\0') {
-            Err(invalid!("a symlink's target must be 1 to 4,095 bytes, with no NUL"))
-        } else {
-            Ok(Node::Symlink(link.target))
-        };
-        add(link.name, node)?;
-    }
+    })?;
     Ok(entries)
+}
+
+/// The digests of the files in an encoded Tree, whose only fields are directories.
+pub fn files_in_tree(function: DigestFunction, encoded: &[u8]) -> Result<Vec<Digest>, Invalid> {
+    let mut files = Vec::new();
+    for_each_field(encoded, |_, directory| {
+        for_each_field(directory, |tag, bytes| {
+            if tag == FILES {
+                files.push(function.parse(decode::<reapi::FileNode>(bytes)?.digest.as_ref(), "digest")?);
+            }
+            Ok(())
+        })
+    })?;
+    Ok(files)
+}
+
+/// Visits each field that has a length. Decoding a whole message at once would let each two bytes of
+/// an empty entry take a hundred of memory.
+fn for_each_field(
+    mut encoded: &[u8],
+    mut visit: impl FnMut(u32, &[u8]) -> Result<(), Invalid>,
+) -> Result<(), Invalid> {
+    while !encoded.is_empty() {
+        let (tag, kind) = encoding::decode_key(&mut encoded).map_err(malformed)?;
+        if kind != WireType::LengthDelimited && tag > SYMLINKS {
+            encoding::skip_field(kind, tag, &mut encoded, DecodeContext::default()).map_err(malformed)?;
+            continue;
+        }
+        encoding::check_wire_type(WireType::LengthDelimited, kind).map_err(malformed)?;
+        let length = prost::decode_length_delimiter(&mut encoded).map_err(malformed)?;
+        visit(tag, encoded.split_off(..length).ok_or_else(|| malformed("it is cut short"))?)?;
+    }
+    Ok(())
+}
+
+fn decode<T: Message + Default>(bytes: &[u8]) -> Result<T, Invalid> {
+    T::decode(bytes).map_err(malformed)
+}
+
+fn malformed(why: impl std::fmt::Display) -> Invalid {
+    invalid!("not a Directory: {why}")
 }
 
 /// Checks that `name` is one plain path segment.

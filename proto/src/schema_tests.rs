@@ -54,7 +54,7 @@ fn described_messages_match_the_real_types() {
         GetCapabilitiesRequest ServerCapabilities FindMissingBlobsRequest FindMissingBlobsResponse
         BatchUpdateBlobsRequest BatchUpdateBlobsResponse BatchReadBlobsRequest BatchReadBlobsResponse
         GetTreeRequest GetTreeResponse GetActionResultRequest UpdateActionResultRequest ExecuteRequest
-        WaitExecutionRequest ExecuteOperationMetadata ExecuteResponse);
+        WaitExecutionRequest ExecuteOperationMetadata ExecuteResponse Action Command Tree);
     check_all!("google.bytestream", google::bytestream:
         ReadRequest ReadResponse WriteRequest WriteResponse QueryWriteStatusRequest QueryWriteStatusResponse);
     check_all!("google.longrunning", google::longrunning: Operation);

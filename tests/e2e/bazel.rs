@@ -116,7 +116,10 @@ async fn a_blake3_build_outlives_a_restart_of_the_server() {
     );
     let build =
         workspace.start(&farm, "build //:slow //:hello --remote_retries=20 --grpc_keepalive_time=10s");
-    farm.marked("started", 1).await;
+    let pinged =
+        |worker: &headroom_proto::v1::WorkerStatus| worker.running.iter().any(|run| run.seconds > 11);
+    until("Bazel has had to send a ping", async || farm.status().await.workers.iter().any(pinged)).await;
+    assert_eq!(farm.marks("started").len(), 1);
     farm.restart(Signal::KILL);
     farm.open("go");
     build.await.success();

@@ -185,6 +185,16 @@ async fn a_write_resumes_after_its_deadline_and_abandoned_ones_are_bounded() {
             .unwrap();
     }
     until("the oldest are dropped", async || files_under(&farm.path("data/blobs")).len() == 1 + 128).await;
+
+    // An eighth of this store is seven of them.
+    let small = Farm::server("max-size = '8MiB'");
+    let client = small.client().await;
+    for id in 0..20 {
+        write(&client, messages(&format!("uploads/{id}/blobs/{digest}"), 0, &data[..140_000], false))
+            .await
+            .unwrap();
+    }
+    until("the oldest are dropped", async || files_under(&small.path("data/blobs")).len() == 7).await;
 }
 
 #[tokio::test]

@@ -154,3 +154,25 @@ async fn nothing_is_written_through_an_input_symlink() {
     }
     assert!(!farm.path("outside/sub").exists());
 }
+
+#[tokio::test]
+async fn copying_one_input_over_another_with_its_date_harms_no_later_action() {
+    let farm = Farm::up("--slots 1");
+    let client = farm.client().await;
+    let job = |script| Job::sh(script).file("one", "1").file("two", "2");
+    client.succeed(&job("chmod u+w one; cp -p two one")).await;
+    assert_eq!(stdout(&client.succeed(&job("cat one")).await), "1");
+}
+
+#[tokio::test]
+async fn the_inputs_of_a_waiting_action_outlast_eviction() {
+    let farm = Farm::server("max-size = '2MiB'");
+    let client = farm.client().await;
+    let run = client.start(&Job::sh("wc -c <d/input").file("d/input", blob(0, 300_000).1)).await;
+    for seed in 1..20 {
+        client.put(blob(seed, 300_000).1).await;
+    }
+    assert!(farm.status().await.store.unwrap().evicted > 10);
+    let _worker = farm.worker("late", "").await;
+    assert_eq!(stdout(&run.succeed().await), "300000");
+}

@@ -222,3 +222,14 @@ async fn the_budget_shrinks_while_another_program_holds_the_hosts_memory() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_large_failure_that_only_speaks_of_memory_keeps_its_result() {
+    Rig::each("--memory 200M", async |rig| {
+        let run = rig.start("./hog grow 175 gate done; echo 'FAIL: out of memory handler'; exit 3").await;
+        rig.until_worker("the worker is nearly full", |worker| worker.usage_bytes > 170 << 20).await;
+        rig.farm.open("done");
+        assert_eq!(run.finish().await.result.unwrap().exit_code, 3);
+    })
+    .await;
+}

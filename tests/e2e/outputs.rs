@@ -112,3 +112,56 @@ async fn outputs_that_cannot_be_returned_get_one_clear_error() {
     }
     assert_eq!(farm.marks("runs").len(), cases.len());
 }
+
+#[tokio::test]
+async fn outputs_that_fit_the_store_only_apart_get_one_clear_error() {
+    let farm = Farm::up("--max-size 8M");
+    let job = Job::sh("head -c 5M /dev/urandom >a; head -c 5M /dev/urandom >b").outputs(&["a", "b"]);
+    let response = farm.client().await.run(&job).await;
+    assert_eq!(failure(&response).0, Code::FailedPrecondition);
+    assert_says(failure(&response).1, &["--max-size"]);
+}
+
+#[tokio::test]
+async fn a_flood_of_printing_is_stopped_and_its_ends_are_kept() {
+    let farm = Farm::up("");
+    let client = farm.client().await;
+    let script =
+        "echo first; truncate -s 2G /proc/$$/fd/1; echo last >>/proc/$$/fd/1; echo done >&2; gate never";
+    let response = client.run(&Job::sh(script)).await;
+    assert_says(failure(&response).1, &["printed over 1 GiB"]);
+    let printed = client.text(response.result.unwrap().stdout_digest.as_ref()).await;
+    assert!(
+        printed.starts_with("first\n")
+            && printed.ends_with("last\n")
+            && printed.contains("[headroom left out 1.94 GiB")
+    );
+    assert_eq!(printed.len() >> 20, 64);
+}
+
+#[tokio::test]
+async fn hashing_a_huge_output_does_not_keep_a_worker_from_stopping() {
+    let farm = Farm::server("");
+    let mut worker = farm.worker("worker", "").await;
+    let _run =
+        farm.client().await.start(&Job::sh("truncate -s 2T huge; mark made $$").outputs(&["huge"])).await;
+    let pid = farm.marked("made", 1).await.remove(0);
+    until("the command has ended", async || !is_alive(&pid)).await;
+    worker.signal(rustix::process::Signal::TERM);
+    assert!(worker.exit().await.success());
+}
+
+#[tokio::test]
+async fn deleting_a_result_replaces_its_corrupt_output() {
+    let farm = Farm::up("");
+    let (client, job) = (farm.client().await, Job::sh("seq 100000 >out").outputs(&["out"]));
+    let digest = client.succeed(&job).await.output_files.remove(0).digest;
+    let sound = client.get(digest.as_ref()).await;
+    for file in files_under(&farm.path("data/blobs")) {
+        std::fs::remove_file(&file).unwrap();
+        std::fs::write(file, vec![0; sound.len()]).unwrap();
+    }
+    output_of(&mut farm.command(&format!("cache delete {} --json", job.blobs(client.function).0)));
+    client.succeed(&job).await;
+    assert_eq!(client.get(digest.as_ref()).await, sound);
+}

@@ -119,3 +119,21 @@ async fn a_faulty_worker_is_quarantined_and_status_says_why() {
     let _sound = farm.worker("sound", "").await;
     assert_eq!(run.succeed().await.execution_metadata.unwrap().worker, "sound");
 }
+
+#[tokio::test]
+async fn an_action_that_is_signalled_just_before_its_worker_moves_on() {
+    let farm = Farm::server("");
+    let mut first = farm.worker("first", "").await;
+    let run = farm.client().await.start(&Job::sh("mark started $$; gate go")).await;
+    let pid = farm.marked("started", 1).await.remove(0);
+    rustix::process::kill_process(
+        rustix::process::Pid::from_raw(pid.parse().unwrap()).unwrap(),
+        Signal::TERM,
+    )
+    .unwrap();
+    until("the action has died", async || !is_alive(&pid)).await;
+    first.end(Signal::TERM);
+    farm.open("go");
+    let _second = farm.worker("second", "").await;
+    assert_eq!(run.succeed().await.execution_metadata.unwrap().worker, "second");
+}

@@ -13,7 +13,7 @@ use headroom_proto::{
     cas::Cas,
     command::Command,
     connect::Connection,
-    reapi::ExecutedActionMetadata,
+    reapi::{ActionResult, ExecutedActionMetadata},
     startup::dirs,
     v1::{self, finished::Outcome},
     wire,
@@ -25,10 +25,11 @@ use crate::{
     disk::blocking,
     failure::{Failure, patiently},
     inputs::Inputs,
+    logs,
     memory::Symptoms,
     outputs::{self, Collected},
     run::Launch,
-    slot::Slot,
+    slot::{Ran, Slot},
 };
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -36,6 +37,9 @@ const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const FULL_DISK: ByteSize = ByteSize::mib(4);
 /// A neighbour that changes an input can make staging fail, or cost an action its first run.
 const MOST_TRIES: u32 = 4;
+/// Slurm and systemd signal every process of a job, and an action may get its signal before the worker.
+const STOP_SIGNAL_CODES: [i32; 3] = [128 + libc::SIGHUP, 128 + libc::SIGINT, 128 + libc::SIGTERM];
+const STOP_SIGNAL_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Executor {
     pub name: String,
@@ -133,7 +137,11 @@ impl Attempt<'_> {
         self.times.input_fetch_completed_timestamp = now();
 
         let timeout = Duration::from_millis(self.lease.timeout_ms);
-        let stop = async { _ = tokio::time::timeout(timeout, self.cancel.cancelled()).await };
+        let (logs, mut flooded) = (self.slot.logs(), false);
+        let stop = async {
+            let flood = self.cancel.run_until_cancelled(logs::flood(&logs));
+            flooded = matches!(tokio::time::timeout(timeout, flood).await, Ok(Some(())));
+        };
         let (launch, files) = (self.launch(&root, command), self.files_in_memory(&root, command));
         self.times.execution_start_timestamp = now();
         let ran = self.slot.run(self.lease.id.unwrap_or_default(), launch, files, stop).await;
@@ -143,41 +151,72 @@ impl Attempt<'_> {
         if let Some(kill) = ran.observed.killed {
             return Ok(Outcome::OutOfMemory(kill));
         }
-        self.unless_cancelled(async { Ok(()) }).await?;
+        let is_signalled = STOP_SIGNAL_CODES.contains(&ran.exit.code);
+        let pause = async {
+            if is_signalled {
+                tokio::time::sleep(STOP_SIGNAL_WAIT).await;
+            }
+            Ok(())
+        };
+        self.unless_cancelled(pause).await?;
 
+        let name = &self.executor.name;
+        let stopped = ran.stopped.then(|| {
+            if flooded {
+                Status::failed_precondition(format!(
+                    "it printed over {} on {name}. Have it print less",
+                    logs::FLOOD
+                ))
+            } else {
+                Status::deadline_exceeded(format!("it ran for its whole timeout of {timeout:?} on {name}"))
+            }
+        });
+        self.hand_in(root, command, cas, &ran, stopped).await
+    }
+
+    /// Uploads what a run left. `stopped` says why it did not end by itself.
+    async fn hand_in(
+        &mut self,
+        root: PathBuf,
+        command: &Arc<Command>,
+        cas: &Cas,
+        &Ran { exit, observed, .. }: &Ran,
+        stopped: Option<Status>,
+    ) -> Result<Outcome, Failure> {
         self.times.output_upload_start_timestamp = now();
-        let (shared, logs, function, observed) =
-            (command.clone(), self.slot.logs(), cas.function(), ran.observed);
+        let (shared, logs, function, cancel) =
+            (command.clone(), self.slot.logs(), cas.function(), self.cancel.clone());
+        let in_doubt = stopped.is_none() && (observed.was_tight || observed.stray_kill == Some(true));
         let collected = blocking(move || {
             let logs = logs.each_ref().map(PathBuf::as_path);
-            let in_doubt = !ran.stopped && (observed.was_tight || observed.stray_kill == Some(true));
-            if in_doubt && Symptoms::read(ran.exit.code, logs).suggest_shortage(&observed) {
+            if in_doubt && Symptoms::read(exit.code, logs).suggest_shortage(&observed) {
                 return Ok(None);
             }
-            if ran.exit.code != 0
+            if exit.code != 0
                 && dirs::free_space(&root).is_ok_and(|(free, inodes)| free < FULL_DISK || inodes < 16)
             {
                 return Err(io::Error::from(io::ErrorKind::StorageFull).into());
             }
-            Collected::gather(&root, &shared, logs, function).map(Some)
+            logs.into_iter().try_for_each(logs::shorten)?;
+            Collected::gather(&root, &shared, logs, function, cancel).map(Some)
         });
         let Some(collected) = collected.await? else { return Ok(Outcome::OutOfMemory(observed.suspicion)) };
-        self.unless_cancelled(patiently(|| collected.upload(cas))).await?;
+        match (self.unless_cancelled(patiently(|| collected.upload(cas))).await, &stopped) {
+            // Why it was stopped matters more than that its output is too large to store.
+            (Err(Failure::Refused(_)), Some(why)) => return Err(Failure::Refused(why.clone())),
+            (uploaded, _) => uploaded?,
+        }
         self.times.output_upload_completed_timestamp = now();
         self.times.worker_completed_timestamp = now();
 
-        let mut result = collected.result;
-        result.exit_code = ran.exit.code;
-        result.execution_metadata = Some(self.times.clone());
-        let timed_out = || {
-            Status::deadline_exceeded(format!(
-                "it ran for its whole timeout of {timeout:?} on {}",
-                self.executor.name
-            ))
+        let result = ActionResult {
+            exit_code: exit.code,
+            execution_metadata: Some(self.times.clone()),
+            ..collected.result
         };
         Ok(Outcome::Completed(v1::Completed {
             result: Some(result),
-            status: ran.stopped.then(|| wire::embedded_status(&timed_out())),
+            status: stopped.as_ref().map(wire::embedded_status),
         }))
     }
 

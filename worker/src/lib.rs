@@ -7,6 +7,7 @@ mod facts;
 mod failure;
 mod inputs;
 mod leases;
+mod logs;
 mod memory;
 mod outputs;
 mod processes;

@@ -17,6 +17,7 @@ use headroom_proto::{
     reapi::{self, ActionResult, command::OutputDirectoryFormat},
 };
 use prost::Message;
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use crate::{
@@ -55,6 +56,20 @@ pub struct Collected {
     function: DigestFunction,
     blobs: HashMap<Digest, Source>,
     entries: u64,
+    cancel: CancellationToken,
+}
+
+/// Hashing a huge file must not hold up a cancellation, or the worker's own end.
+struct Cancellable<'a>(File, &'a CancellationToken);
+
+impl io::Read for Cancellable<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.1.is_cancelled() {
+            Err(io::Error::other("the lease was cancelled"))
+        } else {
+            self.0.read(buffer)
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -70,8 +85,10 @@ impl Collected {
         command: &Command,
         logs: [&Path; 2],
         function: DigestFunction,
+        cancel: CancellationToken,
     ) -> Result<Self, Failure> {
-        let mut all = Self { result: ActionResult::default(), function, blobs: HashMap::new(), entries: 0 };
+        let mut all =
+            Self { result: ActionResult::default(), function, blobs: HashMap::new(), entries: 0, cancel };
         let mut log = |path: &Path| {
             let found = fs::symlink_metadata(path).ok().filter(Metadata::is_file);
             found.map(|found| all.add_file(path, &found)).transpose()
@@ -253,7 +270,7 @@ impl Collected {
         if found.mode() & 0o400 == 0 {
             fs::set_permissions(path, Permissions::from_mode(found.mode() | 0o400))?;
         }
-        let digest = self.function.hasher().read_all(File::open(path)?)?;
+        let digest = self.function.hasher().read_all(Cancellable(File::open(path)?, &self.cancel))?;
         self.blobs.insert(digest, Source::File(path.to_owned()));
         Ok(digest.to_wire())
     }

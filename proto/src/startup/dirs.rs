@@ -35,6 +35,9 @@ pub fn claim(dir: &Path, flag: &str) -> Result<File, Invalid> {
     let failed = |error: io::Error| {
         invalid!("cannot use {}: {error}. Choose another directory with {flag}", dir.display())
     };
+    if dir.as_os_str().is_empty() {
+        return Err(invalid!("{flag} is empty. Name a directory, or leave it out"));
+    }
     fs::DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(failed)?;
     let mut lock = (File::options().read(true).write(true).create(true).truncate(false))
         .open(dir.join("headroom.lock"))
@@ -45,6 +48,12 @@ pub fn claim(dir: &Path, flag: &str) -> Result<File, Invalid> {
         Err(TryLockError::WouldBlock) => {
             let mut holder = String::new();
             _ = lock.take(20).read_to_string(&mut holder);
+            if holder.trim() == std::process::id().to_string() {
+                return Err(invalid!(
+                    "{} is the data directory, and cannot be {flag} too. Choose another",
+                    dir.display()
+                ));
+            }
             return Err(invalid!(
                 "{} is locked by another headroom (process {}). Stop that one, or choose another directory with {flag}",
                 dir.display(),

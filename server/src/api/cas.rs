@@ -46,6 +46,14 @@ impl ContentAddressableStorage for Api {
         let request = request.into_inner();
         let (instance, function) =
             (request.instance_name.parse()?, DigestFunction::from_wire(request.digest_function)?);
+        let most = limits::REPLY_BYTES / ENTRY_OVERHEAD;
+        if request.requests.len() > most {
+            return Err(invalid!(
+                "the reply to a batch of {} blobs would be too large. Send at most {most}",
+                request.requests.len()
+            )
+            .into());
+        }
         let names: Vec<_> = request.requests.iter().map(|blob| blob.digest.clone()).collect();
         let unpacked = off_thread(move || {
             let mut room = 4 * limits::MESSAGE_BYTES as u64;

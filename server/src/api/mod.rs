@@ -50,7 +50,8 @@ pub async fn routes(
     history: History,
     farm: Farm,
 ) -> Result<Routes, tonic_reflection::server::Error> {
-    let api = Api { store, history, farm, uploads: uploads::Uploads::start() };
+    let uploads = uploads::Uploads::start(store.status().await.map_or(0, |status| status.max_bytes));
+    let api = Api { store, history, farm, uploads };
     let (health, health_service) = tonic_health::server::health_reporter();
     for service in [
         action_cache_server::SERVICE_NAME,

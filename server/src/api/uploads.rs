@@ -26,6 +26,8 @@ struct Table {
     /// Each with the token that tells its latest stream to give way.
     open: HashMap<UploadName, (Arc<Slot>, CancellationToken)>,
     parked: LruCache<UploadName, (Arc<Slot>, Instant)>,
+    /// Parked uploads are on the disk, but are not counted in the store's size.
+    most_bytes: u64,
 }
 
 #[derive(Default)]
@@ -49,9 +51,13 @@ struct Turn {
 }
 
 impl Uploads {
-    pub fn start() -> Arc<Self> {
-        let uploads =
-            Arc::new(Self(Mutex::new(Table { open: HashMap::new(), parked: LruCache::unbounded() })));
+    /// An eighth of `store_limit` may be parked.
+    pub fn start(store_limit: u64) -> Arc<Self> {
+        let uploads = Arc::new(Self(Mutex::new(Table {
+            open: HashMap::new(),
+            parked: LruCache::unbounded(),
+            most_bytes: store_limit / 8,
+        })));
         let weak = Arc::downgrade(&uploads);
         tokio::spawn(async move {
             while weak.upgrade().map(|uploads| uploads.0.lock().trim()).is_some() {
@@ -86,8 +92,13 @@ impl Uploads {
 }
 
 impl Table {
+    fn parked_bytes(&self) -> u64 {
+        self.parked.iter().map(|(_, (slot, _))| slot.received.load(Relaxed)).sum()
+    }
+
     fn trim(&mut self) {
         while self.parked.len() > MOST_PARKED
+            || (self.parked.len() > 1 && self.parked_bytes() > self.most_bytes)
             || self.parked.peek_lru().is_some_and(|(_, (_, since))| since.elapsed() > PARKED_FOR)
         {
             self.parked.pop_lru();

@@ -78,6 +78,16 @@ impl Farm {
             return refusal(&Status::internal("the worker sent neither a result nor an error"));
         }
 
+        if let Some(result) = &result
+            && let Err(StoreError::Missing(_)) =
+                self.store.check_complete(&signature.instance, action.digest.function, result).await
+        {
+            return refusal(&Status::failed_precondition(format!(
+                "{}: its outputs do not fit in the store together. Raise the server's --max-size",
+                signature.label
+            )));
+        }
+
         let peak = ByteSize(usage.peak_bytes);
         let success = result.as_ref().filter(|result| result.exit_code == 0 && status.is_none());
         let seen = success.map_or(Observation::Reached(peak), |_| Observation::Succeeded {

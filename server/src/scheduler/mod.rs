@@ -272,9 +272,7 @@ impl Scheduler {
 
     fn finished(&mut self, worker: WorkerId, lease: LeaseId, peak: ByteSize, outcome: Outcome) {
         let now = self.now;
-        if self.job_of(worker, lease).is_none() {
-            return;
-        }
+        let Some(job) = self.job_of(worker, lease) else { return };
         match outcome {
             Outcome::Answered => {
                 self.change_worker(worker, Worker::succeeded);
@@ -285,7 +283,7 @@ impl Scheduler {
             }
             Outcome::OutOfMemory(kill) => self.set_back(worker, lease, Setback::OutOfMemory { peak, kill }),
             Outcome::Fault(reason) => {
-                self.change_worker(worker, |worker| worker.faulted(&reason, now));
+                self.change_worker(worker, |worker| worker.faulted(job, &reason, now));
                 self.set_back(worker, lease, Setback::Lost(reason));
             }
         }

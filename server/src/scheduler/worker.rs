@@ -17,6 +17,7 @@ pub struct Worker {
     /// Until when it takes no work, and the fault that caused that.
     pub quarantine: Option<(Time, String)>,
     faults_in_a_row: u32,
+    last_faulted: Option<JobId>,
 }
 
 pub struct Run {
@@ -41,6 +42,7 @@ impl Worker {
             runs: Vec::new(),
             quarantine: None,
             faults_in_a_row: 0,
+            last_faulted: None,
         }
     }
 
@@ -92,10 +94,13 @@ impl Worker {
     }
 
     /// Rests the worker, for twice as long at each fault. A broken worker fails fast, so it would
-    /// otherwise use up the attempts of every action in the queue.
-    pub fn faulted(&mut self, reason: &str, now: Time) {
-        let rest = Duration::from_secs(1 << self.faults_in_a_row.min(16)).min(LONGEST_QUARANTINE);
-        self.faults_in_a_row = self.faults_in_a_row.saturating_add(1);
+    /// otherwise use up the attempts of every action in the queue. One job's repeats count once, since
+    /// the job may be to blame.
+    pub fn faulted(&mut self, job: JobId, reason: &str, now: Time) {
+        if self.last_faulted.replace(job) != Some(job) {
+            self.faults_in_a_row = self.faults_in_a_row.saturating_add(1);
+        }
+        let rest = Duration::from_secs(1 << (self.faults_in_a_row.clamp(1, 16) - 1)).min(LONGEST_QUARANTINE);
         self.quarantine = Some((now + rest, reason.to_owned()));
     }
 }

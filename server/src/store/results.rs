@@ -1,12 +1,12 @@
 //! The action cache. A result is a hit only while every blob that it refers to is stored.
 
 use headroom_proto::{
-    Digest, DigestFunction, Instance, Invalid, PoolName, invalid, limits,
+    Digest, DigestFunction, Instance, Invalid, PoolName, directory, invalid, limits,
     reapi::{self, ActionResult},
 };
 use prost::Message;
 
-use super::{INLINE_BYTES, Result, Store, StoreError, database::Key, index::Content};
+use super::{INLINE_BYTES, Result, Store, StoreError, blocking, database::Key, index::Content};
 
 #[derive(Clone, PartialEq, Message)]
 struct StoredResult {
@@ -72,8 +72,11 @@ impl Store {
         self.run(move |index| index.insert(&key, Content::Inline(stored.encode_to_vec()))).await
     }
 
-    /// Says whether there was a result to delete.
+    /// Says whether there was a result to delete. Its corrupt files go too, or no run would replace them.
     pub async fn delete_result(&self, instance: &Instance, action: Digest) -> Result<bool> {
+        if let Some(result) = self.result(instance, action).await? {
+            self.verify(instance, self.files_of(instance, action.function, &result).await?).await?;
+        }
         let key = Key::result(instance, &action);
         self.run(move |index| index.remove(&key, |_| true)).await
     }
@@ -114,26 +117,33 @@ impl Store {
         Ok(())
     }
 
-    async fn check_complete(
+    /// Fails with what is missing, unless every blob of `result` is stored.
+    pub async fn check_complete(
         &self,
         instance: &Instance,
         function: DigestFunction,
         result: &ActionResult,
     ) -> Result<()> {
+        let missing = self.find_missing(instance, self.files_of(instance, function, result).await?).await?;
+        if missing.is_empty() { Ok(()) } else { Err(StoreError::Missing(missing)) }
+    }
+
+    /// The directories that hold them are checked on the way.
+    async fn files_of(
+        &self,
+        instance: &Instance,
+        function: DigestFunction,
+        result: &ActionResult,
+    ) -> Result<Vec<Digest>> {
         let References { mut files, trees, directories } = References::of(function, result)?;
         for digest in trees {
             let encoded = self.read_message(instance, digest, limits::TREE_BYTES, "the Tree").await?;
-            let tree =
-                reapi::Tree::decode(encoded.as_slice()).map_err(|error| invalid!("not a Tree: {error}"))?;
-            for file in tree.root.iter().chain(&tree.children).flat_map(|directory| &directory.files) {
-                files.push(function.parse(file.digest.as_ref(), "digest")?);
-            }
+            files.extend(blocking(move || Ok(directory::files_in_tree(function, &encoded)?)).await?);
         }
         for digest in directories {
             self.pin_tree(instance, digest).await?;
         }
-        let missing = self.find_missing(instance, files).await?;
-        if missing.is_empty() { Ok(()) } else { Err(StoreError::Missing(missing)) }
+        Ok(files)
     }
 }
 

@@ -28,8 +28,7 @@ use crate::{
     failure::Failure,
 };
 
-/// Every input is dated the start of 2001. Any write then shows, however coarse the file system's
-/// clock, and no input looks newer than another to `make`.
+/// Every input is dated in 2001, so any write shows, however coarse the file system's clock.
 const INPUT_DATE: Duration = Duration::from_hours(11_323 * 24);
 const MOST_FILES: u64 = 200_000;
 const BLOCK_BYTES: u64 = 4096;
@@ -82,7 +81,13 @@ impl Blob {
     fn is_as_stored(&self, found: &Metadata) -> bool {
         found.is_file()
             && (found.len(), found.mode() & 0o7777) == (self.digest.size, self.mode())
-            && found.modified().is_ok_and(|date| date == SystemTime::UNIX_EPOCH + INPUT_DATE)
+            && found.modified().is_ok_and(|date| date == self.date())
+    }
+
+    /// It follows from the contents, or `cp -p` of one input over another would not show.
+    fn date(&self) -> SystemTime {
+        let seconds = self.digest.hash.iter().take(3).fold(0, |sum, byte| sum << 8 | u64::from(*byte));
+        SystemTime::UNIX_EPOCH + INPUT_DATE + Duration::from_secs(seconds)
     }
 
     fn is_ready(&self) -> bool {
@@ -99,7 +104,7 @@ impl Blob {
 
     fn seal(&self, file: &File) -> io::Result<()> {
         file.set_permissions(Permissions::from_mode(self.mode()))?;
-        file.set_modified(SystemTime::UNIX_EPOCH + INPUT_DATE)
+        file.set_modified(self.date())
     }
 
     /// An earlier download may have been given up, and may even be writing still.

@@ -42,7 +42,8 @@ impl Symptoms {
     pub fn suggest_shortage(self, seen: &Observed) -> bool {
         // A wrapper can exit 0 after its child was killed, so with a counter the code does not matter.
         let killed = self.killed && seen.stray_kill.unwrap_or(self.failed && seen.was_tight);
-        killed || (self.failed && self.exhausted && seen.was_tight)
+        // A refused allocation kills nothing, so once there is no neighbour to blame, the result stands.
+        killed || (self.failed && self.exhausted && seen.was_tight && !seen.suspicion.alone)
     }
 }
 

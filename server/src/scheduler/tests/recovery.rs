@@ -98,3 +98,16 @@ fn a_silent_workers_action_moves_on_and_its_late_report_is_ignored() {
     assert_eq!(farm.handle(late), []);
     assert_eq!(farm.placed(), "job@1");
 }
+
+#[test]
+fn one_action_that_keeps_faulting_does_not_rest_its_worker_for_long() {
+    let mut farm = Farm::new(&[(1000, 1)]);
+    let job = farm.submit(unknown("bad", 100));
+    farm.submit(unknown("good", 100));
+    for _ in 0..5 {
+        farm.report(job, 0, Outcome::Fault("its helper process was killed".into()));
+        farm.pass(1);
+    }
+    assert!(farm.failure(job).contains("lost 5 times"));
+    assert_eq!(farm.placed(), "good@0");
+}
