@@ -2,7 +2,7 @@
 cargo := deploy/setup/with-build-env cargo
 long_test = $(cargo) test --locked $(2) -p headroom --test e2e -- --ignored --nocapture --test-threads=1 $(1)
 
-.PHONY: help demo test lint install test-bazel test-abseil test-xla test-backends simulate record-trace
+.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-backends simulate record-trace
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -22,8 +22,14 @@ lint: ## Run rustfmt, clippy and shellcheck
 install: ## Install headroom, with RocksDB compiled in, in PREFIX/bin (default ~/.cargo/bin)
 	BUNDLED_ROCKSDB=1 $(cargo) install --locked --path cli $(if $(PREFIX),--root "$(PREFIX)")
 
+dist: ## Build packages that need only glibc 2.17: headroom for x86-64, and headroom-worker for x86-64 and ppc64le
+	deploy/dist
+
+test-platforms: ## Test a ppc64le worker under qemu, nvcc, a module's GCC, and real jaxlib wheels
+	$(call long_test,real_platforms::)
+
 test-bazel: ## Build and test an example with Bazel 6.5, 7.7, 8.7 and 9.0
-	$(cargo) test --locked -p headroom --test e2e -- --include-ignored --test-threads=1 bazel::
+	$(cargo) test --locked -p headroom --test e2e -- --include-ignored --test-threads=1 bazel:: init::
 
 test-abseil: ## Build Abseil on two workers, kill one, and compare with a local build
 	$(call long_test,workloads::abseil)

@@ -4,8 +4,12 @@ use std::{env, error::Error, fs, path::Path};
 
 use prost::Message;
 
-const FILES: [&str; 3] =
-    ["headroom/v1/admin.proto", "headroom/v1/worker.proto", "described/bytestream.proto"];
+const FILES: [&str; 4] = [
+    "headroom/v1/admin.proto",
+    "headroom/v1/toolset.proto",
+    "headroom/v1/worker.proto",
+    "described/bytestream.proto",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=schema");
@@ -20,7 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .type_attribute(".headroom.v1.HistoryEntry", "#[serde(default, deny_unknown_fields)]")
         .extern_path(".build.bazel", "::bazel_remote_apis::build::bazel")
         .extern_path(".google.rpc", "::bazel_remote_apis::google::rpc");
-    for file in descriptors.file.iter().filter(|f| f.name() == FILES[0]) {
+    for file in descriptors.file.iter().filter(|f| FILES[..2].contains(&f.name())) {
         for message in &file.message_type {
             let name = format!(".headroom.v1.{}", message.name());
             builder = builder.type_attribute(name, "#[derive(serde::Serialize)]");

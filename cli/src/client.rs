@@ -8,9 +8,9 @@ use std::{
 use anyhow::{Result, anyhow};
 use comfy_table::{Table, presets::NOTHING};
 use headroom_proto::{
-    Instance,
+    Instance, PoolName,
     connect::{ConnectArgs, Connection, describe},
-    v1::admin_client::AdminClient,
+    v1::{self, admin_client::AdminClient},
 };
 use tonic::{Code, Response, Status};
 
@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 #[derive(clap::Args)]
 pub struct Client {
     #[command(flatten)]
-    connect: ConnectArgs,
+    pub connect: ConnectArgs,
     /// The instance, as in Bazel's `--remote_instance_name`
     #[arg(long, env = "HEADROOM_INSTANCE", value_name = "NAME", global = true)]
     instance: Option<Instance>,
@@ -30,11 +30,28 @@ impl Client {
         self.instance.clone().unwrap_or_default().as_str().into()
     }
 
+    pub async fn connection(&self) -> Result<Connection> {
+        Ok(self.connect.connect().await?)
+    }
+
+    pub async fn pools(&self, only: Option<&PoolName>, with_libraries: bool) -> Result<Vec<v1::Pool>> {
+        let request =
+            v1::ListPoolsRequest { pool: only.map(PoolName::to_string).unwrap_or_default(), with_libraries };
+        let list = async |admin: &mut AdminClient<Connection>| {
+            let (mut stream, mut pools) = (admin.list_pools(request).await?.into_inner(), Vec::new());
+            while let Some(pool) = stream.message().await? {
+                pools.push(pool);
+            }
+            Ok(Response::new(pools))
+        };
+        self.call(list).await
+    }
+
     pub async fn call<T>(
         &self,
         call: impl AsyncFnOnce(&mut AdminClient<Connection>) -> Result<Response<T>, Status>,
     ) -> Result<T> {
-        let mut admin = AdminClient::new(self.connect.connect().await?);
+        let mut admin = AdminClient::new(self.connection().await?);
         let reply = tokio::time::timeout(PATIENCE, call(&mut admin)).await;
         let reply = reply.unwrap_or_else(|_| Err(Status::unavailable("it does not answer")));
         reply.map(Response::into_inner).map_err(|status| self.explain(&status))
@@ -54,7 +71,7 @@ impl Client {
     }
 }
 
-pub fn run(command: impl Future<Output = Result<()>>) -> Result<()> {
+pub fn run<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }
 

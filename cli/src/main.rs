@@ -1,8 +1,12 @@
 //! The `headroom` program. Each subcommand has a file.
 
+mod audit;
 mod cache;
 mod client;
 mod history;
+mod init;
+mod pool;
+mod run;
 mod server;
 mod status;
 mod up;
@@ -25,23 +29,43 @@ enum Command {
     Status(status::Status),
     /// List, export, import or forget what actions have needed
     History(history::History),
+    /// Set a Bazel workspace up for a pool: flags, a platform and a C++ toolchain
+    Init(init::Init),
+    /// Run one command on a pool
+    Run(run::Run),
+    /// Say whether a wheel, library or program will load on each pool
+    Audit(audit::Audit),
+    Doctor(headroom_worker::DoctorCommand),
+    /// List the pools, or accept a change to one
+    Pool(pool::Pool),
     /// Change the action cache
     #[command(subcommand)]
     Cache(cache::Cache),
 }
 
+impl Command {
+    fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Up(command) => command.run()?,
+            Self::Server(command) => command.run()?,
+            Self::Worker(command) => command.run()?,
+            Self::Doctor(command) => command.run()?,
+            Self::Status(command) => client::run(command.run())?,
+            Self::History(command) => client::run(command.run())?,
+            Self::Init(command) => client::run(command.run())?,
+            Self::Pool(command) => client::run(command.run())?,
+            Self::Cache(command) => client::run(command.run())?,
+            Self::Run(command) => return client::run(command.run()),
+            Self::Audit(command) => return client::run(command.run()),
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
 fn main() -> ExitCode {
     headroom_worker::become_helper_if_asked();
-    let outcome = match Command::parse() {
-        Command::Up(command) => command.run().map_err(Into::into),
-        Command::Server(command) => command.run().map_err(Into::into),
-        Command::Worker(command) => command.run().map_err(Into::into),
-        Command::Status(command) => client::run(command.run()),
-        Command::History(command) => client::run(command.run()),
-        Command::Cache(command) => client::run(command.run()),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+    match Command::parse().run() {
+        Ok(code) => code,
         // The reader, such as `head`, has all that it wants.
         Err(error)
             if error

@@ -55,7 +55,6 @@ fn summary(status: &v1::FarmStatus) -> String {
 
 fn pools(status: &v1::FarmStatus) -> String {
     let rows = status.pools.iter().map(|pool| {
-        let facts: Vec<_> = pool.facts.iter().map(|(name, value)| format!("{name}={value}")).collect();
         [
             pool.name.clone(),
             pool.workers.to_string(),
@@ -66,7 +65,7 @@ fn pools(status: &v1::FarmStatus) -> String {
             } else {
                 ByteSize(pool.largest_capacity_bytes).to_string()
             },
-            facts.join(" "),
+            crate::pool::main_facts(&pool.facts),
         ]
     });
     table(["POOL", "WORKERS", "QUEUED", "RUNNING", "LARGEST", "FACTS"], rows)

@@ -26,6 +26,7 @@ impl Up {
             let uplink =
                 Uplink { name: "this server".into(), control: server.connect(), blobs: server.connect() };
             let mut worker = Worker::start(worker, uplink).await?;
+            server.vouch_for(worker.id()).await;
             let work = async {
                 // A client that connects at once must find the pool ready.
                 worker.join().await?;

@@ -37,6 +37,12 @@ conda_env() {
   ) 9>"$tools/.lock"
 }
 
+# apt_in DIR apt-get|apt-cache ARG...: runs it with its lists in DIR, which needs no root.
+apt_in() {
+  mkdir -p "$1"/{lists,archives}/partial
+  "$2" -qq -o "Dir::State::Lists=$1/lists" -o "Dir::Cache=$1" -o "APT::Sandbox::User=$(id -un)" "${@:3}"
+}
+
 # system_install WHAT 'DEBIAN PACKAGES' 'FEDORA PACKAGES': installs them, or stops and says how to.
 system_install() {
   local what=$1 sudo=() debian fedora

@@ -22,6 +22,11 @@ pub const PATH_BYTES: usize = 3072;
 pub const NAME_BYTES: usize = 255;
 /// The most actions that one worker may run at once.
 pub const SLOTS: u32 = 4096;
+/// The GPUs, or the TPU chips, of one worker.
+pub const DEVICES: u32 = 256;
+/// The shared libraries that a worker reports, and the size of all that it says of its tools.
+pub const LIBRARIES: usize = 8000;
+pub const TOOLSET_BYTES: usize = 2 * MIB;
 
 /// The memory up to which the scheduler admits actions to a worker, and above which the worker
 /// evicts them. It is one line for both, or an evicted action would be admitted straight back.

@@ -3,6 +3,7 @@
 mod api;
 mod config;
 mod execution;
+mod explain;
 mod history;
 mod listen;
 mod pattern;
@@ -39,6 +40,7 @@ pub mod internals {
 pub struct Server {
     port: listen::Port,
     routes: Routes,
+    farm: execution::Farm,
 }
 
 impl Server {
@@ -52,10 +54,17 @@ impl Server {
         let history = history::History::new(store.clone(), config.history);
         let farm =
             execution::Farm::start(store.clone(), history.clone(), config.execution).await.map_err(failed)?;
-        let routes = api::routes(store, history, farm)
+        let routes = api::routes(store, history, farm.clone())
             .await
             .map_err(|error| invalid!("cannot set up reflection: {error}"))?;
-        Ok(Self { port, routes })
+        Ok(Self { port, routes, farm })
+    }
+
+    /// Has the pool of the worker with this id take its fingerprint, when it first joins.
+    pub async fn vouch_for(&self, worker: &str) {
+        if let Ok(id) = uuid::Uuid::parse_str(worker) {
+            self.farm.vouch_for(scheduler::WorkerId(id.as_u128())).await;
+        }
     }
 
     /// A connection from within this process, which works before [`Self::listen`].

@@ -26,7 +26,7 @@ async fn status_shows_what_is_running_and_waiting() {
     farm.marked("runs", 1).await;
     assert_says(
         &output_of(&mut farm.command("status")),
-        &["local", "1/1", "4 GiB", "1 GiB", "os=linux", "out/?[2Jfirst"],
+        &["local", "1/1", "4 GiB", "1 GiB", "glibc=", "out/?[2Jfirst"],
     );
     let status = json(&farm, "status --json");
     assert_eq!(
@@ -88,4 +88,34 @@ async fn history_is_listed_carried_to_another_site_and_forgotten() {
     assert_eq!(names(&new, "history --json"), ["xla/light.o"]);
     output_of(&mut new.command("history forget --all"));
     assert!(names(&new, "history --json").is_empty());
+}
+
+#[tokio::test]
+async fn run_gives_a_commands_output_and_exit_code() {
+    let farm = Farm::up("--fact glibc=2.17");
+    let run = |flags: &str, script: &str| {
+        let output = farm.command(&format!("run {flags}")).args(["--", "sh", "-c", script]).output().unwrap();
+        (
+            output.status.code().unwrap(),
+            String::from_utf8(output.stdout).unwrap(),
+            String::from_utf8(output.stderr).unwrap(),
+        )
+    };
+    let script = "echo x >>$T/ran; echo \"$A\"; echo err >&2; exit 7";
+    for _ in 0..2 {
+        assert_eq!(
+            run("--property glibc<=2.17 --env A=$(b);", script),
+            (7, "$(b);\n".into(), "err\n".into())
+        );
+    }
+    assert_eq!(farm.marks("ran").len(), 2);
+    assert_says(&run("--pool defalt", "true").2, &["Did you mean \"default\"?"]);
+    assert_says(
+        &run("", "frobnicate").2,
+        &["headroom: sh failed on local", "program frobnicate is not there"],
+    );
+    let (code, printed, complaint) = run("--timeout 1s", "echo begun; exec sleep 600");
+    assert_eq!((code, printed.as_str()), (1, "begun\n"));
+    assert_says(&complaint, &["timeout"]);
+    assert_says(&run("--json", "echo hi").1, &[r#""worker": "local""#, r#""stdout": "hi\n""#]);
 }

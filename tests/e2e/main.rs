@@ -4,18 +4,24 @@
 #![allow(deprecated, reason = "old clients send the old fields")]
 
 mod action_cache;
+mod audit;
 mod backends;
 mod bazel;
 mod bytestream;
 mod cas;
 mod commands;
+mod devices;
 mod execution;
+mod explanations;
+mod facts;
 mod harness;
+mod init;
 mod inputs;
 mod memory;
 mod outputs;
 mod pools;
 mod processes;
+mod real_platforms;
 mod startup;
 mod workers;
 mod workloads;

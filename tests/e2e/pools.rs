@@ -43,6 +43,8 @@ async fn exec_properties_choose_one_pool() {
 
     for (pairs, phrase) in [
         (&[("OSFamily", "Windows")][..], "asks for os=windows, which no pool has"),
+        (&[("glibc", "<2")], "pool \"default\" has arch=x86_64, glibc=2."),
+        (&[("glibcc", "2.17")], "Did you mean \"glibc\"?"),
         (&[("ISA", "power-isa-le"), ("ISA", "x86-64")], "pool \"power9\" has arch=ppc64le"),
         (&[("container-image", "docker://other")], "list it under `images`"),
         (&[("Pool", "powr9")], "Did you mean \"power9\"?"),
@@ -70,11 +72,97 @@ async fn a_worker_that_does_not_belong_is_refused() {
     let farm = Farm::server("[pools.cuda]\nfacts = { cuda = '12.4' }");
     let _first = farm.worker("first", "--fact arch=x86_64").await;
     for (name, flags, phrase) in [
-        ("a", "--fact arch=ppc", "has arch=x86_64, but worker a has arch=ppc64le"),
-        ("b", "--pool cuda", "has no fact \"cuda\""),
+        ("a", "--fact arch=ppc", "differs from pool \"default\": arch is ppc64le, not x86_64"),
+        ("b", "--pool cuda --fact cuda=", "has no fact \"cuda\""),
     ] {
         let mut worker = farm.start_worker(headroom(), name, flags);
         assert_eq!(worker.exit().await.code(), Some(1));
         assert_says(&worker.log(), &["refused this worker", phrase]);
     }
+}
+
+#[tokio::test]
+async fn accepting_a_new_fingerprint_retires_the_pools_results_and_workers() {
+    let mut farm = Farm::server("");
+    let mut old = farm.worker("old", "--fact gcc=8.3 --env LICENCE=secret").await;
+    let (client, job) = (farm.client().await, Job::sh("echo built"));
+    let (action, uploaded) = (job.blobs(client.function).0, blob(1, 10).0);
+    client.succeed(&job).await;
+    client.put_result(uploaded, reapi::ActionResult::default()).await.unwrap();
+    let before = json_of(&mut farm.command("pool"))[0]["fingerprint"].as_str().unwrap().to_owned();
+    assert!(!output_of(&mut farm.command("pool show default")).contains("secret"));
+    assert_says(&complaint_of(&mut farm.command("pool accept default")), &["has refused no worker"]);
+    assert_says(&complaint_of(&mut farm.command("pool show defualt")), &["Did you mean \"default\"?"]);
+
+    let mut refused = farm.start_worker(headroom(), "new", "--fact gcc=12.1");
+    assert_eq!(refused.exit().await.code(), Some(1));
+    let log = refused.log();
+    assert_says(&log, &["gcc is 12.1, not 8.3", "--env LICENCE is absent, not #"]);
+    assert!(client.result(action).await.is_ok());
+    let command = log.split("`headroom ").nth(1).unwrap().split('`').next().unwrap();
+    assert_says(
+        &output_of(&mut farm.command(command)),
+        &["gcc is 12.1, not 8.3", "1 workers were dismissed"],
+    );
+    assert_eq!(old.exit().await.code(), Some(1));
+    assert_says(&old.log(), &["gcc is 8.3, not 12.1"]);
+
+    farm.restart(Signal::KILL);
+    let client = farm.client().await;
+    assert_eq!(client.result(action).await.unwrap_err().code(), Code::NotFound);
+    assert!(client.result(uploaded).await.is_ok());
+    let mut new = farm.worker("new", "--fact gcc=12.1").await;
+    assert_eq!(worker_of(&client, job.clone()).await, "new");
+    assert!(client.run(&job).await.cached_result);
+    let stale = job.property("pool-fingerprint", &format!("default:{before}"));
+    assert_refused(client.try_start(&stale).await, Code::FailedPrecondition, "Run `headroom init` again");
+
+    assert_says(&complaint_of(&mut farm.command("pool forget default")), &["has workers"]);
+    new.end(Signal::TERM);
+    output_of(&mut farm.command("pool forget default"));
+    let _other = farm.worker("other", "--fact gcc=4.8").await;
+    assert!(client.result(action).await.is_err());
+}
+
+#[tokio::test]
+async fn up_accepts_its_own_change() {
+    let mut farm = Farm::up("");
+    let job = Job::sh("echo $ADDED");
+    assert_eq!(stdout(&farm.client().await.succeed(&job).await), "");
+    farm.restart(Signal::TERM);
+    assert!(farm.client().await.run(&job).await.cached_result);
+    let config = std::fs::read_to_string(farm.path("farm.toml")).unwrap();
+    std::fs::write(farm.path("farm.toml"), config + "ADDED = 'yes'").unwrap();
+    farm.restart(Signal::TERM);
+    assert_eq!(stdout(&farm.client().await.succeed(&job).await), "yes");
+}
+
+#[tokio::test]
+async fn a_result_is_a_miss_once_its_action_belongs_in_another_pool() {
+    let farm = Farm::server("");
+    let (client, job) = (farm.client().await, Job::sh("true").property("OSFamily", "linux"));
+    let _power = farm.worker("power", "--pool power9 --fact arch=ppc64le").await;
+    assert_eq!(worker_of(&client, job.clone()).await, "power");
+    let _plain = farm.worker("plain", "").await;
+    assert_eq!(worker_of(&client, job).await, "plain");
+}
+
+#[tokio::test]
+async fn workers_that_share_a_name_both_count() {
+    let farm = Farm::server("");
+    let _large = farm.worker("host", "--memory 2G --fact disk=fast").await;
+    let _small = farm.start_worker(headroom(), "second", "--name host --memory 256M");
+    until("both have joined", async || farm.status().await.workers.len() == 2).await;
+    farm.client().await.succeed(&Job::sh("true").property("disk", "fast").property("memory", "1G")).await;
+}
+
+#[tokio::test]
+async fn a_declared_pool_waits_for_the_worker_that_its_facts_promise() {
+    let farm = Farm::server("[pools.cuda]\nfacts = { cuda = '12.4' }");
+    let (_plain, client) = (farm.worker("plain", "--fact cuda=").await, farm.client().await);
+    let too_new = client.try_start(&Job::sh("true").property("cuda", ">=13")).await;
+    assert_refused(too_new, Code::FailedPrecondition, "cuda=12.4");
+    let run = client.start(&Job::sh("true").property("cuda", ">=11.8").property("cuda-libs", "cufft")).await;
+    let _late = farm.worker("late", "--pool cuda --fact cuda=12.4.131 --fact cuda-libs=cublas,cufft").await;
+    assert_eq!(run.succeed().await.execution_metadata.unwrap().worker, "late");
 }

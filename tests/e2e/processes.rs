@@ -37,7 +37,7 @@ async fn programs_are_found_as_the_action_says() {
         ),
         (with_tools("./absent", ""), 127, "neither an input nor on this worker"),
         (with_tools("bin/data", ""), 126, "Permission denied"),
-        (with_tools("bin/bare", ""), 126, "no #! line"),
+        (with_tools("bin/bare", ""), 126, "a #! line"),
         (Job::sh("kill -SEGV $$"), 139, ""),
     ] {
         let result = client.run(&job).await.result.unwrap();

@@ -137,3 +137,21 @@ async fn an_action_that_is_signalled_just_before_its_worker_moves_on() {
     let _second = farm.worker("second", "").await;
     assert_eq!(run.succeed().await.execution_metadata.unwrap().worker, "second");
 }
+
+#[tokio::test]
+async fn a_worker_needs_no_system_call_that_linux_3_10_lacks() {
+    let farm = Farm::server("");
+    host::compile(&farm.path("old-kernel"), include_str!("harness/old-kernel.c"), "-Wall -Werror");
+    let mut program = std::process::Command::new(farm.path("old-kernel"));
+    program.arg(env!("CARGO_BIN_EXE_headroom"));
+    let mut worker = farm.worker_from(program, "old", "").await;
+    let client = farm.client().await;
+    // The change to an input has the worker copy files too.
+    let job = Job::sh(
+        "sleep 600 & mark left $!; chmod u+w in; echo b >>in; mkdir out; cp in out; grep Seccomp: /proc/self/status",
+    );
+    let result = client.succeed(&job.file("in", "a").outputs(&["out"])).await;
+    assert_eq!((stdout(&result).as_str(), result.output_directories.len()), ("Seccomp:\t2", 1));
+    assert!(!farm.marks("left").iter().any(|pid| is_alive(pid)));
+    assert!(worker.end(Signal::TERM).success());
+}

@@ -15,12 +15,12 @@ trap 'rm -rf "$scratch"' EXIT
 # The packages are only unpacked: installing qemu can remove packages that the host needs.
 if [[ ! -e $guest/.complete ]]; then
   say "unpacking qemu, a kernel and BusyBox in $guest"
-  mkdir -p "$guest" "$scratch"/apt/{lists,archives}/partial
-  apt=(-qq -o "Dir::State::Lists=$scratch/apt/lists" -o "Dir::Cache=$scratch/apt" -o "APT::Sandbox::User=$(id -un)")
-  apt-get "${apt[@]}" update
-  kernel=$(apt-cache "${apt[@]}" depends linux-image-cloud-amd64 | sed -n 's/.*Depends: \(linux-image-.*\)/\1/p' | head -n 1)
-  mapfile -t missing < <(apt-get "${apt[@]}" --simulate --no-install-recommends install qemu-system-x86 | awk '$1 == "Inst" { print $2 }')
-  (cd "$scratch/apt" && apt-get "${apt[@]}" download "$kernel" busybox-static qemu-system-{x86,common,data} seabios "${missing[@]}")
+  mkdir -p "$guest"
+  apt() { apt_in "$scratch/apt" "$@"; }
+  apt apt-get update
+  kernel=$(apt apt-cache depends linux-image-cloud-amd64 | sed -n 's/.*Depends: \(linux-image-.*\)/\1/p' | head -n 1)
+  mapfile -t missing < <(apt apt-get --simulate --no-install-recommends install qemu-system-x86 | awk '$1 == "Inst" { print $2 }')
+  (cd "$scratch/apt" && apt apt-get download "$kernel" busybox-static qemu-system-{x86,common,data} seabios "${missing[@]}")
   for package in "$scratch"/apt/*.deb; do dpkg -x "$package" "$guest"; done
   touch "$guest/.complete"
 fi

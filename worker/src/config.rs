@@ -1,6 +1,10 @@
 //! A worker's settings, from flags, `HEADROOM_*` variables and the config file, in that order.
 
-use std::{collections::BTreeMap, path::PathBuf, str::FromStr};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    str::FromStr,
+};
 
 use headroom_proto::{
     ByteSize, Invalid, PoolName,
@@ -11,7 +15,10 @@ use headroom_proto::{
     startup::{config_file::Table, dirs},
 };
 
-use crate::{facts, memory::BackendChoice};
+use crate::{
+    facts::{self, Probe},
+    memory::BackendChoice,
+};
 
 /// The flags that `headroom worker` and `headroom up` share.
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -40,9 +47,12 @@ pub struct WorkerArgs {
     /// Add or override a fact that exec properties are matched against
     #[arg(long = "fact", value_name = "KEY=VALUE")]
     facts: Vec<Pair>,
-    /// Set a variable for every action that does not set it itself
-    #[arg(long, value_name = "KEY=VALUE")]
+    /// Set a variable for every action that does not set it itself. KEY alone takes this shell's value
+    #[arg(long, value_name = "KEY[=VALUE]", value_parser = variable)]
     env: Vec<Pair>,
+    /// Look for facts beneath this directory in place of /, as tests do
+    #[arg(long, value_name = "DIR", hide = true)]
+    probe_root: Option<PathBuf>,
     /// A path that actions need. The worker does not start without it
     #[arg(long, value_name = "PATH")]
     expose: Vec<PathBuf>,
@@ -60,8 +70,9 @@ pub struct WorkerConfig {
     pub(crate) memory: Option<ByteSize>,
     pub(crate) slots: u32,
     pub(crate) cache_size: Option<ByteSize>,
+    /// Those that the operator states.
     pub(crate) facts: Facts,
-    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) probe: Probe,
     pub(crate) expose: Vec<PathBuf>,
     pub(crate) memory_backend: BackendChoice,
 }
@@ -87,7 +98,7 @@ impl WorkerConfig {
         let at_least =
             |size: Option<ByteSize>, least, key| size.map(|size| size.at_least(least, key)).transpose();
         let flag_pairs = |pairs: Vec<Pair>| pairs.into_iter().map(|Pair(key, value)| (key, value));
-        let facts = facts::detect().into_iter().chain(table.pairs("facts")?).chain(flag_pairs(args.facts));
+        let facts = table.pairs("facts")?.into_iter().chain(flag_pairs(args.facts));
         let env: BTreeMap<String, String> =
             table.pairs("env")?.into_iter().chain(flag_pairs(args.env)).collect();
         if let Some((key, _)) = env
@@ -112,11 +123,37 @@ impl WorkerConfig {
                 "cache-size",
             )?,
             facts: Facts::parse(facts)?,
-            env,
+            probe: Probe {
+                root: args.probe_root.unwrap_or("/".into()),
+                env,
+                own_env: std::env::vars_os()
+                    .filter_map(|(key, value)| key.into_string().ok().zip(value.into_string().ok()))
+                    .collect(),
+            },
             expose: table.list("expose")?.into_iter().chain(args.expose).map(dirs::expand_home).collect(),
             memory_backend: args.memory_backend.or(table.value("memory-backend")?).unwrap_or_default(),
         };
         table.finish()?;
+        Ok(config)
+    }
+
+    /// As [`Self::new`], for a program that has no use for the server's part of the file.
+    pub(crate) fn alone(
+        args: WorkerArgs,
+        connect: &mut ConnectArgs,
+        file: Option<&Path>,
+    ) -> Result<Self, Invalid> {
+        let mut file = Table::read(file)?;
+        let config = Self::new(args, connect, &mut file)?;
+        file.finish_beside(&[
+            "listen",
+            "data-dir",
+            "max-size",
+            "allow-unauthenticated",
+            "scheduler",
+            "pools",
+            "history",
+        ])?;
         Ok(config)
     }
 
@@ -154,4 +191,13 @@ impl FromStr for Pair {
         pair.map(|(key, value)| Self(key.trim().into(), value.into()))
             .ok_or_else(|| invalid!("{} is not KEY=VALUE", quoted(text)))
     }
+}
+
+fn variable(text: &str) -> Result<Pair, Invalid> {
+    if text.contains('=') {
+        return text.parse();
+    }
+    let value = std::env::var(text.trim())
+        .map_err(|_| invalid!("{} is not KEY=VALUE, or a variable that this shell has", quoted(text)))?;
+    Ok(Pair(text.trim().into(), value))
 }

@@ -22,7 +22,9 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use crate::{
+    devices::{Devices, Held},
     disk::blocking,
+    facts::DEFAULT_PATH,
     failure::{Failure, patiently},
     inputs::Inputs,
     logs,
@@ -32,7 +34,6 @@ use crate::{
     slot::{Ran, Slot},
 };
 
-const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 /// A command that fails with less than this free is taken to have failed for that.
 const FULL_DISK: ByteSize = ByteSize::mib(4);
 /// A neighbour that changes an input can make staging fail, or cost an action its first run.
@@ -47,6 +48,7 @@ pub struct Executor {
     pub inputs: Arc<Inputs>,
     /// The site's variables, beneath those of each command.
     pub environment: BTreeMap<String, String>,
+    pub devices: Devices,
     /// The work directory is on tmpfs, so what actions write takes memory.
     pub writes_to_memory: bool,
 }
@@ -136,15 +138,17 @@ impl Attempt<'_> {
         let root = root.await?;
         self.times.input_fetch_completed_timestamp = now();
 
+        let devices = self.unless_cancelled(self.executor.devices.take(self.lease)).await?;
         let timeout = Duration::from_millis(self.lease.timeout_ms);
         let (logs, mut flooded) = (self.slot.logs(), false);
         let stop = async {
             let flood = self.cancel.run_until_cancelled(logs::flood(&logs));
             flooded = matches!(tokio::time::timeout(timeout, flood).await, Ok(Some(())));
         };
-        let (launch, files) = (self.launch(&root, command), self.files_in_memory(&root, command));
+        let (launch, files) = (self.launch(&root, command, &devices), self.files_in_memory(&root, command));
         self.times.execution_start_timestamp = now();
         let ran = self.slot.run(self.lease.id.unwrap_or_default(), launch, files, stop).await;
+        drop(devices);
         let ran = ran.map_err(|error| Failure::Fault(format!("cannot run the command: {error}")))?;
         self.times.execution_completed_timestamp = now();
         self.usage = ran.usage;
@@ -220,7 +224,7 @@ impl Attempt<'_> {
         }))
     }
 
-    fn launch(&self, root: &Path, command: &Command) -> Launch {
+    fn launch(&self, root: &Path, command: &Command, devices: &Held) -> Launch {
         let defaults = [
             ("PATH", DEFAULT_PATH.into()),
             ("TMPDIR", self.slot.temporary_dir().to_string_lossy().into_owned()),
@@ -228,6 +232,7 @@ impl Attempt<'_> {
         let mut environment: BTreeMap<_, _> = defaults.map(|(name, value)| (name.to_owned(), value)).into();
         environment.extend(self.executor.environment.clone());
         environment.extend(command.environment.clone());
+        environment.extend(devices.environment.clone());
         let [stdout, stderr] = self.slot.logs();
         Launch {
             arguments: command.arguments.clone(),

@@ -1,7 +1,9 @@
 //! Headroom's worker: it takes leases from a server, and runs them within a memory budget.
 
 mod config;
+mod devices;
 mod disk;
+mod doctor;
 mod executor;
 mod facts;
 mod failure;
@@ -21,6 +23,7 @@ use std::{io, sync::Arc};
 use headroom_proto::{Invalid, connect::Connection, invalid, v1};
 
 pub use config::{WorkerArgs, WorkerConfig};
+pub use doctor::DoctorCommand;
 pub use run::helper::become_helper_if_asked;
 pub use standalone::WorkerCommand;
 
@@ -57,6 +60,10 @@ impl Worker {
                 return Err(invalid!("--expose {} does not exist on this host", path.display()));
             }
             let work_dir = disk::WorkDir::claim(settings.work_dir)?;
+            let survey = facts::Survey::take(settings.probe, &settings.facts)?;
+            for problem in survey.evident_problems() {
+                tracing::warn!("{}", problem.message);
+            }
             let inputs = inputs::Inputs::new(work_dir.path(), settings.cache_size, settings.slots as usize)
                 .map_err(|error| {
                 invalid!("cannot use {}: {error}. Choose another --work-dir", work_dir.path().display())
@@ -67,9 +74,10 @@ impl Worker {
                 inputs,
                 on_tmpfs,
                 work_dir,
+                survey,
             ))
         });
-        let (monitor, inputs, writes_to_memory, work_dir) =
+        let (monitor, inputs, writes_to_memory, work_dir, survey) =
             prepared.await.map_err(|error| invalid!("cannot start: {error}"))??;
         let monitor = Arc::new(monitor);
 
@@ -80,11 +88,13 @@ impl Worker {
         let slots = slots.map_err(|error| {
             invalid!("cannot start a helper process for each slot: {error}. Lower --slots")
         })?;
+        let devices = devices::Devices::new(&survey);
         let hello = v1::Hello {
             id: uuid::Uuid::new_v4().to_string(),
             name: config.name.clone(),
             pool: config.pool.to_string(),
-            facts: config.facts.as_map().clone(),
+            facts: survey.facts.as_map().clone(),
+            toolset: Some(survey.toolset),
             slots: config.slots,
             capacity_bytes: monitor.capacity().0,
             memory_backend: monitor.backend().into(),
@@ -96,7 +106,8 @@ impl Worker {
             name: config.name,
             connection: uplink.blobs,
             inputs,
-            environment: config.env,
+            environment: config.probe.env,
+            devices,
             writes_to_memory,
         };
         let leases = leases::Leases::new(executor, slots);
@@ -109,6 +120,11 @@ impl Worker {
             link: None,
         };
         Ok(Self { session, monitor, work_dir })
+    }
+
+    /// It is this process's own, and no other can guess it.
+    pub fn id(&self) -> &str {
+        &self.session.hello.id
     }
 
     /// Tries until the server takes the worker, or refuses it.

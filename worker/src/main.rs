@@ -3,10 +3,32 @@
 use std::process::ExitCode;
 
 use clap::Parser;
+use headroom_worker::{DoctorCommand, WorkerCommand};
+
+/// Run actions for a Headroom server
+#[derive(Parser)]
+#[command(
+    name = "headroom-worker",
+    version,
+    args_override_self = true,
+    args_conflicts_with_subcommands = true
+)]
+struct Program {
+    #[command(subcommand)]
+    other: Option<Other>,
+    #[command(flatten)]
+    worker: WorkerCommand,
+}
+
+#[derive(clap::Subcommand)]
+enum Other {
+    Doctor(DoctorCommand),
+}
 
 fn main() -> ExitCode {
     headroom_worker::become_helper_if_asked();
-    match headroom_worker::WorkerCommand::parse().run() {
+    let Program { other, worker } = Program::parse();
+    match other.map_or_else(|| worker.run(), |Other::Doctor(doctor)| doctor.run()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("headroom-worker: {error}");

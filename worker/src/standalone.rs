@@ -2,17 +2,12 @@
 
 use std::path::PathBuf;
 
-use headroom_proto::{
-    Invalid,
-    connect::ConnectArgs,
-    startup::{config_file::Table, process},
-};
+use headroom_proto::{Invalid, connect::ConnectArgs, startup::process};
 
 use crate::{Uplink, Worker, WorkerArgs, WorkerConfig};
 
 /// Run actions for a server
-#[derive(Debug, clap::Parser)]
-#[command(version, args_override_self = true)]
+#[derive(Debug, clap::Args)]
 pub struct WorkerCommand {
     #[command(flatten)]
     connect: ConnectArgs,
@@ -26,17 +21,7 @@ pub struct WorkerCommand {
 impl WorkerCommand {
     /// Works until SIGINT or SIGTERM. This blocks.
     pub fn run(mut self) -> Result<(), Invalid> {
-        let mut file = Table::read(self.config.as_deref())?;
-        let config = WorkerConfig::new(self.worker, &mut self.connect, &mut file)?;
-        file.finish_beside(&[
-            "listen",
-            "data-dir",
-            "max-size",
-            "allow-unauthenticated",
-            "scheduler",
-            "pools",
-            "history",
-        ])?;
+        let config = WorkerConfig::alone(self.worker, &mut self.connect, self.config.as_deref())?;
         process::run_service(async {
             let stop = process::stop_signal()?;
             let (control, blobs) = (self.connect.connect().await?, self.connect.connect().await?);

@@ -2,22 +2,17 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use crate::{Invalid, invalid, quoted};
+use super::{
+    Version,
+    spelling::{NUMERIC, canonical},
+    version::VersionRange,
+};
+use crate::{Invalid, invalid, limits, quoted};
 
 const MAX_FACTS: usize = 128;
-const MAX_TEXT: usize = 1024;
-
-/// Each architecture's own name, then its aliases.
-const ARCHITECTURES: [&[&str]; 5] = [
-    &["x86_64", "amd64", "k8", "x86-64", "x64"],
-    &["ppc64le", "ppc", "power-isa-le", "powerpc64le", "ppc64el"],
-    &["aarch64", "arm64", "arm-a64"],
-    &["s390x"],
-    &["riscv64", "rv64g"],
-];
 
 /// Facts by name, such as `arch=x86_64`. A value may be a list with commas.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 pub struct Facts(BTreeMap<String, String>);
 
 impl Facts {
@@ -28,12 +23,25 @@ impl Facts {
         let mut facts = BTreeMap::new();
         for (name, value) in pairs {
             let (name, value) = canonical(name.as_ref(), value.as_ref())?;
+            check_number(&name, &value)?;
             facts.insert(name, value);
             if facts.len() > MAX_FACTS {
                 return Err(invalid!("a worker may have at most {MAX_FACTS} facts"));
             }
         }
         Ok(Self(facts))
+    }
+
+    /// An empty value takes a fact away.
+    pub fn overridden_by(self, stated: &Self) -> Result<Self, Invalid> {
+        let mut all = Self::parse(self.0.iter().chain(&stated.0))?;
+        all.0.retain(|_, value| !value.is_empty());
+        Ok(all)
+    }
+
+    /// How many there are of `gpus` or `tpu-chips`.
+    pub fn count(&self, name: &str) -> u32 {
+        self.get(name).and_then(|count| count.parse().ok()).unwrap_or(0)
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -44,14 +52,43 @@ impl Facts {
         &self.0
     }
 
-    /// Whether the fact `name` has, or lists, all that `wanted` lists. Letter case does not matter.
+    /// Whether the fact `name` is within the range `wanted`, or lists all that it lists. Letter case
+    /// does not matter.
     pub fn provides(&self, name: &str, wanted: &str) -> bool {
+        let listed = || self.get(name).unwrap_or_default().split(',').map(str::trim);
+        if NUMERIC.contains(&name) {
+            // With several kinds of GPU, an action may get any of them.
+            let holds =
+                |range: VersionRange| listed().all(|own| own.parse().is_ok_and(|own| range.contains(&own)));
+            return wanted.parse().is_ok_and(holds);
+        }
         wanted.split(',').map(str::trim).all(|item| {
-            let listed = self.get(name).unwrap_or_default().split(',');
-            (name == "isa" && self.get("arch") == Some(item))
-                || listed.map(str::trim).any(|have| have.eq_ignore_ascii_case(item))
+            let is_implied = match (name, item) {
+                ("isa", _) => self.get("arch") == Some(item),
+                ("tpu", "any") => self.get("tpu").is_some(),
+                ("dockerruntime", "nvidia") => self.count("gpus") > 0,
+                ("gpu-model", _) => {
+                    listed().all(|model| model.split([' ', '-']).any(|word| word.eq_ignore_ascii_case(item)))
+                }
+                _ => false,
+            };
+            is_implied || listed().any(|own| own.eq_ignore_ascii_case(item))
         })
     }
+}
+
+fn check_number(name: &str, value: &str) -> Result<(), Invalid> {
+    let checked = match name {
+        _ if value.is_empty() || !NUMERIC.contains(&name) => Ok(()),
+        "gpus" | "tpu-chips" => parse_count(value).map(drop),
+        _ => value.split(',').try_for_each(|version| version.parse::<Version>().map(drop)),
+    };
+    checked.map_err(|error| error.within(format!("fact {name}")))
+}
+
+pub(super) fn parse_count(value: &str) -> Result<u32, Invalid> {
+    let count = value.parse().ok().filter(|count| *count <= limits::DEVICES);
+    count.ok_or_else(|| invalid!("{} is not a number from 0 to {}", quoted(value), limits::DEVICES))
 }
 
 impl fmt::Display for Facts {
@@ -59,26 +96,4 @@ impl fmt::Display for Facts {
         let pairs: Vec<_> = self.0.iter().map(|(name, value)| format!("{name}={value}")).collect();
         f.write_str(&pairs.join(", "))
     }
-}
-
-/// The one spelling of a fact or an exec property, so that the two can be compared.
-pub(super) fn canonical(name: &str, value: &str) -> Result<(String, String), Invalid> {
-    let (name, value) = (name.trim(), value.trim());
-    let fits = |text: &str| text.len() <= MAX_TEXT && !text.chars().any(char::is_control);
-    if name.is_empty() || !fits(name) || !fits(value) {
-        return Err(invalid!(
-            "property {} needs a name, and at most {MAX_TEXT} printable characters in its name and value",
-            quoted(name)
-        ));
-    }
-    let name = name.to_ascii_lowercase();
-    let lower = value.to_ascii_lowercase();
-    Ok(match name.as_str() {
-        "osfamily" | "os" => ("os".into(), lower),
-        "arch" | "isa" => {
-            let names = ARCHITECTURES.iter().find(|names| names.contains(&lower.as_str()));
-            (name, names.map_or(lower, |names| names[0].into()))
-        }
-        _ => (name, value.into()),
-    })
 }

@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use super::facts::{Facts, canonical};
+use super::{
+    facts::{Facts, parse_count},
+    spelling::{NUMERIC, canonical},
+    version::VersionRange,
+};
 use crate::{ByteSize, Invalid, PoolName, invalid, quoted, reapi};
 
 const MAX_PROPERTIES: usize = 128;
@@ -33,6 +37,11 @@ pub struct Requirements {
     /// The least memory to reserve. Amounts never select a pool.
     pub memory: ByteSize,
     pub cpus: Option<u32>,
+    /// How many to lease. Unlike memory and cores, these are constraints too.
+    pub gpus: Option<u32>,
+    pub tpu_chips: Option<u32>,
+    /// The fingerprint that `headroom init` saw. It says nothing of other pools.
+    pub fingerprint: Option<(PoolName, String)>,
 }
 
 /// The facts that a worker must have.
@@ -63,6 +72,20 @@ impl Requirements {
         Ok(requirements)
     }
 
+    /// XLA marks a GPU test in this way, and gives no number.
+    pub fn implies_a_gpu(&self) -> bool {
+        self.gpus.is_none() && self.constraints.iter().any(|pair| pair == ("dockerruntime", "nvidia"))
+    }
+
+    /// `name` is `gpus` or `tpu-chips`.
+    pub fn lease(&mut self, name: &str, count: u32) -> Result<(), Invalid> {
+        if name == "tpu-chips" && ![0, 1, 2, 4, 8].contains(&count) {
+            return Err(invalid!("a process can use 1, 2, 4 or 8 chips, but not {count}"));
+        }
+        self.constraints.0.extend((count > 0).then(|| (name.into(), format!(">={count}"))));
+        set_once(if name == "gpus" { &mut self.gpus } else { &mut self.tpu_chips }, count)
+    }
+
     fn add(&mut self, name: String, value: String) -> Result<(), Invalid> {
         // An empty value is how a target drops a property that its platform sets.
         if value.is_empty() || IGNORED.contains(&name.as_str()) {
@@ -77,8 +100,22 @@ impl Requirements {
             "cpus" | "cpu" | "cpu_count" | "min-cores" | "estimatedcpu" | "resources:cpu" => {
                 self.cpus = self.cpus.max(Some(parse_cpus(&value)?));
             }
-            "dockerruntime" if value.eq_ignore_ascii_case("runc") => {}
-            _ => _ = self.constraints.0.insert((name, value)),
+            "gpus" | "tpu-chips" => self.lease(&name, parse_count(value.trim_start_matches(">="))?)?,
+            // Some farms' spelling of an amount, and some sites' own fact.
+            "gpu" if parse_count(&value).is_ok() => self.lease("gpus", parse_count(&value)?)?,
+            "pool-fingerprint" => {
+                let (pool, hash) = value
+                    .split_once(':')
+                    .ok_or_else(|| invalid!("it is not as `headroom init` writes it; run that again"))?;
+                set_once(&mut self.fingerprint, (pool.parse()?, hash.to_ascii_lowercase()))?;
+            }
+            "dockerruntime" if value == "runc" => {}
+            _ => {
+                if NUMERIC.contains(&name.as_str()) {
+                    value.parse::<VersionRange>()?;
+                }
+                self.constraints.0.insert((name, value));
+            }
         }
         Ok(())
     }
@@ -116,7 +153,9 @@ impl fmt::Display for Requirements {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pool = self.pool.iter().map(|pool| format!("Pool={pool}"));
         let image = self.image.iter().map(|image| format!("container-image={image}"));
-        let facts = self.constraints.iter().map(|(name, value)| format!("{name}={value}"));
+        let facts = self.constraints.iter().map(|(name, value)| {
+            format!("{name}{}{value}", if value.starts_with(['<', '>', '=', '!']) { "" } else { "=" })
+        });
         match pool.chain(image).chain(facts).collect::<Vec<_>>().as_slice() {
             [] => f.write_str("nothing in particular"),
             all => f.write_str(&all.join(", ")),
@@ -156,6 +195,29 @@ mod tests {
     }
 
     #[test]
+    fn versions_devices_and_aliases_match_facts() {
+        let facts = "glibc=2.17;cuda=11.10.2;cuda-libs=cufft,cublas;gpus=2;compute-capability=7.0,8.0;\
+                     gpu-model=Tesla V100-SXM2;tpu=v5e;arch=x86_64;isa=avx2,avx512f";
+        let facts = Facts::parse(facts.split(';').filter_map(|pair| pair.split_once('='))).unwrap();
+        for (properties, expected) in [
+            ("GLIBC=<=2.17;CUDA_VERSION=>=11.2,<12;cuda_libs=libcuFFT", true),
+            ("cuda=11.1", false),
+            ("cudnn=<9", false),
+            ("cuda-libs=cufft,cusolver", false),
+            ("Compute_Capability=>=sm_70;gpu-model=v100", true),
+            ("compute-capability=>=8", false),
+            ("gpu=2;dockerRuntime=NVIDIA;tpu-chips=0", true),
+            ("gpu_count=3", false),
+            ("tpu=any;TPU=v5litepod", true),
+            ("tpu=v4", false),
+            ("tpu-chips=1", false),
+            ("ISA=x86-64;ISA=x86-avx2;ISA=x86-avx-512", true),
+        ] {
+            assert_eq!(parse(properties).unwrap().constraints.met_by(&facts), expected, "{properties}");
+        }
+    }
+
+    #[test]
     fn amounts_have_their_peers_units() {
         for properties in [
             "memory=2g",
@@ -178,6 +240,9 @@ mod tests {
             ("memory=4096", "add a unit"),
             ("cpus=NaN", "\"cpus\": \"NaN\" is not a number of cores"),
             ("Pool=a;pool=b", "given twice"),
+            ("cuda=latest", "not a version or a range"),
+            ("gpus=many", "not a number from 0"),
+            ("tpu-chips=3", "1, 2, 4 or 8"),
             ("Pool=a b", "not a pool name"),
         ] {
             let error = parse(properties).unwrap_err();

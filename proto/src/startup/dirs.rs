@@ -88,7 +88,7 @@ pub fn free_space(dir: &Path) -> io::Result<(ByteSize, u64)> {
     Ok((ByteSize(stats.f_bavail.saturating_mul(stats.f_frsize)), inodes))
 }
 
-fn network_file_system(path: &Path) -> Option<&'static str> {
+pub fn network_file_system(path: &Path) -> Option<&'static str> {
     match path.ancestors().find_map(|dir| rustix::fs::statfs(dir).ok())?.f_type {
         0x6969 => Some("NFS"),
         0x0BD0_0BD0 => Some("Lustre"),

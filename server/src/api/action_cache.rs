@@ -23,7 +23,7 @@ impl ActionCache for Api {
         let instance = request.instance_name.parse()?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
-        let result = self.store.result(&instance, action).await?;
+        let result = self.farm.cached(&instance, action).await?;
         self.farm.count_lookup(result.is_some());
         let mut result = result.ok_or_else(|| Status::not_found("the action has no cached result"))?;
         let wanted = Inline {

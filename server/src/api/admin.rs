@@ -54,6 +54,32 @@ impl Admin for Api {
         let forgotten = self.history.forget(parse(request.into_inner().selection)?).await?;
         Ok(Response::new(v1::ForgetHistoryResponse { forgotten }))
     }
+
+    type ListPoolsStream = Replies<v1::Pool>;
+
+    async fn list_pools(&self, request: Request<v1::ListPoolsRequest>) -> Reply<Self::ListPoolsStream> {
+        let v1::ListPoolsRequest { pool, with_libraries } = request.into_inner();
+        let pools = self.farm.pools((!pool.is_empty()).then(|| pool.parse()).transpose()?).await?;
+        let filled = stream::iter(pools).map(move |(mut pool, toolset)| {
+            pool.toolset = toolset.map(|toolset| v1::Toolset::clone(&toolset));
+            if let Some(toolset) = pool.toolset.as_mut().filter(|_| !with_libraries) {
+                toolset.libraries.clear();
+            }
+            Ok(pool)
+        });
+        Ok(Response::new(filled.boxed()))
+    }
+
+    async fn accept_pool(&self, request: Request<v1::AcceptPoolRequest>) -> Reply<v1::AcceptPoolResponse> {
+        let v1::AcceptPoolRequest { pool, fingerprint } = request.into_inner();
+        let fingerprint = (!fingerprint.is_empty()).then_some(fingerprint);
+        Ok(Response::new(self.farm.accept_pool(pool.parse()?, fingerprint).await?))
+    }
+
+    async fn forget_pool(&self, request: Request<v1::ForgetPoolRequest>) -> Reply<v1::ForgetPoolResponse> {
+        self.farm.forget_pool(request.get_ref().pool.parse()?).await?;
+        Ok(Response::new(v1::ForgetPoolResponse {}))
+    }
 }
 
 fn parse(selection: Option<v1::HistorySelection>) -> Result<Selection, Invalid> {

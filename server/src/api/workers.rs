@@ -15,7 +15,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{Api, Replies, Reply};
 use crate::{
     execution::{Farm, Session},
-    scheduler::{Event, LeaseUsage, WorkerId, WorkerSpec},
+    scheduler::{Event, LeaseUsage, Platform, WorkerId, WorkerSpec},
 };
 
 const HELLO_WAIT: Duration = Duration::from_secs(30);
@@ -111,10 +111,17 @@ fn parse(hello: &v1::Hello) -> Result<(WorkerId, WorkerSpec), Invalid> {
             limits::SLOTS
         ));
     }
+    let toolset = hello.toolset.clone().unwrap_or_default();
+    if prost::Message::encoded_len(&toolset) > limits::TOOLSET_BYTES {
+        return Err(invalid!(
+            "a worker's list of libraries and variables is over {}. Shorten its --env",
+            ByteSize(limits::TOOLSET_BYTES as u64)
+        ));
+    }
     let spec = WorkerSpec {
         name: hello.name.clone(),
         pool: hello.pool.parse()?,
-        facts: Arc::new(Facts::parse(&hello.facts)?),
+        platform: Platform::new(Arc::new(Facts::parse(&hello.facts)?), Arc::new(toolset)),
         slots: hello.slots,
         capacity: ByteSize(hello.capacity_bytes),
         memory_backend: hello.memory_backend.clone(),

@@ -13,13 +13,19 @@ use headroom_proto::{
     v1::{self, server_message::Kind},
     wire,
 };
-use tokio::{sync::mpsc, task::JoinHandle, time::MissedTickBehavior};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinHandle,
+    time::MissedTickBehavior,
+};
 use tonic::Status;
 
 use super::{Action, Errand, Operation, operations::Operations};
 use crate::{
     history::{History, Observation},
-    scheduler::{Effect, Ending, Event, JobId, JobSpec, LeaseId, Scheduler, Time, WorkerId, WorkerSpec},
+    scheduler::{
+        Effect, Ending, Event, JobId, JobSpec, LeaseId, Pools, Scheduler, Time, WorkerId, WorkerSpec,
+    },
     store::{Store, Table},
 };
 
@@ -38,6 +44,9 @@ pub struct Session {
 
 pub struct Driver {
     pub operations: Operations,
+    pub published_pools: watch::Sender<Arc<Pools>>,
+    /// The worker of `headroom up`, until it has joined.
+    pub vouched_for: Option<WorkerId>,
     scheduler: Scheduler,
     store: Store,
     history: History,
@@ -57,6 +66,8 @@ impl Driver {
         let wall_clock = Time(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
         Self {
             operations: Operations::default(),
+            published_pools: watch::Sender::new(Arc::new(scheduler.pools().clone())),
+            vouched_for: None,
             scheduler,
             store,
             history,
@@ -99,8 +110,38 @@ impl Driver {
         self.operations.expire(self.now());
     }
 
-    pub fn resolve(&self, wanted: &Requirements) -> Result<PoolName, String> {
-        self.scheduler.pools().resolve(wanted, self.now())
+    pub fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
+    }
+
+    /// Gives the action's pool, and adds to `wanted` what follows from that.
+    pub fn resolve(&self, wanted: &mut Requirements) -> Result<PoolName, String> {
+        let pools = self.scheduler.pools();
+        let pool = pools.resolve(wanted, self.now())?;
+        if wanted.implies_a_gpu() && pools.may_have_gpus(&pool) {
+            wanted.lease("gpus", 1).map_err(|error| error.0)?;
+        }
+        Ok(pool)
+    }
+
+    pub fn accept(
+        &mut self,
+        pool: &PoolName,
+        fingerprint: Option<&str>,
+    ) -> Result<v1::AcceptPoolResponse, String> {
+        let (accepted, effects) = self.scheduler.accept(pool, fingerprint, self.now())?;
+        if !accepted.differences.is_empty() {
+            tracing::info!(
+                "pool \"{pool}\" has changed, so its cached results are retired: {}",
+                accepted.differences.join("; ")
+            );
+        }
+        self.carry_out(effects, None);
+        Ok(accepted)
+    }
+
+    pub fn forget(&mut self, pool: &PoolName) -> Result<(), String> {
+        self.scheduler.forget(pool).map(|effects| self.carry_out(effects, None))
     }
 
     /// Joins an identical action that is in progress, if there is one.
@@ -124,7 +165,12 @@ impl Driver {
         budget: ByteSize,
         leases: Vec<LeaseId>,
     ) -> Result<(Session, mpsc::Receiver<v1::ServerMessage>), String> {
-        self.scheduler.pools().admit(&spec)?;
+        let is_vouched_for = self.vouched_for.take_if(|own| *own == worker).is_some();
+        if self.scheduler.admit(&spec).is_err() && is_vouched_for {
+            // If it was refused for anything but its fingerprint, it is refused again below.
+            _ = self.accept(&spec.pool, Some(&spec.platform.fingerprint));
+        }
+        self.scheduler.admit(&spec)?;
         tracing::info!(
             "worker {} joined pool \"{}\" with {} slots and {}",
             spec.name,
@@ -154,9 +200,10 @@ impl Driver {
         self.handle(event, answer);
     }
 
-    /// The action that a lease runs, unless the lease is stale.
-    pub(super) fn leased(&self, worker: WorkerId, lease: LeaseId) -> Option<Arc<Action>> {
-        self.operations.action(self.scheduler.job_of(worker, lease)?).cloned()
+    /// The action that a lease runs, and where, unless the lease is stale.
+    pub(super) fn leased(&self, worker: WorkerId, lease: LeaseId) -> Option<(Arc<Action>, WorkerSpec)> {
+        let action = self.operations.action(self.scheduler.job_of(worker, lease)?)?;
+        Some((action.clone(), self.scheduler.worker(worker)?.clone()))
     }
 
     pub fn status(&self, instance: &Instance) -> v1::FarmStatus {
@@ -169,8 +216,16 @@ impl Driver {
         status
     }
 
-    fn handle(&mut self, event: Event, mut answer: Option<ExecuteResponse>) {
-        for effect in self.scheduler.handle(event, self.now()) {
+    fn handle(&mut self, event: Event, answer: Option<ExecuteResponse>) {
+        let effects = self.scheduler.handle(event, self.now());
+        self.carry_out(effects, answer);
+    }
+
+    fn carry_out(&mut self, effects: Vec<Effect>, mut answer: Option<ExecuteResponse>) {
+        if effects.iter().any(|effect| matches!(effect, Effect::PoolChanged(_))) {
+            self.published_pools.send_replace(Arc::new(self.scheduler.pools().clone()));
+        }
+        for effect in effects {
             match effect {
                 Effect::Start { worker, lease, job, reserved } => self.start(worker, lease, job, reserved),
                 Effect::Stop { worker, lease } => self.send(worker, Kind::Cancel(lease.into())),
@@ -223,6 +278,8 @@ impl Driver {
             command: Some(action.command.to_wire()),
             input_root: Some(action.input_root.to_wire()),
             timeout_ms: wire::millis(action.timeout),
+            gpus: action.devices.gpus,
+            tpu_chips: action.devices.tpu_chips,
         };
         self.send(worker, Kind::Lease(lease));
         self.operations.started(job);
@@ -237,13 +294,13 @@ impl Driver {
         }
     }
 
-    /// One write at a time, so that an older record cannot land on a newer one.
-    fn save_pools(&mut self) {
-        if self.unsaved_pools.is_empty() || self.saving_pools.as_ref().is_some_and(|task| !task.is_finished())
-        {
-            return;
+    /// One write at a time, so that an older record cannot land on a newer one. Says whether all is stored.
+    pub fn save_pools(&mut self) -> bool {
+        let is_idle = self.saving_pools.as_ref().is_none_or(JoinHandle::is_finished);
+        if self.unsaved_pools.is_empty() || !is_idle {
+            return is_idle;
         }
-        let record = |pool: PoolName| (pool.as_str().into(), Some(self.scheduler.pools().record(&pool)));
+        let record = |pool: PoolName| (pool.as_str().into(), self.scheduler.pools().record(&pool));
         let records = std::mem::take(&mut self.unsaved_pools).into_iter().map(record).collect();
         let store = self.store.clone();
         self.saving_pools = Some(tokio::spawn(async move {
@@ -251,6 +308,7 @@ impl Driver {
                 tracing::warn!("cannot store what is known of the pools: {error}");
             }
         }));
+        false
     }
 }
 

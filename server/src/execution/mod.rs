@@ -3,6 +3,7 @@
 
 mod driver;
 mod operations;
+mod pools;
 mod reports;
 mod submit;
 
@@ -14,8 +15,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use headroom_proto::{Digest, Instance, PoolName, v1};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use headroom_proto::{Digest, Instance, PoolName, reapi, v1};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tonic::Status;
 
 use driver::Driver;
@@ -25,7 +26,7 @@ pub use submit::Request;
 
 use crate::{
     history::{History, Signature},
-    scheduler::{Policy, PoolConfig, PoolRecord, Pools, Scheduler},
+    scheduler::{Devices, Policy, PoolConfig, PoolRecord, Pools, Scheduler},
     store::{InputTree, Pin, Store, StoreError, Table},
 };
 
@@ -63,6 +64,8 @@ struct Action {
     input_root: Digest,
     timeout: Duration,
     do_not_cache: bool,
+    properties: Vec<reapi::platform::Property>,
+    devices: Devices,
     signature: Signature,
     queued_at: SystemTime,
     _pins: (Pin, Arc<InputTree>),
@@ -81,6 +84,8 @@ pub struct Farm {
 
 struct Shared {
     config: ExecutionConfig,
+    /// A copy of the scheduler's, so that a cache lookup need not wait for it.
+    pools: watch::Receiver<Arc<Pools>>,
     checks: Semaphore,
     cache_hits: AtomicU64,
     cache_misses: AtomicU64,
@@ -97,9 +102,12 @@ impl Farm {
         let scheduler =
             Scheduler::new(config.policy.clone(), Pools::new(config.pools.clone(), stored), epoch);
         let (errands, inbox) = mpsc::channel(1024);
-        tokio::spawn(Driver::new(scheduler, store.clone(), history.clone()).run(inbox));
+        let driver = Driver::new(scheduler, store.clone(), history.clone());
+        let pools = driver.published_pools.subscribe();
+        tokio::spawn(driver.run(inbox));
         let (cache_hits, cache_misses) = Default::default();
-        let shared = Shared { config, checks: Semaphore::new(CHECKS_AT_ONCE), cache_hits, cache_misses };
+        let shared =
+            Shared { config, pools, checks: Semaphore::new(CHECKS_AT_ONCE), cache_hits, cache_misses };
         Ok(Self { errands, store, history, shared: Arc::new(shared) })
     }
 

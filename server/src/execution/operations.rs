@@ -134,7 +134,9 @@ impl Operations {
         self.by_name.remove(&live.name);
         self.by_action.remove(&(view.instance.clone(), view.action));
         // Bazel prints the message as it is, so each line needs its end.
-        response.message = live.notes.iter().flat_map(|note| ["headroom: ", note, "\n"]).collect();
+        let explanation = Some(&response.message).filter(|text| !text.is_empty());
+        response.message =
+            live.notes.iter().chain(explanation).flat_map(|note| ["headroom: ", note, "\n"]).collect();
         let weight = 2 * response.encoded_len() + KEPT_OVERHEAD;
         live.progress.send_replace(Progress::Done(Arc::new(response)));
         self.ended.insert(live.name.clone(), view);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use headroom_proto::{
     ByteSize,
-    reapi::ExecuteResponse,
+    reapi::{ActionResult, ExecuteResponse},
     v1::{self, finished::Outcome as Reported},
     wire,
 };
@@ -13,10 +13,14 @@ use tonic::Status;
 
 use super::{Action, Farm, Session, driver::refusal};
 use crate::{
+    explain::{Scene, Symptom},
     history::Observation,
     scheduler::{Event, LeaseId, MemoryKill, Outcome, WorkerId, WorkerSpec},
-    store::StoreError,
+    store::{Origin, StoreError},
 };
+
+/// How much of each end of a log is searched for the cause of a failure.
+const LOG_END_BYTES: u64 = 32 * 1024;
 
 impl Farm {
     /// Admits a worker, and gives the messages to send to it.
@@ -43,10 +47,10 @@ impl Farm {
         let usage = report.usage.unwrap_or_default();
         let action = self.ask(move |driver| driver.leased(worker, lease)).await?;
         let (outcome, answer) = match (action, report.outcome) {
-            (Some(action), Some(Reported::Completed(completed))) => {
-                (Outcome::Answered, Some(self.complete(&action, completed, usage).await))
+            (Some((action, spec)), Some(Reported::Completed(completed))) => {
+                (Outcome::Answered, Some(self.complete(&action, &spec, completed, usage).await))
             }
-            (Some(action), Some(Reported::MissingInputs(missing))) => {
+            (Some((action, _)), Some(Reported::MissingInputs(missing))) => {
                 match self.confirm_missing(&action, &missing).await {
                     Ok(answer) => (Outcome::Answered, Some(answer)),
                     Err(why) => (Outcome::Fault(why), None),
@@ -63,7 +67,13 @@ impl Farm {
         self.ask(move |driver| driver.hear(session, event, answer)).await
     }
 
-    async fn complete(&self, action: &Action, completed: v1::Completed, usage: v1::Usage) -> ExecuteResponse {
+    async fn complete(
+        &self,
+        action: &Action,
+        worker: &WorkerSpec,
+        completed: v1::Completed,
+        usage: v1::Usage,
+    ) -> ExecuteResponse {
         let Action { signature, .. } = action;
         let mut status = completed.status.filter(|status| status.code != 0);
         if let Some(status) = &mut status {
@@ -96,15 +106,49 @@ impl Farm {
             cpu: Duration::from_millis(usage.cpu_ms),
         });
         self.history.record(signature, seen).await;
+        let origin = || Origin {
+            pool: worker.pool.to_string(),
+            fingerprint: worker.platform.fingerprint.to_string(),
+            properties: action.properties.clone(),
+        };
         if let Some(result) = success.filter(|_| !action.do_not_cache)
             && let Err(error) = self
                 .store
-                .put_result(&signature.instance, action.digest, result.clone(), Some(&signature.pool))
+                .put_result(&signature.instance, action.digest, result.clone(), Some(origin()))
                 .await
         {
             tracing::warn!("cannot cache the result of {}: {error}", signature.label);
         }
-        ExecuteResponse { result, status, ..Default::default() }
+        let message = match &result {
+            Some(result) if result.exit_code != 0 && status.is_none() => {
+                self.explain(action, worker, result).await
+            }
+            _ => None,
+        };
+        ExecuteResponse { result, status, message: message.unwrap_or_default(), ..Default::default() }
+    }
+
+    /// Says why an action failed, if the ends of its output blame the platform.
+    async fn explain(&self, action: &Action, worker: &WorkerSpec, result: &ActionResult) -> Option<String> {
+        let mut output = Vec::new();
+        // Bazel sends all that a test prints to standard output.
+        for log in [&result.stderr_digest, &result.stdout_digest] {
+            let Ok(digest) = action.digest.function.parse(log.as_ref(), "log") else { continue };
+            let reader = self.store.reader(&action.signature.instance, digest).await.ok()??;
+            let head = digest.size.min(LOG_END_BYTES);
+            let tail = (digest.size - head).min(LOG_END_BYTES);
+            for (offset, length) in [(0, head), (digest.size - tail, tail)] {
+                output.extend(reader.read_at(offset, length.try_into().ok()?).await.ok()?);
+            }
+            output.push(b'\n');
+        }
+        let code = result.exit_code;
+        let symptom =
+            tokio::task::spawn_blocking(move || Symptom::find(code, &String::from_utf8_lossy(&output)));
+        let symptom = symptom.await.ok()??;
+        let pools = self.shared.pools.borrow().clone();
+        let scene = Scene { worker, leased_gpus: action.devices.gpus, pools: &pools };
+        Some(format!("{} {}", action.signature.label, scene.explain(&symptom)))
     }
 
     /// An answer that has the client upload the blobs again, if they really are gone or corrupt.

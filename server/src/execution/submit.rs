@@ -19,7 +19,7 @@ use tonic::Status;
 use super::{Action, Farm, Operation};
 use crate::{
     history::Signature,
-    scheduler::{GroupId, JobSpec},
+    scheduler::{Devices, GroupId, JobSpec},
     store::StoreError,
 };
 
@@ -35,7 +35,7 @@ impl Farm {
     pub async fn execute(&self, request: Request) -> Result<Operation, Status> {
         let (instance, digest, priority) = (request.instance.clone(), request.action, request.priority);
         if !request.skip_cache_lookup
-            && let Some(result) = self.store.result(&instance, digest).await?
+            && let Some(result) = self.cached(&instance, digest).await?
         {
             self.count_lookup(true);
             let response =
@@ -87,15 +87,18 @@ impl Farm {
 
         let platform =
             action.platform.filter(|platform| !platform.properties.is_empty()).or(command.platform.clone());
-        let wanted = Requirements::parse(&platform.unwrap_or_default().properties)?;
+        let properties = platform.unwrap_or_default().properties;
+        let mut wanted = Requirements::parse(&properties)?;
         let mut signature =
             Signature::new(instance, headroom_proto::PoolName::default(), &command, &metadata);
-        let (pool, wanted) = self.ask(move |driver| (driver.resolve(&wanted), wanted)).await?;
+        let (pool, wanted) = self.ask(move |driver| (driver.resolve(&mut wanted), wanted)).await?;
         signature.pool =
             pool.map_err(|why| Status::failed_precondition(format!("{} {why}", signature.label)))?;
         let mut estimate = self.history.estimate(&signature).await;
         estimate.cpus = wanted.cpus.unwrap_or(1).max(estimate.cpus);
+        let devices = Devices { gpus: wanted.gpus.unwrap_or(0), tpu_chips: wanted.tpu_chips.unwrap_or(0) };
         let spec = JobSpec {
+            devices,
             label: signature.label.clone(),
             pool: signature.pool.clone(),
             constraints: Arc::new(wanted.constraints),
@@ -110,6 +113,8 @@ impl Farm {
             input_root,
             timeout,
             do_not_cache: action.do_not_cache,
+            properties,
+            devices,
             signature,
             queued_at: SystemTime::now(),
             _pins: (pin, inputs),

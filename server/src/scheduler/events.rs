@@ -2,10 +2,9 @@
 
 use std::{ops::Add, sync::Arc, time::Duration};
 
-use headroom_proto::{
-    ByteSize, PoolName,
-    platform::{Constraints, Facts},
-};
+use headroom_proto::{ByteSize, PoolName, platform::Constraints};
+
+use super::{Devices, Platform};
 
 /// Time since 1970, from a clock that never goes back.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,6 +63,7 @@ pub struct JobSpec {
     pub priority: i32,
     /// The least memory to run it with.
     pub declared_memory: ByteSize,
+    pub devices: Devices,
     pub estimate: Estimate,
     pub group: Option<GroupId>,
 }
@@ -72,7 +72,7 @@ pub struct JobSpec {
 pub struct WorkerSpec {
     pub name: String,
     pub pool: PoolName,
-    pub facts: Arc<Facts>,
+    pub platform: Platform,
     pub slots: u32,
     pub capacity: ByteSize,
     pub memory_backend: String,
@@ -122,7 +122,7 @@ pub enum Event {
         job: JobId,
         priority: i32,
     },
-    /// A worker that [`super::Pools::admit`] accepts has connected, or reconnected with `leases`.
+    /// A worker that [`super::Scheduler::admit`] accepts has connected, or reconnected with `leases`.
     Joined {
         worker: WorkerId,
         spec: WorkerSpec,

@@ -8,6 +8,7 @@ mod placement;
 mod pools;
 mod queue;
 mod recovery;
+mod seats;
 mod status;
 mod worker;
 
@@ -21,9 +22,10 @@ use headroom_proto::{ByteSize, PoolName, v1};
 pub use events::*;
 use job::{Groups, Job, Place};
 use placement::Fleet;
-pub use pools::{PoolConfig, PoolRecord, Pools};
+pub use pools::{Platform, PoolConfig, PoolRecord, Pools};
 use queue::Queue;
 use recovery::Setback;
+pub use seats::Devices;
 use worker::Worker;
 
 /// How long the scheduler waits for things, and how often it tries.
@@ -107,6 +109,17 @@ impl Scheduler {
 
     pub fn pools(&self) -> &Pools {
         &self.known
+    }
+
+    pub fn worker(&self, id: WorkerId) -> Option<&WorkerSpec> {
+        self.workers.get(&id).map(|worker| &worker.spec)
+    }
+
+    pub fn workers_in(&self, pool: &PoolName) -> u32 {
+        self.workers_where(|worker| worker.connected && worker.spec.pool == *pool)
+            .len()
+            .try_into()
+            .unwrap_or(u32::MAX)
     }
 
     /// The job that a lease runs, unless the lease is stale.
@@ -225,7 +238,12 @@ impl Scheduler {
 
     fn join(&mut self, id: WorkerId, spec: WorkerSpec, budget: ByteSize, held: &[LeaseId]) {
         let now = self.now;
-        self.known.note(&spec, now);
+        // Several workers on one host have one name by default. Only a departed one is replaced.
+        self.known.forget_worker(&spec);
+        let namesakes = self.workers.values().filter(|other| other.connected && other.spec.name == spec.name);
+        for spec in namesakes.map(|other| &other.spec).chain([&spec]) {
+            self.known.note(spec, now);
+        }
         self.effects.push(Effect::PoolChanged(spec.pool.clone()));
         let worker = self.workers.entry(id).or_insert_with(|| Worker::new(spec));
         let granted: Vec<_> = worker.runs.iter().map(|run| run.lease).collect();

@@ -14,9 +14,10 @@ use headroom_proto::{
 };
 
 use super::{
-    Effect, JobId, Scheduler, Time, WorkerId,
+    Devices, Effect, JobId, Scheduler, Time, WorkerId,
     hold::Hold,
     job::{Job, Place},
+    seats::Seats,
     worker::{Run, Worker},
 };
 
@@ -47,14 +48,15 @@ struct Class {
 impl Fleet {
     pub fn insert(&mut self, id: WorkerId, worker: &Worker) {
         if worker.connected {
-            let class = self.classes.entry((worker.spec.capacity, worker.spec.facts.clone())).or_default();
+            let class =
+                self.classes.entry((worker.spec.capacity, worker.spec.platform.facts.clone())).or_default();
             class.by_budget.insert((worker.budget, id));
             class.by_room.extend(worker.is_open().then(|| (worker.room(), id)));
         }
     }
 
     pub fn remove(&mut self, id: WorkerId, worker: &Worker) {
-        let key = (worker.spec.capacity, worker.spec.facts.clone());
+        let key = (worker.spec.capacity, worker.spec.platform.facts.clone());
         if let Some(class) = self.classes.get_mut(&key) {
             class.by_budget.remove(&(worker.budget, id));
             class.by_room.remove(&(worker.room(), id));
@@ -86,6 +88,7 @@ pub struct Need {
     pub alone: bool,
     least_budget: ByteSize,
     cpus: u32,
+    pub devices: Devices,
 }
 
 impl Need {
@@ -99,15 +102,16 @@ impl Need {
             alone: job.alone,
             least_budget: memory.max(job.wanted_budget.min(cap)),
             cpus: job.spec.estimate.cpus,
+            devices: job.spec.devices,
         })
     }
 
-    pub fn slots_on(&self, worker: &Worker) -> u32 {
-        self.cpus.clamp(1, worker.spec.slots.max(1))
+    pub fn seats_on(&self, worker: &Worker) -> Seats {
+        Seats { slots: self.cpus.clamp(1, worker.spec.slots.max(1)), devices: self.devices }
     }
 
     fn fits_now(&self, worker: &Worker, now: Time) -> bool {
-        self.slots_on(worker) <= worker.free_slots()
+        self.seats_on(worker).fit_in(worker.free_seats())
             && (!self.alone || worker.runs.is_empty())
             && (self.memory <= worker.room() || self.can_borrow(worker, now))
     }
@@ -172,13 +176,16 @@ impl Scheduler {
         let Some(need) = fleet.ceiling(constraints).and_then(|ceiling| Need::of(job, guess, ceiling)) else {
             return Decision::Wait;
         };
+        // Free memory says nothing of free devices.
+        let weighed =
+            if need.devices == Devices::default() { WORKERS_WEIGHED + holds.len() } else { usize::MAX };
         // The smallest workers come first, which keeps the large ones for large actions.
         let suitable = || {
             (fleet.meeting(constraints))
                 .filter(|class| {
                     class.by_budget.last().is_some_and(|(budget, _)| *budget >= need.least_budget)
                 })
-                .flat_map(|class| class.by_room.iter().rev().take(WORKERS_WEIGHED + holds.len()))
+                .flat_map(|class| class.by_room.iter().rev().take(weighed))
                 .filter_map(|(_, id)| Some((*id, self.workers.get(id)?)))
                 .filter(|(_, worker)| worker.budget >= need.least_budget)
         };
@@ -214,7 +221,7 @@ impl Scheduler {
                 expected_end: need.duration.map(|duration| now + duration),
                 reserved: need.memory,
                 usage: ByteSize::ZERO,
-                slots: need.slots_on(worker),
+                seats: need.seats_on(worker),
                 alone: need.alone,
             });
         });

@@ -11,7 +11,7 @@ use std::{
 
 use headroom_proto::{ByteSize, platform::Constraints};
 
-use super::{JobId, Time, job::Job};
+use super::{Devices, JobId, Time, job::Job};
 
 /// Actions that are expected to take this long start ahead of shorter ones.
 const LONG: Duration = Duration::from_mins(1);
@@ -40,6 +40,7 @@ pub struct LaneKey {
     wanted_budget: u32,
     duration: Option<u32>,
     cpus: u32,
+    devices: Devices,
     alone: bool,
 }
 
@@ -78,6 +79,7 @@ impl Queue {
             wanted_budget: octave(job.wanted_budget.0 >> 30),
             duration: duration.map(|duration| octave(duration.as_secs() >> 3) / 2),
             cpus: octave(job.spec.estimate.cpus.into()),
+            devices: job.spec.devices,
             alone: job.alone,
         };
         self.lanes.entry(lane.clone()).or_default().ranks.insert(rank);

@@ -185,7 +185,8 @@ impl Scheduler {
                 let with = if facts.is_empty() { String::new() } else { format!(" with{}", facts.join(",")) };
                 format!(
                     "{label} waited {wait} for a worker{with} in pool \"{pool}\", and none came. \
-                     Start one with `headroom worker --server URL --pool {pool}`."
+                     Start one with `headroom worker --server URL --pool {pool}`.{}",
+                    self.known.suggest_names(constraints)
                 )
             }
             (Some(ceiling), Some((peak, worker))) => format!(

@@ -11,7 +11,7 @@ impl Scheduler {
             let members = || self.workers.values().filter(|worker| worker.spec.pool == *name);
             v1::PoolStatus {
                 name: name.to_string(),
-                workers: members().filter(|worker| worker.connected).count().try_into().unwrap_or(u32::MAX),
+                workers: self.workers_in(name),
                 queued: self.pools.get(name).map_or(0, |pool| pool.queue.len() as u64),
                 running: members().map(|worker| worker.runs.len() as u64).sum(),
                 largest_capacity_bytes: self
@@ -47,6 +47,8 @@ impl Scheduler {
                 reserved_bytes: run.reserved.0,
                 usage_bytes: run.usage.0,
                 seconds: now.since(run.started).as_secs(),
+                gpus: run.seats.devices.gpus,
+                tpu_chips: run.seats.devices.tpu_chips,
             })
         });
         v1::WorkerStatus {
@@ -55,14 +57,14 @@ impl Scheduler {
             state: state.into(),
             reason: reason.into(),
             slots: worker.spec.slots,
-            slots_used: worker.runs.iter().map(|run| run.slots).sum(),
+            slots_used: worker.runs.iter().map(|run| run.seats.slots).sum(),
             capacity_bytes: worker.spec.capacity.0,
             budget_bytes: worker.budget.0,
             reserved_bytes: worker.reserved().0,
             usage_bytes: worker.runs.iter().map(|run| run.usage).sum::<ByteSize>().0,
             memory_backend: worker.spec.memory_backend.clone(),
             sandbox: worker.spec.sandbox.clone(),
-            facts: worker.spec.facts.as_map().clone(),
+            facts: worker.spec.platform.facts.as_map().clone(),
             running: running.collect(),
         }
     }

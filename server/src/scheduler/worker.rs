@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use headroom_proto::{ByteSize, limits::memory_line};
 
-use super::{JobId, LeaseId, LeaseUsage, Time, WorkerSpec};
+use super::{Devices, JobId, LeaseId, LeaseUsage, Time, WorkerSpec, seats::Seats};
 
 const LONGEST_QUARANTINE: Duration = Duration::from_mins(1);
 
 pub struct Worker {
     pub spec: WorkerSpec,
+    pub seats: Seats,
     pub budget: ByteSize,
     pub connected: bool,
     pub last_heard: Time,
@@ -28,13 +29,18 @@ pub struct Run {
     /// Rises as the action grows, and never falls.
     pub reserved: ByteSize,
     pub usage: ByteSize,
-    pub slots: u32,
+    pub seats: Seats,
     pub alone: bool,
 }
 
 impl Worker {
     pub fn new(spec: WorkerSpec) -> Self {
+        let count = |name| spec.platform.facts.count(name);
         Self {
+            seats: Seats {
+                slots: spec.slots,
+                devices: Devices { gpus: count("gpus"), tpu_chips: count("tpu-chips") },
+            },
             budget: spec.capacity,
             spec,
             connected: false,
@@ -59,15 +65,15 @@ impl Worker {
         if self.runs.is_empty() { self.budget } else { self.line() - self.reserved() }
     }
 
-    pub fn free_slots(&self) -> u32 {
-        self.spec.slots.saturating_sub(self.runs.iter().map(|run| run.slots).sum())
+    pub fn free_seats(&self) -> Seats {
+        self.seats - self.runs.iter().map(|run| run.seats).sum()
     }
 
     /// Whether it could take one more action, memory aside.
     pub fn is_open(&self) -> bool {
         self.connected
             && self.quarantine.is_none()
-            && self.free_slots() > 0
+            && self.free_seats().slots > 0
             && !self.runs.iter().any(|run| run.alone)
     }
 

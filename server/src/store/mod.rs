@@ -22,7 +22,7 @@ use index::{Content, Index};
 pub use pins::Pin;
 pub use reader::Reader;
 pub use records::Table;
-pub use results::Inline;
+pub use results::{Inline, Origin};
 pub use trees::{InputTree, TreeWalk};
 pub use upload::Upload;
 

@@ -1,7 +1,7 @@
 //! The action cache. A result is a hit only while every blob that it refers to is stored.
 
 use headroom_proto::{
-    Digest, DigestFunction, Instance, Invalid, PoolName, directory, invalid, limits,
+    Digest, DigestFunction, Instance, Invalid, directory, invalid, limits,
     reapi::{self, ActionResult},
 };
 use prost::Message;
@@ -12,9 +12,21 @@ use super::{INLINE_BYTES, Result, Store, StoreError, blocking, database::Key, in
 struct StoredResult {
     #[prost(message, optional, tag = "1")]
     result: Option<ActionResult>,
-    /// The pool that made it. Empty if a client uploaded it.
+    /// None if a client uploaded it.
+    #[prost(message, optional, tag = "2")]
+    origin: Option<Origin>,
+}
+
+/// Where the farm made a result.
+#[derive(Clone, PartialEq, Message)]
+pub struct Origin {
+    #[prost(string, tag = "1")]
+    pub pool: String,
     #[prost(string, tag = "2")]
-    pool: String,
+    pub fingerprint: String,
+    /// The action's, which chose that pool.
+    #[prost(message, repeated, tag = "3")]
+    pub properties: Vec<reapi::platform::Property>,
 }
 
 /// The parts of a result that a client would like to have in the reply itself.
@@ -34,15 +46,22 @@ struct References {
 }
 
 impl Store {
-    /// The result of `action`, if it is complete. This counts as using all of its blobs.
-    pub async fn result(&self, instance: &Instance, action: Digest) -> Result<Option<ActionResult>> {
+    /// The result of `action`, if it is complete and its origin still holds. This counts as using all
+    /// of its blobs.
+    pub async fn result(
+        &self,
+        instance: &Instance,
+        action: Digest,
+        holds: impl FnOnce(&Origin) -> bool,
+    ) -> Result<Option<ActionResult>> {
         let key = Key::result(instance, &action);
         let stored = self.run(move |index| {
             index.use_entries(std::slice::from_ref(&key))?;
             index.inline_data(&key)
         });
         let Some(stored) = stored.await? else { return Ok(None) };
-        let result = StoredResult::decode(stored.as_slice())?.result.unwrap_or_default();
+        let StoredResult { result, origin } = StoredResult::decode(stored.as_slice())?;
+        let Some(result) = result.filter(|_| origin.as_ref().is_none_or(holds)) else { return Ok(None) };
         match self.check_complete(instance, action.function, &result).await {
             Ok(()) => Ok(Some(result)),
             Err(StoreError::Missing(_) | StoreError::Invalid(_)) => Ok(None),
@@ -56,7 +75,7 @@ impl Store {
         instance: &Instance,
         action: Digest,
         result: ActionResult,
-        pool: Option<&PoolName>,
+        origin: Option<Origin>,
     ) -> Result<()> {
         References::of(action.function, &result)?;
         if result.encoded_len() > limits::REPLY_BYTES {
@@ -66,15 +85,14 @@ impl Store {
             )
             .into());
         }
-        let stored =
-            StoredResult { result: Some(result), pool: pool.map(PoolName::to_string).unwrap_or_default() };
+        let stored = StoredResult { result: Some(result), origin };
         let key = Key::result(instance, &action);
         self.run(move |index| index.insert(&key, Content::Inline(stored.encode_to_vec()))).await
     }
 
     /// Says whether there was a result to delete. Its corrupt files go too, or no run would replace them.
     pub async fn delete_result(&self, instance: &Instance, action: Digest) -> Result<bool> {
-        if let Some(result) = self.result(instance, action).await? {
+        if let Some(result) = self.result(instance, action, |_| true).await? {
             self.verify(instance, self.files_of(instance, action.function, &result).await?).await?;
         }
         let key = Key::result(instance, &action);

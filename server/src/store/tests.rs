@@ -133,9 +133,9 @@ async fn results_are_evicted_like_blobs() {
     let (instance, action) = (Instance::default(), blob(1, 1).0);
     let result = reapi::ActionResult { stdout_raw: vec![1; 60 * KIB], ..Default::default() };
     f.store.put_result(&instance, action, result.clone(), None).await.unwrap();
-    assert_eq!(f.store.result(&instance, action).await.unwrap(), Some(result));
+    assert_eq!(f.store.result(&instance, action, |_| true).await.unwrap(), Some(result));
     f.put(1, 60 * KIB).await.unwrap();
-    assert_eq!(f.store.result(&instance, action).await.unwrap(), None);
+    assert_eq!(f.store.result(&instance, action, |_| true).await.unwrap(), None);
 }
 
 proptest! {

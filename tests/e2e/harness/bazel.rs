@@ -63,11 +63,19 @@ impl Workspace {
     pub fn start(&self, farm: &Farm, arguments: &str) -> impl Future<Output = Build> + use<> {
         let mut command = self.command(arguments);
         command.args(["--spawn_strategy=remote", "--jobs=32", "--remote_executor", &farm.url]);
-        let running = tokio::task::spawn_blocking(move || command.output().unwrap());
-        async {
-            let output = running.await.unwrap();
-            Build { succeeded: output.status.success(), log: String::from_utf8_lossy(&output.stderr).into() }
-        }
+        Build::start(command)
+    }
+
+    /// A command that has only the flags that `headroom init` wrote.
+    pub async fn with_config(&self, arguments: &str) -> Build {
+        Build::start(self.command(&format!("{arguments} --config=headroom"))).await
+    }
+
+    /// `headroom init`, in this workspace.
+    pub fn init(&self, farm: &Farm, flags: &str) -> Command {
+        let mut command = farm.command(&format!("init --bazel-version {} {flags}", self.version));
+        command.current_dir(self.path(""));
+        command
     }
 
     /// A command that must succeed on `farm`.
@@ -89,6 +97,14 @@ pub struct Build {
 }
 
 impl Build {
+    pub fn start(mut command: Command) -> impl Future<Output = Self> {
+        let running = tokio::task::spawn_blocking(move || command.output().unwrap());
+        async {
+            let output = running.await.unwrap();
+            Self { succeeded: output.status.success(), log: String::from_utf8_lossy(&output.stderr).into() }
+        }
+    }
+
     #[track_caller]
     pub fn success(self) -> Self {
         assert!(self.succeeded, "{}", self.log);

@@ -16,9 +16,9 @@ use super::{Client, until};
 /// The program, with none of the caller's settings.
 pub fn headroom() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_headroom"));
-    for (name, _) in
-        std::env::vars().filter(|(name, _)| name.starts_with("HEADROOM_") || name.starts_with("SLURM_"))
-    {
+    for (name, _) in std::env::vars().filter(|(name, _)| {
+        ["HEADROOM_", "SLURM_", "CUDA_", "TPU_", "USE_BAZEL_"].iter().any(|start| name.starts_with(start))
+    }) {
         command.env_remove(name);
     }
     command.stdin(Stdio::null());
@@ -123,8 +123,14 @@ impl Farm {
         self.worker_from(headroom(), name, flags).await
     }
 
-    pub async fn worker_from(&self, program: Command, name: &str, flags: &str) -> Process {
-        let mut worker = self.start_worker(program, name, flags);
+    pub async fn worker_from(&self, mut program: Command, name: &str, flags: &str) -> Process {
+        program.arg("worker");
+        self.small_worker(program, name, flags).await
+    }
+
+    /// As [`Self::worker_from`], for `headroom-worker`.
+    pub async fn small_worker(&self, program: Command, name: &str, flags: &str) -> Process {
+        let mut worker = self.spawn_worker(program, name, flags);
         until("the worker joins", async || {
             assert!(worker.child.try_wait().unwrap().is_none(), "the worker exited");
             self.status().await.workers.iter().any(|worker| worker.name == name && worker.state == "ready")
@@ -134,7 +140,12 @@ impl Farm {
     }
 
     pub fn start_worker(&self, mut program: Command, name: &str, flags: &str) -> Process {
-        program.args(["worker", "--slots=1", "--memory=1G", "--server", &self.url, "--name", name]);
+        program.arg("worker");
+        self.spawn_worker(program, name, flags)
+    }
+
+    fn spawn_worker(&self, mut program: Command, name: &str, flags: &str) -> Process {
+        program.args(["--slots=1", "--memory=1G", "--server", &self.url, "--name", name]);
         program.arg("--work-dir").arg(self.path(name)).arg("--config").arg(self.path("farm.toml"));
         Process::start(program.args(flags.split_whitespace()), self.path(&format!("{name}.log")))
     }

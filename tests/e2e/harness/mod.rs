@@ -3,6 +3,7 @@
 pub mod bazel;
 mod client;
 mod farm;
+pub mod host;
 mod job;
 pub mod rig;
 
@@ -39,6 +40,20 @@ pub fn output_of(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
     assert!(output.status.success(), "{command:?} failed:\n{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).trim_end().to_owned()
+}
+
+/// Runs a program that must fail, and returns its standard error.
+pub fn complaint_of(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(!output.status.success(), "{command:?} succeeded");
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+/// What a subcommand prints with `--json`, whatever its exit code.
+pub fn json_of(command: &mut Command) -> serde_json::Value {
+    let output = command.arg("--json").output().unwrap();
+    serde_json::from_slice(&output.stdout)
+        .unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&output.stderr)))
 }
 
 /// The path of a program, which is installed if need be.

@@ -4,8 +4,8 @@ use std::{collections::HashMap, sync::Arc};
 
 use headroom_proto::{ByteSize, PoolName};
 use headroom_server::internals::{
-    Effect, Estimate, Estimator, Event, GroupId, JobId, JobSpec, Key, Observation, Policy, Pools, Record,
-    Scheduler, Tiers, Time, learn,
+    Devices, Effect, Estimate, Estimator, Event, GroupId, JobId, JobSpec, Key, Observation, Policy, Pools,
+    Record, Scheduler, Tiers, Time, learn,
 };
 use headroom_worker::internals::governor::{self, Contender};
 
@@ -55,6 +55,7 @@ impl Strategy for Headroom {
             constraints: Arc::default(),
             priority: 0,
             declared_memory: ByteSize::ZERO,
+            devices: Devices::default(),
             estimate,
             group: action.signature.group().map(GroupId),
         };

@@ -1,10 +1,11 @@
 //! Hosts that run a build in steps of time, and tell a [`Strategy`] what real workers would.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use headroom_proto::{ByteSize, PoolName};
 use headroom_server::internals::{
-    Effect, Ending, Event, JobId, LeaseId, LeaseUsage, MemoryKill, Outcome, Time, WorkerId, WorkerSpec,
+    Effect, Ending, Event, JobId, LeaseId, LeaseUsage, MemoryKill, Outcome, Platform, Time, WorkerId,
+    WorkerSpec,
 };
 use headroom_worker::internals::governor::Contender;
 
@@ -72,7 +73,7 @@ pub fn build(trace: &Trace, hosts: &[Host], strategy: &mut dyn Strategy) -> anyh
         let spec = WorkerSpec {
             name: format!("host{index}"),
             pool: PoolName::default(),
-            facts: Arc::default(),
+            platform: Platform::default(),
             slots: host.cores,
             capacity: host.memory,
             memory_backend: String::new(),

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io::{self, Read, Write},
     os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use headroom_proto::platform::Elf;
 use rustix::{
     fs::Mode,
     io::Errno,
@@ -82,7 +83,7 @@ fn start(launch: &Launch) -> io::Result<Result<u32, i32>> {
         )?;
         return Ok(Err(127));
     };
-    let mut command = Command::new(program);
+    let mut command = Command::new(&program);
     command.arg0(name).args(arguments).env_clear().envs(&launch.environment).current_dir(&launch.directory);
     command.stdin(Stdio::null()).stdout(stdout).stderr(stderr.try_clone()?).process_group(0);
     let mut tries = 0;
@@ -97,10 +98,10 @@ fn start(launch: &Launch) -> io::Result<Result<u32, i32>> {
     };
     let (code, hint) = match Errno::from_io_error(&error) {
         Some(Errno::NOENT | Errno::NOTDIR) => {
-            (127, ". It, or its interpreter, is neither an input nor on this worker")
+            (127, why_not(&program).unwrap_or(". It is neither an input nor on this worker".into()))
         }
         Some(Errno::NOEXEC) => {
-            (126, ". It is built for another architecture, or is a script with no #! line")
+            (126, why_not(&program).unwrap_or(". If it is a script, give it a #! line".into()))
         }
         Some(
             Errno::ACCESS
@@ -110,11 +111,27 @@ fn start(launch: &Launch) -> io::Result<Result<u32, i32>> {
             | Errno::NAMETOOLONG
             | Errno::ISDIR
             | Errno::LIBBAD,
-        ) => (126, ""),
+        ) => (126, String::new()),
         _ => return Err(error),
     };
     writeln!(stderr, "headroom: cannot run {name}: {error}{hint}")?;
     Ok(Err(code))
+}
+
+/// Why a file that is there does not start.
+fn why_not(program: &Path) -> Option<String> {
+    let interpreter = if let Some(elf) = Elf::read(File::open(program).ok()?) {
+        if elf.arch != rustix::system::uname().machine().to_string_lossy() {
+            return Some(format!(". It is built for another architecture, {}", elf.arch));
+        }
+        elf.interpreter?
+    } else {
+        let mut start = Vec::new();
+        File::open(program).ok()?.take(256).read_to_end(&mut start).ok()?;
+        let line = String::from_utf8_lossy(start.strip_prefix(b"#!")?).into_owned();
+        line.trim_start().split([' ', '\t', '\n']).next()?.escape_debug().to_string()
+    };
+    Some(format!(", as its interpreter {interpreter} is not on this worker"))
 }
 
 fn locate(name: &str, path: &str, directory: &Path) -> Option<PathBuf> {

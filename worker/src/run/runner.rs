@@ -1,6 +1,14 @@
 //! The worker's end of one helper.
 
-use std::{io, path::Path, process::Stdio, time::Duration};
+use std::{
+    ffi::OsString,
+    fs, io,
+    os::unix::ffi::OsStringExt,
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::LazyLock,
+    time::Duration,
+};
 
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
@@ -9,6 +17,18 @@ use tokio::{
 
 use super::{Exit, HELPER_FLAG, Launch, Order, Reply};
 use crate::{disk::blocking, processes};
+
+/// How to start this program again. If it was started through a loader or an emulator, that is the
+/// program to run, and its own arguments come first.
+static SELF: LazyLock<(PathBuf, Vec<OsString>)> = LazyLock::new(|| {
+    // An emulator answers for /proc/self's files, but not for a thread's. The name outlives an upgrade.
+    let thread = PathBuf::from(format!("/proc/self/task/{}", std::process::id()));
+    let line = fs::read(thread.join("cmdline")).unwrap_or_default();
+    let words: Vec<_> = line.strip_suffix(&[0]).unwrap_or_default().split(|byte| *byte == 0).collect();
+    let extra = words.len().saturating_sub(std::env::args_os().len());
+    let launcher = words.iter().skip(1).take(extra).map(|word| OsString::from_vec(word.to_vec()));
+    (format!("/proc/{0}/task/{0}/exe", std::process::id()).into(), launcher.collect())
+});
 
 pub struct Runner {
     child: Child,
@@ -20,9 +40,14 @@ pub struct Runner {
 impl Runner {
     /// `cgroup` is the one that the helper will be put in, and is to remove when it ends.
     pub fn start(cgroup: Option<&Path>) -> io::Result<Self> {
-        // This name still works after an upgrade has replaced the file.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("headroom").arg(HELPER_FLAG).args(cgroup).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut command = Command::new(&SELF.0);
+        command
+            .arg0("headroom")
+            .args(&SELF.1)
+            .arg(HELPER_FLAG)
+            .args(cgroup)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let mut child = command.spawn()?;
         let (Some(pid), Some(orders), Some(replies)) = (child.id(), child.stdin.take(), child.stdout.take())
         else {

@@ -26,6 +26,7 @@ fn unknown(label: &str, memory: u64) -> JobSpec {
         constraints: Arc::default(),
         priority: 0,
         declared_memory: ByteSize::ZERO,
+        devices: Devices::default(),
         estimate: Estimate { memory: ByteSize::mib(memory), duration: None, cpus: 1, measured: false },
         group: None,
     }
@@ -42,7 +43,7 @@ fn worker_spec(number: u128, capacity: u64, slots: u32) -> WorkerSpec {
     WorkerSpec {
         name: format!("node{number}"),
         pool: PoolName::default(),
-        facts: Arc::default(),
+        platform: Platform::default(),
         slots,
         capacity: ByteSize::mib(capacity),
         memory_backend: String::new(),

@@ -146,3 +146,20 @@ fn a_large_action_starts_within_ten_minutes_and_the_drain_of_an_endless_stream()
         assert!(widest >= 7, "{widest}");
     }
 }
+
+#[test]
+fn an_action_that_waits_for_gpus_holds_them_but_not_the_cores() {
+    let mut farm = Farm::new(&[]);
+    let facts = headroom_proto::platform::Facts::parse([("gpus", "2")]).unwrap();
+    let spec =
+        WorkerSpec { platform: Platform::new(facts.into(), Arc::default()), ..worker_spec(0, 4000, 8) };
+    farm.handle(Event::Joined { worker: WorkerId(0), budget: spec.capacity, spec, leases: Vec::new() });
+    let [a, b, ..] = [("a", 1), ("b", 1), ("both", 2), ("c", 1), ("compile", 0)].map(|(label, gpus)| {
+        farm.submit(JobSpec { devices: Devices { gpus, tpu_chips: 0 }, ..unknown(label, 100) })
+    });
+    assert_eq!(farm.placed(), "a@0 b@0 compile@0");
+    farm.finish(a);
+    assert_eq!(farm.placed(), "b@0 compile@0");
+    farm.finish(b);
+    assert_eq!(farm.placed(), "both@0 compile@0");
+}

@@ -114,7 +114,7 @@ fn check(farm: &Farm, granted: &[(WorkerId, LeaseId)]) {
     let mut booked = BTreeMap::new();
     for (id, worker) in &farm.scheduler.workers {
         booked.extend(worker.runs.iter().map(|run| (run.job, (*id, run.lease))));
-        assert!(worker.runs.iter().map(|run| run.slots).sum::<u32>() <= worker.spec.slots);
+        assert!(worker.runs.iter().map(|run| run.seats).sum::<seats::Seats>().fit_in(worker.seats));
         assert!(worker.runs.len() == 1 || !worker.runs.iter().any(|run| run.alone));
         let Some(newest) = worker.runs.last().filter(|run| !granted.contains(&(*id, run.lease))) else {
             continue;

@@ -1,0 +1,95 @@
+//! The binaries that a wheel holds, or that a program brings along. All of it blocks.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, Read, Seek},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use headroom_proto::{ByteSize, platform::Elf};
+
+const ELF: &[u8] = b"\x7fELF";
+const ZIP: &[u8] = b"PK\x03\x04";
+/// Each is unpacked into a temporary file.
+const LARGEST_MEMBER: ByteSize = ByteSize::gib(8);
+const MOST_BINARIES: usize = 10_000;
+
+/// By name.
+pub type Binaries = BTreeMap<String, Elf>;
+
+pub fn read(path: &Path) -> Result<Binaries> {
+    if !path.metadata()?.is_file() {
+        bail!("it is not a file. Name a wheel, a shared library or a program");
+    }
+    let mut file = File::open(path)?;
+    match magic(&mut file)?.as_slice() {
+        ZIP => in_wheel(file),
+        ELF => with_neighbours(path),
+        _ => bail!("it is neither a wheel nor a Linux library or program"),
+    }
+}
+
+fn magic(source: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut start = Vec::new();
+    source.take(4).read_to_end(&mut start).map(|_| start)
+}
+
+fn in_wheel(file: File) -> Result<Binaries> {
+    let mut wheel = zip::ZipArchive::new(file).context("the wheel is damaged. Download or build it again")?;
+    let mut binaries = Binaries::new();
+    for index in 0..wheel.len() {
+        let mut member = wheel.by_index(index)?;
+        let name = String::from_utf8_lossy(member.name_raw()).replace(char::is_control, "?");
+        let start = magic(&mut member).with_context(|| format!("{name} is damaged"))?;
+        if [&b"\xcf\xfa\xed\xfe"[..], b"MZ\x90\0"].contains(&start.as_slice())
+            && [".so", ".pyd"].iter().any(|end| name.ends_with(end))
+        {
+            bail!("{name} is for macOS or Windows, and pools run Linux");
+        }
+        if start != ELF {
+            continue;
+        }
+        let mut copy = tempfile::tempfile().context("cannot make a temporary file. Set TMPDIR")?;
+        let size = io::copy(&mut ELF.chain(member).take(LARGEST_MEMBER.0), &mut copy);
+        if size.with_context(|| format!("cannot unpack {name}"))? == LARGEST_MEMBER.0
+            || binaries.len() == MOST_BINARIES
+        {
+            bail!(
+                "a wheel may hold {MOST_BINARIES} binaries of up to {LARGEST_MEMBER} each, and {name} is beyond that"
+            );
+        }
+        copy.rewind()?;
+        let elf = Elf::read_with_symbols(copy).with_context(|| format!("{name} is damaged"))?;
+        // Object files and GPU code are never given to the loader.
+        binaries.extend(elf.is_loadable.then_some((name, elf)));
+    }
+    Ok(binaries)
+}
+
+/// With the libraries that it finds beside itself, through `$ORIGIN`.
+fn with_neighbours(path: &Path) -> Result<Binaries> {
+    let (mut binaries, mut pending) = (Binaries::new(), vec![PathBuf::from(path)]);
+    while let Some(path) = pending.pop() {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        if binaries.contains_key(&name) || binaries.len() == MOST_BINARIES {
+            continue;
+        }
+        let elf = Elf::read_with_symbols(File::open(&path)?)
+            .with_context(|| format!("{name} is damaged or cut short"))?;
+        if !elf.is_loadable {
+            bail!("{name} is an object file or GPU code. Name what it is linked into");
+        }
+        let origin = path.canonicalize()?.with_file_name("");
+        let relative = elf
+            .search_path
+            .iter()
+            .filter_map(|dir| dir.strip_prefix("$ORIGIN").or(dir.strip_prefix("${ORIGIN}")));
+        let directories: Vec<_> = relative.map(|dir| origin.join(dir.trim_start_matches('/'))).collect();
+        let beside = |needed| directories.iter().map(|dir| dir.join(needed)).find(|path| path.is_file());
+        pending.extend(elf.needed.iter().filter_map(beside));
+        binaries.insert(name, elf);
+    }
+    Ok(binaries)
+}

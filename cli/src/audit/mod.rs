@@ -1,0 +1,165 @@
+//! `headroom audit`: whether a wheel, library or program will load on each pool.
+
+mod contents;
+
+use std::{collections::BTreeMap, fmt::Write, path::PathBuf, process::ExitCode};
+
+use anyhow::{Context, Result, bail};
+use headroom_proto::{
+    PoolName,
+    platform::{Version, newest},
+    v1,
+};
+
+use crate::client::{Client, print, print_json};
+use contents::Binaries;
+
+#[derive(clap::Args)]
+pub struct Audit {
+    /// A wheel, a shared library or a program. The exit code is 1 if it loads on no pool
+    file: PathBuf,
+    /// Only this pool
+    #[arg(long)]
+    pool: Option<PoolName>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    client: Client,
+}
+
+#[derive(serde::Serialize)]
+struct Verdict {
+    pool: String,
+    /// Unknown for a pool that has had no worker.
+    loads: Option<bool>,
+    lacks: Vec<Lack>,
+}
+
+/// One of an architecture, a library, or a symbol version of a library.
+#[derive(Default, serde::Serialize)]
+struct Lack {
+    arch: Option<String>,
+    library: Option<String>,
+    version: Option<String>,
+    /// One that has that version.
+    symbol: Option<String>,
+    /// The pool's architecture, or its newest version of that family.
+    pool_has: Option<String>,
+    needed_by: Vec<String>,
+}
+
+impl Audit {
+    pub async fn run(self) -> Result<ExitCode> {
+        let path = self.file.clone();
+        let binaries = tokio::task::spawn_blocking(move || contents::read(&path)).await?;
+        let binaries = binaries.with_context(|| self.file.display().to_string())?;
+        let pools = self.client.pools(self.pool.as_ref(), true).await?;
+        let verdicts: Vec<_> = pools.iter().map(|pool| judge(&binaries, pool)).collect();
+        if verdicts.iter().all(|verdict| verdict.loads.is_none()) {
+            bail!("nothing is known of a pool until it has had a worker. Start one with `headroom worker`");
+        }
+        if self.json {
+            print_json(
+                &serde_json::json!({ "binaries": binaries.keys().collect::<Vec<_>>(), "pools": verdicts }),
+            )?;
+        } else {
+            print(format!("{}: {}\n{}", self.file.display(), summary(&binaries), render(&verdicts)))?;
+        }
+        let loads = verdicts.iter().any(|verdict| verdict.loads == Some(true));
+        Ok(if loads { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+fn judge(binaries: &Binaries, pool: &v1::Pool) -> Verdict {
+    let (Some(toolset), Some(arch)) = (&pool.toolset, pool.facts.get("arch")) else {
+        return Verdict { pool: pool.name.clone(), loads: None, lacks: Vec::new() };
+    };
+    let bundled = |library: &str| {
+        let is_it = |(name, elf): &(&String, &headroom_proto::platform::Elf)| {
+            file_name(name) == library || elf.soname.as_deref() == Some(library)
+        };
+        binaries.iter().find(is_it).map(|(_, elf)| Vec::from_iter(&elf.defines))
+    };
+    let provided = |library: &str| {
+        bundled(library).or_else(|| Some(Vec::from_iter(&toolset.libraries.get(library)?.versions)))
+    };
+
+    let mut lacks = BTreeMap::new();
+    for (name, elf) in binaries {
+        let mut add = |lack: Lack| {
+            let version = lack
+                .version
+                .as_deref()
+                .and_then(Version::of_symbol)
+                .map(|(family, version)| (family.to_owned(), version));
+            let key = (lack.arch.clone(), lack.library.clone(), version, lack.version.clone());
+            lacks.entry(key).or_insert(lack).needed_by.push(name.clone());
+        };
+        if elf.arch != *arch {
+            add(Lack { arch: Some(elf.arch.clone()), pool_has: Some(arch.clone()), ..Lack::default() });
+            continue;
+        }
+        let loader =
+            elf.interpreter.iter().filter(|path| !elf.needed.iter().any(|needed| needed == file_name(path)));
+        for library in loader.chain(&elf.needed).filter(|library| provided(file_name(library)).is_none()) {
+            add(Lack { library: Some(library.clone()), ..Lack::default() });
+        }
+        for ((library, version), symbol) in &elf.requires {
+            // The loader only warns if a library has no versions at all.
+            if let Some(defined) =
+                provided(library).filter(|defined| !defined.is_empty() && !defined.contains(&version))
+            {
+                let family = Version::of_symbol(version).map_or("", |(family, _)| family);
+                add(Lack {
+                    library: Some(library.clone()),
+                    version: Some(version.clone()),
+                    symbol: symbol.clone(),
+                    pool_has: newest(defined, family).map(|newest| format!("{family}_{newest}")),
+                    ..Lack::default()
+                });
+            }
+        }
+    }
+    Verdict { pool: pool.name.clone(), loads: Some(lacks.is_empty()), lacks: lacks.into_values().collect() }
+}
+
+fn summary(binaries: &Binaries) -> String {
+    let versions = || binaries.values().flat_map(|elf| elf.requires.keys().map(|(_, version)| version));
+    let needs: Vec<_> = (["GLIBC", "GLIBCXX", "CXXABI"].into_iter())
+        .filter_map(|family| Some(format!("{family}_{}", newest(versions(), family)?)))
+        .collect();
+    let count = if binaries.len() == 1 { "1 binary".into() } else { format!("{} binaries", binaries.len()) };
+    if needs.is_empty() { count } else { format!("{count}, needing up to {}", needs.join(", ")) }
+}
+
+fn render(verdicts: &[Verdict]) -> String {
+    let mut text = String::new();
+    for Verdict { pool, loads, lacks } in verdicts {
+        let verdict = loads.map_or("unknown, since it has had no worker", |loads| {
+            if loads { "loads" } else { "will not load" }
+        });
+        _ = write!(text, "\npool \"{pool}\": {verdict}");
+        for lack in lacks {
+            let [arch, library, has] =
+                [&lack.arch, &lack.library, &lack.pool_has].map(|part| part.as_deref().unwrap_or("none"));
+            _ = match &lack.version {
+                Some(version) => write!(text, "\n  {library} lacks {version} (it has {has})"),
+                None if lack.arch.is_some() => write!(text, "\n  the pool is {has}, not {arch}"),
+                None => write!(text, "\n  there is no {library}"),
+            };
+            _ = write!(text, ", needed by {}", lack.needed_by.first().map_or("", String::as_str));
+            if let Some(symbol) = &lack.symbol {
+                _ = write!(text, " for {symbol:.60}");
+            }
+            if lack.needed_by.len() > 1 {
+                _ = write!(text, ", and by {} more", lack.needed_by.len() - 1);
+            }
+        }
+    }
+    text
+}

@@ -1,0 +1,87 @@
+//! Writing into a user's workspace without losing a line of theirs. All of it blocks.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use headroom_proto::DigestFunction;
+
+/// The first line of a file of ours is this, and a hash of the rest.
+const STAMP: &str = "# Written by `headroom init`, which stops if this file has been edited. Checksum: ";
+
+fn stamp(body: &str) -> String {
+    format!("{STAMP}{:.16}", DigestFunction::Sha256.digest(body.as_bytes()).to_string())
+}
+
+/// What is to be written. Nothing is, until every file has been checked.
+#[derive(Default)]
+pub struct Changes(Vec<(PathBuf, Change)>);
+
+enum Change {
+    Replace(String),
+    Append(String),
+}
+
+impl Changes {
+    /// A file that is wholly ours.
+    pub fn generate(&mut self, path: PathBuf, body: &str) -> Result<()> {
+        let wanted = format!("{}\n{body}", stamp(body));
+        // Git may have given it other line endings.
+        let present = read(&path)?.map(|text| text.replace("\r\n", "\n"));
+        if present
+            .as_ref()
+            .is_some_and(|text| text.split_once('\n').is_none_or(|(first, rest)| first != stamp(rest)))
+        {
+            bail!(
+                "{} has lines that `headroom init` did not write, so nothing was changed. \
+                 Move them to a file of your own, such as .bazelrc, and delete it",
+                path.display()
+            );
+        }
+        self.0.extend((present.as_ref() != Some(&wanted)).then_some((path, Change::Replace(wanted))));
+        Ok(())
+    }
+
+    /// Adds `line` to a file of the user's, unless it is there in some spelling, which ends with `mark`.
+    pub fn add_line(&mut self, path: PathBuf, line: &str, mark: &str) -> Result<()> {
+        let present = read(&path)?.unwrap_or_default();
+        let mut lines = present.lines().filter_map(|line| line.split('#').next());
+        if !lines.any(|line| line.trim().trim_end_matches(['"', '\'']).ends_with(mark)) {
+            let end = if present.contains("\r\n") { "\r\n" } else { "\n" };
+            // A backslash would join the user's last line to ours.
+            let gap =
+                if present.is_empty() { "" } else { end }.repeat(if present.ends_with('\n') { 1 } else { 2 });
+            self.0.push((path, Change::Append(format!("{gap}{line}{end}"))));
+        }
+        Ok(())
+    }
+
+    /// Returns the paths that changed.
+    pub fn apply(self) -> Result<Vec<PathBuf>> {
+        for (path, change) in &self.0 {
+            let write = || match change {
+                Change::Append(text) => {
+                    File::options().create(true).append(true).open(path)?.write_all(text.as_bytes())
+                }
+                Change::Replace(text) => {
+                    let draft = path.with_extension("draft");
+                    fs::create_dir_all(path.with_file_name(""))?;
+                    fs::write(&draft, text).and_then(|()| fs::rename(draft, path))
+                }
+            };
+            write().with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(self.0.into_iter().map(|(path, _)| path).collect())
+    }
+}
+
+pub fn read(path: &Path) -> Result<Option<String>> {
+    match fs::read(path) {
+        Ok(bytes) => Ok(Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+    }
+}

@@ -1,0 +1,145 @@
+//! `headroom run`: one command, on a pool.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use headroom_proto::{
+    DigestFunction, PoolName,
+    cas::{Cas, CasError},
+    google::{longrunning::operation, protobuf},
+    limits, quoted,
+    reapi::{self, execution_client::ExecutionClient},
+};
+use prost::Message;
+
+use crate::client::{Client, print_json};
+
+const FUNCTION: DigestFunction = DigestFunction::Sha256;
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// An exec property, such as cuda=">=11.8" or gpus=1
+    #[arg(long = "property", short, value_name = "KEY=VALUE", value_parser = pair)]
+    properties: Vec<(String, String)>,
+    /// Short for --property Pool=POOL
+    #[arg(long)]
+    pool: Option<PoolName>,
+    /// A variable for the command. It gets none of this shell's
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    env: Vec<(String, String)>,
+    /// The longest that it may run, such as 30s [default: the server's]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
+    /// Print the exit code, worker and output as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    client: Client,
+    /// The program and its arguments. It runs in an empty directory, and is never cached
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<String>,
+}
+
+fn pair(text: &str) -> Result<(String, String)> {
+    // `cuda>=11.8` is how people write `cuda=>=11.8`.
+    let end = text.find(['=', '<', '>']).filter(|end| !text[..*end].trim().is_empty());
+    let (key, value) = text.split_at(end.with_context(|| format!("{} is not KEY=VALUE", quoted(text)))?);
+    Ok((key.trim().into(), value.strip_prefix('=').unwrap_or(value).into()))
+}
+
+impl Run {
+    /// Gives the command's own exit code.
+    pub async fn run(self) -> Result<ExitCode> {
+        let cas = Cas::new(self.client.connection().await?, self.client.instance().parse()?, FUNCTION);
+        let response = self.execute(&cas).await?;
+        let result = response.result.unwrap_or_default();
+        let worker = result.execution_metadata.map(|metadata| metadata.worker).unwrap_or_default();
+        let logs = [result.stdout_digest, result.stderr_digest];
+        let [stdout, stderr] =
+            logs.map(|digest| FUNCTION.parse(digest.as_ref(), "log").unwrap_or(FUNCTION.digest(b"")));
+        if self.json {
+            let text =
+                async |digest| anyhow::Ok(String::from_utf8_lossy(&cas.read(digest).await?).into_owned());
+            print_json(&serde_json::json!({
+                "exit_code": result.exit_code,
+                "worker": worker,
+                "stdout": text(stdout).await?,
+                "stderr": text(stderr).await?,
+                "message": response.message,
+            }))?;
+        } else {
+            cas.read_into(stdout, &mut tokio::io::stdout()).await.map_err(|error| self.explain(error))?;
+            cas.read_into(stderr, &mut tokio::io::stderr()).await.map_err(|error| self.explain(error))?;
+            write!(io::stderr(), "{}", response.message)?;
+        }
+        if let Some(status) = response.status.filter(|status| status.code != 0) {
+            bail!("{}", status.message);
+        }
+        Ok(u8::try_from(result.exit_code).unwrap_or(u8::MAX).into())
+    }
+
+    async fn execute(&self, cas: &Cas) -> Result<reapi::ExecuteResponse> {
+        let variables = self.env.iter().cloned().collect::<BTreeMap<_, _>>().into_iter();
+        let command = reapi::Command {
+            arguments: self.command.clone(),
+            environment_variables: variables
+                .map(|(name, value)| reapi::command::EnvironmentVariable { name, value })
+                .collect(),
+            ..Default::default()
+        };
+        let command = command.encode_to_vec();
+        let mut properties = self.properties.clone();
+        properties.extend(self.pool.iter().map(|pool| ("Pool".into(), pool.to_string())));
+        properties.sort();
+        let properties =
+            properties.into_iter().map(|(name, value)| reapi::platform::Property { name, value });
+        let action = reapi::Action {
+            command_digest: Some(FUNCTION.digest(&command).to_wire()),
+            input_root_digest: Some(FUNCTION.digest(b"").to_wire()),
+            platform: Some(reapi::Platform { properties: properties.collect() }),
+            timeout: self.timeout.map(|timeout| protobuf::Duration {
+                seconds: timeout.as_secs().try_into().unwrap_or(i64::MAX),
+                nanos: timeout.subsec_nanos().cast_signed(),
+            }),
+            do_not_cache: true,
+            ..Default::default()
+        };
+        let action = action.encode_to_vec();
+        let request = reapi::ExecuteRequest {
+            instance_name: self.client.instance(),
+            action_digest: Some(FUNCTION.digest(&action).to_wire()),
+            skip_cache_lookup: true,
+            ..Default::default()
+        };
+        let blobs = [command, action].map(|blob| (FUNCTION.digest(&blob), blob));
+        cas.write(blobs.into()).await.map_err(|error| self.explain(error))?;
+
+        let mut execution = ExecutionClient::new(self.client.connection().await?)
+            .max_decoding_message_size(limits::MESSAGE_BYTES);
+        let explain = |status| self.client.explain(&status);
+        let mut updates = execution.execute(request).await.map_err(explain)?.into_inner();
+        while let Some(update) = updates.message().await.map_err(explain)? {
+            match update.result {
+                Some(operation::Result::Response(response)) => {
+                    return Ok(Message::decode(response.value.as_slice())?);
+                }
+                Some(operation::Result::Error(status)) => bail!("{}", status.message),
+                None => {}
+            }
+        }
+        bail!("the server stopped before the command ended. Run it again")
+    }
+
+    fn explain(&self, error: CasError) -> anyhow::Error {
+        match error {
+            CasError::Rpc(status) => self.client.explain(&status),
+            CasError::Io(error) => error.into(),
+            error @ CasError::Missing(_) => error.into(),
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! What a program or a library needs from the system that loads it, and what it provides.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+};
+
+use object::{
+    Endianness, ReadCache, ReadRef, elf,
+    read::elf::{Dyn, FileHeader, ProgramHeader, SectionTable, Sym},
+};
+
+#[derive(Debug, Clone, Default)]
+pub struct Elf {
+    /// As the `arch` fact spells it.
+    pub arch: String,
+    /// It is a program or a shared library for a CPU, rather than an object file or GPU code.
+    pub is_loadable: bool,
+    pub interpreter: Option<String>,
+    pub soname: Option<String>,
+    pub needed: Vec<String>,
+    /// The entries of its RUNPATH or RPATH.
+    pub search_path: Vec<String>,
+    /// The symbol versions that it defines.
+    pub defines: BTreeSet<String>,
+    /// By library and symbol version, one symbol that needs it, if symbols were read. Weak needs are left out.
+    pub requires: BTreeMap<(String, String), Option<String>>,
+}
+
+impl Elf {
+    /// `None` unless `file` is sound ELF. Only the parts that matter are read. This blocks.
+    pub fn read(file: File) -> Option<Self> {
+        Self::read_as(file, false)
+    }
+
+    pub fn read_with_symbols(file: File) -> Option<Self> {
+        Self::read_as(file, true)
+    }
+
+    fn read_as(file: File, symbols: bool) -> Option<Self> {
+        let data = &ReadCache::new(file);
+        (parse::<elf::FileHeader64<Endianness>>(data, symbols))
+            .or_else(|_| parse::<elf::FileHeader32<Endianness>>(data, symbols))
+            .ok()
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).replace(char::is_control, "?")
+}
+
+fn parse<'a, H: FileHeader<Endian = Endianness>>(
+    data: impl ReadRef<'a>,
+    symbols: bool,
+) -> object::Result<Elf> {
+    let header = H::parse(data)?;
+    let endian = header.endian()?;
+    let arch = match (header.e_machine(endian), header.is_class_64(), endian) {
+        (elf::EM_X86_64, true, _) => "x86_64".into(),
+        (elf::EM_386, ..) => "i686".into(),
+        (elf::EM_PPC64, _, Endianness::Little) => "ppc64le".into(),
+        (elf::EM_PPC64, _, Endianness::Big) => "ppc64".into(),
+        (elf::EM_AARCH64, true, _) => "aarch64".into(),
+        (elf::EM_S390, true, _) => "s390x".into(),
+        (elf::EM_RISCV, true, _) => "riscv64".into(),
+        (machine, ..) => format!("ELF machine {machine:?}"),
+    };
+    let is_linked = matches!(header.e_type(endian), elf::ET_EXEC | elf::ET_DYN);
+    let is_loadable = is_linked && !matches!(header.e_machine(endian), elf::EM_CUDA | elf::EM_AMDGPU);
+    let mut found = Elf { arch, is_loadable, ..Elf::default() };
+    for segment in header.program_headers(endian, data)? {
+        found.interpreter = found.interpreter.or(segment.interpreter(endian, data)?.map(text));
+    }
+    let sections = header.sections(endian, data)?;
+    if let Some((entries, link)) = sections.dynamic(endian, data)? {
+        let strings = sections.strings(endian, data, link)?;
+        for entry in entries.iter().filter(|entry| entry.is_string(endian)) {
+            let value = text(entry.string(endian, strings)?);
+            match entry.tag(endian) {
+                elf::DT_NEEDED => found.needed.push(value),
+                elf::DT_SONAME => found.soname = Some(value),
+                elf::DT_RUNPATH | elf::DT_RPATH => {
+                    found.search_path.extend(value.split(':').map(String::from))
+                }
+                _ => {}
+            }
+        }
+    }
+    if let Some((mut definitions, link)) = sections.gnu_verdef(endian, data)? {
+        let strings = sections.strings(endian, data, link)?;
+        while let Some((definition, mut names)) = definitions.next()? {
+            if let Some(name) = names.next()?
+                && !definition.vd_flags.get(endian).contains(elf::VER_FLG_BASE)
+            {
+                found.defines.insert(text(name.name(endian, strings)?));
+            }
+        }
+    }
+    found.requires = requirements(&sections, endian, data, symbols)?;
+    Ok(found)
+}
+
+fn requirements<'a, H: FileHeader<Endian = Endianness>, R: ReadRef<'a>>(
+    sections: &SectionTable<'a, H, R>,
+    endian: Endianness,
+    data: R,
+    with_symbols: bool,
+) -> object::Result<BTreeMap<(String, String), Option<String>>> {
+    let mut requires = BTreeMap::new();
+    if let Some((mut libraries, link)) = sections.gnu_verneed(endian, data)? {
+        let strings = sections.strings(endian, data, link)?;
+        while let Some((library, mut versions)) = libraries.next()? {
+            while let Some(version) = versions.next()? {
+                if !version.vna_flags.get(endian).contains(elf::VER_FLG_WEAK) {
+                    let key = (text(library.file(endian, strings)?), text(version.name(endian, strings)?));
+                    requires.insert(key, None);
+                }
+            }
+        }
+    }
+    if with_symbols && let Some(versions) = sections.versions(endian, data)? {
+        let symbols = sections.symbols(endian, data, elf::SHT_DYNSYM)?;
+        for (index, symbol) in symbols.enumerate() {
+            if let Some(version) = versions.version(versions.version_index(endian, index).index())?
+                && let Some(library) = version.file()
+                && let Some(example @ None) = requires.get_mut(&(text(library), text(version.name())))
+            {
+                *example = Some(text(symbol.name(endian, symbols.strings())?));
+            }
+        }
+    }
+    Ok(requires)
+}

@@ -1,0 +1,49 @@
+//! What all of a pool's workers must have in common, so that one action never means two ABIs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Facts;
+use crate::v1;
+
+const FACTS: [&str; 9] = ["os", "arch", "glibc", "glibcxx", "cxxabi", "gcc", "clang", "cuda", "image"];
+/// These differ from job to job, and change no result.
+const PASSING_VARIABLES: [&str; 6] =
+    ["TMPDIR", "TMP", "TEMP", "CUDA_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"];
+
+/// Stored, and hashed into results: a change to how it is made retires them all.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Identity(BTreeMap<String, String>);
+
+impl Identity {
+    pub fn of(facts: &Facts, toolset: &v1::Toolset) -> Self {
+        let facts = FACTS.into_iter().filter_map(|name| Some((name.into(), facts.get(name)?.into())));
+        let compilers = (toolset.compilers.iter()).map(|compiler| {
+            (format!("{} program", compiler.kind), format!("{}: {}", compiler.path, compiler.banner))
+        });
+        let variables =
+            toolset.environment.iter().filter(|(name, _)| !PASSING_VARIABLES.contains(&name.as_str()));
+        let variables = variables.map(|(name, value)| (format!("--env {name}"), value.clone()));
+        Self(facts.chain(compilers).chain(variables).collect())
+    }
+
+    pub fn fingerprint(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        for text in self.0.iter().flat_map(|(name, value)| [name, value]) {
+            hasher.update(&(text.len() as u64).to_le_bytes()).update(text.as_bytes());
+        }
+        hex::encode(&hasher.finalize().as_bytes()[..8])
+    }
+
+    /// Each reads as "glibc is 2.28, not 2.17".
+    pub fn differences_from(&self, expected: &Self) -> Vec<String> {
+        let names: BTreeSet<_> = self.0.keys().chain(expected.0.keys()).collect();
+        let value = |identity: &Self, name| {
+            identity.0.get(name).map_or("absent".into(), |value| format!("{value:.300}"))
+        };
+        let differing = names.into_iter().filter(|name| self.0.get(*name) != expected.0.get(*name));
+        differing
+            .take(12)
+            .map(|name| format!("{name} is {}, not {}", value(self, name), value(expected, name)))
+            .collect()
+    }
+}

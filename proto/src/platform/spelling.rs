@@ -1,0 +1,105 @@
+//! The one spelling of each fact and exec property, so that the two can be compared.
+
+use crate::{Invalid, invalid, quoted};
+
+const MAX_TEXT: usize = 1024;
+
+/// The facts whose values are compared as numbers.
+pub const NUMERIC: [&str; 12] = [
+    "glibc",
+    "glibcxx",
+    "cxxabi",
+    "gcc",
+    "clang",
+    "cuda",
+    "cuda-driver",
+    "cudnn",
+    "ptxas",
+    "compute-capability",
+    "gpus",
+    "tpu-chips",
+];
+
+/// The names that mean something on every farm.
+pub const PROPERTIES: [&str; 24] = [
+    "pool",
+    "osfamily",
+    "arch",
+    "isa",
+    "glibc",
+    "glibcxx",
+    "cxxabi",
+    "gcc",
+    "clang",
+    "cuda",
+    "cuda-driver",
+    "cudnn",
+    "ptxas",
+    "compute-capability",
+    "cuda-libs",
+    "gpu-model",
+    "gpus",
+    "tpu",
+    "tpu-chips",
+    "memory",
+    "cpus",
+    "container-image",
+    "pool-fingerprint",
+    "dockerruntime",
+];
+
+/// In each of these, the first of a row is the spelling of the rest.
+const NAMES: [&[&str]; 6] = [
+    &["os", "osfamily"],
+    &["gpus", "gpu-count", "resources:gpu", "resources:gpus"],
+    &["cuda-driver", "nvidia-driver"],
+    &["cuda-libs", "cuda-libraries"],
+    &["tpu-chips", "tpus"],
+    &["glibcxx", "libstdc++"],
+];
+const INSTRUCTION_SETS: [&[&str]; 12] = [
+    &["x86_64", "amd64", "k8", "x86-64", "x64"],
+    &["ppc64le", "ppc", "power-isa-le", "powerpc64le", "ppc64el"],
+    &["aarch64", "arm64", "arm-a64"],
+    &["riscv64", "rv64g"],
+    &["sse4_1", "sse4.1", "x86-sse4.1"],
+    &["sse4_2", "sse4.2", "x86-sse4.2"],
+    &["avx", "x86-avx"],
+    &["avx2", "x86-avx2"],
+    &["avx512f", "avx512", "avx-512", "x86-avx-512"],
+    &["asimd", "neon", "arm-neon"],
+    &["sve", "arm-sve"],
+    &["power9", "p9"],
+];
+const TPUS: [&[&str]; 3] =
+    [&["v5e", "v5litepod", "v5lite", "v5 lite"], &["v6e", "trillium"], &["7x", "v7x", "tpu7x", "ironwood"]];
+
+fn spelt<'a>(text: &'a str, rows: &[&[&'a str]]) -> &'a str {
+    rows.iter().find(|row| row.contains(&text)).map_or(text, |row| row[0])
+}
+
+pub fn canonical(name: &str, value: &str) -> Result<(String, String), Invalid> {
+    let (name, value) = (name.trim(), value.trim());
+    let fits = |text: &str| text.len() <= MAX_TEXT && !text.chars().any(char::is_control);
+    if name.is_empty() || !fits(name) || !fits(value) {
+        return Err(invalid!(
+            "property {} needs a name, and at most {MAX_TEXT} printable characters in its name and value",
+            quoted(name)
+        ));
+    }
+    let typed = name.to_ascii_lowercase();
+    let hyphenated = typed.replace('_', "-");
+    let known = spelt(hyphenated.trim_end_matches("-version"), &NAMES);
+    let name = if known == "os" || PROPERTIES.contains(&known) { known } else { &typed };
+
+    let lower = value.to_ascii_lowercase();
+    let items = || lower.split(',').map(str::trim).filter(|item| !item.is_empty());
+    let value = match name {
+        "os" | "dockerruntime" => lower.clone(),
+        "arch" | "isa" => items().map(|item| spelt(item, &INSTRUCTION_SETS)).collect::<Vec<_>>().join(","),
+        "cuda-libs" => items().map(|item| item.trim_start_matches("lib")).collect::<Vec<_>>().join(","),
+        "tpu" => spelt(&lower, &TPUS).into(),
+        _ => value.into(),
+    };
+    Ok((name.into(), value))
+}

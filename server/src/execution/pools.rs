@@ -1,0 +1,80 @@
+//! The farm's pools as operators see and change them, and the results that a change retires.
+
+use std::{sync::Arc, time::Duration};
+
+use headroom_proto::{Digest, Instance, PoolName, platform::Requirements, reapi::ActionResult, v1};
+use tonic::Status;
+
+use super::Farm;
+use crate::{
+    scheduler::{Time, WorkerId},
+    store::{Origin, StoreError},
+};
+
+impl Farm {
+    /// A result that the farm made is a hit only while its action would run in the same pool, and that
+    /// pool has the same fingerprint.
+    pub async fn cached(
+        &self,
+        instance: &Instance,
+        action: Digest,
+    ) -> Result<Option<ActionResult>, StoreError> {
+        let holds = |origin: &Origin| {
+            let pools = self.shared.pools.borrow().clone();
+            let Ok(mut wanted) = Requirements::parse(&origin.properties) else { return false };
+            // The result stands even if no worker is large enough to make it again.
+            wanted.memory = headroom_proto::ByteSize::ZERO;
+            pools.resolve(&wanted, Time(Duration::ZERO)).is_ok_and(|pool| {
+                pool.as_str() == origin.pool
+                    && pools.platform(&pool).is_some_and(|own| *own.fingerprint == origin.fingerprint)
+            })
+        };
+        self.store.result(instance, action, holds).await
+    }
+
+    /// Each comes with its toolset apart, which is slow to copy.
+    pub async fn pools(
+        &self,
+        only: Option<PoolName>,
+    ) -> Result<Vec<(v1::Pool, Option<Arc<v1::Toolset>>)>, Status> {
+        let described = self.ask(move |driver| {
+            let (scheduler, pools) = (driver.scheduler(), driver.scheduler().pools());
+            let describe = |name: &PoolName| {
+                let pool = v1::Pool { workers: scheduler.workers_in(name), ..pools.describe(name)? };
+                Ok((pool, pools.platform(name).map(|platform| platform.toolset.clone())))
+            };
+            only.iter()
+                .chain(pools.names().filter(|_| only.is_none()))
+                .map(describe)
+                .collect::<Result<_, String>>()
+        });
+        described.await?.map_err(Status::not_found)
+    }
+
+    pub async fn accept_pool(
+        &self,
+        pool: PoolName,
+        fingerprint: Option<String>,
+    ) -> Result<v1::AcceptPoolResponse, Status> {
+        let accepted = self.ask(move |driver| driver.accept(&pool, fingerprint.as_deref())).await?;
+        self.pools_are_stored().await?;
+        accepted.map_err(Status::failed_precondition)
+    }
+
+    pub async fn forget_pool(&self, pool: PoolName) -> Result<(), Status> {
+        let forgotten = self.ask(move |driver| driver.forget(&pool)).await?;
+        self.pools_are_stored().await?;
+        forgotten.map_err(Status::failed_precondition)
+    }
+
+    pub async fn vouch_for(&self, worker: WorkerId) {
+        _ = self.ask(move |driver| driver.vouched_for = Some(worker)).await;
+    }
+
+    async fn pools_are_stored(&self) -> Result<(), Status> {
+        while !self.ask(super::Driver::save_pools).await? {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! Leasing GPUs and TPU chips. The devices are made up; the workers and the actions are real.
+
+use std::collections::BTreeSet;
+
+use crate::harness::{host::Host, *};
+
+/// Each action fails if another holds one of its devices. Returns the sets that were leased.
+async fn contend(farm: &Farm, property: &str, variable: &str, counts: &[usize]) -> BTreeSet<String> {
+    let client = farm.client().await;
+    let mut runs = Vec::new();
+    for (index, count) in counts.iter().cycle().take(24).enumerate() {
+        let script = format!(
+            "set -e; all=$(echo ${variable} | tr , ' '); for d in $all; do mkdir $T/held-$d; done
+             head -c 20M /dev/zero | sha256sum >/dev/null
+             for d in $all; do rmdir $T/held-$d; done; echo ${variable} # {index}"
+        );
+        runs.push((count, client.start(&Job::sh(&script).property(property, &count.to_string())).await));
+    }
+    let mut leased = BTreeSet::new();
+    for (count, run) in runs {
+        let names = stdout(&run.succeed().await);
+        assert_eq!(names.split(',').count(), *count);
+        leased.insert(names);
+    }
+    leased
+}
+
+#[tokio::test]
+async fn two_actions_never_hold_one_gpu_even_on_two_workers_of_a_host() {
+    let (farm, host) = (Farm::server(""), Host::new().gpus(4));
+    let mut workers = Vec::new();
+    for name in ["first", "second"] {
+        let mut job = headroom();
+        job.env("SLURM_JOB_ID", "7").env("CUDA_VISIBLE_DEVICES", "1,3");
+        workers.push(farm.worker_from(job, name, &format!("--slots 4 {}", host.flag())).await);
+    }
+    let leased = contend(&farm, "gpus", "CUDA_VISIBLE_DEVICES", &[1, 1, 1, 2]).await;
+    assert_eq!(Vec::from_iter(leased), ["1", "1,3", "3"]);
+}
+
+#[tokio::test]
+async fn tpu_chips_are_leased_in_wired_blocks() {
+    let host = Host::new().tpu_chips(4, "0x005e");
+    let farm = Farm::up(&host.flag());
+    for block in contend(&farm, "tpu-chips", "TPU_VISIBLE_CHIPS", &[1, 2, 1, 1, 2, 4]).await {
+        assert!(["0", "1", "2", "3", "0,1", "2,3", "0,1,2,3"].contains(&block.as_str()), "{block}");
+    }
+    let job = Job::sh("echo [$TPU_VISIBLE_CHIPS] $TPU_CHIPS_PER_PROCESS_BOUNDS $TPU_PROCESS_BOUNDS")
+        .property("tpu", "v4");
+    let client = farm.client().await;
+    assert_eq!(stdout(&client.succeed(&job).await), "[]");
+    assert_eq!(stdout(&client.succeed(&job.property("tpu-chips", "2")).await), "[0,1] 1,2,1 1,1,1");
+}
+
+#[tokio::test]
+async fn xlas_gpu_tests_get_a_gpu_and_its_compiles_get_none() {
+    let host = Host::new().gpus(1).file("/usr/local/cuda/version.txt", "CUDA Version 12.4.1");
+    let farm = Farm::server("[pools.gpu-pool]\nimages = ['gcr.io/tensorflow-sigs/*']");
+    let _plain = farm.worker("plain", &Host::new().flag()).await;
+    let _gpu = farm.worker("gpu", &format!("--pool gpu-pool --slots 2 {}", host.flag())).await;
+    let client = farm.client().await;
+    let test = Job::sh("mark test ${CUDA_VISIBLE_DEVICES-unset}; gate go")
+        .property("Pool", "gpu-pool")
+        .property("dockerRuntime", "nvidia")
+        .property("container-image", "docker://gcr.io/tensorflow-sigs/build@sha256:ab");
+    let test = client.start(&test).await;
+    assert_eq!(farm.marked("test", 1).await, ["0"]);
+    assert_eq!(farm.status().await.workers[1].running[0].gpus, 1);
+
+    let compile = Job::sh("echo [${CUDA_VISIBLE_DEVICES-unset}]").env("CUDA_VISIBLE_DEVICES", "0");
+    assert_eq!(stdout(&client.succeed(&compile.property("cuda", ">=11.8")).await), "[]");
+    let greedy = client.try_start(&Job::sh("true").property("gpus", "2")).await;
+    assert_refused(greedy, Code::FailedPrecondition, "pool \"gpu-pool\" has arch=x86_64, gpus=1");
+    farm.open("go");
+    test.succeed().await;
+}

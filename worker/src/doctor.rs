@@ -1,0 +1,135 @@
+//! `headroom doctor`: what a worker would find on this host, and what is wrong with it.
+
+use std::{
+    fmt::Write as _,
+    io::{self, Write as _},
+    path::PathBuf,
+};
+
+use headroom_proto::{
+    ByteSize, Invalid,
+    connect::ConnectArgs,
+    invalid,
+    platform::{Facts, Identity},
+    startup::dirs,
+    v1,
+};
+
+use crate::{
+    WorkerArgs, WorkerConfig,
+    facts::{Problem, Survey},
+    memory::Monitor,
+};
+
+/// Show what a worker would find on this host, and what is wrong. It takes a worker's flags
+#[derive(Debug, clap::Args)]
+pub struct DoctorCommand {
+    #[command(flatten)]
+    worker: WorkerArgs,
+    /// A TOML file of settings, of which the `worker` table is read
+    #[arg(long, env = "HEADROOM_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(serde::Serialize)]
+struct Report {
+    facts: Facts,
+    fingerprint: String,
+    compilers: Vec<v1::Compiler>,
+    slots: u32,
+    capacity_bytes: u64,
+    memory_backend: &'static str,
+    sandbox: &'static str,
+    problems: Vec<Problem>,
+}
+
+impl DoctorCommand {
+    /// Fails if it finds an error. This blocks.
+    pub fn run(self) -> Result<(), Invalid> {
+        let config = WorkerConfig::alone(self.worker, &mut ConnectArgs::default(), self.config.as_deref())?;
+        let report = examine(&config)?;
+        let text = if self.json {
+            serde_json::to_string_pretty(&report).unwrap_or_default()
+        } else {
+            render(&report)
+        };
+        // A reader such as `head` may have gone.
+        _ = writeln!(io::stdout(), "{text}");
+        match report.problems.iter().filter(|problem| problem.severity == "error").count() {
+            0 => Ok(()),
+            count => Err(invalid!("{count} of the problems will make builds fail")),
+        }
+    }
+}
+
+fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
+    let survey = Survey::take(config.probe.clone(), &config.facts)?;
+    let mut problems = survey.all_problems();
+    let monitor = Monitor::start(config.memory_backend, config.memory)?;
+    if monitor.backend() == "proc" {
+        problems.push(Problem::warning(
+            "memory is measured through /proc. That works, but no kernel limit stands behind the worker's own. \
+             For one, start it with `systemd-run --user --scope -p Delegate=yes`."
+                .into(),
+        ));
+    }
+    if config.memory.is_some_and(|wanted| wanted > monitor.capacity()) {
+        problems.push(Problem::warning(format!(
+            "--memory is more than the {} that this host can give.",
+            monitor.capacity()
+        )));
+    }
+    let missing = config.expose.iter().filter(|path| !path.exists());
+    problems
+        .extend(missing.map(|path| Problem::error(format!("--expose {} does not exist.", path.display()))));
+    if let Some(dir) = &config.work_dir
+        && let Some(kind) = dirs::network_file_system(dir)
+    {
+        problems.push(Problem::warning(format!(
+            "{} is on {kind}, which is slow. Give --work-dir a local disk.",
+            dir.display()
+        )));
+    }
+    Ok(Report {
+        fingerprint: Identity::of(&survey.facts, &survey.toolset).fingerprint(),
+        facts: survey.facts,
+        compilers: survey.toolset.compilers,
+        slots: config.slots,
+        capacity_bytes: monitor.capacity().0,
+        memory_backend: monitor.backend(),
+        sandbox: "none",
+        problems,
+    })
+}
+
+fn render(report: &Report) -> String {
+    let mut text = String::from("Facts\n");
+    for (name, value) in report.facts.as_map() {
+        _ = writeln!(text, "  {name:20}{value}");
+    }
+    for compiler in &report.compilers {
+        _ = writeln!(text, "\nCompiler {}\n  {}, for {}", compiler.path, compiler.banner, compiler.target);
+        for dir in &compiler.include_directories {
+            _ = writeln!(text, "  includes {dir}");
+        }
+    }
+    _ = write!(
+        text,
+        "\nSlots        {}\nMemory       {}, measured through {}\nSandbox      {}\nFingerprint  {}\n",
+        report.slots,
+        ByteSize(report.capacity_bytes),
+        report.memory_backend,
+        report.sandbox,
+        report.fingerprint
+    );
+    for Problem { severity, message } in &report.problems {
+        _ = write!(text, "\n{severity}: {message}");
+    }
+    if report.problems.is_empty() {
+        text += "\nNo problem was found.";
+    }
+    text
+}

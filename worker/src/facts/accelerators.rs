@@ -1,0 +1,173 @@
+//! The GPUs and TPU chips that this worker may lease out. No network is asked.
+
+use std::{collections::BTreeMap, path::Path};
+
+use headroom_proto::platform::Version;
+
+use super::probe::{Probe, Said, after};
+
+const NVIDIA: &str = "/proc/driver/nvidia";
+const PCI: &str = "/sys/bus/pci/devices";
+const GOOGLE: &str = "0x1ae0";
+/// Drivers before 510, which POWER9 hosts have, do not report a compute capability.
+const CAPABILITIES: [(&str, &str); 12] = [
+    ("K80", "3.7"),
+    ("P100", "6.0"),
+    ("P40", "6.1"),
+    ("V100", "7.0"),
+    ("T4", "7.5"),
+    ("A100", "8.0"),
+    ("A30", "8.0"),
+    ("A10", "8.6"),
+    ("A40", "8.6"),
+    ("L4", "8.9"),
+    ("H100", "9.0"),
+    ("H200", "9.0"),
+];
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Device {
+    /// What an action is told, such as an entry of `CUDA_VISIBLE_DEVICES`.
+    pub name: String,
+    /// The same for every worker on the host.
+    pub identity: String,
+}
+
+#[derive(Debug, Clone)]
+pub struct Gpu {
+    pub device: Device,
+    pub model: String,
+    pub capability: Option<Version>,
+}
+
+#[derive(Default)]
+pub struct Gpus {
+    pub driver: Option<Version>,
+    /// How many the host shows, granted or not.
+    pub present: usize,
+    pub granted: Vec<Gpu>,
+}
+
+#[derive(Default)]
+pub struct Tpus {
+    pub generation: Option<&'static str>,
+    pub present: usize,
+    pub granted: Vec<Device>,
+}
+
+impl Gpus {
+    pub fn find(probe: &Probe) -> Self {
+        let (present, driver) = from_smi(probe).unwrap_or_else(|| from_proc(probe));
+        let is_slurm_job = probe.own_env.contains_key("SLURM_JOB_ID");
+        let granted = match grant(probe, &["CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"]) {
+            Some(names) => names.into_iter().map_while(|name| named(&present, name)).collect(),
+            // Slurm sets one of them for any job that has GPUs.
+            None if is_slurm_job => Vec::new(),
+            None => present.clone(),
+        };
+        Self { driver, present: present.len(), granted }
+    }
+}
+
+/// The entries of the first of `variables` that is set, without repeats.
+pub fn grant<'a>(probe: &'a Probe, variables: &[&str]) -> Option<Vec<&'a str>> {
+    let list = variables.iter().find_map(|name| probe.env.get(*name).or(probe.own_env.get(*name)))?;
+    let mut names = Vec::new();
+    for name in list.split(',').map(str::trim).filter(|name| !name.is_empty()) {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    Some(names)
+}
+
+/// CUDA too stops reading the list at an entry that names nothing.
+fn named(present: &[Gpu], name: &str) -> Option<Gpu> {
+    if name.starts_with("MIG-") {
+        let device = Device { name: name.into(), identity: name.into() };
+        return present.first().map(|gpu| Gpu { device, ..gpu.clone() });
+    }
+    let is_it = |Device { name: index, identity }: &Device| {
+        index == name || (name.starts_with("GPU-") && identity.starts_with(name))
+    };
+    present.iter().find(|gpu| is_it(&gpu.device)).cloned()
+}
+
+fn gpu(index: &str, uuid: &str, model: &str, capability: Option<&str>) -> Gpu {
+    let by_model = || CAPABILITIES.iter().find(|(name, _)| model.split([' ', '-']).any(|word| word == *name));
+    Gpu {
+        device: Device { name: index.into(), identity: uuid.into() },
+        model: model.into(),
+        capability: capability.and_then(Version::leading).or_else(|| Version::leading(by_model()?.1)),
+    }
+}
+
+fn from_smi(probe: &Probe) -> Option<(Vec<Gpu>, Option<Version>)> {
+    let smi = probe.program("nvidia-smi").or_else(|| probe.program("/usr/bin/nvidia-smi"))?;
+    let query = |more| {
+        let fields = format!("--query-gpu=index,uuid,driver_version,name{more}");
+        probe.run(&smi, &[&fields, "--format=csv,noheader"]).and_then(Said::if_succeeded)
+    };
+    let text = query(",compute_cap").or_else(|| query(""))?;
+    let (mut gpus, mut version) = (Vec::new(), None);
+    for line in text.lines() {
+        if let [index, uuid, driver, model, rest @ ..] = &line.split(", ").collect::<Vec<_>>()[..]
+            && index.parse::<u32>().is_ok()
+        {
+            version = Version::leading(driver);
+            gpus.push(gpu(index, uuid, model, rest.last().copied()));
+        }
+    }
+    Some((gpus, version))
+}
+
+/// The directories are named for PCI addresses, so their order is that of the indices.
+fn from_proc(probe: &Probe) -> (Vec<Gpu>, Option<Version>) {
+    let dir = Path::new(NVIDIA).join("gpus");
+    let gpus = probe.list(&dir).into_iter().filter_map(|address| {
+        let text = probe.text(dir.join(&address).join("information"))?;
+        // A container lists all of the host's, but has nodes only for its own.
+        probe.exists(format!("/dev/nvidia{}", after(&text, "Device Minor:")?)).then_some((address, text))
+    });
+    let gpus = gpus.enumerate().map(|(index, (address, text))| {
+        let uuid = after(&text, "GPU UUID:").filter(|uuid| !uuid.contains('?')).unwrap_or(&address);
+        gpu(&index.to_string(), uuid, after(&text, "Model:").unwrap_or_default(), None)
+    });
+    let banner = probe.text(Path::new(NVIDIA).join("version")).unwrap_or_default();
+    (gpus.collect(), banner.split_whitespace().filter(|word| word.contains('.')).find_map(Version::leading))
+}
+
+impl Tpus {
+    pub fn find(probe: &Probe) -> Self {
+        let mut chips = BTreeMap::new();
+        for address in probe.list(PCI) {
+            let id = |file: &str| probe.text(Path::new(PCI).join(&address).join(file)).unwrap_or_default();
+            if id("vendor").trim() != GOOGLE {
+                continue;
+            }
+            let generation = match id("device").trim() {
+                "0x0027" if id("subsystem_device").trim() == "0x004e" => "v2",
+                "0x0027" => "v3",
+                "0x005e" => "v4",
+                "0x0062" => "v5p",
+                "0x0063" => "v5e",
+                "0x006f" => "v6e",
+                "0x0076" => "7x",
+                "0x007c" => "8t",
+                "0x0083" => "8i",
+                // Google's disks and network cards have the same vendor.
+                _ => continue,
+            };
+            // A chip can have several functions.
+            chips.insert(address.split('.').next().unwrap_or_default().to_owned(), generation);
+        }
+        let allowed = grant(probe, &["TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"]);
+        let all = chips
+            .keys()
+            .enumerate()
+            .map(|(index, address)| Device { name: index.to_string(), identity: address.clone() });
+        let granted =
+            all.filter(|chip| allowed.as_ref().is_none_or(|names| names.contains(&chip.name.as_str())));
+        Self { generation: chips.values().next().copied(), present: chips.len(), granted: granted.collect() }
+    }
+}

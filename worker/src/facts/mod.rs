@@ -1,0 +1,160 @@
+//! What a worker finds out about its machine.
+
+mod accelerators;
+mod compilers;
+mod cpu;
+mod cuda;
+mod libraries;
+mod probe;
+mod problems;
+
+use std::collections::BTreeSet;
+
+use headroom_proto::{
+    DigestFunction, Invalid, invalid, limits,
+    platform::{Facts, Version},
+    v1,
+};
+use rustix::system::uname;
+
+pub use accelerators::Device;
+use accelerators::{Gpus, Tpus};
+use cuda::Cuda;
+use libraries::Libraries;
+pub use probe::{DEFAULT_PATH, Probe};
+pub use problems::Problem;
+
+/// All that was found, with the operator's facts on top.
+pub struct Survey {
+    pub facts: Facts,
+    pub toolset: v1::Toolset,
+    pub gpus: Vec<Device>,
+    pub tpu_chips: Vec<Device>,
+    /// The host has some, so an action that leases none must be kept from them.
+    pub has_gpus: bool,
+    pub has_tpu_chips: bool,
+    probe: Probe,
+    arch: String,
+    cuda: Cuda,
+    broken_compilers: Vec<String>,
+}
+
+impl Survey {
+    /// This blocks.
+    pub fn take(probe: Probe, stated: &Facts) -> Result<Self, Invalid> {
+        let kernel_arch = probe.text("/proc/sys/kernel/arch").filter(|_| probe.root.parent().is_some());
+        let arch = kernel_arch
+            .map_or_else(|| uname().machine().to_string_lossy().into(), |arch| arch.trim().to_owned());
+        let libraries = Libraries::find(&probe, &arch);
+        let mut broken_compilers = Vec::new();
+        let compilers = compilers::find(&probe, &arch, &libraries, &mut broken_compilers);
+        let (cuda, gpus, tpus) = (Cuda::find(&probe, &libraries), Gpus::find(&probe), Tpus::find(&probe));
+
+        let version = |version: Option<&Version>| version.map(Version::to_string).unwrap_or_default();
+        let count = |count: usize| if count == 0 { String::new() } else { count.to_string() };
+        let distinct = |of: fn(&accelerators::Gpu) -> Option<String>| {
+            Vec::from_iter(gpus.granted.iter().filter_map(of).collect::<BTreeSet<_>>()).join(",")
+        };
+        let detected = [
+            ("os", std::env::consts::OS.into()),
+            ("arch", arch.clone()),
+            ("isa", cpu::extensions(&probe, &arch).join(",")),
+            ("glibc", version(libraries.glibc(&probe).as_ref())),
+            ("glibcxx", version(libraries.newest("libstdc++.so.6", "GLIBCXX").as_ref())),
+            ("cxxabi", version(libraries.newest("libstdc++.so.6", "CXXABI").as_ref())),
+            ("cuda", version(cuda.version.as_ref())),
+            ("ptxas", version(cuda.ptxas.as_ref())),
+            ("cudnn", version(cuda.cudnn.as_ref())),
+            ("cuda-libs", cuda.libraries.join(",")),
+            ("cuda-driver", version(gpus.driver.as_ref())),
+            ("gpus", count(gpus.granted.len())),
+            ("gpu-model", distinct(|gpu| Some(gpu.model.clone()))),
+            ("compute-capability", distinct(|gpu| gpu.capability.as_ref().map(Version::to_string))),
+            ("tpu", tpus.generation.unwrap_or_default().into()),
+            ("tpu-chips", count(tpus.granted.len())),
+        ];
+        let of_compilers =
+            compilers.iter().map(|compiler| (compiler.kind.as_str(), compiler.version.clone()));
+        let facts = Facts::parse(detected.into_iter().chain(of_compilers))?.overridden_by(stated)?;
+
+        let granted = gpus.granted.into_iter().map(|gpu| gpu.device).collect();
+        let granted_gpus = devices(&probe, &facts, "gpus", granted, gpus.present, "CUDA_VISIBLE_DEVICES")?;
+        let tpu_chips =
+            devices(&probe, &facts, "tpu-chips", tpus.granted, tpus.present, "TPU_VISIBLE_CHIPS")?;
+        let listed = |(name, library): (String, libraries::Library)| {
+            (name, v1::Library { versions: library.defines.into_iter().collect() })
+        };
+        let toolset = v1::Toolset {
+            compilers,
+            libraries: libraries.0.into_iter().map(listed).collect(),
+            environment: probe.env.iter().map(|(name, value)| (name.clone(), shown(name, value))).collect(),
+        };
+        Ok(Self {
+            facts,
+            toolset,
+            has_gpus: gpus.present + granted_gpus.len() > 0,
+            has_tpu_chips: tpus.present + tpu_chips.len() > 0,
+            gpus: granted_gpus,
+            tpu_chips,
+            probe,
+            arch,
+            cuda,
+            broken_compilers,
+        })
+    }
+}
+
+/// As many as the fact says. Where none were detected, the operator's word is taken for them.
+fn devices(
+    probe: &Probe,
+    facts: &Facts,
+    fact: &str,
+    mut granted: Vec<Device>,
+    present: usize,
+    variable: &str,
+) -> Result<Vec<Device>, Invalid> {
+    let count = facts.count(fact) as usize;
+    if present == 0 {
+        let names = match accelerators::grant(probe, &[variable]) {
+            Some(names) => names.into_iter().map(String::from).collect(),
+            None => (0..count).map(|index| index.to_string()).collect::<Vec<_>>(),
+        };
+        granted = names.into_iter().map(|name| Device { identity: name.clone(), name }).collect();
+    }
+    if count > granted.len() {
+        return Err(invalid!(
+            "--fact {fact}={count} is more than the {} that this worker may use. Lower it, or check {variable} and the job's grant",
+            granted.len()
+        ));
+    }
+    granted.truncate(count);
+    for device in &mut granted {
+        device.identity = format!("{}:{fact}:{}", probe.root.display(), device.identity);
+    }
+    Ok(granted)
+}
+
+/// Any client can read a pool's variables, so only those that name files are given as they are.
+fn shown(name: &str, value: &str) -> String {
+    let is_plain =
+        value.starts_with('/') || name.ends_with("PATH") || ["CC", "CXX", "LANG", "LC_ALL"].contains(&name);
+    if is_plain {
+        value.into()
+    } else {
+        format!("#{:.12}", DigestFunction::Sha256.digest(value.as_bytes()).to_string())
+    }
+}
+
+pub fn host_name() -> String {
+    Some(uname().nodename().to_string_lossy().into_owned())
+        .filter(|name| !name.is_empty())
+        .unwrap_or("worker".into())
+}
+
+/// The cores that affinity, the cgroup and Slurm allow.
+pub fn cores() -> u32 {
+    let allowed =
+        std::thread::available_parallelism().map_or(1, |cores| cores.get().try_into().unwrap_or(u32::MAX));
+    let allocated = std::env::var("SLURM_CPUS_ON_NODE").ok().and_then(|cores| cores.trim().parse().ok());
+    allowed.min(allocated.unwrap_or(u32::MAX)).clamp(1, limits::SLOTS)
+}

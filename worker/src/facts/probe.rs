@@ -1,0 +1,132 @@
+//! Looking at a host as its actions will see it. Every path goes through one root, which tests
+//! replace. All of it blocks.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, Read},
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+
+pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+/// A compiler on a cold network file system, or a driver that wakes its GPUs, can be this slow.
+const PATIENCE: Duration = Duration::from_mins(1);
+const MOST_BYTES: u64 = 16 << 20;
+
+#[derive(Debug, Clone)]
+pub struct Probe {
+    pub root: PathBuf,
+    /// The worker's `--env`.
+    pub env: BTreeMap<String, String>,
+    /// The worker's own variables, which say what Slurm granted.
+    pub own_env: BTreeMap<String, String>,
+}
+
+/// What a program wrote to standard output and standard error.
+pub struct Said {
+    pub succeeded: bool,
+    pub text: String,
+}
+
+impl Probe {
+    fn real(&self, path: &Path) -> PathBuf {
+        self.root.join(path.strip_prefix("/").unwrap_or(path))
+    }
+
+    pub fn exists(&self, path: impl AsRef<Path>) -> bool {
+        self.real(path.as_ref()).exists()
+    }
+
+    /// Only a plain file, since opening a pipe would never return.
+    pub fn open(&self, path: impl AsRef<Path>) -> Option<File> {
+        Some(self.real(path.as_ref())).filter(|path| path.is_file()).and_then(|path| File::open(path).ok())
+    }
+
+    pub fn text(&self, path: impl AsRef<Path>) -> Option<String> {
+        read_text(self.open(path)?).ok()
+    }
+
+    /// The names in a directory, in order.
+    pub fn list(&self, dir: impl AsRef<Path>) -> Vec<String> {
+        let entries = fs::read_dir(self.real(dir.as_ref())).into_iter().flatten().flatten();
+        let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        names.sort();
+        names
+    }
+
+    /// With no links or `..` in it.
+    pub fn resolve(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
+        let resolved = self.real(path.as_ref()).canonicalize().ok()?;
+        Some(Path::new("/").join(resolved.strip_prefix(self.root.canonicalize().ok()?).ok()?))
+    }
+
+    /// The absolute entries of a variable such as PATH.
+    pub fn directories(&self, variable: &str) -> Vec<PathBuf> {
+        let default = if variable == "PATH" { DEFAULT_PATH } else { "" };
+        let entries = self.env.get(variable).map_or(default, String::as_str).split(':');
+        entries.map(PathBuf::from).filter(|dir| dir.is_absolute()).collect()
+    }
+
+    pub fn is_program(&self, path: &Path) -> bool {
+        fs::metadata(self.real(path))
+            .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    }
+
+    /// Looks in PATH, unless `name` is an absolute path.
+    pub fn program(&self, name: &str) -> Option<PathBuf> {
+        self.directories("PATH").into_iter().map(|dir| dir.join(name)).find(|path| self.is_program(path))
+    }
+
+    /// `None` if it cannot start, or does not end in time.
+    pub fn run(&self, program: &Path, arguments: &[&str]) -> Option<Said> {
+        let (reader, writer) = io::pipe().ok()?;
+        let mut child = {
+            let mut command = Command::new(self.real(program));
+            command.args(arguments).env_clear().env("PATH", DEFAULT_PATH).envs(&self.env).env("LC_ALL", "C");
+            command.stdin(Stdio::null()).stdout(writer.try_clone().ok()?).stderr(writer).process_group(0);
+            command.spawn().ok()?
+        };
+        let (sender, receiver) = mpsc::sync_channel(1);
+        _ = thread::Builder::new().spawn(move || sender.send(read_text(reader)));
+        let text = receiver.recv_timeout(PATIENCE).ok().and_then(Result::ok);
+        if text.is_none() {
+            tracing::warn!("{} did not answer within {PATIENCE:?}", program.display());
+            _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+            // One that is stuck in a driver does not die, so it is not waited for here.
+            _ = thread::Builder::new().spawn(move || child.wait());
+            return None;
+        }
+        Some(Said { succeeded: child.wait().ok()?.success(), text: text? })
+    }
+}
+
+impl Said {
+    pub fn if_succeeded(self) -> Option<String> {
+        self.succeeded.then_some(self.text)
+    }
+}
+
+fn read_text(source: impl Read) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    source.take(MOST_BYTES).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The rest of the first line that holds `marker`, trimmed.
+pub fn after<'a>(text: &'a str, marker: &str) -> Option<&'a str> {
+    Some(text.split_once(marker)?.1.lines().next()?.trim())
+}
+
+/// The version that C macros such as `CUDNN_MAJOR` and `CUDNN_MINOR` spell out between them.
+pub fn version_in_macros(text: &str, names: [&str; 3]) -> Option<String> {
+    let number = |name| after(text, &format!("#define {name} "))?.parse::<u32>().ok();
+    let [major, minor, patch] = names.map(number);
+    Some(format!("{}.{}.{}", major?, minor?, patch?))
+}
