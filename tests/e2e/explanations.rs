@@ -98,7 +98,7 @@ async fn real_failures_to_load_are_explained_and_keep_their_code_and_output() {
         assert_says(&response.message, phrases);
         assert_eq!((result.exit_code, response.status), (code, None), "{}", response.message);
     }
-    for script in ["echo 'int x = ;' | gcc -xc -c -", "echo 'x: command not found' >&2"] {
+    for script in ["echo 'int x = ;' | gcc -xc -c -", "echo 'x: command not found' >&2", "kill -SEGV $$"] {
         assert_eq!(client.run(&Job::sh(script)).await.message, "");
     }
 }

@@ -121,8 +121,8 @@ async fn a_modules_failure_is_explained_and_cured_by_env_and_init() {
         tool("gcc-x86_64")
     ));
     let workspace = Workspace::of(USUAL, "example");
-    workspace.append("tool.cc", "#include <iostream>\nint main() { std::cout << \"GCC \" << __GNUC__; }");
-    workspace.append("BUILD", "cc_binary(name='tool', srcs=['tool.cc'])\ngenrule(name='made', tools=[':tool'], outs=['made.txt'], cmd='$(location :tool) >$@')");
+    workspace.append("tool.cc", "#include <iostream>\nint main(int, char **names) { std::string name = names[0]; std::cout << name.replace(0, 9999, \"GCC \") << __GNUC__; }");
+    workspace.append("BUILD", "cc_binary(name='tool', srcs=['tool.cc'], copts=['-std=c++20'])\ngenrule(name='made', tools=[':tool'], outs=['made.txt'], cmd='$(location :tool) >$@')");
     let farm = Farm::server("");
     let path = format!("--slots 2 --env PATH={module}/bin:/usr/bin:/bin");
     let _half = farm.worker("half", &format!("--pool half {path}")).await;
@@ -133,8 +133,8 @@ async fn a_modules_failure_is_explained_and_cured_by_env_and_init() {
     assert_says(
         &failed.log,
         &[
-            "version `GLIBCXX_3.4.32' not found",
-            "in pool \"half\": tool needs GLIBCXX_3.4.32",
+            "version `GLIBCXX_3.4.31' not found",
+            "in pool \"half\": tool needs GLIBCXX_3.4.31",
             "libstdc++.so.6 lacks",
         ],
     );

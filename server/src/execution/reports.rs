@@ -148,7 +148,7 @@ impl Farm {
         let symptom = symptom.await.ok()??;
         let pools = self.shared.pools.borrow().clone();
         let scene = Scene { worker, leased_gpus: action.devices.gpus, pools: &pools };
-        Some(format!("{} {}", action.signature.label, scene.explain(&symptom)))
+        Some(format!("{} {}", action.signature.label, scene.explain(&symptom)?))
     }
 
     /// An answer that has the client upload the blobs again, if they really are gone or corrupt.

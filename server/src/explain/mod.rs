@@ -16,8 +16,8 @@ pub struct Scene<'a> {
 }
 
 impl Scene<'_> {
-    /// The text completes a sentence that begins with the action's name.
-    pub fn explain(&self, symptom: &Symptom) -> String {
+    /// The text completes a sentence that begins with the action's name. There is none if the pool is not to blame.
+    pub fn explain(&self, symptom: &Symptom) -> Option<String> {
         let cause = match symptom {
             Symptom::SymbolVersion { library, version, needed_by } => {
                 self.symbol_version(library, version, needed_by)
@@ -38,6 +38,10 @@ impl Scene<'_> {
                  one ({}). Avoid -march=native, or ask for what it needs with the exec property ISA.",
                 self.facts(&["arch", "isa"])
             ),
+            // From GCC 13 on it is the library that sets up std::cout, and some builds of GCC record no version for that.
+            Symptom::Crash => {
+                format!("it crashed, perhaps because it loaded an old libstdc++. {}", self.unloaded_module()?)
+            }
             Symptom::Interpreter(name) => {
                 format!("the interpreter {name} is not there. {}", self.install(name))
             }
@@ -65,7 +69,7 @@ impl Scene<'_> {
                 self.facts(&["gpus", "cuda-driver"])
             ),
         };
-        format!("failed on {} in pool \"{}\": {cause}", self.worker.name, self.worker.pool)
+        Some(format!("failed on {} in pool \"{}\": {cause}", self.worker.name, self.worker.pool))
     }
 
     fn symbol_version(&self, path: &str, symbol: &str, needed_by: &str) -> String {
@@ -83,8 +87,7 @@ impl Scene<'_> {
         let has = has
             .map(|version| format!(" The pool's {name} goes up to {family}_{version}."))
             .unwrap_or_default();
-        let module = toolset.compilers.iter().find(|compiler| !compiler.unloaded_runtime.is_empty());
-        let fix = match (family, module) {
+        let fix = match (family, self.unloaded_module()) {
             _ if defines(&self.worker.platform) => {
                 "So the action chose an older copy, by an rpath or its own LD_LIBRARY_PATH. If Bazel passed yours on, \
                  add --incompatible_strict_action_env."
@@ -96,11 +99,7 @@ impl Scene<'_> {
                 self.facts(&["glibc"]),
                 self.worker.pool
             ),
-            (_, Some(compiler)) => format!(
-                "{} {} has a newer one, but Bazel empties the environment that would find it. Start the pool's workers \
-                 with `--env LD_LIBRARY_PATH={}`.",
-                compiler.kind, compiler.version, compiler.unloaded_runtime
-            ),
+            ("GLIBCXX" | "CXXABI" | "GCC" | "GOMP", Some(fix)) => fix,
             _ => format!(
                 "It was built with a newer compiler or library than the pool's ({}). Start the pool's workers with \
                  `--env LD_LIBRARY_PATH=DIR`, where DIR has the newer {name}, or build it with the pool's compiler \
@@ -112,6 +111,16 @@ impl Scene<'_> {
         let program =
             if needed_by.is_empty() { "a program" } else { needed_by.rsplit('/').next().unwrap_or_default() };
         format!("{program} needs {symbol}, which {path} lacks.{has} {fix}{}", self.elsewhere(defines))
+    }
+
+    fn unloaded_module(&self) -> Option<String> {
+        let compilers = &self.worker.platform.toolset.compilers;
+        let compiler = compilers.iter().find(|compiler| !compiler.unloaded_runtime.is_empty())?;
+        Some(format!(
+            "{} {} has a newer one, but Bazel empties the environment that would find it. Start the pool's workers \
+             with `--env LD_LIBRARY_PATH={}`.",
+            compiler.kind, compiler.version, compiler.unloaded_runtime
+        ))
     }
 
     fn install(&self, name: &str) -> String {

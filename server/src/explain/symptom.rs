@@ -15,6 +15,7 @@ pub enum Symptom {
     /// The text names the file, if the output did.
     Architecture(String),
     Instruction,
+    Crash,
     Interpreter(String),
     Tool(String),
     GpuArchitecture(String),
@@ -26,7 +27,7 @@ pub enum Symptom {
 type Reader = fn(&Captures) -> Symptom;
 
 /// The more particular come first. Each pattern's groups are all that is kept of the output.
-const PATTERNS: [(&str, Reader); 9] = [
+const PATTERNS: [(&str, Reader); 10] = [
     (r"(\S+): version [`']([\w.]+)' not found(?: \(required by ([^)\n]+)\))?", |found| {
         Symptom::SymbolVersion {
             library: group(found, 1),
@@ -56,19 +57,25 @@ const PATTERNS: [(&str, Reader); 9] = [
     ),
     (r"no CUDA-capable device is detected|CUDA_ERROR_NO_DEVICE", |_| Symptom::NoGpu),
     (r"Illegal instruction", |_| Symptom::Instruction),
+    (r"Segmentation fault", |_| Symptom::Crash),
 ];
 
 static COMPILED: LazyLock<Vec<(Regex, Reader)>> = LazyLock::new(|| {
     PATTERNS.iter().filter_map(|(pattern, read)| Some((Regex::new(pattern).ok()?, *read))).collect()
 });
 
-/// A shell's code for a program that SIGILL ended.
+/// A shell's codes for the programs that SIGILL and SIGSEGV end.
 const ILLEGAL_INSTRUCTION: i32 = 132;
+const SEGMENTATION_FAULT: i32 = 139;
 
 impl Symptom {
     pub fn find(exit_code: i32, output: &str) -> Option<Self> {
         let said = COMPILED.iter().find_map(|(pattern, read)| Some(read(&pattern.captures(output)?)));
-        said.or((exit_code == ILLEGAL_INSTRUCTION).then_some(Self::Instruction))
+        said.or(match exit_code {
+            ILLEGAL_INSTRUCTION => Some(Self::Instruction),
+            SEGMENTATION_FAULT => Some(Self::Crash),
+            _ => None,
+        })
     }
 }
 

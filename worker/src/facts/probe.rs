@@ -5,7 +5,10 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io::{self, Read},
-    os::unix::{fs::PermissionsExt, process::CommandExt},
+    os::unix::{
+        fs::{OpenOptionsExt, PermissionsExt},
+        process::CommandExt,
+    },
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::mpsc,
@@ -44,9 +47,11 @@ impl Probe {
         self.real(path.as_ref()).exists()
     }
 
-    /// Only a plain file, since opening a pipe would never return.
+    /// Only a plain file, since reading a pipe might never end.
     pub fn open(&self, path: impl AsRef<Path>) -> Option<File> {
-        Some(self.real(path.as_ref())).filter(|path| path.is_file()).and_then(|path| File::open(path).ok())
+        let file =
+            File::options().read(true).custom_flags(libc::O_NONBLOCK).open(self.real(path.as_ref())).ok()?;
+        file.metadata().ok()?.is_file().then_some(file)
     }
 
     pub fn text(&self, path: impl AsRef<Path>) -> Option<String> {

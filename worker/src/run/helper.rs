@@ -14,7 +14,7 @@ use headroom_proto::platform::Elf;
 use rustix::{
     fs::Mode,
     io::Errno,
-    process::{WaitOptions, getpid, set_child_subreaper, setsid, umask, wait},
+    process::{Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper, setsid, umask, wait},
 };
 
 use super::{Exit, HELPER_FLAG, Launch, Order, Reply};
@@ -40,7 +40,8 @@ pub fn become_helper_if_asked() {
 fn serve() -> io::Result<()> {
     // Away from the terminal, whose Ctrl-C would look like an action's own failure.
     setsid()?;
-    set_child_subreaper(Some(getpid()))?;
+    // An emulator may refuse. Then an orphan is found only while it stays in its process group.
+    let adopts = set_child_subreaper(Some(getpid())).is_ok();
     umask(Mode::from_raw_mode(0o022));
     // Commands inherit this. If the kernel must kill, it takes one of them and not the worker.
     processes::set_oom_rank(std::process::id(), processes::OomRank::First);
@@ -56,7 +57,8 @@ fn serve() -> io::Result<()> {
                 };
                 match start(&launch) {
                     Ok(Ok(pid)) => {
-                        reaper = Some(thread::Builder::new().spawn(move || answer(&Ok(exit(reap(pid)))))?);
+                        reaper =
+                            Some(thread::Builder::new().spawn(move || answer(&Ok(exit(reap(pid, adopts)))))?);
                     }
                     Ok(Err(code)) => answer(&Ok(exit(code))),
                     Err(error) => answer(&Err(error.to_string())),
@@ -145,12 +147,15 @@ fn locate(name: &str, path: &str, directory: &Path) -> Option<PathBuf> {
 }
 
 /// Waits for `main`, then kills and reaps all that it left. Returns its exit code.
-fn reap(main: u32) -> i32 {
+fn reap(main: u32, adopts: bool) -> i32 {
     let mut code = None;
     loop {
         match wait(if code.is_some() { WaitOptions::NOHANG } else { WaitOptions::empty() }) {
             Ok(Some((pid, status))) if pid.as_raw_pid() == main.cast_signed() => {
                 code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                if !adopts {
+                    _ = kill_process_group(pid, Signal::KILL);
+                }
             }
             Ok(Some(_)) | Err(Errno::INTR) => {}
             Ok(None) => {
