@@ -19,6 +19,7 @@ use prost::Message;
 
 use crate::client::{Client, print_json};
 
+const QUIET_WAIT: Duration = Duration::from_secs(3);
 const FUNCTION: DigestFunction = DigestFunction::Sha256;
 
 #[derive(clap::Args)]
@@ -47,7 +48,7 @@ pub struct Run {
 
 fn pair(text: &str) -> Result<(String, String)> {
     // `cuda>=11.8` is how people write `cuda=>=11.8`.
-    let end = text.find(['=', '<', '>']).filter(|end| !text[..*end].trim().is_empty());
+    let end = text.find(['=', '<', '>', '!']).filter(|end| !text[..*end].trim().is_empty());
     let (key, value) = text.split_at(end.with_context(|| format!("{} is not KEY=VALUE", quoted(text)))?);
     Ok((key.trim().into(), value.strip_prefix('=').unwrap_or(value).into()))
 }
@@ -123,7 +124,21 @@ impl Run {
             .max_decoding_message_size(limits::MESSAGE_BYTES);
         let explain = |status| self.client.explain(&status);
         let mut updates = execution.execute(request).await.map_err(explain)?.into_inner();
-        while let Some(update) = updates.message().await.map_err(explain)? {
+        let (mut is_queued, mut has_said) = (true, false);
+        loop {
+            let update = tokio::select! {
+                update = updates.message() => update.map_err(explain)?,
+                () = tokio::time::sleep(QUIET_WAIT), if is_queued && !has_said => {
+                    eprintln!("headroom: waiting for a worker. `headroom status` shows the pools");
+                    has_said = true;
+                    continue;
+                }
+            };
+            let Some(update) = update else { break };
+            let metadata = reapi::ExecuteOperationMetadata::decode(
+                update.metadata.unwrap_or_default().value.as_slice(),
+            )?;
+            is_queued = metadata.stage() != reapi::execution_stage::Value::Executing;
             match update.result {
                 Some(operation::Result::Response(response)) => {
                     return Ok(Message::decode(response.value.as_slice())?);

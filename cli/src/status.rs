@@ -21,7 +21,13 @@ impl Status {
         if self.json {
             return print_json(&status);
         }
-        let parts = [Some(summary(&status)), Some(pools(&status)), Some(workers(&status)), running(&status)];
+        let parts = [
+            Some(summary(&status)),
+            Some(pools(&status)),
+            Some(workers(&status)),
+            running(&status),
+            unused_workers(&status),
+        ];
         print(parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
     }
 }
@@ -127,4 +133,16 @@ fn running(status: &v1::FarmStatus) -> Option<String> {
         })
         .collect();
     (!rows.is_empty()).then(|| table(["ACTION", "WORKER", "RUN", "USED", "RESERVED", "TIME"], rows))
+}
+
+/// A client that only looks results up, beside idle workers, has probably been told to run locally.
+fn unused_workers(status: &v1::FarmStatus) -> Option<String> {
+    let counts = status.actions?;
+    let asked = counts.executed
+        + counts.failed
+        + counts.cancelled
+        + status.pools.iter().map(|pool| pool.queued + pool.running).sum::<u64>();
+    (counts.cache_misses > 0 && asked == 0 && !status.workers.is_empty()).then(|| {
+        "Clients have used the cache, but have run nothing here. Check Bazel's --spawn_strategy; for JAX, run `headroom init --jax`.".into()
+    })
 }

@@ -54,6 +54,16 @@ async fn audit_names_what_each_pool_lacks() {
         );
     }
 
+    compile(
+        &built.path("fixed.so"),
+        "",
+        &format!("-shared -nostdlib -Wl,--no-as-needed,-rpath,/sw/lib {libraries}"),
+    );
+    assert_says(
+        &json_of(&mut audit("fixed.so", "--pool new")).to_string(),
+        &[r#""loads":null"#, r#""unless_in":["/sw/lib"]"#],
+    );
+
     for (file, length, phrase) in
         [("a.whl", 500, "wheel is damaged"), ("ext.so", 500, "cut short"), ("ext.so", 2, "neither a wheel")]
     {

@@ -74,3 +74,15 @@ async fn xlas_gpu_tests_get_a_gpu_and_its_compiles_get_none() {
     farm.open("go");
     test.succeed().await;
 }
+
+#[tokio::test]
+async fn stated_and_partial_grants_are_kept_to() {
+    let (farm, host) = (Farm::server(""), Host::new().tpu_chips(4, "0x005e"));
+    let mut job = headroom();
+    job.envs([("SLURM_JOB_ID", "7"), ("SLURM_JOB_GPUS", "2,3"), ("TPU_VISIBLE_CHIPS", "1,2,3")]);
+    let _worker = farm.worker_from(job, "worker", &format!("--fact gpus=2 {}", host.flag())).await;
+    let job = Job::sh("echo $CUDA_VISIBLE_DEVICES $TPU_VISIBLE_CHIPS")
+        .property("gpus", "1")
+        .property("tpu-chips", "2");
+    assert_eq!(stdout(&farm.client().await.succeed(&job).await), "2 2,3");
+}

@@ -7,6 +7,20 @@ use crate::harness::{
     *,
 };
 
+/// An action, its exit code, part of its standard error, and parts of the explanation.
+type Case = (Job, i32, &'static str, &'static [&'static str]);
+
+async fn check(client: &Client, cases: Vec<Case>) {
+    for (job, code, printed, phrases) in cases {
+        let response = client.run(&job).await;
+        let result = response.result.unwrap();
+        assert_says(&client.text(result.stderr_digest.as_ref()).await, &[printed]);
+        assert_says(&response.message, &["failed on local in pool \"default\""]);
+        assert_says(&response.message, phrases);
+        assert_eq!((result.exit_code, response.status), (code, None), "{}", response.message);
+    }
+}
+
 #[tokio::test]
 async fn real_failures_to_load_are_explained_and_keep_their_code_and_output() {
     let files = (Host::new())
@@ -32,7 +46,7 @@ async fn real_failures_to_load_are_explained_and_keep_their_code_and_output() {
     let mut foreign = fs::read("/bin/true").unwrap();
     // EM_S390.
     foreign[18] = 22;
-    let cases: [(Job, i32, &str, &[&str]); 10] = [
+    let cases: Vec<Case> = vec![
         (
             against("f1", "new/libsolver.so.1"),
             1,
@@ -70,6 +84,15 @@ async fn real_failures_to_load_are_explained_and_keep_their_code_and_output() {
             "Exec format",
             &["./tool is not built for"],
         ),
+    ];
+    check(&client, cases).await;
+}
+
+#[tokio::test]
+async fn missing_tools_are_explained_and_other_failures_are_not() {
+    let farm = Farm::up("");
+    let client = farm.client().await;
+    let cases: Vec<Case> = vec![
         (
             Job::new(&["./tool"]).program("tool", "#!/usr/bin/env python9\n"),
             127,
@@ -88,16 +111,21 @@ async fn real_failures_to_load_are_explained_and_keep_their_code_and_output() {
             "command not found",
             &["program swig is not there"],
         ),
+        (
+            Job::new(&["./tool"]).program("tool", "#!/bin/sh\nnvcc\n").env("PATH", "/none"),
+            127,
+            "not found",
+            &["program nvcc is not there. Install it"],
+        ),
+        (
+            Job::new(&["bash", "-c", "/opt/swig; exit"]),
+            127,
+            "No such file",
+            &["program /opt/swig is not there"],
+        ),
         (Job::sh("echo stop >&2; kill -ILL $$"), 132, "stop", &["illegal instruction", "isa="]),
     ];
-    for (job, code, printed, phrases) in cases {
-        let response = client.run(&job).await;
-        let result = response.result.unwrap();
-        assert_says(&client.text(result.stderr_digest.as_ref()).await, &[printed]);
-        assert_says(&response.message, &["failed on local in pool \"default\""]);
-        assert_says(&response.message, phrases);
-        assert_eq!((result.exit_code, response.status), (code, None), "{}", response.message);
-    }
+    check(&client, cases).await;
     for script in ["echo 'int x = ;' | gcc -xc -c -", "echo 'x: command not found' >&2", "kill -SEGV $$"] {
         assert_eq!(client.run(&Job::sh(script)).await.message, "");
     }

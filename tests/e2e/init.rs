@@ -92,6 +92,8 @@ async fn jax_runs_remotely(bazel: &'static str, version: &str, strategy: &str, c
         .await
         .success()
         .all("local");
+    assert_says(&output_of(&mut farm.command("status")), &["have run nothing here"]);
+    assert_says(&complaint_of(&mut workspace.init(&farm, "")), &["Add --jax"]);
     workspace.run("clean");
     output_of(&mut workspace.init(&farm, "--jax --pool jax"));
     assert_eq!(fs::read(workspace.path(".bazelrc")).unwrap(), bazelrc);

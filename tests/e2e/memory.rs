@@ -106,12 +106,13 @@ async fn a_real_failure_runs_once_whatever_it_says() {
         for (script, code) in [
             ("exit 137", 137),
             ("kill -9 $$", 137),
+            ("echo 'error: no matching function for std::bad_alloc(int); out of memory' >&2; exit 1", 1),
             ("echo 'g++: fatal error: Killed signal terminated program cc1plus' >&2; exit 1", 1),
         ] {
             let response = rig.start(&format!("mark ran; {script}")).await.finish().await;
             assert_eq!(response.result.unwrap().exit_code, code);
         }
-        assert_eq!((rig.farm.marks("ran").len(), rig.farm.counts().await.evicted), (3, 0));
+        assert_eq!((rig.farm.marks("ran").len(), rig.farm.counts().await.evicted), (4, 0));
     })
     .await;
 }
@@ -230,6 +231,20 @@ async fn a_large_failure_that_only_speaks_of_memory_keeps_its_result() {
         rig.until_worker("the worker is nearly full", |worker| worker.usage_bytes > 170 << 20).await;
         rig.farm.open("done");
         assert_eq!(run.finish().await.result.unwrap().exit_code, 3);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_file_left_on_tmpfs_does_not_count_against_later_actions() {
+    let shared = tempfile::tempdir_in(if guest_backends().is_some() { "/dev" } else { "/dev/shm" }).unwrap();
+    fs::set_permissions(shared.path(), std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();
+    Rig::each("--memory 200M", async |rig| {
+        let file = shared.path().join(&rig.backend);
+        rig.start(&format!("dd if=/dev/zero of={} bs=1M count=150", file.display())).await.succeed().await;
+        rig.start("./hog grow 160").await.succeed().await;
+        assert_eq!(rig.farm.counts().await.evicted, 0);
+        fs::remove_file(file).unwrap();
     })
     .await;
 }

@@ -82,3 +82,10 @@ async fn every_process_is_gone_before_outputs_are_read() {
         assert_eq!(client.run(&Job::sh("kill 0")).await.result.unwrap().exit_code, 143);
     }
 }
+
+#[tokio::test]
+async fn the_workers_path_follows_the_actions_own() {
+    let farm = Farm::up("--env PATH=/site/bin:/bin");
+    let result = farm.client().await.succeed(&Job::sh("echo $PATH").env("PATH", "/bin:/usr/bin")).await;
+    assert_eq!(stdout(&result), "/bin:/usr/bin:/site/bin");
+}

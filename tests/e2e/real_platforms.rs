@@ -65,7 +65,7 @@ async fn one_build_uses_three_pools_and_nvcc_compiles_in_one() {
     let workspace = Workspace::of(USUAL, "example");
     workspace.append("add.cu", "__global__ void add(int *x) { x[threadIdx.x] += 1; }");
     let nvcc = |name: &str, flags: &str| {
-        let cmd = format!("{}/bin/nvcc {flags} -c $< -o $@", tool("cuda"));
+        let cmd = format!("nvcc {flags} -c $< -o $@");
         format!(
             "genrule(name='{name}', srcs=['add.cu'], outs=['{name}.o'], cmd='{cmd}', exec_properties={{'cuda': '>=11.8,<13'}})"
         )

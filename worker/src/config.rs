@@ -49,7 +49,7 @@ pub struct WorkerArgs {
     facts: Vec<Pair>,
     /// Set a variable for every action that does not set it itself. KEY alone takes this shell's value
     #[arg(long, value_name = "KEY[=VALUE]", value_parser = variable)]
-    env: Vec<Pair>,
+    env: Vec<Variable>,
     /// Look for facts beneath this directory in place of /, as tests do
     #[arg(long, value_name = "DIR", hide = true)]
     probe_root: Option<PathBuf>,
@@ -99,8 +99,11 @@ impl WorkerConfig {
             |size: Option<ByteSize>, least, key| size.map(|size| size.at_least(least, key)).transpose();
         let flag_pairs = |pairs: Vec<Pair>| pairs.into_iter().map(|Pair(key, value)| (key, value));
         let facts = table.pairs("facts")?.into_iter().chain(flag_pairs(args.facts));
-        let env: BTreeMap<String, String> =
-            table.pairs("env")?.into_iter().chain(flag_pairs(args.env)).collect();
+        let env: BTreeMap<String, String> = table
+            .pairs("env")?
+            .into_iter()
+            .chain(flag_pairs(args.env.into_iter().flatten().collect()))
+            .collect();
         if let Some((key, _)) = env
             .iter()
             .find(|(key, value)| key.is_empty() || key.contains(['=', '\0']) || value.contains('\0'))
@@ -193,11 +196,14 @@ impl FromStr for Pair {
     }
 }
 
-fn variable(text: &str) -> Result<Pair, Invalid> {
+/// A name alone takes this process's value, if it has one: not every module sets `LD_LIBRARY_PATH`.
+fn variable(text: &str) -> Result<Variable, Invalid> {
     if text.contains('=') {
-        return text.parse();
+        return text.parse().map(Some);
     }
     let value = std::env::var(text.trim())
-        .map_err(|_| invalid!("{} is not KEY=VALUE, or a variable that this shell has", quoted(text)))?;
-    Ok(Pair(text.trim().into(), value))
+        .inspect_err(|_| eprintln!("warning: --env {text} sets nothing, since this shell lacks it"));
+    Ok(value.ok().map(|value| Pair(text.trim().into(), value)))
 }
+
+type Variable = Option<Pair>;

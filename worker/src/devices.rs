@@ -120,5 +120,12 @@ fn lock_block(chips: &[Device], count: usize) -> io::Result<Option<Locked>> {
     if count == 0 {
         return Ok(Some(Locked::default()));
     }
-    chips.chunks_exact(count).find_map(|block| lock(block, count).transpose()).transpose()
+    let first = |block: &[Device]| block.first()?.name.parse::<usize>().ok();
+    let mut blocks: Vec<_> =
+        chips.windows(count).filter(|block| first(block).is_some_and(|index| index % count == 0)).collect();
+    // A grant that holds no such block is used as it stands.
+    if blocks.is_empty() {
+        blocks.extend(chips.chunks_exact(count));
+    }
+    blocks.into_iter().find_map(|block| lock(block, count).transpose()).transpose()
 }

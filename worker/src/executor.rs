@@ -232,6 +232,17 @@ impl Attempt<'_> {
         let mut environment: BTreeMap<_, _> = defaults.map(|(name, value)| (name.to_owned(), value)).into();
         environment.extend(self.executor.environment.clone());
         environment.extend(command.environment.clone());
+        // Bazel always sets a PATH, which would otherwise hide the site's tools.
+        for name in ["PATH", "LD_LIBRARY_PATH"] {
+            if let (Some(own), Some(site)) =
+                (command.environment.get(name), self.executor.environment.get(name))
+            {
+                let added = site.split(':').filter(|dir| !own.split(':').any(|listed| listed == *dir));
+                let all: Vec<_> =
+                    [own.as_str()].into_iter().chain(added).filter(|dir| !dir.is_empty()).collect();
+                environment.insert(name.into(), all.join(":"));
+            }
+        }
         environment.extend(devices.environment.clone());
         let [stdout, stderr] = self.slot.logs();
         Launch {

@@ -24,11 +24,42 @@ pub fn read(path: &Path) -> Result<Binaries> {
         bail!("it is not a file. Name a wheel, a shared library or a program");
     }
     let mut file = File::open(path)?;
-    match magic(&mut file)?.as_slice() {
-        ZIP => in_wheel(file),
-        ELF => with_neighbours(path),
+    let binaries = match magic(&mut file)?.as_slice() {
+        ZIP => in_wheel(file)?,
+        ELF => with_neighbours(path)?,
         _ => bail!("it is neither a wheel nor a Linux library or program"),
+    };
+    if let Some((name, _)) = binaries.iter().find(|(_, elf)| elf.is_opaque) {
+        bail!(
+            "{name} has no section headers, so what it needs cannot be read. Audit it before it is stripped of them"
+        );
     }
+    Ok(binaries)
+}
+
+/// The entries of a search path that start at the binary's own directory, without that start.
+fn relative_search_path(elf: &Elf) -> impl Iterator<Item = &str> {
+    let relative = elf
+        .search_path
+        .iter()
+        .filter_map(|dir| dir.strip_prefix("$ORIGIN").or(dir.strip_prefix("${ORIGIN}")));
+    relative.map(|dir| dir.trim_start_matches('/'))
+}
+
+/// The one of `binaries` that the loader would take for `library`: one in a directory that some search path names.
+pub fn bundled<'a>(binaries: &'a Binaries, library: &str) -> Option<&'a Elf> {
+    binaries.iter().find_map(|(name, elf)| {
+        relative_search_path(elf).find_map(|dir| {
+            let mut path: Vec<_> = name.split('/').collect();
+            path.pop();
+            for part in dir.split('/').filter(|part| !["", "."].contains(part)) {
+                if part == ".." { _ = path.pop() } else { path.push(part) }
+            }
+            path.push(library);
+            // A lone file's neighbours are listed under their bare names.
+            binaries.get(&path.join("/")).or_else(|| binaries.get(library).filter(|_| !name.contains('/')))
+        })
+    })
 }
 
 fn magic(source: &mut impl Read) -> io::Result<Vec<u8>> {
@@ -82,11 +113,7 @@ fn with_neighbours(path: &Path) -> Result<Binaries> {
             bail!("{name} is an object file or GPU code. Name what it is linked into");
         }
         let origin = path.canonicalize()?.with_file_name("");
-        let relative = elf
-            .search_path
-            .iter()
-            .filter_map(|dir| dir.strip_prefix("$ORIGIN").or(dir.strip_prefix("${ORIGIN}")));
-        let directories: Vec<_> = relative.map(|dir| origin.join(dir.trim_start_matches('/'))).collect();
+        let directories: Vec<_> = relative_search_path(&elf).map(|dir| origin.join(dir)).collect();
         let beside = |needed| directories.iter().map(|dir| dir.join(needed)).find(|path| path.is_file());
         pending.extend(elf.needed.iter().filter_map(beside));
         binaries.insert(name, elf);

@@ -31,7 +31,7 @@ pub struct Audit {
 #[derive(serde::Serialize)]
 struct Verdict {
     pool: String,
-    /// Unknown for a pool that has had no worker.
+    /// Unknown if the pool has had no worker, or all that is lacking may be at a path that the file names.
     loads: Option<bool>,
     lacks: Vec<Lack>,
 }
@@ -47,6 +47,8 @@ struct Lack {
     /// The pool's architecture, or its newest version of that family.
     pool_has: Option<String>,
     needed_by: Vec<String>,
+    /// Paths that the file names, where the workers may have it after all.
+    unless_in: Vec<String>,
 }
 
 impl Audit {
@@ -56,7 +58,7 @@ impl Audit {
         let binaries = binaries.with_context(|| self.file.display().to_string())?;
         let pools = self.client.pools(self.pool.as_ref(), true).await?;
         let verdicts: Vec<_> = pools.iter().map(|pool| judge(&binaries, pool)).collect();
-        if verdicts.iter().all(|verdict| verdict.loads.is_none()) {
+        if pools.iter().all(|pool| pool.toolset.is_none()) {
             bail!("nothing is known of a pool until it has had a worker. Start one with `headroom worker`");
         }
         if self.json {
@@ -79,18 +81,14 @@ fn judge(binaries: &Binaries, pool: &v1::Pool) -> Verdict {
     let (Some(toolset), Some(arch)) = (&pool.toolset, pool.facts.get("arch")) else {
         return Verdict { pool: pool.name.clone(), loads: None, lacks: Vec::new() };
     };
-    let bundled = |library: &str| {
-        let is_it = |(name, elf): &(&String, &headroom_proto::platform::Elf)| {
-            file_name(name) == library || elf.soname.as_deref() == Some(library)
-        };
-        binaries.iter().find(is_it).map(|(_, elf)| Vec::from_iter(&elf.defines))
-    };
-    let provided = |library: &str| {
-        bundled(library).or_else(|| Some(Vec::from_iter(&toolset.libraries.get(library)?.versions)))
+    let provided = |library: &str| match contents::bundled(binaries, library) {
+        Some(elf) => Some(Vec::from_iter(&elf.defines)),
+        None => Some(Vec::from_iter(&toolset.libraries.get(library)?.versions)),
     };
 
     let mut lacks = BTreeMap::new();
     for (name, elf) in binaries {
+        let rpath: Vec<_> = elf.search_path.iter().filter(|dir| dir.starts_with('/')).cloned().collect();
         let mut add = |lack: Lack| {
             let version = lack
                 .version
@@ -104,10 +102,17 @@ fn judge(binaries: &Binaries, pool: &v1::Pool) -> Verdict {
             add(Lack { arch: Some(elf.arch.clone()), pool_has: Some(arch.clone()), ..Lack::default() });
             continue;
         }
-        let loader =
-            elf.interpreter.iter().filter(|path| !elf.needed.iter().any(|needed| needed == file_name(path)));
-        for library in loader.chain(&elf.needed).filter(|library| provided(file_name(library)).is_none()) {
-            add(Lack { library: Some(library.clone()), ..Lack::default() });
+        if let Some(path) = &elf.interpreter {
+            let is_systems = ["/lib/", "/lib64/"]
+                .iter()
+                .any(|dir| path.trim_start_matches("/usr") == format!("{dir}{}", file_name(path)));
+            if !is_systems || provided(file_name(path)).is_none() {
+                let unless_in = Vec::from_iter((!is_systems).then(|| path.clone()));
+                add(Lack { library: Some(path.clone()), unless_in, ..Lack::default() });
+            }
+        }
+        for library in elf.needed.iter().filter(|library| provided(library).is_none()) {
+            add(Lack { library: Some(library.clone()), unless_in: rpath.clone(), ..Lack::default() });
         }
         for ((library, version), symbol) in &elf.requires {
             // The loader only warns if a library has no versions at all.
@@ -119,13 +124,20 @@ fn judge(binaries: &Binaries, pool: &v1::Pool) -> Verdict {
                     library: Some(library.clone()),
                     version: Some(version.clone()),
                     symbol: symbol.clone(),
+                    // glibc must match its loader, so no rpath replaces it.
+                    unless_in: if family == "GLIBC" { Vec::new() } else { rpath.clone() },
                     pool_has: newest(defined, family).map(|newest| format!("{family}_{newest}")),
                     ..Lack::default()
                 });
             }
         }
     }
-    Verdict { pool: pool.name.clone(), loads: Some(lacks.is_empty()), lacks: lacks.into_values().collect() }
+    let is_certain = lacks.is_empty() || lacks.values().any(|lack| lack.unless_in.is_empty());
+    Verdict {
+        pool: pool.name.clone(),
+        loads: is_certain.then_some(lacks.is_empty()),
+        lacks: lacks.into_values().collect(),
+    }
 }
 
 fn summary(binaries: &Binaries) -> String {
@@ -140,9 +152,12 @@ fn summary(binaries: &Binaries) -> String {
 fn render(verdicts: &[Verdict]) -> String {
     let mut text = String::new();
     for Verdict { pool, loads, lacks } in verdicts {
-        let verdict = loads.map_or("unknown, since it has had no worker", |loads| {
-            if loads { "loads" } else { "will not load" }
-        });
+        let verdict = match loads {
+            Some(true) => "loads",
+            Some(false) => "will not load",
+            None if lacks.is_empty() => "unknown, since it has had no worker",
+            None => "loads only if its workers have the paths that the file names",
+        };
         _ = write!(text, "\npool \"{pool}\": {verdict}");
         for lack in lacks {
             let [arch, library, has] =
@@ -158,6 +173,9 @@ fn render(verdicts: &[Verdict]) -> String {
             }
             if lack.needed_by.len() > 1 {
                 _ = write!(text, ", and by {} more", lack.needed_by.len() - 1);
+            }
+            if !lack.unless_in.is_empty() {
+                _ = write!(text, ", unless it is at {}", lack.unless_in.join(" or "));
             }
         }
     }

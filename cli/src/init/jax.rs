@@ -58,7 +58,9 @@ impl Jax {
                  builds, on the client, so run it on a {arch} host."
             ));
         }
-        if !self.is_hermetic || !["x86_64", "aarch64"].contains(&arch) {
+        let has_own_clang =
+            arch == "x86_64" || (arch == "aarch64" && self.version.compare_to(&[0, 7, 2]).is_ge());
+        if !self.is_hermetic || !has_own_clang {
             let compiler = setting
                 .toolset
                 .compilers

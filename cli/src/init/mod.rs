@@ -113,9 +113,7 @@ impl Init {
             changes.generate(own.join("toolchain.bzl"), &setting.toolchain_rules())?;
             warnings.extend(setting.missing_modules(root)?);
             if root.join("jax/version.py").exists() {
-                warnings.push(
-                    "this looks like JAX, whose own .bazelrc keeps every action local. Add --jax.".into(),
-                );
+                bail!("this is a checkout of JAX, whose own .bazelrc keeps every action local. Add --jax");
             }
             (".bazelrc", "bazel build --config=headroom //...".into())
         };

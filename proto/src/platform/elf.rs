@@ -16,6 +16,8 @@ pub struct Elf {
     pub arch: String,
     /// It is a program or a shared library for a CPU, rather than an object file or GPU code.
     pub is_loadable: bool,
+    /// It is linked dynamically but has no section headers, so the lists here are empty.
+    pub is_opaque: bool,
     pub interpreter: Option<String>,
     pub soname: Option<String>,
     pub needed: Vec<String>,
@@ -72,6 +74,9 @@ fn parse<'a, H: FileHeader<Endian = Endianness>>(
         found.interpreter = found.interpreter.or(segment.interpreter(endian, data)?.map(text));
     }
     let sections = header.sections(endian, data)?;
+    let is_dynamic =
+        header.program_headers(endian, data)?.iter().any(|segment| segment.p_type(endian) == elf::PT_DYNAMIC);
+    found.is_opaque = is_dynamic && sections.is_empty();
     if let Some((entries, link)) = sections.dynamic(endian, data)? {
         let strings = sections.strings(endian, data, link)?;
         for entry in entries.iter().filter(|entry| entry.is_string(endian)) {
@@ -80,7 +85,7 @@ fn parse<'a, H: FileHeader<Endian = Endianness>>(
                 elf::DT_NEEDED => found.needed.push(value),
                 elf::DT_SONAME => found.soname = Some(value),
                 elf::DT_RUNPATH | elf::DT_RPATH => {
-                    found.search_path.extend(value.split(':').map(String::from))
+                    found.search_path.extend(value.split(':').map(String::from));
                 }
                 _ => {}
             }

@@ -124,8 +124,11 @@ impl Scene<'_> {
     }
 
     fn install(&self, name: &str) -> String {
-        let is_compiler =
-            ["gcc", "g++", "clang", "clang++", "cc", "cc1plus"].iter().any(|kind| name.ends_with(kind));
+        let is_compiler = name
+            .rsplit('/')
+            .take(1)
+            .flat_map(|name| name.split('-'))
+            .any(|word| ["gcc", "g++", "clang", "clang++", "cc", "cc1plus"].contains(&word));
         match self.worker.platform.toolset.compilers.first().filter(|_| is_compiler) {
             Some(compiler) => format!(
                 "The pool's compiler is {} ({} {}). Run `headroom init --pool {}` to build with that.",

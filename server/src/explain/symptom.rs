@@ -35,7 +35,9 @@ const PATTERNS: [(&str, Reader); 10] = [
             needed_by: group(found, 3),
         }
     }),
-    (r"([^\s:]+): cannot open shared object file", |found| Symptom::Library(first(found))),
+    (r"(?:shared libraries|Error): ([^\s:]+): cannot open shared object file", |found| {
+        Symptom::Library(first(found))
+    }),
     (
         r"(?m)cannot run (\S+): .*another architecture|(\S+): (?:cannot execute binary file|Exec format error)|(\S+): wrong ELF class|(\S+): Relocations in generic ELF|([^\s:]+): (?:error adding symbols: )?file in wrong format|(\S+): incompatible target|(\S+) is incompatible with elf",
         |found| Symptom::Architecture(first(found)),
@@ -52,7 +54,7 @@ const PATTERNS: [(&str, Reader); 10] = [
         |found| Symptom::Interpreter(first(found)),
     ),
     (
-        r"(?m)headroom: (\S+): no such program|headroom: cannot run (\S+): No such file|([^\s:]+): command not found|sh: \d+: (?:exec: )?(\S+): not found$|line \d+: (?:exec: )?([^\s:]+): (?:No such file or directory|not found|cannot execute: required file not found)$|(?:cannot execute|error trying to exec) [‘']([^’']+)[’']",
+        r"(?m)headroom: (\S+): no such program|headroom: cannot run (\S+): No such file|([^\s:]+): command not found|: (?:line )?\d+: (?:exec: )?([^\s:]+): (?:not found|cannot execute: required file not found)$|(?:cannot execute|error trying to exec) [‘']([^’']+)[’']",
         |found| Symptom::Tool(first(found)),
     ),
     (r"no CUDA-capable device is detected|CUDA_ERROR_NO_DEVICE", |_| Symptom::NoGpu),
@@ -64,6 +66,10 @@ static COMPILED: LazyLock<Vec<(Regex, Reader)>> = LazyLock::new(|| {
     PATTERNS.iter().filter_map(|(pattern, read)| Some((Regex::new(pattern).ok()?, *read))).collect()
 });
 
+/// bash says this of a file that it cannot redirect too, and only the exit code tells them apart.
+static NO_SUCH_FILE: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new(r"line \d+: (?:exec: )?([^\s:]+): No such file").ok());
+const NO_SUCH_PROGRAM: i32 = 127;
 /// A shell's codes for the programs that SIGILL and SIGSEGV end.
 const ILLEGAL_INSTRUCTION: i32 = 132;
 const SEGMENTATION_FAULT: i32 = 139;
@@ -71,7 +77,8 @@ const SEGMENTATION_FAULT: i32 = 139;
 impl Symptom {
     pub fn find(exit_code: i32, output: &str) -> Option<Self> {
         let said = COMPILED.iter().find_map(|(pattern, read)| Some(read(&pattern.captures(output)?)));
-        said.or(match exit_code {
+        said.or_else(|| match exit_code {
+            NO_SUCH_PROGRAM => Some(Self::Tool(first(&NO_SUCH_FILE.as_ref()?.captures(output)?))),
             ILLEGAL_INSTRUCTION => Some(Self::Instruction),
             SEGMENTATION_FAULT => Some(Self::Crash),
             _ => None,
@@ -130,6 +137,8 @@ mod tests {
             "a.cc:1:10: fatal error: b.h: No such file or directory",
             "cat: x: No such file or directory",
             "key: not found",
+            "dlerror: libnvinfer.so.7: cannot open shared object file",
+            "bash: line 1: d/out: No such file or directory",
         ] {
             check(output, None);
         }

@@ -97,13 +97,24 @@ impl History {
             imported += (record.variants.len() - own.len()) as u64;
             records.push((key, Some(record)));
         }
+        // Making room would drop what this site has measured.
+        if added > *room {
+            let count = |count: &mut usize, _: &[u8], _: Record| *count += 1;
+            *room = self
+                .config
+                .max_records
+                .saturating_sub(self.store.fold_records(Table::History, Vec::new(), 0, count).await?);
+        }
+        if added > *room {
+            return Err(invalid!("the history has room for {room} more outputs, not {added}. Raise `max-records`, or export fewer with a pattern").into());
+        }
         self.store.put_records(Table::History, records).await?;
         self.count_added(&mut room, added).await?;
         Ok(imported)
     }
 
-    /// Returns how many outputs were forgotten. With no pool and no pattern, what was learned about
-    /// the instance's targets and tools goes too.
+    /// Returns how many outputs were forgotten. With no pattern, what was learned about
+    /// the targets and tools goes too.
     pub async fn forget(&self, selection: Selection) -> Result<u64, StoreError> {
         let _writing = self.room.lock().await;
         let prefix = scope(&selection.instance);
@@ -114,7 +125,9 @@ impl History {
                 }
                 doomed.push((key.to_vec(), None));
                 // Otherwise the shared copy would bring the same figure straight back.
-                if let Ok(pool) = record.pool.parse() {
+                if let Ok(pool) = record.pool.parse()
+                    && !record.output.is_empty()
+                {
                     let (instance, output) = (selection.instance.clone(), record.output);
                     let (label, target, tool) = Default::default();
                     let action = Signature { instance, pool, label, output, flags: 0, target, tool };

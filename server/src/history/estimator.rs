@@ -95,6 +95,7 @@ pub fn learn(action: &Signature, known: &mut Tiers<Record>, seen: Observation, n
                     record.peaks.insert(0, peak.0);
                     record.peaks.truncate(PEAKS);
                     record.updated = now;
+                    record.pool = action.pool.to_string();
                 }
             }
             let variant = Variant {

@@ -17,7 +17,7 @@ pub struct Record {
     /// Seconds since 1970. The oldest records go when history is full.
     #[prost(uint64, tag = "1")]
     pub updated: u64,
-    /// These three are set only for an output, and never in a shared record.
+    /// These three are never set in a shared record, and the last two only for an output.
     #[prost(string, tag = "2")]
     pub pool: String,
     #[prost(string, tag = "3")]

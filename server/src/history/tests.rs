@@ -143,3 +143,30 @@ async fn history_stays_within_its_bound() {
         assert!((90.min(2 * number)..=100).contains(&stored), "{stored} after {number}");
     }
 }
+
+#[tokio::test]
+async fn an_import_never_displaces_what_was_measured() {
+    let (history, _dir) = open(HistoryConfig { max_records: 20, ..HistoryConfig::default() }).await;
+    history.record(&unit("target", "own"), succeeded(100)).await;
+    let entry = |number| headroom_proto::v1::HistoryEntry {
+        output: format!("{number}.o"),
+        peak_bytes: 1 << 30,
+        ..Default::default()
+    };
+    let entries: Vec<_> = (0..30).map(entry).collect();
+    let refusal = history.import(&Instance::default(), &entries).await.unwrap_err();
+    assert!(refusal.to_string().contains("room for 16"), "{refusal}");
+    assert_eq!(history.import(&Instance::default(), &entries[..16]).await.unwrap(), 16);
+    assert_eq!(mib(&history, &unit("target", "own")).await, 102);
+}
+
+#[tokio::test]
+async fn forgetting_a_pool_forgets_its_targets_too() {
+    let (history, _dir) = open(HistoryConfig::default()).await;
+    history.record(&unit("target", "a"), succeeded(2000)).await;
+    assert_eq!(
+        history.forget(Selection { pool: Some(PoolName::default()), ..everything() }).await.unwrap(),
+        1
+    );
+    assert_eq!(mib(&history, &unit("target", "a")).await, 256);
+}

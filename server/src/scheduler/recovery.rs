@@ -117,7 +117,13 @@ impl Scheduler {
             )));
         }
         let how = if kill.is_some() { "was stopped for memory" } else { "was moved to a larger worker" };
-        Some(Ok(format!("on {worker} {how} at {peak}")))
+        let wait = match kill {
+            Some(MemoryKill { alone: true, budget, .. }) => {
+                format!(", alone, and needs a worker with more than {budget} to give")
+            }
+            _ => String::new(),
+        };
+        Some(Ok(format!("on {worker} {how} at {peak}{wait}")))
     }
 
     fn note_peak(&mut self, id: JobId, peak: ByteSize) {

@@ -169,6 +169,14 @@ mod tests {
     }
 
     #[test]
+    fn on_a_small_host_the_recorded_build_stays_near_the_oracle() {
+        let scenario = Scenario { source: Source::Recorded, farm: Farm::Small, baselines: false };
+        let results: Vec<_> = (0..10).map(|seed| scenario.run(seed).unwrap()).collect();
+        let mean = |row| results.iter().map(|result| result.ratio(row)).sum::<f64>() / 10.0;
+        assert!(mean(1) < 1.08 && mean(2) < 1.03, "{} {}", mean(1), mean(2));
+    }
+
+    #[test]
     fn a_synthetic_build_on_mixed_hosts_never_fails_and_wastes_little() {
         let result =
             Scenario { source: Source::Synthetic, farm: Farm::Mixed, baselines: false }.run(0).unwrap();

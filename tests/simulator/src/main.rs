@@ -39,6 +39,10 @@ struct Args {
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     let seeds: Vec<_> = (0..args.seeds.get()).map(|seed| seed + u64::from(args.first_seed)).collect();
+    anyhow::ensure!(
+        (args.trace, args.farm) != (Some(Source::Synthetic), Some(Farm::Small)),
+        "the synthetic trace does not fit the small farm"
+    );
     let share = seeds.len().div_ceil(thread::available_parallelism()?.get());
     for &source in
         Source::value_variants().iter().filter(|&&source| args.trace.is_none_or(|only| only == source))

@@ -8,6 +8,8 @@ use super::probe::{Probe, Said, after};
 
 const NVIDIA: &str = "/proc/driver/nvidia";
 const PCI: &str = "/sys/bus/pci/devices";
+pub const GPU_GRANTS: &[&str] = &["CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"];
+pub const TPU_GRANTS: &[&str] = &["TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"];
 const GOOGLE: &str = "0x1ae0";
 /// Drivers before 510, which POWER9 hosts have, do not report a compute capability.
 const CAPABILITIES: [(&str, &str); 12] = [
@@ -59,7 +61,7 @@ impl Gpus {
     pub fn find(probe: &Probe) -> Self {
         let (present, driver) = from_smi(probe).unwrap_or_else(|| from_proc(probe));
         let is_slurm_job = probe.own_env.contains_key("SLURM_JOB_ID");
-        let granted = match grant(probe, &["CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"]) {
+        let granted = match grant(probe, GPU_GRANTS) {
             Some(names) => names.into_iter().map_while(|name| named(&present, name)).collect(),
             // Slurm sets one of them for any job that has GPUs.
             None if is_slurm_job => Vec::new(),
@@ -161,7 +163,7 @@ impl Tpus {
             // A chip can have several functions.
             chips.insert(address.split('.').next().unwrap_or_default().to_owned(), generation);
         }
-        let allowed = grant(probe, &["TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"]);
+        let allowed = grant(probe, TPU_GRANTS);
         let all = chips
             .keys()
             .enumerate()

@@ -18,7 +18,7 @@ use headroom_proto::{
 use rustix::system::uname;
 
 pub use accelerators::Device;
-use accelerators::{Gpus, Tpus};
+use accelerators::{GPU_GRANTS, Gpus, TPU_GRANTS, Tpus};
 use cuda::Cuda;
 use libraries::Libraries;
 pub use probe::{DEFAULT_PATH, Probe};
@@ -78,9 +78,8 @@ impl Survey {
         let facts = Facts::parse(detected.into_iter().chain(of_compilers))?.overridden_by(stated)?;
 
         let granted = gpus.granted.into_iter().map(|gpu| gpu.device).collect();
-        let granted_gpus = devices(&probe, &facts, "gpus", granted, gpus.present, "CUDA_VISIBLE_DEVICES")?;
-        let tpu_chips =
-            devices(&probe, &facts, "tpu-chips", tpus.granted, tpus.present, "TPU_VISIBLE_CHIPS")?;
+        let granted_gpus = devices(&probe, &facts, "gpus", granted, gpus.present, GPU_GRANTS)?;
+        let tpu_chips = devices(&probe, &facts, "tpu-chips", tpus.granted, tpus.present, TPU_GRANTS)?;
         let listed = |(name, library): (String, libraries::Library)| {
             (name, v1::Library { versions: library.defines.into_iter().collect() })
         };
@@ -111,11 +110,11 @@ fn devices(
     fact: &str,
     mut granted: Vec<Device>,
     present: usize,
-    variable: &str,
+    variables: &[&str],
 ) -> Result<Vec<Device>, Invalid> {
     let count = facts.count(fact) as usize;
     if present == 0 {
-        let names = match accelerators::grant(probe, &[variable]) {
+        let names = match accelerators::grant(probe, variables) {
             Some(names) => names.into_iter().map(String::from).collect(),
             None => (0..count).map(|index| index.to_string()).collect::<Vec<_>>(),
         };
@@ -123,8 +122,9 @@ fn devices(
     }
     if count > granted.len() {
         return Err(invalid!(
-            "--fact {fact}={count} is more than the {} that this worker may use. Lower it, or check {variable} and the job's grant",
-            granted.len()
+            "--fact {fact}={count} is more than the {} that this worker may use. Lower it, or check {}",
+            granted.len(),
+            variables.join(", ")
         ));
     }
     granted.truncate(count);

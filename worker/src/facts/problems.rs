@@ -2,7 +2,10 @@
 
 use std::path::Path;
 
-use headroom_proto::platform::Version;
+use headroom_proto::{
+    platform::{PROPERTIES, Version},
+    suggestion,
+};
 
 use super::{Probe, Survey, compilers};
 
@@ -51,6 +54,13 @@ impl Survey {
                 )));
             }
         }
+        for name in self.facts.as_map().keys().filter(|name| !PROPERTIES.contains(&name.as_str())) {
+            let hint = suggestion(name, PROPERTIES);
+            problems.extend(
+                (!hint.is_empty())
+                    .then(|| Problem::warning(format!("{name:?} is no fact that Headroom knows.{hint}"))),
+            );
+        }
         if self.has_gpus && self.gpus.is_empty() {
             problems.push(Problem::warning(
                 "this host has GPUs, but the worker may use none. Check CUDA_VISIBLE_DEVICES, or ask Slurm for --gpus.".into(),
@@ -68,8 +78,9 @@ impl Survey {
             ));
         }
         problems.extend(self.unshared_module());
-        for variable in
-            ["PATH", "LD_LIBRARY_PATH"].into_iter().filter(|name| self.probe.env.contains_key(*name))
+        for variable in ["PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH"]
+            .into_iter()
+            .filter(|name| self.probe.env.contains_key(*name))
         {
             for dir in self.probe.directories(variable).iter().filter(|dir| !self.probe.exists(dir)) {
                 problems.push(Problem::warning(format!(

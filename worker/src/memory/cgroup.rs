@@ -115,6 +115,7 @@ pub struct Tree {
     top: Group,
     /// The worker left its own group, so that the memory controller could be enabled beneath it.
     moved: bool,
+    limit: ByteSize,
 }
 
 impl Tree {
@@ -124,20 +125,31 @@ impl Tree {
         fs::create_dir(&top.path).map_err(|error| {
             io::Error::other(format!("cannot create a group in {}: {error}", own.path.display()))
         })?;
-        let mut tree = Self { own, top, moved: false };
+        let mut tree = Self { own, top, moved: false, limit };
         let actions = tree.top.child("actions");
         if tree.own.version == Version::V1 {
             // Newer kernels have it on for good, and refuse the write.
             _ = tree.top.write("memory.use_hierarchy", "1");
             fs::create_dir(&actions.path)?;
-            actions.write("memory.limit_in_bytes", &limit.0.to_string())?;
         } else {
             tree.enable_memory_controller()?;
             fs::create_dir(&actions.path)?;
-            actions.write("memory.max", &limit.0.to_string())?;
             actions.write("cgroup.subtree_control", "+memory")?;
         }
-        Ok(tree)
+        tree.renew_limit().map(|()| tree)
+    }
+
+    /// Files that finished actions left on tmpfs are still charged here. They count as another
+    /// program's memory does, through the budget, so the limit makes room for them.
+    pub fn renew_limit(&self) -> io::Result<()> {
+        let (file, shared) = if self.version() == Version::V1 {
+            ("memory.limit_in_bytes", "total_shmem")
+        } else {
+            ("memory.max", "shmem")
+        };
+        let actions = self.top.child("actions");
+        let left = actions.read("memory.stat").and_then(|stat| field(&stat, shared)).unwrap_or(0);
+        actions.write(file, &(self.limit + ByteSize(left)).0.to_string())
     }
 
     /// In version 2 a group has processes, or controllers for its children, but not both.

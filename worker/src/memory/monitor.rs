@@ -45,6 +45,8 @@ pub struct Observed {
     pub suspicion: v1::OutOfMemory,
     /// The worker was near its budget at some time during the run.
     pub was_tight: bool,
+    /// The kernel counts this very action's kills.
+    pub is_counted: bool,
     /// Whether the kernel killed some process for memory, if nothing says whose. `None` if nothing counts even that.
     pub stray_kill: Option<bool>,
 }
@@ -176,12 +178,14 @@ impl Monitor {
         let run = state.watched.remove(&slot)?;
         let blame = state.blame(run.peak, 0);
         drop(state);
+        _ = self.groups.as_ref().map(Tree::renew_limit);
         let counted = run.meter.kernel_has_killed();
         Some(Observed {
             peak: run.peak,
             killed: run.killed.or((counted == Some(true)).then_some(blame)),
             suspicion: v1::OutOfMemory { suspected: true, ..blame },
             was_tight: run.was_tight,
+            is_counted: counted.is_some(),
             stray_kill: counted.map(|_| false).or_else(|| Some(host_kills()? > run.host_kills?)),
         })
     }

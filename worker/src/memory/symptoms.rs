@@ -10,9 +10,16 @@ use std::{
 use super::Observed;
 
 const TAIL_BYTES: u64 = 64 * 1024;
-const KILLED: [&str; 3] = ["killed", "signal 9", "sigkill"];
-const EXHAUSTED: [&str; 5] =
-    ["memory exhausted", "out of memory", "cannot allocate memory", "bad_alloc", "memoryerror"];
+/// The words of compilers, shells and runtimes.
+const KILLED: [&str; 3] = ["Killed", "signal 9", "SIGKILL"];
+const EXHAUSTED: [&str; 6] = [
+    "memory exhausted",
+    "out of memory allocating",
+    "ERROR: out of memory",
+    "Cannot allocate memory",
+    "instance of 'std::bad_alloc'",
+    "MemoryError",
+];
 
 /// What a run's exit code and output say. Alone they prove nothing: any program can say the same.
 #[derive(Debug, Clone, Copy)]
@@ -29,8 +36,9 @@ impl Symptoms {
     }
 
     fn of(exit_code: i32, output: &str) -> Self {
-        let output = output.to_ascii_lowercase();
-        let says = |phrases: &[&str]| phrases.iter().any(|phrase| output.contains(phrase));
+        // A compiler quotes source after a bar.
+        let lines = || output.lines().filter(|line| !line.contains(" | "));
+        let says = |phrases: &[&str]| lines().any(|line| phrases.iter().any(|phrase| line.contains(phrase)));
         Self {
             failed: exit_code != 0,
             killed: exit_code == 137 || says(&KILLED),
@@ -43,7 +51,8 @@ impl Symptoms {
         // A wrapper can exit 0 after its child was killed, so with a counter the code does not matter.
         let killed = self.killed && seen.stray_kill.unwrap_or(self.failed && seen.was_tight);
         // A refused allocation kills nothing, so once there is no neighbour to blame, the result stands.
-        killed || (self.failed && self.exhausted && seen.was_tight && !seen.suspicion.alone)
+        killed
+            || (self.failed && self.exhausted && seen.was_tight && !seen.is_counted && !seen.suspicion.alone)
     }
 }
 
@@ -69,6 +78,7 @@ mod tests {
                 killed: None,
                 suspicion: v1::OutOfMemory::default(),
                 was_tight,
+                is_counted: false,
                 stray_kill,
             };
             assert_eq!(
@@ -87,6 +97,14 @@ mod tests {
         check(1, "error: expected ';'", true, Some(true), false);
         check(1, "virtual memory exhausted: Cannot allocate memory", true, Some(false), true);
         check(1, "cc1plus: out of memory allocating 65536 bytes", false, None, false);
+        check(0, "3 mutants killed", false, Some(true), false);
+        check(
+            1,
+            "    3 |   throw Error(\"memory exhausted\")\nerror: no std::bad_alloc(int)",
+            true,
+            Some(false),
+            false,
+        );
         check(0, "testing that bad_alloc is thrown", true, None, false);
     }
 }

@@ -121,7 +121,9 @@ fn check(farm: &Farm, granted: &[(WorkerId, LeaseId)]) {
         };
         assert!(worker.connected && newest.reserved <= worker.budget);
         // A borrower counts what the others use, rather than what they have reserved.
-        let may_borrow = farm.scheduler.jobs[&newest.job].spec.estimate.duration.is_some();
+        let may_borrow =
+            farm.scheduler.jobs[&newest.job].spec.estimate.duration.is_some_and(|time| time.as_secs() <= 120)
+                && newest.reserved <= worker.budget.percent(20);
         let others = worker.runs.iter().filter(|run| run.lease != newest.lease);
         let taken: ByteSize = others.map(|run| if may_borrow { run.usage } else { run.reserved }).sum();
         assert!(worker.runs.len() == 1 || taken + newest.reserved <= worker.line());
