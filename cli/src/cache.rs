@@ -1,39 +1,188 @@
 //! `headroom cache`.
 
-use anyhow::{Result, bail};
-use headroom_proto::v1;
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+};
 
-use crate::client::{Client, print, print_json};
+use anyhow::{Result, bail};
+use headroom_proto::{
+    ByteSize,
+    connect::Connection,
+    v1::{self, admin_client::AdminClient},
+};
+use tonic::{Response, Status, Streaming};
+
+use crate::client::{Client, print, print_json, table};
+
+#[derive(clap::Args)]
+pub struct Cache {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    client: Client,
+}
 
 #[derive(clap::Subcommand)]
-pub enum Cache {
-    /// Delete one action's cached result, so that it runs again
+enum Action {
+    /// Show what the store and each instance hold. This is the default
+    Stats,
+    /// Read everything, and drop what is corrupt. It exits 1 if anything was
+    Verify,
+    /// Delete one action's cached result, one value, or all that an instance holds
+    #[command(group = clap::ArgGroup::new("what").required(true))]
     Delete {
         /// The action's digest, as HASH or HASH/SIZE. Bazel's `--execution_log_json_file` has it
-        digest: String,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-        #[command(flatten)]
-        client: Client,
+        #[arg(group = "what")]
+        digest: Option<String>,
+        /// What follows kv/ in the URL of a value of ccache's or sccache's
+        #[arg(long, group = "what")]
+        key: Option<String>,
+        /// Every result, value and blob of the instance
+        #[arg(long, group = "what")]
+        all: bool,
+    },
+    /// Copy the running server's data. To restore it, start a server with the copy as its --data-dir
+    Backup {
+        /// A new directory on the server's host
+        directory: PathBuf,
     },
 }
 
 impl Cache {
     pub async fn run(self) -> Result<()> {
-        let Self::Delete { digest, json, client } = self;
-        let hash = digest.trim().split(['/', ':']).next().unwrap_or_default();
-        let request = v1::DeleteResultRequest { instance: client.instance(), action_hash: hash.into() };
-        if !client.call(async |admin| admin.delete_result(request).await).await?.deleted {
-            bail!(
-                "instance {:?} has no cached result for {hash}. Check the digest, and --instance",
-                client.instance()
-            );
-        }
-        if json {
-            print_json(&v1::DeleteResultResponse { deleted: true })
-        } else {
-            print(format!("deleted the result of {hash}"))
+        let instance = self.client.instance();
+        match self.action.as_ref().unwrap_or(&Action::Stats) {
+            Action::Stats => {
+                let stats = self
+                    .client
+                    .call(async |admin| admin.get_cache_stats(v1::GetCacheStatsRequest {}).await)
+                    .await?;
+                self.show(&stats, describe(&stats))
+            }
+            Action::Verify => {
+                let done =
+                    self.follow(async |admin| admin.verify_cache(v1::VerifyCacheRequest {}).await).await?;
+                self.show(&done, format!("read {}", amount(done)))?;
+                if done.dropped > 0 {
+                    bail!(
+                        "{} were corrupt, and have been dropped. Builds will make them again. Check the server's disk",
+                        done.dropped
+                    );
+                }
+                Ok(())
+            }
+            Action::Backup { directory } => {
+                let directory = std::path::absolute(directory)?.display().to_string();
+                let request = v1::BackUpCacheRequest { directory: directory.clone() };
+                let done = self.follow(async |admin| admin.back_up_cache(request).await).await?;
+                let left_out = if done.dropped > 0 {
+                    format!(", but for {} that were evicted meanwhile or corrupt", done.dropped)
+                } else {
+                    String::new()
+                };
+                self.show(
+                    &done,
+                    format!("copied {} to {directory} on the server's host{left_out}", amount(done)),
+                )
+            }
+            Action::Delete { digest: Some(digest), .. } => {
+                let hash = digest.trim().split(['/', ':']).next().unwrap_or_default();
+                let request = v1::DeleteResultRequest { instance, action_hash: hash.into() };
+                let reply = self.client.call(async |admin| admin.delete_result(request).await).await?;
+                self.show_deletion(reply, &format!("cached result for {hash}"))
+            }
+            Action::Delete { key: Some(key), .. } => {
+                let request = v1::DeleteValueRequest { instance, key: key.trim().into() };
+                let reply = self.client.call(async |admin| admin.delete_value(request).await).await?;
+                self.show_deletion(reply, &format!("value under {key:?}"))
+            }
+            Action::Delete { .. } => {
+                let done = self
+                    .follow(async |admin| admin.clear_cache(v1::ClearCacheRequest { instance }).await)
+                    .await?;
+                self.show(
+                    &done,
+                    format!(
+                        "deleted {} of the {} in instance {:?}",
+                        done.dropped,
+                        amount(done),
+                        self.client.instance()
+                    ),
+                )
+            }
         }
     }
+
+    fn show(&self, data: &impl serde::Serialize, text: String) -> Result<()> {
+        if self.json { print_json(data) } else { print(text) }
+    }
+
+    fn show_deletion(&self, reply: v1::DeleteResultResponse, what: &str) -> Result<()> {
+        if !reply.deleted {
+            bail!("instance {:?} has no {what}. Check that, and --instance", self.client.instance());
+        }
+        self.show(&reply, format!("deleted the {what}"))
+    }
+
+    /// Waits for a chore, however long it takes, and returns its totals.
+    async fn follow(
+        &self,
+        start: impl AsyncFnOnce(
+            &mut AdminClient<Connection>,
+        ) -> Result<Response<Streaming<v1::CacheProgress>>, Status>,
+    ) -> Result<v1::CacheProgress> {
+        let (mut reports, mut latest) = (self.client.call(start).await?, v1::CacheProgress::default());
+        let shows = io::stderr().is_terminal();
+        loop {
+            let report = reports.message().await;
+            if shows {
+                eprint!("\r\x1b[K");
+            }
+            let Some(report) = report.map_err(|status| self.client.explain(&status))? else {
+                return Ok(latest);
+            };
+            latest = report;
+            if shows {
+                eprint!("{}", amount(latest));
+            }
+        }
+    }
+}
+
+fn amount(progress: v1::CacheProgress) -> String {
+    format!("{} entries ({})", progress.entries, ByteSize(progress.bytes))
+}
+
+fn describe(stats: &v1::CacheStats) -> String {
+    let rows = stats.instances.iter().map(|instance| {
+        [
+            if instance.name.is_empty() { "(unnamed)".into() } else { instance.name.clone() },
+            ByteSize(instance.used_bytes).to_string(),
+            if instance.quota_bytes == 0 { "-".into() } else { ByteSize(instance.quota_bytes).to_string() },
+            instance.entries.to_string(),
+        ]
+    });
+    format!(
+        "{}\n\n{}",
+        summary(stats.store.unwrap_or_default()),
+        table(["INSTANCE", "USED", "QUOTA", "ENTRIES"], rows)
+    )
+}
+
+pub fn summary(store: v1::StoreStatus) -> String {
+    let early = match store.evicted_early {
+        0 => String::new(),
+        count => format!(" ({count} within three hours of use: raise --max-size)"),
+    };
+    format!(
+        "{} of {} in {} entries, {} evicted{early}",
+        ByteSize(store.used_bytes),
+        ByteSize(store.max_bytes),
+        store.entries,
+        store.evicted
+    )
 }

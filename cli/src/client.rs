@@ -12,7 +12,7 @@ use headroom_proto::{
     connect::{ConnectArgs, Connection, describe},
     v1::{self, admin_client::AdminClient},
 };
-use tonic::{Code, Response, Status};
+use tonic::{Code, Response, Status, Streaming};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -23,6 +23,12 @@ pub struct Client {
     /// The instance, as in Bazel's `--remote_instance_name`
     #[arg(long, env = "HEADROOM_INSTANCE", value_name = "NAME", global = true)]
     instance: Option<Instance>,
+}
+
+impl From<ConnectArgs> for Client {
+    fn from(connect: ConnectArgs) -> Self {
+        Self { connect, instance: None }
+    }
 }
 
 impl Client {
@@ -37,12 +43,20 @@ impl Client {
     pub async fn pools(&self, only: Option<&PoolName>, with_libraries: bool) -> Result<Vec<v1::Pool>> {
         let request =
             v1::ListPoolsRequest { pool: only.map(PoolName::to_string).unwrap_or_default(), with_libraries };
+        self.list(async |admin| admin.list_pools(request).await).await
+    }
+
+    /// All that a call streams back.
+    pub async fn list<T>(
+        &self,
+        call: impl AsyncFnOnce(&mut AdminClient<Connection>) -> Result<Response<Streaming<T>>, Status>,
+    ) -> Result<Vec<T>> {
         let list = async |admin: &mut AdminClient<Connection>| {
-            let (mut stream, mut pools) = (admin.list_pools(request).await?.into_inner(), Vec::new());
-            while let Some(pool) = stream.message().await? {
-                pools.push(pool);
+            let (mut stream, mut all) = (call(admin).await?.into_inner(), Vec::new());
+            while let Some(item) = stream.message().await? {
+                all.push(item);
             }
-            Ok(Response::new(pools))
+            Ok(Response::new(all))
         };
         self.call(list).await
     }

@@ -3,12 +3,14 @@
 mod audit;
 mod cache;
 mod client;
+mod drain;
 mod history;
 mod init;
 mod pool;
 mod run;
 mod server;
 mod status;
+mod token;
 mod up;
 
 use std::{io, process::ExitCode};
@@ -38,9 +40,12 @@ enum Command {
     Doctor(headroom_worker::DoctorCommand),
     /// List the pools, or accept a change to one
     Pool(pool::Pool),
-    /// Change the action cache
-    #[command(subcommand)]
+    /// Count, verify or back up the cache, or delete from it
     Cache(cache::Cache),
+    /// Have workers finish their actions and exit
+    Drain(drain::Drain),
+    /// Make, list or revoke tokens
+    Token(token::Token),
 }
 
 impl Command {
@@ -55,6 +60,8 @@ impl Command {
             Self::Init(command) => client::run(command.run())?,
             Self::Pool(command) => client::run(command.run())?,
             Self::Cache(command) => client::run(command.run())?,
+            Self::Drain(command) => client::run(command.run())?,
+            Self::Token(command) => client::run(command.run())?,
             Self::Run(command) => return client::run(command.run()),
             Self::Audit(command) => return client::run(command.run()),
         }

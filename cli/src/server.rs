@@ -3,7 +3,7 @@
 use std::{io::Write, path::PathBuf};
 
 use headroom_proto::{
-    Invalid, invalid,
+    Invalid,
     startup::{config_file::Table, process},
 };
 use headroom_server::{Server, ServerArgs, ServerConfig};
@@ -28,10 +28,10 @@ impl Serve {
         let (config, file) = self.configure()?;
         file.finish_beside(&["worker"])?;
         process::run_service(async {
-            let stop = process::stop_signal()?;
+            let mut signals = process::Signals::catch()?;
             tokio::select! {
                 outcome = async { serve(Server::open(config).await?).await } => outcome,
-                () = stop => Ok(()),
+                _ = signals.next() => Ok(()),
             }
         })
     }
@@ -39,7 +39,7 @@ impl Serve {
 
 /// Opens the port and says where it is. That line is all that goes to standard output, for scripts to read.
 pub async fn serve(server: Server) -> Result<(), Invalid> {
-    let (address, serving) = server.listen()?;
-    _ = writeln!(std::io::stdout(), "listening on grpc://{address}");
-    serving.await.map_err(|error| invalid!("cannot serve {address}: {error}"))
+    let (url, serving) = server.listen()?;
+    _ = writeln!(std::io::stdout(), "listening on {url}");
+    match serving.await {}
 }

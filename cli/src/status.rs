@@ -25,6 +25,7 @@ impl Status {
             Some(summary(&status)),
             Some(pools(&status)),
             Some(workers(&status)),
+            users(&status),
             running(&status),
             unused_workers(&status),
         ];
@@ -33,15 +34,11 @@ impl Status {
 }
 
 fn summary(status: &v1::FarmStatus) -> String {
-    let (actions, store) = (status.actions.unwrap_or_default(), status.store.unwrap_or_default());
-    let early = match store.evicted_early {
-        0 => String::new(),
-        count => format!(" ({count} within three hours of use: raise --max-size)"),
-    };
+    let actions = status.actions.unwrap_or_default();
     format!(
         "Headroom {}, up {}\n\
          Actions: {} executed, {} merged, {} failed, {} cancelled. Runs: {} stopped for memory, {} lost\n\
-         Cache:   {} hits, {} misses. {} of {} in {} entries, {} evicted{early}",
+         Cache:   {} hits, {} misses. {}",
         status.version,
         seconds(status.uptime_seconds),
         actions.executed,
@@ -52,10 +49,7 @@ fn summary(status: &v1::FarmStatus) -> String {
         actions.lost,
         actions.cache_hits,
         actions.cache_misses,
-        ByteSize(store.used_bytes),
-        ByteSize(store.max_bytes),
-        store.entries,
-        store.evicted,
+        crate::cache::summary(status.store.unwrap_or_default()),
     )
 }
 
@@ -115,6 +109,18 @@ fn workers(status: &v1::FarmStatus) -> String {
         ],
         rows,
     )
+}
+
+/// A server that serves only its owner has nothing to share.
+fn users(status: &v1::FarmStatus) -> Option<String> {
+    let rows = status.users.iter().map(|user| {
+        [user.name.clone(), user.weight.to_string(), user.queued.to_string(), user.running.to_string()]
+    });
+    status
+        .users
+        .iter()
+        .any(|user| user.name != "owner")
+        .then(|| table(["USER", "WEIGHT", "QUEUED", "RUNNING"], rows))
 }
 
 fn running(status: &v1::FarmStatus) -> Option<String> {

@@ -17,30 +17,39 @@ pub struct Up {
 impl Up {
     pub fn run(self) -> Result<(), Invalid> {
         let (server, mut file) = self.server.configure()?;
-        let worker = WorkerConfig::new(self.worker, &mut ConnectArgs::default(), &mut file)?
-            .or_work_dir(server.data_dir().join("worker"));
+        let worker = WorkerConfig::new(self.worker, &mut ConnectArgs::default(), &mut file)?.beside_server(
+            server.data_dir().join("worker"),
+            server.secrets(),
+            server.is_private(),
+        );
         file.finish()?;
         process::run_service(async {
-            let stop = process::stop_signal()?;
+            let mut signals = process::Signals::catch()?;
             let server = Server::open(server).await?;
             let uplink =
                 Uplink { name: "this server".into(), control: server.connect(), blobs: server.connect() };
             let mut worker = Worker::start(worker, uplink).await?;
             server.vouch_for(worker.id()).await;
-            let work = async {
-                // A client that connects at once must find the pool ready.
-                worker.join().await?;
-                tokio::select! {
-                    error = worker.work() => Err(error),
-                    outcome = serve(server) => outcome,
-                }
-            };
+            // A client that connects at once must find the pool ready.
+            if let Err(refusal) = worker.join().await {
+                worker.stop().await;
+                return Err(refusal);
+            }
+            let serving = serve(server);
+            tokio::pin!(serving);
             let outcome = tokio::select! {
-                outcome = work => outcome,
-                () = stop => Ok(()),
+                outcome = worker.work(&mut signals) => outcome,
+                outcome = &mut serving => outcome.map(|()| true),
             };
             worker.stop().await;
-            outcome
+            if outcome? {
+                return Ok(());
+            }
+            // After `headroom drain`, the cache and any other workers are still served.
+            tokio::select! {
+                outcome = serving => outcome,
+                _ = signals.next() => Ok(()),
+            }
         })
     }
 }

@@ -1,15 +1,18 @@
 //! Reaching a server: its address, TLS and a token.
 
-use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
+use std::{fmt, net::SocketAddr, path::PathBuf, str::FromStr, time::Duration};
 
 use tonic::{
     Request, Status,
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
-    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Uri},
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Uri},
 };
 
-use crate::{Invalid, invalid, quoted};
+use crate::{
+    Invalid, invalid, quoted,
+    startup::{config_file, dirs},
+};
 
 pub const DEFAULT_PORT: u16 = 8980;
 
@@ -24,6 +27,17 @@ pub struct ServerUrl {
 impl Default for ServerUrl {
     fn default() -> Self {
         Self { tls: false, host: "127.0.0.1".into(), port: DEFAULT_PORT }
+    }
+}
+
+impl ServerUrl {
+    pub fn new(address: SocketAddr, tls: bool) -> Self {
+        let host = if address.is_ipv6() { format!("[{}]", address.ip()) } else { address.ip().to_string() };
+        Self { tls, host, port: address.port() }
+    }
+
+    pub fn host(&self) -> &str {
+        &self.host
     }
 }
 
@@ -84,12 +98,18 @@ pub struct ConnectArgs {
     #[arg(long, env = "HEADROOM_SERVER", value_name = "URL", global = true)]
     #[allow(clippy::doc_markdown, rustdoc::bare_urls, reason = "help text")]
     pub server: Option<ServerUrl>,
-    /// A file holding a bearer token to send, for a proxy that asks for one
+    /// A file that holds a token from `headroom token create`
     #[arg(long, env = "HEADROOM_TOKEN_FILE", value_name = "FILE", global = true)]
     pub token_file: Option<PathBuf>,
     /// A PEM certificate to trust for TLS, in place of the system's
     #[arg(long, env = "HEADROOM_CA_CERT", value_name = "FILE", global = true)]
     pub ca_cert: Option<PathBuf>,
+    /// A PEM certificate to show to a server that has --client-ca
+    #[arg(long, env = "HEADROOM_CLIENT_CERT", value_name = "FILE", global = true)]
+    pub client_cert: Option<PathBuf>,
+    /// That certificate's PEM private key
+    #[arg(long, env = "HEADROOM_CLIENT_KEY", value_name = "FILE", global = true)]
+    pub client_key: Option<PathBuf>,
 }
 
 impl ConnectArgs {
@@ -103,21 +123,29 @@ impl ConnectArgs {
         let address = url.to_string().replacen("grpc", "http", 1);
         let mut endpoint = tuned(Endpoint::from_shared(address).map_err(|error| invalid!("{url}: {error}"))?);
         if url.tls {
-            let tls = match &self.ca_cert {
+            let mut tls = match &self.ca_cert {
                 Some(path) => ClientTlsConfig::new()
                     .ca_certificate(Certificate::from_pem(read(path, "--ca-cert").await?)),
                 None => ClientTlsConfig::new().with_native_roots(),
             };
+            match (&self.client_cert, &self.client_key) {
+                (Some(cert), Some(key)) => {
+                    let (cert, key) = (read(cert, "--client-cert").await?, read(key, "--client-key").await?);
+                    tls = tls.identity(Identity::from_pem(cert, key));
+                }
+                (None, None) => {}
+                _ => return Err(invalid!("give both --client-cert and --client-key")),
+            }
             endpoint = endpoint
                 .tls_config(tls)
                 .map_err(|error| invalid!("cannot set up TLS: {}", causes(&error)))?;
-        } else if self.ca_cert.is_some() {
-            return Err(invalid!("--ca-cert is given, but {url} does not use TLS; write grpcs://"));
+        } else if self.ca_cert.is_some() || self.client_cert.is_some() {
+            return Err(invalid!("a certificate is given, but {url} does not use TLS; write grpcs://"));
         }
         let mut token = Token::default();
         if let Some(path) = &self.token_file {
             let text = read(path, "--token-file").await?;
-            let text = text.trim_start_matches('\u{feff}').trim();
+            let text = text.trim();
             let mut value = (format!("Bearer {text}").parse::<AsciiMetadataValue>().ok())
                 .filter(|_| !text.is_empty())
                 .ok_or_else(|| {
@@ -159,13 +187,28 @@ fn causes(mut error: &dyn std::error::Error) -> String {
         text if text.contains("InvalidContentType") => {
             "it does not use TLS, so try grpc:// in place of grpcs://".into()
         }
+        text if text.contains("UnknownIssuer") => {
+            "its certificate is signed by no one that this host trusts. Name the signer's certificate with --ca-cert".into()
+        }
+        text if text.contains("received fatal alert") => format!("it rejected this client's certificate ({text})"),
         text => text,
     }
 }
 
 async fn read(path: &std::path::Path, flag: &str) -> Result<String, Invalid> {
-    (tokio::fs::read_to_string(path).await)
-        .map_err(|error| invalid!("cannot read {flag} {}: {error}", path.display()))
+    let failed = |why: &dyn fmt::Display| invalid!("cannot read {flag} {}: {why}", shown(path));
+    let bytes = tokio::fs::read(dirs::expand_home(path.into())).await.map_err(|error| failed(&error))?;
+    config_file::decode(&bytes).ok_or_else(|| failed(&"it is not text"))
+}
+
+/// People give the token itself in place of its file, and it must not reach a log.
+fn shown(path: &std::path::Path) -> String {
+    let text = path.display().to_string();
+    if text.starts_with("headroom_") && text.len() > 60 {
+        "(give a file that holds the token, not the token)".into()
+    } else {
+        text
+    }
 }
 
 #[cfg(test)]

@@ -85,6 +85,11 @@ impl Digest {
         self.size.try_into().unwrap_or(i64::MAX)
     }
 
+    /// The first `digits` of the hash in hex, for a name or a checksum.
+    pub fn short(&self, digits: usize) -> String {
+        format!("{:.digits$}", hex::encode(self.hash))
+    }
+
     /// Checks that `actual`, the digest of some data, is this one.
     pub fn verify(&self, actual: &Self) -> Result<(), Invalid> {
         if self == actual {

@@ -10,6 +10,8 @@ pub const MESSAGE_BYTES: usize = 16 * MIB;
 pub const REPLY_BYTES: usize = 4 * MIB - 64 * 1024;
 /// The data in one ByteStream message that Headroom sends.
 pub const CHUNK_BYTES: usize = 256 * 1024;
+/// The largest blob or value, and the most that one action's outputs may take together.
+pub const BLOB_BYTES: u64 = 64 << 30;
 /// The largest Tree of an output directory.
 pub const TREE_BYTES: usize = 64 * MIB;
 /// How deep directories may nest.

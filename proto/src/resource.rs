@@ -1,4 +1,4 @@
-//! ByteStream resource names.
+//! Resource names: those of ByteStream, and the paths of the HTTP cache.
 
 use crate::{Digest, DigestFunction, Instance, Invalid, invalid, quoted};
 
@@ -95,6 +95,35 @@ impl UploadName {
     }
 }
 
+/// What a path of the HTTP cache names. Its digests have no size.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum HttpName {
+    Result(Digest),
+    Blob(Digest),
+    /// It is empty, or ends in a slash, for what a WebDAV client takes to be a directory.
+    Value(String),
+}
+
+impl HttpName {
+    /// Reads a path that has been percent-decoded. `None` if it is not the cache's.
+    pub fn parse(path: &str) -> Result<Option<(Instance, Self)>, Invalid> {
+        let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
+        let digest = |hash| Digest::new(DigestFunction::Sha256, hash, 0);
+        // This comes first, since ccache can put "ac" in its keys.
+        let (instance, name) = match (parts.iter().position(|part| *part == "kv"), &parts[..]) {
+            (Some(place), _) => {
+                let key = parts[place + 1..].join("/");
+                let end = if path.ends_with('/') && !key.is_empty() { "/" } else { "" };
+                (&parts[..place], Self::Value(key + end))
+            }
+            (None, [instance @ .., "ac", hash]) => (instance, Self::Result(digest(hash)?)),
+            (None, [instance @ .., "cas", hash]) => (instance, Self::Blob(digest(hash)?)),
+            _ => return Ok(None),
+        };
+        Ok(Some((instance.join("/").parse()?, name)))
+    }
+}
+
 /// Splits `name` before the first segment that is one of `keywords`.
 fn split_instance<'a>(name: &'a str, keywords: &[&str]) -> Result<(Instance, &'a str), Invalid> {
     let mut start = 0;
@@ -149,6 +178,15 @@ mod tests {
             prop_assert_eq!(&BlobName::parse(&blob.to_read()).unwrap(), &blob);
             let upload = UploadName::parse(&format!("{}/any/blobs/thing", blob.to_write("u"))).unwrap();
             prop_assert_eq!(upload, UploadName { id: "u".into(), blob });
+        }
+
+        #[test]
+        fn http_paths_give_their_instance_and_name(instance in "([a-j]{1,4}(/[a-j]{1,4}){0,3})?", key in "(ac|kv|[a-z.]{1,3})(/(ac|cas|x)){0,3}/?") {
+            let parse = |rest: String| HttpName::parse(&format!("/{instance}/{rest}")).unwrap().unwrap();
+            let (expected, digest) = (instance.parse::<Instance>().unwrap(), Digest::new(DigestFunction::Sha256, HASH, 0).unwrap());
+            prop_assert_eq!(parse(format!("ac/{HASH}")), (expected.clone(), HttpName::Result(digest)));
+            prop_assert_eq!(parse(format!("cas/{HASH}")), (expected.clone(), HttpName::Blob(digest)));
+            prop_assert_eq!(parse(format!("kv/{key}")), (expected, HttpName::Value(key)));
         }
 
         #[test]

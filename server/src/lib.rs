@@ -1,30 +1,27 @@
 //! Headroom's server: a content-addressed store, an action cache and a scheduler behind one port.
 
 mod api;
+mod auth;
 mod config;
 mod execution;
 mod explain;
 mod history;
-mod listen;
 mod pattern;
 mod scheduler;
 mod store;
+mod transport;
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{convert::Infallible, io, sync::Arc};
 
-use futures::StreamExt;
 use headroom_proto::{
     Invalid,
-    connect::{self, Connection, Token},
+    connect::{self, Connection, ServerUrl, Token},
     invalid,
 };
 use hyper_util::rt::TokioIo;
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::{
-    service::Routes,
-    transport::{self, Endpoint, server::TcpIncoming},
-};
+use tonic::transport::Endpoint;
 
+use auth::Mode;
 pub use config::{ServerArgs, ServerConfig};
 
 /// The pure cores, for the simulator. They are no stable interface.
@@ -38,26 +35,31 @@ pub mod internals {
 
 /// A server that has its port and its data directory, but takes no connections yet.
 pub struct Server {
-    port: listen::Port,
-    routes: Routes,
+    port: transport::Port,
+    door: Arc<transport::Door>,
     farm: execution::Farm,
 }
 
 impl Server {
     pub async fn open(config: ServerConfig) -> Result<Self, Invalid> {
-        let port = listen::Port::take(config.listen, config.allow_unauthenticated).await?;
+        let port = transport::Port::take(config.listen, config.auth.mode != Mode::Owner).await?;
+        let tls = tokio::task::spawn_blocking(move || config.tls.map(|tls| tls.acceptor()).transpose());
+        let tls = tls.await.map_err(|error| invalid!("cannot start: {error}"))??;
         let failed = |error| match error {
             store::StoreError::Invalid(invalid) => invalid,
             error => invalid!("cannot open {}: {error}", config.data_dir.display()),
         };
-        let store = store::Store::open(&config.data_dir, config.max_size).await.map_err(failed)?;
+        let store = store::Store::open(&config.data_dir, config.store).await.map_err(failed)?;
         let history = history::History::new(store.clone(), config.history);
         let farm =
             execution::Farm::start(store.clone(), history.clone(), config.execution).await.map_err(failed)?;
-        let routes = api::routes(store, history, farm.clone())
+        let tokens = auth::Tokens::load(store.clone()).await.map_err(failed)?;
+        let gate = Arc::new(auth::Gate { config: config.auth, tokens });
+        let router = api::routes(store, history, farm.clone(), gate.clone(), config.limits.idle_upload)
             .await
             .map_err(|error| invalid!("cannot set up reflection: {error}"))?;
-        Ok(Self { port, routes, farm })
+        let seats = transport::Seats::new(config.limits.connections);
+        Ok(Self { port, door: Arc::new(transport::Door { router, gate, tls, seats }), farm })
     }
 
     /// Has the pool of the worker with this id take its fingerprint, when it first joins.
@@ -69,12 +71,11 @@ impl Server {
 
     /// A connection from within this process, which works before [`Self::listen`].
     pub fn connect(&self) -> Connection {
-        let (accept, accepted) = tokio::sync::mpsc::channel(1);
-        let incoming = ReceiverStream::new(accepted).map(Ok::<_, io::Error>);
-        tokio::spawn(transport().add_routes(self.routes.clone()).serve_with_incoming(incoming));
+        let door = self.door.clone();
         let dial = tower::service_fn(move |_| {
-            let (accept, (near, far)) = (accept.clone(), tokio::io::duplex(512 * 1024));
-            async move { accept.send(far).await.map(|()| TokioIo::new(near)).map_err(io::Error::other) }
+            let (near, far) = tokio::io::duplex(512 * 1024);
+            tokio::spawn(door.clone().serve_own(far));
+            std::future::ready(io::Result::Ok(TokioIo::new(near)))
         });
         let channel =
             connect::tuned(Endpoint::from_static("http://in-process")).connect_with_connector_lazy(dial);
@@ -82,30 +83,20 @@ impl Server {
     }
 
     /// Opens the port. Returns its address, and the future that serves it.
-    pub fn listen(self) -> Result<(SocketAddr, impl Future<Output = Result<(), transport::Error>>), Invalid> {
+    pub fn listen(self) -> Result<(ServerUrl, impl Future<Output = Infallible>), Invalid> {
         let (listener, address) = self.port.open()?;
-        // With no pause, a lack of descriptors would make accepting spin.
-        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true)).then(|accepted| async {
-            if let Err(error) = &accepted {
-                tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(200)).await;
+        let (url, gate) = (ServerUrl::new(address, self.door.tls.is_some()), &self.door.gate);
+        if gate.config.mode == Mode::Authenticated {
+            if !gate.tokens.has_operator() {
+                tracing::warn!(
+                    "there is no admin token, so this Unix user may make tokens without one. Make it now, on this host: \
+                     `headroom token create admin --role admin`"
+                );
             }
-            accepted
-        });
-        Ok((address, transport().add_routes(self.routes).serve_with_incoming(incoming)))
+            if self.door.tls.is_none() && !address.ip().is_loopback() {
+                tracing::warn!("tokens will cross the network in plain text. Give --tls-cert and --tls-key");
+            }
+        }
+        Ok((url, self.door.serve(listener)))
     }
-}
-
-fn transport() -> transport::Server {
-    transport::Server::builder()
-        .accept_http1(true)
-        .initial_stream_window_size(2 << 20)
-        .initial_connection_window_size(8 << 20)
-        .max_concurrent_streams(8192)
-        // Ctrl-C in a build with many jobs resets hundreds of streams at once.
-        .http2_max_pending_accept_reset_streams(Some(8192))
-        .http2_max_local_error_reset_streams(None)
-        // Pings are how a client that vanished is noticed, and its actions stopped.
-        .http2_keepalive_interval(Some(Duration::from_secs(20)))
-        .http2_keepalive_timeout(Some(Duration::from_secs(40)))
 }

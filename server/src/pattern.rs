@@ -1,7 +1,40 @@
-//! Globs as people type them for file names.
+//! Patterns as people type them: globs for file names, and names of instances.
 
 use globset::{GlobBuilder, GlobMatcher};
-use headroom_proto::{Invalid, invalid, quoted};
+use headroom_proto::{Instance, Invalid, invalid, quoted};
+
+/// An instance's name, or the start of one and then `*`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct InstancePattern(String);
+
+impl InstancePattern {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.strip_suffix('*').map_or(self.0 == name, |start| name.starts_with(start))
+    }
+
+    pub fn is_all(&self) -> bool {
+        self.0 == "*"
+    }
+}
+
+impl std::str::FromStr for InstancePattern {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let name: Instance = text.trim().parse()?;
+        if name.as_str().strip_suffix('*').unwrap_or(name.as_str()).contains('*') {
+            return Err(invalid!(
+                "instance {} has a * before its end; write one like physics/*",
+                quoted(text)
+            ));
+        }
+        Ok(Self(name.as_str().into()))
+    }
+}
 
 /// Matches a whole path, or any tail of it that starts after a slash. `*` crosses slashes.
 pub fn path_glob(text: &str) -> Result<GlobMatcher, Invalid> {

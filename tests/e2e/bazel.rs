@@ -105,7 +105,7 @@ async fn failures_reach_the_user_and_a_cache_alone_serves_local_builds() {
 }
 
 #[tokio::test]
-async fn a_blake3_build_outlives_a_restart_of_the_server() {
+async fn a_blake3_build_outlives_a_restart_of_the_server_on_default_retries() {
     let (mut farm, workspace) = (Farm::server(""), Workspace::of(USUAL, "example"));
     let _worker = farm.worker("one", "").await;
     workspace.append(".bazelrc", "startup --digest_function=blake3");
@@ -114,8 +114,7 @@ async fn a_blake3_build_outlives_a_restart_of_the_server() {
         r#"genrule(name = "slow", outs = ["slow.txt"],
                    cmd = "echo >>$$T/started; until [ -e $$T/go ]; do sleep 0.02; done; echo done >$@")"#,
     );
-    let build =
-        workspace.start(&farm, "build //:slow //:hello --remote_retries=20 --grpc_keepalive_time=10s");
+    let build = workspace.start(&farm, "build //:slow //:hello --grpc_keepalive_time=10s");
     let pinged =
         |worker: &headroom_proto::v1::WorkerStatus| worker.running.iter().any(|run| run.seconds > 11);
     until("Bazel has had to send a ping", async || farm.status().await.workers.iter().any(pinged)).await;
@@ -123,5 +122,6 @@ async fn a_blake3_build_outlives_a_restart_of_the_server() {
     farm.restart(Signal::KILL);
     farm.open("go");
     build.await.success();
+    assert_eq!(farm.marks("started").len(), 1);
     assert_eq!(std::fs::read_to_string(workspace.path("bazel-bin/slow.txt")).unwrap(), "done\n");
 }

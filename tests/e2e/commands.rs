@@ -1,19 +1,8 @@
 //! `headroom status` and `headroom history`.
 
 use rustix::process::Signal;
-use serde_json::Value;
 
 use crate::harness::*;
-
-fn json(farm: &Farm, arguments: &str) -> Value {
-    serde_json::from_str(&output_of(&mut farm.command(arguments))).unwrap()
-}
-
-fn complaint(farm: &Farm, arguments: &str) -> String {
-    let output = farm.command(arguments).output().unwrap();
-    assert!(!output.status.success());
-    String::from_utf8(output.stderr).unwrap()
-}
 
 #[tokio::test]
 async fn status_shows_what_is_running_and_waiting() {
@@ -28,14 +17,14 @@ async fn status_shows_what_is_running_and_waiting() {
         &output_of(&mut farm.command("status")),
         &["local", "1/1", "4 GiB", "1 GiB", "glibc=", "out/?[2Jfirst"],
     );
-    let status = json(&farm, "status --json");
+    let status = json_of(&mut farm.command("status"));
     assert_eq!(
         (&status["pools"][0]["queued"], &status["workers"][0]["reserved_bytes"]),
         (&1.into(), &(1 << 30).into())
     );
 
     farm.server.end(Signal::TERM);
-    assert_says(&complaint(&farm, "status"), &["cannot reach", &farm.url, "headroom up"]);
+    assert_says(&complaint_of(&mut farm.command("status")), &["cannot reach", &farm.url, "headroom up"]);
 }
 
 #[tokio::test]
@@ -53,18 +42,18 @@ async fn history_is_listed_carried_to_another_site_and_forgotten() {
     .await;
     old.open("go");
     run.succeed().await;
-    let names = |farm, arguments| {
-        json(farm, arguments)
+    let names = |farm: &Farm, arguments| {
+        json_of(&mut farm.command(arguments))
             .as_array()
             .unwrap()
             .iter()
             .map(|entry| entry["name"].clone())
             .collect::<Vec<_>>()
     };
-    assert_eq!(names(&old, "history --json"), ["xla/heavy.o", "xla/light.o"]);
-    assert_eq!(names(&old, "history --json --limit 1"), ["xla/heavy.o"]);
-    assert_eq!(names(&old, "history --json li*"), ["xla/light.o"]);
-    assert!(names(&old, "history --json --instance other").is_empty());
+    assert_eq!(names(&old, "history"), ["xla/heavy.o", "xla/light.o"]);
+    assert_eq!(names(&old, "history --limit 1"), ["xla/heavy.o"]);
+    assert_eq!(names(&old, "history li*"), ["xla/light.o"]);
+    assert!(names(&old, "history --instance other").is_empty());
 
     let file = new.path("history.json");
     std::fs::write(&file, output_of(&mut old.command("history export"))).unwrap();
@@ -72,7 +61,7 @@ async fn history_is_listed_carried_to_another_site_and_forgotten() {
     assert_says(&output_of(&mut new.command(&import)), &["imported: 2"]);
     assert_says(&output_of(&mut new.command(&import)), &["imported: 0, already known: 2"]);
     let _run = new.client().await.start(&job("heavy.o", "gate never")).await;
-    let peak = json(&old, "history --json")[0]["peak_bytes"].as_u64().unwrap();
+    let peak = json_of(&mut old.command("history"))[0]["peak_bytes"].as_u64().unwrap();
     assert_eq!(new.status().await.workers[0].reserved_bytes, ByteSize(peak).percent(102).0);
 
     std::fs::write(
@@ -80,14 +69,14 @@ async fn history_is_listed_carried_to_another_site_and_forgotten() {
         r#"[{"output": "fine.o", "peak_bytes": 1}, {"name": "bad", "output": "x.o", "flags": "?"}]"#,
     )
     .unwrap();
-    assert_says(&complaint(&new, &import), &["entry \"bad\"", "hex"]);
+    assert_says(&complaint_of(&mut new.command(&import)), &["entry \"bad\"", "hex"]);
     std::fs::write(&file, "name,peak").unwrap();
-    assert_says(&complaint(&new, &import), &["is not what `headroom history export` prints"]);
-    assert_says(&complaint(&new, "history forget"), &["--all"]);
+    assert_says(&complaint_of(&mut new.command(&import)), &["is not what `headroom history export` prints"]);
+    assert_says(&complaint_of(&mut new.command("history forget")), &["--all"]);
     assert_says(&output_of(&mut new.command("history forget heavy.o")), &["forgotten: 1"]);
-    assert_eq!(names(&new, "history --json"), ["xla/light.o"]);
+    assert_eq!(names(&new, "history"), ["xla/light.o"]);
     output_of(&mut new.command("history forget --all"));
-    assert!(names(&new, "history --json").is_empty());
+    assert!(names(&new, "history").is_empty());
 }
 
 #[tokio::test]

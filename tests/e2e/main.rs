@@ -3,25 +3,36 @@
 #![allow(clippy::cast_possible_wrap, clippy::cast_possible_truncation, reason = "sizes here are small")]
 #![allow(deprecated, reason = "old clients send the old fields")]
 
+mod access;
 mod action_cache;
 mod audit;
 mod backends;
 mod bazel;
 mod bytestream;
 mod cas;
+mod chaos;
+mod ci_cache;
 mod commands;
 mod devices;
+mod drain;
 mod execution;
 mod explanations;
 mod facts;
 mod harness;
 mod init;
 mod inputs;
+mod limits;
 mod memory;
 mod outputs;
 mod pools;
 mod processes;
 mod real_platforms;
+mod restart;
+mod roles;
+mod sandbox;
 mod startup;
+mod store_faults;
+mod tenants;
+mod tls;
 mod workers;
 mod workloads;

@@ -137,7 +137,7 @@ async fn usage_sums_processes_but_not_shared_pages_or_page_cache() {
 
 #[tokio::test]
 async fn cgroups_are_removed_however_the_worker_ends() {
-    for signal in [Signal::TERM, Signal::KILL] {
+    for signal in [Signal::INT, Signal::KILL] {
         Rig::each("--slots 2", async |rig| {
             let _run = rig.start("cat /proc/self/cgroup >$T/groups; mark started; gate never").await;
             rig.farm.marked("started", 1).await;

@@ -147,7 +147,7 @@ async fn hashing_a_huge_output_does_not_keep_a_worker_from_stopping() {
         farm.client().await.start(&Job::sh("truncate -s 2T huge; mark made $$").outputs(&["huge"])).await;
     let pid = farm.marked("made", 1).await.remove(0);
     until("the command has ended", async || !is_alive(&pid)).await;
-    worker.signal(rustix::process::Signal::TERM);
+    worker.signal(rustix::process::Signal::INT);
     assert!(worker.exit().await.success());
 }
 

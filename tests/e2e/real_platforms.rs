@@ -55,6 +55,46 @@ async fn a_ppc64le_worker_builds_a_program_that_runs_on_glibc_2_17() {
 
 #[tokio::test]
 #[ignore = "make test-platforms runs it"]
+async fn the_whole_package_serves_and_sandboxes_on_glibc_2_17() {
+    let (dir, gcc) = (tempfile::tempdir().unwrap(), tool("gcc-x86_64"));
+    let (program, sysroot) = (packaged("headroom-x86_64"), format!("{gcc}/x86_64-conda-linux-gnu/sysroot"));
+    // That glibc must be the program's own interpreter: run by hand, it runs constructors twice.
+    let mut old_host = Command::new(tool("bwrap"));
+    old_host.args(["--as-pid-1", "--unshare-pid", "--die-with-parent", "--proc", "/proc", "--dev", "/dev"]);
+    for (source, place) in [
+        (format!("{sysroot}/lib64"), "/lib64"),
+        (format!("{gcc}/lib"), "/usr/lib64"),
+        (program.clone(), "/bin/headroom"),
+    ] {
+        old_host.args(["--ro-bind", &source, place]);
+    }
+    old_host.arg("--bind").arg(dir.path()).args(["/data", "--info-fd", "2", "/bin/headroom"]);
+    let mut up = Process::start(
+        old_host.args(["up", "--listen=0", "--data-dir=/data", "--memory-backend=proc"]),
+        dir.path().join("log"),
+    );
+    let client = Client::connect(&up.url()).await;
+    assert_eq!(client.status().await.workers[0].facts["glibc"], "2.17");
+    assert_says(&stdout(&client.succeed(&Job::new(&["headroom", "--version"])).await), &["headroom"]);
+    let pid = up.log().split("\"child-pid\": ").nth(1).unwrap().split(',').next().unwrap().parse().unwrap();
+    rustix::process::kill_process(
+        rustix::process::Pid::from_raw(pid).unwrap(),
+        rustix::process::Signal::TERM,
+    )
+    .unwrap();
+    assert!(up.exit().await.success() && !up.log().contains("corrupted"), "{}", up.log());
+
+    // A sandbox's launcher is run by hand, with whatever glibc the worker has.
+    let (farm, mut worker) =
+        (Farm::server(""), Command::new(format!("{sysroot}/lib64/ld-linux-x86-64.so.2")));
+    worker.args(["--library-path", &format!("{sysroot}/lib64:{gcc}/lib"), &program]);
+    worker.env("PATH", Path::new(&tool("bwrap")).parent().unwrap());
+    let _worker = farm.worker_from(worker, "old", "--sandbox bwrap").await;
+    assert_eq!(stdout(&farm.client().await.succeed(&Job::sh("pwd")).await), "/headroom/root");
+}
+
+#[tokio::test]
+#[ignore = "make test-platforms runs it"]
 async fn one_build_uses_three_pools_and_nvcc_compiles_in_one() {
     let (farm, tpu) = (Farm::server(""), Host::new().tpu_chips(4, "0x0063"));
     let _workers = [

@@ -49,7 +49,17 @@ async fn bad_settings_get_a_quick_error_and_cost_nothing() {
     check("--memory 8", "", &["add a unit"]);
     check("--memory lots", "", &["is not a size"]);
     check("--slots 0", "", &["must be from 1"]);
-    check("--sandbox bwrap", "", &["no sandbox \"bwrap\""]);
+    check("--sandbox docker", "", &["\"docker\" is not a sandbox"]);
+    check("--image /no/such/root --sandbox auto", "", &["cannot use --image /no/such/root"]);
+    check("--image /", "", &["--image needs a sandbox"]);
+    check("--expose /", "", &["Name one within it"]);
+    check("--auth --allow-unauthenticated", "", &["keep one"]);
+    check("--tls-cert bad.toml", "", &["both --tls-cert and --tls-key"]);
+    check("--tls-cert bad.toml --tls-key bad.toml", "", &["bad.toml holds no certificate"]);
+    check("", "public-instances = 'a'", &["no effect without `auth = true`"]);
+    check("", "[certificates.a]\nroles = 'read'", &["no effect without `client-ca`"]);
+    check("", "[users.Ada]\nweight = 0", &["users.Ada", "at least 1"]);
+    check("", "[instances.'a*b']\nquota = '1G'", &["has a * before its end"]);
     check("--fact cuda", "", &["is not KEY=VALUE"]);
     check("--expose /no/such/path", "", &["/no/such/path does not exist"]);
     check("--config absent.toml", "", &["cannot read the config file absent.toml"]);
@@ -155,10 +165,10 @@ fn listening_beyond_loopback_works_when_allowed() {
 #[test]
 fn answers_health_checks_and_reflection() {
     let farm = Farm::server("");
-    let address = farm.url.replace("grpc://", "");
+    let address = farm.address().to_owned();
     for (path, code) in [("/healthz", "200"), ("/readyz", "200"), ("/other", "404")] {
         let (mut stream, mut reply) = (std::net::TcpStream::connect(&address).unwrap(), String::new());
-        write!(stream, "GET {path} HTTP/1.1\r\nHost: farm\r\nConnection: close\r\n\r\n").unwrap();
+        write!(stream, "GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").unwrap();
         stream.read_to_string(&mut reply).unwrap();
         assert!(reply.starts_with(&format!("HTTP/1.1 {code}")), "{reply}");
     }

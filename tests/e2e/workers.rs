@@ -2,13 +2,16 @@
 
 use rustix::process::Signal;
 
-use crate::harness::*;
+use crate::harness::{
+    proxy::{Link, Proxy},
+    *,
+};
 
 const QUICK: &str = "[scheduler]\nworker-timeout = '4s'\nmax-lost-runs = 2";
 
 #[tokio::test]
 async fn a_lost_worker_takes_its_processes_along_and_its_action_moves_on() {
-    for (signal, lost) in [(Signal::KILL, 1), (Signal::TERM, 0), (Signal::STOP, 1)] {
+    for (signal, lost) in [(Signal::KILL, 1), (Signal::INT, 0), (Signal::STOP, 1)] {
         let farm = Farm::server(QUICK);
         let mut first = farm.worker("first", "").await;
         let run = farm
@@ -46,50 +49,69 @@ async fn an_action_that_brings_workers_down_is_given_up() {
 }
 
 #[tokio::test]
-async fn a_worker_waits_for_its_server_and_returns_after_a_restart() {
-    let mut farm = Farm::server("");
-    let worker = farm.worker("steady", "").await;
-    let job = Job::sh("mark pid $$; [ $(wc -l <$T/pid) = 2 ] || gate never");
-    let _broken = farm.client().await.start(&job).await;
-    let pid = farm.marked("pid", 1).await.remove(0);
-    farm.server.end(Signal::KILL);
-    until("the worker notices", async || worker.log().contains("cannot reach")).await;
-    farm.restart(Signal::KILL);
-    farm.client().await.succeed(&job).await;
-    assert!(!is_alive(&pid));
-}
-
-#[tokio::test]
 async fn a_broken_connection_costs_no_work() {
     let farm = Farm::server("");
-    // A proxy whose connections can be cut.
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let flags = format!("--server {}", listener.local_addr().unwrap());
-    let (target, (online, watching)) = (farm.url.replace("grpc://", ""), tokio::sync::watch::channel(true));
-    tokio::spawn(async move {
-        while let Ok((mut near, _)) = listener.accept().await {
-            let (mut far, mut watching) =
-                (tokio::net::TcpStream::connect(&target).await.unwrap(), watching.clone());
-            tokio::spawn(async move {
-                tokio::select! {
-                    biased;
-                    _ = watching.wait_for(|online| !online) => {}
-                    _ = tokio::io::copy_bidirectional(&mut near, &mut far) => {}
-                }
-            });
-        }
-    });
-    let _worker = farm.worker("remote", &flags).await;
+    let proxy = Proxy::to(&farm.url).await;
+    let _worker = farm.worker("remote", &format!("--server {}", proxy.url)).await;
     let run =
         farm.client().await.start(&Job::sh("mark pid $$; gate go; echo made >out").outputs(&["out"])).await;
     let pid = farm.marked("pid", 1).await.remove(0);
-    online.send_replace(false);
+    proxy.set(Link::Down);
     until("the server notices", async || farm.status().await.workers[0].state == "disconnected").await;
     farm.open("go");
     until("the command ends", async || !is_alive(&pid)).await;
-    online.send_replace(true);
+    proxy.set(Link::Up);
     assert_eq!(run.succeed().await.output_files.len(), 1);
     assert_eq!(farm.marks("pid").len(), 1);
+}
+
+#[tokio::test]
+async fn a_worker_that_is_cut_off_loses_its_lease_and_stops_the_run_on_its_return() {
+    let farm = Farm::server(QUICK);
+    let proxy = Proxy::to(&farm.url).await;
+    let _far = farm.worker("far", &format!("--server {}", proxy.url)).await;
+    let run =
+        farm.client().await.start(&Job::sh("mark pid $$; [ $(wc -l <$T/pid) = 2 ] || gate never")).await;
+    let pid = farm.marked("pid", 1).await.remove(0);
+    let _near = farm.worker("near", "").await;
+    proxy.set(Link::Stalled);
+    assert_eq!(run.succeed().await.execution_metadata.unwrap().worker, "near");
+    proxy.set(Link::Up);
+    until("the first run is gone", async || !is_alive(&pid)).await;
+}
+
+#[tokio::test]
+async fn a_worker_ends_what_one_that_was_killed_with_its_helpers_left() {
+    for backend in ["auto", "proc"] {
+        let (farm, flags) = (Farm::server(""), format!("--memory-backend {backend}"));
+        let mut worker = farm.worker("one", &flags).await;
+        let script = "env -i setsid sleep 600 & a=$!; setsid sleep 600 >&- 2>&- & touch junk; mark pids $PPID $$ $a $!; gate never";
+        let _run = farm.client().await.start(&Job::sh(script)).await;
+        let pids: Vec<_> = farm.marked("pids", 1).await[0].split(' ').map(String::from).collect();
+        let cgroup = std::fs::read_to_string(farm.path("one/headroom-work/cgroup"));
+        let mut bystander = std::process::Command::new("sleep")
+            .arg("600")
+            .current_dir(farm.path("one/headroom-work"))
+            .spawn()
+            .unwrap();
+        worker.signal(Signal::STOP);
+        rustix::process::kill_process(
+            rustix::process::Pid::from_raw(pids[0].parse().unwrap()).unwrap(),
+            Signal::KILL,
+        )
+        .unwrap();
+        worker.end(Signal::KILL);
+        assert!(pids[1..].iter().all(|pid| is_alive(pid)));
+
+        let _next = farm
+            .worker("next", &format!("{flags} --pool other --work-dir {}", farm.path("one").display()))
+            .await;
+        assert!(!pids.iter().any(|pid| is_alive(pid)));
+        assert!(!files_under(&farm.path("one")).iter().any(|file| file.ends_with("junk")));
+        assert!(!cgroup.is_ok_and(|path| std::path::Path::new(&path).exists()));
+        assert!(bystander.try_wait().unwrap().is_none());
+        bystander.kill().and_then(|()| bystander.wait()).unwrap();
+    }
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
     str::FromStr,
+    time::Duration,
 };
 
 use headroom_proto::{
@@ -12,12 +13,16 @@ use headroom_proto::{
     invalid, limits,
     platform::Facts,
     quoted,
-    startup::{config_file::Table, dirs},
+    startup::{
+        config_file::{Table, parse_duration, parse_flag},
+        dirs,
+    },
 };
 
 use crate::{
     facts::{self, Probe},
     memory::BackendChoice,
+    sandbox,
 };
 
 /// The flags that `headroom worker` and `headroom up` share.
@@ -41,9 +46,18 @@ pub struct WorkerArgs {
     /// The most that cached inputs may take [default: a quarter of the free disk, up to 20GiB]
     #[arg(long, env = "HEADROOM_CACHE_SIZE", value_name = "SIZE")]
     cache_size: Option<ByteSize>,
-    /// How actions are isolated: auto or none. Both run them as this user, unisolated [default: auto]
+    /// How actions are isolated: auto, bwrap, apptainer or none [default: auto, the first of those that works]
     #[arg(long, env = "HEADROOM_SANDBOX", value_name = "KIND")]
-    sandbox: Option<Sandbox>,
+    sandbox: Option<sandbox::Choice>,
+    /// In a sandbox, give actions their inputs through an overlay where that works, and not as copies [default: true]
+    #[arg(long, env = "HEADROOM_OVERLAY", value_name = "BOOL", value_parser = parse_flag)]
+    overlay: Option<bool>,
+    /// Run actions in this root file system in place of the host's: a directory, or a SIF file
+    #[arg(long, env = "HEADROOM_IMAGE", value_name = "PATH")]
+    image: Option<PathBuf>,
+    /// After SIGTERM, how long running actions have to finish before they are handed back [default: 25s]
+    #[arg(long, env = "HEADROOM_DRAIN_TIMEOUT", value_name = "TIME", value_parser = parse_duration)]
+    drain_timeout: Option<Duration>,
     /// Add or override a fact that exec properties are matched against
     #[arg(long = "fact", value_name = "KEY=VALUE")]
     facts: Vec<Pair>,
@@ -53,7 +67,7 @@ pub struct WorkerArgs {
     /// Look for facts beneath this directory in place of /, as tests do
     #[arg(long, value_name = "DIR", hide = true)]
     probe_root: Option<PathBuf>,
-    /// A path that actions need. The worker does not start without it
+    /// A path that actions need, which the sandbox shows read-only. The worker does not start without it
     #[arg(long, value_name = "PATH")]
     expose: Vec<PathBuf>,
     /// How memory is measured: auto, cgroup2, cgroup1 or proc [default: auto]
@@ -75,6 +89,14 @@ pub struct WorkerConfig {
     pub(crate) probe: Probe,
     pub(crate) expose: Vec<PathBuf>,
     pub(crate) memory_backend: BackendChoice,
+    pub(crate) sandbox: sandbox::Choice,
+    pub(crate) overlay: bool,
+    pub(crate) image: Option<PathBuf>,
+    /// What no action may see, wherever it is.
+    pub(crate) secrets: Vec<PathBuf>,
+    /// The owner's, if actions are to see it.
+    pub(crate) home: Option<PathBuf>,
+    pub(crate) drain_timeout: Duration,
 }
 
 impl WorkerConfig {
@@ -85,6 +107,9 @@ impl WorkerConfig {
         connect.server = connect.server.take().or(table.value("server")?);
         connect.token_file = connect.token_file.take().or(table.value("token-file")?).map(dirs::expand_home);
         connect.ca_cert = connect.ca_cert.take().or(table.value("ca-cert")?).map(dirs::expand_home);
+        connect.client_cert =
+            connect.client_cert.take().or(table.value("client-cert")?).map(dirs::expand_home);
+        connect.client_key = connect.client_key.take().or(table.value("client-key")?).map(dirs::expand_home);
 
         let name =
             args.name.or(table.value("name")?).map_or_else(facts::host_name, |name| name.trim().into());
@@ -113,7 +138,7 @@ impl WorkerConfig {
                 quoted(key)
             ));
         }
-        let Sandbox = args.sandbox.or(table.value("sandbox")?).unwrap_or(Sandbox);
+
         let config = Self {
             name,
             pool: args.pool.or(table.value("pool")?).unwrap_or_default(),
@@ -129,12 +154,20 @@ impl WorkerConfig {
             probe: Probe {
                 root: args.probe_root.unwrap_or("/".into()),
                 env,
-                own_env: std::env::vars_os()
-                    .filter_map(|(key, value)| key.into_string().ok().zip(value.into_string().ok()))
-                    .collect(),
+                own_env: facts::own_environment(),
             },
             expose: table.list("expose")?.into_iter().chain(args.expose).map(dirs::expand_home).collect(),
             memory_backend: args.memory_backend.or(table.value("memory-backend")?).unwrap_or_default(),
+            sandbox: args.sandbox.or(table.value("sandbox")?).unwrap_or_default(),
+            overlay: args.overlay.or(table.flag("overlay")?).unwrap_or(true),
+            image: args.image.or(table.value("image")?).map(dirs::expand_home),
+            secrets: connect.token_file.iter().chain(&connect.client_key).cloned().collect(),
+            home: None,
+            // Slurm and Kubernetes kill what is left after 30 seconds.
+            drain_timeout: args
+                .drain_timeout
+                .or(table.duration("drain-timeout")?)
+                .unwrap_or(Duration::from_secs(25)),
         };
         table.finish()?;
         Ok(config)
@@ -152,7 +185,18 @@ impl WorkerConfig {
             "listen",
             "data-dir",
             "max-size",
+            "auth",
             "allow-unauthenticated",
+            "allow-unsandboxed",
+            "tls-cert",
+            "tls-key",
+            "client-ca",
+            "public-instances",
+            "hosts",
+            "certificates",
+            "users",
+            "instances",
+            "limits",
             "scheduler",
             "pools",
             "history",
@@ -160,26 +204,20 @@ impl WorkerConfig {
         Ok(config)
     }
 
-    /// Uses `dir` unless the user chose a work directory.
+    /// For a worker in its server's process. It works in `dir` unless the user chose a directory, and
+    /// hides the server's `secrets`. If the server is `private`, actions are its owner's, and see their home.
     #[must_use]
-    pub fn or_work_dir(mut self, dir: PathBuf) -> Self {
+    pub fn beside_server(mut self, dir: PathBuf, secrets: Vec<PathBuf>, private: bool) -> Self {
         self.work_dir.get_or_insert(dir);
+        self.secrets.extend(secrets);
+        self.secrets.extend(
+            ["HEADROOM_TOKEN_FILE", "HEADROOM_CLIENT_KEY"]
+                .into_iter()
+                .filter_map(std::env::var_os)
+                .map(PathBuf::from),
+        );
+        self.home = std::env::home_dir().filter(|_| private);
         self
-    }
-}
-
-/// The only kind so far is none.
-#[derive(Debug, Clone, Copy)]
-struct Sandbox;
-
-impl FromStr for Sandbox {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "auto" | "none" => Ok(Self),
-            _ => Err(invalid!("this version has no sandbox {}; use none or auto", quoted(text))),
-        }
     }
 }
 

@@ -10,6 +10,7 @@ use std::{
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixDatagram},
     },
+    path::PathBuf,
     time::Duration,
 };
 
@@ -21,12 +22,17 @@ use crate::{
     failure::Failure,
 };
 
+/// What any user of a GPU, or of a chip that is reached through VFIO, needs beside its own node.
+const GPU_CONTROLS: [&str; 4] =
+    ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-caps"];
+const TPU_CONTROL: &str = "/dev/vfio/vfio";
 const RETRY: Duration = Duration::from_millis(50);
 
 pub struct Devices {
     /// `None` if the host has none of that kind.
     gpus: Option<Vec<Device>>,
     tpu_chips: Option<Vec<Device>>,
+    gpu_nodes: Vec<PathBuf>,
     /// Serves leases in order, so that one that needs many devices gets its turn.
     turn: Mutex<()>,
 }
@@ -36,23 +42,26 @@ pub struct Devices {
 pub struct Held {
     /// These override the action's own.
     pub environment: BTreeMap<String, String>,
+    /// What a sandbox must show.
+    pub nodes: Vec<PathBuf>,
     _locks: Vec<UnixDatagram>,
 }
 
-/// Some devices' names, with commas between, and their locks.
-type Locked = (String, Vec<UnixDatagram>);
+/// Some devices, and their locks.
+type Locked<'a> = (Vec<&'a Device>, Vec<UnixDatagram>);
 
 impl Devices {
     pub fn new(survey: &Survey) -> Self {
         Self {
             gpus: survey.has_gpus.then(|| survey.gpus.clone()),
             tpu_chips: survey.has_tpu_chips.then(|| survey.tpu_chips.clone()),
+            gpu_nodes: survey.gpu_nodes.clone(),
             turn: Mutex::new(()),
         }
     }
 
     /// The scheduler counts devices, so this waits only for a cancelled action, or another worker's.
-    pub async fn take(&self, lease: &v1::Lease) -> Result<Held, Failure> {
+    pub async fn take(&self, lease: &v1::Lease, is_sandboxed: bool) -> Result<Held, Failure> {
         let (gpus, chips) =
             (self.gpus.as_deref().unwrap_or_default(), self.tpu_chips.as_deref().unwrap_or_default());
         let (gpu_count, chip_count) = (lease.gpus as usize, lease.tpu_chips as usize);
@@ -69,6 +78,27 @@ impl Devices {
             }
             tokio::time::sleep(RETRY).await;
         };
+
+        let names = |devices: &[&Device]| {
+            devices.iter().map(|device| device.name.as_str()).collect::<Vec<_>>().join(",")
+        };
+        let own_nodes: Option<Vec<_>> = gpus.iter().map(|gpu| gpu.node.clone()).collect();
+        let gpu_names = match own_nodes {
+            // CUDA numbers only the GPUs that it can open.
+            Some(_) if is_sandboxed => {
+                (0..gpu_count).map(|index| index.to_string()).collect::<Vec<_>>().join(",")
+            }
+            _ => names(&gpus),
+        };
+        let mut nodes = own_nodes.unwrap_or_else(|| self.gpu_nodes.clone());
+        nodes.extend(GPU_CONTROLS.into_iter().filter(|_| gpu_count > 0).map(PathBuf::from));
+        nodes.extend(
+            chips
+                .iter()
+                .filter_map(|chip| chip.node.clone())
+                .chain((chip_count > 0).then(|| TPU_CONTROL.into())),
+        );
+        let (gpus, chips) = (gpu_names, names(&chips));
 
         let mut environment = Vec::new();
         if self.gpus.is_some() {
@@ -87,36 +117,37 @@ impl Devices {
         }
         Ok(Held {
             environment: environment.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+            nodes,
             _locks: gpu_locks.into_iter().chain(chip_locks).collect(),
         })
     }
 }
 
 /// Any `count` of `devices`, or none.
-fn lock(devices: &[Device], count: usize) -> io::Result<Option<Locked>> {
-    let (mut names, mut locks) = (Vec::new(), Vec::new());
+fn lock(devices: &[Device], count: usize) -> io::Result<Option<Locked<'_>>> {
+    let (mut taken, mut locks) = (Vec::new(), Vec::new());
     for device in devices {
         if locks.len() == count {
             break;
         }
         let name = format!(
-            "headroom-device-{:.32}",
-            DigestFunction::Sha256.digest(device.identity.as_bytes()).to_string()
+            "headroom-device-{}",
+            DigestFunction::Sha256.digest(device.identity.as_bytes()).short(32)
         );
         match UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?) {
             Ok(lock) => {
-                names.push(device.name.as_str());
+                taken.push(device);
                 locks.push(lock);
             }
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
             Err(error) => return Err(error),
         }
     }
-    Ok((locks.len() == count).then(|| (names.join(","), locks)))
+    Ok((locks.len() == count).then_some((taken, locks)))
 }
 
 /// The chips of one process must be wired together, as each aligned block of them is.
-fn lock_block(chips: &[Device], count: usize) -> io::Result<Option<Locked>> {
+fn lock_block(chips: &[Device], count: usize) -> io::Result<Option<Locked<'_>>> {
     if count == 0 {
         return Ok(Some(Locked::default()));
     }

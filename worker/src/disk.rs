@@ -35,6 +35,7 @@ impl WorkDir {
         };
         let prepare = || {
             let path = dir.canonicalize()?.join(OWN);
+            crate::leftovers::end(&path);
             make_empty(&path).map(|()| path)
         };
         let path = prepare()

@@ -17,8 +17,10 @@ use headroom_proto::{
 
 use crate::{
     WorkerArgs, WorkerConfig,
+    disk::{self, WorkDir},
     facts::{Problem, Survey},
     memory::Monitor,
+    sandbox::{self, Setup},
 };
 
 /// Show what a worker would find on this host, and what is wrong. It takes a worker's flags
@@ -66,8 +68,13 @@ impl DoctorCommand {
 }
 
 fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
-    let survey = Survey::take(config.probe.clone(), &config.facts)?;
+    let mut survey = Survey::take(config.probe.clone(), &config.facts)?;
+    let setup = try_sandbox(config, &mut survey)?;
     let mut problems = survey.all_problems();
+    problems.extend(setup.as_ref().map_or_else(
+        |error| Some(Problem::error(format!("{error}."))),
+        |setup| setup.warning().map(Problem::warning),
+    ));
     let monitor = Monitor::start(config.memory_backend, config.memory)?;
     if monitor.backend() == "proc" {
         problems.push(Problem::warning(
@@ -82,9 +89,8 @@ fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
             monitor.capacity()
         )));
     }
-    let missing = config.expose.iter().filter(|path| !path.exists());
-    problems
-        .extend(missing.map(|path| Problem::error(format!("--expose {} does not exist.", path.display()))));
+    let unusable = config.expose.iter().filter_map(|path| sandbox::check_exposed(path).err());
+    problems.extend(unusable.map(|error| Problem::error(format!("{error}."))));
     if let Some(dir) = &config.work_dir
         && let Some(kind) = dirs::network_file_system(dir)
     {
@@ -100,9 +106,24 @@ fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
         slots: config.slots,
         capacity_bytes: monitor.capacity().0,
         memory_backend: monitor.backend(),
-        sandbox: "none",
+        sandbox: setup.map_or("none", |setup| setup.name()),
         problems,
     })
+}
+
+/// It works in a directory of its own, since a worker may be running. The inner error is the sandbox's.
+fn try_sandbox(config: &WorkerConfig, survey: &mut Survey) -> Result<Result<Setup, Invalid>, Invalid> {
+    if config.sandbox == sandbox::Choice::None && config.image.is_none() {
+        return Ok(Ok(Setup::default()));
+    }
+    let base = config.work_dir.clone().map_or_else(dirs::default_base, Ok)?;
+    let dir = base.join(format!("doctor-{}", uuid::Uuid::new_v4()));
+    let work_dir = WorkDir::claim(Some(dir.clone()))?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let setup = runtime.map(|runtime| runtime.block_on(sandbox::set_up(config, survey, work_dir.path())));
+    drop(work_dir);
+    _ = disk::remove(&dir);
+    setup.map_err(|error| invalid!("cannot start threads: {error}"))
 }
 
 fn render(report: &Report) -> String {

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     io,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
     time::{Duration, SystemTime},
 };
 
@@ -31,6 +31,7 @@ use crate::{
     memory::Symptoms,
     outputs::{self, Collected},
     run::Launch,
+    sandbox::{self, Sandbox},
     slot::{Ran, Slot},
 };
 
@@ -51,6 +52,9 @@ pub struct Executor {
     pub devices: Devices,
     /// The work directory is on tmpfs, so what actions write takes memory.
     pub writes_to_memory: bool,
+    pub sandbox: Option<Arc<Sandbox>>,
+    /// The worker has its stream to the server.
+    pub is_joined: Arc<AtomicBool>,
 }
 
 /// One lease in progress.
@@ -85,6 +89,13 @@ impl Executor {
             Failure::Missing(digests) => Outcome::MissingInputs(v1::MissingInputs {
                 digests: digests.iter().map(Digest::to_wire).collect(),
             }),
+            // Bazel runs the action again on this code.
+            Failure::Full(why) => Outcome::Completed(v1::Completed {
+                result: None,
+                status: Some(wire::embedded_status(&Status::resource_exhausted(format!(
+                    "its outputs cannot be stored: {why}"
+                )))),
+            }),
             Failure::Unreachable(why) | Failure::Fault(why) => Outcome::Fault(why),
         });
         v1::Finished { lease: lease.id, usage: Some(attempt.usage), outcome: Some(outcome) }
@@ -99,12 +110,12 @@ impl Attempt<'_> {
         let input_root = function.parse(self.lease.input_root.as_ref(), "input_root")?;
         let inputs = &self.executor.inputs;
         self.times.input_fetch_start_timestamp = now();
-        let encoded = self.unless_cancelled(patiently(|| async { Ok(cas.read(command).await?) })).await?;
+        let encoded = self.transfer(|| async { Ok(cas.read(command).await?) }).await?;
         let command = Arc::new(Command::parse(&encoded)?);
 
         let (mut private, mut last_failure) = (false, None);
         for _ in 0..MOST_TRIES {
-            let tree = self.unless_cancelled(inputs.fetch(&cas, input_root)).await?;
+            let tree = self.transfer(|| inputs.fetch(&cas, input_root)).await?;
             let staged = match inputs.stage(tree, private).await {
                 Ok(staged) => staged,
                 Err(failure) => {
@@ -113,8 +124,8 @@ impl Attempt<'_> {
                 }
             };
             let outcome = self.run_in(staged.path(), &command, &cas).await;
+            self.slot.clear().await;
             let trusted = inputs.take_back(staged).await;
-            _ = self.slot.clear().await;
             match outcome {
                 Ok(Outcome::OutOfMemory(_)) => return outcome,
                 _ if trusted => return outcome,
@@ -129,23 +140,26 @@ impl Attempt<'_> {
     }
 
     async fn run_in(&mut self, root: &Path, command: &Arc<Command>, cas: &Cas) -> Result<Outcome, Failure> {
-        let (root, shared) = (root.to_owned(), command.clone());
-        let temporary = self.slot.temporary_dir();
-        let root = blocking(move || {
-            std::fs::create_dir_all(temporary)?;
-            outputs::prepare(&root, &shared).map(|()| root)
-        });
-        let root = root.await?;
+        let stage = self.slot.prepare(root).await?;
+        let (root, shared) = (stage.for_worker, command.clone());
+        let root = blocking(move || outputs::prepare(&root, &shared).map(|()| root)).await?;
         self.times.input_fetch_completed_timestamp = now();
 
-        let devices = self.unless_cancelled(self.executor.devices.take(self.lease)).await?;
+        let sandbox = self.executor.sandbox.clone();
+        let devices =
+            self.unless_cancelled(self.executor.devices.take(self.lease, sandbox.is_some())).await?;
+        let mut launch = self.launch(&root, command, &devices);
+        if let Some(sandbox) = sandbox {
+            let (slot, nodes) = (self.slot.dir().clone(), devices.nodes.clone());
+            launch.wrapper = Some(blocking(move || sandbox.wrap(&stage.for_helper, &slot, &nodes)).await?);
+        }
         let timeout = Duration::from_millis(self.lease.timeout_ms);
         let (logs, mut flooded) = (self.slot.logs(), false);
         let stop = async {
             let flood = self.cancel.run_until_cancelled(logs::flood(&logs));
             flooded = matches!(tokio::time::timeout(timeout, flood).await, Ok(Some(())));
         };
-        let (launch, files) = (self.launch(&root, command, &devices), self.files_in_memory(&root, command));
+        let files = self.files_in_memory(&root, command);
         self.times.execution_start_timestamp = now();
         let ran = self.slot.run(self.lease.id.unwrap_or_default(), launch, files, stop).await;
         drop(devices);
@@ -190,6 +204,8 @@ impl Attempt<'_> {
         self.times.output_upload_start_timestamp = now();
         let (shared, logs, function, cancel) =
             (command.clone(), self.slot.logs(), cas.function(), self.cancel.clone());
+        let capacity =
+            ByteSize(Some(self.lease.max_output_bytes).filter(|most| *most > 0).unwrap_or(u64::MAX));
         let in_doubt = stopped.is_none() && (observed.was_tight || observed.stray_kill == Some(true));
         let collected = blocking(move || {
             let logs = logs.each_ref().map(PathBuf::as_path);
@@ -202,14 +218,22 @@ impl Attempt<'_> {
                 return Err(io::Error::from(io::ErrorKind::StorageFull).into());
             }
             logs.into_iter().try_for_each(logs::shorten)?;
-            Collected::gather(&root, &shared, logs, function, cancel).map(Some)
+            let collected = Collected::gather(&root, &shared, logs, function, capacity, cancel)?;
+            // An overlay goes with its helper, and then the outputs only seem to be absent.
+            if root.starts_with("/proc") {
+                std::fs::metadata(&root)?;
+            }
+            Ok::<_, Failure>(Some(collected))
         });
-        let Some(collected) = collected.await? else { return Ok(Outcome::OutOfMemory(observed.suspicion)) };
-        match (self.unless_cancelled(patiently(|| collected.upload(cas))).await, &stopped) {
-            // Why it was stopped matters more than that its output is too large to store.
-            (Err(Failure::Refused(_)), Some(why)) => return Err(Failure::Refused(why.clone())),
-            (uploaded, _) => uploaded?,
-        }
+        // Why it was stopped matters more than that its output is too large to store.
+        let blame = |failure| match (failure, &stopped) {
+            (Failure::Refused(_) | Failure::Full(_), Some(why)) => Failure::Refused(why.clone()),
+            (failure, _) => failure,
+        };
+        let Some(collected) = collected.await.map_err(blame)? else {
+            return Ok(Outcome::OutOfMemory(observed.suspicion));
+        };
+        self.transfer(|| collected.upload(cas)).await.map_err(blame)?;
         self.times.output_upload_completed_timestamp = now();
         self.times.worker_completed_timestamp = now();
 
@@ -231,6 +255,14 @@ impl Attempt<'_> {
         ];
         let mut environment: BTreeMap<_, _> = defaults.map(|(name, value)| (name.to_owned(), value)).into();
         environment.extend(self.executor.environment.clone());
+        let root = if self.executor.sandbox.is_some() {
+            // Whatever the site names is not there, or is read-only.
+            environment.retain(|name, _| !["TMP", "TEMP"].contains(&name.as_str()));
+            environment.insert("TMPDIR".into(), "/tmp".into());
+            Path::new(sandbox::ROOT)
+        } else {
+            root
+        };
         environment.extend(command.environment.clone());
         // Bazel always sets a PATH, which would otherwise hide the site's tools.
         for name in ["PATH", "LD_LIBRARY_PATH"] {
@@ -251,6 +283,7 @@ impl Attempt<'_> {
             directory: root.join(&command.working_directory),
             stdout,
             stderr,
+            wrapper: None,
         }
     }
 
@@ -261,6 +294,13 @@ impl Attempt<'_> {
         } else {
             Vec::new()
         }
+    }
+
+    async fn transfer<T, F: Future<Output = Result<T, Failure>>>(
+        &self,
+        transfer: impl FnMut() -> F,
+    ) -> Result<T, Failure> {
+        self.unless_cancelled(patiently(&self.executor.is_joined, transfer)).await
     }
 
     async fn unless_cancelled<T>(

@@ -1,11 +1,14 @@
 //! Why a run gave no result, and so whose problem it is.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use headroom_proto::{Digest, Invalid, cas::CasError, connect::describe};
 use tonic::{Code, Status};
 
-/// How long a transfer is retried while the server is out of reach.
+/// How long a transfer is retried while the server is there, and yet fails it.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
@@ -16,6 +19,8 @@ pub enum Failure {
     Missing(Vec<Digest>),
     /// The network's. It may pass.
     Unreachable(String),
+    /// The store has no room for now.
+    Full(String),
     /// This worker's.
     Fault(String),
 }
@@ -37,10 +42,9 @@ impl From<CasError> for Failure {
         match error {
             CasError::Missing(digests) => Self::Missing(digests),
             CasError::Io(error) => error.into(),
-            // Bazel would run the action five more times on the server's own code.
-            CasError::Rpc(status) if status.code() == Code::ResourceExhausted => Self::Refused(
-                Status::failed_precondition(format!("its outputs cannot be stored: {}", status.message())),
-            ),
+            CasError::Rpc(status) if status.code() == Code::ResourceExhausted => {
+                Self::Full(status.message().into())
+            }
             CasError::Rpc(status) => {
                 let why = format!("a call to the store failed: {}", describe(&status));
                 let passing =
@@ -51,18 +55,22 @@ impl From<CasError> for Failure {
     }
 }
 
-/// Tries `transfer` again while the network is at fault, so that a blip does not cost a long compile.
+/// Tries `transfer` again while its failure may pass, so that a blip does not cost a long compile.
+/// While the worker has no stream to the server it waits for as long as that takes.
 pub async fn patiently<T, F: Future<Output = Result<T, Failure>>>(
+    is_joined: &AtomicBool,
     mut transfer: impl FnMut() -> F,
 ) -> Result<T, Failure> {
     let (mut pause, mut waited) = (Duration::from_millis(50), Duration::ZERO);
     loop {
         match transfer().await {
-            Err(Failure::Unreachable(why)) if waited < PATIENCE => tracing::debug!("{why}; trying again"),
+            Err(Failure::Unreachable(why) | Failure::Full(why)) if waited < PATIENCE => {
+                tracing::debug!("{why}; trying again");
+            }
             outcome => return outcome,
         }
         tokio::time::sleep(pause).await;
-        waited += pause;
-        pause = (2 * pause).min(Duration::from_secs(2));
+        waited = if is_joined.load(Relaxed) { waited + pause } else { Duration::ZERO };
+        pause = (2 * pause).min(Duration::from_secs(1));
     }
 }

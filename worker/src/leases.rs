@@ -9,7 +9,7 @@ use headroom_proto::v1::{self, finished::Outcome};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::{executor::Executor, slot::Slot};
+use crate::{drain::Drain, executor::Executor, slot::Slot};
 
 enum State {
     Running(CancellationToken),
@@ -17,6 +17,7 @@ enum State {
 }
 
 pub struct Leases {
+    pub drain: Drain,
     executor: Arc<Executor>,
     held: HashMap<v1::LeaseId, State>,
     /// The server counts a slot as free once it has cancelled its lease, so a few may have to wait.
@@ -28,6 +29,7 @@ pub struct Leases {
 impl Leases {
     pub fn new(executor: Executor, slots: Vec<Slot>) -> Self {
         Self {
+            drain: Drain::default(),
             executor: Arc::new(executor),
             held: HashMap::new(),
             waiting: VecDeque::new(),
@@ -48,11 +50,22 @@ impl Leases {
         reports.map(|report| v1::Finished::clone(report)).collect()
     }
 
-    pub fn accept(&mut self, lease: v1::Lease) {
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+
+    /// Returns a report at once for a lease that was sent before the server heard of a drain.
+    pub fn accept(&mut self, lease: v1::Lease) -> Option<v1::Finished> {
+        if self.drain.has_begun() {
+            let report = handed_back(lease.id);
+            self.held.insert(lease.id.unwrap_or_default(), State::Finished(Box::new(report.clone())));
+            return Some(report);
+        }
         let cancel = CancellationToken::new();
         self.held.insert(lease.id.unwrap_or_default(), State::Running(cancel.clone()));
         self.waiting.push_back((lease, cancel));
         self.fill_slots();
+        None
     }
 
     /// Forgets a lease that was cancelled or acknowledged, and stops it if it is running.
@@ -68,7 +81,11 @@ impl Leases {
     pub async fn next_report(&mut self) -> Result<v1::Finished, tokio::task::JoinError> {
         loop {
             let Some(ended) = self.running.join_next().await else { return std::future::pending().await };
-            let (slot, report) = ended?;
+            let (slot, mut report) = ended?;
+            // Slurm and systemd signal every process of a job, and what that breaks is no action's fault.
+            if self.drain.is_by_signal() && !has_succeeded(&report) {
+                report = handed_back(report.lease);
+            }
             self.free.push(slot);
             self.fill_slots();
             if let Some(state) = self.held.get_mut(&report.lease.unwrap_or_default()) {
@@ -103,4 +120,12 @@ impl Leases {
             });
         }
     }
+}
+
+fn has_succeeded(report: &v1::Finished) -> bool {
+    matches!(&report.outcome, Some(Outcome::Completed(v1::Completed { result: Some(result), status: None })) if result.exit_code == 0)
+}
+
+fn handed_back(lease: Option<v1::LeaseId>) -> v1::Finished {
+    v1::Finished { lease, usage: None, outcome: Some(Outcome::HandedBack(v1::HandedBack {})) }
 }

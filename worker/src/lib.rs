@@ -4,23 +4,32 @@ mod config;
 mod devices;
 mod disk;
 mod doctor;
+mod drain;
 mod executor;
 mod facts;
 mod failure;
 mod inputs;
 mod leases;
+mod leftovers;
 mod logs;
 mod memory;
 mod outputs;
 mod processes;
 mod run;
+mod sandbox;
 mod session;
 mod slot;
 mod standalone;
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
-use headroom_proto::{Invalid, connect::Connection, invalid, v1};
+use headroom_proto::{
+    Invalid,
+    connect::Connection,
+    invalid,
+    startup::process::{Signals, Stop},
+    v1,
+};
 
 pub use config::{WorkerArgs, WorkerConfig};
 pub use doctor::DoctorCommand;
@@ -49,6 +58,7 @@ pub struct Worker {
     session: session::Session,
     monitor: Arc<memory::Monitor>,
     work_dir: disk::WorkDir,
+    drain_timeout: Duration,
 }
 
 impl Worker {
@@ -56,33 +66,45 @@ impl Worker {
     pub async fn start(config: WorkerConfig, uplink: Uplink) -> Result<Self, Invalid> {
         let settings = config.clone();
         let prepared = tokio::task::spawn_blocking(move || {
-            if let Some(path) = settings.expose.iter().find(|path| !path.exists()) {
-                return Err(invalid!("--expose {} does not exist on this host", path.display()));
-            }
-            let work_dir = disk::WorkDir::claim(settings.work_dir)?;
-            let survey = facts::Survey::take(settings.probe, &settings.facts)?;
-            for problem in survey.evident_problems() {
-                tracing::warn!("{}", problem.message);
-            }
-            let inputs = inputs::Inputs::new(work_dir.path(), settings.cache_size, settings.slots as usize)
-                .map_err(|error| {
-                invalid!("cannot use {}: {error}. Choose another --work-dir", work_dir.path().display())
-            })?;
-            let on_tmpfs = rustix::fs::statfs(work_dir.path()).is_ok_and(|found| found.f_type == TMPFS);
-            Ok((
-                memory::Monitor::start(settings.memory_backend, settings.memory)?,
-                inputs,
-                on_tmpfs,
-                work_dir,
-                survey,
+            settings.expose.iter().try_for_each(|path| sandbox::check_exposed(path))?;
+            Ok::<_, Invalid>((
+                disk::WorkDir::claim(settings.work_dir)?,
+                facts::Survey::take(settings.probe, &settings.facts)?,
             ))
         });
-        let (monitor, inputs, writes_to_memory, work_dir, survey) =
-            prepared.await.map_err(|error| invalid!("cannot start: {error}"))??;
-        let monitor = Arc::new(monitor);
+        let cannot_start = |error| invalid!("cannot start: {error}");
+        let (work_dir, mut survey) = prepared.await.map_err(cannot_start)??;
+        let setup = sandbox::set_up(&config, &mut survey, work_dir.path()).await?;
+        for message in
+            survey.evident_problems().into_iter().map(|problem| problem.message).chain(setup.warning())
+        {
+            tracing::warn!("{message}");
+        }
+        let has_overlay = setup.sandbox.as_ref().is_some_and(|sandbox| sandbox.has_overlay);
+        let copies_only = setup.sandbox.is_some() && !has_overlay;
+        let dir = work_dir.path().to_owned();
+        let prepared = tokio::task::spawn_blocking(move || {
+            let unusable =
+                |error| invalid!("cannot use {}: {error}. Choose another --work-dir", dir.display());
+            let inputs = inputs::Inputs::new(&dir, config.cache_size, config.slots as usize, copies_only)
+                .map_err(unusable)?;
+            let monitor = memory::Monitor::start(config.memory_backend, config.memory)?;
+            monitor.top_group().map_or(Ok(()), |top| leftovers::note_cgroup(&dir, &top)).map_err(unusable)?;
+            Ok::<_, Invalid>((
+                Arc::new(monitor),
+                inputs,
+                rustix::fs::statfs(&dir).is_ok_and(|found| found.f_type == TMPFS),
+            ))
+        });
+        let (monitor, inputs, writes_to_memory) = prepared.await.map_err(cannot_start)??;
 
         let slots = (0..config.slots as usize).map(|number| {
-            slot::Slot::start(number, work_dir.path().join(format!("slot-{number}")), monitor.clone())
+            slot::Slot::start(
+                number,
+                work_dir.path().join(format!("slot-{number}")),
+                monitor.clone(),
+                has_overlay,
+            )
         });
         let slots = futures::future::join_all(slots).await.into_iter().collect::<io::Result<_>>();
         let slots = slots.map_err(|error| {
@@ -98,7 +120,7 @@ impl Worker {
             slots: config.slots,
             capacity_bytes: monitor.capacity().0,
             memory_backend: monitor.backend().into(),
-            sandbox: "none".into(),
+            sandbox: setup.name().into(),
             version: env!("CARGO_PKG_VERSION").into(),
             ..Default::default()
         };
@@ -109,7 +131,10 @@ impl Worker {
             environment: config.probe.env,
             devices,
             writes_to_memory,
+            sandbox: setup.sandbox,
+            is_joined: Arc::default(),
         };
+        let is_joined = executor.is_joined.clone();
         let leases = leases::Leases::new(executor, slots);
         let session = session::Session {
             connection: uplink.control,
@@ -118,8 +143,9 @@ impl Worker {
             samples: monitor.samples(),
             leases,
             link: None,
+            is_joined,
         };
-        Ok(Self { session, monitor, work_dir })
+        Ok(Self { session, monitor, work_dir, drain_timeout: config.drain_timeout })
     }
 
     /// It is this process's own, and no other can guess it.
@@ -132,14 +158,32 @@ impl Worker {
         self.session.join().await
     }
 
-    /// Joins if need be, and works. It ends only with an error, such as the server's refusal.
-    pub async fn work(&mut self) -> Invalid {
-        self.session.work().await
+    /// Joins if need be, and works until it has drained or is refused. SIGTERM starts a drain, and
+    /// SIGINT or a second signal cuts it short. Says whether there was a signal.
+    pub async fn work(&mut self, signals: &mut Signals) -> Result<bool, Invalid> {
+        let drain = self.session.leases.drain.clone();
+        let insisted = async {
+            if signals.next().await == Stop::Gently {
+                tracing::info!(
+                    "draining: actions have {:?} to finish. Another signal hands them back now",
+                    self.drain_timeout
+                );
+                drain.begin(Some(self.drain_timeout), true);
+                signals.next().await;
+            }
+            drain.begin(None, true);
+        };
+        tokio::select! {
+            outcome = self.session.work() => outcome?,
+            () = drain.overdue() => {}
+            () = insisted => {}
+        }
+        Ok(drain.is_by_signal())
     }
 
     /// Hands back the running actions, and removes all that the worker made.
     pub async fn stop(self) {
-        let Self { session, monitor, work_dir } = self;
+        let Self { session, monitor, work_dir, .. } = self;
         session.leave().await;
         _ = tokio::task::spawn_blocking(move || drop((monitor, work_dir))).await;
     }

@@ -56,6 +56,10 @@ pub struct Collected {
     function: DigestFunction,
     blobs: HashMap<Digest, Source>,
     entries: u64,
+    /// The most that the store can take, and what the distinct blobs so far would.
+    capacity: ByteSize,
+    stored: ByteSize,
+    hashed: ByteSize,
     cancel: CancellationToken,
 }
 
@@ -85,10 +89,19 @@ impl Collected {
         command: &Command,
         logs: [&Path; 2],
         function: DigestFunction,
+        capacity: ByteSize,
         cancel: CancellationToken,
     ) -> Result<Self, Failure> {
-        let mut all =
-            Self { result: ActionResult::default(), function, blobs: HashMap::new(), entries: 0, cancel };
+        let mut all = Self {
+            result: ActionResult::default(),
+            function,
+            blobs: HashMap::new(),
+            entries: 0,
+            capacity,
+            stored: ByteSize::ZERO,
+            hashed: ByteSize::ZERO,
+            cancel,
+        };
         let mut log = |path: &Path| {
             let found = fs::symlink_metadata(path).ok().filter(Metadata::is_file);
             found.map(|found| all.add_file(path, &found)).transpose()
@@ -265,14 +278,35 @@ impl Collected {
         Ok(digest)
     }
 
-    fn add_file(&mut self, path: &Path, found: &Metadata) -> io::Result<reapi::Digest> {
+    fn add_file(&mut self, path: &Path, found: &Metadata) -> Result<reapi::Digest, Failure> {
+        // Before it is read: a sparse file of any size takes no time to make.
+        self.hashed = self.hashed + ByteSize(found.len());
+        if self.hashed.0 > limits::BLOB_BYTES {
+            return Err(unusable(format!(
+                "its outputs take over {}, which is the limit. Split it",
+                ByteSize(limits::BLOB_BYTES)
+            )));
+        }
+        self.check_room(ByteSize(found.len()))?;
         // An input is readable already, so this changes no file of the cache.
         if found.mode() & 0o400 == 0 {
             fs::set_permissions(path, Permissions::from_mode(found.mode() | 0o400))?;
         }
         let digest = self.function.hasher().read_all(Cancellable(File::open(path)?, &self.cancel))?;
-        self.blobs.insert(digest, Source::File(path.to_owned()));
-        Ok(digest.to_wire())
+        if self.blobs.insert(digest, Source::File(path.to_owned())).is_none() {
+            self.stored = self.stored + ByteSize(digest.size);
+        }
+        self.check_room(self.stored).map(|()| digest.to_wire())
+    }
+
+    fn check_room(&self, size: ByteSize) -> Result<(), Failure> {
+        if size <= self.capacity {
+            return Ok(());
+        }
+        Err(unusable(format!(
+            "its outputs take at least {size}, and the store can take {}. Raise the server's --max-size, or the instance's quota",
+            self.capacity
+        )))
     }
 
     fn add_bytes(&mut self, data: Vec<u8>) -> Digest {

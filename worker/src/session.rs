@@ -1,6 +1,12 @@
 //! The worker's stream to the server, which it opens again whenever it breaks.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use headroom_proto::{
     Invalid,
@@ -21,7 +27,7 @@ const HEARTBEAT: Duration = Duration::from_millis(500);
 /// A large change in usage is sent early, but no more often than this.
 const EARLY_HEARTBEAT: Duration = Duration::from_millis(50);
 const JOIN_WAIT: Duration = Duration::from_secs(15);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Session {
     pub connection: Connection,
@@ -31,6 +37,8 @@ pub struct Session {
     pub samples: watch::Receiver<v1::Heartbeat>,
     pub leases: Leases,
     pub link: Option<Link>,
+    /// Whether there is a link, for transfers to see.
+    pub is_joined: Arc<AtomicBool>,
 }
 
 pub struct Link {
@@ -55,6 +63,7 @@ impl Session {
                         self.server
                     );
                     self.link = Some(link);
+                    self.is_joined.store(true, Relaxed);
                 }
                 Err(status) if is_final(&status) => {
                     return Err(invalid!("{} refused this worker: {}", self.server, describe(&status)));
@@ -73,17 +82,21 @@ impl Session {
         Ok(())
     }
 
-    /// Works until the server refuses the worker.
-    pub async fn work(&mut self) -> Invalid {
+    /// Works until it has drained, or the server refuses it.
+    pub async fn work(&mut self) -> Result<(), Invalid> {
         loop {
-            if let Err(refusal) = self.join().await {
-                return refusal;
+            let (drain, is_idle) = (self.leases.drain.clone(), self.leases.is_empty());
+            tokio::select! {
+                joined = self.join() => joined?,
+                () = drain.begun(), if is_idle => return Ok(()),
             }
             match self.converse().await {
-                Ok(why) => tracing::warn!("lost the connection to {}: {why}", self.server),
-                Err(error) => return invalid!("a slot failed: {error}"),
+                Ok(None) => return Ok(()),
+                Ok(Some(why)) => tracing::warn!("lost the connection to {}: {why}", self.server),
+                Err(error) => return Err(invalid!("a slot failed: {error}")),
             }
             self.link = None;
+            self.is_joined.store(false, Relaxed);
             sleep(Duration::from_millis(50)).await;
         }
     }
@@ -116,17 +129,19 @@ impl Session {
         }
     }
 
-    /// Returns why the stream ended.
-    async fn converse(&mut self) -> Result<String, tokio::task::JoinError> {
-        let Self { link: Some(link), leases, samples, .. } = self else { return Ok(String::new()) };
+    /// Returns why the stream ended, or nothing once the worker has drained.
+    async fn converse(&mut self) -> Result<Option<String>, tokio::task::JoinError> {
+        let Self { link: Some(link), leases, samples, .. } = self else { return Ok(None) };
+        let drain = leases.drain.clone();
         let mut reports = leases.unacknowledged();
         loop {
             // The heartbeat goes first, so that the server knows what pushed an evicted action out.
-            let heartbeat = samples.borrow_and_update().clone();
+            let draining = drain.has_begun();
+            let heartbeat = v1::Heartbeat { draining, ..samples.borrow_and_update().clone() };
             for kind in [Said::Heartbeat(heartbeat)].into_iter().chain(reports.drain(..).map(Said::Finished))
             {
                 if link.outbox.send(v1::WorkerMessage { kind: Some(kind) }).await.is_err() {
-                    return Ok("the stream was closed".into());
+                    return Ok(Some("the stream was closed".into()));
                 }
             }
             let sent = Instant::now();
@@ -136,16 +151,24 @@ impl Session {
             };
             tokio::pin!(due);
             while reports.is_empty() {
+                if draining && leases.is_empty() {
+                    return Ok(None);
+                }
                 tokio::select! {
                     () = &mut due => break,
+                    () = drain.begun(), if !draining => break,
                     report = leases.next_report() => reports.push(report?),
                     message = link.inbox.message() => match message.map(|message| message.map(|message| message.kind)) {
-                        Ok(Some(Some(Heard::Lease(lease)))) => leases.accept(lease),
+                        Ok(Some(Some(Heard::Lease(lease)))) => reports.extend(leases.accept(lease)),
+                        Ok(Some(Some(Heard::Drain(order)))) => {
+                            tracing::info!("draining, as the operator asked");
+                            drain.begin(order.timeout_ms.map(Duration::from_millis), false);
+                        }
                         Ok(Some(Some(Heard::Cancel(id) | Heard::Acknowledge(id)))) => leases.drop_lease(id),
                         // A later server may send what this worker has never heard of.
                         Ok(Some(_)) => {}
-                        Ok(None) => return Ok("the server closed the stream".into()),
-                        Err(status) => return Ok(describe(&status)),
+                        Ok(None) => return Ok(Some("the server closed the stream".into())),
+                        Err(status) => return Ok(Some(describe(&status))),
                     },
                 }
             }

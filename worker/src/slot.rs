@@ -1,21 +1,34 @@
 //! A place for one action at a time: its helper, its temporary directory and its logs.
 
-use std::{io, path::PathBuf, sync::Arc, time::Instant};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Instant,
+};
 
 use headroom_proto::v1;
 
 use crate::{
     disk::{self, blocking},
     memory::{Monitor, Observed, Subject},
-    run::{Exit, Launch, Runner},
+    run::{Exit, Launch, OVERLAY, Order, Runner},
 };
 
 pub struct Slot {
     number: usize,
     dir: PathBuf,
     monitor: Arc<Monitor>,
+    has_overlay: bool,
+    is_mounted: bool,
     /// `None` after a failure, until the next action.
     runner: Option<Runner>,
+}
+
+/// An input root that is ready for its command.
+pub struct Stage {
+    pub for_worker: PathBuf,
+    pub for_helper: PathBuf,
 }
 
 /// A command whose processes are all gone.
@@ -28,8 +41,13 @@ pub struct Ran {
 }
 
 impl Slot {
-    pub async fn start(number: usize, dir: PathBuf, monitor: Arc<Monitor>) -> io::Result<Self> {
-        let mut slot = Self { number, dir, monitor, runner: None };
+    pub async fn start(
+        number: usize,
+        dir: PathBuf,
+        monitor: Arc<Monitor>,
+        has_overlay: bool,
+    ) -> io::Result<Self> {
+        let mut slot = Self { number, dir, monitor, has_overlay, is_mounted: false, runner: None };
         slot.runner = Some(slot.start_runner().await?);
         Ok(slot)
     }
@@ -47,10 +65,36 @@ impl Slot {
         [self.dir.join("stdout"), self.dir.join("stderr")]
     }
 
-    /// Removes what the last action left.
-    pub async fn clear(&self) -> io::Result<()> {
+    /// Gets ready for a command on the input root `root`.
+    pub async fn prepare(&mut self, root: &Path) -> io::Result<Stage> {
         let (dir, temporary) = (self.dir.clone(), self.temporary_dir());
-        blocking(move || disk::make_empty(&dir).and_then(|()| std::fs::create_dir(temporary))).await
+        blocking(move || disk::make_empty(&dir).and_then(|()| std::fs::create_dir(temporary))).await?;
+        if !self.has_overlay {
+            return Ok(Stage { for_worker: root.into(), for_helper: root.into() });
+        }
+        let mut runner = self.take_runner().await?;
+        if let Err(error) = runner.ask(Order::Mount { lower: root.into(), dir: self.dir.clone() }).await {
+            self.stop_runner(runner).await;
+            return Err(error);
+        }
+        let for_helper = self.dir.join(OVERLAY);
+        let for_worker = runner.path_to(&for_helper);
+        (self.runner, self.is_mounted) = (Some(runner), true);
+        Ok(Stage { for_worker, for_helper })
+    }
+
+    /// Removes what the last action left. If that fails, so does the next [`Self::prepare`].
+    pub async fn clear(&mut self) {
+        if std::mem::take(&mut self.is_mounted)
+            && let Some(mut runner) = self.runner.take()
+        {
+            match runner.ask(Order::Unmount { dir: self.dir.clone() }).await {
+                Ok(()) => self.runner = Some(runner),
+                Err(_) => self.stop_runner(runner).await,
+            }
+        }
+        let dir = self.dir.clone();
+        _ = blocking(move || disk::remove(&dir)).await;
     }
 
     /// Runs a command under the governor.
@@ -61,10 +105,7 @@ impl Slot {
         files_in_memory: Vec<PathBuf>,
         stop: impl Future<Output = ()>,
     ) -> io::Result<Ran> {
-        let mut runner = match self.runner.take() {
-            Some(runner) => runner,
-            None => self.start_runner().await?,
-        };
+        let mut runner = self.take_runner().await?;
         let (monitor, slot) = (self.monitor.clone(), self.number);
         let subject = Subject { lease, slot, helper: runner.pid(), files_in_memory };
         let monitor = blocking(move || {
@@ -104,11 +145,21 @@ impl Slot {
         }
     }
 
+    async fn take_runner(&mut self) -> io::Result<Runner> {
+        match self.runner.take() {
+            Some(runner) => Ok(runner),
+            None => self.start_runner().await,
+        }
+    }
+
     async fn start_runner(&self) -> io::Result<Runner> {
         let group = self.monitor.group(self.number);
-        let runner = Runner::start(group.as_ref().map(|group| group.path.as_path()))?;
+        let mut runner = Runner::start(group.as_ref().map(|group| group.path.as_path()))?;
         let pid = runner.pid();
         blocking(move || group.map_or(Ok(()), |group| group.admit(pid))).await?;
+        if self.has_overlay {
+            runner.ask(Order::Isolate).await?;
+        }
         Ok(runner)
     }
 

@@ -19,19 +19,16 @@ pub struct WorkerCommand {
 }
 
 impl WorkerCommand {
-    /// Works until SIGINT or SIGTERM. This blocks.
+    /// Works until it has drained. This blocks.
     pub fn run(mut self) -> Result<(), Invalid> {
         let config = WorkerConfig::alone(self.worker, &mut self.connect, self.config.as_deref())?;
         process::run_service(async {
-            let stop = process::stop_signal()?;
+            let mut signals = process::Signals::catch()?;
             let (control, blobs) = (self.connect.connect().await?, self.connect.connect().await?);
             let mut worker =
                 Worker::start(config, Uplink { name: self.connect.url().to_string(), control, blobs })
                     .await?;
-            let outcome = tokio::select! {
-                error = worker.work() => Err(error),
-                () = stop => Ok(()),
-            };
+            let outcome = worker.work(&mut signals).await.map(drop);
             worker.stop().await;
             outcome
         })

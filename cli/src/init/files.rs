@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, Write},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
@@ -12,8 +13,10 @@ use headroom_proto::DigestFunction;
 /// The first line of a file of ours is this, and a hash of the rest.
 const STAMP: &str = "# Written by `headroom init`, which stops if this file has been edited. Checksum: ";
 
+const SCRIPT: &str = "#!/bin/sh\n";
+
 fn stamp(body: &str) -> String {
-    format!("{STAMP}{:.16}", DigestFunction::Sha256.digest(body.as_bytes()).to_string())
+    format!("{STAMP}{}", DigestFunction::Sha256.digest(body.as_bytes()).short(16))
 }
 
 /// What is to be written. Nothing is, until every file has been checked.
@@ -28,13 +31,23 @@ enum Change {
 impl Changes {
     /// A file that is wholly ours.
     pub fn generate(&mut self, path: PathBuf, body: &str) -> Result<()> {
-        let wanted = format!("{}\n{body}", stamp(body));
+        self.replace(path, "", body)
+    }
+
+    pub fn generate_script(&mut self, path: PathBuf, body: &str) -> Result<()> {
+        self.replace(path, SCRIPT, body)
+    }
+
+    fn replace(&mut self, path: PathBuf, start: &str, body: &str) -> Result<()> {
+        let wanted = format!("{start}{}\n{body}", stamp(body));
         // Git may have given it other line endings.
         let present = read(&path)?.map(|text| text.replace("\r\n", "\n"));
-        if present
-            .as_ref()
-            .is_some_and(|text| text.split_once('\n').is_none_or(|(first, rest)| first != stamp(rest)))
-        {
+        if present.as_ref().is_some_and(|text| {
+            text.strip_prefix(start)
+                .unwrap_or(text)
+                .split_once('\n')
+                .is_none_or(|(first, rest)| first != stamp(rest))
+        }) {
             bail!(
                 "{} has lines that `headroom init` did not write, so nothing was changed. \
                  Move them to a file of your own, such as .bazelrc, and delete it",
@@ -69,7 +82,11 @@ impl Changes {
                 Change::Replace(text) => {
                     let draft = path.with_extension("draft");
                     fs::create_dir_all(path.with_file_name(""))?;
-                    fs::write(&draft, text).and_then(|()| fs::rename(draft, path))
+                    fs::write(&draft, text)?;
+                    if text.starts_with(SCRIPT) {
+                        fs::set_permissions(&draft, fs::Permissions::from_mode(0o755))?;
+                    }
+                    fs::rename(draft, path)
                 }
             };
             write().with_context(|| format!("cannot write {}", path.display()))?;

@@ -1,5 +1,6 @@
 //! `headroom init`: sets a Bazel workspace up for a pool.
 
+mod credentials;
 mod files;
 mod jax;
 mod toolchain;
@@ -117,6 +118,9 @@ impl Init {
             }
             (".bazelrc", "bazel build --config=headroom //...".into())
         };
+        if let Some(path) = &self.client.connect.token_file {
+            changes.generate_script(own.join(credentials::HELPER), &credentials::helper(path)?)?;
+        }
         let lines: Vec<_> = flags
             .iter()
             .map(|flag| Ok(format!("build:headroom {}\n", word(flag)?)))
@@ -135,9 +139,7 @@ impl Init {
                 .filter(|name| !name.is_empty())
                 .map(|name| format!("--remote_instance_name={name}")),
         );
-        if let Some(path) = &self.client.connect.ca_cert {
-            flags.push(format!("--tls_certificate={}", std::path::absolute(path)?.display()));
-        }
+        flags.extend(credentials::flags(&self.client.connect, &setting.bazel)?);
         let usual = [
             "--jobs=200",
             "--remote_timeout=600",

@@ -2,12 +2,13 @@
 
 use std::fmt::Write;
 
-use headroom_proto::{platform::Version, v1};
+use headroom_proto::{
+    platform::{TOOLS, Version},
+    v1,
+};
 
 use super::{DIRECTORY, Setting};
 
-/// Bazel wants a path for each, used or not.
-const TOOLS: [&str; 9] = ["ar", "cpp", "dwp", "gcov", "ld", "nm", "objcopy", "objdump", "strip"];
 /// Bazel 9 has these only in `rules_cc`.
 const LOADS: &str = r#"load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
 load("@rules_cc//cc/toolchains:cc_toolchain.bzl", "cc_toolchain")

@@ -13,3 +13,6 @@ pub use identity::Identity;
 pub use requirements::{Constraints, Requirements};
 pub use spelling::PROPERTIES;
 pub use version::{Version, newest};
+
+/// The programs that a worker looks for beside each compiler. Bazel wants a path for each, used or not.
+pub const TOOLS: [&str; 9] = ["ar", "cpp", "dwp", "gcov", "ld", "nm", "objcopy", "objdump", "strip"];

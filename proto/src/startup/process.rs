@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use crate::{Invalid, invalid, quoted};
@@ -54,14 +54,35 @@ fn raise_file_limit() {
     }
 }
 
-/// Catches SIGINT and SIGTERM from now on. The future ends at the first of them.
-pub fn stop_signal() -> Result<impl Future<Output = ()>, Invalid> {
-    let catch = |kind| signal(kind).map_err(|error| invalid!("cannot catch signals: {error}"));
-    let (mut interrupt, mut terminate) = (catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?);
-    Ok(async move {
+/// How many files and sockets this process may have open.
+pub fn file_limit() -> usize {
+    getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+/// SIGINT and SIGTERM, which are caught from when this is made.
+pub struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stop {
+    /// SIGINT.
+    Now,
+    /// SIGTERM.
+    Gently,
+}
+
+impl Signals {
+    pub fn catch() -> Result<Self, Invalid> {
+        let catch = |kind| signal(kind).map_err(|error| invalid!("cannot catch signals: {error}"));
+        Ok(Self { interrupt: catch(SignalKind::interrupt())?, terminate: catch(SignalKind::terminate())? })
+    }
+
+    pub async fn next(&mut self) -> Stop {
         tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            _ = self.interrupt.recv() => Stop::Now,
+            _ = self.terminate.recv() => Stop::Gently,
         }
-    })
+    }
 }

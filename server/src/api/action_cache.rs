@@ -7,8 +7,8 @@ use headroom_proto::{
 use prost::Message;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply};
-use crate::store::Inline;
+use super::{Api, Reply, open};
+use crate::{auth::Right, store::Inline};
 
 /// An Action holds a few digests and properties. A blob larger than this is not read to check it.
 const ACTION_BYTES: usize = 256 * 1024;
@@ -19,13 +19,11 @@ impl ActionCache for Api {
         &self,
         request: Request<reapi::GetActionResultRequest>,
     ) -> Reply<ActionResult> {
-        let request = request.into_inner();
-        let instance = request.instance_name.parse()?;
+        let (caller, request) = open(request)?;
+        let instance = self.instance(&caller, Right::Read, &request.instance_name)?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
-        let result = self.farm.cached(&instance, action).await?;
-        self.farm.count_lookup(result.is_some());
-        let mut result = result.ok_or_else(|| Status::not_found("the action has no cached result"))?;
+        let mut result = self.look_up(&instance, action).await?;
         let wanted = Inline {
             stdout: request.inline_stdout,
             stderr: request.inline_stderr,
@@ -39,22 +37,37 @@ impl ActionCache for Api {
         &self,
         request: Request<reapi::UpdateActionResultRequest>,
     ) -> Reply<ActionResult> {
-        let request = request.into_inner();
-        let instance = request.instance_name.parse()?;
+        let (caller, request) = open(request)?;
+        let instance = self.instance(&caller, Right::Write, &request.instance_name)?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
-        let mut result = request.action_result.ok_or_else(|| invalid!("action_result is not set"))?;
-        // Buck2 rejects a result without it.
-        result.execution_metadata.get_or_insert_default();
-        // A cached failure would be served to everyone, and no client needs to hear that it was dropped.
-        if result.exit_code == 0 && !self.forbids_caching(&instance, action).await {
-            self.store.put_result(&instance, action, result.clone(), None).await?;
-        }
-        Ok(Response::new(result))
+        let result = request.action_result.ok_or_else(|| invalid!("action_result is not set"))?;
+        Ok(Response::new(self.accept_result(&instance, action, result).await?))
     }
 }
 
 impl Api {
+    pub(super) async fn look_up(&self, instance: &Instance, action: Digest) -> Result<ActionResult, Status> {
+        let result = self.farm.cached(instance, action).await?;
+        self.farm.count_lookup(result.is_some());
+        result.ok_or_else(|| Status::not_found("the action has no cached result"))
+    }
+
+    pub(super) async fn accept_result(
+        &self,
+        instance: &Instance,
+        action: Digest,
+        mut result: ActionResult,
+    ) -> Result<ActionResult, Status> {
+        // Buck2 rejects a result without it.
+        result.execution_metadata.get_or_insert_default();
+        // A cached failure would be served to everyone, and no client needs to hear that it was dropped.
+        if result.exit_code == 0 && !self.forbids_caching(instance, action).await {
+            self.store.put_result(instance, action, result.clone(), None).await?;
+        }
+        Ok(result)
+    }
+
     /// Not every client uploads its Action, so one that cannot be read forbids nothing.
     async fn forbids_caching(&self, instance: &Instance, action: Digest) -> bool {
         let encoded =

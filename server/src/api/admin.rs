@@ -1,27 +1,39 @@
 //! The Admin service, which the command line uses.
 
+use std::time::Duration;
+
 use futures::{StreamExt, stream};
 use headroom_proto::{
-    Digest, DigestFunction, Invalid,
+    Digest, DigestFunction, PoolName,
     v1::{self, admin_server::Admin},
 };
-use tonic::{Request, Response};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status};
 
-use super::{Api, Replies, Reply};
-use crate::{history::Selection, pattern::path_glob};
+use super::{Api, Replies, Reply, open};
+use crate::{
+    auth::{Grant, Mode, Right},
+    history::Selection,
+    pattern::path_glob,
+    store::Reports,
+};
 
 #[tonic::async_trait]
 impl Admin for Api {
     async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::FarmStatus> {
-        Ok(Response::new(self.farm.status(request.get_ref().instance.parse()?).await?))
+        let (caller, request) = open(request)?;
+        caller.check_client()?;
+        let mut status = self.farm.status(self.instance(&caller, Right::Read, &request.instance)?).await?;
+        status.users.retain(|user| caller.is_operator() || user.name == *caller.user);
+        Ok(Response::new(status))
     }
 
     async fn delete_result(
         &self,
         request: Request<v1::DeleteResultRequest>,
     ) -> Reply<v1::DeleteResultResponse> {
-        let request = request.into_inner();
-        let (instance, mut deleted) = (request.instance.parse()?, false);
+        let (caller, request) = open(request)?;
+        let (instance, mut deleted) = (self.instance(&caller, Right::Write, &request.instance)?, false);
         for function in DigestFunction::ALL {
             deleted |=
                 self.store.delete_result(&instance, Digest::new(function, &request.action_hash, 0)?).await?;
@@ -32,9 +44,11 @@ impl Admin for Api {
     type ListHistoryStream = Replies<v1::HistoryEntry>;
 
     async fn list_history(&self, request: Request<v1::ListHistoryRequest>) -> Reply<Self::ListHistoryStream> {
-        let request = request.into_inner();
+        let (caller, request) = open(request)?;
+        caller.check_client()?;
         let limit = usize::try_from(request.limit).ok().filter(|limit| *limit > 0).unwrap_or(usize::MAX);
-        let entries = self.history.list(parse(request.selection)?, limit).await?;
+        let entries =
+            self.history.list(self.selection(&caller, Right::Read, request.selection)?, limit).await?;
         Ok(Response::new(stream::iter(entries).map(Ok).boxed()))
     }
 
@@ -42,8 +56,9 @@ impl Admin for Api {
         &self,
         request: Request<v1::ImportHistoryRequest>,
     ) -> Reply<v1::ImportHistoryResponse> {
-        let request = request.into_inner();
-        let imported = self.history.import(&request.instance.parse()?, &request.entries).await?;
+        let (caller, request) = open(request)?;
+        let instance = self.instance(&caller, Right::Manage, &request.instance)?;
+        let imported = self.history.import(&instance, &request.entries).await?;
         Ok(Response::new(v1::ImportHistoryResponse { imported }))
     }
 
@@ -51,14 +66,17 @@ impl Admin for Api {
         &self,
         request: Request<v1::ForgetHistoryRequest>,
     ) -> Reply<v1::ForgetHistoryResponse> {
-        let forgotten = self.history.forget(parse(request.into_inner().selection)?).await?;
+        let (caller, request) = open(request)?;
+        let forgotten =
+            self.history.forget(self.selection(&caller, Right::Manage, request.selection)?).await?;
         Ok(Response::new(v1::ForgetHistoryResponse { forgotten }))
     }
 
     type ListPoolsStream = Replies<v1::Pool>;
 
     async fn list_pools(&self, request: Request<v1::ListPoolsRequest>) -> Reply<Self::ListPoolsStream> {
-        let v1::ListPoolsRequest { pool, with_libraries } = request.into_inner();
+        let (caller, v1::ListPoolsRequest { pool, with_libraries }) = open(request)?;
+        caller.check_client()?;
         let pools = self.farm.pools((!pool.is_empty()).then(|| pool.parse()).transpose()?).await?;
         let filled = stream::iter(pools).map(move |(mut pool, toolset)| {
             pool.toolset = toolset.map(|toolset| v1::Toolset::clone(&toolset));
@@ -71,22 +89,138 @@ impl Admin for Api {
     }
 
     async fn accept_pool(&self, request: Request<v1::AcceptPoolRequest>) -> Reply<v1::AcceptPoolResponse> {
-        let v1::AcceptPoolRequest { pool, fingerprint } = request.into_inner();
+        let (caller, v1::AcceptPoolRequest { pool, fingerprint }) = open(request)?;
+        caller.check_operator("change pools")?;
         let fingerprint = (!fingerprint.is_empty()).then_some(fingerprint);
         Ok(Response::new(self.farm.accept_pool(pool.parse()?, fingerprint).await?))
     }
 
     async fn forget_pool(&self, request: Request<v1::ForgetPoolRequest>) -> Reply<v1::ForgetPoolResponse> {
-        self.farm.forget_pool(request.get_ref().pool.parse()?).await?;
+        let (caller, request) = open(request)?;
+        caller.check_operator("change pools")?;
+        self.farm.forget_pool(request.pool.parse()?).await?;
         Ok(Response::new(v1::ForgetPoolResponse {}))
+    }
+
+    async fn drain(&self, request: Request<v1::DrainRequest>) -> Reply<v1::DrainResponse> {
+        let (caller, v1::DrainRequest { workers, pool, timeout_ms }) = open(request)?;
+        let only: Option<PoolName> = (!pool.is_empty()).then(|| pool.parse()).transpose()?;
+        caller.check_worker(only.as_ref())?;
+        if workers.is_empty() && only.is_none() {
+            return Err(Status::invalid_argument("name the workers to drain, or their pool"));
+        }
+        let wanted =
+            move |pool: &PoolName| caller.may_work_in(pool) && only.as_ref().is_none_or(|only| only == pool);
+        let workers = self.farm.drain(workers, wanted, timeout_ms.map(Duration::from_millis)).await?;
+        Ok(Response::new(v1::DrainResponse { workers }))
+    }
+
+    async fn create_token(&self, request: Request<v1::CreateTokenRequest>) -> Reply<v1::CreateTokenResponse> {
+        let (caller, request) = open(request)?;
+        check_keeper(&caller)?;
+        let grant = Grant::parse(&request.user, &request.roles, &request.instances, &request.pools)?;
+        let lifetime =
+            Some(Duration::from_secs(request.lifetime_seconds)).filter(|lifetime| !lifetime.is_zero());
+        let (token, secret) = self.gate.tokens.create(grant, lifetime).await?;
+        tracing::info!(
+            "{} made token {} for {:?}, with roles {:?}",
+            name(&caller),
+            token.id,
+            token.user,
+            token.roles
+        );
+        let enforced = self.gate.config.mode == Mode::Authenticated;
+        Ok(Response::new(v1::CreateTokenResponse { token: Some(token), secret, enforced }))
+    }
+
+    type ListTokensStream = Replies<v1::Token>;
+
+    async fn list_tokens(&self, request: Request<v1::ListTokensRequest>) -> Reply<Self::ListTokensStream> {
+        check_keeper(&open(request)?.0)?;
+        Ok(Response::new(stream::iter(self.gate.tokens.list()).map(Ok).boxed()))
+    }
+
+    async fn revoke_tokens(
+        &self,
+        request: Request<v1::RevokeTokensRequest>,
+    ) -> Reply<v1::RevokeTokensResponse> {
+        let (caller, request) = open(request)?;
+        check_keeper(&caller)?;
+        let revoked = self.gate.tokens.revoke(&request.ids, &request.user).await?;
+        for token in &revoked {
+            tracing::info!("{} revoked token {} of {:?}", name(&caller), token.id, token.user);
+        }
+        Ok(Response::new(v1::RevokeTokensResponse { revoked }))
+    }
+
+    async fn get_cache_stats(&self, request: Request<v1::GetCacheStatsRequest>) -> Reply<v1::CacheStats> {
+        let (caller, _) = open(request)?;
+        caller.check_client()?;
+        Ok(Response::new(self.store.stats(move |instance| caller.may(Right::Read, instance)).await?))
+    }
+
+    async fn delete_value(
+        &self,
+        request: Request<v1::DeleteValueRequest>,
+    ) -> Reply<v1::DeleteResultResponse> {
+        let (caller, request) = open(request)?;
+        let instance = self.instance(&caller, Right::Write, &request.instance)?;
+        let deleted = self.store.delete_value(&instance, request.key.trim_matches('/')).await?;
+        Ok(Response::new(v1::DeleteResultResponse { deleted }))
+    }
+
+    type ClearCacheStream = Replies<v1::CacheProgress>;
+
+    async fn clear_cache(&self, request: Request<v1::ClearCacheRequest>) -> Reply<Self::ClearCacheStream> {
+        let (caller, request) = open(request)?;
+        let reports = self.store.clear(&self.instance(&caller, Right::Manage, &request.instance)?)?;
+        tracing::info!("{} is clearing instance {:?}", name(&caller), request.instance);
+        Ok(relay(reports))
+    }
+
+    type VerifyCacheStream = Replies<v1::CacheProgress>;
+
+    async fn verify_cache(&self, request: Request<v1::VerifyCacheRequest>) -> Reply<Self::VerifyCacheStream> {
+        open(request)?.0.check_operator("verify the store")?;
+        Ok(relay(self.store.verify_all()?))
+    }
+
+    type BackUpCacheStream = Replies<v1::CacheProgress>;
+
+    async fn back_up_cache(
+        &self,
+        request: Request<v1::BackUpCacheRequest>,
+    ) -> Reply<Self::BackUpCacheStream> {
+        let (caller, request) = open(request)?;
+        caller.check_operator("back the store up")?;
+        Ok(relay(self.store.back_up(request.directory.into())?))
     }
 }
 
-fn parse(selection: Option<v1::HistorySelection>) -> Result<Selection, Invalid> {
-    let v1::HistorySelection { instance, pool, pattern } = selection.unwrap_or_default();
-    Ok(Selection {
-        instance: instance.parse()?,
-        pool: (!pool.is_empty()).then(|| pool.parse()).transpose()?,
-        pattern: (!pattern.is_empty()).then(|| path_glob(&pattern)).transpose()?,
-    })
+impl Api {
+    fn selection(
+        &self,
+        caller: &Grant,
+        right: Right,
+        selection: Option<v1::HistorySelection>,
+    ) -> Result<Selection, Status> {
+        let v1::HistorySelection { instance, pool, pattern } = selection.unwrap_or_default();
+        Ok(Selection {
+            instance: self.instance(caller, right, &instance)?,
+            pool: (!pool.is_empty()).then(|| pool.parse()).transpose()?,
+            pattern: (!pattern.is_empty()).then(|| path_glob(&pattern)).transpose()?,
+        })
+    }
+}
+
+fn check_keeper(caller: &Grant) -> Result<(), Status> {
+    if caller.is_founder { Ok(()) } else { caller.check_operator("manage tokens") }
+}
+
+fn name(caller: &Grant) -> String {
+    if caller.is_anonymous { "the server's owner".into() } else { format!("{:?}", caller.user) }
+}
+
+fn relay(reports: Reports) -> Response<Replies<v1::CacheProgress>> {
+    Response::new(ReceiverStream::new(reports).map(|report| Ok(report?)).boxed())
 }

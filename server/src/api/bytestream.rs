@@ -7,7 +7,7 @@ use headroom_proto::{
         QueryWriteStatusRequest, QueryWriteStatusResponse, ReadRequest, ReadResponse, WriteRequest,
         WriteResponse, byte_stream_server::ByteStream,
     },
-    invalid, limits, quoted,
+    invalid, quoted,
     resource::{BlobName, UploadName},
 };
 use tonic::{Request, Response, Status, Streaming};
@@ -16,9 +16,13 @@ use super::{
     Api, Replies, Reply,
     cas::off_thread,
     compression::{Compressor, Decompressor},
-    uploads::Claim,
+    open,
+    uploads::{Claim, Uploads},
 };
-use crate::store::{Reader, StoreError, Upload};
+use crate::{
+    auth::Right,
+    store::{Reader, StoreError, Upload},
+};
 
 /// Less than this is compressed sooner than it is handed to another thread.
 const QUICK_BYTES: usize = 16 * 1024;
@@ -28,8 +32,9 @@ impl ByteStream for Api {
     type ReadStream = Replies<ReadResponse>;
 
     async fn read(&self, request: Request<ReadRequest>) -> Reply<Self::ReadStream> {
-        let request = request.into_inner();
+        let (caller, request) = open(request)?;
         let BlobName { instance, digest, compressed } = BlobName::parse(&request.resource_name)?;
+        self.check(&caller, Right::ReadBlobs, &instance)?;
         let limit = match u64::try_from(request.read_limit) {
             Ok(0) => u64::MAX,
             Ok(_) if compressed => return Err(invalid!("a compressed read cannot have a read_limit").into()),
@@ -55,10 +60,15 @@ impl ByteStream for Api {
     }
 
     async fn write(&self, request: Request<Streaming<WriteRequest>>) -> Reply<WriteResponse> {
-        let mut messages = request.into_inner();
-        let first = messages.message().await?.ok_or_else(|| invalid!("the write has no messages"))?;
+        let (caller, mut messages) = open(request)?;
+        let first = self
+            .uploads
+            .unless_idle(messages.message())
+            .await??
+            .ok_or_else(|| invalid!("the write has no messages"))?;
         let name = UploadName::parse(&first.resource_name)?;
         let BlobName { instance, digest, compressed } = &name.blob;
+        self.check(&caller, Right::Upload, instance)?;
         let start = u64::try_from(first.write_offset)
             .map_err(|_| invalid!("write_offset {} is negative", first.write_offset))?;
         // A small upload is read to its end even so, since answering early resets the stream.
@@ -69,7 +79,7 @@ impl ByteStream for Api {
             }));
         }
 
-        let mut claim = self.uploads.claim(&name).await;
+        let mut claim = self.uploads.claim(&name).await?;
         if start == 0 {
             *claim.upload = Some(self.store.upload(instance, *digest)?);
         }
@@ -81,8 +91,9 @@ impl ByteStream for Api {
             ))
         })?;
         let decompressor = compressed.then(|| Decompressor::new(digest.size)).transpose()?;
-        let mut transfer = Transfer { claim, decompressor, overlap, offset: first.write_offset };
-        let committed_size = transfer.receive(first, &mut messages).await?;
+        let mut transfer =
+            Transfer { claim, decompressor, overlap, offset: first.write_offset, size: digest.size };
+        let committed_size = transfer.receive(first, &mut messages, &self.uploads).await?;
         // To drop the stream before the client has closed its side would reset it.
         tokio::spawn(tokio::time::timeout(std::time::Duration::from_secs(1), async move {
             messages.message().await
@@ -95,7 +106,9 @@ impl ByteStream for Api {
         &self,
         request: Request<QueryWriteStatusRequest>,
     ) -> Reply<QueryWriteStatusResponse> {
-        let name = UploadName::parse(&request.get_ref().resource_name)?;
+        let (caller, request) = open(request)?;
+        let name = UploadName::parse(&request.resource_name)?;
+        self.check(&caller, Right::Upload, &name.blob.instance)?;
         let digest = name.blob.digest;
         let complete = self.store.contains(&name.blob.instance, digest).await?;
         let size =
@@ -120,7 +133,7 @@ struct Download {
 impl Download {
     async fn next(&mut self) -> Result<Option<Vec<u8>>, Status> {
         while self.left > 0 || self.compressor.is_some() {
-            let length = usize::try_from(self.left).unwrap_or(usize::MAX).min(limits::CHUNK_BYTES);
+            let length = self.reader.next_length(self.offset, self.left);
             let data = self.reader.read_at(self.offset, length).await?;
             self.offset += length as u64;
             self.left -= length as u64;
@@ -146,6 +159,7 @@ struct Transfer {
     /// What the next message's `write_offset` must be. In a compressed stream it starts at an
     /// uncompressed offset and then counts compressed bytes.
     offset: i64,
+    size: u64,
 }
 
 impl Transfer {
@@ -154,6 +168,7 @@ impl Transfer {
         &mut self,
         first: WriteRequest,
         rest: &mut Streaming<WriteRequest>,
+        uploads: &Uploads,
     ) -> Result<i64, Status> {
         let name = first.resource_name.clone();
         let mut next = Some(first);
@@ -183,7 +198,7 @@ impl Transfer {
                 return Ok(self.offset);
             }
             next = tokio::select! {
-                next = rest.message() => next?,
+                next = uploads.unless_idle(rest.message()) => next??,
                 () = self.claim.superseded() => return Err(Status::aborted("a newer stream has taken this upload over")),
             };
         }
@@ -191,7 +206,7 @@ impl Transfer {
             .claim
             .upload
             .as_ref()
-            .map_or(0, |upload| resume_offset(upload.received(), upload.size()))
+            .map_or(0, |upload| resume_offset(upload.received(), self.size))
             .cast_signed())
     }
 

@@ -1,7 +1,7 @@
 //! The Capabilities service.
 
 use headroom_proto::{
-    DigestFunction, Instance, limits,
+    DigestFunction, limits,
     reapi::{
         self, capabilities_server::Capabilities, compressor, priority_capabilities::PriorityRange,
         symlink_absolute_path_strategy,
@@ -10,7 +10,8 @@ use headroom_proto::{
 };
 use tonic::{Request, Response};
 
-use super::{Api, Reply};
+use super::{Api, Reply, open};
+use crate::auth::Right;
 
 #[tonic::async_trait]
 impl Capabilities for Api {
@@ -18,7 +19,8 @@ impl Capabilities for Api {
         &self,
         request: Request<reapi::GetCapabilitiesRequest>,
     ) -> Reply<reapi::ServerCapabilities> {
-        request.get_ref().instance_name.parse::<Instance>()?;
+        let (caller, request) = open(request)?;
+        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name)?;
         let version = |minor| Some(SemVer { major: 2, minor, ..Default::default() });
         let functions = DigestFunction::ALL.map(DigestFunction::to_wire).to_vec();
         let zstd = vec![compressor::Value::Zstd.into()];
@@ -29,10 +31,11 @@ impl Capabilities for Api {
             cache_capabilities: Some(reapi::CacheCapabilities {
                 digest_functions: functions.clone(),
                 action_cache_update_capabilities: Some(reapi::ActionCacheUpdateCapabilities {
-                    update_enabled: true,
+                    update_enabled: caller.may(Right::Write, instance.as_str()),
                 }),
                 cache_priority_capabilities: Some(any_priority.clone()),
                 max_batch_total_size_bytes: limits::BATCH_BYTES.try_into().unwrap_or_default(),
+                max_cas_blob_size_bytes: self.store.largest(&instance).cast_signed(),
                 symlink_absolute_path_strategy: symlink_absolute_path_strategy::Value::Allowed.into(),
                 supported_compressors: zstd.clone(),
                 supported_batch_update_compressors: zstd,
@@ -41,6 +44,7 @@ impl Capabilities for Api {
             execution_capabilities: Some(reapi::ExecutionCapabilities {
                 digest_function: DigestFunction::Sha256.to_wire(),
                 digest_functions: functions,
+                // Even for one who may not: Execute says why, and Bazel would not.
                 exec_enabled: true,
                 execution_priority_capabilities: Some(any_priority),
                 ..Default::default()

@@ -14,11 +14,15 @@ use headroom_proto::{
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Replies, Reply, compression};
-use crate::store::{StoreError, TreeWalk};
+use super::{Api, Replies, Reply, compression, open};
+use crate::{
+    auth::Right,
+    store::{StoreError, TreeWalk},
+};
 
 /// The most that a digest, a status and their framing add to one blob of a reply.
 const ENTRY_OVERHEAD: usize = 128;
+const MOST_MISSING: usize = 50_000;
 const PAGE_BYTES: usize = 1 << 20;
 
 #[tonic::async_trait]
@@ -27,13 +31,18 @@ impl ContentAddressableStorage for Api {
         &self,
         request: Request<reapi::FindMissingBlobsRequest>,
     ) -> Reply<reapi::FindMissingBlobsResponse> {
-        let request = request.into_inner();
+        let (caller, request) = open(request)?;
+        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name)?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let digests = request.blob_digests.iter().map(|digest| function.parse(Some(digest), "blob_digests"));
-        let missing = self
-            .store
-            .find_missing(&request.instance_name.parse()?, digests.collect::<Result<_, _>>()?)
-            .await?;
+        let missing = self.store.find_missing(&instance, digests.collect::<Result<_, _>>()?).await?;
+        if missing.len() > MOST_MISSING {
+            return Err(invalid!(
+                "the reply would list {} blobs, and be too large. Ask about at most {MOST_MISSING} at once",
+                missing.len()
+            )
+            .into());
+        }
         Ok(Response::new(reapi::FindMissingBlobsResponse {
             missing_blob_digests: missing.iter().map(Digest::to_wire).collect(),
         }))
@@ -43,9 +52,9 @@ impl ContentAddressableStorage for Api {
         &self,
         request: Request<reapi::BatchUpdateBlobsRequest>,
     ) -> Reply<reapi::BatchUpdateBlobsResponse> {
-        let request = request.into_inner();
-        let (instance, function) =
-            (request.instance_name.parse()?, DigestFunction::from_wire(request.digest_function)?);
+        let (caller, request) = open(request)?;
+        let instance = self.instance(&caller, Right::Upload, &request.instance_name)?;
+        let function = DigestFunction::from_wire(request.digest_function)?;
         let most = limits::REPLY_BYTES / ENTRY_OVERHEAD;
         if request.requests.len() > most {
             return Err(invalid!(
@@ -77,9 +86,9 @@ impl ContentAddressableStorage for Api {
         &self,
         request: Request<reapi::BatchReadBlobsRequest>,
     ) -> Reply<reapi::BatchReadBlobsResponse> {
-        let request = request.into_inner();
-        let (instance, function) =
-            (request.instance_name.parse()?, DigestFunction::from_wire(request.digest_function)?);
+        let (caller, request) = open(request)?;
+        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name)?;
+        let function = DigestFunction::from_wire(request.digest_function)?;
         let parsed: Vec<_> =
             request.digests.iter().map(|digest| function.parse(Some(digest), "digest")).collect();
         let total: ByteSize = parsed.iter().flatten().map(|digest| ByteSize(digest.size)).sum();
@@ -114,7 +123,8 @@ impl ContentAddressableStorage for Api {
     type GetTreeStream = Replies<reapi::GetTreeResponse>;
 
     async fn get_tree(&self, request: Request<reapi::GetTreeRequest>) -> Reply<Self::GetTreeStream> {
-        let request = request.into_inner();
+        let (caller, request) = open(request)?;
+        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name)?;
         let root = DigestFunction::from_wire(request.digest_function)?
             .parse(request.root_digest.as_ref(), "root_digest")?;
         let size = match usize::try_from(request.page_size) {
@@ -129,7 +139,7 @@ impl ContentAddressableStorage for Api {
                 .parse()
                 .map_err(|_| invalid!("page_token {} did not come from this server", quoted(token)))?,
         };
-        let mut walk = match self.store.walk_tree(&request.instance_name.parse()?, root).await {
+        let mut walk = match self.store.walk_tree(&instance, root).await {
             Err(StoreError::Missing(_)) => {
                 return Err(Status::not_found(format!("the store has no directory {root}")));
             }

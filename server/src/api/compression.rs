@@ -7,6 +7,8 @@ use zstd::stream::raw::{self, InBuffer, Operation, OutBuffer};
 
 /// Build outputs are sent once, so speed matters more than the last tenth of their size.
 const LEVEL: i32 = 1;
+/// A frame may make the decoder keep 32 MiB. Levels up to 20 need no more.
+const WINDOW_LOG: u32 = 25;
 const PIECE_BYTES: usize = 128 * 1024;
 
 /// Makes one frame from pieces: not every client reads past the end of a frame.
@@ -34,13 +36,22 @@ pub struct Decompressor {
     piece: Vec<u8>,
     /// The last piece was full, so the decoder may hold more.
     has_more: bool,
+    /// How many more bytes may come. Frames that expand to nothing could otherwise go on for ever.
+    allowance: u64,
 }
 
 impl Decompressor {
     /// `expected` is the size of the blob.
     pub fn new(expected: u64) -> io::Result<Self> {
         let room = usize::try_from(expected).map_or(PIECE_BYTES, |size| size.clamp(64, PIECE_BYTES));
-        Ok(Self { decoder: raw::Decoder::new()?, piece: vec![0; room], has_more: false })
+        let mut decoder = raw::Decoder::new()?;
+        decoder.set_parameter(raw::DParameter::WindowLogMax(WINDOW_LOG))?;
+        Ok(Self {
+            decoder,
+            piece: vec![0; room],
+            has_more: false,
+            allowance: expected.saturating_mul(2).saturating_add(4096),
+        })
     }
 
     /// The next piece that `input` expands to, or `None` once `input` is used up.
@@ -49,10 +60,13 @@ impl Decompressor {
             return Ok(None);
         }
         let (mut source, mut sink) = (InBuffer::around(input), OutBuffer::around(self.piece.as_mut_slice()));
-        self.decoder
-            .run(&mut source, &mut sink)
-            .map_err(|error| invalid!("the data is not valid zstd: {error}"))?;
+        self.decoder.run(&mut source, &mut sink).map_err(|error| {
+            invalid!("the data is not valid zstd with a window of at most 32 MiB: {error}")
+        })?;
         let (read, written) = (source.pos(), sink.pos());
+        self.allowance = (self.allowance.checked_sub(read as u64)).ok_or_else(|| {
+            invalid!("the compressed data is over twice as long as its digest says that the blob is")
+        })?;
         *input = &input[read..];
         self.has_more = written == self.piece.len();
         Ok(Some(&self.piece[..written]))

@@ -1,10 +1,14 @@
 //! How failures reach clients. The code decides whether Bazel retries, uploads again or gives up.
 
+use std::{io, time::Duration};
+
 use axum::{
-    http::{HeaderMap, StatusCode, Uri, header::CONTENT_TYPE},
+    body::Body,
+    http::{HeaderMap, HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
-use headroom_proto::quoted;
+use futures::StreamExt;
+use rustix::io::Errno;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, PreconditionViolation, StatusExt};
 
@@ -30,10 +34,16 @@ impl From<StoreError> for Status {
                 Self::with_error_details(Code::FailedPrecondition, message, details)
             }
             StoreError::Full(why) => Self::resource_exhausted(why),
-            StoreError::Io(error) if error.kind() == std::io::ErrorKind::StorageFull => {
-                Self::resource_exhausted(
-                    "the server's disk is full. Free some of it, or lower the server's --max-size",
-                )
+            // Bazel takes it as an eviction, and makes the blob again.
+            StoreError::Corrupt => Self::not_found(error.to_string()),
+            error if error.is_caused_by(&[Errno::NOSPC, Errno::DQUOT]) => Self::resource_exhausted(
+                "the server's disk is full. Free some of it, or lower the server's --max-size",
+            ),
+            error
+                if error.is_caused_by(&[Errno::MFILE, Errno::NFILE])
+                    || matches!(error, StoreError::TooManyFiles) =>
+            {
+                Self::unavailable(StoreError::TooManyFiles.to_string())
             }
             error => {
                 tracing::error!("{error}");
@@ -43,10 +53,47 @@ impl From<StoreError> for Status {
     }
 }
 
-pub async fn unknown_route(uri: Uri, headers: HeaderMap) -> Response {
-    if headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
-        return Status::unimplemented(format!("Headroom does not offer {}", quoted(uri.path()))).into_http();
+impl StoreError {
+    /// RocksDB gives the system's words for an error, and not its number.
+    fn is_caused_by(&self, codes: &[Errno]) -> bool {
+        let text = self.to_string();
+        codes.iter().any(|code| {
+            io::Error::from(*code).to_string().split(" (").next().is_some_and(|words| text.contains(words))
+        })
     }
-    (StatusCode::NOT_FOUND, "There is no such page. Give Bazel this address as grpc://HOST:PORT.\n")
-        .into_response()
+}
+
+pub fn is_grpc(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+/// Answers a request with `status`, in the request's own protocol.
+pub async fn refuse(headers: &HeaderMap, unread: Body, status: Status) -> Response {
+    if is_grpc(headers) {
+        return status.into_http();
+    }
+    // A client that is cut off while it sends would report that, and not the answer.
+    if !headers.contains_key(header::EXPECT) {
+        let drain = unread.into_data_stream().take_while(|piece| std::future::ready(piece.is_ok())).count();
+        _ = tokio::time::timeout(Duration::from_secs(2), drain).await;
+    }
+    let code = match status.code() {
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::PermissionDenied => StatusCode::FORBIDDEN,
+        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::Unimplemented => StatusCode::METHOD_NOT_ALLOWED,
+        Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
+        Code::Aborted => StatusCode::REQUEST_TIMEOUT,
+        Code::ResourceExhausted | Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        _ => StatusCode::INTERNAL_SERVER_ERROR,
+    };
+    let mut response =
+        (code, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], format!("{}\n", status.message()))
+            .into_response();
+    if code == StatusCode::UNAUTHORIZED {
+        response
+            .headers_mut()
+            .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"Headroom\""));
+    }
+    response
 }

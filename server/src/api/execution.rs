@@ -1,6 +1,6 @@
 //! The Execution service.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use headroom_proto::{
@@ -13,8 +13,9 @@ use headroom_proto::{
 use prost::Message;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Replies, Reply};
+use super::{Api, Replies, Reply, open};
 use crate::{
+    auth::{Grant, Right},
     execution::{self, Operation, Progress},
     store::{Inline, Store},
 };
@@ -31,10 +32,12 @@ impl Execution for Api {
         let header = request.metadata().get_bin(METADATA_HEADER).and_then(|value| value.to_bytes().ok());
         let metadata =
             header.and_then(|bytes| reapi::RequestMetadata::decode(bytes).ok()).unwrap_or_default();
-        let request = request.into_inner();
+        let (caller, request) = open(request)?;
+        let instance = self.instance(&caller, Right::Execute, &request.instance_name)?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let operation = self.farm.execute(execution::Request {
-            instance: request.instance_name.parse()?,
+            user: caller.user.clone(),
+            instance,
             action: function.parse(request.action_digest.as_ref(), "action_digest")?,
             skip_cache_lookup: request.skip_cache_lookup,
             priority: request.execution_policy.unwrap_or_default().priority,
@@ -45,7 +48,7 @@ impl Execution for Api {
             stderr: request.inline_stderr,
             files: request.inline_output_files,
         };
-        Ok(Response::new(follow(self.store.clone(), operation.await?, wanted)))
+        Ok(Response::new(follow(self.store.clone(), caller, operation.await?, wanted)))
     }
 
     type WaitExecutionStream = Replies<longrunning::Operation>;
@@ -54,16 +57,27 @@ impl Execution for Api {
         &self,
         request: Request<reapi::WaitExecutionRequest>,
     ) -> Reply<Self::WaitExecutionStream> {
-        let name = request.into_inner().name;
+        let (caller, reapi::WaitExecutionRequest { name }) = open(request)?;
+        // The name says whose it is, so the answer does not tell whether another's exists.
+        self.instance(
+            &caller,
+            Right::Execute,
+            name.rsplit_once("operations/").map_or("", |(instance, _)| instance),
+        )?;
         let unknown =
             Status::not_found(format!("there is no operation {}; execute the action again", quoted(&name)));
         let operation = self.farm.operation(name).await?.ok_or(unknown)?;
-        Ok(Response::new(follow(self.store.clone(), operation, Inline::default())))
+        Ok(Response::new(follow(self.store.clone(), caller, operation, Inline::default())))
     }
 }
 
 /// The state now and at each change. The stream closes after the answer, which Bazel waits for.
-fn follow(store: Store, operation: Operation, wanted: Inline) -> Replies<longrunning::Operation> {
+fn follow(
+    store: Store,
+    caller: Arc<Grant>,
+    operation: Operation,
+    wanted: Inline,
+) -> Replies<longrunning::Operation> {
     let updates = stream::try_unfold(Some((store, operation, wanted, true)), |state| async move {
         let Some((store, mut operation, wanted, first)) = state else { return Ok(None) };
         if !first && let Ok(Err(_)) = tokio::time::timeout(REPEAT, operation.progress.changed()).await {
@@ -81,7 +95,7 @@ fn follow(store: Store, operation: Operation, wanted: Inline) -> Replies<longrun
         let message = describe(&operation, stage, response.as_ref());
         Ok(Some((message, response.is_none().then_some((store, operation, wanted, false)))))
     });
-    updates.boxed()
+    updates.map(move |update| caller.check_current().and(update)).boxed()
 }
 
 fn describe(

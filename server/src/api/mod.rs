@@ -1,4 +1,5 @@
-//! The gRPC services, one to a file. Each parses a request, calls the farm and maps the error.
+//! The gRPC services and the HTTP cache, one to a file. Each parses a request, checks the caller's
+//! right to it, calls the farm and maps the error.
 
 mod action_cache;
 mod admin;
@@ -8,14 +9,16 @@ mod cas;
 mod compression;
 mod errors;
 mod execution;
+mod http_cache;
 mod uploads;
 mod workers;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use axum::{http::StatusCode, routing::get};
+use axum::{Router, http::StatusCode, routing::get};
 use futures::stream::BoxStream;
 use headroom_proto::{
+    Instance,
     google::bytestream::byte_stream_server::{self, ByteStreamServer},
     limits::MESSAGE_BYTES,
     reapi::{
@@ -29,9 +32,16 @@ use headroom_proto::{
         workers_server::{self, WorkersServer},
     },
 };
-use tonic::{Response, Status, service::Routes};
+use tonic::{Request, Response, Status, service::Routes};
 
-use crate::{execution::Farm, history::History, store::Store};
+pub use errors::refuse;
+
+use crate::{
+    auth::{Gate, Grant, Right},
+    execution::Farm,
+    history::History,
+    store::Store,
+};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
@@ -41,7 +51,34 @@ struct Api {
     store: Store,
     history: History,
     farm: Farm,
+    gate: Arc<Gate>,
     uploads: Arc<uploads::Uploads>,
+}
+
+/// Who sent a request, and what it says.
+fn open<T>(request: Request<T>) -> Result<(Arc<Grant>, T), Status> {
+    let (_, mut extensions, message) = request.into_parts();
+    Ok((extensions.remove().ok_or_else(|| Status::internal("the request did not pass the gate"))?, message))
+}
+
+impl Api {
+    /// The instance `name`, if `caller` has `right` there.
+    fn instance(&self, caller: &Grant, right: Right, name: &str) -> Result<Instance, Status> {
+        let instance = name.parse()?;
+        self.check(caller, right, &instance).map(|()| instance)
+    }
+
+    /// A worker reaches an instance's blobs only while one of its pools has work for that instance.
+    fn check(&self, caller: &Grant, right: Right, instance: &Instance) -> Result<(), Status> {
+        let is_its_work = matches!(right, Right::ReadBlobs | Right::Upload)
+            && caller.pools.iter().any(|pool| self.farm.is_working_for(pool, instance));
+        if is_its_work { Ok(()) } else { caller.check(right, instance) }
+    }
+}
+
+/// These are answered for anyone.
+pub fn is_health_check(path: &str) -> bool {
+    ["/healthz", "/readyz", "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"].contains(&path)
 }
 
 /// Everything that the server's one port answers.
@@ -49,9 +86,12 @@ pub async fn routes(
     store: Store,
     history: History,
     farm: Farm,
-) -> Result<Routes, tonic_reflection::server::Error> {
-    let uploads = uploads::Uploads::start(store.status().await.map_or(0, |status| status.max_bytes));
-    let api = Api { store, history, farm, uploads };
+    gate: Arc<Gate>,
+    idle_upload: Duration,
+) -> Result<Router, tonic_reflection::server::Error> {
+    let uploads =
+        uploads::Uploads::start(store.status().await.map_or(0, |status| status.max_bytes), idle_upload);
+    let api = Api { store, history, farm, gate, uploads };
     let (health, health_service) = tonic_health::server::health_reporter();
     for service in [
         action_cache_server::SERVICE_NAME,
@@ -82,13 +122,14 @@ pub async fn routes(
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
 
+    let farm = api.farm.clone();
     let ready = move || async move {
-        match api.farm.status(headroom_proto::Instance::default()).await {
-            Ok(_) => (StatusCode::OK, "ok\n".to_owned()),
+        match farm.check_ready().await {
+            Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
             Err(status) => (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", status.message())),
         }
     };
     let router =
         grpc.into_axum_router().route("/healthz", get(|| async { "ok\n" })).route("/readyz", get(ready));
-    Ok(router.fallback(errors::unknown_route).into())
+    Ok(router.fallback(move |request| http_cache::answer(api, request)))
 }

@@ -14,19 +14,24 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 use tokio_util::sync::CancellationToken;
+use tonic::Status;
 
 use crate::store::Upload;
 
+const MOST_OPEN: usize = 32_768;
 const MOST_PARKED: usize = 128;
 const PARKED_FOR: Duration = Duration::from_mins(10);
 
-pub struct Uploads(Mutex<Table>);
+pub struct Uploads {
+    table: Mutex<Table>,
+    idle_limit: Duration,
+}
 
 struct Table {
     /// Each with the token that tells its latest stream to give way.
     open: HashMap<UploadName, (Arc<Slot>, CancellationToken)>,
     parked: LruCache<UploadName, (Arc<Slot>, Instant)>,
-    /// Parked uploads are on the disk, but are not counted in the store's size.
+    /// Parked uploads take room in the store, and cannot be evicted.
     most_bytes: u64,
 }
 
@@ -51,37 +56,50 @@ struct Turn {
 }
 
 impl Uploads {
-    /// An eighth of `store_limit` may be parked.
-    pub fn start(store_limit: u64) -> Arc<Self> {
-        let uploads = Arc::new(Self(Mutex::new(Table {
-            open: HashMap::new(),
-            parked: LruCache::unbounded(),
-            most_bytes: store_limit / 8,
-        })));
+    /// An eighth of `store_limit` may be parked, or half if that is one upload.
+    pub fn start(store_limit: u64, idle_limit: Duration) -> Arc<Self> {
+        let table =
+            Table { open: HashMap::new(), parked: LruCache::unbounded(), most_bytes: store_limit / 8 };
+        let uploads = Arc::new(Self { table: Mutex::new(table), idle_limit });
         let weak = Arc::downgrade(&uploads);
         tokio::spawn(async move {
-            while weak.upgrade().map(|uploads| uploads.0.lock().trim()).is_some() {
+            while weak.upgrade().map(|uploads| uploads.table.lock().trim()).is_some() {
                 tokio::time::sleep(PARKED_FOR / 10).await;
             }
         });
         uploads
     }
 
+    /// Waits for the next piece of an upload, but not for ever. A client retries on this code.
+    pub async fn unless_idle<T>(&self, next: impl Future<Output = T>) -> Result<T, Status> {
+        tokio::time::timeout(self.idle_limit, next).await.map_err(|_| {
+            Status::aborted(format!(
+                "the upload sent nothing for {}",
+                humantime::format_duration(self.idle_limit)
+            ))
+        })
+    }
+
     /// Takes an upload over. A retry can arrive while the stream that it replaces is still open.
-    pub async fn claim(self: &Arc<Self>, name: &UploadName) -> Claim {
+    pub async fn claim(self: &Arc<Self>, name: &UploadName) -> Result<Claim, Status> {
         let turn = {
-            let mut table = self.0.lock();
+            let mut table = self.table.lock();
+            if table.open.len() >= MOST_OPEN {
+                return Err(Status::resource_exhausted(format!(
+                    "the server has {MOST_OPEN} uploads in progress. Try again"
+                )));
+            }
             let open = table.open.remove(name).inspect(|(_, earlier)| earlier.cancel()).map(|(slot, _)| slot);
             let slot = open.or_else(|| table.parked.pop(name).map(|(slot, _)| slot)).unwrap_or_default();
             let superseded = CancellationToken::new();
             table.open.insert(name.clone(), (slot.clone(), superseded.clone()));
             Turn { uploads: self.clone(), name: name.clone(), slot, superseded }
         };
-        Claim { upload: turn.slot.upload.clone().lock_owned().await, turn }
+        Ok(Claim { upload: turn.slot.upload.clone().lock_owned().await, turn })
     }
 
     pub fn received(&self, name: &UploadName) -> u64 {
-        let table = self.0.lock();
+        let table = self.table.lock();
         let slot = table
             .open
             .get(name)
@@ -98,7 +116,7 @@ impl Table {
 
     fn trim(&mut self) {
         while self.parked.len() > MOST_PARKED
-            || (self.parked.len() > 1 && self.parked_bytes() > self.most_bytes)
+            || self.parked_bytes() > self.most_bytes * if self.parked.len() > 1 { 1 } else { 4 }
             || self.parked.peek_lru().is_some_and(|(_, (_, since))| since.elapsed() > PARKED_FOR)
         {
             self.parked.pop_lru();
@@ -126,7 +144,7 @@ impl Drop for Claim {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let mut table = self.uploads.0.lock();
+        let mut table = self.uploads.table.lock();
         if !self.superseded.is_cancelled() {
             table.open.remove(&self.name);
             if self.slot.received.load(Relaxed) > 0 {

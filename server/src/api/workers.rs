@@ -12,8 +12,9 @@ use headroom_proto::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Replies, Reply};
+use super::{Api, Replies, Reply, open};
 use crate::{
+    auth::Grant,
     execution::{Farm, Session},
     scheduler::{Event, LeaseUsage, Platform, WorkerId, WorkerSpec},
 };
@@ -27,17 +28,23 @@ impl Workers for Api {
     type JoinStream = Replies<v1::ServerMessage>;
 
     async fn join(&self, request: Request<Streaming<v1::WorkerMessage>>) -> Reply<Self::JoinStream> {
-        let mut messages = request.into_inner();
+        let (caller, mut messages) = open(request)?;
+        caller.check_worker(None)?;
         let first = tokio::time::timeout(HELLO_WAIT, messages.message()).await.unwrap_or(Ok(None))?;
         let Some(Kind::Hello(hello)) = first.and_then(|message| message.kind) else {
             return Err(invalid!("a worker's first message must be Hello").into());
         };
         let (worker, spec) = parse(&hello)?;
+        (caller
+            .check_worker(Some(&spec.pool))
+            .and_then(|()| self.gate.check_sandbox(&spec.pool, &spec.name, &spec.sandbox)))
+        .inspect_err(|refusal| tracing::warn!("refused a worker: {}", refusal.message()))?;
         let leases = hello.leases.into_iter().map(Into::into).collect();
         let (session, outgoing) = self.farm.join(worker, spec, ByteSize(hello.budget_bytes), leases).await?;
         let farm = self.farm.clone();
         tokio::spawn(async move {
-            let event = listen(&farm, session, messages).await.unwrap_or(Event::Disconnected { worker });
+            let event =
+                listen(&farm, &caller, session, messages).await.unwrap_or(Event::Disconnected { worker });
             let how = if matches!(event, Event::Left { .. }) { "left" } else { "disconnected" };
             tracing::info!("worker {} {how}", hello.name);
             farm.hear(session, event).await
@@ -49,6 +56,7 @@ impl Workers for Api {
 /// Passes a worker's messages on. Returns the event that ends its session.
 async fn listen(
     farm: &Farm,
+    caller: &Grant,
     session: Session,
     mut messages: Streaming<v1::WorkerMessage>,
 ) -> Result<Event, Status> {
@@ -61,8 +69,15 @@ async fn listen(
             message = messages.message(), if reports.len() < REPORTS_AT_ONCE => message,
         };
         let Ok(Some(message)) = message else { break Event::Disconnected { worker } };
+        // It is told why when it joins again. Nothing more that it reports is believed.
+        if caller.check_current().is_err() {
+            break Event::Left { worker };
+        }
         match message.kind {
             Some(Kind::Heartbeat(heartbeat)) => {
+                if heartbeat.draining {
+                    farm.hear(session, Event::Draining { worker }).await?;
+                }
                 let leases = heartbeat.leases.into_iter().map(|lease| LeaseUsage {
                     lease: lease.lease.unwrap_or_default().into(),
                     usage: ByteSize(lease.usage_bytes),

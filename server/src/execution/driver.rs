@@ -1,13 +1,13 @@
 //! The one task that owns the scheduler: it feeds it events and the time, and carries out its effects.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use headroom_proto::{
-    ByteSize, Digest, Instance, PoolName, limits,
+    ByteSize, Digest, Instance, PoolName,
     platform::Requirements,
     reapi::ExecuteResponse,
     v1::{self, server_message::Kind},
@@ -19,12 +19,19 @@ use tokio::{
     time::MissedTickBehavior,
 };
 use tonic::Status;
+use uuid::Uuid;
 
-use super::{Action, Errand, Operation, operations::Operations};
+use super::{
+    Action, Errand, Operation, Progress,
+    journal::Record,
+    links::{Links, Session},
+    operations::Operations,
+};
 use crate::{
     history::{History, Observation},
     scheduler::{
-        Effect, Ending, Event, JobId, JobSpec, LeaseId, Pools, Scheduler, Time, WorkerId, WorkerSpec,
+        Effect, Ending, Event, Inherited, JobId, JobSpec, LeaseId, Pools, Scheduler, Time, User, WorkerId,
+        WorkerSpec,
     },
     store::{Store, Table},
 };
@@ -32,28 +39,20 @@ use crate::{
 const TICK: Duration = Duration::from_millis(250);
 /// A longer gap between ticks means that the server itself stood still, and could hear no one.
 const STALL: Duration = Duration::from_secs(2);
-/// A worker that falls this far behind in reading is cut off, and rejoins.
-const OUTBOX: usize = 8 * limits::SLOTS as usize;
-
-/// One connection of one worker. Once the worker has connected again, this one is not heard.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Session {
-    pub worker: WorkerId,
-    serial: u64,
-}
+/// How many errands may share one write to the journal.
+const ERRANDS_AT_ONCE: usize = 64;
 
 pub struct Driver {
     pub operations: Operations,
     pub published_pools: watch::Sender<Arc<Pools>>,
-    /// The worker of `headroom up`, until it has joined.
-    pub vouched_for: Option<WorkerId>,
+    /// The worker of `headroom up`, and whether it has joined yet.
+    pub own_worker: Option<(WorkerId, bool)>,
     scheduler: Scheduler,
     store: Store,
     history: History,
-    links: HashMap<WorkerId, (Session, mpsc::Sender<v1::ServerMessage>)>,
-    /// Workers whose link was closed while effects were being carried out.
-    cut_off: Vec<WorkerId>,
-    last_session: u64,
+    links: Links,
+    /// Written before the messages that have been posted are sent. `None` deletes a record.
+    journal: Vec<(Vec<u8>, Option<Record>)>,
     merged: u64,
     unsaved_pools: BTreeSet<PoolName>,
     saving_pools: Option<JoinHandle<()>>,
@@ -67,13 +66,12 @@ impl Driver {
         Self {
             operations: Operations::default(),
             published_pools: watch::Sender::new(Arc::new(scheduler.pools().clone())),
-            vouched_for: None,
+            own_worker: None,
             scheduler,
             store,
             history,
-            links: HashMap::new(),
-            cut_off: Vec::new(),
-            last_session: 0,
+            links: Links::default(),
+            journal: Vec::new(),
             merged: 0,
             unsaved_pools: BTreeSet::new(),
             saving_pools: None,
@@ -85,13 +83,34 @@ impl Driver {
     pub async fn run(mut self, mut inbox: mpsc::Receiver<Errand>) {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut errands = Vec::new();
         loop {
             tokio::select! {
-                errand = inbox.recv() => match errand {
-                    Some(errand) => errand(&mut self),
-                    None => return,
-                },
+                count = inbox.recv_many(&mut errands, ERRANDS_AT_ONCE) => if count == 0 { return },
                 _ = ticks.tick() => self.tick(),
+            }
+            errands.drain(..).for_each(|errand| errand(&mut self));
+            self.flush().await;
+        }
+    }
+
+    /// A lease is in the journal before it is sent, and out of it before its report is acknowledged.
+    async fn flush(&mut self) {
+        loop {
+            let records = std::mem::take(&mut self.journal);
+            if !records.is_empty()
+                && let Err(error) = self.store.put_records(Table::Journal, records).await
+            {
+                tracing::warn!(
+                    "cannot write the journal, so a restart would run some actions again: {error}"
+                );
+            }
+            let cut_off = self.links.flush();
+            if cut_off.is_empty() {
+                return;
+            }
+            for worker in cut_off {
+                self.handle(Event::Disconnected { worker }, None);
             }
         }
     }
@@ -145,17 +164,28 @@ impl Driver {
     }
 
     /// Joins an identical action that is in progress, if there is one.
-    pub fn merge(&mut self, instance: &Instance, action: Digest, priority: i32) -> Option<Operation> {
+    pub fn merge(
+        &mut self,
+        instance: &Instance,
+        action: Digest,
+        priority: i32,
+        user: User,
+    ) -> Option<Operation> {
         let (job, operation) = self.operations.identical(instance, action)?;
         self.merged += 1;
-        self.handle(Event::Hurry { job, priority }, None);
+        self.handle(Event::Hurry { job, priority, user }, None);
         Some(operation)
     }
 
     pub(super) fn submit(&mut self, action: Action, spec: JobSpec) -> Operation {
-        let (job, operation) = self.operations.open(action);
+        let (job, operation) = self.operations.open(Uuid::new_v4(), Arc::new(action), Progress::Queued);
         self.handle(Event::Submit { job, spec }, None);
         operation
+    }
+
+    pub(super) fn adopt(&mut self, id: Uuid, action: Arc<Action>, spec: JobSpec, run: Inherited) {
+        let (job, _) = self.operations.open(id, action, Progress::Running);
+        self.handle(Event::Adopt { job, spec, run }, None);
     }
 
     pub fn join(
@@ -165,10 +195,15 @@ impl Driver {
         budget: ByteSize,
         leases: Vec<LeaseId>,
     ) -> Result<(Session, mpsc::Receiver<v1::ServerMessage>), String> {
-        let is_vouched_for = self.vouched_for.take_if(|own| *own == worker).is_some();
-        if self.scheduler.admit(&spec).is_err() && is_vouched_for {
-            // If it was refused for anything but its fingerprint, it is refused again below.
-            _ = self.accept(&spec.pool, Some(&spec.platform.fingerprint));
+        if self.own_worker == Some((worker, false)) {
+            self.own_worker = Some((worker, true));
+            if self.scheduler.admit(&spec).is_err() {
+                // If it was refused for anything but its fingerprint, it is refused again below.
+                _ = self.accept(&spec.pool, Some(&spec.platform.fingerprint));
+            }
+        }
+        if self.scheduler.worker(worker).is_some_and(|known| known.pool != spec.pool) {
+            return Err("a worker of another pool has the same id. Start this one again".into());
         }
         self.scheduler.admit(&spec)?;
         tracing::info!(
@@ -178,23 +213,22 @@ impl Driver {
             spec.slots,
             spec.capacity
         );
-        self.last_session += 1;
-        let session = Session { worker, serial: self.last_session };
-        let (outbox, messages) = mpsc::channel(OUTBOX);
-        self.links.insert(worker, (session, outbox));
-        self.send(worker, Kind::Welcome(v1::Welcome {}));
+        let (session, messages) = self.links.open(worker);
+        self.links.post(worker, Kind::Welcome(v1::Welcome {}));
         self.handle(Event::Joined { worker, spec, budget, leases }, None);
         Ok((session, messages))
     }
 
     /// Takes in an event from a worker. `answer` is for the client, if the event ends an action.
     pub fn hear(&mut self, session: Session, event: Event, answer: Option<ExecuteResponse>) {
-        if self.links.get(&session.worker).is_none_or(|(current, _)| *current != session) {
+        if !self.links.is_current(session) {
             return;
         }
         match &event {
-            Event::Finished { lease, .. } => self.send(session.worker, Kind::Acknowledge((*lease).into())),
-            Event::Disconnected { .. } => _ = self.links.remove(&session.worker),
+            Event::Finished { lease, .. } => {
+                self.links.post(session.worker, Kind::Acknowledge((*lease).into()));
+            }
+            Event::Disconnected { .. } => self.links.close(session.worker),
             _ => {}
         }
         self.handle(event, answer);
@@ -216,7 +250,7 @@ impl Driver {
         status
     }
 
-    fn handle(&mut self, event: Event, answer: Option<ExecuteResponse>) {
+    pub fn handle(&mut self, event: Event, answer: Option<ExecuteResponse>) {
         let effects = self.scheduler.handle(event, self.now());
         self.carry_out(effects, answer);
     }
@@ -227,8 +261,13 @@ impl Driver {
         }
         for effect in effects {
             match effect {
-                Effect::Start { worker, lease, job, reserved } => self.start(worker, lease, job, reserved),
-                Effect::Stop { worker, lease } => self.send(worker, Kind::Cancel(lease.into())),
+                Effect::Start { worker, lease, job, reserved } => {
+                    self.start(job, &Inherited { worker, lease, started: self.now(), reserved });
+                }
+                Effect::Drain { worker, timeout } => {
+                    self.links.post(worker, Kind::Drain(v1::Drain { timeout_ms: timeout.map(wire::millis) }));
+                }
+                Effect::Stop { worker, lease } => self.links.post(worker, Kind::Cancel(lease.into())),
                 Effect::Outgrew { job, peak } => {
                     if let Some(action) = self.operations.action(job) {
                         let (history, action) = (self.history.clone(), action.signature.clone());
@@ -238,6 +277,7 @@ impl Driver {
                     }
                 }
                 Effect::Requeued { job, why } => {
+                    self.strike_off(job);
                     if let Some(action) = self.operations.action(job) {
                         let note = format!("a run of {} {why}; it was queued again", action.signature.label);
                         tracing::info!("{note}");
@@ -245,6 +285,7 @@ impl Driver {
                     }
                 }
                 Effect::Ended { job, ending } => {
+                    self.strike_off(job);
                     let response = match ending {
                         Ending::Answered => answer.take().unwrap_or_default(),
                         // Bazel takes this code, with no details, as final. It would retry most others.
@@ -258,21 +299,18 @@ impl Driver {
                     };
                     self.operations.end(job, response, self.now());
                 }
-                Effect::Forget { worker } => _ = self.links.remove(&worker),
+                Effect::Forget { worker } => self.links.close(worker),
                 Effect::PoolChanged(pool) => _ = self.unsaved_pools.insert(pool),
             }
-        }
-        while let Some(worker) = self.cut_off.pop() {
-            self.handle(Event::Disconnected { worker }, None);
         }
         self.save_pools();
     }
 
-    fn start(&mut self, worker: WorkerId, lease: LeaseId, job: JobId, reserved: ByteSize) {
-        let Some(action) = self.operations.action(job) else { return };
-        tracing::debug!("starting {} with {reserved} reserved", action.signature.label);
+    fn start(&mut self, job: JobId, run: &Inherited) {
+        let (Some(action), Some(id)) = (self.operations.action(job), self.operations.id(job)) else { return };
+        tracing::debug!("starting {} with {} reserved", action.signature.label, run.reserved);
         let lease = v1::Lease {
-            id: Some(lease.into()),
+            id: Some(run.lease.into()),
             instance: action.signature.instance.as_str().into(),
             digest_function: action.digest.function.to_wire(),
             command: Some(action.command.to_wire()),
@@ -280,18 +318,18 @@ impl Driver {
             timeout_ms: wire::millis(action.timeout),
             gpus: action.devices.gpus,
             tpu_chips: action.devices.tpu_chips,
+            max_output_bytes: self.store.largest(&action.signature.instance),
         };
-        self.send(worker, Kind::Lease(lease));
+        // The worker of `up` ends with the server, so its runs are not worth waiting for.
+        if self.own_worker.is_none_or(|(own, _)| own != run.worker) {
+            self.journal.push((id.into(), Some(Record::new(action, lease.clone(), run))));
+        }
+        self.links.post(run.worker, Kind::Lease(lease));
         self.operations.started(job);
     }
 
-    /// A message that cannot be sent closes the connection. Joining again sets the leases right.
-    fn send(&mut self, worker: WorkerId, kind: Kind) {
-        let message = v1::ServerMessage { kind: Some(kind) };
-        if self.links.get(&worker).is_some_and(|(_, outbox)| outbox.try_send(message).is_err()) {
-            self.links.remove(&worker);
-            self.cut_off.push(worker);
-        }
+    fn strike_off(&mut self, job: JobId) {
+        self.journal.extend(self.operations.id(job).map(|id| (id.into(), None)));
     }
 
     /// One write at a time, so that an older record cannot land on a newer one. Says whether all is stored.

@@ -2,14 +2,18 @@
 //! the workers and the clients that wait.
 
 mod driver;
+mod journal;
+mod links;
 mod operations;
 mod pools;
 mod reports;
 mod submit;
+mod visits;
 
 use std::{
+    collections::BTreeMap,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, SystemTime},
@@ -20,13 +24,13 @@ use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tonic::Status;
 
 use driver::Driver;
-pub use driver::Session;
+pub use links::Session;
 pub use operations::{Operation, Progress};
 pub use submit::Request;
 
 use crate::{
     history::{History, Signature},
-    scheduler::{Devices, Policy, PoolConfig, PoolRecord, Pools, Scheduler},
+    scheduler::{Devices, Policy, PoolConfig, PoolRecord, Pools, Scheduler, User},
     store::{InputTree, Pin, Store, StoreError, Table},
 };
 
@@ -43,6 +47,26 @@ pub struct ExecutionConfig {
     pub max_timeout: Duration,
     /// How many actions may be queued or running.
     pub max_actions: usize,
+    pub default_allowance: Allowance,
+    /// By user.
+    pub allowances: BTreeMap<String, Allowance>,
+}
+
+/// What one user may have of the farm.
+#[derive(Debug, Clone, Copy)]
+pub struct Allowance {
+    pub weight: u32,
+    pub max_queued: usize,
+}
+
+impl ExecutionConfig {
+    fn allowance(&self, user: &str) -> Allowance {
+        self.allowances.get(user).copied().unwrap_or(self.default_allowance)
+    }
+
+    fn user(&self, name: &Arc<str>) -> User {
+        User { name: name.clone(), weight: self.allowance(name).weight }
+    }
 }
 
 impl Default for ExecutionConfig {
@@ -53,6 +77,8 @@ impl Default for ExecutionConfig {
             default_timeout: Duration::from_hours(4),
             max_timeout: Duration::from_hours(24),
             max_actions: 100_000,
+            default_allowance: Allowance { weight: 1, max_queued: 20_000 },
+            allowances: BTreeMap::new(),
         }
     }
 }
@@ -68,7 +94,13 @@ struct Action {
     devices: Devices,
     signature: Signature,
     queued_at: SystemTime,
-    _pins: (Pin, Arc<InputTree>),
+    /// Who asked for it first, and how.
+    user: Arc<str>,
+    priority: i32,
+    /// Set from the start, unless the action comes from the journal.
+    inputs: OnceLock<Arc<InputTree>>,
+    _pin: Pin,
+    _visit: visits::Visit,
 }
 
 type Errand = Box<dyn FnOnce(&mut Driver) + Send>;
@@ -87,6 +119,7 @@ struct Shared {
     /// A copy of the scheduler's, so that a cache lookup need not wait for it.
     pools: watch::Receiver<Arc<Pools>>,
     checks: Semaphore,
+    visits: visits::Visits,
     cache_hits: AtomicU64,
     cache_misses: AtomicU64,
 }
@@ -105,10 +138,23 @@ impl Farm {
         let driver = Driver::new(scheduler, store.clone(), history.clone());
         let pools = driver.published_pools.subscribe();
         tokio::spawn(driver.run(inbox));
-        let (cache_hits, cache_misses) = Default::default();
-        let shared =
-            Shared { config, pools, checks: Semaphore::new(CHECKS_AT_ONCE), cache_hits, cache_misses };
-        Ok(Self { errands, store, history, shared: Arc::new(shared) })
+        let (visits, cache_hits, cache_misses) = Default::default();
+        let shared = Shared {
+            config,
+            pools,
+            checks: Semaphore::new(CHECKS_AT_ONCE),
+            visits,
+            cache_hits,
+            cache_misses,
+        };
+        let farm = Self { errands, store, history, shared: Arc::new(shared) };
+        farm.adopt_journal().await?;
+        Ok(farm)
+    }
+
+    /// Whether `instance` has an action queued or running in `pool`.
+    pub fn is_working_for(&self, pool: &PoolName, instance: &Instance) -> bool {
+        self.shared.visits.includes(pool, instance)
     }
 
     /// The operation of this name, if it is running or ended a short while ago.
@@ -128,6 +174,11 @@ impl Farm {
         counts.cache_misses = self.shared.cache_misses.load(Relaxed);
         status.store = Some(self.store.status().await?);
         Ok(status)
+    }
+
+    /// Fails unless the scheduler answers.
+    pub async fn check_ready(&self) -> Result<(), Status> {
+        self.ask(|_| ()).await
     }
 
     /// Has the task that owns the scheduler do something.

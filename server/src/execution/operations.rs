@@ -9,6 +9,7 @@ use std::{
 use headroom_proto::{Digest, Instance, reapi::ExecuteResponse};
 use prost::Message;
 use tokio::sync::watch;
+use uuid::Uuid;
 
 use super::Action;
 use crate::scheduler::{JobId, Time};
@@ -41,11 +42,12 @@ impl Operation {
     /// An operation that needed no run.
     pub fn answered(instance: Instance, action: Digest, response: ExecuteResponse) -> Self {
         let (_, progress) = watch::channel(Progress::Done(Arc::new(response)));
-        Self { name: new_name(&instance), instance, action, progress }
+        Self { name: name(&instance, Uuid::new_v4()), instance, action, progress }
     }
 }
 
 struct Live {
+    id: Uuid,
     name: Arc<str>,
     action: Arc<Action>,
     progress: watch::Sender<Progress>,
@@ -78,16 +80,25 @@ pub struct Operations {
 }
 
 impl Operations {
-    pub(super) fn open(&mut self, action: Action) -> (JobId, Operation) {
+    /// `id` is random, so that no name comes again by chance after a restart.
+    pub(super) fn open(&mut self, id: Uuid, action: Arc<Action>, progress: Progress) -> (JobId, Operation) {
         self.last_job += 1;
         let (job, instance) = (JobId(self.last_job), action.signature.instance.clone());
-        let name = new_name(&instance);
+        let name = name(&instance, id);
         if !action.do_not_cache {
             self.by_action.insert((instance, action.digest), job);
         }
         self.by_name.insert(name.clone(), job);
-        let (action, progress) = (Arc::new(action), watch::Sender::new(Progress::Queued));
-        let live = Live { name, action, progress, watched: true, notes: VecDeque::new() };
+        // Only an action from the journal starts out running, and no one waits for that yet.
+        let watched = matches!(progress, Progress::Queued);
+        let live = Live {
+            id,
+            name,
+            action,
+            progress: watch::Sender::new(progress),
+            watched,
+            notes: VecDeque::new(),
+        };
         let view = live.view();
         self.live.insert(job, live);
         (job, view)
@@ -109,6 +120,10 @@ impl Operations {
 
     pub(super) fn action(&self, job: JobId) -> Option<&Arc<Action>> {
         self.live.get(&job).map(|live| &live.action)
+    }
+
+    pub fn id(&self, job: JobId) -> Option<Uuid> {
+        self.live.get(&job).map(|live| live.id)
     }
 
     pub fn started(&self, job: JobId) {
@@ -164,7 +179,6 @@ impl Operations {
     }
 }
 
-/// Random, so that no name comes again after a restart.
-fn new_name(instance: &Instance) -> Arc<str> {
-    format!("{}operations/{}", instance.prefix(), uuid::Uuid::new_v4()).into()
+fn name(instance: &Instance, id: Uuid) -> Arc<str> {
+    format!("{}operations/{id}", instance.prefix()).into()
 }

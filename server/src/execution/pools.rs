@@ -7,7 +7,7 @@ use tonic::Status;
 
 use super::Farm;
 use crate::{
-    scheduler::{Time, WorkerId},
+    scheduler::{Event, WorkerId},
     store::{Origin, StoreError},
 };
 
@@ -21,10 +21,9 @@ impl Farm {
     ) -> Result<Option<ActionResult>, StoreError> {
         let holds = |origin: &Origin| {
             let pools = self.shared.pools.borrow().clone();
-            let Ok(mut wanted) = Requirements::parse(&origin.properties) else { return false };
+            let Ok(wanted) = Requirements::parse(&origin.properties) else { return false };
             // The result stands even if no worker is large enough to make it again.
-            wanted.memory = headroom_proto::ByteSize::ZERO;
-            pools.resolve(&wanted, Time(Duration::ZERO)).is_ok_and(|pool| {
+            pools.choose(&wanted).is_ok_and(|pool| {
                 pool.as_str() == origin.pool
                     && pools.platform(&pool).is_some_and(|own| *own.fingerprint == origin.fingerprint)
             })
@@ -68,7 +67,26 @@ impl Farm {
     }
 
     pub async fn vouch_for(&self, worker: WorkerId) {
-        _ = self.ask(move |driver| driver.vouched_for = Some(worker)).await;
+        _ = self.ask(move |driver| driver.own_worker = Some((worker, false))).await;
+    }
+
+    /// Returns the workers' names.
+    pub async fn drain(
+        &self,
+        names: Vec<String>,
+        pools: impl Fn(&PoolName) -> bool + Send + 'static,
+        timeout: Option<Duration>,
+    ) -> Result<Vec<String>, Status> {
+        self.ask(move |driver| {
+            let workers = driver.scheduler().find_workers(&names, pools).map_err(Status::not_found)?;
+            let names =
+                workers.iter().filter_map(|id| Some(driver.scheduler().worker(*id)?.name.clone())).collect();
+            for worker in workers {
+                driver.handle(Event::Drain { worker, timeout }, None);
+            }
+            Ok(names)
+        })
+        .await?
     }
 
     async fn pools_are_stored(&self) -> Result<(), Status> {

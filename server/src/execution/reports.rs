@@ -59,6 +59,7 @@ impl Farm {
             (_, Some(Reported::OutOfMemory(v1::OutOfMemory { alone, budget_bytes, suspected }))) => {
                 (Outcome::OutOfMemory(MemoryKill { alone, budget: ByteSize(budget_bytes), suspected }), None)
             }
+            (_, Some(Reported::HandedBack(_))) => (Outcome::HandedBack, None),
             (_, Some(Reported::Fault(why))) => (Outcome::Fault(why.chars().take(1024).collect()), None),
             // The scheduler ignores a stale lease, whatever its outcome.
             _ => (Outcome::Fault("the worker sent an outcome that this server does not know".into()), None),
@@ -92,8 +93,9 @@ impl Farm {
             && let Err(StoreError::Missing(_)) =
                 self.store.check_complete(&signature.instance, action.digest.function, result).await
         {
-            return refusal(&Status::failed_precondition(format!(
-                "{}: its outputs do not fit in the store together. Raise the server's --max-size",
+            // Bazel runs it again on this code.
+            return refusal(&Status::resource_exhausted(format!(
+                "{}: its outputs were evicted before its result was stored. Raise the server's --max-size, or the instance's quota",
                 signature.label
             )));
         }

@@ -11,12 +11,13 @@ use headroom_proto::{
     google::protobuf,
     invalid, limits,
     platform::Requirements,
+    quoted,
     reapi::{self, ExecuteResponse, RequestMetadata},
 };
 use prost::Message;
 use tonic::Status;
 
-use super::{Action, Farm, Operation};
+use super::{Action, Driver, Farm, Operation};
 use crate::{
     history::Signature,
     scheduler::{Devices, GroupId, JobSpec},
@@ -24,6 +25,7 @@ use crate::{
 };
 
 pub struct Request {
+    pub user: Arc<str>,
     pub instance: Instance,
     pub action: Digest,
     pub skip_cache_lookup: bool,
@@ -42,29 +44,40 @@ impl Farm {
                 ExecuteResponse { result: Some(result), cached_result: true, ..Default::default() };
             return Ok(Operation::answered(instance, digest, response));
         }
-        let asked = instance.clone();
-        if let Some(operation) = self.ask(move |driver| driver.merge(&asked, digest, priority)).await? {
+        let config = &self.shared.config;
+        let (user, allowance, most) =
+            (config.user(&request.user), config.allowance(&request.user), config.max_actions);
+        let merge = move |driver: &mut Driver| {
+            if let Some(operation) = driver.merge(&instance, digest, priority, user.clone()) {
+                return Ok(Some(operation));
+            }
+            let why = if driver.scheduler().queued_by(&user.name) >= allowance.max_queued {
+                format!(
+                    "user {} has {} actions queued, and may have no more",
+                    quoted(&user.name),
+                    allowance.max_queued
+                ) + ". Build with fewer --jobs, or raise `max-queued`"
+            } else if driver.operations.in_progress() >= most {
+                format!(
+                    "the farm has {most} actions in progress, and takes no more. Build with fewer --jobs, or raise `max-actions`"
+                )
+            } else {
+                return Ok(None);
+            };
+            Err(Status::resource_exhausted(why + " in the server's config"))
+        };
+        if let Some(operation) = self.ask(merge.clone()).await?? {
             return Ok(operation);
         }
 
         let (action, spec) = self.prepare(request).await?;
-        let most = self.shared.config.max_actions;
-        let submitted = self.ask(move |driver| {
-            // An identical request may have been prepared alongside this one.
-            (driver.merge(&instance, digest, priority))
-                .or_else(|| (driver.operations.in_progress() < most).then(|| driver.submit(action, spec)))
-        });
-        submitted.await?.ok_or_else(|| {
-            Status::resource_exhausted(format!(
-                "the farm has {most} actions in progress, and takes no more. \
-                 Build with fewer --jobs, or raise `max-actions` in the server's config"
-            ))
-        })
+        // Other requests may have been prepared alongside this one.
+        self.ask(move |driver| Ok(merge(driver)?.unwrap_or_else(|| driver.submit(action, spec)))).await?
     }
 
     /// Checks everything about an action that can be checked before it runs.
     async fn prepare(&self, request: Request) -> Result<(Action, JobSpec), Status> {
-        let Request { instance, action: digest, priority, metadata, .. } = request;
+        let Request { user, instance, action: digest, priority, metadata, .. } = request;
         let _checking = self.shared.checks.acquire().await;
         let encoded = self.store.read_message(&instance, digest, limits::MESSAGE_BYTES, "the Action").await?;
         let action = reapi::Action::decode(encoded.as_slice())
@@ -94,19 +107,6 @@ impl Farm {
         let (pool, wanted) = self.ask(move |driver| (driver.resolve(&mut wanted), wanted)).await?;
         signature.pool =
             pool.map_err(|why| Status::failed_precondition(format!("{} {why}", signature.label)))?;
-        let mut estimate = self.history.estimate(&signature).await;
-        estimate.cpus = wanted.cpus.unwrap_or(1).max(estimate.cpus);
-        let devices = Devices { gpus: wanted.gpus.unwrap_or(0), tpu_chips: wanted.tpu_chips.unwrap_or(0) };
-        let spec = JobSpec {
-            devices,
-            label: signature.label.clone(),
-            pool: signature.pool.clone(),
-            constraints: Arc::new(wanted.constraints),
-            priority,
-            declared_memory: wanted.memory,
-            estimate,
-            group: signature.group().map(GroupId),
-        };
         let action = Action {
             digest,
             command: command_digest,
@@ -114,12 +114,33 @@ impl Farm {
             timeout,
             do_not_cache: action.do_not_cache,
             properties,
-            devices,
-            signature,
+            devices: Devices { gpus: wanted.gpus.unwrap_or(0), tpu_chips: wanted.tpu_chips.unwrap_or(0) },
+            user,
+            priority,
             queued_at: SystemTime::now(),
-            _pins: (pin, inputs),
+            inputs: inputs.into(),
+            _pin: pin,
+            _visit: self.shared.visits.begin(&signature.pool, &signature.instance),
+            signature,
         };
+        let spec = self.job_spec(&action, wanted).await;
         Ok((action, spec))
+    }
+
+    pub(super) async fn job_spec(&self, action: &Action, wanted: Requirements) -> JobSpec {
+        let mut estimate = self.history.estimate(&action.signature).await;
+        estimate.cpus = wanted.cpus.unwrap_or(1).max(estimate.cpus);
+        JobSpec {
+            devices: action.devices,
+            label: action.signature.label.clone(),
+            pool: action.signature.pool.clone(),
+            constraints: Arc::new(wanted.constraints),
+            user: self.shared.config.user(&action.user),
+            priority: action.priority,
+            declared_memory: wanted.memory,
+            estimate,
+            group: action.signature.group().map(GroupId),
+        }
     }
 
     fn timeout(&self, asked: Option<protobuf::Duration>) -> Result<Duration, Invalid> {

@@ -62,11 +62,11 @@ impl History {
     pub async fn record(&self, action: &Signature, seen: Observation) {
         let update = async {
             let mut room = self.room.lock().await;
-            let before = self.read(Tiers::of(action)).await?;
+            let keys = Tiers::of(action);
+            let before = self.read(keys.clone()).await?;
             let mut after = before.clone();
             learn(action, &mut after, seen, now());
-            let all =
-                Tiers::of(action).into_array().into_iter().zip(before.into_array()).zip(after.into_array());
+            let all = keys.into_array().into_iter().zip(before.into_array()).zip(after.into_array());
             let changed: Vec<_> = all.filter(|((_, before), after)| before != after).collect();
             let added = changed.iter().filter(|((_, before), _)| before.updated == 0).count();
             let records = changed.into_iter().map(|((key, _), after)| (key, Some(after))).collect();

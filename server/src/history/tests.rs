@@ -27,7 +27,7 @@ fn succeeded(mib: u64) -> Observation {
 
 async fn open(config: HistoryConfig) -> (History, tempfile::TempDir) {
     let dir = tempfile::tempdir().unwrap();
-    (History::new(Store::open(dir.path(), None).await.unwrap(), config), dir)
+    (History::new(Store::open(dir.path(), crate::store::StoreConfig::default()).await.unwrap(), config), dir)
 }
 
 async fn mib(history: &History, action: &Signature) -> u64 {

@@ -4,7 +4,7 @@ use std::{ops::Add, sync::Arc, time::Duration};
 
 use headroom_proto::{ByteSize, PoolName, platform::Constraints};
 
-use super::{Devices, Platform};
+use super::{Devices, Inherited, Platform, User};
 
 /// Time since 1970, from a clock that never goes back.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,7 +59,8 @@ pub struct JobSpec {
     pub label: Arc<str>,
     pub pool: PoolName,
     pub constraints: Arc<Constraints>,
-    /// Lower runs sooner.
+    pub user: User,
+    /// Lower runs sooner, among one user's actions.
     pub priority: i32,
     /// The least memory to run it with.
     pub declared_memory: ByteSize,
@@ -103,6 +104,8 @@ pub enum Outcome {
     OutOfMemory(MemoryKill),
     /// The worker failed for reasons of its own.
     Fault(String),
+    /// The worker is stopping.
+    HandedBack,
 }
 
 #[derive(Debug, Clone)]
@@ -111,6 +114,12 @@ pub enum Event {
     Submit {
         job: JobId,
         spec: JobSpec,
+    },
+    /// A job that was running when the last scheduler stopped. No client waits for it yet.
+    Adopt {
+        job: JobId,
+        spec: JobSpec,
+        run: Inherited,
     },
     /// The job's first waiter came, or its last one went.
     Watched {
@@ -121,6 +130,7 @@ pub enum Event {
     Hurry {
         job: JobId,
         priority: i32,
+        user: User,
     },
     /// A worker that [`super::Scheduler::admit`] accepts has connected, or reconnected with `leases`.
     Joined {
@@ -131,6 +141,15 @@ pub enum Event {
     },
     /// The worker's connection broke. It may be back.
     Disconnected {
+        worker: WorkerId,
+    },
+    /// The operator wants the worker to finish, within `timeout` if there is one, and exit.
+    Drain {
+        worker: WorkerId,
+        timeout: Option<Duration>,
+    },
+    /// The worker says that it takes no more work.
+    Draining {
         worker: WorkerId,
     },
     /// The worker stopped on purpose.
@@ -173,6 +192,10 @@ pub enum Effect {
     Stop {
         worker: WorkerId,
         lease: LeaseId,
+    },
+    Drain {
+        worker: WorkerId,
+        timeout: Option<Duration>,
     },
     /// A run was stopped for memory, so the action needs more than `peak`.
     Outgrew {

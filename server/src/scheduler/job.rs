@@ -37,6 +37,8 @@ pub enum Place {
         worker: WorkerId,
         lease: LeaseId,
     },
+    /// It was running on this worker before a restart.
+    Awaited(WorkerId),
     /// Only while an event is being handled.
     Nowhere,
 }

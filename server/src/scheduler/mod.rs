@@ -2,8 +2,10 @@
 //! simulator all drive it through [`Scheduler::handle`].
 
 mod events;
+mod fairness;
 mod hold;
 mod job;
+mod membership;
 mod placement;
 mod pools;
 mod queue;
@@ -20,13 +22,16 @@ use std::{
 use headroom_proto::{ByteSize, PoolName, v1};
 
 pub use events::*;
+pub use fairness::User;
+use fairness::Users;
 use job::{Groups, Job, Place};
+pub use membership::Inherited;
 use placement::Fleet;
 pub use pools::{Platform, PoolConfig, PoolRecord, Pools};
 use queue::Queue;
 use recovery::Setback;
 pub use seats::Devices;
-use worker::Worker;
+use worker::{Drain, Worker};
 
 /// How long the scheduler waits for things, and how often it tries.
 #[derive(Debug, Clone)]
@@ -76,6 +81,10 @@ pub struct Scheduler {
     workers: BTreeMap<WorkerId, Worker>,
     jobs: HashMap<JobId, Job>,
     groups: Groups,
+    users: Users,
+    /// The runs from before a restart whose workers have yet to come back, and how long they have.
+    awaited: BTreeMap<(WorkerId, JobId), Inherited>,
+    awaited_until: Time,
     timers: BTreeSet<(Time, JobId, Timer)>,
     last_lease: LeaseId,
     renewed: Time,
@@ -97,6 +106,9 @@ impl Scheduler {
             workers: BTreeMap::new(),
             jobs: HashMap::new(),
             groups: Groups::default(),
+            users: Users::default(),
+            awaited: BTreeMap::new(),
+            awaited_until: Time::default(),
             timers: BTreeSet::new(),
             last_lease: LeaseId { epoch, serial: 0 },
             renewed: Time::default(),
@@ -122,6 +134,10 @@ impl Scheduler {
             .unwrap_or(u32::MAX)
     }
 
+    pub fn queued_by(&self, user: &str) -> usize {
+        self.users.queued(user)
+    }
+
     /// The job that a lease runs, unless the lease is stale.
     pub fn job_of(&self, worker: WorkerId, lease: LeaseId) -> Option<JobId> {
         self.workers.get(&worker)?.runs.iter().find(|run| run.lease == lease).map(|run| run.job)
@@ -131,14 +147,20 @@ impl Scheduler {
     pub fn handle(&mut self, event: Event, now: Time) -> Vec<Effect> {
         self.now = self.now.max(now);
         match event {
-            Event::Submit { job, spec } => self.submit(job, spec),
-            Event::Watched { job, watched } => self.set_watched(job, watched),
-            Event::Hurry { job, priority } => {
-                self.rerank(job, |job| job.spec.priority = job.spec.priority.min(priority));
+            Event::Submit { job, spec } => {
+                self.add_job(job, spec, self.now);
+                self.enqueue(job);
             }
+            Event::Adopt { job, spec, run } => self.adopt(job, spec, run),
+            Event::Watched { job, watched } => self.set_watched(job, watched),
+            Event::Hurry { job, priority, user } => self.hurry(job, priority, user),
             Event::Joined { worker, spec, budget, leases } => self.join(worker, spec, budget, &leases),
             Event::Disconnected { worker } => {
                 _ = self.change_worker(worker, |worker| worker.connected = false);
+            }
+            Event::Drain { worker, timeout } => self.drain(worker, timeout),
+            Event::Draining { worker } => {
+                _ = self.change_worker(worker, |worker| _ = worker.drain.get_or_insert(Drain::Own));
             }
             Event::Left { worker } => self.remove_worker(worker, None),
             Event::Heartbeat { worker, budget, leases } => self.heartbeat(worker, budget, &leases),
@@ -151,27 +173,45 @@ impl Scheduler {
         std::mem::take(&mut self.effects)
     }
 
-    fn submit(&mut self, id: JobId, spec: JobSpec) {
-        let job = Job::new(spec, self.now);
+    fn add_job(&mut self, id: JobId, spec: JobSpec, submitted: Time) -> &mut Job {
+        let job = Job::new(spec, submitted);
         self.groups.join(job.spec.group);
+        self.users.join(&job.spec.user);
         self.timers.insert((job.ages_at(), id, Timer::Age));
-        self.jobs.insert(id, job);
-        self.enqueue(id);
+        self.jobs.entry(id).insert_entry(job).into_mut()
     }
 
     fn enqueue(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let ticket = self.pools.entry(job.spec.pool.clone()).or_default().queue.push(id, job, self.now);
         job.place = Place::Queued(ticket);
+        self.users.change(&job.spec.user, |account| account.queued += 1);
         self.stirred.insert(job.spec.pool.clone());
     }
 
-    /// Changes what decides a job's place in the queue.
-    fn rerank(&mut self, id: JobId, change: impl FnOnce(&mut Job)) {
+    /// Says whether it was in the queue.
+    fn dequeue(&mut self, id: JobId) -> bool {
+        let Some(job) = self.jobs.get_mut(&id) else { return false };
+        let Place::Queued(ticket) = &job.place else { return false };
+        self.pools.entry(job.spec.pool.clone()).or_default().queue.remove(ticket);
+        job.place = Place::Nowhere;
+        self.users.change(&job.spec.user, |account| account.queued -= 1);
+        // It may have been holding a worker.
+        self.stirred.insert(job.spec.pool.clone());
+        true
+    }
+
+    /// A waiting job goes to whichever of its users has fewer waiting, so that no one is held up by
+    /// wanting what is deep in another's queue.
+    fn hurry(&mut self, id: JobId, priority: i32, user: User) {
+        let was_queued = self.dequeue(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        change(job);
-        if let (Place::Queued(ticket), Some(pool)) = (&job.place, self.pools.get_mut(&job.spec.pool)) {
-            pool.queue.remove(ticket);
+        job.spec.priority = job.spec.priority.min(priority);
+        if was_queued {
+            if self.users.queued(&user.name) < self.users.queued(&job.spec.user.name) {
+                self.users.join(&user);
+                self.users.leave(&std::mem::replace(&mut job.spec.user, user));
+            }
             self.enqueue(id);
         }
     }
@@ -190,22 +230,20 @@ impl Scheduler {
 
     /// The only way in which a job leaves the scheduler.
     fn end(&mut self, id: JobId, ending: Ending) {
+        self.dequeue(id);
         let Some(job) = self.jobs.remove(&id) else { return };
         match &job.place {
-            Place::Queued(ticket) => {
-                self.pools.entry(job.spec.pool.clone()).or_default().queue.remove(ticket);
-                // It may have been holding a worker.
-                self.stirred.insert(job.spec.pool.clone());
-            }
+            &Place::Awaited(worker) => _ = self.awaited.remove(&(worker, id)),
             &Place::Running { worker, lease } => {
                 self.release(worker, lease);
                 self.effects.push(Effect::Stop { worker, lease });
             }
-            Place::Nowhere => {}
+            Place::Queued(_) | Place::Nowhere => {}
         }
         self.timers.remove(&(job.ages_at(), id, Timer::Age));
         self.timers.remove(&(job.abandon_at.unwrap_or_default(), id, Timer::Abandon));
         self.groups.leave(job.spec.group);
+        self.users.leave(&job.spec.user);
         *match ending {
             Ending::Answered => &mut self.counts.executed,
             Ending::Failed(_) => &mut self.counts.failed,
@@ -236,47 +274,6 @@ impl Scheduler {
         Some(id)
     }
 
-    fn join(&mut self, id: WorkerId, spec: WorkerSpec, budget: ByteSize, held: &[LeaseId]) {
-        let now = self.now;
-        // Several workers on one host have one name by default. Only a departed one is replaced.
-        self.known.forget_worker(&spec);
-        let namesakes = self.workers.values().filter(|other| other.connected && other.spec.name == spec.name);
-        for spec in namesakes.map(|other| &other.spec).chain([&spec]) {
-            self.known.note(spec, now);
-        }
-        self.effects.push(Effect::PoolChanged(spec.pool.clone()));
-        let worker = self.workers.entry(id).or_insert_with(|| Worker::new(spec));
-        let granted: Vec<_> = worker.runs.iter().map(|run| run.lease).collect();
-        self.change_worker(id, |worker| {
-            worker.connected = true;
-            worker.heard(budget, now);
-        });
-        for &lease in held.iter().filter(|lease| !granted.contains(lease)) {
-            self.effects.push(Effect::Stop { worker: id, lease });
-        }
-        for &lease in granted.iter().filter(|lease| !held.contains(lease)) {
-            self.set_back(
-                id,
-                lease,
-                Setback::Lost("the connection broke before the worker received it".into()),
-            );
-        }
-    }
-
-    /// `fault` says why its runs are lost. With none, the worker handed them back.
-    fn remove_worker(&mut self, id: WorkerId, fault: Option<&str>) {
-        let leases = self.change_worker(id, |worker| {
-            worker.connected = false;
-            worker.runs.iter().map(|run| run.lease).collect::<Vec<_>>()
-        });
-        let Some(leases) = leases else { return };
-        for lease in leases {
-            self.set_back(id, lease, fault.map_or(Setback::HandedBack, |fault| Setback::Lost(fault.into())));
-        }
-        self.workers.remove(&id);
-        self.effects.push(Effect::Forget { worker: id });
-    }
-
     fn heartbeat(&mut self, id: WorkerId, budget: ByteSize, leases: &[LeaseUsage]) {
         let now = self.now;
         let measured = self.change_worker(id, |worker| {
@@ -300,6 +297,7 @@ impl Scheduler {
                 }
             }
             Outcome::OutOfMemory(kill) => self.set_back(worker, lease, Setback::OutOfMemory { peak, kill }),
+            Outcome::HandedBack => self.set_back(worker, lease, Setback::HandedBack),
             Outcome::Fault(reason) => {
                 self.change_worker(worker, |worker| worker.faulted(job, &reason, now));
                 self.set_back(worker, lease, Setback::Lost(reason));
@@ -314,7 +312,8 @@ impl Scheduler {
         {
             self.timers.pop_first();
             match timer {
-                Timer::Age => self.rerank(id, |_| ()),
+                Timer::Age if self.dequeue(id) => self.enqueue(id),
+                Timer::Age => {}
                 Timer::Abandon => self.end(id, Ending::Abandoned),
             }
         }
@@ -332,6 +331,7 @@ impl Scheduler {
         {
             self.change_worker(id, |worker| worker.quarantine = None);
         }
+        self.give_up_on_absent_workers();
         self.fail_stranded();
 
         if self.renewed + POOL_RENEWAL <= now {

@@ -15,6 +15,7 @@ use headroom_proto::{
 
 use super::{
     Devices, Effect, JobId, Scheduler, Time, WorkerId,
+    fairness::Holdings,
     hold::Hold,
     job::{Job, Place},
     seats::Seats,
@@ -35,6 +36,7 @@ const BORROWER_PERCENT: u64 = 20;
 pub struct Fleet {
     /// Smallest first.
     classes: BTreeMap<(ByteSize, Arc<Facts>), Class>,
+    holdings: Holdings,
 }
 
 /// Workers of the same capacity and facts.
@@ -48,6 +50,7 @@ struct Class {
 impl Fleet {
     pub fn insert(&mut self, id: WorkerId, worker: &Worker) {
         if worker.connected {
+            self.holdings.add(worker);
             let class =
                 self.classes.entry((worker.spec.capacity, worker.spec.platform.facts.clone())).or_default();
             class.by_budget.insert((worker.budget, id));
@@ -56,6 +59,9 @@ impl Fleet {
     }
 
     pub fn remove(&mut self, id: WorkerId, worker: &Worker) {
+        if worker.connected {
+            self.holdings.subtract(worker);
+        }
         let key = (worker.spec.capacity, worker.spec.platform.facts.clone());
         if let Some(class) = self.classes.get_mut(&key) {
             class.by_budget.remove(&(worker.budget, id));
@@ -143,13 +149,23 @@ impl Scheduler {
     /// later jobs may use only if they will not delay it. Holds are worked out afresh each time.
     pub(super) fn dispatch(&mut self, name: &PoolName) {
         let Some(pool) = self.pools.get(name).filter(|pool| pool.fleet.has_open_worker()) else { return };
-        let mut candidates: BinaryHeap<_> = pool.queue.fronts().map(|rank| Reverse((rank, 0))).collect();
+        let fronts = pool
+            .queue
+            .fronts()
+            .map(|(user, rank)| (self.users.standing(user, &pool.fleet.holdings), rank, 0));
+        let mut candidates: BinaryHeap<_> = fronts.map(Reverse).collect();
         let mut holds = BTreeMap::new();
-        while let Some(Reverse((rank, passed_over))) = candidates.pop() {
+        while let Some(Reverse((standing, rank, passed_over))) = candidates.pop() {
             let (Some(pool), Some(job)) = (self.pools.get(name), self.jobs.get(&rank.job)) else { break };
             let Place::Queued(ticket) = &job.place else { continue };
             if !pool.fleet.has_open_worker() {
                 break;
+            }
+            // It only falls, as the user's other jobs start.
+            let present = self.users.standing(&job.spec.user, &pool.fleet.holdings);
+            if present != standing {
+                candidates.push(Reverse((present, rank, passed_over)));
+                continue;
             }
             let next = pool.queue.after(ticket);
             let mut passed_over = passed_over;
@@ -163,8 +179,9 @@ impl Scheduler {
                 Decision::Hold(worker, hold) => _ = holds.insert(worker, hold),
                 Decision::Wait => passed_over += 1,
             }
-            candidates
-                .extend(next.filter(|_| passed_over < PASSED_OVER).map(|rank| Reverse((rank, passed_over))));
+            candidates.extend(
+                next.filter(|_| passed_over < PASSED_OVER).map(|rank| Reverse((standing, rank, passed_over))),
+            );
         }
         // Starting jobs makes no room for others.
         self.stirred.remove(name);
@@ -208,15 +225,17 @@ impl Scheduler {
     fn start(&mut self, id: JobId, worker: WorkerId, need: Need) {
         self.last_lease.serial += 1;
         let (lease, now) = (self.last_lease, self.now);
+        self.dequeue(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.runs += 1;
-        if let Place::Queued(ticket) = std::mem::replace(&mut job.place, Place::Running { worker, lease }) {
-            self.pools.entry(job.spec.pool.clone()).or_default().queue.remove(&ticket);
-        }
+        job.place = Place::Running { worker, lease };
+        self.users.served(&job.spec.user);
+        let user = job.spec.user.name.clone();
         self.change_worker(worker, |worker| {
             worker.runs.push(Run {
                 lease,
                 job: id,
+                user,
                 started: now,
                 expected_end: need.duration.map(|duration| now + duration),
                 reserved: need.memory,

@@ -1,4 +1,4 @@
-//! A pool's waiting jobs, in order, and sorted into lanes of like needs.
+//! A pool's waiting jobs, in order, and sorted into lanes of one user's like needs.
 //!
 //! Placement looks only at the front of each lane, so its cost does not grow with the queue.
 
@@ -11,12 +11,12 @@ use std::{
 
 use headroom_proto::{ByteSize, platform::Constraints};
 
-use super::{Devices, JobId, Time, job::Job};
+use super::{Devices, JobId, Time, User, job::Job};
 
 /// Actions that are expected to take this long start ahead of shorter ones.
 const LONG: Duration = Duration::from_mins(1);
 
-/// A job's place in the order. The least goes first.
+/// A job's place among its user's. The least goes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     priority: i32,
@@ -34,6 +34,7 @@ enum Urgency {
 /// What the jobs of one lane have in common.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LaneKey {
+    pub user: User,
     pub constraints: Arc<Constraints>,
     pub floor: ByteSize,
     memory: u32,
@@ -73,6 +74,7 @@ impl Queue {
         };
         let rank = Rank { priority: job.spec.priority, urgency, job: id };
         let lane = LaneKey {
+            user: job.spec.user.clone(),
             constraints: job.spec.constraints.clone(),
             floor: job.floor,
             memory: octave(job.memory.0 >> 27),
@@ -95,8 +97,8 @@ impl Queue {
         }
     }
 
-    pub fn fronts(&self) -> impl Iterator<Item = Rank> {
-        self.lanes.values().filter_map(|lane| lane.ranks.first().copied())
+    pub fn fronts(&self) -> impl Iterator<Item = (&User, Rank)> {
+        self.lanes.iter().filter_map(|(key, lane)| Some((&key.user, *lane.ranks.first()?)))
     }
 
     /// The job that follows this one in its lane.

@@ -47,14 +47,18 @@ impl Scheduler {
             Setback::Lost(how) => self.lost(id, &name, &how),
             Setback::HandedBack => Some(Ok(format!("on {name} was handed back when that worker stopped"))),
         };
-        match (verdict, self.jobs.get_mut(&id)) {
-            (Some(Ok(why)), Some(job)) => {
-                job.waiting_since = self.now;
-                self.effects.push(Effect::Requeued { job: id, why });
-                self.enqueue(id);
-            }
-            (Some(Err(message)), _) => self.end(id, Ending::Failed(message)),
-            _ => {}
+        match verdict {
+            Some(Ok(why)) => self.requeue(id, why),
+            Some(Err(message)) => self.end(id, Ending::Failed(message)),
+            None => {}
+        }
+    }
+
+    pub(super) fn requeue(&mut self, id: JobId, why: String) {
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.waiting_since = self.now;
+            self.effects.push(Effect::Requeued { job: id, why });
+            self.enqueue(id);
         }
     }
 

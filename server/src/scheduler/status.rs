@@ -25,7 +25,19 @@ impl Scheduler {
         let mut workers: Vec<_> =
             self.workers.values().map(|worker| self.worker_status(worker, now, &may_name)).collect();
         workers.sort_by(|a, b| (&a.pool, &a.name).cmp(&(&b.pool, &b.name)));
-        v1::FarmStatus { pools: pools.collect(), workers, actions: Some(self.counts), ..Default::default() }
+        let users = self.users.iter().map(|(name, account)| v1::UserStatus {
+            name: name.to_string(),
+            weight: account.weight,
+            queued: account.queued as u64,
+            running: (account.jobs - account.queued) as u64,
+        });
+        v1::FarmStatus {
+            pools: pools.collect(),
+            workers,
+            users: users.collect(),
+            actions: Some(self.counts),
+            ..Default::default()
+        }
     }
 
     fn worker_status(
@@ -36,6 +48,7 @@ impl Scheduler {
     ) -> v1::WorkerStatus {
         let (state, reason) = match &worker.quarantine {
             _ if !worker.connected => ("disconnected", ""),
+            _ if worker.drain.is_some() => ("draining", ""),
             Some((_, reason)) => ("quarantined", reason.as_str()),
             None => ("ready", ""),
         };

@@ -1,6 +1,6 @@
 //! What the scheduler knows about one worker, and what it has set aside there.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use headroom_proto::{ByteSize, limits::memory_line};
 
@@ -17,13 +17,22 @@ pub struct Worker {
     pub runs: Vec<Run>,
     /// Until when it takes no work, and the fault that caused that.
     pub quarantine: Option<(Time, String)>,
+    pub drain: Option<Drain>,
     faults_in_a_row: u32,
     last_faulted: Option<JobId>,
+}
+
+/// Why a worker takes no more work.
+#[derive(Clone, Copy)]
+pub enum Drain {
+    Own,
+    Ordered { until: Option<Time> },
 }
 
 pub struct Run {
     pub lease: LeaseId,
     pub job: JobId,
+    pub user: Arc<str>,
     pub started: Time,
     pub expected_end: Option<Time>,
     /// Rises as the action grows, and never falls.
@@ -47,6 +56,7 @@ impl Worker {
             last_heard: Time::default(),
             runs: Vec::new(),
             quarantine: None,
+            drain: None,
             faults_in_a_row: 0,
             last_faulted: None,
         }
@@ -72,6 +82,7 @@ impl Worker {
     /// Whether it could take one more action, memory aside.
     pub fn is_open(&self) -> bool {
         self.connected
+            && self.drain.is_none()
             && self.quarantine.is_none()
             && self.free_seats().slots > 0
             && !self.runs.iter().any(|run| run.alone)

@@ -1,21 +1,24 @@
 //! RocksDB's settings, and the keys and values that are stored in it: data format 1.
 
-use std::path::Path;
+use std::{os::unix::fs::MetadataExt, path::Path};
 
-use headroom_proto::{Digest, DigestFunction, Instance};
+use headroom_proto::{ByteSize, Digest, DigestFunction, Instance, startup::process};
 use rocksdb::{
     BlockBasedIndexType, BlockBasedOptions, Cache, ColumnFamily, ColumnFamilyDescriptor, DB,
-    DBCompressionType, LogLevel, Options,
+    DBCompressionType, Direction, IteratorMode, LogLevel, Options,
 };
 
 use super::Result;
 
 const MIB: usize = 1 << 20;
+/// What an entry's keys and values take beside its bytes, roughly.
+pub const ENTRY_OVERHEAD: u64 = 192;
+const DISK_BLOCK: u64 = 4096;
 
 /// The column families.
 #[derive(Debug, Clone, Copy)]
 pub enum Column {
-    /// [`Totals`], under the empty key.
+    /// [`Totals`] under the empty key, and a [`Share`] under each instance's [`scope`].
     Totals,
     /// [`Key`] to [`Entry`].
     Entries,
@@ -27,11 +30,24 @@ pub enum Column {
     Marks,
     Pools,
     History,
+    Tokens,
+    Journal,
 }
 
-const COLUMNS: [&str; 7] = ["default", "entries", "data", "recency", "marks", "pools", "history"];
+const COLUMNS: [&str; 9] =
+    ["default", "entries", "data", "recency", "marks", "pools", "history", "tokens", "journal"];
 
-/// Names a blob or a result: the instance's length and name, a kind, the function, the hash.
+/// Starts every key of `instance`: the length of its name, and that name.
+pub fn scope(instance: &Instance) -> Vec<u8> {
+    let name = instance.as_str().as_bytes();
+    [&[u8::try_from(name.len()).unwrap_or(u8::MAX)], name].concat()
+}
+
+pub fn instance_name(scope: &[u8]) -> &str {
+    std::str::from_utf8(scope.get(1..).unwrap_or_default()).unwrap_or_default()
+}
+
+/// Names a blob, a result or a value: the instance's [`scope`], a kind, the function, the hash.
 /// It leaves out the size, which HTTP clients do not send.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Key(pub Box<[u8]>);
@@ -45,20 +61,30 @@ impl Key {
         Self::new(instance, b'r', action)
     }
 
+    pub fn value(instance: &Instance, name: &str) -> Self {
+        Self::new(instance, b'v', &DigestFunction::Sha256.digest(name.as_bytes()))
+    }
+
     fn new(instance: &Instance, kind: u8, digest: &Digest) -> Self {
-        let name = instance.as_str().as_bytes();
-        let length = u8::try_from(name.len()).unwrap_or(u8::MAX);
         let function = match digest.function {
             DigestFunction::Sha256 => b's',
             DigestFunction::Blake3 => b'3',
         };
-        Self([&[length], name, &[kind, function], &digest.hash].concat().into())
+        Self([scope(instance).as_slice(), &[kind, function], &digest.hash].concat().into())
     }
 
-    /// The digest of the blob under this key, given its size.
+    pub fn scope(&self) -> &[u8] {
+        self.0.split_last_chunk::<34>().map_or(&[], |(scope, _)| scope)
+    }
+
+    /// The digest under this key, given its size. `None` unless it is a blob.
     pub fn digest(&self, size: u64) -> Option<Digest> {
         let (start, hash) = self.0.split_last_chunk()?;
-        let function = if start.ends_with(b"3") { DigestFunction::Blake3 } else { DigestFunction::Sha256 };
+        let function = match start.last_chunk()? {
+            b"bs" => DigestFunction::Sha256,
+            b"b3" => DigestFunction::Blake3,
+            _ => return None,
+        };
         Some(Digest { function, hash: *hash, size })
     }
 }
@@ -75,6 +101,29 @@ pub struct Entry {
     pub file: Vec<u8>,
 }
 
+impl Entry {
+    /// What it counts for against the limits.
+    pub fn cost(&self) -> u64 {
+        ENTRY_OVERHEAD + if self.file.is_empty() { self.size } else { self.file_bytes() }
+    }
+
+    pub fn file_bytes(&self) -> u64 {
+        if self.file.is_empty() { 0 } else { self.size.next_multiple_of(DISK_BLOCK) }
+    }
+}
+
+/// One instance's part of the [`Totals`].
+#[derive(Clone, Copy, PartialEq, prost::Message)]
+pub struct Share {
+    #[prost(uint64, tag = "1")]
+    pub bytes: u64,
+    #[prost(uint64, tag = "2")]
+    pub entries: u64,
+    /// None of its entries was last used before this.
+    #[prost(fixed64, tag = "3")]
+    pub oldest_use: u64,
+}
+
 /// Kept with every write, so that start-up need not count.
 #[derive(Clone, Copy, PartialEq, prost::Message)]
 pub struct Totals {
@@ -85,13 +134,18 @@ pub struct Totals {
     /// The latest `last_use`, which never goes back even if the clock does.
     #[prost(fixed64, tag = "3")]
     pub clock: u64,
+    /// The part of `bytes` that is outside the database.
+    #[prost(uint64, tag = "4")]
+    pub file_bytes: u64,
 }
 
 pub struct Database(pub DB);
 
 impl Database {
     /// Opens the database. Its memory is bounded by the cache and the write buffers, whatever it holds.
-    pub fn open(path: &Path) -> Result<Self> {
+    /// Its logs and the files that it rewrites are sized to be a small part of `limit`.
+    pub fn open(path: &Path, limit: ByteSize) -> Result<Self> {
+        let buffer = usize::try_from(limit.0 / 256).unwrap_or(usize::MAX).clamp(MIB / 4, 16 * MIB);
         let mut table = BlockBasedOptions::default();
         table.set_block_cache(&Cache::new_lru_cache(32 * MIB));
         table.set_bloom_filter(10.0, false);
@@ -106,11 +160,15 @@ impl Database {
         options.set_block_based_table_factory(&table);
         // A bundled RocksDB has no compressors, and must be able to open what a prebuilt one wrote.
         options.set_compression_type(DBCompressionType::None);
-        options.set_write_buffer_size(16 * MIB);
+        options.set_write_buffer_size(buffer);
         options.set_db_write_buffer_size(32 * MIB);
-        // Bounds the log that start-up replays.
-        options.set_max_total_wal_size(64 * MIB as u64);
-        options.set_max_open_files(512);
+        // Also bounds the log that start-up replays.
+        options.set_max_total_wal_size(2 * buffer as u64);
+        options.set_target_file_size_base(buffer as u64);
+        options.set_max_bytes_for_level_base(4 * buffer as u64);
+        options.set_max_manifest_file_size(buffer);
+        options.set_manifest_preallocation_size(0);
+        options.set_max_open_files((process::file_limit() / 8).min(512).try_into().unwrap_or(512));
         options.set_log_level(LogLevel::Warn);
         options.set_max_log_file_size(MIB);
         options.set_keep_log_file_num(4);
@@ -125,6 +183,24 @@ impl Database {
 
     pub fn entry(&self, key: &Key) -> Result<Option<Entry>> {
         self.message(Column::Entries, &key.0)
+    }
+
+    /// The entries whose keys start with `prefix`, as they are now.
+    pub fn entries<'a>(&'a self, prefix: &'a [u8]) -> impl Iterator<Item = Result<(Key, Entry)>> + 'a {
+        let all =
+            self.0.iterator_cf(self.column(Column::Entries), IteratorMode::From(prefix, Direction::Forward));
+        all.take_while(move |item| item.as_ref().map_or(true, |(key, _)| key.starts_with(prefix))).map(
+            |item| {
+                let (key, value) = item?;
+                Ok((Key(key), prost::Message::decode(&*value)?))
+            },
+        )
+    }
+
+    /// What its files take, with all that it has yet to clear away.
+    pub fn disk_bytes(&self) -> u64 {
+        let files = std::fs::read_dir(self.0.path()).into_iter().flatten().flatten();
+        files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
     }
 
     pub fn message<T: prost::Message + Default>(&self, column: Column, key: &[u8]) -> Result<Option<T>> {

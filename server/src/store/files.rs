@@ -7,7 +7,7 @@ use std::{
     collections::BTreeSet,
     fs::{self, File},
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         mpsc::{self, RecvTimeoutError},
@@ -16,11 +16,15 @@ use std::{
     time::Duration,
 };
 
+use headroom_proto::startup::process;
 use rocksdb::{IteratorMode, WriteBatch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
-    Result,
-    database::{Column, Database, Key},
+    Result, StoreError,
+    checksums::{CheckedFile, Trailer},
+    database::{Column, Database, Entry, Key},
+    room::Arrival,
 };
 
 /// Starts the mark of a file that may be incomplete on disk. Its value is the blob's key.
@@ -33,6 +37,8 @@ const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Files {
     disk: Arc<Disk>,
+    /// One for each open file. RocksDB stops for good if it cannot open one, so some are left for it.
+    handles: Arc<Semaphore>,
     /// Both are taken when this is dropped.
     syncer: Option<(mpsc::SyncSender<Vec<u8>>, thread::JoinHandle<()>)>,
 }
@@ -48,7 +54,14 @@ pub struct NewFile {
     /// Empty once the file is kept.
     id: Vec<u8>,
     file: File,
-    size: u64,
+    trailer: Trailer,
+    pub arrival: Arrival,
+    _handle: OwnedSemaphorePermit,
+}
+
+pub struct OpenFile {
+    pub checked: CheckedFile,
+    _handle: OwnedSemaphorePermit,
 }
 
 impl Files {
@@ -60,7 +73,8 @@ impl Files {
         let thread = thread::Builder::new()
             .name("store-sync".into())
             .spawn(move || syncing.keep_syncing(&receiver))?;
-        Ok(Self { disk, syncer: Some((sender, thread)) })
+        let handles = Arc::new(Semaphore::new((process::file_limit() / 2).min(1 << 20)));
+        Ok(Self { disk, handles, syncer: Some((sender, thread)) })
     }
 
     /// Settles the files that the last run left marked. Returns the keys of blobs that are damaged.
@@ -70,35 +84,36 @@ impl Files {
         for item in database.0.iterator_cf(database.column(Column::Marks), IteratorMode::Start) {
             let (mark, key) = item?;
             let (Some((&kind, id)), key) = (mark.split_first(), Key(key)) else { continue };
-            match database
-                .entry(&key)?
-                .filter(|entry| entry.file == id)
-                .and_then(|entry| key.digest(entry.size))
-            {
+            match database.entry(&key)?.filter(|entry| entry.file == id) {
                 None => self.disk.unlink(kind, id)?,
-                Some(digest) => {
-                    match self.read(id).and_then(|file| digest.function.hasher().read_all(file)) {
-                        Ok(actual) if actual == digest => self.sync_soon(id.to_vec()),
-                        _ => damaged.push(key),
-                    }
-                }
+                Some(entry) => match self.read(&entry)? {
+                    Some(file) if file.checked.read_all(|_| ())? => self.sync_soon(entry.file),
+                    _ => damaged.push(key),
+                },
             }
         }
         Ok(damaged)
     }
 
     /// A new file, for the blob under `key`.
-    pub fn create(&self, key: &Key) -> Result<NewFile> {
+    pub fn create(&self, key: &Key, arrival: Arrival) -> Result<NewFile> {
+        let handle = self.handle()?;
         let id = uuid::Uuid::new_v4().as_bytes().to_vec();
-        let database = &self.disk.database;
-        database.0.put_cf(database.column(Column::Marks), mark(UNSYNCED, &id), &key.0)?;
+        put_in_doubt(&self.disk.database, &id, key)?;
         let path = self.disk.path(&id);
         let file = File::create_new(&path).or_else(|_| {
             fs::create_dir_all(path.parent().unwrap_or(&path))?;
             File::create_new(&path)
         });
         let file = file.inspect_err(|_| _ = self.disk.unlink(UNSYNCED, &id))?;
-        Ok(NewFile { disk: self.disk.clone(), id, file, size: 0 })
+        Ok(NewFile {
+            disk: self.disk.clone(),
+            id,
+            file,
+            trailer: Trailer::default(),
+            arrival,
+            _handle: handle,
+        })
     }
 
     /// Keeps `file`, now that an entry refers to it.
@@ -106,8 +121,14 @@ impl Files {
         self.sync_soon(std::mem::take(&mut file.id));
     }
 
-    pub fn read(&self, id: &[u8]) -> io::Result<File> {
-        File::open(self.disk.path(id))
+    /// `None` if the file is gone, or has the wrong length.
+    pub fn read(&self, entry: &Entry) -> Result<Option<OpenFile>> {
+        let handle = self.handle()?;
+        let checked = match File::open(self.disk.path(&entry.file)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => CheckedFile { file: file?, id: entry.file.clone(), size: entry.size },
+        };
+        Ok(checked.has_right_length()?.then_some(OpenFile { checked, _handle: handle }))
     }
 
     /// Marks a file in the batch that deletes its entry. Call [`Self::bury`] once that is written.
@@ -123,6 +144,10 @@ impl Files {
             self.disk.database.0.flush_wal(true)?;
         }
         ids.iter().try_for_each(|id| self.disk.unlink(DEAD, id))
+    }
+
+    fn handle(&self) -> Result<OwnedSemaphorePermit> {
+        self.handles.clone().try_acquire_owned().map_err(|_| StoreError::TooManyFiles)
     }
 
     fn sync_soon(&self, id: Vec<u8>) {
@@ -143,8 +168,7 @@ impl Drop for Files {
 
 impl Disk {
     fn path(&self, id: &[u8]) -> PathBuf {
-        let name = hex::encode(id);
-        self.root.join(name.get(..2).unwrap_or_default()).join(&name)
+        path(&self.root, id)
     }
 
     fn unlink(&self, kind: u8, id: &[u8]) -> Result<()> {
@@ -193,8 +217,13 @@ impl Disk {
 impl NewFile {
     pub fn append(&mut self, data: &[u8]) -> io::Result<()> {
         self.file.write_all(data)?;
-        self.size += data.len() as u64;
+        self.trailer.update(&self.id, data);
         Ok(())
+    }
+
+    /// Ends the file. Nothing may be appended after this.
+    pub fn seal(&mut self) -> io::Result<()> {
+        self.file.write_all(&self.trailer.to_bytes())
     }
 
     pub fn id(&self) -> &[u8] {
@@ -202,7 +231,7 @@ impl NewFile {
     }
 
     pub fn size(&self) -> u64 {
-        self.size
+        self.trailer.size()
     }
 }
 
@@ -219,6 +248,16 @@ impl Drop for NewFile {
             Err(_) => unlink(),
         }
     }
+}
+
+/// Has the next start check a file, and drop its entry unless it is sound.
+pub fn put_in_doubt(database: &Database, id: &[u8], key: &Key) -> Result<()> {
+    Ok(database.0.put_cf(database.column(Column::Marks), mark(UNSYNCED, id), &key.0)?)
+}
+
+pub fn path(root: &Path, id: &[u8]) -> PathBuf {
+    let name = hex::encode(id);
+    root.join(name.get(..2).unwrap_or_default()).join(&name)
 }
 
 fn mark(kind: u8, id: &[u8]) -> Vec<u8> {

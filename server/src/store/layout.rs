@@ -22,14 +22,18 @@ pub fn prepare(dir: &Path) -> Result<File> {
     has_format(dir)?;
     let lock = dirs::claim(dir, "--data-dir")?;
     if !has_format(dir)? {
-        let draft = dir.join("FORMAT.new");
-        let mut file = File::create(&draft)?;
-        writeln!(file, "{FORMAT}")?;
-        file.sync_all()?;
-        fs::rename(draft, dir.join(FORMAT_FILE))?;
-        File::open(dir)?.sync_all()?;
+        write_format(dir)?;
     }
     Ok(lock)
+}
+
+pub fn write_format(dir: &Path) -> io::Result<()> {
+    let draft = dir.join("FORMAT.new");
+    let mut file = File::create(&draft)?;
+    writeln!(file, "{FORMAT}")?;
+    file.sync_all()?;
+    fs::rename(draft, dir.join(FORMAT_FILE))?;
+    File::open(dir)?.sync_all()
 }
 
 /// Whether `dir` is already ours. It is an error if it is someone else's, or a later Headroom's.
@@ -41,7 +45,7 @@ fn has_format(dir: &Path) -> Result<bool> {
             return match [DATABASE, BLOBS].into_iter().find(|part| dir.join(part).exists()) {
                 None => Ok(false),
                 Some(part) => Err(invalid!(
-                    "{shown} holds {part:?} but no {FORMAT_FILE} file, so it is not Headroom's. Choose another --data-dir"
+                    "{shown} holds {part:?} but no {FORMAT_FILE} file, so it is not Headroom's, or is a backup that was cut short. Choose another --data-dir"
                 )
                 .into()),
             };

@@ -2,30 +2,40 @@
 //!
 //! [`Store`] is async, and works in batches. Everything beneath it blocks.
 
+mod change;
+mod checksums;
 mod database;
 mod files;
 mod index;
 mod layout;
+mod maintenance;
 mod pins;
 mod reader;
 mod records;
 mod results;
+mod room;
 mod trees;
 mod upload;
 
 use std::{path::Path, sync::Arc};
 
-use headroom_proto::{ByteSize, Digest, Instance, Invalid, startup::dirs, v1};
+use headroom_proto::{ByteSize, Digest, Instance, Invalid, v1};
 
-use database::Key;
+use database::{Key, scope};
 use index::{Content, Index};
+pub use maintenance::Reports;
 pub use pins::Pin;
 pub use reader::Reader;
 pub use records::Table;
 pub use results::{Inline, Origin};
 pub use trees::{InputTree, TreeWalk};
+use upload::Expected;
 pub use upload::Upload;
 
+use crate::pattern::InstancePattern;
+
+/// The directories, within the data directory, that hold what is stored.
+pub const PARTS: [&str; 2] = [layout::DATABASE, layout::BLOBS];
 /// Blobs up to this size live in RocksDB; larger ones are files.
 const INLINE_BYTES: u64 = 64 * 1024;
 
@@ -38,6 +48,10 @@ pub enum StoreError {
     /// The text says what takes the room.
     #[error("{0}")]
     Full(String),
+    #[error("the blob was corrupt, and has been dropped")]
+    Corrupt,
+    #[error("the server has too many files open. Try again, or raise its `ulimit -n`")]
+    TooManyFiles,
     #[error("the store's disk failed: {0}")]
     Io(#[from] std::io::Error),
     #[error("the store's database failed: {0}")]
@@ -48,26 +62,46 @@ pub enum StoreError {
 
 type Result<T, E = StoreError> = std::result::Result<T, E>;
 
+#[derive(Debug, Clone, Default)]
+pub struct StoreConfig {
+    pub max_size: Option<ByteSize>,
+    /// An instance has the one under its own name, or else the first that matches.
+    pub quotas: Vec<(InstancePattern, ByteSize)>,
+}
+
+/// What an HTTP client reads or writes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Item {
+    /// The digest's size is not known, and is ignored.
+    Blob(Digest),
+    /// Any bytes, under a name of the client's.
+    Value(String),
+}
+
+impl Item {
+    fn key(&self, instance: &Instance) -> Key {
+        match self {
+            Self::Blob(digest) => Key::blob(instance, digest),
+            Self::Value(name) => Key::value(instance, name),
+        }
+    }
+}
+
 /// A handle to the store. Clones share it.
 #[derive(Clone)]
 pub struct Store {
     index: Arc<Index>,
     trees: Arc<trees::Checked>,
+    /// Held by whatever goes through every entry.
+    chore: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Store {
     /// Opens or creates the data directory `dir`.
-    pub async fn open(dir: &Path, max_size: Option<ByteSize>) -> Result<Self> {
+    pub async fn open(dir: &Path, config: StoreConfig) -> Result<Self> {
         let dir = dir.to_owned();
-        let index = blocking(move || {
-            let lock = layout::prepare(&dir)?;
-            // By default take half of what the disk can give, up to 100 GiB.
-            let (free, _) = dirs::free_space(&dir)?;
-            Index::open(&dir, lock, |used| {
-                max_size.unwrap_or((free + used).percent(50).min(ByteSize::gib(100)))
-            })
-        });
-        let store = Self { index: Arc::new(index.await?), trees: Arc::default() };
+        let index = blocking(move || Index::open(&dir, layout::prepare(&dir)?, config));
+        let store = Self { index: Arc::new(index.await?), trees: Arc::default(), chore: Arc::default() };
         // The limit may be lower than last time.
         let index = store.index.clone();
         tokio::task::spawn_blocking(move || {
@@ -102,14 +136,31 @@ impl Store {
     /// Opens a blob for streaming.
     pub async fn reader(&self, instance: &Instance, digest: Digest) -> Result<Option<Reader>> {
         let instance = instance.clone();
-        self.run(move |index| Reader::open(index, &instance, digest)).await
+        self.run(move |index| Reader::of_blob(index, &instance, digest)).await
+    }
+
+    pub async fn item_reader(&self, instance: &Instance, item: &Item) -> Result<Option<Reader>> {
+        if let Item::Blob(digest) = item
+            && digest.is_empty()
+        {
+            return self.reader(instance, *digest).await;
+        }
+        let key = item.key(instance);
+        self.run(move |index| Reader::open(index, &key)).await
+    }
+
+    /// Says whether it was there.
+    pub async fn delete_value(&self, instance: &Instance, name: &str) -> Result<bool> {
+        let key = Key::value(instance, name);
+        self.run(move |index| index.remove(&key, |_| true)).await
     }
 
     /// Reads whole blobs into memory. The caller bounds their sizes.
     pub async fn read(&self, instance: &Instance, digests: Vec<Digest>) -> Result<Vec<Option<Vec<u8>>>> {
         let instance = instance.clone();
         self.run(move |index| {
-            let read = |digest| Reader::open(index, &instance, digest)?.map(Reader::into_bytes).transpose();
+            let read =
+                |digest| Reader::of_blob(index, &instance, digest)?.map_or(Ok(None), Reader::into_bytes);
             digests.into_iter().map(read).collect()
         })
         .await
@@ -138,12 +189,7 @@ impl Store {
                 let content = match digest.size {
                     0 => return Ok(()),
                     1..=INLINE_BYTES => Content::Inline(data),
-                    size => {
-                        index.check_fits(size)?;
-                        let mut file = index.files.create(&key)?;
-                        file.append(&data)?;
-                        Content::File(file)
-                    }
+                    _ => Content::File(index.append(&key, None, &data)?),
                 };
                 index.insert(&key, content)
             };
@@ -154,8 +200,23 @@ impl Store {
 
     /// Starts writing a blob in pieces.
     pub fn upload(&self, instance: &Instance, digest: Digest) -> Result<Upload> {
-        self.index.check_fits(digest.size)?;
-        Ok(Upload::new(self.index.clone(), Key::blob(instance, &digest), digest))
+        let key = Key::blob(instance, &digest);
+        self.index.check_fits(key.scope(), digest.size)?;
+        Ok(Upload::new(self.index.clone(), key, Expected::Digest(digest)))
+    }
+
+    /// As [`Self::upload`]. `size` is what the client has announced, if anything.
+    pub fn upload_item(&self, instance: &Instance, item: &Item, size: Option<u64>) -> Result<Upload> {
+        let key = item.key(instance);
+        self.index.check_fits(key.scope(), size.unwrap_or(0))?;
+        let expected =
+            if let Item::Blob(digest) = item { Expected::Hash(*digest) } else { Expected::Anything };
+        Ok(Upload::new(self.index.clone(), key, expected))
+    }
+
+    /// The largest blob that `instance` could store.
+    pub fn largest(&self, instance: &Instance) -> u64 {
+        self.index.largest(&scope(instance))
     }
 
     /// Hashes blobs that someone failed to read, and drops the corrupt ones, so that clients
@@ -165,15 +226,16 @@ impl Store {
         let missing = self.run(move |index| {
             let mut missing = Vec::new();
             for digest in digests.drain(..) {
-                let reader = Reader::open(index, &instance, digest)?;
-                let found = reader.is_some();
-                if reader.and_then(|reader| reader.hash(digest.function).ok()) != Some(digest) {
-                    missing.push(digest);
-                    if found {
+                let key = Key::blob(&instance, &digest);
+                match Reader::of_blob(index, &instance, digest)? {
+                    Some(reader) if reader.is_sound(&key)? => continue,
+                    Some(_) => {
                         tracing::warn!("dropped blob {digest}, which is corrupt");
-                        index.remove(&Key::blob(&instance, &digest), |_| true)?;
+                        index.remove(&key, |_| true)?;
                     }
+                    None => {}
                 }
+                missing.push(digest);
             }
             Ok(missing)
         });
@@ -194,7 +256,7 @@ impl Store {
 
     async fn run<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Index) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Arc<Index>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let index = self.index.clone();
         blocking(move || work(&index)).await

@@ -1,76 +1,129 @@
-//! Reading one blob.
+//! Reading one blob or value. What is damaged is dropped, and none of it is given out.
 
-use std::{fs::File, io, os::unix::fs::FileExt, sync::Arc};
+use std::{io, sync::Arc};
 
-use headroom_proto::{Digest, DigestFunction, Instance};
+use headroom_proto::{Digest, Instance, limits::CHUNK_BYTES};
 
-use super::{Result, blocking, database::Key, index::Index};
+use super::{
+    Result, StoreError, blocking,
+    database::{Entry, Key},
+    files::OpenFile,
+    index::Index,
+};
 
-/// An open blob. It stays readable even if it is evicted meanwhile.
-pub struct Reader(Source);
+/// It stays readable even if it is evicted meanwhile.
+#[derive(Clone)]
+pub struct Reader(Arc<Source>);
 
 enum Source {
     Memory(Vec<u8>),
-    File { file: Arc<File>, size: u64 },
+    File { file: OpenFile, key: Key, index: Arc<Index> },
 }
 
 impl Reader {
-    pub(super) fn open(index: &Index, instance: &Instance, digest: Digest) -> Result<Option<Self>> {
+    pub(super) fn of_blob(index: &Arc<Index>, instance: &Instance, digest: Digest) -> Result<Option<Self>> {
         if digest.is_empty() {
-            return Ok(Some(Self(Source::Memory(Vec::new()))));
+            return Ok(Some(Self(Arc::new(Source::Memory(Vec::new())))));
         }
-        let key = Key::blob(instance, &digest);
-        loop {
-            let entry = index.use_entries(std::slice::from_ref(&key))?.pop().flatten();
-            let Some(entry) = entry.filter(|entry| entry.size == digest.size) else { return Ok(None) };
-            if entry.file.is_empty() {
-                return Ok(index.inline_data(&key)?.map(|data| Self(Source::Memory(data))));
+        Ok(Self::open(index, &Key::blob(instance, &digest))?.filter(|reader| reader.size() == digest.size))
+    }
+
+    /// This counts as a use.
+    pub(super) fn open(index: &Arc<Index>, key: &Key) -> Result<Option<Self>> {
+        // A file may be evicted or replaced between the look-up and its opening.
+        while let Some(entry) = index.use_entries(std::slice::from_ref(key))?.pop().flatten() {
+            let reader = Self::of_entry(index, key, &entry)?;
+            if reader.is_some() || entry.file.is_empty() {
+                return Ok(reader);
             }
-            match index.files.read(&entry.file) {
-                Ok(file) if file.metadata()?.len() == entry.size => {
-                    return Ok(Some(Self(Source::File { file: Arc::new(file), size: entry.size })));
-                }
-                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
-                // Unless the file is damaged, it was evicted or replaced since the look-up.
-                _ if index.remove(&key, |current| current.file == entry.file)? => {
-                    tracing::warn!("dropped blob {digest}, whose file is missing or has the wrong size");
-                }
-                _ => {}
-            }
+            discard(index, key, &entry.file)?;
         }
+        Ok(None)
+    }
+
+    pub(super) fn of_entry(index: &Arc<Index>, key: &Key, entry: &Entry) -> Result<Option<Self>> {
+        let source = if entry.file.is_empty() {
+            index.inline_data(key)?.map(Source::Memory)
+        } else {
+            index.files.read(entry)?.map(|file| Source::File { file, key: key.clone(), index: index.clone() })
+        };
+        Ok(source.map(|source| Self(Arc::new(source))))
+    }
+
+    pub fn size(&self) -> u64 {
+        match &*self.0 {
+            Source::Memory(data) => data.len() as u64,
+            Source::File { file, .. } => file.checked.size,
+        }
+    }
+
+    /// How much of the `left` bytes from `offset` to read at once. It stops at the end of a block.
+    pub fn next_length(&self, offset: u64, left: u64) -> usize {
+        let block = CHUNK_BYTES as u64;
+        (block - offset % block)
+            .min(left)
+            .min(self.size().saturating_sub(offset))
+            .try_into()
+            .unwrap_or(CHUNK_BYTES)
     }
 
     /// Exactly `length` bytes from `offset`.
     pub async fn read_at(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
-        match &self.0 {
+        if let Source::Memory(_) = &*self.0 {
+            return self.read_now(offset, length);
+        }
+        let reader = self.clone();
+        blocking(move || reader.read_now(offset, length)).await
+    }
+
+    /// `None` if it is corrupt.
+    pub(super) fn into_bytes(self) -> Result<Option<Vec<u8>>> {
+        let reader = match Arc::try_unwrap(self.0) {
+            Ok(Source::Memory(data)) => return Ok(Some(data)),
+            source => Self(source.map_or_else(|shared| shared, Arc::new)),
+        };
+        match reader.read_now(0, reader.size().try_into().map_err(io::Error::other)?) {
+            Err(StoreError::Corrupt) => Ok(None),
+            data => data.map(Some),
+        }
+    }
+
+    /// Checks it against its checksums, and against its digest if `key` is a blob's.
+    pub(super) fn is_sound(&self, key: &Key) -> Result<bool> {
+        let expected = key.digest(self.size());
+        let mut hasher = expected.map(|digest| digest.function.hasher());
+        let mut hash = |data: &[u8]| hasher.iter_mut().for_each(|hasher| hasher.update(data));
+        let is_whole = match &*self.0 {
+            Source::Memory(data) => {
+                hash(data);
+                true
+            }
+            Source::File { file, .. } => file.checked.read_all(hash)?,
+        };
+        Ok(is_whole && hasher.map(headroom_proto::Hasher::finish) == expected)
+    }
+
+    fn read_now(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
+        match &*self.0 {
             Source::Memory(data) => {
                 let rest = usize::try_from(offset).ok().and_then(|offset| data.get(offset..)?.get(..length));
                 Ok(rest.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?.to_vec())
             }
-            Source::File { file, .. } => {
-                let file = file.clone();
-                blocking(move || read_exactly(&file, offset, length)).await
-            }
-        }
-    }
-
-    pub(super) fn into_bytes(self) -> Result<Vec<u8>> {
-        match self.0 {
-            Source::Memory(data) => Ok(data),
-            Source::File { file, size } => read_exactly(&file, 0, size.try_into().map_err(io::Error::other)?),
-        }
-    }
-
-    pub(super) fn hash(self, function: DigestFunction) -> io::Result<Digest> {
-        match self.0 {
-            Source::Memory(data) => Ok(function.digest(&data)),
-            Source::File { file, .. } => function.hasher().read_all(&*file),
+            Source::File { file, key, index } => file
+                .checked
+                .read_at(offset, length)?
+                .map_or_else(|| discard(index, key, &file.checked.id).and(Err(StoreError::Corrupt)), Ok),
         }
     }
 }
 
-fn read_exactly(file: &File, offset: u64, length: usize) -> Result<Vec<u8>> {
-    let mut data = vec![0; length];
-    file.read_exact_at(&mut data, offset)?;
-    Ok(data)
+/// Drops the entry under `key`, unless it has another file by now. Says whether it did.
+pub(super) fn discard(index: &Index, key: &Key, file: &[u8]) -> Result<bool> {
+    let removed = index.remove(key, |current| current.file == file)?;
+    if removed {
+        let name =
+            key.digest(0).map_or("a value or result".into(), |digest| format!("blob {}", digest.short(64)));
+        tracing::warn!("dropped {name}, which is corrupt or has lost its file");
+    }
+    Ok(removed)
 }

@@ -10,6 +10,8 @@ use super::{Result, Store, database::Column};
 pub enum Table {
     Pools,
     History,
+    Tokens,
+    Journal,
 }
 
 impl From<Table> for Column {
@@ -17,6 +19,8 @@ impl From<Table> for Column {
         match table {
             Table::Pools => Self::Pools,
             Table::History => Self::History,
+            Table::Tokens => Self::Tokens,
+            Table::Journal => Self::Journal,
         }
     }
 }
@@ -46,7 +50,12 @@ impl Store {
                     None => batch.delete_cf(column, key),
                 }
             }
-            Ok(index.database.0.write(batch)?)
+            index.database.0.write(batch)?;
+            // A revoked token must not come back with the power.
+            if let Table::Tokens = table {
+                index.database.0.flush_wal(true)?;
+            }
+            Ok(())
         })
         .await
     }

@@ -17,10 +17,14 @@ fn blob(seed: u8, size: usize) -> (Digest, Vec<u8>) {
     (DigestFunction::Sha256.digest(&data), data)
 }
 
+fn config(limit: ByteSize) -> StoreConfig {
+    StoreConfig { max_size: Some(limit), quotas: vec![("small/*".parse().unwrap(), ByteSize::kib(150))] }
+}
+
 impl Fixture {
     async fn new(limit: ByteSize) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        Self { store: Store::open(dir.path(), Some(limit)).await.unwrap(), dir }
+        Self { store: Store::open(dir.path(), config(limit)).await.unwrap(), dir }
     }
 
     /// Closes the store, lets `meanwhile` at its directory, and opens it again.
@@ -38,7 +42,7 @@ impl Fixture {
             tokio::task::yield_now().await;
         }
         meanwhile(dir.path());
-        Self { store: Store::open(dir.path(), Some(limit)).await.unwrap(), dir }
+        Self { store: Store::open(dir.path(), config(limit)).await.unwrap(), dir }
     }
 
     async fn put(&self, seed: u8, size: usize) -> Result<Digest> {
@@ -96,7 +100,7 @@ async fn start_up_settles_the_files_that_a_power_loss_left_in_doubt() {
     let f = f
         .reopen(limit, |dir| {
             // As if neither file had been synced, one was torn, and a third had no entry yet.
-            let database = database::Database::open(&dir.join("db")).unwrap();
+            let database = database::Database::open(&dir.join("db"), limit).unwrap();
             let mark = |id: &[u8], key: &Key| {
                 database.0.put_cf(database.column(Column::Marks), [b"u", id].concat(), &key.0).unwrap();
             };
@@ -138,8 +142,42 @@ async fn results_are_evicted_like_blobs() {
     assert_eq!(f.store.result(&instance, action, |_| true).await.unwrap(), None);
 }
 
+fn cost(size: u64) -> u64 {
+    192 + if size > INLINE_BYTES { size.next_multiple_of(4096) } else { size }
+}
+
+#[tokio::test]
+async fn an_upload_in_progress_takes_room_until_it_is_dropped() {
+    let f = Fixture::new(ByteSize::kib(500)).await;
+    let (digest, data) = blob(1, 400 * KIB);
+    let mut upload = f.store.upload(&Instance::default(), digest).unwrap();
+    // The second piece waits for the first to be written.
+    upload.append(&data[..260 * KIB]).await.unwrap();
+    upload.append(&data[..130 * KIB]).await.unwrap();
+    assert!(f.put(2, 300 * KIB).await.unwrap_err().to_string().contains("uploads in progress"));
+    assert!(upload.commit().await.is_err());
+    f.put(2, 300 * KIB).await.unwrap();
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 12, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn an_instance_at_its_quota_evicts_only_its_own(steps in prop::collection::vec((0..2_usize, 0..12_u8), 1..60)) {
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let f = Fixture::new(ByteSize::mib(1)).await;
+            let other = f.put(0, 200 * KIB).await.unwrap();
+            let instances: [Instance; 2] = ["small/a", "small/b"].map(|name| name.parse().unwrap());
+            for (instance, seed) in steps {
+                let (digest, data) = blob(seed, (usize::from(seed) + 1) * 9 * KIB);
+                f.store.write(&instances[instance], vec![(digest, data)]).await.unwrap().remove(0).unwrap();
+                assert!(f.has(other) && f.store.contains(&instances[instance], digest).await.unwrap());
+                let stats = f.store.stats(|_| true).await.unwrap();
+                assert!(stats.instances.iter().all(|it| it.name.is_empty() || it.used_bytes <= 150 << 10));
+                assert_eq!(stats.instances.iter().map(|it| it.used_bytes).sum::<u64>(), stats.store.unwrap().used_bytes);
+            }
+        });
+    }
 
     #[test]
     fn the_totals_stay_true_and_within_the_limit(steps in prop::collection::vec((0..12_u8, any::<bool>()), 1..60)) {
@@ -155,7 +193,7 @@ proptest! {
                 assert!(read.map_or(!write, |read| read == data));
                 let stored: Vec<_> = (0..12).map(|seed| blob(seed, size(seed)).0).filter(|digest| f.has(*digest)).collect();
                 let status = f.store.status().await.unwrap();
-                assert_eq!(status.used_bytes, stored.iter().map(|digest| digest.size + 192).sum::<u64>());
+                assert_eq!(status.used_bytes, stored.iter().map(|digest| cost(digest.size)).sum::<u64>());
                 assert!(status.used_bytes <= status.max_bytes);
                 let large = stored.iter().filter(|digest| digest.size > INLINE_BYTES).count();
                 assert_eq!(blob_files(f.dir.path()).len(), large);

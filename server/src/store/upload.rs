@@ -1,4 +1,4 @@
-//! Writing one blob in pieces, in bounded memory.
+//! Writing one blob or value in pieces, in bounded memory.
 
 use std::sync::Arc;
 
@@ -20,10 +20,19 @@ const FLUSH_BYTES: usize = 128 * 1024;
 /// One piece is hashed and written while the next arrives. A call may be cancelled and the upload
 /// taken up again from [`Upload::received`].
 pub struct Upload {
-    digest: Digest,
+    expected: Expected,
     received: u64,
     buffer: Vec<u8>,
     state: State,
+}
+
+/// What an upload must turn out to be.
+#[derive(Clone, Copy)]
+pub(super) enum Expected {
+    Digest(Digest),
+    /// This digest, whatever the size.
+    Hash(Digest),
+    Anything,
 }
 
 enum State {
@@ -35,18 +44,15 @@ enum State {
 struct Sink {
     index: Arc<Index>,
     key: Key,
-    hasher: Hasher,
+    hasher: Option<Hasher>,
     file: Option<NewFile>,
 }
 
 impl Upload {
-    pub(super) fn new(index: Arc<Index>, key: Key, digest: Digest) -> Self {
-        let sink = Sink { index, key, hasher: digest.function.hasher(), file: None };
-        Self { digest, received: 0, buffer: Vec::new(), state: State::Idle(sink) }
-    }
-
-    pub fn size(&self) -> u64 {
-        self.digest.size
+    pub(super) fn new(index: Arc<Index>, key: Key, expected: Expected) -> Self {
+        let sink =
+            Sink { index, hasher: key.digest(0).map(|digest| digest.function.hasher()), key, file: None };
+        Self { expected, received: 0, buffer: Vec::new(), state: State::Idle(sink) }
     }
 
     pub fn received(&self) -> u64 {
@@ -54,8 +60,10 @@ impl Upload {
     }
 
     pub async fn append(&mut self, data: &[u8]) -> Result<()> {
-        if self.received + data.len() as u64 > self.digest.size {
-            return Err(invalid!("the data is longer than its digest {} says", self.digest).into());
+        if let Expected::Digest(digest) = self.expected
+            && self.received + data.len() as u64 > digest.size
+        {
+            return Err(invalid!("the data is longer than its digest {digest} says").into());
         }
         self.buffer.extend_from_slice(data);
         self.received += data.len() as u64;
@@ -63,7 +71,7 @@ impl Upload {
             let mut sink = self.take_sink().await?;
             let data = std::mem::take(&mut self.buffer);
             self.state = State::Flushing(tokio::task::spawn_blocking(move || {
-                sink.hasher.update(&data);
+                sink.hash(&data);
                 sink.file = Some(sink.append(&data)?);
                 Ok(sink)
             }));
@@ -75,11 +83,17 @@ impl Upload {
     pub async fn commit(mut self) -> Result<()> {
         let mut sink = self.take_sink().await?;
         blocking(move || {
-            sink.hasher.update(&self.buffer);
-            self.digest.verify(&sink.hasher.clone().finish())?;
-            let content = match self.digest.size {
-                0 => return Ok(()),
-                1..=INLINE_BYTES => Content::Inline(self.buffer),
+            sink.hash(&self.buffer);
+            match (self.expected, sink.hasher.take().map(Hasher::finish)) {
+                (Expected::Digest(digest), Some(actual)) => digest.verify(&actual)?,
+                (Expected::Hash(digest), Some(actual)) => {
+                    Digest { size: actual.size, ..digest }.verify(&actual)?;
+                }
+                _ => {}
+            }
+            let content = match self.received {
+                0 if !matches!(self.expected, Expected::Anything) => return Ok(()),
+                0..=INLINE_BYTES => Content::Inline(self.buffer),
                 _ => Content::File(sink.append(&self.buffer)?),
             };
             sink.index.insert(&sink.key, content)
@@ -101,10 +115,12 @@ impl Upload {
 }
 
 impl Sink {
+    fn hash(&mut self, data: &[u8]) {
+        self.hasher.iter_mut().for_each(|hasher| hasher.update(data));
+    }
+
     /// Takes the file, with `data` added to it.
     fn append(&mut self, data: &[u8]) -> Result<NewFile> {
-        let mut file = self.file.take().map_or_else(|| self.index.files.create(&self.key), Ok)?;
-        file.append(data)?;
-        Ok(file)
+        self.index.append(&self.key, self.file.take(), data)
     }
 }

@@ -41,7 +41,10 @@ pub struct Client {
 
 impl Client {
     pub async fn connect(url: &str) -> Self {
-        let arguments = ConnectArgs { server: Some(url.parse().unwrap()), ..Default::default() };
+        Self::new(&ConnectArgs { server: Some(url.parse().unwrap()), ..Default::default() }).await
+    }
+
+    pub async fn new(arguments: &ConnectArgs) -> Self {
         Self {
             connection: arguments.connect().await.unwrap(),
             instance: String::new(),
@@ -73,9 +76,13 @@ impl Client {
         ExecutionClient::new(self.connection.clone())
     }
 
+    pub fn admin(&self) -> AdminClient<Connection> {
+        AdminClient::new(self.connection.clone())
+    }
+
     pub async fn status(&self) -> v1::FarmStatus {
         let request = v1::GetStatusRequest { instance: self.instance.clone() };
-        AdminClient::new(self.connection.clone()).get_status(request).await.unwrap().into_inner()
+        self.admin().get_status(request).await.unwrap().into_inner()
     }
 
     pub async fn put(&self, data: impl Into<Vec<u8>>) -> Digest {

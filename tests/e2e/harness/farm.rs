@@ -8,10 +8,10 @@ use std::{
     process::{Child, Command, ExitStatus, Stdio},
 };
 
-use headroom_proto::v1;
+use headroom_proto::{connect::ConnectArgs, v1};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Client, until};
+use super::{Client, output_of, until};
 
 /// The program, with none of the caller's settings.
 pub fn headroom() -> Command {
@@ -21,7 +21,8 @@ pub fn headroom() -> Command {
     }) {
         command.env_remove(name);
     }
-    command.stdin(Stdio::null());
+    // Most tests' actions write to the test's directory. A flag still beats this.
+    command.env("HEADROOM_SANDBOX", "none").stdin(Stdio::null());
     command
 }
 
@@ -72,7 +73,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.end(Signal::TERM);
+        self.end(Signal::INT);
         if std::thread::panicking() {
             eprintln!("--- {}\n{}", self.log.display(), self.log());
         }
@@ -83,6 +84,10 @@ impl Drop for Process {
 pub struct Farm {
     pub server: Process,
     pub url: String,
+    /// How its own clients, commands and workers reach it.
+    pub connect: ConnectArgs,
+    /// A shell command to run before the server.
+    preamble: String,
     arguments: Vec<String>,
     dir: tempfile::TempDir,
 }
@@ -97,7 +102,29 @@ impl Farm {
         Self::start("server", config)
     }
 
+    /// With authentication. Its own clients have an admin's token.
+    pub fn guarded(arguments: &str, config: &str) -> Self {
+        let mut farm = Self::start(&format!("{arguments} --auth"), config);
+        farm.connect.token_file = Some(farm.token("admin --role admin"));
+        farm
+    }
+
+    /// Makes a token with these arguments, and returns its file.
+    pub fn token(&self, arguments: &str) -> PathBuf {
+        let path = (0..1000)
+            .map(|number| self.path(&format!("token-{number}")))
+            .find(|path| !path.exists())
+            .unwrap();
+        output_of(self.command(&format!("token create {arguments}")).arg("--output").arg(&path));
+        path
+    }
+
     pub fn start(arguments: &str, config: &str) -> Self {
+        Self::start_after("", arguments, config)
+    }
+
+    /// The server runs in user and mount namespaces of its own, after the shell command `preamble`.
+    pub fn start_after(preamble: &str, arguments: &str, config: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         // Some workers run as another user.
         fs::set_permissions(dir.path(), Permissions::from_mode(0o777)).unwrap();
@@ -107,14 +134,16 @@ impl Farm {
         )
         .unwrap();
         let arguments: Vec<_> = arguments.split_whitespace().map(String::from).collect();
-        let mut server = launch(&arguments, dir.path(), "127.0.0.1:0");
-        Self { url: server.url(), server, arguments, dir }
+        let mut server = launch(preamble, &arguments, dir.path(), "127.0.0.1:0");
+        let url = server.url();
+        let connect = ConnectArgs { server: Some(url.parse().unwrap()), ..Default::default() };
+        Self { server, url, connect, preamble: preamble.into(), arguments, dir }
     }
 
     /// Ends the server with `signal`, and starts it again on the same port.
     pub fn restart(&mut self, signal: Signal) {
         self.server.end(signal);
-        self.server = launch(&self.arguments, self.dir.path(), &self.url);
+        self.server = launch(&self.preamble, &self.arguments, self.dir.path(), self.address());
         self.server.url();
     }
 
@@ -145,13 +174,40 @@ impl Farm {
     }
 
     fn spawn_worker(&self, mut program: Command, name: &str, flags: &str) -> Process {
-        program.args(["--slots=1", "--memory=1G", "--server", &self.url, "--name", name]);
+        self.aim(&mut program).args(["--slots=1", "--memory=1G", "--name", name]);
         program.arg("--work-dir").arg(self.path(name)).arg("--config").arg(self.path("farm.toml"));
         Process::start(program.args(flags.split_whitespace()), self.path(&format!("{name}.log")))
     }
 
     pub async fn client(&self) -> Client {
-        Client::connect(&self.url).await
+        Client::new(&self.connect).await
+    }
+
+    pub async fn client_with(&self, token: &Path) -> Client {
+        Client::new(&ConnectArgs { token_file: Some(token.into()), ..self.connect.clone() }).await
+    }
+
+    pub fn address(&self) -> &str {
+        self.url.split_once("://").unwrap().1
+    }
+
+    pub fn http(&self) -> String {
+        self.url.replacen("grpc", "http", 1)
+    }
+
+    /// It uses variables, so that a test's own flags win.
+    pub fn aim<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        let ConnectArgs { token_file, ca_cert, client_cert, client_key, .. } = &self.connect;
+        let files = [
+            ("TOKEN_FILE", token_file),
+            ("CA_CERT", ca_cert),
+            ("CLIENT_CERT", client_cert),
+            ("CLIENT_KEY", client_key),
+        ];
+        command.envs(
+            files.into_iter().filter_map(|(name, path)| Some((format!("HEADROOM_{name}"), path.as_ref()?))),
+        );
+        command.env("HEADROOM_SERVER", &self.url)
     }
 
     pub async fn status(&self) -> v1::FarmStatus {
@@ -165,7 +221,7 @@ impl Farm {
     /// A client subcommand, aimed at this farm.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = headroom();
-        command.args(arguments.split_whitespace()).args(["--server", &self.url]);
+        self.aim(&mut command).args(arguments.split_whitespace());
         command
     }
 
@@ -189,8 +245,20 @@ impl Farm {
     }
 }
 
-fn launch(arguments: &[String], dir: &Path, listen: &str) -> Process {
+fn launch(preamble: &str, arguments: &[String], dir: &Path, listen: &str) -> Process {
     let mut command = headroom();
+    if !preamble.is_empty() {
+        command = Command::new("unshare");
+        command.args([
+            "--user",
+            "--map-root-user",
+            "--mount",
+            "sh",
+            "-ec",
+            &format!("{preamble}\nexec \"$0\" \"$@\""),
+        ]);
+        command.arg(env!("CARGO_BIN_EXE_headroom")).current_dir(dir);
+    }
     command.args(arguments).args(["--listen", listen]).env("LEAKED", "from the worker's own environment");
     command.arg("--data-dir").arg(dir.join("data")).arg("--config").arg(dir.join("farm.toml"));
     Process::start(&mut command, dir.join("server.log"))

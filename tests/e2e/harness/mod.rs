@@ -4,7 +4,10 @@ pub mod bazel;
 mod client;
 mod farm;
 pub mod host;
+pub mod http;
 mod job;
+pub mod ordinary;
+pub mod proxy;
 pub mod rig;
 
 use std::{
@@ -29,6 +32,16 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
         assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
+}
+
+/// Says so past the capture of a passing test's output.
+pub fn not_tested(why: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("\nNOT TESTED: {why}.\n").as_bytes()).unwrap();
+}
+
+/// The token in a file.
+pub fn secret(path: &Path) -> String {
+    std::fs::read_to_string(path).unwrap().trim().into()
 }
 
 pub fn repository() -> PathBuf {

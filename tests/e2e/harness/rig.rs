@@ -2,7 +2,6 @@
 
 use std::{
     env, fs,
-    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
     sync::LazyLock,
@@ -10,9 +9,7 @@ use std::{
 
 use headroom_proto::v1;
 
-use super::{Client, Farm, Job, Process, Run, output_of, repository, until};
-
-const NOBODY: u32 = 65534;
+use super::{Client, Farm, Job, Process, Run, not_tested, ordinary, output_of, repository, until};
 
 /// The backends that a guest was booted to test, or `None` outside one.
 pub fn guest_backends() -> Option<String> {
@@ -47,10 +44,7 @@ impl Rig {
         for backend in guest_backends().unwrap_or("proc auto".into()).split(' ') {
             let mut rig = Self::new(backend, flags).await;
             if backend == "auto" && rig.backend == "proc" {
-                // Past the capture of a passing test's output.
-                let warning =
-                    b"\nNOT TESTED: this user has no cgroups here. `make test-backends` tests them.\n";
-                std::io::Write::write_all(&mut std::io::stderr(), warning).unwrap();
+                not_tested("this user has no cgroups here. `make test-backends` tests them");
                 continue;
             }
             println!("on {}", rig.backend);
@@ -59,9 +53,11 @@ impl Rig {
     }
 
     pub async fn new(backend: &str, flags: &str) -> Self {
-        let farm = Farm::server("[history]\ndefault-memory = '16MiB'\n[scheduler]\nworker-timeout = '3m'");
+        let farm = Farm::server(
+            "allow-unauthenticated = true\n[history]\ndefault-memory = '16MiB'\n[scheduler]\nworker-timeout = '3m'",
+        );
         let program = match backend {
-            "proc" if rustix::process::geteuid().is_root() => as_nobody(&farm),
+            "proc" => ordinary::headroom(&farm, &[]),
             "cgroup1" | "cgroup2" => alone_in_a_cgroup(),
             _ => super::headroom(),
         };
@@ -80,25 +76,6 @@ impl Rig {
     pub async fn until_worker(&self, what: &str, holds: impl Fn(&v1::WorkerStatus) -> bool) {
         until(what, async || holds(&self.client.status().await.workers[0])).await;
     }
-}
-
-/// The program as an ordinary user, who may not be able to reach root's files, and so gets copies.
-fn as_nobody(farm: &Farm) -> Command {
-    let program = Path::new(env!("CARGO_BIN_EXE_headroom"));
-    let mut command = Command::new(program);
-    if guest_backends().is_none() {
-        let dir = farm.path("program");
-        fs::create_dir(&dir).unwrap();
-        let libraries = output_of(Command::new("ldd").arg(program));
-        let private =
-            libraries.split_whitespace().filter(|word| word.starts_with('/') && !word.starts_with("/lib"));
-        // Another process makes the copies, so that no fork of this one has the program open for writing.
-        output_of(Command::new("cp").arg("-L").arg(program).args(private).arg(&dir));
-        command = Command::new(dir.join("headroom"));
-        command.env_clear().env("LD_LIBRARY_PATH", dir);
-    }
-    command.uid(NOBODY).gid(NOBODY).current_dir("/");
-    command
 }
 
 /// The program in a cgroup of its own, as systemd or Slurm would start it. Only for a guest.

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use headroom_proto::{ByteSize, PoolName};
 use headroom_server::internals::{
     Devices, Effect, Estimate, Estimator, Event, GroupId, JobId, JobSpec, Key, Observation, Policy, Pools,
-    Record, Scheduler, Tiers, Time, learn,
+    Record, Scheduler, Tiers, Time, User, learn,
 };
 use headroom_worker::internals::governor::{self, Contender};
 
@@ -50,6 +50,7 @@ impl Strategy for Headroom {
             }
         };
         let spec = JobSpec {
+            user: User::default(),
             label: action.signature.label.clone(),
             pool: PoolName::default(),
             constraints: Arc::default(),

@@ -1,6 +1,9 @@
 //! The GPUs and TPU chips that this worker may lease out. No network is asked.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use headroom_proto::platform::Version;
 
@@ -33,6 +36,8 @@ pub struct Device {
     pub name: String,
     /// The same for every worker on the host.
     pub identity: String,
+    /// Its file under /dev, if that is known.
+    pub node: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone)]
@@ -59,7 +64,14 @@ pub struct Tpus {
 
 impl Gpus {
     pub fn find(probe: &Probe) -> Self {
-        let (present, driver) = from_smi(probe).unwrap_or_else(|| from_proc(probe));
+        let (mut present, driver) = from_smi(probe).unwrap_or_else(|| from_proc(probe));
+        // A GPU's index says nothing of its node's number.
+        let (listed, nodes) = (from_proc(probe).0, numbered_nodes(probe));
+        let only = nodes.first().filter(|_| nodes.len() == 1 && present.len() == 1);
+        for Gpu { device, .. } in &mut present {
+            let same = listed.iter().find(|gpu| gpu.device.identity == device.identity);
+            device.node = same.and_then(|gpu| gpu.device.node.as_ref()).or(only).cloned();
+        }
         let is_slurm_job = probe.own_env.contains_key("SLURM_JOB_ID");
         let granted = match grant(probe, GPU_GRANTS) {
             Some(names) => names.into_iter().map_while(|name| named(&present, name)).collect(),
@@ -69,6 +81,13 @@ impl Gpus {
         };
         Self { driver, present: present.len(), granted }
     }
+}
+
+/// Those of all GPUs.
+pub fn numbered_nodes(probe: &Probe) -> Vec<PathBuf> {
+    let is_one =
+        |name: &String| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
+    probe.list("/dev").into_iter().filter(is_one).map(|name| Path::new("/dev").join(name)).collect()
 }
 
 /// The entries of the first of `variables` that is set, without repeats.
@@ -86,10 +105,10 @@ pub fn grant<'a>(probe: &'a Probe, variables: &[&str]) -> Option<Vec<&'a str>> {
 /// CUDA too stops reading the list at an entry that names nothing.
 fn named(present: &[Gpu], name: &str) -> Option<Gpu> {
     if name.starts_with("MIG-") {
-        let device = Device { name: name.into(), identity: name.into() };
+        let device = Device { name: name.into(), identity: name.into(), node: None };
         return present.first().map(|gpu| Gpu { device, ..gpu.clone() });
     }
-    let is_it = |Device { name: index, identity }: &Device| {
+    let is_it = |Device { name: index, identity, .. }: &Device| {
         index == name || (name.starts_with("GPU-") && identity.starts_with(name))
     };
     present.iter().find(|gpu| is_it(&gpu.device)).cloned()
@@ -98,7 +117,7 @@ fn named(present: &[Gpu], name: &str) -> Option<Gpu> {
 fn gpu(index: &str, uuid: &str, model: &str, capability: Option<&str>) -> Gpu {
     let by_model = || CAPABILITIES.iter().find(|(name, _)| model.split([' ', '-']).any(|word| word == *name));
     Gpu {
-        device: Device { name: index.into(), identity: uuid.into() },
+        device: Device { name: index.into(), identity: uuid.into(), node: None },
         model: model.into(),
         capability: capability.and_then(Version::leading).or_else(|| Version::leading(by_model()?.1)),
     }
@@ -129,11 +148,14 @@ fn from_proc(probe: &Probe) -> (Vec<Gpu>, Option<Version>) {
     let gpus = probe.list(&dir).into_iter().filter_map(|address| {
         let text = probe.text(dir.join(&address).join("information"))?;
         // A container lists all of the host's, but has nodes only for its own.
-        probe.exists(format!("/dev/nvidia{}", after(&text, "Device Minor:")?)).then_some((address, text))
+        let node = PathBuf::from(format!("/dev/nvidia{}", after(&text, "Device Minor:")?));
+        probe.exists(&node).then_some((address, text, node))
     });
-    let gpus = gpus.enumerate().map(|(index, (address, text))| {
+    let gpus = gpus.enumerate().map(|(index, (address, text, node))| {
         let uuid = after(&text, "GPU UUID:").filter(|uuid| !uuid.contains('?')).unwrap_or(&address);
-        gpu(&index.to_string(), uuid, after(&text, "Model:").unwrap_or_default(), None)
+        let mut gpu = gpu(&index.to_string(), uuid, after(&text, "Model:").unwrap_or_default(), None);
+        gpu.device.node = Some(node);
+        gpu
     });
     let banner = probe.text(Path::new(NVIDIA).join("version")).unwrap_or_default();
     (gpus.collect(), banner.split_whitespace().filter(|word| word.contains('.')).find_map(Version::leading))
@@ -164,12 +186,20 @@ impl Tpus {
             chips.insert(address.split('.').next().unwrap_or_default().to_owned(), generation);
         }
         let allowed = grant(probe, TPU_GRANTS);
-        let all = chips
-            .keys()
-            .enumerate()
-            .map(|(index, address)| Device { name: index.to_string(), identity: address.clone() });
+        let all = chips.keys().enumerate().map(|(index, address)| Device {
+            name: index.to_string(),
+            identity: address.clone(),
+            node: tpu_node(probe, index, address),
+        });
         let granted =
             all.filter(|chip| allowed.as_ref().is_none_or(|names| names.contains(&chip.name.as_str())));
         Self { generation: chips.values().next().copied(), present: chips.len(), granted: granted.collect() }
     }
+}
+
+/// Chips up to v4 have a driver of their own. Later ones are reached through their IOMMU group.
+fn tpu_node(probe: &Probe, index: usize, address: &str) -> Option<PathBuf> {
+    let group = probe.resolve(format!("{PCI}/{address}.0/iommu_group"));
+    let vfio = group.and_then(|group| Some(Path::new("/dev/vfio").join(group.file_name()?)));
+    [Some(format!("/dev/accel{index}").into()), vfio].into_iter().flatten().find(|node| probe.exists(node))
 }

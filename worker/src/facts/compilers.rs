@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use headroom_proto::{
-    platform::{Elf, newest},
+    platform::{Elf, TOOLS, newest},
     v1::Compiler,
 };
 
@@ -11,8 +11,6 @@ use super::{
     libraries::Libraries,
     probe::{Probe, after, version_in_macros},
 };
-
-const TOOLS: [&str; 9] = ["ar", "cpp", "dwp", "gcov", "ld", "nm", "objcopy", "objdump", "strip"];
 
 /// What CC names, then the first gcc and clang in PATH: one of each kind. `broken` gets those that
 /// do not run, and why.

@@ -4,11 +4,16 @@ mod accelerators;
 mod compilers;
 mod cpu;
 mod cuda;
+pub mod inside;
 mod libraries;
 mod probe;
 mod problems;
+mod toolchains;
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use headroom_proto::{
     DigestFunction, Invalid, invalid, limits,
@@ -33,6 +38,11 @@ pub struct Survey {
     /// The host has some, so an action that leases none must be kept from them.
     pub has_gpus: bool,
     pub has_tpu_chips: bool,
+    /// The files under /dev of all the host's GPUs.
+    pub gpu_nodes: Vec<PathBuf>,
+    /// The directories that a sandbox must show for all of that to work.
+    pub toolchains: Vec<PathBuf>,
+    image_problems: Option<Vec<Problem>>,
     probe: Probe,
     arch: String,
     cuda: Cuda,
@@ -83,6 +93,7 @@ impl Survey {
         let listed = |(name, library): (String, libraries::Library)| {
             (name, v1::Library { versions: library.defines.into_iter().collect() })
         };
+        let toolchains = toolchains::find(&probe, &compilers, &cuda, &libraries);
         let toolset = v1::Toolset {
             compilers,
             libraries: libraries.0.into_iter().map(listed).collect(),
@@ -94,7 +105,10 @@ impl Survey {
             has_gpus: gpus.present + granted_gpus.len() > 0,
             has_tpu_chips: tpus.present + tpu_chips.len() > 0,
             gpus: granted_gpus,
+            gpu_nodes: accelerators::numbered_nodes(&probe),
             tpu_chips,
+            toolchains,
+            image_problems: None,
             probe,
             arch,
             cuda,
@@ -118,7 +132,7 @@ fn devices(
             Some(names) => names.into_iter().map(String::from).collect(),
             None => (0..count).map(|index| index.to_string()).collect::<Vec<_>>(),
         };
-        granted = names.into_iter().map(|name| Device { identity: name.clone(), name }).collect();
+        granted = names.into_iter().map(|name| Device { identity: name.clone(), name, node: None }).collect();
     }
     if count > granted.len() {
         return Err(invalid!(
@@ -141,8 +155,14 @@ fn shown(name: &str, value: &str) -> String {
     if is_plain {
         value.into()
     } else {
-        format!("#{:.12}", DigestFunction::Sha256.digest(value.as_bytes()).to_string())
+        format!("#{}", DigestFunction::Sha256.digest(value.as_bytes()).short(12))
     }
+}
+
+pub fn own_environment() -> BTreeMap<String, String> {
+    std::env::vars_os()
+        .filter_map(|(key, value)| key.into_string().ok().zip(value.into_string().ok()))
+        .collect()
 }
 
 pub fn host_name() -> String {

@@ -34,6 +34,9 @@ impl Problem {
 impl Survey {
     /// Those that take no more probing, which a worker logs as it starts.
     pub fn evident_problems(&self) -> Vec<Problem> {
+        if let Some(problems) = &self.image_problems {
+            return problems.clone();
+        }
         let mut problems: Vec<_> = (self.broken_compilers.iter())
             .map(|what| {
                 Problem::error(format!("{what}. Give what it needs with --env, such as its LD_LIBRARY_PATH."))
@@ -71,6 +74,9 @@ impl Survey {
 
     /// This blocks.
     pub fn all_problems(&self) -> Vec<Problem> {
+        if let Some(problems) = &self.image_problems {
+            return problems.clone();
+        }
         let mut problems = self.evident_problems();
         if self.toolset.compilers.is_empty() {
             problems.push(Problem::warning(

@@ -1,7 +1,8 @@
 //! Putting an action's inputs on disk, at the cost of what differs from an earlier action's.
 //!
 //! Files are hard links into a cache, so an action that writes to one harms the cache and any
-//! neighbour with the same input. A check after each run finds that out.
+//! neighbour with the same input. A check after each run finds that out. That is enough
+//! between friends. In a sandbox an overlay keeps writes off the links, or else the files are copies.
 
 mod blobs;
 mod root;
@@ -20,10 +21,7 @@ use blobs::Blobs;
 use root::Root;
 use trees::Trees;
 
-use crate::{
-    disk::blocking,
-    failure::{Failure, patiently},
-};
+use crate::{disk::blocking, failure::Failure};
 
 /// How many of the idle roots are compared with an action's tree.
 const ROOTS_WEIGHED: usize = 8;
@@ -34,6 +32,8 @@ pub struct Inputs {
     trees: Trees,
     /// Beyond one for each slot, so that a link between two compiles does not cost them their root.
     most_roots: usize,
+    /// No action ever gets a link.
+    copies_only: bool,
     state: Mutex<State>,
 }
 
@@ -59,20 +59,26 @@ impl Staged {
 
 impl Inputs {
     /// This blocks.
-    pub fn new(dir: &Path, cache_size: Option<ByteSize>, slots: usize) -> io::Result<Arc<Self>> {
+    pub fn new(
+        dir: &Path,
+        cache_size: Option<ByteSize>,
+        slots: usize,
+        copies_only: bool,
+    ) -> io::Result<Arc<Self>> {
         let blobs = Blobs::new(dir.join("blobs"), cache_size)?;
         Ok(Arc::new(Self {
             dir: dir.join("roots"),
             blobs,
             trees: Trees::default(),
             most_roots: slots + 2,
+            copies_only,
             state: Mutex::default(),
         }))
     }
 
     /// Brings the tree at `digest` into the cache. It stays there while the result lives.
     pub async fn fetch(&self, cas: &Cas, digest: Digest) -> Result<Arc<trees::Tree>, Failure> {
-        patiently(|| self.trees.load(cas, &self.blobs, digest)).await
+        self.trees.load(cas, &self.blobs, digest).await
     }
 
     /// With `private`, the files are copies that no other action can touch.
@@ -81,7 +87,7 @@ impl Inputs {
         blocking(move || {
             let mut root = inputs.check_out(&tree);
             match root.change_to(&tree, private) {
-                Ok(()) => Ok(Staged { root, private }),
+                Ok(()) => Ok(Staged { root, private: private || inputs.copies_only }),
                 Err(error) => {
                     // Perhaps something has cleaned the cache's directory.
                     inputs.release(root, false);
@@ -115,7 +121,7 @@ impl Inputs {
             return state.idle.remove(index);
         }
         state.last_root += 1;
-        Root::new(self.dir.join(state.last_root.to_string()))
+        Root::new(self.dir.join(state.last_root.to_string()), self.copies_only)
     }
 
     fn release(&self, root: Root, intact: bool) {

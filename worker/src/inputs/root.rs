@@ -20,11 +20,15 @@ pub struct Root {
     /// What it holds. `None` until it exists.
     tree: Option<Arc<Tree>>,
     copies: Copies,
+    copies_only: bool,
+    /// For a root of copies: a change time that all its files are older than. An action can put a
+    /// file's size, mode and date back, but not this.
+    sealed_at: Option<(i64, i64)>,
 }
 
 impl Root {
-    pub fn new(path: PathBuf) -> Self {
-        Self { path, tree: None, copies: Copies::new() }
+    pub fn new(path: PathBuf, copies_only: bool) -> Self {
+        Self { path, tree: None, copies: Copies::new(), copies_only, sealed_at: None }
     }
 
     pub fn path(&self) -> &Path {
@@ -50,7 +54,9 @@ impl Root {
             disk::open_up(&self.path)?;
             self.copies = Copies::new();
         }
-        change(&self.path, &held.unwrap_or_default(), wanted, private, &mut self.copies)
+        change(&self.path, &held.unwrap_or_default(), wanted, private || self.copies_only, &mut self.copies)?;
+        self.sealed_at = self.copies_only.then(|| next_tick(&self.path)).transpose()?;
+        Ok(())
     }
 
     /// Removes what an action added, and says whether its inputs are all as they were.
@@ -66,6 +72,10 @@ impl Root {
         if found.mode() & 0o777 != 0o755 {
             disk::open_up(dir)?;
         }
+        if self.copies_only {
+            // It would set the modes of the next action's outputs.
+            _ = rustix::fs::lremovexattr(dir, "system.posix_acl_default");
+        }
         let mut present = 0;
         for entry in fs::read_dir(dir)? {
             let entry = entry?;
@@ -74,7 +84,11 @@ impl Root {
                     disk::remove(&entry.path())?;
                     continue;
                 }
-                Some(Item::File(blob)) => blob.is_unchanged(&entry.metadata()?, &self.copies),
+                Some(Item::File(blob)) => {
+                    let found = entry.metadata()?;
+                    blob.is_unchanged(&found, &self.copies)
+                        && self.sealed_at.is_none_or(|sealed| changed_at(&found) < sealed)
+                }
                 Some(Item::Directory(child)) => {
                     self.sweep_directory(&entry.path(), &entry.metadata()?, child)?
                 }
@@ -97,6 +111,23 @@ impl Drop for Root {
             tracing::warn!("cannot remove {}: {error}", self.path.display());
         }
     }
+}
+
+fn changed_at(found: &Metadata) -> (i64, i64) {
+    (found.ctime(), found.ctime_nsec())
+}
+
+/// Waits until the clock of the file system that holds `dir` has moved on, and returns its time.
+fn next_tick(dir: &Path) -> io::Result<(i64, i64)> {
+    let read = || disk::open_up(dir).and_then(|()| fs::metadata(dir)).map(|found| changed_at(&found));
+    let before = read()?;
+    for _ in 0..3000 {
+        match read()? {
+            now if now > before => return Ok(now),
+            _ => std::thread::sleep(std::time::Duration::from_millis(1)),
+        }
+    }
+    Err(io::Error::other("its file system keeps no change times"))
 }
 
 fn distance(held: &Tree, wanted: &Tree) -> u64 {

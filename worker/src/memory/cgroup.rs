@@ -178,6 +178,10 @@ impl Tree {
         self.own.version
     }
 
+    pub fn top(&self) -> &Path {
+        &self.top.path
+    }
+
     pub fn slot(&self, number: usize) -> Group {
         self.top.child("actions").child(&format!("slot-{number}"))
     }
@@ -226,8 +230,17 @@ pub fn leave(slot: &Path) {
     }
 }
 
+/// The processes of actions in the tree at `top`.
+pub fn action_members(top: &Path) -> Vec<u32> {
+    let slots = fs::read_dir(top.join("actions")).into_iter().flatten().flatten();
+    slots
+        .filter_map(|slot| fs::read_to_string(slot.path().join("cgroup.procs")).ok())
+        .flat_map(|list| processes::parse_pids(&list))
+        .collect()
+}
+
 /// The kernel refuses to remove a group that has processes.
-fn remove_groups(path: &Path) {
+pub fn remove_groups(path: &Path) {
     for entry in fs::read_dir(path).into_iter().flatten().flatten() {
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             remove_groups(&entry.path());

@@ -11,7 +11,7 @@ use std::str::FromStr;
 
 use headroom_proto::{Invalid, invalid, quoted};
 
-pub use cgroup::leave as leave_cgroup;
+pub use cgroup::{action_members, leave as leave_cgroup, remove_groups};
 pub use monitor::{Monitor, Observed, Subject};
 pub use symptoms::Symptoms;
 

@@ -118,7 +118,7 @@ impl Monitor {
                 stopping: false,
             }),
             wake: Condvar::new(),
-            latest: watch::Sender::new(v1::Heartbeat { budget_bytes: budget.0, leases: Vec::new() }),
+            latest: watch::Sender::new(v1::Heartbeat { budget_bytes: budget.0, ..Default::default() }),
         });
         let governing = shared.clone();
         let thread = thread::Builder::new().name("governor".into()).spawn(move || governing.govern());
@@ -138,6 +138,11 @@ impl Monitor {
             Some(Version::V1) => "cgroup1",
             None => "proc",
         }
+    }
+
+    /// The cgroup that holds all those that the worker has made.
+    pub fn top_group(&self) -> Option<PathBuf> {
+        self.groups.as_ref().map(|groups| groups.top().into())
     }
 
     /// The cgroup for a slot's helper, if the backend has them.
@@ -211,7 +216,8 @@ impl Shared {
                 usage_bytes: run.usage.total().0,
                 peak_bytes: run.peak.0,
             });
-            let sample = v1::Heartbeat { budget_bytes: state.budget.0, leases: leases.collect() };
+            let sample =
+                v1::Heartbeat { budget_bytes: state.budget.0, leases: leases.collect(), draining: false };
             let step = state.host.capacity.percent(2).0;
             let notable =
                 announced.0.0.abs_diff(total.0) > step || announced.1.0.abs_diff(state.budget.0) > step;

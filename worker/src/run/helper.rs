@@ -1,31 +1,31 @@
 //! The helper process: it runs one command at a time, and leaves none of its processes behind.
 
 use std::{
-    fs::{self, File},
-    io::{self, Read, Write},
-    os::unix::{fs::PermissionsExt, process::CommandExt},
-    path::{Path, PathBuf},
-    process::{Command, Stdio},
+    fs::File,
+    io::{self, Write},
+    path::Path,
     thread,
     time::Duration,
 };
 
-use headroom_proto::platform::Elf;
 use rustix::{
     fs::Mode,
     io::Errno,
     process::{Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper, setsid, umask, wait},
 };
 
-use super::{Exit, HELPER_FLAG, Launch, Order, Reply};
+use super::{Exit, HELPER_FLAG, Launch, Order, Reply, launcher, overlay, spawn};
 use crate::processes;
 
-/// If this process was started as a worker's helper, does that job and exits. A program that
-/// starts a worker must call this first.
+/// If this process was started as a worker's helper, or inside its sandbox, does that job and
+/// exits. A program that starts a worker must call this first.
 pub fn become_helper_if_asked() {
     let mut arguments = std::env::args_os().skip(1);
-    if arguments.next().is_none_or(|flag| flag != HELPER_FLAG) {
-        return;
+    match arguments.next().as_ref().and_then(|flag| flag.to_str()) {
+        Some(HELPER_FLAG) => {}
+        Some(launcher::FLAG) => leave_sandbox(launcher::serve()),
+        Some(crate::facts::inside::FLAG) => leave_sandbox(crate::facts::inside::report().is_err().into()),
+        _ => return,
     }
     let served = serve();
     if let Some(group) = arguments.next() {
@@ -35,6 +35,13 @@ pub fn become_helper_if_asked() {
         eprintln!("headroom: a helper failed: {error}");
     }
     std::process::exit(served.is_err().into());
+}
+
+/// In a sandbox this program is started through its loader. glibc 2.17 then runs its constructors
+/// twice, and an ordinary exit would free RocksDB's globals twice.
+fn leave_sandbox(code: i32) -> ! {
+    // SAFETY: it only ends the process, and nothing is waiting to be written.
+    unsafe { libc::_exit(code) }
 }
 
 fn serve() -> io::Result<()> {
@@ -48,102 +55,54 @@ fn serve() -> io::Result<()> {
 
     let mut reaper: Option<thread::JoinHandle<()>> = None;
     for line in io::stdin().lines() {
-        match line.ok().and_then(|line| serde_json::from_str(&line).ok()) {
-            Some(Order::Run(launch)) => {
-                let before = children_cpu();
-                let exit = move |code| Exit {
-                    code,
-                    cpu_ms: headroom_proto::wire::millis(children_cpu().saturating_sub(before)),
-                };
-                match start(&launch) {
-                    Ok(Ok(pid)) => {
-                        reaper =
-                            Some(thread::Builder::new().spawn(move || answer(&Ok(exit(reap(pid, adopts)))))?);
-                    }
-                    Ok(Err(code)) => answer(&Ok(exit(code))),
-                    Err(error) => answer(&Err(error.to_string())),
+        let outcome = match line.ok().and_then(|line| serde_json::from_str(&line).ok()) {
+            Some(Order::Run(launch)) => match run(&launch, adopts) {
+                Ok(thread) => {
+                    reaper = thread;
+                    continue;
                 }
+                Err(error) => Err(error),
+            },
+            Some(Order::Kill) => {
+                kill_all();
+                continue;
             }
-            Some(Order::Kill) => kill_all(),
+            Some(Order::Isolate) => overlay::isolate(),
+            Some(Order::Mount { lower, dir }) => overlay::mount(&lower, &dir),
+            Some(Order::Unmount { dir }) => overlay::unmount(&dir),
             None => break,
-        }
+        };
+        answer(&outcome.map(|()| Exit::default()).map_err(|error| error.to_string()));
     }
     kill_all();
     reaper.map(thread::JoinHandle::join);
     Ok(())
 }
 
-/// The command's process, or an exit code if the command itself is to blame for not starting.
-fn start(launch: &Launch) -> io::Result<Result<u32, i32>> {
-    let (stdout, mut stderr) = (File::create(&launch.stdout)?, File::create(&launch.stderr)?);
-    let (name, arguments) = launch.arguments.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-    let path = launch.environment.get("PATH").map_or("", String::as_str);
-    let Some(program) = locate(name, path, &launch.directory) else {
-        writeln!(
-            stderr,
-            "headroom: {name}: no such program on this worker in the action's PATH, which is {path}"
-        )?;
-        return Ok(Err(127));
+fn run(launch: &Launch, adopts: bool) -> io::Result<Option<thread::JoinHandle<()>>> {
+    let before = children_cpu();
+    let exit = move |code| Exit {
+        code,
+        cpu_ms: headroom_proto::wire::millis(children_cpu().saturating_sub(before)),
     };
-    let mut command = Command::new(&program);
-    command.arg0(name).args(arguments).env_clear().envs(&launch.environment).current_dir(&launch.directory);
-    command.stdin(Stdio::null()).stdout(stdout).stderr(stderr.try_clone()?).process_group(0);
-    let mut tries = 0;
-    let error = loop {
-        match command.spawn() {
-            Ok(child) => return Ok(Ok(child.id())),
-            // Only while the worker is replacing a helper can another process hold an input open.
-            Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy && tries < 100 => tries += 1,
-            Err(error) => break error,
+    let (stdout, stderr) = (File::create(&launch.stdout)?, File::create(&launch.stderr)?);
+    let (pid, handover) = match &launch.wrapper {
+        Some(wrapper) => {
+            launcher::start(launch, wrapper, stdout, stderr).map(|(pid, handover)| (pid, Some(handover)))?
         }
-        thread::sleep(Duration::from_millis(10));
+        None => match spawn::start(launch, stdout, stderr)? {
+            Ok(pid) => (pid, None),
+            Err(code) => {
+                answer(&Ok(exit(code)));
+                return Ok(None);
+            }
+        },
     };
-    let (code, hint) = match Errno::from_io_error(&error) {
-        Some(Errno::NOENT | Errno::NOTDIR) => {
-            (127, why_not(&program).unwrap_or(". It is neither an input nor on this worker".into()))
-        }
-        Some(Errno::NOEXEC) => {
-            (126, why_not(&program).unwrap_or(". If it is a script, give it a #! line".into()))
-        }
-        Some(
-            Errno::ACCESS
-            | Errno::PERM
-            | Errno::TOOBIG
-            | Errno::LOOP
-            | Errno::NAMETOOLONG
-            | Errno::ISDIR
-            | Errno::LIBBAD,
-        ) => (126, String::new()),
-        _ => return Err(error),
+    let wait = move || {
+        let code = reap(pid, adopts);
+        answer(&handover.map_or(Ok(()), |handover| handover.check(code)).map(|()| exit(code)));
     };
-    writeln!(stderr, "headroom: cannot run {name}: {error}{hint}")?;
-    Ok(Err(code))
-}
-
-/// Why a file that is there does not start.
-fn why_not(program: &Path) -> Option<String> {
-    let interpreter = if let Some(elf) = Elf::read(File::open(program).ok()?) {
-        if elf.arch != rustix::system::uname().machine().to_string_lossy() {
-            return Some(format!(". It is built for another architecture, {}", elf.arch));
-        }
-        elf.interpreter?
-    } else {
-        let mut start = Vec::new();
-        File::open(program).ok()?.take(256).read_to_end(&mut start).ok()?;
-        let line = String::from_utf8_lossy(start.strip_prefix(b"#!")?).into_owned();
-        line.trim_start().split([' ', '\t', '\n']).next()?.escape_debug().to_string()
-    };
-    Some(format!(", as its interpreter {interpreter} is not on this worker"))
-}
-
-fn locate(name: &str, path: &str, directory: &Path) -> Option<PathBuf> {
-    if name.contains('/') {
-        return Some(directory.join(name));
-    }
-    let runnable = |file: &PathBuf| {
-        fs::metadata(file).is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
-    };
-    path.split(':').map(|entry| directory.join(entry).join(name)).find(runnable)
+    thread::Builder::new().spawn(wait).map(Some).inspect_err(|_| kill_all())
 }
 
 /// Waits for `main`, then kills and reaps all that it left. Returns its exit code.
@@ -152,7 +111,7 @@ fn reap(main: u32, adopts: bool) -> i32 {
     loop {
         match wait(if code.is_some() { WaitOptions::NOHANG } else { WaitOptions::empty() }) {
             Ok(Some((pid, status))) if pid.as_raw_pid() == main.cast_signed() => {
-                code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                code = spawn::exit_code(status);
                 if !adopts {
                     _ = kill_process_group(pid, Signal::KILL);
                 }

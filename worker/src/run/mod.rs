@@ -3,11 +3,15 @@
 //! Each slot has a helper process, started with the worker, that spawns its commands. The helper
 //! never writes an input, so no command inherits a handle that would make a tool "busy". It adopts
 //! orphans, so every process of an action stays beneath it. And it kills them if the worker dies.
+//! In a sandbox, a launcher stands between the helper and the command.
 
 pub mod helper;
+pub mod launcher;
+mod overlay;
 mod runner;
+mod spawn;
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, ffi::OsString, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,9 +22,31 @@ const HELPER_FLAG: &str = "--internal-action-helper";
 
 /// From the worker to a helper, as a line of JSON.
 #[derive(Debug, Serialize, Deserialize)]
-enum Order {
-    Run(Launch),
+pub enum Order {
+    Run(Box<Launch>),
+    /// The only one that gets no reply of its own.
     Kill,
+    /// Enter namespaces in which overlays can be mounted. It must come first, if at all.
+    Isolate,
+    /// Show `lower` at [`OVERLAY`] in `dir`, and keep what is written there apart.
+    Mount {
+        lower: PathBuf,
+        dir: PathBuf,
+    },
+    Unmount {
+        dir: PathBuf,
+    },
+}
+
+pub const OVERLAY: &str = "root";
+
+/// A program that starts the launcher in a sandbox. It gets none of the action's variables, which
+/// could otherwise load code into it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Wrapper {
+    pub program: PathBuf,
+    pub arguments: Vec<OsString>,
+    pub environment: Vec<(OsString, OsString)>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -30,10 +56,11 @@ pub struct Launch {
     pub directory: PathBuf,
     pub stdout: PathBuf,
     pub stderr: PathBuf,
+    pub wrapper: Option<Wrapper>,
 }
 
 /// A helper's reply to [`Order::Run`], once every process of the command is gone.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Exit {
     /// As a shell gives it: 128 plus the signal, 127 for no such program, 126 for one that cannot run.
     pub code: i32,

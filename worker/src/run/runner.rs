@@ -22,12 +22,12 @@ use crate::{disk::blocking, processes};
 /// program to run, and its own arguments come first.
 static SELF: LazyLock<(PathBuf, Vec<OsString>)> = LazyLock::new(|| {
     // An emulator answers for /proc/self's files, but not for a thread's. The name outlives an upgrade.
-    let thread = PathBuf::from(format!("/proc/self/task/{}", std::process::id()));
+    let thread = PathBuf::from(format!("/proc/{0}/task/{0}", std::process::id()));
     let line = fs::read(thread.join("cmdline")).unwrap_or_default();
     let words: Vec<_> = line.strip_suffix(&[0]).unwrap_or_default().split(|byte| *byte == 0).collect();
     let extra = words.len().saturating_sub(std::env::args_os().len());
     let launcher = words.iter().skip(1).take(extra).map(|word| OsString::from_vec(word.to_vec()));
-    (format!("/proc/{0}/task/{0}/exe", std::process::id()).into(), launcher.collect())
+    (thread.join("exe"), launcher.collect())
 });
 
 pub struct Runner {
@@ -61,10 +61,15 @@ impl Runner {
         self.pid
     }
 
+    /// How the worker reaches what the helper has mounted at the absolute `path`.
+    pub fn path_to(&self, path: &Path) -> PathBuf {
+        Path::new(&format!("/proc/{}/root", self.pid)).join(path.strip_prefix("/").unwrap_or(path))
+    }
+
     /// Runs a command to its end, or kills it when `stop` comes first. Says too whether it did that.
     /// After an error the runner must be replaced.
     pub async fn run(&mut self, launch: Launch, stop: impl Future<Output = ()>) -> io::Result<(Exit, bool)> {
-        self.order(&Order::Run(launch)).await?;
+        self.order(&Order::Run(Box::new(launch))).await?;
         let (line, stopped) = tokio::select! {
             biased;
             line = self.replies.next_line() => (line, false),
@@ -77,9 +82,13 @@ impl Runner {
                 (self.replies.next_line().await, true)
             }
         };
-        let reply: Reply =
-            serde_json::from_str(&line?.ok_or_else(|| io::Error::other("its helper process was killed"))?)?;
-        Ok((reply.map_err(io::Error::other)?, stopped))
+        Ok((parse(line?)?, stopped))
+    }
+
+    /// Has the helper do something that takes no time.
+    pub async fn ask(&mut self, order: Order) -> io::Result<()> {
+        self.order(&order).await?;
+        parse(self.replies.next_line().await?).map(drop)
     }
 
     /// Ends the helper, and whatever it left if it was killed.
@@ -111,4 +120,10 @@ impl Runner {
         line.push(b'\n');
         self.orders.write_all(&line).await
     }
+}
+
+fn parse(line: Option<String>) -> io::Result<Exit> {
+    let reply: Reply =
+        serde_json::from_str(&line.ok_or_else(|| io::Error::other("its helper process was killed"))?)?;
+    reply.map_err(io::Error::other)
 }

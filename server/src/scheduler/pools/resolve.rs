@@ -12,8 +12,22 @@ use super::Pools;
 use crate::scheduler::Time;
 
 impl Pools {
-    /// The error completes a sentence that begins with the action's name.
+    /// The action's pool, if that is large enough. An error completes a sentence that begins with
+    /// the action's name.
     pub fn resolve(&self, wanted: &Requirements, now: Time) -> Result<PoolName, String> {
+        let pool = self.choose(wanted)?;
+        match self.largest(&pool, &wanted.constraints, now) {
+            Some(largest) if wanted.memory > largest => Err(format!(
+                "declares {} of memory, but the largest worker in pool \"{pool}\" has {largest}. \
+                 Add a larger worker, or lower the action's `memory` property.",
+                wanted.memory
+            )),
+            _ => Ok(pool),
+        }
+    }
+
+    /// As [`Self::resolve`], whatever memory the action declares.
+    pub fn choose(&self, wanted: &Requirements) -> Result<PoolName, String> {
         let is_asked_for = |pool: &&PoolName| wanted.pool.as_ref().is_none_or(|name| name == *pool);
         let provides_image = |pool: &&PoolName| {
             wanted
@@ -49,14 +63,7 @@ impl Pools {
                  Run `headroom init` again, with the same flags."
             ));
         }
-        match self.largest(pool, &wanted.constraints, now) {
-            Some(largest) if wanted.memory > largest => Err(format!(
-                "declares {} of memory, but the largest worker in pool \"{pool}\" has {largest}. \
-                 Add a larger worker, or lower the action's `memory` property.",
-                wanted.memory
-            )),
-            _ => Ok(pool.clone()),
-        }
+        Ok(pool.clone())
     }
 
     /// Whether the pool has GPUs to lease, or may turn out to.

@@ -1,8 +1,10 @@
 //! The scheduler's tests step a farm whose workers exist only here. Sizes are in MiB.
 
+mod fairness;
 mod placement;
 mod random;
 mod recovery;
+mod restart;
 
 use std::sync::Arc;
 
@@ -24,6 +26,7 @@ fn unknown(label: &str, memory: u64) -> JobSpec {
         label: label.into(),
         pool: PoolName::default(),
         constraints: Arc::default(),
+        user: User::default(),
         priority: 0,
         declared_memory: ByteSize::ZERO,
         devices: Devices::default(),
@@ -37,6 +40,10 @@ fn known(label: &str, memory: u64, seconds: u64) -> JobSpec {
     spec.estimate.duration = Some(Duration::from_secs(seconds));
     spec.estimate.measured = true;
     spec
+}
+
+fn user(name: &str, weight: u32) -> User {
+    User { name: name.into(), weight }
 }
 
 fn worker_spec(number: u128, capacity: u64, slots: u32) -> WorkerSpec {

@@ -30,6 +30,7 @@ enum Step {
     Join(usize, bool),
     Disconnect(usize),
     Leave(usize),
+    Drain(usize),
     Shrink(usize, u64),
     Pass(u64),
 }
@@ -54,6 +55,7 @@ fn step() -> impl Strategy<Value = Step> {
         3 => (worker(), any::<bool>()).prop_map(|(worker, kept)| Step::Join(worker, kept)),
         1 => worker().prop_map(Step::Disconnect),
         1 => worker().prop_map(Step::Leave),
+        1 => worker().prop_map(Step::Drain),
         1 => (worker(), 10..=100_u64).prop_map(|(worker, percent)| Step::Shrink(worker, percent)),
         3 => (1..40_u64).prop_map(Step::Pass),
     ]
@@ -72,7 +74,13 @@ fn take(farm: &mut Farm, step: &Step, granted: &[(WorkerId, LeaseId)]) -> Option
             let mut spec = seconds.map_or(unknown("job", memory), |seconds| known("job", memory, seconds));
             spec.estimate.cpus = cpus;
             let (declared_memory, group) = (ByteSize::mib(declared), Some(GroupId(group)));
-            farm.submit(JobSpec { priority, declared_memory, group, ..spec });
+            farm.submit(JobSpec {
+                user: user(&cpus.to_string(), cpus),
+                priority,
+                declared_memory,
+                group,
+                ..spec
+            });
         }
         Step::Grow(job, usage) => farm.grow(running(job)?, usage),
         Step::Finish(job) => farm.finish(running(job)?),
@@ -87,7 +95,9 @@ fn take(farm: &mut Farm, step: &Step, granted: &[(WorkerId, LeaseId)]) -> Option
             farm.handle(Event::Finished { worker, lease, peak: ByteSize(1), outcome: Outcome::Answered });
         }
         Step::Watch(job, watched) => _ = farm.handle(Event::Watched { job: any_job(job), watched }),
-        Step::Hurry(job) => _ = farm.handle(Event::Hurry { job: any_job(job), priority: -2 }),
+        Step::Hurry(job) => {
+            _ = farm.handle(Event::Hurry { job: any_job(job), priority: -2, user: user("late", 1) });
+        }
         Step::Join(number, kept) => {
             let (worker, (capacity, slots)) = (id(number), WORKERS[number]);
             let leases = granted.iter().filter(|run| kept && run.0 == worker).map(|run| run.1).collect();
@@ -100,6 +110,7 @@ fn take(farm: &mut Farm, step: &Step, granted: &[(WorkerId, LeaseId)]) -> Option
             farm.handle(Event::Disconnected { worker: id(worker) });
         }
         Step::Leave(worker) => _ = farm.handle(Event::Left { worker: id(worker) }),
+        Step::Drain(worker) => _ = farm.handle(Event::Drain { worker: id(worker), timeout: None }),
         Step::Shrink(worker, percent) => {
             *farm.budgets.get_mut(&id(worker))? = ByteSize::mib(WORKERS[worker].0).percent(percent);
             farm.pass(1);
@@ -119,7 +130,7 @@ fn check(farm: &Farm, granted: &[(WorkerId, LeaseId)]) {
         let Some(newest) = worker.runs.last().filter(|run| !granted.contains(&(*id, run.lease))) else {
             continue;
         };
-        assert!(worker.connected && newest.reserved <= worker.budget);
+        assert!(worker.connected && worker.drain.is_none() && newest.reserved <= worker.budget);
         // A borrower counts what the others use, rather than what they have reserved.
         let may_borrow =
             farm.scheduler.jobs[&newest.job].spec.estimate.duration.is_some_and(|time| time.as_secs() <= 120)
@@ -130,6 +141,7 @@ fn check(farm: &Farm, granted: &[(WorkerId, LeaseId)]) {
     }
     assert_eq!(booked, farm.running);
     let queued: usize = farm.scheduler.pools.values().map(|pool| pool.queue.len()).sum();
+    assert_eq!(farm.scheduler.users.iter().map(|(_, account)| account.queued).sum::<usize>(), queued);
     assert_eq!(queued + farm.running.len() + farm.endings.len(), farm.labels.len());
 }
 
@@ -145,6 +157,9 @@ proptest! {
             granted.extend(farm.running.values().filter(|run| !granted.contains(run)).copied().collect::<Vec<_>>());
         }
         // Whatever workers are left finish their work, and the rest fails after its wait.
+        for worker in farm.scheduler.workers_where(|worker| worker.drain.is_some()) {
+            farm.handle(Event::Left { worker });
+        }
         for _ in 0..100 {
             while take(&mut farm, &Step::Finish(0), &[]).is_some() {}
             if farm.endings.len() < farm.labels.len() {
@@ -154,6 +169,7 @@ proptest! {
         prop_assert_eq!(farm.endings.len(), farm.labels.len());
         check(&farm, &granted);
         prop_assert!(farm.scheduler.jobs.is_empty() && farm.scheduler.timers.is_empty());
+        prop_assert_eq!(farm.scheduler.users.iter().count(), 0);
         prop_assert!((0..3).all(|group| farm.scheduler.groups.peak(Some(GroupId(group))) == ByteSize::ZERO));
     }
 }

@@ -1,18 +1,26 @@
 //! A server's settings, from flags, `HEADROOM_*` variables and the config file, in that order.
 
-use std::path::{Path, PathBuf};
+mod access;
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use headroom_proto::{
     ByteSize, Invalid, PoolName, invalid,
     platform::Facts,
-    startup::{
-        config_file::{Table, parse_flag},
-        dirs,
-    },
+    startup::{config_file::Table, dirs},
 };
 
 use crate::{
-    execution::ExecutionConfig, history::HistoryConfig, listen::ListenAddress, pattern, scheduler::PoolConfig,
+    auth::{AuthConfig, Mode, user_name},
+    execution::{Allowance, ExecutionConfig},
+    history::HistoryConfig,
+    pattern,
+    scheduler::PoolConfig,
+    store::StoreConfig,
+    transport::{ListenAddress, TlsConfig},
 };
 
 /// The flags of `headroom server`.
@@ -27,47 +35,74 @@ pub struct ServerArgs {
     /// The most that the cache may hold [default: half of the free disk, up to 100GiB]
     #[arg(long, env = "HEADROOM_MAX_SIZE", value_name = "SIZE")]
     max_size: Option<ByteSize>,
-    /// Listen beyond loopback, so that anyone who can reach the port can run programs on the workers
-    #[arg(long, env = "HEADROOM_ALLOW_UNAUTHENTICATED", value_name = "BOOL", value_parser = parse_flag)]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    allow_unauthenticated: Option<bool>,
+    #[command(flatten)]
+    access: access::AccessArgs,
 }
 
 /// All that a server needs to start.
 #[derive(Debug, Clone)]
 pub struct ServerConfig {
     pub(crate) listen: ListenAddress,
-    pub(crate) allow_unauthenticated: bool,
+    pub(crate) auth: AuthConfig,
+    pub(crate) tls: Option<TlsConfig>,
     pub(crate) data_dir: PathBuf,
-    pub(crate) max_size: Option<ByteSize>,
+    pub(crate) store: StoreConfig,
+    pub(crate) limits: Limits,
     pub(crate) execution: ExecutionConfig,
     pub(crate) history: HistoryConfig,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub connections: usize,
+    /// How long an upload may send nothing.
+    pub idle_upload: Duration,
 }
 
 impl ServerConfig {
     /// Takes the server's keys from `file`, which may hold others.
     pub fn new(args: ServerArgs, file: &mut Table) -> Result<Self, Invalid> {
-        let listen = args.listen.or(file.value("listen")?).unwrap_or_default();
+        let listen: ListenAddress = args.listen.or(file.value("listen")?).unwrap_or_default();
         let data_dir = match args.data_dir.or(file.value("data-dir")?) {
             Some(dir) => dirs::expand_home(dir),
             None => dirs::default_base()?.join("data"),
         };
         let max_size = args.max_size.or(file.value("max-size")?);
-        let allow_unauthenticated =
-            args.allow_unauthenticated.or(file.flag("allow-unauthenticated")?).unwrap_or(false);
+        let max_size = max_size.map(|size| size.at_least(ByteSize::mib(1), "max-size")).transpose()?;
+        let (mut auth, tls) = access::read(args.access, &listen, file)?;
         let mut execution = scheduler(file.table("scheduler")?)?;
-        for (name, table) in file.tables("pools")? {
+        for (name, mut table) in file.tables("pools")? {
+            let takes_unsandboxed = table.flag("allow-unsandboxed")?.unwrap_or(false);
             let pool = pool(&name, table)?;
             if execution.pools.iter().any(|earlier| earlier.name == pool.name) {
                 return Err(file.locate(invalid!("pool \"{}\" is described twice; keep one", pool.name)));
             }
+            if let Some(pools) = auth.unsandboxed_pools.as_mut().filter(|_| takes_unsandboxed) {
+                pools.push(pool.name.clone());
+            }
             execution.pools.push(pool);
+        }
+        for (name, mut table) in file.tables("users")? {
+            let name = user_name(&name).map_err(|error| table.locate(error))?.to_string();
+            let allowance = allowance(&mut table, execution.default_allowance)?;
+            if execution.allowances.insert(name, allowance).is_some() {
+                return Err(table.locate(invalid!("this user is described twice; keep one")));
+            }
+            table.finish()?;
+        }
+        let mut quotas = Vec::new();
+        for (name, mut table) in file.tables("instances")? {
+            let pattern = name.parse().map_err(|error| table.locate(error))?;
+            quotas.extend(size(&mut table, "quota")?.map(|quota| (pattern, quota)));
+            table.finish()?;
         }
         Ok(Self {
             listen,
-            allow_unauthenticated,
+            auth,
+            tls,
             data_dir,
-            max_size: max_size.map(|size| size.at_least(ByteSize::mib(1), "max-size")).transpose()?,
+            store: StoreConfig { max_size, quotas },
+            limits: limits(file.table("limits")?)?,
             execution,
             history: history(file.table("history")?)?,
         })
@@ -76,6 +111,35 @@ impl ServerConfig {
     pub fn data_dir(&self) -> &Path {
         &self.data_dir
     }
+
+    /// Whether it serves only the user who started it.
+    pub fn is_private(&self) -> bool {
+        self.auth.mode == Mode::Owner
+    }
+
+    /// The files and directories that no action may see.
+    pub fn secrets(&self) -> Vec<PathBuf> {
+        self.tls
+            .iter()
+            .map(|tls| tls.key.clone())
+            .chain(crate::store::PARTS.map(|part| self.data_dir.join(part)))
+            .collect()
+    }
+}
+
+fn limits(mut table: Table) -> Result<Limits, Invalid> {
+    let limits = Limits {
+        connections: count(&mut table, "max-connections", 1)?.unwrap_or(16_000) as usize,
+        idle_upload: table.duration("idle-upload")?.unwrap_or(Duration::from_mins(2)),
+    };
+    table.finish().map(|()| limits)
+}
+
+fn allowance(table: &mut Table, default: Allowance) -> Result<Allowance, Invalid> {
+    Ok(Allowance {
+        weight: count(table, "weight", 1)?.unwrap_or(default.weight),
+        max_queued: count(table, "max-queued", 1)?.map_or(default.max_queued, |most| most as usize),
+    })
 }
 
 fn scheduler(mut table: Table) -> Result<ExecutionConfig, Invalid> {
@@ -98,6 +162,7 @@ fn scheduler(mut table: Table) -> Result<ExecutionConfig, Invalid> {
         count(&mut table, "max-lost-runs", 1)?.unwrap_or(config.policy.max_lost_runs);
     config.max_actions =
         count(&mut table, "max-actions", 1)?.map_or(config.max_actions, |most| most as usize);
+    config.default_allowance = allowance(&mut table, config.default_allowance)?;
     table.finish()?;
     Ok(config)
 }

@@ -18,6 +18,12 @@ impl Default for ListenAddress {
     }
 }
 
+impl ListenAddress {
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+}
+
 impl FromStr for ListenAddress {
     type Err = Invalid;
 
@@ -56,15 +62,15 @@ pub struct Port {
 }
 
 impl Port {
-    pub async fn take(address: ListenAddress, allow_unauthenticated: bool) -> Result<Self, Invalid> {
+    pub async fn take(address: ListenAddress, beyond_loopback: bool) -> Result<Self, Invalid> {
         let found = tokio::net::lookup_host((address.host.as_str(), address.port)).await;
         // Clients that are given "localhost" mostly try IPv4 first.
         let resolved = (found.map_err(|error| failure(&address, &error))?.min_by_key(SocketAddr::is_ipv6))
             .ok_or_else(|| invalid!("{} has no address. Choose another with --listen", address.host))?;
-        if !resolved.ip().to_canonical().is_loopback() && !allow_unauthenticated {
+        if !resolved.ip().to_canonical().is_loopback() && !beyond_loopback {
             return Err(invalid!(
                 "listening on {address} would let anyone who can reach it run programs on the workers and write to the cache. \
-                 Listen on 127.0.0.1, or pass --allow-unauthenticated if you trust the network"
+                 Listen on 127.0.0.1, pass --auth to require tokens, or pass --allow-unauthenticated if you trust the network"
             ));
         }
         let bind = || {

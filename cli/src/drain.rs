@@ -1,0 +1,67 @@
+//! `headroom drain`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use headroom_proto::{PoolName, startup::config_file::parse_duration, v1, wire};
+
+use crate::client::{Client, print, print_json};
+
+const LOOK: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("which").required(true).multiple(true))]
+pub struct Drain {
+    /// The workers' names, as `headroom status` shows them
+    #[arg(group = "which", value_name = "WORKER")]
+    workers: Vec<String>,
+    /// Only this pool's, or all of them if none is named
+    #[arg(long, group = "which")]
+    pool: Option<PoolName>,
+    /// Hand back what still runs after this long [default: let everything finish]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    /// Hand everything back at once
+    #[arg(long, conflicts_with = "timeout")]
+    now: bool,
+    /// Return only once the workers have left
+    #[arg(long)]
+    wait: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    client: Client,
+}
+
+impl Drain {
+    pub async fn run(self) -> Result<()> {
+        let pool = self.pool.as_ref().map(PoolName::to_string).unwrap_or_default();
+        let timeout_ms = self.timeout.map(wire::millis).or(self.now.then_some(0));
+        let request = v1::DrainRequest { workers: self.workers, pool: pool.clone(), timeout_ms };
+        let drained = self.client.call(async |admin| admin.drain(request).await).await?;
+        if self.json {
+            print_json(&drained)?;
+        } else {
+            print(format!("draining {}", drained.workers.join(", ")))?;
+        }
+        let is_leaving = |worker: &v1::WorkerStatus| {
+            drained.workers.contains(&worker.name)
+                && (pool.is_empty() || worker.pool == pool)
+                && ["draining", "disconnected"].contains(&worker.state.as_str())
+        };
+        let request = v1::GetStatusRequest { instance: self.client.instance() };
+        while self.wait
+            && self
+                .client
+                .call(async |admin| admin.get_status(request.clone()).await)
+                .await?
+                .workers
+                .iter()
+                .any(is_leaving)
+        {
+            tokio::time::sleep(LOOK).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,157 @@
+//! `headroom token`.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::OpenOptionsExt,
+    path::PathBuf,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use anyhow::{Context, Result, anyhow};
+use headroom_proto::{connect::ConnectArgs, startup::dirs, v1};
+
+use crate::client::{Client, print, print_json, table};
+
+#[derive(clap::Args)]
+pub struct Token {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    connect: ConnectArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Make a token, and print it. It cannot be shown again
+    Create(Create),
+    /// List the tokens. This is the default
+    List,
+    /// Revoke tokens. Their calls and workers are cut off
+    #[command(group = clap::ArgGroup::new("which").required(true))]
+    Revoke {
+        /// As `headroom token list` shows them
+        #[arg(group = "which", value_name = "ID")]
+        ids: Vec<String>,
+        /// Revoke all of this user's
+        #[arg(long, group = "which")]
+        user: Option<String>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Create {
+    /// Whose it is. All of one user's tokens share that user's part of the farm
+    user: String,
+    /// read, execute, write (results, for CI), worker or admin. It may be repeated
+    #[arg(long = "role", required = true, value_name = "ROLE")]
+    roles: Vec<String>,
+    /// An instance that it may use, such as physics or 'physics/*'. It may be repeated
+    /// [default: the unnamed one; for admin, all]
+    #[arg(long = "instance", value_name = "NAME")]
+    instances: Vec<String>,
+    /// For a worker: a pool that it may join. It may be repeated [default: default]
+    #[arg(long = "pool", value_name = "POOL")]
+    pools: Vec<String>,
+    /// How long it lasts, such as 12h or 30d, or "never"
+    #[arg(long, value_name = "TIME", default_value = "1year", value_parser = lifetime)]
+    expires: u64,
+    /// Write it to this new file, which only you can read, in place of printing it
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+/// In seconds, or zero for ever.
+fn lifetime(text: &str) -> Result<u64> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "never" => Ok(0),
+        text => (humantime::parse_duration(text)
+            .ok()
+            .map(|lifetime| lifetime.as_secs())
+            .filter(|seconds| *seconds > 0))
+        .ok_or_else(|| anyhow!("write a time with its unit, such as 12h or 30d, or \"never\"")),
+    }
+}
+
+impl Token {
+    pub async fn run(self) -> Result<()> {
+        let client = Client::from(self.connect);
+        match self.action.unwrap_or(Action::List) {
+            Action::Create(create) => create.run(&client, self.json).await,
+            Action::List => {
+                let tokens =
+                    client.list(async |admin| admin.list_tokens(v1::ListTokensRequest {}).await).await?;
+                if self.json { print_json(&tokens) } else { print(list(&tokens)) }
+            }
+            Action::Revoke { ids, user } => {
+                let request = v1::RevokeTokensRequest { ids, user: user.unwrap_or_default() };
+                let revoked = client.call(async |admin| admin.revoke_tokens(request).await).await?;
+                if self.json {
+                    return print_json(&revoked);
+                }
+                revoked
+                    .revoked
+                    .iter()
+                    .try_for_each(|token| print(format!("revoked token {} of {}", token.id, token.user)))
+            }
+        }
+    }
+}
+
+impl Create {
+    async fn run(self, client: &Client, json: bool) -> Result<()> {
+        let Self { user, roles, instances, pools, expires, output } = self;
+        // The file comes first, or a bad path could lose the only admin token.
+        let output = output.map(dirs::expand_home).map(|path| {
+            let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
+            file.with_context(|| format!("cannot create {}", path.display())).map(|file| (path, file))
+        });
+        let output = output.transpose()?;
+        let request = v1::CreateTokenRequest { user, roles, instances, pools, lifetime_seconds: expires };
+        let mut created = (client.call(async |admin| admin.create_token(request).await).await)
+            .inspect_err(|_| _ = output.as_ref().map(|(path, _)| fs::remove_file(path)))?;
+        if let Some((path, mut file)) = output {
+            match writeln!(file, "{}", created.secret).and_then(|()| file.sync_all()) {
+                Ok(()) => created.secret.clear(),
+                Err(error) => {
+                    eprintln!("warning: cannot write {}, so the token is printed: {error}", path.display());
+                }
+            }
+        }
+        if !created.enforced {
+            eprintln!("warning: the server ignores tokens until it is started with --auth");
+        }
+        if json {
+            return print_json(&created);
+        }
+        eprintln!("{}", list(created.token.as_slice()));
+        if created.secret.is_empty() { Ok(()) } else { print(created.secret) }
+    }
+}
+
+fn list(tokens: &[v1::Token]) -> String {
+    let rows = tokens.iter().map(|token| {
+        let instances = token.instances.iter().map(|name| if name.is_empty() { "(unnamed)" } else { name });
+        let end = UNIX_EPOCH + Duration::from_secs(token.expires_seconds);
+        let expires = match token.expires_seconds {
+            0 => "never".into(),
+            _ => format!(
+                "{}{}",
+                humantime::format_rfc3339_seconds(end),
+                if end <= SystemTime::now() { " (expired)" } else { "" }
+            ),
+        };
+        [
+            token.id.clone(),
+            token.user.clone(),
+            token.roles.join(","),
+            instances.collect::<Vec<_>>().join(","),
+            token.pools.join(","),
+            expires,
+        ]
+    });
+    table(["ID", "USER", "ROLES", "INSTANCES", "POOLS", "EXPIRES"], rows)
+}

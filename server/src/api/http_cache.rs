@@ -1,0 +1,198 @@
+//! The cache over HTTP: Bazel's `/ac/` and `/cas/`, and `/kv/` for ccache and sccache.
+
+use std::sync::Arc;
+
+use axum::{
+    body::Body,
+    extract::Request,
+    http::{Method, StatusCode, header, request::Parts},
+    response::{IntoResponse, Response},
+};
+use futures::{StreamExt, stream};
+use headroom_proto::{ByteSize, Instance, invalid, limits, quoted, reapi::ActionResult, resource::HttpName};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use prost::Message;
+use tonic::Status;
+
+use super::{Api, errors};
+use crate::{
+    auth::{Grant, Right},
+    store::{Item, Reader, StoreError},
+};
+
+/// What is left of a path after this is safe in XML too.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+/// Answers whatever no other route does.
+pub async fn answer(api: Api, request: Request) -> Response {
+    let (head, mut body) = request.into_parts();
+    match route(&api, &head, &mut body).await {
+        Ok(response) => response,
+        Err(status) => errors::refuse(&head.headers, body, status).await,
+    }
+}
+
+async fn route(api: &Api, head: &Parts, body: &mut Body) -> Result<Response, Status> {
+    if errors::is_grpc(&head.headers) {
+        return Err(Status::unimplemented(format!("Headroom does not offer {}", quoted(head.uri.path()))));
+    }
+    let caller: &Arc<Grant> =
+        head.extensions.get().ok_or_else(|| Status::not_found("there is no such page"))?;
+    let path =
+        percent_decode_str(head.uri.path()).decode_utf8().map_err(|_| invalid!("the path is not UTF-8"))?;
+    let Some((instance, name)) = HttpName::parse(&path)? else {
+        return Err(Status::not_found(
+            "there is no such page. The cache is at [INSTANCE/]ac/HASH, cas/HASH and kv/KEY. \
+             For remote execution, give Bazel this address as grpc://HOST:PORT",
+        ));
+    };
+    let check = |right| api.check(caller, right, &instance);
+    let method = if head.method == Method::HEAD { "GET" } else { head.method.as_str() };
+    match (method, name) {
+        ("GET", HttpName::Result(action)) => {
+            check(Right::Read)?;
+            let encoded = api.look_up(&instance, action).await?.encode_to_vec();
+            Ok(download(encoded.len() as u64, encoded.into()))
+        }
+        ("PUT", HttpName::Result(action)) => {
+            check(Right::Write)?;
+            api.accept_result(&instance, action, receive_result(api, body).await?).await?;
+            Ok(StatusCode::OK.into_response())
+        }
+        ("GET", HttpName::Blob(digest)) => {
+            check(Right::ReadBlobs)?;
+            send(find(api, &instance, &Item::Blob(digest)).await?).await
+        }
+        ("PUT", HttpName::Blob(digest)) => {
+            check(Right::Upload)?;
+            receive(api, &instance, &Item::Blob(digest), head, body)
+                .await
+                .map(|()| StatusCode::OK.into_response())
+        }
+        ("GET", HttpName::Value(key)) => {
+            check(Right::Read)?;
+            send(find(api, &instance, &Item::Value(key)).await?).await
+        }
+        ("PUT", HttpName::Value(key)) => {
+            check(Right::Write)?;
+            if is_directory(&key) {
+                return Err(invalid!("a key must follow kv/, and must not end in a slash").into());
+            }
+            receive(api, &instance, &Item::Value(key), head, body)
+                .await
+                .map(|()| StatusCode::CREATED.into_response())
+        }
+        ("DELETE", HttpName::Value(key)) => {
+            check(Right::Write)?;
+            let deleted = api.store.delete_value(&instance, &key).await?;
+            Ok(if deleted { StatusCode::NO_CONTENT } else { StatusCode::NOT_FOUND }.into_response())
+        }
+        // sccache speaks WebDAV. Every directory exists for it, and none is ever listed.
+        ("MKCOL", HttpName::Value(_)) => check(Right::Write).map(|()| StatusCode::CREATED.into_response()),
+        ("PROPFIND", HttpName::Value(key)) => {
+            check(Right::Read)?;
+            let size = if is_directory(&key) {
+                None
+            } else {
+                Some(find(api, &instance, &Item::Value(key)).await?.size())
+            };
+            Ok(properties(&path, size))
+        }
+        _ => Err(Status::unimplemented(format!(
+            "the cache does not take {} there. Use GET, HEAD or PUT",
+            quoted(method)
+        ))),
+    }
+}
+
+fn is_directory(key: &str) -> bool {
+    key.is_empty() || key.ends_with('/')
+}
+
+async fn find(api: &Api, instance: &Instance, item: &Item) -> Result<Reader, Status> {
+    api.store.item_reader(instance, item).await?.ok_or_else(|| Status::not_found("it is not in the cache"))
+}
+
+/// The first block is read at once, so that damage there is a miss. Later damage cuts the reply short.
+async fn send(reader: Reader) -> Result<Response, Status> {
+    let (size, length) = (reader.size(), reader.next_length(0, u64::MAX));
+    let first = reader.read_at(0, length).await?;
+    let rest = stream::try_unfold((reader, length as u64), |(reader, offset)| async move {
+        let length = reader.next_length(offset, u64::MAX);
+        if length == 0 {
+            return Ok::<_, StoreError>(None);
+        }
+        Ok(Some((reader.read_at(offset, length).await?, (reader, offset + length as u64))))
+    });
+    Ok(download(size, Body::from_stream(stream::iter([Ok(first)]).chain(rest))))
+}
+
+/// The bytes are a user's, so a browser must not take them for a page of this server's.
+fn download(size: u64, body: Body) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CONTENT_SECURITY_POLICY, "sandbox"),
+    ];
+    (headers, [(header::CONTENT_LENGTH, size)], body).into_response()
+}
+
+async fn receive(
+    api: &Api,
+    instance: &Instance,
+    item: &Item,
+    head: &Parts,
+    body: &mut Body,
+) -> Result<(), Status> {
+    if head.headers.contains_key(header::CONTENT_RANGE)
+        || head.headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity")
+    {
+        return Err(invalid!("send the whole of it, with no Content-Range or Content-Encoding").into());
+    }
+    let size = head.headers.get(header::CONTENT_LENGTH).and_then(|size| size.to_str().ok()?.parse().ok());
+    let mut upload = api.store.upload_item(instance, item, size)?;
+    let mut pieces = std::mem::take(body).into_data_stream();
+    while let Some(piece) = api.uploads.unless_idle(pieces.next()).await? {
+        if let Err(error) = upload.append(&piece.map_err(cut_short)?).await {
+            *body = Body::from_stream(pieces);
+            return Err(error.into());
+        }
+    }
+    Ok(upload.commit().await?)
+}
+
+async fn receive_result(api: &Api, body: &mut Body) -> Result<ActionResult, Status> {
+    let (mut encoded, mut pieces) = (Vec::new(), std::mem::take(body).into_data_stream());
+    while let Some(piece) = api.uploads.unless_idle(pieces.next()).await? {
+        encoded.extend_from_slice(&piece.map_err(cut_short)?);
+        if encoded.len() > limits::REPLY_BYTES {
+            return Err(invalid!(
+                "a result may take {}. Refer to blobs by digest",
+                ByteSize(limits::REPLY_BYTES as u64)
+            )
+            .into());
+        }
+    }
+    Ok(ActionResult::decode(encoded.as_slice()).map_err(|error| {
+        invalid!("the body is not an ActionResult: {error}. Other tools' data goes under kv/")
+    })?)
+}
+
+fn cut_short(_: axum::Error) -> Status {
+    Status::aborted("the upload was cut short")
+}
+
+/// A WebDAV description of a value of `size` bytes, or of a directory. sccache needs a date, and ignores it.
+fn properties(path: &str, size: Option<u64>) -> Response {
+    let kind = size.map_or("<D:resourcetype><D:collection/></D:resourcetype>".into(), |size| {
+        format!("<D:resourcetype/><D:getcontentlength>{size}</D:getcontentlength>")
+    });
+    let xml = format!(
+        "<?xml version=\"1.0\" encoding=\"utf-8\"?>\n<D:multistatus xmlns:D=\"DAV:\"><D:response><D:href>{}</D:href>\
+         <D:propstat><D:prop>{kind}<D:getlastmodified>Thu, 01 Jan 1970 00:00:00 GMT</D:getlastmodified></D:prop>\
+         <D:status>HTTP/1.1 200 OK</D:status></D:propstat></D:response></D:multistatus>\n",
+        utf8_percent_encode(path, ESCAPED)
+    );
+    (StatusCode::MULTI_STATUS, [(header::CONTENT_TYPE, "application/xml; charset=utf-8")], xml)
+        .into_response()
+}

@@ -1,0 +1,139 @@
+//! Tokens. Only a hash of each is stored, and all are in memory too.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use headroom_proto::{DigestFunction, invalid, quoted, v1};
+use parking_lot::RwLock;
+use ring::rand::{SecureRandom, SystemRandom};
+use tonic::Status;
+
+use super::grant::{Grant, now, user_name};
+use crate::store::{Store, StoreError, Table};
+
+const MOST_TOKENS: usize = 50_000;
+const LONGEST_LIFE: Duration = Duration::from_hours(100 * 365 * 24);
+/// Lets secret scanners find one that has leaked.
+const PREFIX: &str = "headroom";
+
+/// The secret has 192 random bits, so a fast hash with no salt is enough.
+type Hash = [u8; 32];
+
+struct Known {
+    /// This is what is stored, under the hash.
+    record: v1::Token,
+    grant: Arc<Grant>,
+}
+
+pub struct Tokens {
+    store: Store,
+    known: RwLock<HashMap<Hash, Known>>,
+}
+
+impl Tokens {
+    pub async fn load(store: Store) -> Result<Self, StoreError> {
+        let restore = |known: &mut HashMap<Hash, Known>, key: &[u8], record: v1::Token| {
+            // One that a later version made, with a role that this one lacks, opens nothing.
+            if let (Ok(hash), Ok(grant)) =
+                (key.try_into(), Grant::parse(&record.user, &record.roles, &record.instances, &record.pools))
+            {
+                let expires = Some(record.expires_seconds).filter(|end| *end > 0);
+                known.insert(hash, Known { record, grant: Arc::new(Grant { expires, ..grant }) });
+            }
+        };
+        let known = store.fold_records(Table::Tokens, Vec::new(), HashMap::new(), restore).await?;
+        Ok(Self { store, known: RwLock::new(known) })
+    }
+
+    pub fn grant(&self, secret: &str) -> Result<Arc<Grant>, Status> {
+        let grant = self.known.read().get(&hash(secret)).map(|known| known.grant.clone()).ok_or_else(|| {
+            Status::unauthenticated("the token is not one of this farm's, or has been revoked. Check it, or ask the farm's operator for another")
+        })?;
+        grant.check_current().map(|()| grant)
+    }
+
+    /// One that has expired counts, so that the passing of time never opens the farm up.
+    pub fn has_operator(&self) -> bool {
+        self.known.read().values().any(|known| known.grant.is_operator())
+    }
+
+    /// Returns its record and its secret.
+    pub async fn create(
+        &self,
+        mut grant: Grant,
+        lifetime: Option<Duration>,
+    ) -> Result<(v1::Token, String), Status> {
+        if self.known.read().len() >= MOST_TOKENS {
+            return Err(Status::resource_exhausted(format!(
+                "the farm has {MOST_TOKENS} tokens. Revoke those that have expired"
+            )));
+        }
+        let mut random = [0; 4 + 24];
+        SystemRandom::new()
+            .fill(&mut random)
+            .map_err(|_| Status::internal("the system gave no random bytes"))?;
+        let id = hex::encode(&random[..4]);
+        let secret = format!("{PREFIX}_{id}_{}", hex::encode(&random[4..]));
+        grant.expires = lifetime.map(|lifetime| now() + lifetime.min(LONGEST_LIFE).as_secs());
+        let record = v1::Token { id, created_seconds: now(), ..grant.describe() };
+        self.store.put_records(Table::Tokens, vec![(hash(&secret).into(), Some(record.clone()))]).await?;
+        self.known.write().insert(hash(&secret), Known { record: record.clone(), grant: Arc::new(grant) });
+        Ok((record, secret))
+    }
+
+    pub fn list(&self) -> Vec<v1::Token> {
+        let mut all: Vec<_> = self.known.read().values().map(|known| known.record.clone()).collect();
+        all.sort_by(|a, b| (&a.user, a.created_seconds, &a.id).cmp(&(&b.user, b.created_seconds, &b.id)));
+        all
+    }
+
+    /// Revokes all that are named, or none. A whole secret may stand for its id.
+    pub async fn revoke(&self, ids: &[String], user: &str) -> Result<Vec<v1::Token>, Status> {
+        if ids.is_empty() == user.is_empty() {
+            return Err(invalid!("name either the ids of tokens, or a user").into());
+        }
+        let user = (!user.is_empty()).then(|| user_name(user)).transpose()?;
+        let id = |text: &String| {
+            text.trim().split('_').find(|part| *part != PREFIX).unwrap_or_default().to_ascii_lowercase()
+        };
+        let ids: Vec<_> = ids.iter().map(id).collect();
+        let is_named =
+            |known: &Known| ids.contains(&known.record.id) || user.as_ref() == Some(&known.grant.user);
+        let (hashes, records): (Vec<Hash>, Vec<_>) = self
+            .known
+            .read()
+            .iter()
+            .filter(|(_, known)| is_named(known))
+            .map(|(hash, known)| (*hash, known.record.clone()))
+            .unzip();
+        let absent = ids.iter().find(|id| !records.iter().any(|record| record.id == **id));
+        if absent.is_some() || records.is_empty() {
+            // It may be a mistyped secret, so no more than an id's length is repeated.
+            let name = absent.map_or_else(
+                || format!("of user {}", quoted(&user.unwrap_or_default())),
+                |id| quoted(&format!("{id:.8}")),
+            );
+            return Err(Status::not_found(format!(
+                "there is no token {name}. `headroom token list` shows them"
+            )));
+        }
+        // They stop working at once, even if the disk is full. Then this can be tried again.
+        for hash in &hashes {
+            self.known.read().get(hash).inspect(|known| known.grant.revoked.store(true, Relaxed));
+        }
+        let deletions = hashes.iter().map(|hash| (hash.to_vec(), None::<v1::Token>));
+        self.store.put_records(Table::Tokens, deletions.collect()).await?;
+        let mut known = self.known.write();
+        for hash in &hashes {
+            known.remove(hash);
+        }
+        Ok(records)
+    }
+}
+
+fn hash(secret: &str) -> Hash {
+    DigestFunction::Sha256.digest(secret.as_bytes()).hash
+}

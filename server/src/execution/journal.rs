@@ -1,0 +1,158 @@
+//! The leases that are out, as they are stored: part of data format 1. With them a server that has
+//! restarted takes up the runs that its workers carried on with.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::{Duration, UNIX_EPOCH},
+};
+
+use headroom_proto::{ByteSize, DigestFunction, Invalid, platform::Requirements, reapi, v1, wire};
+
+use super::{Action, Farm};
+use crate::{
+    history::Signature,
+    scheduler::{Devices, Inherited, JobSpec, Time, WorkerId},
+    store::{StoreError, Table},
+};
+
+/// Stored under its operation's UUID. It has all that a report needs, so that start-up reads no blob.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Record {
+    /// As it was sent.
+    #[prost(message, required, tag = "1")]
+    lease: v1::Lease,
+    #[prost(bytes = "vec", tag = "2")]
+    worker: Vec<u8>,
+    #[prost(message, optional, tag = "3")]
+    action: Option<reapi::Digest>,
+    #[prost(bool, tag = "4")]
+    do_not_cache: bool,
+    #[prost(message, repeated, tag = "5")]
+    properties: Vec<reapi::platform::Property>,
+    #[prost(string, tag = "6")]
+    user: String,
+    #[prost(int32, tag = "7")]
+    priority: i32,
+    /// Milliseconds since 1970.
+    #[prost(uint64, tag = "8")]
+    queued_ms: u64,
+    #[prost(uint64, tag = "9")]
+    started_ms: u64,
+    #[prost(uint64, tag = "10")]
+    reserved: u64,
+    /// The rest is its signature.
+    #[prost(string, tag = "11")]
+    pool: String,
+    #[prost(string, tag = "12")]
+    label: String,
+    #[prost(string, tag = "13")]
+    output: String,
+    #[prost(fixed64, tag = "14")]
+    flags: u64,
+    #[prost(string, tag = "15")]
+    target: String,
+    #[prost(string, tag = "16")]
+    tool: String,
+}
+
+impl Record {
+    pub(super) fn new(action: &Action, lease: v1::Lease, run: &Inherited) -> Self {
+        let Signature { pool, label, output, flags, target, tool, .. } = action.signature.clone();
+        Self {
+            lease,
+            worker: run.worker.0.to_be_bytes().into(),
+            action: Some(action.digest.to_wire()),
+            do_not_cache: action.do_not_cache,
+            properties: action.properties.clone(),
+            user: action.user.to_string(),
+            priority: action.priority,
+            queued_ms: wire::millis(action.queued_at.duration_since(UNIX_EPOCH).unwrap_or_default()),
+            started_ms: wire::millis(run.started.0),
+            reserved: run.reserved.0,
+            pool: pool.to_string(),
+            label: label.to_string(),
+            output,
+            flags,
+            target,
+            tool,
+        }
+    }
+}
+
+impl Farm {
+    /// Takes up the stored leases. Their inputs are pinned again in the background.
+    pub(super) async fn adopt_journal(&self) -> Result<(), StoreError> {
+        let list = |all: &mut Vec<(Vec<u8>, Record)>, key: &[u8], record| all.push((key.into(), record));
+        let records = self.store.fold_records(Table::Journal, Vec::new(), Vec::new(), list).await?;
+        let (mut adopted, mut dropped) = (Vec::new(), Vec::new());
+        for (key, record) in records {
+            match (uuid::Uuid::from_slice(&key), self.restore(record).await) {
+                (Ok(id), Ok((action, spec, run))) => adopted.push((id, Arc::new(action), spec, run)),
+                _ => dropped.push((key, None::<Record>)),
+            }
+        }
+        if !dropped.is_empty() {
+            _ = self.store.put_records(Table::Journal, dropped).await;
+        }
+        if !adopted.is_empty() {
+            tracing::info!(
+                "{} actions were running when the server stopped; waiting for their workers",
+                adopted.len()
+            );
+        }
+        let actions: Vec<_> = adopted.iter().map(|(_, action, ..)| Arc::downgrade(action)).collect();
+        _ = self
+            .ask(|driver| {
+                for (id, action, spec, run) in adopted {
+                    driver.adopt(id, action, spec, run);
+                }
+            })
+            .await;
+        let store = self.store.clone();
+        tokio::spawn(async move {
+            for action in actions.iter().filter_map(std::sync::Weak::upgrade) {
+                // If some are gone, the worker says so, or has them already.
+                if let Ok(tree) = store.pin_tree(&action.signature.instance, action.input_root).await {
+                    _ = action.inputs.set(tree);
+                }
+            }
+        });
+        Ok(())
+    }
+
+    async fn restore(&self, record: Record) -> Result<(Action, JobSpec, Inherited), Invalid> {
+        let Record { lease, pool, label, output, flags, target, tool, priority, .. } = record;
+        let function = DigestFunction::from_wire(lease.digest_function)?;
+        let (instance, pool) = (lease.instance.parse()?, pool.parse()?);
+        let signature = Signature { instance, pool, label: label.into(), output, flags, target, tool };
+        let wanted = Requirements::parse(&record.properties)?;
+        let (digest, command) = (
+            function.parse(record.action.as_ref(), "action")?,
+            function.parse(lease.command.as_ref(), "command")?,
+        );
+        let action = Action {
+            digest,
+            command,
+            input_root: function.parse(lease.input_root.as_ref(), "input_root")?,
+            timeout: Duration::from_millis(lease.timeout_ms),
+            do_not_cache: record.do_not_cache,
+            properties: record.properties,
+            devices: Devices { gpus: lease.gpus, tpu_chips: lease.tpu_chips },
+            user: record.user.into(),
+            priority,
+            queued_at: UNIX_EPOCH + Duration::from_millis(record.queued_ms),
+            inputs: OnceLock::new(),
+            _pin: self.store.pin(&signature.instance, [digest, command]),
+            _visit: self.shared.visits.begin(&signature.pool, &signature.instance),
+            signature,
+        };
+        let run = Inherited {
+            worker: WorkerId(u128::from_be_bytes(record.worker.try_into().unwrap_or_default())),
+            lease: lease.id.unwrap_or_default().into(),
+            started: Time(Duration::from_millis(record.started_ms)),
+            reserved: ByteSize(record.reserved),
+        };
+        let spec = self.job_spec(&action, wanted).await;
+        Ok((action, spec, run))
+    }
+}

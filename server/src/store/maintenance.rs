@@ -1,0 +1,182 @@
+//! What an operator does to a store that is in use: count, clear, verify and back it up.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use headroom_proto::{ByteSize, Instance, invalid, startup::dirs, v1};
+use prost::Message;
+use rocksdb::{IteratorMode, checkpoint::Checkpoint};
+use tokio::sync::mpsc;
+
+use super::{
+    Result, Store, StoreConfig, StoreError,
+    checksums::Trailer,
+    database::{Column, Database, Entry, Share, instance_name, scope},
+    files,
+    index::Index,
+    layout,
+    reader::{self, Reader},
+};
+
+const MOST_INSTANCES_LISTED: usize = 1000;
+const REPORT_EVERY: Duration = Duration::from_secs(1);
+
+/// The progress of a chore. The last message has its totals or its error. Dropping this stops it.
+pub type Reports = mpsc::Receiver<Result<v1::CacheProgress>>;
+
+struct Tally {
+    progress: v1::CacheProgress,
+    reports: mpsc::Sender<Result<v1::CacheProgress>>,
+    reported: Instant,
+}
+
+impl Tally {
+    fn count(&mut self, entry: &Entry, dropped: bool) -> Result<()> {
+        self.progress.entries += 1;
+        self.progress.bytes += entry.size;
+        self.progress.dropped += u64::from(dropped);
+        if self.reported.elapsed() >= REPORT_EVERY {
+            self.reported = Instant::now();
+            _ = self.reports.try_send(Ok(self.progress));
+        }
+        if self.reports.is_closed() { Err(invalid!("it was cancelled").into()) } else { Ok(()) }
+    }
+}
+
+impl Store {
+    pub async fn stats(&self, shown: impl Fn(&str) -> bool + Send + 'static) -> Result<v1::CacheStats> {
+        self.run(move |index| {
+            let mut instances: Vec<v1::InstanceStats> = Vec::new();
+            let trim = |instances: &mut Vec<v1::InstanceStats>| {
+                instances.sort_by_key(|instance| std::cmp::Reverse(instance.used_bytes));
+                instances.truncate(MOST_INSTANCES_LISTED);
+            };
+            for item in
+                index.database.0.iterator_cf(index.database.column(Column::Totals), IteratorMode::Start)
+            {
+                let (scope, share) = item?;
+                if scope.is_empty() || !shown(instance_name(&scope)) {
+                    continue;
+                }
+                let Share { bytes, entries, .. } = Share::decode(&*share)?;
+                let (name, quota_bytes) = (instance_name(&scope).into(), index.quota(&scope).unwrap_or(0));
+                instances.push(v1::InstanceStats { name, used_bytes: bytes, entries, quota_bytes });
+                if instances.len() > 2 * MOST_INSTANCES_LISTED {
+                    trim(&mut instances);
+                }
+            }
+            trim(&mut instances);
+            Ok(v1::CacheStats { store: Some(index.status()), instances })
+        })
+        .await
+    }
+
+    /// Deletes all that `instance` holds, but for the inputs of its actions in progress.
+    pub fn clear(&self, instance: &Instance) -> Result<Reports> {
+        let scope = scope(instance);
+        self.start_chore(move |index, tally| {
+            index.database.entries(&scope).try_for_each(|item| {
+                let (key, entry) = item?;
+                tally.count(&entry, !index.pins.holds(&key) && index.remove(&key, |_| true)?)
+            })
+        })
+    }
+
+    /// Reads everything, and drops what is corrupt. It does not count as a use.
+    pub fn verify_all(&self) -> Result<Reports> {
+        self.start_chore(|index, tally| {
+            index.database.entries(&[]).try_for_each(|item| {
+                let (key, entry) = item?;
+                let is_sound =
+                    Reader::of_entry(index, &key, &entry)?.map_or(Ok(false), |it| it.is_sound(&key))?;
+                tally.count(&entry, !is_sound && reader::discard(index, &key, &entry.file)?)
+            })
+        })
+    }
+
+    /// Makes `dir` a data directory with all that the store holds now.
+    pub fn back_up(&self, dir: PathBuf) -> Result<Reports> {
+        self.start_chore(move |index, tally| {
+            let shown = dir.display();
+            let own = index.database.0.path().parent().and_then(|own| own.canonicalize().ok());
+            let parent = dir.ancestors().find_map(|above| above.canonicalize().ok());
+            if !dir.is_absolute() || own.zip(parent).is_some_and(|(own, parent)| parent.starts_with(own)) {
+                return Err(invalid!("{shown} must be an absolute path outside the data directory").into());
+            }
+            if fs::read_dir(&dir).is_ok_and(|mut entries| entries.next().is_some()) {
+                return Err(invalid!("{shown} is not empty. Name a new directory").into());
+            }
+            let lock = dirs::claim(&dir, "`headroom cache backup`")?;
+            copy(index, &dir, &lock, tally).map_err(|error| {
+                // It was empty, so all that is there is the backup's own.
+                for part in [layout::DATABASE, layout::BLOBS, "headroom.lock"].map(|name| dir.join(name)) {
+                    _ = fs::remove_dir_all(&part).or_else(|_| fs::remove_file(&part));
+                }
+                invalid!("cannot back up to {shown}, so nothing was left there: {error}").into()
+            })
+        })
+    }
+
+    fn start_chore(
+        &self,
+        work: impl FnOnce(&Arc<Index>, &mut Tally) -> Result<()> + Send + 'static,
+    ) -> Result<Reports> {
+        let turn = self.chore.clone().try_lock_owned().map_err(|_| {
+            StoreError::Full("the store is being cleared, verified or backed up. Wait until that ends".into())
+        })?;
+        let (store, (reports, receiver)) = (self.clone(), mpsc::channel(4));
+        // It may take hours, which is too long to borrow a thread for.
+        std::thread::Builder::new().name("store-chore".into()).spawn(move || {
+            let mut tally =
+                Tally { progress: v1::CacheProgress::default(), reports, reported: Instant::now() };
+            let outcome = work(&store.index, &mut tally);
+            store.trees.forget();
+            drop((store, turn));
+            _ = tally.reports.blocking_send(outcome.map(|()| tally.progress));
+        })?;
+        Ok(receiver)
+    }
+}
+
+/// The format file comes last, so a server refuses a backup that was cut short.
+fn copy(index: &Index, dir: &Path, lock: &File, tally: &mut Tally) -> Result<()> {
+    Checkpoint::new(&index.database.0)?.create_checkpoint(dir.join(layout::DATABASE))?;
+    let snapshot = Database::open(&dir.join(layout::DATABASE), ByteSize(index.limit))?;
+    let blobs = dir.join(layout::BLOBS);
+    for item in snapshot.entries(&[]) {
+        let (key, entry) = item?;
+        let is_lost = !entry.file.is_empty() && !copy_file(index, &entry, &files::path(&blobs, &entry.file))?;
+        if is_lost {
+            files::put_in_doubt(&snapshot, &entry.file, &key)?;
+        }
+        tally.count(&entry, is_lost)?;
+    }
+    // No worker will report to a restored server.
+    snapshot.0.delete_range_cf(snapshot.column(Column::Journal), [].as_slice(), &[0xFF; 32])?;
+    drop(snapshot);
+    // Opening it settles the files that are in doubt.
+    let config = StoreConfig { max_size: Some(ByteSize(index.limit)), ..StoreConfig::default() };
+    drop(Index::open(dir, lock.try_clone()?, config)?);
+    rustix::fs::syncfs(lock).map_err(io::Error::from)?;
+    Ok(layout::write_format(dir)?)
+}
+
+/// Says whether it was still there, and sound.
+fn copy_file(index: &Index, entry: &Entry, path: &Path) -> Result<bool> {
+    let Some(original) = index.files.read(entry)? else { return Ok(false) };
+    fs::create_dir_all(path.with_file_name(""))?;
+    let (mut file, mut trailer, mut written) = (File::create(path)?, Trailer::default(), Ok(()));
+    let is_sound = original.checked.read_all(|block| {
+        trailer.update(&entry.file, block);
+        if written.is_ok() {
+            written = file.write_all(block);
+        }
+    })?;
+    written.and_then(|()| file.write_all(&trailer.to_bytes()))?;
+    Ok(is_sound)
+}

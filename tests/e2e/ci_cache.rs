@@ -1,0 +1,191 @@
+//! The HTTP cache, and real clients of the cache alone.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use crate::harness::{
+    bazel::{Build, USUAL, Workspace},
+    http::{curl, get, put, send},
+    *,
+};
+
+#[tokio::test]
+async fn http_and_grpc_share_one_store() {
+    let farm = Farm::server("max-size = '16M'");
+    let client = farm.client().await.of("a b/c");
+    let url = |kind: &str, digest: Digest| format!("/a%20b/c/{kind}/{}", digest.short(64));
+    for size in [0, 1, 64 << 10, (64 << 10) + 1, 3 << 20] {
+        let ((up, data), (down, other)) = (blob(1, size), blob(2, size));
+        let chunked =
+            send(curl(&farm, "PUT", &url("cas", up)).args(["-H", "Transfer-Encoding: chunked"]), Some(&data));
+        assert_eq!((chunked.code, put(&farm, &url("cas", up), &data).code), (200, 200));
+        assert!(client.get(Some(&up.to_wire())).await == data);
+        client.put(other.clone()).await;
+        assert!(get(&farm, &url("cas", down)).body == other);
+        assert_says(
+            &send(&mut curl(&farm, "HEAD", &url("cas", down)), None).text(),
+            &[&format!("content-length: {size}\r"), "nosniff"],
+        );
+
+        assert_eq!(put(&farm, "/kv/a/key", &data).code, 201);
+        let value = get(&farm, "/kv/a/key");
+        assert!(value.code == 200 && value.body == data);
+    }
+    assert_eq!(get(&farm, "/other/kv/a/key").code, 404);
+    output_of(&mut farm.command("cache delete --key a/key"));
+    assert_eq!(get(&farm, "/kv/a/key").code, 404);
+
+    let ((action, _), (output, data)) = (blob(3, 9), blob(4, 9));
+    let result = reapi::ActionResult { stdout_digest: Some(output.to_wire()), ..Default::default() };
+    assert_eq!(put(&farm, &url("ac", action), &result.encode_to_vec()).code, 200);
+    assert_eq!(get(&farm, &url("ac", action)).code, 404, "its output is not there yet");
+    client.put(data).await;
+    assert_eq!(
+        reapi::ActionResult::decode(&*get(&farm, &url("ac", action)).body).unwrap(),
+        client.result(action).await.unwrap()
+    );
+
+    for (path, body, phrase) in [
+        (url("cas", action), vec![1; 300_000], "does not match"),
+        (url("ac", action), vec![0xFF; 9], "goes under kv/"),
+        (url("ac", action), vec![0; 5 << 20], "a result may take"),
+        ("/cas/abc".into(), vec![], "64 hex digits"),
+        ("/kv/".into(), vec![], "a key must follow"),
+        ("/kv/huge".into(), vec![0; 17 << 20], "--max-size"),
+    ] {
+        let reply = put(&farm, &path, &body);
+        assert_eq!(reply.code, 400, "{path}");
+        assert_says(&reply.text(), &[phrase]);
+    }
+    assert_eq!(get(&farm, &url("cas", action)).code, 404);
+    assert!(!send(&mut curl(&farm, "PROPFIND", "/kv/%3Cb%3E/"), None).text().contains("<b>"));
+}
+
+/// The tokens of a pull request, and of main.
+fn ci(farm: &Farm) -> [PathBuf; 2] {
+    ["pr --role read", "main --role write"].map(|who| farm.token(&format!("{who} --instance ci")))
+}
+
+fn entries(farm: &Farm) -> u64 {
+    json_of(&mut farm.command("cache stats"))["store"]["entries"].as_u64().unwrap()
+}
+
+#[tokio::test]
+async fn with_bazel_main_writes_and_pull_requests_only_read() {
+    let (farm, workspace) = (Farm::guarded("server", ""), Workspace::of(USUAL, "example"));
+    let [pull_request, main] = ci(&farm);
+    let build = async |token: &Path, over_http: bool| {
+        workspace.run("clean");
+        let flags = if over_http {
+            format!("--remote_cache=http://ci:{}@{}/ci", secret(token), farm.address())
+        } else {
+            format!("--remote_cache={} --remote_instance_name=ci", farm.url)
+        };
+        let mut command = workspace.command(&format!("build //:hello --spawn_strategy=local {flags}"));
+        command.args((!over_http).then(|| format!("--remote_header=Authorization=Bearer {}", secret(token))));
+        Build::start(command).await.success()
+    };
+    for over_http in [true, false] {
+        build(&pull_request, over_http).await.all("local");
+        assert_eq!(entries(&farm), 0);
+    }
+    let ran = build(&main, true).await.all("local");
+    for over_http in [true, false] {
+        assert_eq!(build(&pull_request, over_http).await.all("remote cache hit"), ran);
+    }
+}
+
+/// Has `compile` build a file as a pull request, as main and as a pull request again. It is given a
+/// new directory and a token, and says whether it had a hit.
+fn main_writes_and_pull_requests_only_read(compile: impl Fn(&Farm, &Path, &str) -> bool) {
+    let farm = Farm::guarded("server", "");
+    let ([pull_request, main], dir) = (ci(&farm), farm.path("checkout"));
+    let mut objects = Vec::new();
+    for (token, is_hit, is_stored) in
+        [(&pull_request, false, false), (&main, false, true), (&pull_request, true, true)]
+    {
+        _ = fs::remove_dir_all(&dir);
+        fs::create_dir(&dir).unwrap();
+        fs::write(dir.join("a.c"), "int answer(void) { return 42; }").unwrap();
+        assert_eq!((compile(&farm, &dir, &secret(token)), entries(&farm) > 0), (is_hit, is_stored));
+        objects.push(fs::read(dir.join("a.o")).unwrap());
+    }
+    assert_eq!(objects[0], objects[2]);
+}
+
+/// With nothing of the caller's settings, and its files in `dir`.
+fn compiler_cache(name: &str, dir: &Path, settings: &[(&str, &str)]) -> Command {
+    let mut command = Command::new(tool(name));
+    command
+        .env_clear()
+        .env("PATH", std::env::var_os("PATH").unwrap())
+        .env("HOME", dir)
+        .envs(settings.iter().copied());
+    command.current_dir(dir);
+    command
+}
+
+#[test]
+fn with_ccache_main_writes_and_pull_requests_only_read() {
+    main_writes_and_pull_requests_only_read(|farm, dir, token| {
+        let storage = format!("http://ci:{token}@{}/ci/kv/ccache", farm.address());
+        let ccache = || compiler_cache("ccache", dir, &[("CCACHE_REMOTE_STORAGE", &storage)]);
+        output_of(ccache().args(["gcc", "-c", "a.c"]));
+        output_of(ccache().arg("--print-stats")).contains("remote_storage_hit\t1")
+    });
+}
+
+#[test]
+fn with_sccache_main_writes_and_pull_requests_only_read() {
+    main_writes_and_pull_requests_only_read(|farm, dir, token| {
+        let (endpoint, socket) =
+            (format!("{}/ci/kv/sccache", farm.http()), dir.join("socket").display().to_string());
+        let settings = [
+            ("SCCACHE_WEBDAV_ENDPOINT", endpoint.as_str()),
+            ("SCCACHE_WEBDAV_TOKEN", token),
+            ("SCCACHE_SERVER_UDS", &socket),
+            ("SCCACHE_IDLE_TIMEOUT", "60"),
+        ];
+        let sccache = || compiler_cache("sccache", dir, &settings);
+        output_of(sccache().args(["gcc", "-c", "a.c"]));
+        let stats = output_of(sccache().args(["--show-stats", "--stats-format=json"]));
+        output_of(sccache().arg("--stop-server"));
+        serde_json::from_str::<serde_json::Value>(&stats).unwrap()["stats"]["cache_hits"]["counts"]["C/C++"]
+            == 1
+    });
+}
+
+/// A client of a new buildbox-casd, which passes its calls on to `farm`.
+async fn casd(farm: &Farm, name: &str, token: &Path) -> (Process, Client) {
+    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let mut command = Command::new(tool("buildbox-casd"));
+    command.env_clear().args([format!("--remote={}", farm.http()), format!("--bind={address}")]);
+    command.args(["--instance=ci", &format!("--access-token={}", token.display())]).arg(farm.path(name));
+    let process = Process::start(&mut command, farm.path(&format!("{name}.log")));
+    until("it listens", async || std::net::TcpStream::connect(&address).is_ok()).await;
+    (process, Client::connect(&address).await)
+}
+
+#[tokio::test]
+async fn buildbox_casd_stores_and_fetches_through_the_farm() {
+    let farm = Farm::guarded("server", "");
+    let [pull_request, main] = ci(&farm);
+    let ((_first, writer), (_second, reader)) =
+        (casd(&farm, "writer", &main).await, casd(&farm, "reader", &pull_request).await);
+    let blobs = vec![blob(1, 10), blob(2, 900_000), blob(3, 9 << 20)];
+    writer.cas().write(blobs.clone()).await.unwrap();
+    for (digest, data) in &blobs {
+        assert!(farm.client().await.of("ci").has(*digest).await);
+        assert!(reader.get(Some(&digest.to_wire())).await == *data);
+    }
+    let (action, result) = (
+        blob(4, 1).0,
+        reapi::ActionResult { stdout_digest: Some(blobs[0].0.to_wire()), ..Default::default() },
+    );
+    writer.put_result(action, result.clone()).await.unwrap();
+    assert_eq!(reader.result(action).await.unwrap().stdout_digest, result.stdout_digest);
+    assert!(reader.cas().write(vec![blob(5, 10)]).await.is_err());
+}

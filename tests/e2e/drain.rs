@@ -1,0 +1,88 @@
+//! Workers that finish up and leave.
+
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+async fn is_draining(farm: &Farm) {
+    until("it drains", async || farm.status().await.workers.iter().any(|worker| worker.state == "draining"))
+        .await;
+}
+
+#[tokio::test]
+async fn a_draining_worker_finishes_what_it_has_and_takes_no_more() {
+    for by_signal in [true, false] {
+        let farm = Farm::server("");
+        let (mut worker, client) =
+            (farm.worker("first", "--slots 2 --drain-timeout 1h").await, farm.client().await);
+        let running = client.start(&Job::sh("mark runs; gate go")).await;
+        farm.marked("runs", 1).await;
+        if by_signal {
+            worker.signal(Signal::TERM);
+        } else {
+            assert_says(&complaint_of(&mut farm.command("drain frist")), &["Did you mean \"first\"?"]);
+            assert_eq!(output_of(&mut farm.command("drain FIRST")), "draining first");
+        }
+        is_draining(&farm).await;
+        let later = client.start(&Job::sh("true")).await;
+        farm.open("go");
+        assert_eq!(running.succeed().await.execution_metadata.unwrap().worker, "first");
+        assert!(worker.exit().await.success());
+        let _second = farm.worker("second", "").await;
+        assert_eq!(later.succeed().await.execution_metadata.unwrap().worker, "second");
+    }
+}
+
+#[tokio::test]
+async fn what_does_not_finish_in_time_is_handed_back_and_not_counted_as_lost() {
+    for how in [
+        "timeout",
+        "second signal",
+        "drain --pool default --now --wait",
+        "drain first --timeout 1s",
+        "failure",
+    ] {
+        let farm = Farm::server("");
+        let timeout = if how == "timeout" { "1s" } else { "1h" };
+        let mut worker = farm.worker("first", &format!("--drain-timeout {timeout}")).await;
+        let run = farm
+            .client()
+            .await
+            .start(&Job::sh("mark runs; [ $(wc -l <$T/runs) = 2 ] || { gate fail; false; }"))
+            .await;
+        farm.marked("runs", 1).await;
+        if how.starts_with("drain") {
+            output_of(&mut farm.command(how));
+        } else {
+            worker.signal(Signal::TERM);
+        }
+        if how == "second signal" {
+            is_draining(&farm).await;
+            worker.signal(Signal::TERM);
+        } else if how == "failure" {
+            // As g++ does when the signal has reached cc1plus.
+            is_draining(&farm).await;
+            farm.open("fail");
+        }
+        assert!(worker.exit().await.success(), "{how}");
+        let _second = farm.worker("second", "").await;
+        assert_eq!(run.succeed().await.execution_metadata.unwrap().worker, "second");
+        assert_eq!(farm.counts().await.lost, 0, "{how}");
+    }
+}
+
+#[tokio::test]
+async fn up_stores_what_it_finishes_after_sigterm_and_outlives_a_drain() {
+    let mut farm = Farm::up("--drain-timeout 1h");
+    let job = Job::sh("mark runs; gate go");
+    let _run = farm.client().await.start(&job).await;
+    farm.marked("runs", 1).await;
+    farm.server.signal(Signal::TERM);
+    is_draining(&farm).await;
+    farm.open("go");
+    assert!(farm.server.exit().await.success());
+
+    farm.restart(Signal::KILL);
+    output_of(&mut farm.command("drain local --wait"));
+    assert!(farm.status().await.workers.is_empty() && farm.client().await.run(&job).await.cached_result);
+}

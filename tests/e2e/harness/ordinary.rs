@@ -1,0 +1,64 @@
+//! Running the program as an ordinary user, even when the tests run as root.
+
+use std::{
+    fs,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use super::{Farm, output_of, rig::guest_backends, tool};
+
+const NOBODY: u32 = 65534;
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// The program, with `tools` in its PATH. That user may not be able to reach root's files, and so gets copies.
+pub fn headroom(farm: &Farm, tools: &[&str]) -> Command {
+    let mut command = super::headroom();
+    if is_root() && guest_backends().is_none() {
+        let (program, dir) = (Path::new(env!("CARGO_BIN_EXE_headroom")), farm.path("program"));
+        if fs::create_dir(&dir).is_ok() {
+            let libraries = output_of(Command::new("ldd").arg(program));
+            let private = libraries
+                .split_whitespace()
+                .filter(|word| word.starts_with('/') && !word.starts_with("/lib"));
+            // Another process makes the copies, so that no fork of this one has the program open for writing.
+            output_of(Command::new("cp").arg("-L").arg(program).args(private).arg(&dir));
+        }
+        command = Command::new(dir.join("headroom"));
+        command.env_clear().env("HEADROOM_SANDBOX", "none").env("LD_LIBRARY_PATH", dir);
+    }
+    let directories = tools.iter().map(|name| reachable(farm, name).with_file_name(""));
+    command.env("PATH", std::env::join_paths(directories.chain(["/usr/bin".into(), "/bin".into()])).unwrap());
+    as_user(&mut command);
+    command
+}
+
+pub fn as_user(command: &mut Command) -> &mut Command {
+    if is_root() { command.uid(NOBODY).gid(NOBODY).current_dir("/") } else { command }
+}
+
+/// Gives what is at `path` to that user.
+pub fn give(path: &Path) {
+    if is_root() {
+        output_of(Command::new("chown").args(["-hR", &format!("{NOBODY}:{NOBODY}")]).arg(path));
+    }
+}
+
+/// The path of a tool that the user can run.
+pub fn reachable(farm: &Farm, name: &str) -> PathBuf {
+    let (program, copy) = (PathBuf::from(tool(name)), farm.path(&format!("tool-{name}")));
+    if !is_root() || program.starts_with("/usr") || program.starts_with("/bin") {
+        return program;
+    }
+    if !copy.exists() {
+        let script = r#"cp -a --link "$0" "$1" 2>/dev/null || { rm -rf "$1"; cp -a "$0" "$1"; }"#;
+        output_of(
+            Command::new("sh").args(["-c", script]).arg(program.ancestors().nth(2).unwrap()).arg(&copy),
+        );
+    }
+    copy.join("bin").join(name)
+}

@@ -1,0 +1,96 @@
+//! What happens past the limits on connections, uploads and sizes.
+
+use std::io::{Read, Write};
+
+use futures::{StreamExt, stream};
+use headroom_proto::{cas::CasError, google::bytestream::WriteRequest};
+
+use crate::harness::*;
+
+#[tokio::test]
+async fn one_connection_too_many_is_told_so_until_another_closes() {
+    let farm = Farm::server("[limits]\nmax-connections = 2");
+    let clients = [farm.client().await, farm.client().await];
+    for client in &clients {
+        client.status().await;
+    }
+    assert_says(&complaint_of(&mut farm.command("status")), &["has 2 connections", "max-connections"]);
+    assert_eq!((http::get(&farm, "/kv/key").code, http::get(&farm, "/healthz").code), (503, 200));
+    drop(clients);
+    until("there is room", async || http::get(&farm, "/kv/key").code == 404).await;
+}
+
+#[tokio::test]
+async fn an_idle_upload_is_ended_and_leaves_nothing() {
+    let farm = Farm::server("[limits]\nidle-upload = '1s'");
+    let (client, (digest, data)) = (farm.client().await, blob(1, 1000));
+    let first = WriteRequest {
+        resource_name: format!("uploads/u/blobs/{digest}"),
+        data: data[..10].into(),
+        ..Default::default()
+    };
+    let write = client.streams().write(stream::iter([first]).chain(stream::pending())).await;
+    assert_refused(write, Code::Aborted, "sent nothing for 1s");
+
+    let (mut socket, mut reply) = (std::net::TcpStream::connect(farm.address()).unwrap(), String::new());
+    write!(socket, "PUT /kv/key HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\nhalf").unwrap();
+    socket.read_to_string(&mut reply).unwrap();
+    assert_says(&reply, &["408", "sent nothing"]);
+    assert!(!client.has(digest).await && http::get(&farm, "/kv/key").code == 404);
+}
+
+#[tokio::test]
+async fn what_is_too_large_is_refused_before_it_is_taken_in() {
+    let farm = Farm::server("max-size = '1T'");
+    let client = farm.client().await;
+    let write = async |kind: &str, digest: Digest, data: Vec<u8>| {
+        let first =
+            WriteRequest { resource_name: format!("uploads/u/{kind}/{digest}"), data, ..Default::default() };
+        client.streams().write(stream::iter([first]).chain(stream::pending())).await
+    };
+    let (digest, zstd) = (blob(1, 100).0, "compressed-blobs/zstd");
+    assert_refused(
+        write("blobs", Digest { size: 65 << 30, ..digest }, vec![0]).await,
+        Code::InvalidArgument,
+        "limit of 64 GiB",
+    );
+    assert_refused(
+        write("blobs", digest, vec![0; 17 << 20]).await,
+        Code::OutOfRange,
+        "the limit is: 16777216",
+    );
+    let bomb = zstd::bulk::compress(&vec![0; 64 << 20], 1).unwrap();
+    assert_refused(write(zstd, digest, bomb).await, Code::InvalidArgument, "longer than its digest");
+    let empty_frames = zstd::bulk::compress(&[], 1).unwrap().repeat(1000);
+    assert_refused(write(zstd, digest, empty_frames).await, Code::InvalidArgument, "over twice as long");
+    // The header of a frame that asks for a window of 128 MiB.
+    assert_refused(
+        write(zstd, digest, vec![0x28, 0xB5, 0x2F, 0xFD, 0, 0x88, 0, 0, 0]).await,
+        Code::InvalidArgument,
+        "at most 32 MiB",
+    );
+
+    let blob_digests = (1..=50_001).map(|size| Digest { size, ..digest }.to_wire()).collect();
+    let missing = client
+        .batches()
+        .find_missing_blobs(reapi::FindMissingBlobsRequest { blob_digests, ..Default::default() })
+        .await;
+    assert_refused(missing, Code::InvalidArgument, "at most 50000");
+
+    let _worker = farm.worker("node", "").await;
+    let response = client.run(&Job::sh("truncate -s 65G out").outputs(&["out"])).await;
+    assert_eq!(failure(&response).0, Code::FailedPrecondition);
+    assert_says(failure(&response).1, &["outputs take over 64 GiB"]);
+}
+
+#[tokio::test]
+async fn a_store_that_holds_only_pinned_blobs_says_so() {
+    let farm = Farm::server("max-size = '32M'");
+    let client = farm.client().await;
+    let _queued = client.start(&Job::sh("true").file("in", blob(1, 30 << 20).1)).await;
+    let Err(CasError::Rpc(status)) = client.cas().write(vec![blob(2, 3 << 20)]).await else {
+        panic!("it was stored")
+    };
+    assert_refused(Err::<(), _>(status), Code::ResourceExhausted, "holds only what is pinned");
+    client.put(blob(3, 1 << 20).1).await;
+}

@@ -1,0 +1,253 @@
+//! Real bubblewrap and Apptainer, as an ordinary user.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use crate::harness::{host::Host, rig::hog, *};
+
+/// Each sandbox, and both ways of giving it inputs.
+const WAYS: [(&str, bool); 4] =
+    [("bwrap", true), ("bwrap", false), ("apptainer", true), ("apptainer", false)];
+
+struct Boxed {
+    _worker: Process,
+    client: Client,
+    token: PathBuf,
+    farm: Farm,
+}
+
+impl Boxed {
+    /// Actions see the farm's directory, where the worker's token and files are too.
+    async fn new((kind, overlay): (&str, bool), flags: &str) -> Self {
+        let farm = Farm::guarded(
+            "server",
+            "[history]\ndefault-memory = '16MiB'\n[scheduler]\nworker-timeout = '3m'",
+        );
+        let token = farm.token("nodes --role worker");
+        ordinary::give(&token);
+        let flags = format!(
+            "--sandbox {kind} --overlay={overlay} --slots 2 --token-file {} --expose {} {flags}",
+            token.display(),
+            farm.path("").display()
+        );
+        let worker = farm.worker_from(ordinary::headroom(&farm, &[kind]), "node", &flags).await;
+        assert_eq!(farm.status().await.workers[0].sandbox, kind);
+        if overlay && !worker.log().contains("inputs are overlays") {
+            not_tested("overlays do not work for an ordinary user here");
+        }
+        println!("in {kind}, with overlay={overlay}");
+        Self { _worker: worker, client: farm.client().await, token, farm }
+    }
+
+    async fn say(&self, job: &Job) -> String {
+        stdout(&self.client.succeed(job).await)
+    }
+
+    async fn until_running(&self, count: usize) {
+        until("they run", async || {
+            self.farm.status().await.workers[0].running.iter().filter(|run| run.usage_bytes > 0).count()
+                == count
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn an_action_reaches_no_token_neighbour_or_network() {
+    for way in [WAYS[0], WAYS[2]] {
+        let boxed = Boxed::new(way, "--expose /dev/full").await;
+        let neighbour =
+            Job::sh("echo hidden >/tmp/mine; echo hidden >mine; gate go").file("private", "hidden");
+        let neighbour = boxed.client.start(&neighbour).await;
+        boxed.until_running(1).await;
+        let port = boxed.farm.address().replace(':', "/");
+        for attempt in [
+            format!("grep . {}", boxed.token.display()),
+            "find $T/node/headroom-work /tmp /var/tmp -name mine -o -name private -o -name blobs -path '*work*' | grep .".into(),
+            "cat /proc/*/cmdline | grep -a 'echo hidde[n]'".into(),
+            "cat /proc/*/environ | grep -a HEADROOM_TOKE[N]".into(),
+            format!("bash -c ': >/dev/tcp/{port}'"),
+            "grep : /proc/net/dev | grep -v lo:".into(),
+            "ls -A /run /home /root 2>/dev/null | grep -v '^/run:$' | grep .".into(),
+            "touch /new || touch /usr/new || touch $T/new || touch /headroom/kit/new".into(),
+            "find /sys/fs/cgroup -writable | grep .".into(),
+            "grep Cap[EP] /proc/self/status | grep -v 0000000000000000".into(),
+        ] {
+            let result = boxed.client.run(&Job::sh(&attempt)).await.result.unwrap();
+            assert_eq!(result.exit_code, 1, "{attempt}: {}{}", stdout(&result), String::from_utf8_lossy(&result.stderr_raw));
+        }
+        assert_eq!(
+            boxed.say(&Job::sh("pwd; echo $TMPDIR; test -c /dev/full && test -e $T/farm.toml")).await,
+            "/headroom/root\n/tmp"
+        );
+        boxed.farm.open("go");
+        neighbour.succeed().await;
+    }
+}
+
+#[tokio::test]
+async fn no_change_to_an_input_reaches_the_cache_or_the_next_action() {
+    for way in WAYS {
+        let boxed = Boxed::new(way, "").await;
+        let with_inputs = |script| {
+            Job::sh(script)
+                .file("dir/in", "good")
+                .file("dir/gone", "here")
+                .dir("tree")
+                .outputs(&["out", "tree", "dir/in"])
+        };
+        // It puts the size, mode and date back.
+        let forge = "cp -p dir/in /tmp/old; chmod u+w dir/in; printf evil >dir/in; chmod u-w dir/in; touch -r /tmp/old dir/in";
+        let result = boxed.client.succeed(&with_inputs(forge)).await;
+        assert_eq!(boxed.client.text(result.output_files[0].digest.as_ref()).await, "evil");
+        assert_eq!(boxed.say(&with_inputs("cat dir/in; rm dir/gone; touch dir/added")).await, "good");
+        let result =
+            boxed.client.succeed(&with_inputs("ls dir; ln dir/in out; mv dir/gone tree/moved")).await;
+        assert_eq!(
+            (stdout(&result).as_str(), result.output_files.len(), result.output_directories.len()),
+            ("gone\nin", 2, 1)
+        );
+        let cached = files_under(&boxed.farm.path("node/headroom-work/blobs"));
+        let mut cached: Vec<_> = cached.iter().map(|file| fs::read_to_string(file).unwrap()).collect();
+        cached.sort();
+        assert_eq!(cached, ["good", "here"]);
+    }
+}
+
+#[tokio::test]
+async fn a_command_starts_and_ends_as_it_would_with_no_sandbox() {
+    for way in [WAYS[0], WAYS[2]] {
+        let boxed = Boxed::new(way, "").await;
+        let shown =
+            boxed.say(&Job::new(&["env"]).env("PWD", "/proc/self/cwd").env("ODD", "$(a) \"b\",c")).await;
+        let names: Vec<_> = shown.lines().map(|line| line.split('=').next().unwrap()).collect();
+        assert_eq!(names, ["ODD", "PATH", "PWD", "T", "TMPDIR"]);
+        assert_says(&shown, &["ODD=$(a) \"b\",c", "PWD=/proc/self/cwd"]);
+        let many = [vec!["sh", "-c", "echo $#", "sh"], vec!["x"; 12_000]].concat();
+        assert_eq!(boxed.say(&Job::new(&many)).await, "12000");
+        for (job, code) in [
+            (Job::sh("exit 1"), 1),
+            (Job::sh("exit 255"), 255),
+            (Job::sh("kill -SEGV $$"), 139),
+            (Job::new(&["absent"]), 127),
+        ] {
+            assert_eq!(boxed.client.run(&job).await.result.unwrap().exit_code, code);
+        }
+        // Were it loaded into the sandbox's own program, it would run outside.
+        let library = boxed.farm.path("preload.so");
+        let source = "#include <unistd.h>\n__attribute__((constructor)) void f() { write(1, access(\"/headroom\", 0) ? \"out\" : \"in \", 3); }";
+        host::compile(&library, source, "-shared -fPIC");
+        assert_eq!(boxed.say(&Job::new(&["true"]).env("LD_PRELOAD", library.to_str().unwrap())).await, "in");
+        let slow = Job::sh("setsid sleep 600 & sleep 600").with(|job| {
+            job.action.timeout = Some(headroom_proto::google::protobuf::Duration { seconds: 1, nanos: 0 });
+        });
+        assert_eq!(failure(&boxed.client.run(&slow).await).0, Code::DeadlineExceeded);
+    }
+}
+
+#[tokio::test]
+async fn memory_is_governed_within_a_sandbox() {
+    for way in [WAYS[0], WAYS[2]] {
+        let boxed = Boxed::new(way, "--memory 300M").await;
+        let hungry = |script| Job::sh(script).program("hog", fs::read(hog()).unwrap());
+        let older = boxed.client.start(&hungry("./hog spin 1000 grow 180 gate go")).await;
+        until("it has grown", async || boxed.farm.status().await.workers[0].usage_bytes > 180 << 20).await;
+        let younger = boxed.client.start(&hungry("./hog grow 1 gate grow grow 180 gate go")).await;
+        boxed.farm.open("grow");
+        until("one is evicted", async || boxed.farm.counts().await.evicted > 0).await;
+        boxed.farm.open("go");
+        assert_eq!(older.finish().await.message, "");
+        assert_says(&younger.finish().await.message, &["stopped for memory"]);
+        assert_says(
+            failure(&boxed.client.run(&hungry("./hog grow 600 gate never")).await).1,
+            &["needs more memory"],
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_sandbox_that_stops_working_is_the_workers_fault_and_not_the_actions() {
+    let extra = tempfile::tempdir().unwrap();
+    let boxed = Boxed::new(WAYS[0], &format!("--expose {}", extra.path().display())).await;
+    fs::remove_dir(extra.path()).unwrap();
+    let run = boxed.client.start(&Job::sh("true")).await;
+    until("it is quarantined", async || {
+        boxed.farm.status().await.workers[0].reason.contains("the sandbox did not start")
+    })
+    .await;
+    fs::create_dir(extra.path()).unwrap();
+    run.succeed().await;
+}
+
+#[tokio::test]
+async fn a_sandbox_shows_a_modules_compiler_and_up_shows_its_owners_home() {
+    let (home, site) = (
+        tempfile::tempdir().unwrap(),
+        Host::new().script("/gcc/bin/gcc", r#"exec "${0%/*}/../libexec/real" "$@""#),
+    );
+    let site = site.script("/gcc/libexec/real", r#"exec /usr/bin/gcc "$@""#).script("/other/bin/tool", "");
+    fs::write(home.path().join("notes"), "mine").unwrap();
+    for flags in ["", "--allow-unauthenticated"] {
+        let mut up = headroom();
+        up.args([
+            "up",
+            "--listen=0",
+            "--sandbox=auto",
+            &format!("--env=PATH={}:/usr/bin", site.path("gcc/bin").display()),
+        ]);
+        up.env("HOME", home.path())
+            .env_remove("XDG_CACHE_HOME")
+            .env("PATH", Path::new(&tool("bwrap")).parent().unwrap());
+        let mut up = Process::start(up.args(flags.split_whitespace()), site.path("log"));
+        let (home, other) = (home.path().display(), site.path("other"));
+        let script = format!(
+            "gcc -dumpversion >/dev/null && ! ls {} && {{ cat {home}/notes; ls {home}/.cache/headroom; true; }}",
+            other.display()
+        );
+        let result = Client::connect(&up.url()).await.succeed(&Job::sh(&format!("{script} # {flags}"))).await;
+        assert_eq!(stdout(&result), if flags.is_empty() { "mine" } else { "" });
+    }
+}
+
+/// A root file system with glibc 2.17, and one program that prints the version that it runs on.
+fn old_root(farm: &Farm) -> PathBuf {
+    let (root, gcc) = (farm.path("old-root"), tool("gcc-x86_64"));
+    let script = r#"mkdir -p "$1"/{usr/bin,lib64,etc,tmp/gone}; ln -s usr/bin "$1/bin"
+        cp -L "$0"/x86_64-conda-linux-gnu/sysroot/lib64/{ld-linux-x86-64.so.2,libc.so.6} "$1/lib64"
+        echo 'int puts(const char *); const char *gnu_get_libc_version(); int main() { puts(gnu_get_libc_version()); }' |
+            "$0/bin/x86_64-conda-linux-gnu-gcc" -xc - -o "$1/usr/bin/version""#;
+    output_of(Command::new("bash").args(["-ec", script, &gcc]).arg(&root));
+    ordinary::give(&root);
+    root
+}
+
+#[tokio::test]
+async fn a_pool_runs_on_the_glibc_of_its_image() {
+    let farm = Farm::server("allow-unauthenticated = true");
+    let (root, sif) = (old_root(&farm), farm.path("old.sif"));
+    let apptainer = ordinary::reachable(&farm, "apptainer");
+    let mut build = Command::new(&apptainer);
+    build
+        .env_clear()
+        .env("HOME", farm.path(""))
+        .env("PATH", format!("{}:/usr/bin:/bin", apptainer.parent().unwrap().display()));
+    output_of(ordinary::as_user(&mut build).args(["--silent", "build"]).args([&sif, &root]));
+    fs::create_dir(farm.path("data-set")).unwrap();
+
+    for (pool, kind, image) in [("a", "bwrap", &root), ("b", "apptainer", &root), ("c", "apptainer", &sif)] {
+        let flags = format!(
+            "--pool {pool} --sandbox {kind} --image {} --expose {}",
+            image.display(),
+            farm.path("data-set").display()
+        );
+        let _worker = farm.worker_from(ordinary::headroom(&farm, &[kind]), pool, &flags).await;
+        let facts = json_of(&mut farm.command(&format!("pool show {pool}")))["facts"].clone();
+        assert_eq!((facts["glibc"].as_str(), facts["gcc"].as_str()), (Some("2.17"), None));
+        assert!(facts["image"].as_str().unwrap().starts_with("old"));
+        let job = Job::new(&["version"]).property("glibc", "<=2.17").property("Pool", pool);
+        assert_eq!(stdout(&farm.client().await.succeed(&job).await), "2.17");
+    }
+}

@@ -1,0 +1,171 @@
+//! A store that is corrupt, out of disk or out of descriptors, and its backups.
+
+use std::{fs, os::unix::fs::FileExt, path::PathBuf};
+
+use headroom_proto::{cas::CasError, google::bytestream::ReadRequest};
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+/// Flips a bit at `offset` in the file of the blob `data`.
+fn damage(farm: &Farm, data: &[u8], offset: usize) {
+    let files = files_under(&farm.path("data/blobs"));
+    let path = files.iter().find(|path| fs::read(path).unwrap().starts_with(data)).unwrap();
+    fs::File::options()
+        .write(true)
+        .open(path)
+        .unwrap()
+        .write_all_at(&[data[offset] ^ 1], offset as u64)
+        .unwrap();
+}
+
+#[tokio::test]
+async fn no_wrong_byte_of_a_corrupt_blob_is_sent_and_it_is_a_miss_from_then_on() {
+    let farm = Farm::server("");
+    let (client, (digest, data)) = (farm.client().await, blob(1, 900_000));
+    for (way, offset) in
+        ["stream", "part", "batch", "http", "value"].into_iter().flat_map(|way| [(way, 100), (way, 899_999)])
+    {
+        let path = if way == "value" { "/kv/key".into() } else { format!("/cas/{}", digest.short(64)) };
+        http::put(&farm, &path, &data);
+        damage(&farm, &data, offset);
+        if way == "batch" {
+            assert!(matches!(client.cas().read_batch(&[digest, digest]).await, Err(CasError::Missing(_))));
+        } else if way == "http" || way == "value" {
+            let reply = http::get(&farm, &path);
+            assert!(reply.code == 404 || !reply.is_whole && data.starts_with(&reply.body), "{way}");
+        } else {
+            let start = if way == "part" { offset - 7 } else { 0 };
+            let request = ReadRequest {
+                resource_name: format!("blobs/{digest}"),
+                read_offset: start as i64,
+                read_limit: 0,
+            };
+            let mut received = Vec::new();
+            let read = async {
+                let mut chunks = client.streams().read(request).await?.into_inner();
+                while let Some(chunk) = chunks.message().await? {
+                    received.extend(chunk.data);
+                }
+                Ok(())
+            };
+            assert_refused(read.await, Code::NotFound, "corrupt");
+            assert!(data[start..].starts_with(&received));
+        }
+        assert_eq!(http::get(&farm, &path).code, 404, "{way}");
+    }
+}
+
+#[tokio::test]
+async fn verify_drops_what_is_corrupt_and_nothing_else() {
+    let farm = Farm::server("");
+    let (client, blobs) = (farm.client().await, [blob(1, 10), blob(2, 300_000), blob(3, 300_000)]);
+    client.cas().write(blobs.to_vec()).await.unwrap();
+    http::put(&farm, "/kv/key", &blob(4, 100_000).1);
+    assert_says(&output_of(&mut farm.command("cache verify")), &["read 4 entries"]);
+    damage(&farm, &blobs[1].1, 299_999);
+    assert_says(&complaint_of(&mut farm.command("cache verify")), &["1 were corrupt"]);
+    assert_eq!(
+        client.cas().find_missing(&blobs.each_ref().map(|(digest, _)| *digest)).await.unwrap(),
+        [blobs[1].0]
+    );
+    assert_eq!(json_of(&mut farm.command("cache verify"))["entries"], 3);
+}
+
+#[tokio::test]
+async fn a_backup_that_is_taken_amid_writes_restores() {
+    let mut farm = Farm::guarded("up --allow-unsandboxed --max-size 32M", "");
+    let (client, job) =
+        (farm.client().await, Job::sh("head -c 200000 /dev/zero >made.o").outputs(&["made.o"]));
+    client.succeed(&job).await;
+    let noise = client.of("noise");
+    let writing = tokio::spawn(async move {
+        for seed in 0.. {
+            noise.put(blob(seed % 60, if seed % 2 == 0 { 500 } else { 300_000 }).1).await;
+        }
+    });
+    until("it is being written to", async || farm.status().await.store.unwrap().entries > 30).await;
+    let mut backup = farm.command(&format!("cache backup {}", farm.path("backup").display()));
+    tokio::task::spawn_blocking(move || output_of(&mut backup)).await.unwrap();
+    writing.abort();
+    for (place, phrase) in [
+        ("backup", "is not empty"),
+        ("data/inner", "outside the data directory"),
+        ("farm.toml/x", "cannot use"),
+    ] {
+        assert_says(&complaint_of(farm.command("cache backup").arg(farm.path(place))), &[phrase]);
+    }
+
+    farm.server.end(Signal::KILL);
+    fs::rename(farm.path("data"), farm.path("lost")).unwrap();
+    fs::rename(farm.path("backup"), farm.path("data")).unwrap();
+    farm.restart(Signal::KILL);
+    assert!(farm.client().await.run(&job).await.cached_result);
+    assert_says(&output_of(&mut farm.command("history")), &["made.o"]);
+    assert_eq!(json_of(&mut farm.command("cache verify"))["dropped"], 0);
+}
+
+fn code_of(outcome: Result<(), CasError>) -> Code {
+    match outcome {
+        Ok(()) => Code::Ok,
+        Err(CasError::Rpc(status)) => status.code(),
+        Err(other) => panic!("{other}"),
+    }
+}
+
+#[tokio::test]
+async fn a_full_disk_refuses_writes_for_now_and_still_serves_reads() {
+    let farm =
+        Farm::start_after("mkdir data; mount -t tmpfs -o size=48m none data", "server --max-size 32M", "");
+    let (client, kept) = (farm.client().await, [blob(1, 100), blob(2, 500_000)]);
+    client.cas().write(kept.to_vec()).await.unwrap();
+    let filler =
+        PathBuf::from(format!("/proc/{}/root{}", farm.server.pid(), farm.path("data/filler").display()));
+    fs::write(&filler, vec![1; 48 << 20]).unwrap_err();
+    // The database's log may have some room set aside.
+    let mut seed = 10;
+    while client.cas().write(vec![blob(seed, 20_000)]).await.is_ok() {
+        seed += 1;
+    }
+    for size in [2 << 20, 300_000, 20_000] {
+        assert_eq!(code_of(client.cas().write(vec![blob(3, size)]).await), Code::ResourceExhausted, "{size}");
+        assert!(!client.has(blob(3, size).0).await);
+    }
+    assert_eq!(http::put(&farm, "/kv/key", &blob(4, 20_000).1).code, 503);
+    for (digest, data) in &kept {
+        assert!(client.get(Some(&digest.to_wire())).await == *data);
+    }
+    fs::remove_file(filler).unwrap();
+    until("it takes writes again", async || {
+        client.cas().write(vec![blob(3, 20_000), blob(3, 300_000)]).await.is_ok()
+    })
+    .await;
+    assert_eq!(json_of(&mut farm.command("cache verify"))["dropped"], 0);
+}
+
+#[tokio::test]
+async fn a_lack_of_descriptors_gives_errors_that_pass() {
+    let farm = Farm::start_after("ulimit -n 200", "server --max-size 64M", "");
+    let (client, (digest, data)) = (farm.client().await, blob(1, 8 << 20));
+    client.put(data.clone()).await;
+    // Downloads that are never read, and connections that say nothing.
+    let silent: Vec<_> = (0..300).map(|_| std::net::TcpStream::connect(farm.address()).unwrap()).collect();
+    let (mut stuck, hoarder) = (Vec::new(), farm.client().await);
+    let refusal = loop {
+        match hoarder
+            .streams()
+            .read(ReadRequest { resource_name: format!("blobs/{digest}"), ..Default::default() })
+            .await
+        {
+            Ok(download) => stuck.push(download),
+            Err(status) => break status,
+        }
+    };
+    assert_eq!((refusal.code(), stuck.len()), (Code::Unavailable, 100));
+    assert_says(refusal.message(), &["ulimit -n"]);
+    assert_eq!(code_of(client.cas().write(vec![blob(2, 300_000)]).await), Code::Unavailable);
+    // Enough for the database to need new files meanwhile.
+    client.cas().write((0..100).map(|seed| blob(seed, 30_000)).collect()).await.unwrap();
+    drop((stuck, silent));
+    until("it recovers", async || client.cas().read(digest).await.is_ok_and(|read| read == data)).await;
+}

@@ -1,0 +1,65 @@
+//! Surveying an image: this program runs within it, and reports to the worker outside.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
+
+use headroom_proto::{Invalid, invalid, platform::Facts, v1};
+use prost::Message;
+
+use super::{Probe, Problem, Survey};
+
+pub const FLAG: &str = "--internal-survey";
+/// After [`FLAG`], has it only show that it can run.
+pub const NOTHING: &str = "nothing";
+/// These are the host's, whatever the image.
+const HARDWARE: [&str; 6] = ["compute-capability", "cuda-driver", "gpu-model", "gpus", "tpu", "tpu-chips"];
+
+#[derive(Message)]
+struct Report {
+    #[prost(btree_map = "string, string", tag = "1")]
+    facts: BTreeMap<String, String>,
+    #[prost(message, required, tag = "2")]
+    toolset: v1::Toolset,
+    #[prost(string, repeated, tag = "3")]
+    errors: Vec<String>,
+}
+
+/// This process's variables are the worker's `--env`.
+pub fn report() -> io::Result<()> {
+    if std::env::args_os().any(|argument| argument == NOTHING) {
+        return Ok(());
+    }
+    let probe = Probe { root: "/".into(), env: super::own_environment(), own_env: BTreeMap::new() };
+    let survey = Survey::take(probe, &Facts::default())
+        .map_err(io::Error::other)
+        .inspect_err(|error| eprintln!("{error}"))?;
+    let errors = survey.all_problems().into_iter().filter(|problem| problem.severity == "error");
+    let errors = errors.map(|problem| problem.message).collect();
+    let mut stdout = io::stdout();
+    stdout.write_all(
+        &Report { facts: survey.facts.as_map().clone(), toolset: survey.toolset, errors }.encode_to_vec(),
+    )?;
+    stdout.flush()
+}
+
+impl Survey {
+    /// Replaces what was found of the host's software with what [`report`] found in the image `name`.
+    pub fn move_into(&mut self, name: &str, report: &[u8], stated: &Facts) -> Result<(), Invalid> {
+        let Report { facts, toolset, errors } =
+            Report::decode(report).map_err(|error| invalid!("cannot look into the image: {error}"))?;
+        let is_hardware = |(name, _): &(String, String)| HARDWARE.contains(&name.as_str());
+        let own = self.facts.as_map().clone().into_iter().filter(is_hardware);
+        let all = facts
+            .into_iter()
+            .filter(|fact| !is_hardware(fact))
+            .chain(own)
+            .chain([("image".into(), name.into())]);
+        self.facts = Facts::parse(all)?.overridden_by(stated)?;
+        self.toolset = toolset;
+        self.image_problems =
+            Some(errors.into_iter().map(|error| Problem::error(format!("in the image, {error}"))).collect());
+        Ok(())
+    }
+}

@@ -1,0 +1,46 @@
+//! A copy of this program with its loader and libraries, which runs on any root file system.
+
+use std::{
+    collections::BTreeSet,
+    ffi::OsString,
+    fs::{self, File},
+    io,
+    path::Path,
+};
+
+use headroom_proto::platform::Elf;
+
+/// Where the kit is in a sandbox.
+pub const PLACE: &str = "/headroom/kit";
+
+/// Fills `dir` from what this process has loaded. Returns the words that run the program there. This blocks.
+pub fn assemble(dir: &Path) -> io::Result<Vec<OsString>> {
+    fs::create_dir_all(dir)?;
+    let maps = fs::read_to_string("/proc/self/maps")?;
+    let own_code = assemble as *const () as usize;
+    let (mut loader, mut seen) = (None, BTreeSet::new());
+    for line in maps.lines() {
+        let [range, modes, _, _, _, path] = line.splitn(6, ' ').collect::<Vec<_>>()[..] else { continue };
+        let path = Path::new(path.trim_start());
+        if !modes.contains('x') || !path.is_absolute() || !seen.insert(path) {
+            continue;
+        }
+        let mut ends = range.split('-').filter_map(|end| usize::from_str_radix(end, 16).ok());
+        let is_own =
+            ends.next().zip(ends.next()).is_some_and(|(start, end)| (start..end).contains(&own_code));
+        let name = if is_own {
+            Some("headroom".into())
+        } else {
+            File::open(path).ok().and_then(Elf::read).and_then(|elf| elf.soname)
+        };
+        let Some(name) = name.filter(|name| !name.contains('/')) else { continue };
+        fs::hard_link(path, dir.join(&name)).or_else(|_| fs::copy(path, dir.join(&name)).map(drop))?;
+        if name.starts_with("ld-") || name.starts_with("ld64") {
+            loader = Some(name);
+        }
+    }
+    let through = loader
+        .into_iter()
+        .flat_map(|loader| [format!("{PLACE}/{loader}"), "--library-path".into(), PLACE.into()]);
+    Ok(through.chain([format!("{PLACE}/headroom")]).map(OsString::from).collect())
+}

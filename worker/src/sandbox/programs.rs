@@ -1,0 +1,116 @@
+//! The command lines of bubblewrap and Apptainer. All of it blocks.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs::{self, File},
+    io,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+/// One step in laying a sandbox out. Each has the path on the host first, or a link's target.
+pub enum Step {
+    ReadOnly(PathBuf, PathBuf),
+    Writable(PathBuf, PathBuf),
+    Symlink(PathBuf, PathBuf),
+    Device(PathBuf),
+}
+
+/// Looks in PATH, and then beside this program, where one who has no root can put it.
+pub fn find(names: &[&str]) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or(crate::facts::DEFAULT_PATH.into());
+    let beside = std::env::current_exe().ok().map(|own| own.with_file_name(""));
+    let directories: Vec<_> =
+        std::env::split_paths(&path).chain(beside).filter(|dir| dir.is_absolute()).collect();
+    names
+        .iter()
+        .flat_map(|name| directories.iter().map(move |dir| dir.join(name)))
+        .find(|path| path.is_file())
+}
+
+fn words(text: &str) -> Vec<OsString> {
+    text.split(' ').map(OsString::from).collect()
+}
+
+pub fn bwrap(steps: &[Step]) -> Vec<OsString> {
+    let mut all =
+        words("--unshare-all --die-with-parent --as-pid-1 --proc /proc --dev /dev --dir /run --chdir /");
+    // Only root has any, and only root may say this to a bwrap that is setuid.
+    all.extend(rustix::process::geteuid().is_root().then(|| words("--cap-drop ALL")).into_iter().flatten());
+    for step in steps {
+        let (flag, source, place) = match step {
+            Step::ReadOnly(source, place) => ("--ro-bind", source, place),
+            Step::Writable(source, place) => ("--bind", source, place),
+            Step::Symlink(target, place) => ("--symlink", target, place),
+            Step::Device(node) => ("--dev-bind", node, node),
+        };
+        all.extend([flag.into(), source.into(), place.into()]);
+    }
+    all.extend(words("--remount-ro / --"));
+    all
+}
+
+/// Apptainer needs a root that has the mount points already, which this makes in `skeleton`.
+pub fn apptainer(steps: &[Step], skeleton: &Path) -> io::Result<Vec<OsString>> {
+    let mut all = words(
+        "--silent exec --containall --no-init --no-eval --no-privs --net --network none --pwd / \
+         --no-mount bind-paths,cwd,home,hostfs,sys,tmp",
+    );
+    let within = |root: &Path, place: &Path| root.join(place.strip_prefix("/").unwrap_or(place));
+    ["dev", "proc", "run"].iter().try_for_each(|dir| fs::create_dir_all(skeleton.join(dir)))?;
+    for (index, step) in steps.iter().enumerate() {
+        let (source, place, mode) = match step {
+            Step::ReadOnly(source, place) => (source, place, ",ro"),
+            Step::Writable(source, place) => (source, place, ""),
+            Step::Device(node) => (node, node, ""),
+            Step::Symlink(target, place) => {
+                fs::create_dir_all(within(skeleton, place).with_file_name(""))?;
+                symlink(target, within(skeleton, place))?;
+                continue;
+            }
+        };
+        let point = steps[..index].iter().rev().find_map(|earlier| match earlier {
+            Step::ReadOnly(source, above) | Step::Writable(source, above) => {
+                Some(source.join(place.strip_prefix(above).ok()?))
+            }
+            _ => None,
+        });
+        let point = point.unwrap_or_else(|| within(skeleton, place));
+        if !point.exists() {
+            fs::create_dir_all(point.with_file_name(""))?;
+            if source.is_dir() { fs::create_dir(point) } else { File::create(point).map(drop) }?;
+        }
+        // A mount is one line of CSV.
+        let field = |name, path: &Path| format!("\"{name}={}\"", path.to_string_lossy().replace('"', "\"\""));
+        all.extend([
+            "--mount".into(),
+            format!("type=bind,{},{}{mode}", field("source", source), field("destination", place)).into(),
+        ]);
+    }
+    all.push(skeleton.into());
+    Ok(all)
+}
+
+/// All the variables that Apptainer gets. It keeps its own files in `home`.
+pub fn apptainer_environment(program: &Path, home: &Path) -> Vec<(OsString, OsString)> {
+    let mut path = program.with_file_name("").into_os_string();
+    path.push(":/usr/sbin:/usr/bin:/sbin:/bin");
+    let own = ["HOME", "APPTAINER_CONFIGDIR", "APPTAINER_CACHEDIR", "APPTAINER_TMPDIR"]
+        .map(|name| (name.into(), home.into()));
+    own.into_iter().chain([("PATH".into(), path)]).collect()
+}
+
+/// Turns an image file into the directory `root`, once, so that no action needs FUSE or waits for it.
+pub fn unpack(apptainer: &Path, image: &Path, root: &Path, home: &Path) -> Result<(), String> {
+    let mut command = Command::new(apptainer);
+    command.args(["--silent", "build", "--fix-perms", "--sandbox"].map(OsStr::new)).arg(root).arg(image);
+    let output =
+        command.env_clear().envs(apptainer_environment(apptainer, home)).stdin(Stdio::null()).output();
+    let output = output.map_err(|error| error.to_string())?;
+    if output.status.success() {
+        Ok(())
+    } else {
+        Err(format!("{:.600}", String::from_utf8_lossy(&output.stderr).trim()))
+    }
+}
