@@ -2,7 +2,7 @@
 cargo := deploy/setup/with-build-env cargo
 long_test = $(cargo) test --locked $(2) -p headroom --test e2e -- --ignored --nocapture --test-threads=1 $(1)
 
-.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-backends simulate record-trace
+.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-backends test-chaos test-gpu fuzz simulate record-trace
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -29,7 +29,7 @@ test-platforms: ## Test a ppc64le worker under qemu, nvcc, a module's GCC, and r
 	$(call long_test,real_platforms::)
 
 test-bazel: ## Build and test an example with Bazel 6.5, 7.7, 8.7 and 9.0
-	$(cargo) test --locked -p headroom --test e2e -- --include-ignored --test-threads=1 bazel:: init::
+	$(cargo) test --locked -p headroom --test e2e -- --include-ignored --test-threads=1 bazel:: init:: tls::
 
 test-abseil: ## Build Abseil on two workers, kill one, and compare with a local build
 	$(call long_test,workloads::abseil)
@@ -39,6 +39,16 @@ test-xla: ## Build XLA's heaviest files on a 2.75 GiB worker
 
 test-backends: ## Run the memory tests on cgroup v2, cgroup v1 and /proc, in virtual machines
 	$(call long_test,backends::)
+
+test-chaos: ## Repeat Bazel builds through 200 kills, freezes and cuts; SEED and FAULTS change that
+	$(call long_test,chaos::many)
+
+test-gpu: ## On a host with an NVIDIA GPU and nvcc, check detection and leasing
+	$(cargo) build --locked -p headroom
+	deploy/setup/with-build-env sh -c 'tests/gpu "$$CARGO_TARGET_DIR/debug/headroom"'
+
+fuzz: ## Fuzz the parsers of names, requirements, sizes and trees, for SECONDS each (default 120)
+	tests/fuzz/run $(SECONDS)
 
 simulate: ## Compare the scheduler with an oracle and with baselines; ARGS=--help lists the options
 	@$(cargo) run --quiet --locked --release -p headroom-simulator -- $(ARGS)

@@ -110,3 +110,72 @@ pub(crate) fn check_name(name: &str) -> Result<(), Invalid> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    const FUNCTION: DigestFunction = DigestFunction::Sha256;
+
+    fn node() -> impl Strategy<Value = Node> {
+        let digest = || any::<u8>().prop_map(|byte| FUNCTION.digest(&[byte]));
+        prop_oneof![
+            (digest(), any::<bool>()).prop_map(|(digest, executable)| Node::File { digest, executable }),
+            digest().prop_map(Node::Directory),
+            "[a/.]{1,5}".prop_map(Node::Symlink),
+        ]
+    }
+
+    fn message(entries: impl IntoIterator<Item = (String, Node)>) -> reapi::Directory {
+        let mut directory = reapi::Directory::default();
+        for (name, node) in entries {
+            match node {
+                Node::File { digest, executable: is_executable } => directory.files.push(reapi::FileNode {
+                    name,
+                    digest: Some(digest.to_wire()),
+                    is_executable,
+                    ..Default::default()
+                }),
+                Node::Directory(digest) => {
+                    directory.directories.push(reapi::DirectoryNode { name, digest: Some(digest.to_wire()) })
+                }
+                Node::Symlink(target) => {
+                    directory.symlinks.push(reapi::SymlinkNode { name, target, ..Default::default() })
+                }
+            }
+        }
+        directory
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn just_the_directories_with_plain_distinct_names_are_read(listed in collection::vec(("[abé.]{0,3}[/\0]{0,1}|[a-z]{1,2}|[A-Z]", node()), 0..4)) {
+            let entries: Entries = listed.iter().cloned().collect();
+            let is_plain = |name: &String| !["", ".", ".."].contains(&&**name) && !name.contains(['/', '\0']);
+            let is_sound = entries.len() == listed.len() && entries.keys().all(is_plain);
+            prop_assert_eq!(parse(FUNCTION, &message(listed).encode_to_vec()).ok(), is_sound.then_some(entries));
+        }
+
+        #[test]
+        fn a_directory_that_is_cut_short_gains_no_entry(entries in collection::btree_map("[a-z]{1,3}", node(), 1..5), cut: prop::sample::Index) {
+            let encoded = message(entries.clone()).encode_to_vec();
+            let found = parse(FUNCTION, &encoded[..cut.index(encoded.len())]).unwrap_or_default();
+            prop_assert!(found.len() < entries.len() && found.iter().all(|(name, node)| entries[name] == *node));
+        }
+
+        #[test]
+        fn a_tree_gives_the_files_of_all_its_directories(all in collection::vec(collection::btree_map("[a-z]", node(), 0..4), 1..4)) {
+            let mut directories = all.iter().cloned().map(message);
+            let tree = reapi::Tree { root: directories.next(), children: directories.collect() };
+            let files = all.iter().flat_map(Entries::values).filter_map(|node| match node {
+                Node::File { digest, .. } => Some(*digest),
+                _ => None,
+            });
+            prop_assert_eq!(files_in_tree(FUNCTION, &tree.encode_to_vec()), Ok(files.collect()));
+        }
+    }
+}

@@ -119,6 +119,8 @@ impl Sum for ByteSize {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -158,6 +160,22 @@ mod tests {
             ((1 << 30) - 1, "1 GiB"),
         ] {
             assert_eq!(ByteSize(size).to_string(), expected);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_spelling_of_a_unit_is_binary(count in 0..16_000_u64, power in 1..=5_usize, space in "[ \t]{0,2}", end in "[iI]?[bB]?") {
+            let text = format!("{space}{count}{space}{}{end}{space}", &"bKmGtP"[power..=power]);
+            prop_assert_eq!(text.parse(), Ok(ByteSize(count << (10 * power))));
+        }
+
+        #[test]
+        fn what_is_shown_reads_back_to_three_figures(bits: u64, shift in 1..64_u32) {
+            let size = ByteSize(bits >> shift);
+            prop_assert!(size.to_string().parse::<ByteSize>().unwrap().0.abs_diff(size.0) <= size.0 / 199);
         }
     }
 }

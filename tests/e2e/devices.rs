@@ -86,3 +86,18 @@ async fn stated_and_partial_grants_are_kept_to() {
         .property("tpu-chips", "2");
     assert_eq!(stdout(&farm.client().await.succeed(&job).await), "2 2,3");
 }
+
+#[tokio::test]
+async fn a_sandbox_numbers_its_gpus_from_zero() {
+    let information =
+        |minor| format!("Model: NVIDIA A100\nGPU UUID: GPU-sandboxed-{minor}\nDevice Minor: {minor}\n");
+    let host = (0..2).fold(Host::new(), |host, minor| {
+        host.file(&format!("/proc/driver/nvidia/gpus/0000:0{minor}:00.0/information"), &information(minor))
+            .file(&format!("/dev/nvidia{minor}"), "")
+    });
+    let (farm, mut job) = (Farm::server(""), headroom());
+    job.env("CUDA_VISIBLE_DEVICES", "1").env("PATH", std::path::Path::new(&tool("bwrap")).parent().unwrap());
+    let _worker = farm.worker_from(job, "worker", &format!("--sandbox bwrap {}", host.flag())).await;
+    let job = Job::sh("echo $CUDA_VISIBLE_DEVICES").property("gpus", "1");
+    assert_eq!(stdout(&farm.client().await.succeed(&job).await), "0");
+}

@@ -1,3 +1,4 @@
+# shellcheck shell=sh disable=SC2154
 # Gives Bazel the token in HEADROOM_TOKEN, or in the file HEADROOM_TOKEN_FILE, or in the file above.
 cat >/dev/null
 token=${HEADROOM_TOKEN-$(cat -- "${HEADROOM_TOKEN_FILE:-$default}")} || exit

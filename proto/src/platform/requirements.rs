@@ -165,6 +165,8 @@ impl fmt::Display for Requirements {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     fn parse(text: &str) -> Result<Requirements, Invalid> {
@@ -247,6 +249,25 @@ mod tests {
         ] {
             let error = parse(properties).unwrap_err();
             assert!(error.0.contains(expected), "{error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn order_case_and_spaces_change_nothing(
+            pairs in prop::collection::vec("(pool|cuda|gpus|memory|cpus|isa|tpu-chips)=(1|2|>=2|2g|k8|x86_64|11.2,<12|)", 0..5),
+        ) {
+            let other: Vec<_> = pairs.iter().rev().map(|pair| format!(" {} ", pair.to_uppercase().replacen('=', " = ", 1))).collect();
+            prop_assert_eq!(parse(&pairs.join(";")).ok(), parse(&other.join(";")).ok());
+        }
+
+        #[test]
+        fn a_range_holds_what_lies_between_its_ends(ends: [(u8, u8); 2], version: (u8, u8)) {
+            let facts = Facts::parse([("cuda", &*format!("{}.{}.7", version.0, version.1))]).unwrap();
+            let range = parse(&format!("cuda=>={}.{},<{}.{}", ends[0].0, ends[0].1, ends[1].0, ends[1].1)).unwrap();
+            prop_assert_eq!(range.constraints.met_by(&facts), (ends[0]..ends[1]).contains(&version));
         }
     }
 }

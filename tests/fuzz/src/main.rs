@@ -1,0 +1,86 @@
+//! Feeds the parser that `PARSER` names. None may panic, and what one accepts must be sound.
+
+#![no_main]
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a panic is how a finding is reported")]
+
+use std::sync::LazyLock;
+
+use headroom_proto::{
+    ByteSize, DigestFunction,
+    directory::{self, Node},
+    platform::{Facts, Requirements},
+    reapi,
+    resource::{BlobName, HttpName, UploadName},
+};
+use prost::Message;
+
+static PARSER: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PARSER").as_deref() {
+    Ok("names") => |data| names(&String::from_utf8_lossy(data)),
+    Ok("requirements") => |data| requirements(&String::from_utf8_lossy(data)),
+    Ok("sizes") => |data| sizes(&String::from_utf8_lossy(data)),
+    Ok("trees") => trees,
+    _ => panic!("set PARSER to names, requirements, sizes or trees"),
+});
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| PARSER(data));
+
+fn names(text: &str) {
+    if let Ok(name) = BlobName::parse(text) {
+        assert_eq!(BlobName::parse(&name.to_read()), Ok(name));
+    }
+    if let Ok(name) = UploadName::parse(text) {
+        assert_eq!(UploadName::parse(&name.blob.to_write(&name.id)), Ok(name));
+    }
+    if let Ok(Some((instance, name))) = HttpName::parse(text) {
+        let rest = match &name {
+            HttpName::Result(digest) => format!("ac/{}", digest.short(64)),
+            HttpName::Blob(digest) => format!("cas/{}", digest.short(64)),
+            HttpName::Value(key) => format!("kv/{key}"),
+        };
+        assert_eq!(HttpName::parse(&format!("/{}{rest}", instance.prefix())), Ok(Some((instance, name))));
+    }
+}
+
+fn requirements(text: &str) {
+    let pairs: Vec<_> = text.split(';').filter_map(|pair| pair.split_once('=')).collect();
+    let property =
+        |&(name, value): &(&str, &str)| reapi::platform::Property { name: name.into(), value: value.into() };
+    let mut properties: Vec<_> = pairs.iter().map(property).collect();
+    let parsed = Requirements::parse(&properties).ok();
+    properties.reverse();
+    assert_eq!(Requirements::parse(&properties).ok(), parsed, "their order matters");
+    if let Some(parsed) = parsed {
+        assert!(!parsed.to_string().chars().any(char::is_control));
+        parsed.constraints.met_by(&Facts::parse(pairs).unwrap_or_default());
+    }
+}
+
+fn sizes(text: &str) {
+    if let Ok(size) = text.parse::<ByteSize>() {
+        assert_eq!(format!(" {} ", text.to_ascii_uppercase()).parse(), Ok(size));
+        let shown: ByteSize = ByteSize(size.0 / 2).to_string().parse().unwrap();
+        assert!(shown.0.abs_diff(size.0 / 2) <= size.0 / 200 + 1);
+    }
+}
+
+fn trees(data: &[u8]) {
+    let (function, whole) = (DigestFunction::Sha256, reapi::Directory::decode(data));
+    if let Ok(entries) = directory::parse(function, data) {
+        assert!(
+            entries.keys().all(|name| !matches!(&**name, "" | "." | "..") && !name.contains(['/', '\0']))
+        );
+        // Fields that Headroom has no use for can be malformed without its noticing.
+        if let Ok(whole) = whole {
+            assert_eq!(entries.len(), whole.files.len() + whole.directories.len() + whole.symlinks.len());
+            for file in whole.files {
+                let digest = function.parse(file.digest.as_ref(), "digest").unwrap();
+                assert_eq!(entries[&file.name], Node::File { digest, executable: file.is_executable });
+            }
+        }
+    }
+    if let (Ok(files), Ok(tree)) = (directory::files_in_tree(function, data), reapi::Tree::decode(data)) {
+        for file in tree.root.iter().chain(&tree.children).flat_map(|directory| &directory.files) {
+            assert!(files.contains(&function.parse(file.digest.as_ref(), "digest").unwrap()));
+        }
+    }
+}
