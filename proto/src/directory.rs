@@ -139,10 +139,10 @@ mod tests {
                     ..Default::default()
                 }),
                 Node::Directory(digest) => {
-                    directory.directories.push(reapi::DirectoryNode { name, digest: Some(digest.to_wire()) })
+                    directory.directories.push(reapi::DirectoryNode { name, digest: Some(digest.to_wire()) });
                 }
                 Node::Symlink(target) => {
-                    directory.symlinks.push(reapi::SymlinkNode { name, target, ..Default::default() })
+                    directory.symlinks.push(reapi::SymlinkNode { name, target, ..Default::default() });
                 }
             }
         }

@@ -252,7 +252,7 @@ async fn a_store_that_is_a_fraction_of_the_traffic_keeps_to_its_limit_and_builds
         }
     });
 
-    // Others' blobs: first those that go in the database, then files, then both.
+    // Others' blobs: first those that go in packs, then files, then both.
     let (others, mut seed) = (farm.client().await.of("others"), 0);
     let mut traffic = async |sizes: &[usize], total: usize| {
         for _ in 0..total.div_ceil(sizes.iter().sum::<usize>() * 16) {

@@ -163,6 +163,9 @@ async fn casd(farm: &Farm, name: &str, token: &Path) -> (Process, Client) {
     let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let mut command = Command::new(tool("buildbox-casd"));
     command.env_clear().args([format!("--remote={}", farm.http()), format!("--bind={address}")]);
+    command
+        .env("PATH", "/usr/bin:/bin")
+        .arg(format!("--server-cert={}", farm.connect.ca_cert.as_ref().unwrap().display()));
     command.args(["--instance=ci", &format!("--access-token={}", token.display())]).arg(farm.path(name));
     let process = Process::start(&mut command, farm.path(&format!("{name}.log")));
     until("it listens", async || std::net::TcpStream::connect(&address).is_ok()).await;
@@ -171,7 +174,10 @@ async fn casd(farm: &Farm, name: &str, token: &Path) -> (Process, Client) {
 
 #[tokio::test]
 async fn buildbox_casd_stores_and_fetches_through_the_farm() {
-    let farm = Farm::guarded("server", "");
+    // It sends a token only over TLS.
+    let authority = crate::tls::Authority::new();
+    let mut farm = authority.farm("--auth", "");
+    farm.connect.token_file = Some(farm.token("admin --role admin"));
     let [pull_request, main] = ci(&farm);
     let ((_first, writer), (_second, reader)) =
         (casd(&farm, "writer", &main).await, casd(&farm, "reader", &pull_request).await);

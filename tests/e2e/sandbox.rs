@@ -36,7 +36,7 @@ impl Boxed {
         let worker = farm.worker_from(ordinary::headroom(&farm, &[kind]), "node", &flags).await;
         assert_eq!(farm.status().await.workers[0].sandbox, kind);
         if overlay && !worker.log().contains("inputs are overlays") {
-            not_tested("overlays do not work for an ordinary user here");
+            not_tested(&format!("overlays do not work for an ordinary user here:\n{}", worker.log()));
         }
         println!("in {kind}, with overlay={overlay}");
         Self { _worker: worker, client: farm.client().await, token, farm }

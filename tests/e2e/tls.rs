@@ -7,10 +7,10 @@ use crate::harness::{
     *,
 };
 
-struct Authority(tempfile::TempDir);
+pub struct Authority(tempfile::TempDir);
 
 impl Authority {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let authority = Self(tempfile::tempdir().unwrap());
         authority.request("ca", &[]);
         authority
@@ -35,7 +35,7 @@ impl Authority {
         (cert, key)
     }
 
-    fn farm(&self, flags: &str, config: &str) -> Farm {
+    pub fn farm(&self, flags: &str, config: &str) -> Farm {
         let ((cert, key), ca) = (self.sign("server"), self.0.path().join("ca.pem"));
         let flags = flags.replace("CA", &ca.display().to_string());
         let mut farm = Farm::start(

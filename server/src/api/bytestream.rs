@@ -1,6 +1,8 @@
 //! The ByteStream service: blobs of any size, resumable and optionally compressed.
 
-use futures::{StreamExt, stream};
+use std::time::Duration;
+
+use futures::{FutureExt, StreamExt, stream};
 use headroom_proto::{
     cas::BATCHED_BYTES,
     google::bytestream::{
@@ -79,6 +81,12 @@ impl ByteStream for Api {
             }));
         }
 
+        // Bazel sends most blobs in one message, which leaves nothing to resume.
+        if first.finish_write && start == 0 && !compressed && first.data.len() as u64 == digest.size {
+            self.store.write_one(instance, *digest, first.data).await?;
+            return Ok(committed(digest.wire_size(), messages));
+        }
+
         let mut claim = self.uploads.claim(&name).await?;
         if start == 0 {
             *claim.upload = Some(self.store.upload(instance, *digest)?);
@@ -94,11 +102,7 @@ impl ByteStream for Api {
         let mut transfer =
             Transfer { claim, decompressor, overlap, offset: first.write_offset, size: digest.size };
         let committed_size = transfer.receive(first, &mut messages, &self.uploads).await?;
-        // To drop the stream before the client has closed its side would reset it.
-        tokio::spawn(tokio::time::timeout(std::time::Duration::from_secs(1), async move {
-            messages.message().await
-        }));
-        Ok(Response::new(WriteResponse { committed_size }))
+        Ok(committed(committed_size, messages))
     }
 
     /// Never NOT_FOUND, on which Bazel gives up.
@@ -115,6 +119,14 @@ impl ByteStream for Api {
             if complete { digest.size } else { resume_offset(self.uploads.received(&name), digest.size) };
         Ok(Response::new(QueryWriteStatusResponse { committed_size: size.cast_signed(), complete }))
     }
+}
+
+/// To drop the stream before the client has closed its side would reset it.
+fn committed(committed_size: i64, mut rest: Streaming<WriteRequest>) -> Response<WriteResponse> {
+    if rest.message().now_or_never().is_none() {
+        tokio::spawn(tokio::time::timeout(Duration::from_secs(1), async move { rest.message().await }));
+    }
+    Response::new(WriteResponse { committed_size })
 }
 
 /// Short of the whole size, which Bazel would take to mean that the blob is stored.

@@ -11,7 +11,7 @@ use rocksdb::{
 use super::Result;
 
 const MIB: usize = 1 << 20;
-/// What an entry's keys and values take beside its bytes, roughly.
+/// What an entry takes beside its bytes, roughly: in the database, and at the head of its record.
 pub const ENTRY_OVERHEAD: u64 = 192;
 const DISK_BLOCK: u64 = 4096;
 
@@ -22,8 +22,8 @@ pub enum Column {
     Totals,
     /// [`Key`] to [`Entry`].
     Entries,
-    /// [`Key`] to the bytes of a small blob or a result.
-    Data,
+    /// A pack's name to how many of its bytes are live, both big-endian.
+    Packs,
     /// Last use, big-endian, and then [`Key`]: the order of eviction.
     Recency,
     /// Files that a crash would leave in doubt.
@@ -35,12 +35,11 @@ pub enum Column {
 }
 
 const COLUMNS: [&str; 9] =
-    ["default", "entries", "data", "recency", "marks", "pools", "history", "tokens", "journal"];
+    ["default", "entries", "packs", "recency", "marks", "pools", "history", "tokens", "journal"];
 
 /// Starts every key of `instance`: the length of its name, and that name.
 pub fn scope(instance: &Instance) -> Vec<u8> {
-    let name = instance.as_str().as_bytes();
-    [&[u8::try_from(name.len()).unwrap_or(u8::MAX)], name].concat()
+    Key::value(instance, "").scope().into()
 }
 
 pub fn instance_name(scope: &[u8]) -> &str {
@@ -70,7 +69,12 @@ impl Key {
             DigestFunction::Sha256 => b's',
             DigestFunction::Blake3 => b'3',
         };
-        Self([scope(instance).as_slice(), &[kind, function], &digest.hash].concat().into())
+        let name = instance.as_str().as_bytes();
+        Self(
+            [&[u8::try_from(name.len()).unwrap_or(u8::MAX)], name, &[kind, function], &digest.hash]
+                .concat()
+                .into(),
+        )
     }
 
     pub fn scope(&self) -> &[u8] {
@@ -96,19 +100,33 @@ pub struct Entry {
     /// Microseconds since 1970.
     #[prost(fixed64, tag = "2")]
     pub last_use: u64,
-    /// The id of the file with the bytes. Empty if they are in [`Column::Data`].
+    /// The id of the file with the bytes, unless they are in a pack.
     #[prost(bytes = "vec", tag = "3")]
     pub file: Vec<u8>,
+    #[prost(message, optional, tag = "4")]
+    pub spot: Option<Spot>,
+}
+
+/// Where a record is.
+#[derive(Clone, Copy, PartialEq, prost::Message)]
+pub struct Spot {
+    #[prost(fixed64, tag = "1")]
+    pub pack: u64,
+    #[prost(uint64, tag = "2")]
+    pub offset: u64,
+    /// The CRC-32 of its key and data.
+    #[prost(fixed32, tag = "3")]
+    pub checksum: u32,
 }
 
 impl Entry {
     /// What it counts for against the limits.
     pub fn cost(&self) -> u64 {
-        ENTRY_OVERHEAD + if self.file.is_empty() { self.size } else { self.file_bytes() }
+        ENTRY_OVERHEAD + if self.file.is_empty() { self.size } else { self.size.next_multiple_of(DISK_BLOCK) }
     }
 
-    pub fn file_bytes(&self) -> u64 {
-        if self.file.is_empty() { 0 } else { self.size.next_multiple_of(DISK_BLOCK) }
+    pub fn has_same_bytes(&self, other: &Self) -> bool {
+        self.file == other.file && self.spot == other.spot
     }
 }
 
@@ -134,9 +152,6 @@ pub struct Totals {
     /// The latest `last_use`, which never goes back even if the clock does.
     #[prost(fixed64, tag = "3")]
     pub clock: u64,
-    /// The part of `bytes` that is outside the database.
-    #[prost(uint64, tag = "4")]
-    pub file_bytes: u64,
 }
 
 pub struct Database(pub DB);

@@ -24,6 +24,7 @@ use super::{
     Result, StoreError,
     checksums::{CheckedFile, Trailer},
     database::{Column, Database, Entry, Key},
+    packs::Packs,
     room::Arrival,
 };
 
@@ -46,6 +47,7 @@ pub struct Files {
 struct Disk {
     root: PathBuf,
     database: Arc<Database>,
+    packs: Arc<Packs>,
 }
 
 /// A file that no entry refers to yet. Dropping it removes it.
@@ -65,9 +67,9 @@ pub struct OpenFile {
 }
 
 impl Files {
-    pub fn open(root: PathBuf, database: Arc<Database>) -> Result<Self> {
+    pub fn open(root: PathBuf, database: Arc<Database>, packs: Arc<Packs>) -> Result<Self> {
         fs::create_dir_all(&root)?;
-        let disk = Arc::new(Disk { root, database });
+        let disk = Arc::new(Disk { root, database, packs });
         let (sender, receiver) = mpsc::sync_channel(SYNC_BACKLOG);
         let syncing = disk.clone();
         let thread = thread::Builder::new()
@@ -176,7 +178,7 @@ impl Disk {
         Ok(self.database.0.delete_cf(self.database.column(Column::Marks), mark(kind, id))?)
     }
 
-    /// Syncs new files and the database's log in groups, until the store closes.
+    /// Syncs new files, packs and the database's log in groups, until the store closes.
     fn keep_syncing(&self, new_files: &mpsc::Receiver<Vec<u8>>) {
         let mut synced_to = 0;
         loop {
@@ -209,6 +211,7 @@ impl Disk {
         for directory in directories {
             File::open(directory)?.sync_all()?;
         }
+        self.packs.sync(&self.database)?;
         self.database.0.write(batch)?;
         Ok(self.database.0.flush_wal(true)?)
     }
@@ -264,6 +267,6 @@ fn mark(kind: u8, id: &[u8]) -> Vec<u8> {
     [&[kind], id].concat()
 }
 
-fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
+pub fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -16,11 +16,13 @@ use prost::Message;
 
 use super::{
     Result, StoreConfig,
-    change::Change,
-    database::{Column, Database, Entry, Key, Share, Totals},
+    change::{Change, Dead},
+    database::{Column, Database, ENTRY_OVERHEAD, Entry, Key, Share, Totals},
     files::{Files, NewFile},
     layout,
+    packs::Packs,
     pins::Pins,
+    recent::Recent,
     room::Arriving,
 };
 use crate::pattern::InstancePattern;
@@ -34,13 +36,15 @@ const GENERATIONS: u64 = 64;
 /// A smaller store is mostly the database's fixed cost, which evicting would not lessen.
 const LEAST_WITH_SLACK: ByteSize = ByteSize::mib(16);
 
-pub enum Content {
-    Inline(Vec<u8>),
-    File(NewFile),
-}
+/// The part of an entry's overhead that is in the database.
+const INDEX_BYTES: u64 = 150;
 
 pub struct Index {
     pub files: Files,
+    pub packs: Arc<Packs>,
+    pub recent: Recent,
+    /// Held while packs are emptied. It is taken before the ledger.
+    pub repacking: Mutex<()>,
     pub pins: Pins,
     pub database: Arc<Database>,
     pub limit: u64,
@@ -55,8 +59,8 @@ pub struct Index {
 #[derive(Default)]
 pub struct Ledger {
     pub totals: Totals,
-    /// What the database takes on disk beyond its entries. It counts against the limit too.
-    pub slack: u64,
+    /// What the database takes on disk beyond its entries.
+    slack: u64,
     generation_bytes: u64,
     /// Nothing is left in the recency column before this, other than tombstones.
     pub oldest_use: u64,
@@ -72,34 +76,64 @@ impl Index {
         let limit = |used| config.max_size.unwrap_or((free + used).percent(50).min(ByteSize::gib(100)));
         let database = Arc::new(Database::open(&dir.join(layout::DATABASE), limit(ByteSize::ZERO))?);
         let totals: Totals = database.message(Column::Totals, &[])?.unwrap_or_default();
+        let limit = limit(ByteSize(totals.bytes)).0;
+        let packs = Arc::new(Packs::open(dir.join(layout::PACKS), &database, limit)?);
         let index = Self {
-            files: Files::open(dir.join(layout::BLOBS), database.clone())?,
+            files: Files::open(dir.join(layout::BLOBS), database.clone(), packs.clone())?,
+            packs,
+            recent: Recent::default(),
+            repacking: Mutex::new(()),
             pins: Pins::default(),
             database,
-            limit: limit(ByteSize(totals.bytes)).0,
+            limit,
             quotas: config.quotas,
             arriving: Arriving::default(),
             generation_start: AtomicU64::new(totals.clock),
             ledger: Mutex::new(Ledger { totals, ..Ledger::default() }),
             _lock: lock,
         };
-        for key in index.files.recover()? {
-            tracing::warn!("dropped a blob whose file had not been written whole");
+        for key in index.torn_records()?.into_iter().chain(index.files.recover()?) {
+            tracing::warn!("dropped a blob that had not been written whole");
             index.remove(&key, |_| true)?;
         }
         Ok(index)
     }
 
+    /// As [`Self::use_entries`], if all are in memory and their use need not be written down. This does not block.
+    pub fn use_entries_now(&self, keys: &[Key]) -> Option<Vec<Entry>> {
+        let fresh_after = self.pins.is_between_evictions().then(|| self.fresh_after())?;
+        self.recent
+            .get(keys)
+            .into_iter()
+            .map(|entry| entry.filter(|entry| entry.last_use > fresh_after))
+            .collect()
+    }
+
+    /// The bytes of a small entry, if they are in memory too.
+    pub fn read_now(&self, key: &Key) -> Option<Vec<u8>> {
+        let entry = self
+            .use_entries_now(std::slice::from_ref(key))?
+            .pop()
+            .filter(|entry| entry.size <= super::PACKED_BYTES)?;
+        self.packs.read_now(key, entry.spot?, entry.size)
+    }
+
     /// Looks entries up, and records that they were used.
     pub fn use_entries(&self, keys: &[Key]) -> Result<Vec<Option<Entry>>> {
         self.pins.await_eviction();
+        let (version, mut entries) = (self.recent.version(), self.recent.get(keys));
+        let mut unknown: Vec<_> =
+            keys.iter().zip(&mut entries).filter(|(_, entry)| entry.is_none()).collect();
         let column = self.database.column(Column::Entries);
-        let values = self.database.0.batched_multi_get_cf(column, keys.iter().map(|key| &key.0), false);
-        let decoded =
-            values.into_iter().map(|value| Ok(value?.map(|value| Entry::decode(&*value)).transpose()?));
-        let mut entries = decoded.collect::<Result<Vec<_>>>()?;
+        let values =
+            self.database.0.batched_multi_get_cf(column, unknown.iter().map(|(key, _)| &key.0), false);
+        for ((_, entry), value) in unknown.iter_mut().zip(values) {
+            **entry = value?.map(|value| Entry::decode(&*value)).transpose()?;
+        }
+        let read: Vec<_> = unknown.iter().filter_map(|(key, entry)| Some((*key, entry.as_ref()?))).collect();
+        self.recent.note(version, &read);
 
-        let fresh_after = self.generation_start.load(Relaxed).max(now().saturating_sub(USE_RESOLUTION));
+        let fresh_after = self.fresh_after();
         let is_stale =
             |entry: &Option<Entry>| entry.as_ref().is_some_and(|entry| entry.last_use <= fresh_after);
         if entries.iter().any(is_stale) {
@@ -121,19 +155,6 @@ impl Index {
         Ok(entries)
     }
 
-    /// `None` too if RocksDB finds it corrupt. Then it is dropped.
-    pub fn inline_data(&self, key: &Key) -> Result<Option<Vec<u8>>> {
-        match self.database.0.get_cf(self.database.column(Column::Data), &key.0) {
-            Err(error) if error.kind() == rocksdb::ErrorKind::Corruption => {
-                tracing::error!(
-                    "the store's database is damaged; restore a backup, or start afresh: {error}"
-                );
-                self.remove(key, |entry| entry.file.is_empty()).map(|_| None)
-            }
-            data => Ok(data?),
-        }
-    }
-
     pub fn share(&self, scope: &[u8]) -> Result<Option<Share>> {
         self.database.message(Column::Totals, scope)
     }
@@ -151,35 +172,59 @@ impl Index {
     }
 
     /// Adds or replaces the entry under `key`, evicting others as needed.
-    pub fn insert(&self, key: &Key, mut content: Content) -> Result<()> {
-        let (size, file, counted) = match &mut content {
-            Content::Inline(data) => (data.len() as u64, Vec::new(), 0),
-            Content::File(file) => file.seal().map(|()| (file.size(), file.id().to_vec(), file.size()))?,
-        };
-        self.check_fits(key.scope(), size)?;
-        let entry = Entry { size, last_use: 0, file };
-        let mut ledger = self.make_room(key, entry.cost() - counted)?;
-        ledger.generation_bytes += entry.cost();
-        let mut change = Change::new(self, &ledger);
-        if let Some(old) = self.database.entry(key)? {
-            change.delete(key, old)?;
+    pub fn insert_file(&self, key: &Key, mut file: NewFile) -> Result<()> {
+        file.seal()?;
+        let entry = Entry { size: file.size(), file: file.id().to_vec(), ..Entry::default() };
+        self.check_fits(key.scope(), entry.size)?;
+        let mut ledger = self.make_room(key, entry.cost() - entry.size)?;
+        file.arrival.resize(0);
+        let dead = self.add(&mut ledger, [(key, entry)])?;
+        drop(ledger);
+        self.files.keep(file);
+        self.bury(&dead)
+    }
+
+    /// The same for small ones, which must be of one instance and have no key twice.
+    pub fn insert_packed(&self, records: &[(Key, Vec<u8>)]) -> Result<()> {
+        let Some((first, _)) = records.first() else { return Ok(()) };
+        let sizes = records.iter().map(|(_, data)| data.len() as u64);
+        self.check_fits(first.scope(), sizes.clone().sum())?;
+        let mut ledger = self.make_room(first, sizes.clone().map(|size| size + ENTRY_OVERHEAD).sum())?;
+        let spots = self.packs.append(records.iter().map(|(key, data)| (key, data.as_slice())), now())?;
+        let entries =
+            sizes.zip(spots).map(|(size, spot)| Entry { size, spot: Some(spot), ..Entry::default() });
+        let dead = self.add(&mut ledger, records.iter().map(|(key, _)| key).zip(entries))?;
+        drop(ledger);
+        self.bury(&dead)
+    }
+
+    fn add<'a>(
+        &self,
+        ledger: &mut Ledger,
+        entries: impl IntoIterator<Item = (&'a Key, Entry)>,
+    ) -> Result<Dead> {
+        let mut change = Change::new(self, ledger);
+        for (key, entry) in entries {
+            ledger.generation_bytes += entry.cost();
+            if let Some(old) = self.database.entry(key)? {
+                change.delete(key, old)?;
+            }
+            change.add(key, entry)?;
         }
-        change.add(key, entry)?;
-        match &mut content {
-            Content::Inline(data) => change.batch.put_cf(self.database.column(Column::Data), &key.0, data),
-            Content::File(file) => file.arrival.resize(0),
-        }
-        let dead_files = change.write(&mut ledger)?;
+        let dead = change.write(ledger)?;
         if ledger.generation_bytes > self.limit / GENERATIONS {
             ledger.generation_bytes = 0;
             self.generation_start.store(ledger.totals.clock, Relaxed);
-            self.measure_slack(&mut ledger);
+            self.measure_slack(ledger);
         }
-        drop(ledger);
-        if let Content::File(file) = content {
-            self.files.keep(file);
+        Ok(dead)
+    }
+
+    pub fn bury(&self, dead: &Dead) -> Result<()> {
+        if dead.has_records {
+            self.repack();
         }
-        self.files.bury(&dead_files)
+        self.files.bury(&dead.files)
     }
 
     /// Removes the entry under `key`, if there is one and `wanted` agrees.
@@ -188,14 +233,14 @@ impl Index {
         let Some(entry) = self.database.entry(key)?.filter(wanted) else { return Ok(false) };
         let mut change = Change::new(self, &ledger);
         change.delete(key, entry)?;
-        let dead_files = change.write(&mut ledger)?;
+        let dead = change.write(&mut ledger)?;
         drop(ledger);
-        self.files.bury(&dead_files)?;
-        Ok(true)
+        self.bury(&dead).map(|()| true)
     }
 
     /// Evicts until the store is within its limit.
     pub fn shrink(&self) -> Result<()> {
+        self.repack();
         self.measure_slack(&mut self.ledger.lock());
         // No entry has this key, which is in the default instance.
         self.make_room(&Key(Box::new([0; 35])), 0).map(drop)
@@ -212,13 +257,22 @@ impl Index {
         }
     }
 
-    /// Evicting small blobs frees nothing until RocksDB compacts, so this is capped, or it could
+    /// What takes room beside the entries. Evicting does not lessen it at once, so it is capped, or it could
     /// feed on itself.
-    fn measure_slack(&self, ledger: &mut Ledger) {
-        if self.limit >= LEAST_WITH_SLACK.0 {
-            let live = ledger.totals.bytes.saturating_sub(ledger.totals.file_bytes);
-            ledger.slack = self.database.disk_bytes().saturating_sub(live).min(self.limit / 3);
+    pub fn slack(&self, ledger: &Ledger) -> u64 {
+        if self.limit < LEAST_WITH_SLACK.0 {
+            0
+        } else {
+            (ledger.slack + self.packs.waste()).min(self.limit / 3)
         }
+    }
+
+    fn measure_slack(&self, ledger: &mut Ledger) {
+        ledger.slack = self.database.disk_bytes().saturating_sub(ledger.totals.entries * INDEX_BYTES);
+    }
+
+    fn fresh_after(&self) -> u64 {
+        self.generation_start.load(Relaxed).max(now().saturating_sub(USE_RESOLUTION))
     }
 }
 

@@ -15,6 +15,7 @@ const FORMAT: u32 = 1;
 const FORMAT_FILE: &str = "FORMAT";
 pub const DATABASE: &str = "db";
 pub const BLOBS: &str = "blobs";
+pub const PACKS: &str = "packs";
 
 /// Locks `dir`, and makes it a data directory if it is not one yet.
 pub fn prepare(dir: &Path) -> Result<File> {
@@ -42,7 +43,7 @@ fn has_format(dir: &Path) -> Result<bool> {
     let text = match fs::read(dir.join(FORMAT_FILE)) {
         Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            return match [DATABASE, BLOBS].into_iter().find(|part| dir.join(part).exists()) {
+            return match super::PARTS.into_iter().find(|part| dir.join(part).exists()) {
                 None => Ok(false),
                 Some(part) => Err(invalid!(
                     "{shown} holds {part:?} but no {FORMAT_FILE} file, so it is not Headroom's, or is a backup that was cut short. Choose another --data-dir"

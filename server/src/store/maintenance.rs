@@ -16,10 +16,10 @@ use tokio::sync::mpsc;
 use super::{
     Result, Store, StoreConfig, StoreError,
     checksums::Trailer,
-    database::{Column, Database, Entry, Share, instance_name, scope},
+    database::{Column, Database, Entry, Key, Share, instance_name, scope},
     files,
     index::Index,
-    layout,
+    layout, packs,
     reader::{self, Reader},
 };
 
@@ -40,6 +40,10 @@ impl Tally {
         self.progress.entries += 1;
         self.progress.bytes += entry.size;
         self.progress.dropped += u64::from(dropped);
+        self.report()
+    }
+
+    fn report(&mut self) -> Result<()> {
         if self.reported.elapsed() >= REPORT_EVERY {
             self.reported = Instant::now();
             _ = self.reports.try_send(Ok(self.progress));
@@ -94,7 +98,7 @@ impl Store {
                 let (key, entry) = item?;
                 let is_sound =
                     Reader::of_entry(index, &key, &entry)?.map_or(Ok(false), |it| it.is_sound(&key))?;
-                tally.count(&entry, !is_sound && reader::discard(index, &key, &entry.file)?)
+                tally.count(&entry, !is_sound && reader::discard(index, &key, &entry)?)
             })
         })
     }
@@ -114,7 +118,7 @@ impl Store {
             let lock = dirs::claim(&dir, "`headroom cache backup`")?;
             copy(index, &dir, &lock, tally).map_err(|error| {
                 // It was empty, so all that is there is the backup's own.
-                for part in [layout::DATABASE, layout::BLOBS, "headroom.lock"].map(|name| dir.join(name)) {
+                for part in super::PARTS.iter().chain(&["headroom.lock"]).map(|name| dir.join(name)) {
                     _ = fs::remove_dir_all(&part).or_else(|_| fs::remove_file(&part));
                 }
                 invalid!("cannot back up to {shown}, so nothing was left there: {error}").into()
@@ -145,23 +149,42 @@ impl Store {
 
 /// The format file comes last, so a server refuses a backup that was cut short.
 fn copy(index: &Index, dir: &Path, lock: &File, tally: &mut Tally) -> Result<()> {
+    // Whatever is not synced would be checked, and dropped, before it could be looked for again.
+    index.packs.sync(&index.database)?;
     Checkpoint::new(&index.database.0)?.create_checkpoint(dir.join(layout::DATABASE))?;
     let snapshot = Database::open(&dir.join(layout::DATABASE), ByteSize(index.limit))?;
     let blobs = dir.join(layout::BLOBS);
+    fs::create_dir_all(dir.join(layout::PACKS))?;
+    for pack in index.packs.names() {
+        let copied =
+            fs::copy(packs::path(index.packs.root(), pack), packs::path(&dir.join(layout::PACKS), pack));
+        files::absent_is_fine(copied.map(drop))?;
+        tally.report()?;
+    }
     for item in snapshot.entries(&[]) {
         let (key, entry) = item?;
-        let is_lost = !entry.file.is_empty() && !copy_file(index, &entry, &files::path(&blobs, &entry.file))?;
-        if is_lost {
-            files::put_in_doubt(&snapshot, &entry.file, &key)?;
+        if !entry.file.is_empty() {
+            let is_lost = !copy_file(index, &entry, &files::path(&blobs, &entry.file))?;
+            if is_lost {
+                files::put_in_doubt(&snapshot, &entry.file, &key)?;
+            }
+            tally.count(&entry, is_lost)?;
         }
-        tally.count(&entry, is_lost)?;
     }
     // No worker will report to a restored server.
     snapshot.0.delete_range_cf(snapshot.column(Column::Journal), [].as_slice(), &[0xFF; 32])?;
     drop(snapshot);
     // Opening it settles the files that are in doubt.
     let config = StoreConfig { max_size: Some(ByteSize(index.limit)), ..StoreConfig::default() };
-    drop(Index::open(dir, lock.try_clone()?, config)?);
+    let backup = Index::open(dir, lock.try_clone()?, config)?;
+    for item in backup.database.entries(&[]) {
+        let (key, entry) = item?;
+        let Some(spot) = entry.spot else { continue };
+        let is_lost =
+            backup.packs.read(&key, spot, entry.size)?.is_none() && !copy_record(index, &backup, key)?;
+        tally.count(&entry, is_lost)?;
+    }
+    drop(backup);
     rustix::fs::syncfs(lock).map_err(io::Error::from)?;
     Ok(layout::write_format(dir)?)
 }
@@ -179,4 +202,13 @@ fn copy_file(index: &Index, entry: &Entry, path: &Path) -> Result<bool> {
     })?;
     written.and_then(|()| file.write_all(&trailer.to_bytes()))?;
     Ok(is_sound)
+}
+
+/// For one whose pack was removed before it could be copied. Says whether it had only been moved.
+fn copy_record(index: &Index, backup: &Index, key: Key) -> Result<bool> {
+    let current = index.database.entry(&key)?.and_then(|entry| Some((entry.spot?, entry.size)));
+    match current.map(|(spot, size)| index.packs.read(&key, spot, size)).transpose()?.flatten() {
+        Some(data) => backup.insert_packed(&[(key, data)]).map(|()| true),
+        None => backup.remove(&key, |_| true).map(|_| false),
+    }
 }

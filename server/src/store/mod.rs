@@ -1,6 +1,7 @@
 //! The content-addressed store and the action cache, on RocksDB and files.
 //!
-//! [`Store`] is async, and works in batches. Everything beneath it blocks.
+//! [`Store`] is async, and works in batches. Everything beneath it blocks, but for the functions that
+//! end in `_now`, which answer from memory or not at all.
 
 mod change;
 mod checksums;
@@ -9,20 +10,24 @@ mod files;
 mod index;
 mod layout;
 mod maintenance;
+mod packs;
 mod pins;
 mod reader;
+mod recent;
 mod records;
+mod repacking;
 mod results;
 mod room;
 mod trees;
 mod upload;
+mod writer;
 
 use std::{path::Path, sync::Arc};
 
 use headroom_proto::{ByteSize, Digest, Instance, Invalid, v1};
 
 use database::{Key, scope};
-use index::{Content, Index};
+use index::Index;
 pub use maintenance::Reports;
 pub use pins::Pin;
 pub use reader::Reader;
@@ -35,9 +40,11 @@ pub use upload::Upload;
 use crate::pattern::InstancePattern;
 
 /// The directories, within the data directory, that hold what is stored.
-pub const PARTS: [&str; 2] = [layout::DATABASE, layout::BLOBS];
-/// Blobs up to this size live in RocksDB; larger ones are files.
-const INLINE_BYTES: u64 = 64 * 1024;
+pub const PARTS: [&str; 3] = [layout::DATABASE, layout::BLOBS, layout::PACKS];
+/// Blobs up to this size go in packs; larger ones are files. It takes 50 µs to hash, which an async thread can spare.
+const PACKED_BYTES: u64 = 64 * 1024;
+/// The most entries that one call looks for on an async thread.
+const QUICK_LOOKUPS: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -91,6 +98,7 @@ impl Item {
 #[derive(Clone)]
 pub struct Store {
     index: Arc<Index>,
+    writer: writer::Writer,
     trees: Arc<trees::Checked>,
     /// Held by whatever goes through every entry.
     chore: Arc<tokio::sync::Mutex<()>>,
@@ -101,7 +109,12 @@ impl Store {
     pub async fn open(dir: &Path, config: StoreConfig) -> Result<Self> {
         let dir = dir.to_owned();
         let index = blocking(move || Index::open(&dir, layout::prepare(&dir)?, config));
-        let store = Self { index: Arc::new(index.await?), trees: Arc::default(), chore: Arc::default() };
+        let store = Self {
+            index: Arc::new(index.await?),
+            writer: writer::Writer::start(),
+            trees: Arc::default(),
+            chore: Arc::default(),
+        };
         // The limit may be lower than last time.
         let index = store.index.clone();
         tokio::task::spawn_blocking(move || {
@@ -115,13 +128,18 @@ impl Store {
     /// Those of `digests` that `instance` lacks. Finding a blob counts as using it.
     pub async fn find_missing(&self, instance: &Instance, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
         digests.retain(|digest| !digest.is_empty());
-        if digests.is_empty() {
-            return Ok(digests);
-        }
         let instance = instance.clone();
+        let keys = move |digests: &[Digest]| {
+            digests.iter().map(|digest| Key::blob(&instance, digest)).collect::<Vec<_>>()
+        };
+        if digests.len() <= QUICK_LOOKUPS
+            && let Some(entries) = self.index.use_entries_now(&keys(&digests))
+            && entries.iter().zip(&digests).all(|(entry, digest)| entry.size == digest.size)
+        {
+            return Ok(Vec::new());
+        }
         self.run(move |index| {
-            let keys: Vec<_> = digests.iter().map(|digest| Key::blob(&instance, digest)).collect();
-            let found = digests.iter().zip(index.use_entries(&keys)?);
+            let found = digests.iter().zip(index.use_entries(&keys(&digests))?);
             let missing =
                 found.filter(|(digest, entry)| entry.as_ref().is_none_or(|entry| entry.size != digest.size));
             Ok(missing.map(|(digest, _)| *digest).collect())
@@ -135,6 +153,11 @@ impl Store {
 
     /// Opens a blob for streaming.
     pub async fn reader(&self, instance: &Instance, digest: Digest) -> Result<Option<Reader>> {
+        if digest.size <= PACKED_BYTES
+            && let Some(reader) = Reader::open_now(&self.index, &Key::blob(instance, &digest))
+        {
+            return Ok((reader.size() == digest.size).then_some(reader));
+        }
         let instance = instance.clone();
         self.run(move |index| Reader::of_blob(index, &instance, digest)).await
     }
@@ -157,6 +180,19 @@ impl Store {
 
     /// Reads whole blobs into memory. The caller bounds their sizes.
     pub async fn read(&self, instance: &Instance, digests: Vec<Digest>) -> Result<Vec<Option<Vec<u8>>>> {
+        let read_now = |digest: &Digest| match digest.size {
+            0 => Some(digest.is_empty().then(Vec::new)),
+            size => self
+                .index
+                .read_now(&Key::blob(instance, digest))
+                .map(|data| (data.len() as u64 == size).then_some(data)),
+        };
+        if digests.len() <= QUICK_LOOKUPS / 4
+            && digests.iter().map(|digest| ByteSize(digest.size)).sum::<ByteSize>().0 <= 2 * PACKED_BYTES
+            && let Some(all) = digests.iter().map(read_now).collect()
+        {
+            return Ok(all);
+        }
         let instance = instance.clone();
         self.run(move |index| {
             let read =
@@ -183,26 +219,39 @@ impl Store {
     pub async fn write(&self, instance: &Instance, blobs: Vec<(Digest, Vec<u8>)>) -> Result<Vec<Result<()>>> {
         let instance = instance.clone();
         self.run(move |index| {
-            let write = |(digest, data): (Digest, Vec<u8>)| {
-                digest.verify(&digest.function.digest(&data))?;
+            let (mut small, mut outcomes) = (Vec::new(), Vec::new());
+            for (digest, data) in blobs {
                 let key = Key::blob(&instance, &digest);
-                let content = match digest.size {
-                    0 => return Ok(()),
-                    1..=INLINE_BYTES => Content::Inline(data),
-                    _ => Content::File(index.append(&key, None, &data)?),
-                };
-                index.insert(&key, content)
-            };
-            Ok(blobs.into_iter().map(write).collect())
+                outcomes.push(match (digest.verify(&digest.function.digest(&data)), digest.size) {
+                    (Err(mismatch), _) => Some(Err(mismatch.into())),
+                    (_, 0) => Some(Ok(())),
+                    (_, 1..=PACKED_BYTES) => {
+                        small.push((key, data));
+                        None
+                    }
+                    _ => Some(index.append(&key, None, &data).and_then(|file| index.insert_file(&key, file))),
+                });
+            }
+            let mut packed = index.insert_each(&small).into_iter();
+            Ok(outcomes.into_iter().filter_map(|outcome| outcome.or_else(|| packed.next())).collect())
         })
         .await
+    }
+
+    /// As [`Self::write`], for one. Small ones share their work with others that are written meanwhile.
+    pub async fn write_one(&self, instance: &Instance, digest: Digest, data: Vec<u8>) -> Result<()> {
+        if !(1..=PACKED_BYTES).contains(&(data.len() as u64)) {
+            return self.write(instance, vec![(digest, data)]).await?.into_iter().collect();
+        }
+        digest.verify(&digest.function.digest(&data))?;
+        self.writer.write(self.index.clone(), Key::blob(instance, &digest), data).await
     }
 
     /// Starts writing a blob in pieces.
     pub fn upload(&self, instance: &Instance, digest: Digest) -> Result<Upload> {
         let key = Key::blob(instance, &digest);
         self.index.check_fits(key.scope(), digest.size)?;
-        Ok(Upload::new(self.index.clone(), key, Expected::Digest(digest)))
+        Ok(Upload::new(self, key, Expected::Digest(digest)))
     }
 
     /// As [`Self::upload`]. `size` is what the client has announced, if anything.
@@ -211,7 +260,7 @@ impl Store {
         self.index.check_fits(key.scope(), size.unwrap_or(0))?;
         let expected =
             if let Item::Blob(digest) = item { Expected::Hash(*digest) } else { Expected::Anything };
-        Ok(Upload::new(self.index.clone(), key, expected))
+        Ok(Upload::new(self, key, expected))
     }
 
     /// The largest blob that `instance` could store.

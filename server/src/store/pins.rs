@@ -41,6 +41,11 @@ impl Pins {
         self.eviction.write()
     }
 
+    /// If so, [`Self::await_eviction`] would not have waited.
+    pub fn is_between_evictions(&self) -> bool {
+        self.eviction.try_read().is_some()
+    }
+
     /// Waits out a round of eviction that may have missed a pin just taken. A pinned blob that is
     /// found after this is safe.
     pub fn await_eviction(&self) {

@@ -28,22 +28,27 @@ impl Reader {
         Ok(Self::open(index, &Key::blob(instance, &digest))?.filter(|reader| reader.size() == digest.size))
     }
 
+    /// `None` unless that can be done without blocking.
+    pub(super) fn open_now(index: &Index, key: &Key) -> Option<Self> {
+        index.read_now(key).map(|data| Self(Arc::new(Source::Memory(data))))
+    }
+
     /// This counts as a use.
     pub(super) fn open(index: &Arc<Index>, key: &Key) -> Result<Option<Self>> {
-        // A file may be evicted or replaced between the look-up and its opening.
+        // It may be evicted, replaced or moved between the look-up and its opening.
         while let Some(entry) = index.use_entries(std::slice::from_ref(key))?.pop().flatten() {
             let reader = Self::of_entry(index, key, &entry)?;
-            if reader.is_some() || entry.file.is_empty() {
+            if reader.is_some() {
                 return Ok(reader);
             }
-            discard(index, key, &entry.file)?;
+            discard(index, key, &entry)?;
         }
         Ok(None)
     }
 
     pub(super) fn of_entry(index: &Arc<Index>, key: &Key, entry: &Entry) -> Result<Option<Self>> {
-        let source = if entry.file.is_empty() {
-            index.inline_data(key)?.map(Source::Memory)
+        let source = if let Some(spot) = entry.spot {
+            index.packs.read(key, spot, entry.size)?.map(Source::Memory)
         } else {
             index.files.read(entry)?.map(|file| Source::File { file, key: key.clone(), index: index.clone() })
         };
@@ -109,17 +114,20 @@ impl Reader {
                 let rest = usize::try_from(offset).ok().and_then(|offset| data.get(offset..)?.get(..length));
                 Ok(rest.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?.to_vec())
             }
-            Source::File { file, key, index } => file
-                .checked
-                .read_at(offset, length)?
-                .map_or_else(|| discard(index, key, &file.checked.id).and(Err(StoreError::Corrupt)), Ok),
+            Source::File { file, key, index } => file.checked.read_at(offset, length)?.map_or_else(
+                || {
+                    discard(index, key, &Entry { file: file.checked.id.clone(), ..Entry::default() })
+                        .and(Err(StoreError::Corrupt))
+                },
+                Ok,
+            ),
         }
     }
 }
 
-/// Drops the entry under `key`, unless it has another file by now. Says whether it did.
-pub(super) fn discard(index: &Index, key: &Key, file: &[u8]) -> Result<bool> {
-    let removed = index.remove(key, |current| current.file == file)?;
+/// Drops the entry under `key`, unless its bytes are elsewhere by now. Says whether it did.
+pub(super) fn discard(index: &Index, key: &Key, entry: &Entry) -> Result<bool> {
+    let removed = index.remove(key, |current| current.has_same_bytes(entry))?;
     if removed {
         let name =
             key.digest(0).map_or("a value or result".into(), |digest| format!("blob {}", digest.short(64)));

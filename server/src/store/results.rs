@@ -6,7 +6,7 @@ use headroom_proto::{
 };
 use prost::Message;
 
-use super::{INLINE_BYTES, Result, Store, StoreError, blocking, database::Key, index::Content};
+use super::{PACKED_BYTES, Reader, Result, Store, StoreError, blocking, database::Key};
 
 #[derive(Clone, PartialEq, Message)]
 struct StoredResult {
@@ -55,11 +55,13 @@ impl Store {
         holds: impl FnOnce(&Origin) -> bool,
     ) -> Result<Option<ActionResult>> {
         let key = Key::result(instance, &action);
-        let stored = self.run(move |index| {
-            index.use_entries(std::slice::from_ref(&key))?;
-            index.inline_data(&key)
-        });
-        let Some(stored) = stored.await? else { return Ok(None) };
+        let stored = match self.index.read_now(&key) {
+            None => {
+                self.run(move |index| Reader::open(index, &key)?.map_or(Ok(None), Reader::into_bytes)).await?
+            }
+            stored => stored,
+        };
+        let Some(stored) = stored else { return Ok(None) };
         let StoredResult { result, origin } = StoredResult::decode(stored.as_slice())?;
         let Some(result) = result.filter(|_| origin.as_ref().is_none_or(holds)) else { return Ok(None) };
         match self.check_complete(instance, action.function, &result).await {
@@ -87,7 +89,7 @@ impl Store {
         }
         let stored = StoredResult { result: Some(result), origin };
         let key = Key::result(instance, &action);
-        self.run(move |index| index.insert(&key, Content::Inline(stored.encode_to_vec()))).await
+        self.writer.write(self.index.clone(), key, stored.encode_to_vec()).await
     }
 
     /// Says whether there was a result to delete. Its corrupt files go too, or no run would replace them.
@@ -120,7 +122,7 @@ impl Store {
         {
             if let Ok(digest) = function.parse(digest.as_ref(), "digest")
                 && digest.size > 0
-                && digest.size + 16 <= room.min(16 * INLINE_BYTES)
+                && digest.size + 16 <= room.min(16 * PACKED_BYTES)
             {
                 room -= digest.size + 16;
                 digests.push(digest);

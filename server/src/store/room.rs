@@ -9,7 +9,7 @@ use rocksdb::{Direction, IteratorMode};
 
 use super::{
     Result, StoreError,
-    change::Change,
+    change::{Change, Dead},
     database::{Column, ENTRY_OVERHEAD, Key, instance_name},
     index::{Index, Ledger, MINUTE, now},
 };
@@ -110,13 +110,13 @@ impl Index {
             let mut ledger = self.ledger.lock();
             let (own_arriving, arriving) = self.arriving.bytes(scope);
             let used = ledger.totals.bytes + arriving + cost;
-            if quota.is_none() && used + ledger.slack <= self.limit {
+            if quota.is_none() && used + self.slack(&ledger) <= self.limit {
                 return Ok(ledger);
             }
             let replaced = self.database.entry(key)?.map_or(0, |old| old.cost());
             let over = |used: u64, limit: u64| used.saturating_sub(replaced + limit);
             let own = self.share(scope)?.map_or(0, |share| share.bytes) + own_arriving + cost;
-            let slack = if counts_slack { ledger.slack } else { 0 };
+            let slack = if counts_slack { self.slack(&ledger) } else { 0 };
             let (shortage, is_slack) = match quota.filter(|quota| over(own, *quota) > 0) {
                 Some(quota) => (Shortage { bytes: over(own, quota), quota: Some((scope, quota)) }, false),
                 None => (Shortage { bytes: over(used + slack, self.limit), quota: None }, slack > 0),
@@ -130,14 +130,14 @@ impl Index {
             match evicted {
                 // No write is refused for what the database has yet to clear away.
                 Err(StoreError::Full(_)) if is_slack => counts_slack = false,
-                dead_files => self.files.bury(&dead_files?)?,
+                dead => self.bury(&dead?)?,
             }
         }
     }
 
     /// One round of eviction. Pinned entries count as just used, so to meet one that was used after
     /// `began` is to have been through them all.
-    fn evict(&self, ledger: &mut Ledger, shortage: Shortage, began: u64) -> Result<Vec<Vec<u8>>> {
+    fn evict(&self, ledger: &mut Ledger, shortage: Shortage, began: u64) -> Result<Dead> {
         let _evicting = self.pins.begin_eviction();
         let (scope, limit) = shortage.quota.unwrap_or((&[], self.limit));
         // Go a little further than is needed, so that most writes evict nothing.
@@ -195,7 +195,7 @@ impl Index {
         if !scope.is_empty() {
             change.share(scope)?.oldest_use = cursor;
         }
-        let dead_files = change.write(ledger)?;
+        let dead = change.write(ledger)?;
         if scope.is_empty() {
             ledger.oldest_use = cursor;
         }
@@ -208,6 +208,6 @@ impl Index {
                 "{subject} is evicting blobs used {minutes} minutes ago, and Bazel counts on three hours. {fix}"
             );
         }
-        Ok(dead_files)
+        Ok(dead)
     }
 }

@@ -142,8 +142,80 @@ async fn results_are_evicted_like_blobs() {
     assert_eq!(f.store.result(&instance, action, |_| true).await.unwrap(), None);
 }
 
+fn pack_bytes(dir: &Path) -> u64 {
+    fs::read_dir(dir.join("packs")).unwrap().map(|pack| pack.unwrap().metadata().unwrap().len()).sum()
+}
+
+fn first_pack(dir: &Path) -> PathBuf {
+    fs::read_dir(dir.join("packs")).unwrap().map(|pack| pack.unwrap().path()).min().unwrap()
+}
+
+#[tokio::test]
+async fn blobs_in_use_outlive_their_packs_which_stay_near_the_limit() {
+    let limit = ByteSize::mib(1);
+    let mut f = Fixture::new(limit).await;
+    let (instance, mut kept) = (Instance::default(), Vec::new());
+    for round in 0..2500 {
+        let digest = f.put(1, 500 + round).await.unwrap();
+        kept.extend((round % 10 == 0).then_some(digest));
+        if round % 50 == 0 {
+            assert_eq!(f.store.find_missing(&instance, kept.clone()).await.unwrap(), []);
+        }
+        if round == 1000 {
+            f = f.reopen(limit, |_| ()).await;
+        }
+    }
+    assert!(pack_bytes(f.dir.path()) <= limit.percent(110).0);
+    for (digest, data) in kept.iter().zip(f.store.read(&instance, kept.clone()).await.unwrap()) {
+        assert!(data == Some(vec![1; digest.size.try_into().unwrap()]));
+    }
+}
+
+#[tokio::test]
+async fn a_record_that_is_damaged_is_a_miss_and_its_neighbours_are_not() {
+    let f = Fixture::new(ByteSize::mib(10)).await;
+    let digests = vec![f.put(1, 900).await.unwrap(), f.put(2, 900).await.unwrap()];
+    let mut pack = fs::read(first_pack(f.dir.path())).unwrap();
+    pack[500] ^= 1;
+    fs::write(first_pack(f.dir.path()), pack).unwrap();
+    assert_eq!(
+        f.store.read(&Instance::default(), digests.clone()).await.unwrap(),
+        [None, Some(vec![2; 900])]
+    );
+    assert_eq!(f.store.find_missing(&Instance::default(), digests.clone()).await.unwrap(), digests[..1]);
+}
+
+#[tokio::test]
+async fn start_up_drops_the_records_that_a_power_loss_took() {
+    let limit = ByteSize::mib(10);
+    let f = Fixture::new(limit).await;
+    let (whole, torn) = (f.put(1, 900).await.unwrap(), f.put(2, 900).await.unwrap());
+    let f = f
+        .reopen(limit, |dir| {
+            let database = database::Database::open(&dir.join("db"), limit).unwrap();
+            database.0.delete_cf(database.column(Column::Packs), []).unwrap();
+            fs::File::options().write(true).open(first_pack(dir)).unwrap().set_len(1500).unwrap();
+        })
+        .await;
+    assert!(f.has(whole) && !f.has(torn));
+}
+
+#[tokio::test]
+async fn writes_that_are_stored_together_each_get_their_own_outcome() {
+    let f = Fixture::new(ByteSize::mib(10)).await;
+    let instances: [Instance; 2] = ["", "small/a"].map(|name| name.parse().unwrap());
+    let _pin = f.store.pin(&instances[1], (0..3).map(|seed| blob(seed, 60 * KIB).0));
+    let writes = [(0, 0), (0, 0), (1, 0), (1, 1), (1, 2), (0, 1)].map(|(instance, seed)| {
+        let (digest, data) = blob(seed, 60 * KIB);
+        f.store.write_one(&instances[instance], digest, data)
+    });
+    let outcomes = futures::future::join_all(writes).await;
+    assert_eq!(outcomes.iter().map(Result::is_ok).collect::<Vec<_>>(), [true, true, true, true, false, true]);
+    assert_eq!(f.store.status().await.unwrap().entries, 4);
+}
+
 fn cost(size: u64) -> u64 {
-    192 + if size > INLINE_BYTES { size.next_multiple_of(4096) } else { size }
+    192 + if size > PACKED_BYTES { size.next_multiple_of(4096) } else { size }
 }
 
 #[tokio::test]
@@ -195,7 +267,7 @@ proptest! {
                 let status = f.store.status().await.unwrap();
                 assert_eq!(status.used_bytes, stored.iter().map(|digest| cost(digest.size)).sum::<u64>());
                 assert!(status.used_bytes <= status.max_bytes);
-                let large = stored.iter().filter(|digest| digest.size > INLINE_BYTES).count();
+                let large = stored.iter().filter(|digest| digest.size > PACKED_BYTES).count();
                 assert_eq!(blob_files(f.dir.path()).len(), large);
             }
         });

@@ -2,17 +2,14 @@
 
 use std::sync::Arc;
 
-use headroom_proto::{Digest, Hasher, invalid};
+use headroom_proto::{Digest, Hasher, Invalid, invalid};
 use tokio::task::JoinHandle;
 
 use super::{
-    INLINE_BYTES, Result, blocking,
-    database::Key,
-    files::NewFile,
-    index::{Content, Index},
+    PACKED_BYTES, Result, Store, blocking, database::Key, files::NewFile, index::Index, writer::Writer,
 };
 
-/// Data goes to disk once this much has gathered. It must exceed what is stored inline.
+/// Data goes to disk once this much has gathered. It must exceed what is packed.
 const FLUSH_BYTES: usize = 128 * 1024;
 
 /// A blob on its way in. Nothing is visible until [`Upload::commit`]; dropping it leaves nothing.
@@ -24,6 +21,7 @@ pub struct Upload {
     received: u64,
     buffer: Vec<u8>,
     state: State,
+    writer: Writer,
 }
 
 /// What an upload must turn out to be.
@@ -49,10 +47,11 @@ struct Sink {
 }
 
 impl Upload {
-    pub(super) fn new(index: Arc<Index>, key: Key, expected: Expected) -> Self {
+    pub(super) fn new(store: &Store, key: Key, expected: Expected) -> Self {
+        let (index, writer) = (store.index.clone(), store.writer.clone());
         let sink =
             Sink { index, hasher: key.digest(0).map(|digest| digest.function.hasher()), key, file: None };
-        Self { expected, received: 0, buffer: Vec::new(), state: State::Idle(sink) }
+        Self { expected, received: 0, buffer: Vec::new(), state: State::Idle(sink), writer }
     }
 
     pub fn received(&self) -> u64 {
@@ -82,23 +81,19 @@ impl Upload {
     /// Checks the data against the digest, and stores it.
     pub async fn commit(mut self) -> Result<()> {
         let mut sink = self.take_sink().await?;
-        blocking(move || {
-            sink.hash(&self.buffer);
-            match (self.expected, sink.hasher.take().map(Hasher::finish)) {
-                (Expected::Digest(digest), Some(actual)) => digest.verify(&actual)?,
-                (Expected::Hash(digest), Some(actual)) => {
-                    Digest { size: actual.size, ..digest }.verify(&actual)?;
-                }
-                _ => {}
-            }
-            let content = match self.received {
-                0 if !matches!(self.expected, Expected::Anything) => return Ok(()),
-                0..=INLINE_BYTES => Content::Inline(self.buffer),
-                _ => Content::File(sink.append(&self.buffer)?),
-            };
-            sink.index.insert(&sink.key, content)
-        })
-        .await
+        if self.received > PACKED_BYTES {
+            return blocking(move || {
+                sink.check(&self.buffer, self.expected)?;
+                let file = sink.append(&self.buffer)?;
+                sink.index.insert_file(&sink.key, file)
+            })
+            .await;
+        }
+        sink.check(&self.buffer, self.expected)?;
+        if self.received == 0 && !matches!(self.expected, Expected::Anything) {
+            return Ok(());
+        }
+        self.writer.write(sink.index, sink.key, self.buffer).await
     }
 
     async fn take_sink(&mut self) -> Result<Sink> {
@@ -117,6 +112,15 @@ impl Upload {
 impl Sink {
     fn hash(&mut self, data: &[u8]) {
         self.hasher.iter_mut().for_each(|hasher| hasher.update(data));
+    }
+
+    fn check(&mut self, last: &[u8], expected: Expected) -> Result<(), Invalid> {
+        self.hash(last);
+        match (expected, self.hasher.take().map(Hasher::finish)) {
+            (Expected::Digest(digest), Some(actual)) => digest.verify(&actual),
+            (Expected::Hash(digest), Some(actual)) => Digest { size: actual.size, ..digest }.verify(&actual),
+            _ => Ok(()),
+        }
     }
 
     /// Takes the file, with `data` added to it.

@@ -79,7 +79,9 @@ pub fn apptainer(steps: &[Step], skeleton: &Path) -> io::Result<Vec<OsString>> {
         let point = point.unwrap_or_else(|| within(skeleton, place));
         if !point.exists() {
             fs::create_dir_all(point.with_file_name(""))?;
-            if source.is_dir() { fs::create_dir(point) } else { File::create(point).map(drop) }?;
+            // An overlay may have yet to be mounted.
+            let is_dir = matches!(step, Step::Writable(..)) || source.is_dir();
+            if is_dir { fs::create_dir(point) } else { File::create(point).map(drop) }?;
         }
         // A mount is one line of CSV.
         let field = |name, path: &Path| format!("\"{name}={}\"", path.to_string_lossy().replace('"', "\"\""));

@@ -73,8 +73,12 @@ pub async fn set_up(config: &WorkerConfig, survey: &mut Survey, work_dir: &Path)
         let sandbox = blocking(move || assemble(kind, &settings, &own, image.as_deref(), shown));
         let tried = async {
             let mut sandbox = sandbox.await?;
-            sandbox.has_overlay =
-                config.overlay && try_out(&sandbox, true, &[inside::NOTHING], BTreeMap::new()).await.is_ok();
+            if config.overlay {
+                let tried = try_out(&sandbox, true, &[inside::NOTHING], BTreeMap::new()).await;
+                sandbox.has_overlay = tried
+                    .inspect_err(|error| tracing::info!("overlays do not work in {}: {error}", kind.name()))
+                    .is_ok();
+            }
             if !sandbox.has_overlay {
                 try_out(&sandbox, false, &[inside::NOTHING], BTreeMap::new()).await?;
             }
