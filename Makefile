@@ -1,8 +1,8 @@
 # Each target installs what it needs. Tools and build products go in ~/.cache/headroom-dev.
 cargo := deploy/setup/with-build-env cargo
-long_test = $(cargo) test --locked $(2) -p headroom --test e2e -- --ignored --nocapture --test-threads=1 $(1)
+long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --nocapture --test-threads=1 $(1)
 
-.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-backends test-chaos test-gpu fuzz simulate record-trace
+.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-backends test-chaos test-gpu fuzz bench simulate record-trace
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -29,7 +29,7 @@ test-platforms: ## Test a ppc64le worker under qemu, nvcc, a module's GCC, and r
 	$(call long_test,real_platforms::)
 
 test-bazel: ## Build and test an example with Bazel 6.5, 7.7, 8.7 and 9.0
-	$(cargo) test --locked -p headroom --test e2e -- --include-ignored --test-threads=1 bazel:: init:: tls::
+	$(cargo) test --locked --workspace --test e2e -- --include-ignored --test-threads=1 bazel:: init:: tls::
 
 test-abseil: ## Build Abseil on two workers, kill one, and compare with a local build
 	$(call long_test,workloads::abseil)
@@ -49,6 +49,10 @@ test-gpu: ## On a host with an NVIDIA GPU and nvcc, check detection and leasing
 
 fuzz: ## Fuzz the parsers of names, requirements, sizes and trees, for SECONDS each (default 120)
 	tests/fuzz/run $(SECONDS)
+
+bench: ## Time transfers, look-ups and actions; PEER=grpc://HOST:PORT compares another server. See docs/performance.md
+	$(cargo) build --locked --release -p headroom -p headroom-bench
+	deploy/setup/with-build-env tests/bench/run $(or $(PART),speed) $(if $(PEER),peer=$(PEER)) $(ARGS)
 
 simulate: ## Compare the scheduler with an oracle and with baselines; ARGS=--help lists the options
 	@$(cargo) run --quiet --locked --release -p headroom-simulator -- $(ARGS)

@@ -1,0 +1,98 @@
+//! A server under test, and timing work on it.
+
+use std::{
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use futures::{StreamExt, stream};
+use headroom_proto::{
+    ByteSize, Digest, DigestFunction, Instance,
+    cas::Cas,
+    connect::{Connection, ServerUrl, Token, tuned},
+};
+use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus as Random};
+
+use crate::host::Process;
+
+pub const FUNCTION: DigestFunction = DigestFunction::Sha256;
+
+pub type Blob = (Digest, Vec<u8>);
+
+pub fn blob(data: Vec<u8>) -> Blob {
+    (FUNCTION.digest(&data), data)
+}
+
+/// Unlike any that was made before, in this run or another, so that no cache has it.
+pub fn random() -> Random {
+    static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| uuid::Uuid::new_v4().as_u64_pair().0.into());
+    Random::seed_from_u64(NEXT.fetch_add(1, Relaxed))
+}
+
+pub fn new_blob(size: usize) -> Blob {
+    let mut data = vec![0; size];
+    random().fill_bytes(&mut data);
+    blob(data)
+}
+
+pub struct Endpoint {
+    pub name: String,
+    pub connection: Connection,
+    /// How long one run may go on starting more work.
+    pub patience: Duration,
+    process: Option<Process>,
+}
+
+pub struct Sample {
+    pub count: usize,
+    pub took: Duration,
+    /// The server's, if it is on this host.
+    pub cost: Option<(Duration, ByteSize)>,
+}
+
+impl Endpoint {
+    /// `text` is an address, which `NAME=` may come before.
+    pub async fn connect(text: &str, patience: Duration) -> Result<Self> {
+        let (name, url) = text.split_once('=').unwrap_or((text, text));
+        let url: ServerUrl = url.parse()?;
+        let address = tonic::transport::Endpoint::from_shared(url.to_string().replacen("grpc", "http", 1))?;
+        let is_local = ["localhost", "127.0.0.1", "[::1]"].contains(&url.host());
+        let port = address.uri().port_u16().filter(|_| is_local);
+        let channel = tuned(address).connect().await.with_context(|| format!("cannot reach {url}"))?;
+        let connection = Connection::new(channel, Token::default());
+        Ok(Self { name: name.into(), connection, patience, process: port.and_then(Process::listening_on) })
+    }
+
+    pub fn cas(&self) -> Cas {
+        Cas::new(self.connection.clone(), Instance::default(), FUNCTION)
+    }
+
+    /// Does `work` on `items`, so many at once, until they or the patience run out.
+    pub async fn time<T, F: Future<Output = Result<()>> + Send + 'static>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        at_once: usize,
+        work: impl Fn(Connection, T) -> F,
+    ) -> Result<Sample> {
+        // No run pays for writing out what an earlier one left.
+        tokio::task::spawn_blocking(rustix::fs::sync).await?;
+        let before = self.process.inspect(|process| process.forget_peak()).map(Process::cpu);
+        let (began, mut count) = (Instant::now(), 0);
+        let items = items.into_iter().take_while(|_| began.elapsed() < self.patience);
+        let mut done =
+            stream::iter(items).map(|item| work(self.connection.clone(), item)).buffer_unordered(at_once);
+        while done.next().await.transpose()?.is_some() {
+            count += 1;
+        }
+        let took = began.elapsed();
+        let cost = self
+            .process
+            .zip(before)
+            .map(|(process, before)| (process.cpu().saturating_sub(before), process.peak()));
+        Ok(Sample { count, took, cost })
+    }
+}
