@@ -104,6 +104,12 @@ impl Cache {
                 let done = self
                     .follow(async |admin| admin.clear_cache(v1::ClearCacheRequest { instance }).await)
                     .await?;
+                if done.entries == 0 {
+                    bail!(
+                        "instance {:?} holds nothing. --instance takes one whole name, as `headroom cache stats` lists them",
+                        self.client.instance()
+                    );
+                }
                 self.show(
                     &done,
                     format!(

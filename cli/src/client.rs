@@ -74,6 +74,9 @@ impl Client {
     pub fn explain(&self, status: &Status) -> anyhow::Error {
         let (url, why) = (self.connect.url(), describe(status));
         match status.code() {
+            Code::Unavailable | Code::Unknown if why.contains("certificate") || why.contains("TLS") => {
+                anyhow!("cannot reach {url}: {why}")
+            }
             Code::Unavailable | Code::Unknown | Code::Cancelled => {
                 anyhow!(
                     "cannot reach {url}: {why}. Start a farm there with `headroom up`, or name another with --server"

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use headroom_proto::{PoolName, startup::config_file::parse_duration, v1, wire};
 
 use crate::client::{Client, print, print_json};
@@ -38,7 +38,17 @@ impl Drain {
     pub async fn run(self) -> Result<()> {
         let pool = self.pool.as_ref().map(PoolName::to_string).unwrap_or_default();
         let timeout_ms = self.timeout.map(wire::millis).or(self.now.then_some(0));
-        let request = v1::DrainRequest { workers: self.workers, pool: pool.clone(), timeout_ms };
+        let status = v1::GetStatusRequest { instance: self.client.instance() };
+        let workers = async || {
+            self.client
+                .call(async |admin| admin.get_status(status.clone()).await)
+                .await
+                .map(|status| status.workers)
+        };
+        if self.wait {
+            workers().await.context("nothing was drained, since --wait has to look at the farm")?;
+        }
+        let request = v1::DrainRequest { workers: self.workers.clone(), pool: pool.clone(), timeout_ms };
         let drained = self.client.call(async |admin| admin.drain(request).await).await?;
         if self.json {
             print_json(&drained)?;
@@ -50,16 +60,7 @@ impl Drain {
                 && (pool.is_empty() || worker.pool == pool)
                 && ["draining", "disconnected"].contains(&worker.state.as_str())
         };
-        let request = v1::GetStatusRequest { instance: self.client.instance() };
-        while self.wait
-            && self
-                .client
-                .call(async |admin| admin.get_status(request.clone()).await)
-                .await?
-                .workers
-                .iter()
-                .any(is_leaving)
-        {
+        while self.wait && workers().await?.iter().any(is_leaving) {
             tokio::time::sleep(LOOK).await;
         }
         Ok(())

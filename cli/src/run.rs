@@ -4,22 +4,28 @@ use std::{
     collections::BTreeMap,
     io::{self, Write},
     process::ExitCode,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
 use headroom_proto::{
     DigestFunction, PoolName,
     cas::{Cas, CasError},
-    google::{longrunning::operation, protobuf},
+    connect::{Connection, describe},
+    google::{
+        longrunning::{Operation, operation},
+        protobuf,
+    },
     limits, quoted,
     reapi::{self, execution_client::ExecutionClient},
 };
 use prost::Message;
+use tonic::{Code, Status, Streaming};
 
 use crate::client::{Client, print_json};
 
 const QUIET_WAIT: Duration = Duration::from_secs(3);
+const RESTART_WAIT: Duration = Duration::from_mins(1);
 const FUNCTION: DigestFunction = DigestFunction::Sha256;
 
 #[derive(clap::Args)]
@@ -124,17 +130,25 @@ impl Run {
             .max_decoding_message_size(limits::MESSAGE_BYTES);
         let explain = |status| self.client.explain(&status);
         let mut updates = execution.execute(request).await.map_err(explain)?.into_inner();
-        let (mut is_queued, mut has_said) = (true, false);
+        let (mut is_queued, mut has_said, mut name) = (true, false, String::new());
         loop {
             let update = tokio::select! {
-                update = updates.message() => update.map_err(explain)?,
+                update = updates.message() => update,
                 () = tokio::time::sleep(QUIET_WAIT), if is_queued && !has_said => {
                     eprintln!("headroom: waiting for a worker. `headroom status` shows the pools");
                     has_said = true;
                     continue;
                 }
             };
-            let Some(update) = update else { break };
+            let update = match update {
+                Ok(Some(update)) => update,
+                Err(status) if name.is_empty() || !is_passing(&status) => return Err(explain(status)),
+                _ => {
+                    updates = rejoin(&mut execution, &name).await?;
+                    continue;
+                }
+            };
+            name = update.name;
             let metadata = reapi::ExecuteOperationMetadata::decode(
                 update.metadata.unwrap_or_default().value.as_slice(),
             )?;
@@ -147,7 +161,6 @@ impl Run {
                 None => {}
             }
         }
-        bail!("the server stopped before the command ended. Run it again")
     }
 
     fn explain(&self, error: CasError) -> anyhow::Error {
@@ -155,6 +168,25 @@ impl Run {
             CasError::Rpc(status) => self.client.explain(&status),
             CasError::Io(error) => error.into(),
             error @ CasError::Missing(_) => error.into(),
+        }
+    }
+}
+
+fn is_passing(status: &Status) -> bool {
+    [Code::Unavailable, Code::Unknown, Code::Cancelled, Code::Internal].contains(&status.code())
+}
+
+/// A command that is running outlasts a restart of the server.
+async fn rejoin(execution: &mut ExecutionClient<Connection>, name: &str) -> Result<Streaming<Operation>> {
+    let began = Instant::now();
+    loop {
+        tokio::time::sleep(Duration::from_millis(250)).await;
+        match execution.wait_execution(reapi::WaitExecutionRequest { name: name.into() }).await {
+            Ok(updates) => return Ok(updates.into_inner()),
+            Err(status) if is_passing(&status) && began.elapsed() < RESTART_WAIT => {}
+            Err(status) => {
+                bail!("the server stopped before the command ended ({}). Run it again", describe(&status))
+            }
         }
     }
 }

@@ -190,6 +190,9 @@ fn causes(mut error: &dyn std::error::Error) -> String {
         text if text.contains("UnknownIssuer") => {
             "its certificate is signed by no one that this host trusts. Name the signer's certificate with --ca-cert".into()
         }
+        text if text.contains("CaUsedAsEndEntity") => {
+            "its certificate is an authority's. Make it again with `-addext basicConstraints=CA:FALSE`".into()
+        }
         text if text.contains("received fatal alert") => format!("it rejected this client's certificate ({text})"),
         text => text,
     }

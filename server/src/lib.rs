@@ -47,6 +47,10 @@ impl Server {
         let tls = tls.await.map_err(|error| invalid!("cannot start: {error}"))??;
         let failed = |error| match error {
             store::StoreError::Invalid(invalid) => invalid,
+            error if error.is_for_lack_of_room() => invalid!(
+                "cannot open {}, since its disk is full. Free 50 MiB. Files under blobs/ there may be deleted, if you then run `headroom cache verify`",
+                config.data_dir.display()
+            ),
             error => invalid!("cannot open {}: {error}", config.data_dir.display()),
         };
         let store = store::Store::open(&config.data_dir, config.store).await.map_err(failed)?;

@@ -61,3 +61,19 @@ async fn a_run_whose_worker_died_too_starts_again_elsewhere() {
     assert_says(&response.message, &["did not return"]);
     assert_eq!(response.result.unwrap().exit_code, 0);
 }
+
+#[tokio::test]
+async fn headroom_run_outlasts_a_restart() {
+    let mut farm = Farm::server("");
+    let _worker = farm.worker("steady", "").await;
+    let script = format!(
+        "cd '{}'; touch began; until [ -e go ]; do sleep 0.05; done; echo made",
+        farm.path("").display()
+    );
+    let mut run = farm.command("run -- sh -c");
+    let run = tokio::task::spawn_blocking(move || output_of(run.arg(script)));
+    until("it runs", async || farm.path("began").exists()).await;
+    farm.restart(Signal::KILL);
+    farm.open("go");
+    assert_eq!(run.await.unwrap(), "made");
+}

@@ -150,6 +150,9 @@ impl Admin for Api {
         for token in &revoked {
             tracing::info!("{} revoked token {} of {:?}", name(&caller), token.id, token.user);
         }
+        if !self.gate.tokens.has_operator() {
+            tracing::warn!("no admin token is left, so the server's Unix user may make tokens without one");
+        }
         Ok(Response::new(v1::RevokeTokensResponse { revoked }))
     }
 

@@ -36,7 +36,7 @@ impl From<StoreError> for Status {
             StoreError::Full(why) => Self::resource_exhausted(why),
             // Bazel takes it as an eviction, and makes the blob again.
             StoreError::Corrupt => Self::not_found(error.to_string()),
-            error if error.is_caused_by(&[Errno::NOSPC, Errno::DQUOT]) => Self::resource_exhausted(
+            error if error.is_for_lack_of_room() => Self::resource_exhausted(
                 "the server's disk is full. Free some of it, or lower the server's --max-size",
             ),
             error
@@ -54,6 +54,10 @@ impl From<StoreError> for Status {
 }
 
 impl StoreError {
+    pub fn is_for_lack_of_room(&self) -> bool {
+        self.is_caused_by(&[Errno::NOSPC, Errno::DQUOT])
+    }
+
     /// RocksDB gives the system's words for an error, and not its number.
     fn is_caused_by(&self, codes: &[Errno]) -> bool {
         let text = self.to_string();

@@ -47,9 +47,9 @@ impl<'a> Change<'a> {
 
     pub fn add(&mut self, key: &Key, entry: Entry) -> Result<()> {
         let share = self.share(key.scope())?;
-        share.bytes += entry.cost();
+        share.bytes += entry.cost(key);
         share.entries += 1;
-        self.totals.bytes += entry.cost();
+        self.totals.bytes += entry.cost(key);
         self.count_record(key, &entry, 1);
         self.totals.entries += 1;
         self.put_as_newest(key, entry);
@@ -74,9 +74,9 @@ impl<'a> Change<'a> {
     pub fn delete(&mut self, key: &Key, entry: Entry) -> Result<()> {
         let database = &self.index.database;
         let share = self.share(key.scope())?;
-        share.bytes = share.bytes.saturating_sub(entry.cost());
+        share.bytes = share.bytes.saturating_sub(entry.cost(key));
         share.entries = share.entries.saturating_sub(1);
-        self.totals.bytes = self.totals.bytes.saturating_sub(entry.cost());
+        self.totals.bytes = self.totals.bytes.saturating_sub(entry.cost(key));
         self.totals.entries = self.totals.entries.saturating_sub(1);
         self.batch.delete_cf(database.column(Column::Entries), &key.0);
         self.batch.delete_cf(database.column(Column::Recency), position(key, &entry));

@@ -11,8 +11,6 @@ use rocksdb::{
 use super::Result;
 
 const MIB: usize = 1 << 20;
-/// What an entry takes beside its bytes, roughly: in the database, and at the head of its record.
-pub const ENTRY_OVERHEAD: u64 = 192;
 const DISK_BLOCK: u64 = 4096;
 
 /// The column families.
@@ -40,6 +38,11 @@ const COLUMNS: [&str; 9] =
 /// Starts every key of `instance`: the length of its name, and that name.
 pub fn scope(instance: &Instance) -> Vec<u8> {
     Key::value(instance, "").scope().into()
+}
+
+/// What an entry takes beside its bytes, roughly. Its key is stored twice in the database, and in its record.
+pub fn overhead(scope: &[u8]) -> u64 {
+    192 + 3 * instance_name(scope).len() as u64
 }
 
 pub fn instance_name(scope: &[u8]) -> &str {
@@ -121,8 +124,9 @@ pub struct Spot {
 
 impl Entry {
     /// What it counts for against the limits.
-    pub fn cost(&self) -> u64 {
-        ENTRY_OVERHEAD + if self.file.is_empty() { self.size } else { self.size.next_multiple_of(DISK_BLOCK) }
+    pub fn cost(&self, key: &Key) -> u64 {
+        overhead(key.scope())
+            + if self.file.is_empty() { self.size } else { self.size.next_multiple_of(DISK_BLOCK) }
     }
 
     pub fn has_same_bytes(&self, other: &Self) -> bool {

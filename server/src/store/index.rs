@@ -17,7 +17,7 @@ use prost::Message;
 use super::{
     Result, StoreConfig,
     change::{Change, Dead},
-    database::{Column, Database, ENTRY_OVERHEAD, Entry, Key, Share, Totals},
+    database::{Column, Database, Entry, Key, Share, Totals, overhead},
     files::{Files, NewFile},
     layout,
     packs::Packs,
@@ -176,7 +176,7 @@ impl Index {
         file.seal()?;
         let entry = Entry { size: file.size(), file: file.id().to_vec(), ..Entry::default() };
         self.check_fits(key.scope(), entry.size)?;
-        let mut ledger = self.make_room(key, entry.cost() - entry.size)?;
+        let mut ledger = self.make_room(key, entry.cost(key) - entry.size)?;
         file.arrival.resize(0);
         let dead = self.add(&mut ledger, [(key, entry)])?;
         drop(ledger);
@@ -189,7 +189,8 @@ impl Index {
         let Some((first, _)) = records.first() else { return Ok(()) };
         let sizes = records.iter().map(|(_, data)| data.len() as u64);
         self.check_fits(first.scope(), sizes.clone().sum())?;
-        let mut ledger = self.make_room(first, sizes.clone().map(|size| size + ENTRY_OVERHEAD).sum())?;
+        let mut ledger =
+            self.make_room(first, sizes.clone().map(|size| size + overhead(first.scope())).sum())?;
         let spots = self.packs.append(records.iter().map(|(key, data)| (key, data.as_slice())), now())?;
         let entries =
             sizes.zip(spots).map(|(size, spot)| Entry { size, spot: Some(spot), ..Entry::default() });
@@ -205,7 +206,7 @@ impl Index {
     ) -> Result<Dead> {
         let mut change = Change::new(self, ledger);
         for (key, entry) in entries {
-            ledger.generation_bytes += entry.cost();
+            ledger.generation_bytes += entry.cost(key);
             if let Some(old) = self.database.entry(key)? {
                 change.delete(key, old)?;
             }

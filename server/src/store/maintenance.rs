@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 
 use super::{
     Result, Store, StoreConfig, StoreError,
+    change::{Change, Dead},
     checksums::Trailer,
     database::{Column, Database, Entry, Key, Share, instance_name, scope},
     files,
@@ -84,10 +85,24 @@ impl Store {
     pub fn clear(&self, instance: &Instance) -> Result<Reports> {
         let scope = scope(instance);
         self.start_chore(move |index, tally| {
-            index.database.entries(&scope).try_for_each(|item| {
-                let (key, entry) = item?;
-                tally.count(&entry, !index.pins.holds(&key) && index.remove(&key, |_| true)?)
-            })
+            let mut entries = index.database.entries(&scope).peekable();
+            let mut has_records = false;
+            while entries.peek().is_some() {
+                let mut ledger = index.ledger.lock();
+                let (mut change, evicting) = (Change::new(index, &ledger), index.pins.begin_eviction());
+                for item in entries.by_ref().take(1024) {
+                    let (key, listed) = item?;
+                    let current = index.database.entry(&key)?.filter(|_| !index.pins.holds(&key));
+                    tally.count(&listed, current.is_some())?;
+                    current.map(|entry| change.delete(&key, entry)).transpose()?;
+                }
+                let dead = change.write(&mut ledger)?;
+                drop((evicting, ledger));
+                has_records |= dead.has_records;
+                index.files.bury(&dead.files)?;
+            }
+            // Any sooner, it would copy records that are about to go.
+            index.bury(&Dead { has_records, ..Dead::default() })
         })
     }
 

@@ -110,8 +110,8 @@ impl Packs {
         })
     }
 
-    /// Writes records, which count as waste until entries refer to them. The ledger must be locked
-    /// until then. A new pack is named for `clock`, so that no name comes twice.
+    /// Writes records, which count as waste until entries refer to them. Until then the caller must
+    /// keep [`Self::condemn`] from being called. A new pack is named for `clock`, so that no name comes twice.
     pub fn append<'a>(
         &self,
         records: impl Iterator<Item = (&'a Key, &'a [u8])> + Clone,
@@ -195,8 +195,8 @@ impl Packs {
         (length == data.len() && checksum(key, &data) == spot.checksum).then_some(data)
     }
 
-    /// Those of `pack`, up to any that is cut short.
-    pub fn records(&self, pack: u64) -> io::Result<impl Iterator<Item = io::Result<Record>> + use<>> {
+    /// Those of `pack`, up to any that cannot be read.
+    pub fn records(&self, pack: u64) -> io::Result<impl Iterator<Item = Record> + use<>> {
         let (mut file, mut next) =
             (BufReader::with_capacity(256 << 10, File::open(path(&self.root, pack))?), 0);
         let mut read = move || {
@@ -215,10 +215,11 @@ impl Packs {
             next += record_bytes(&record.key, size);
             io::Result::Ok(record)
         };
-        Ok(std::iter::from_fn(move || match read() {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => None,
-            record => Some(record),
-        }))
+        Ok(std::iter::from_fn(move || read().ok()))
+    }
+
+    pub fn live_bytes(&self, pack: u64) -> u64 {
+        self.state.lock().fills.get(&pack).map_or(0, |fill| fill.live)
     }
 
     pub fn waste(&self) -> u64 {

@@ -5,7 +5,7 @@ use rocksdb::{Direction, IteratorMode};
 use super::{
     Result,
     change::Change,
-    database::{Column, Key},
+    database::{Column, Entry, Key},
     index::{Index, now},
     packs::Record,
 };
@@ -14,7 +14,7 @@ use super::{
 /// packs do, so most die whole before that.
 pub const WASTE_PARTS: u64 = 16;
 /// The most records, and about the most bytes, that are moved under one hold of the ledger.
-const MOVED_AT_ONCE: (usize, usize) = (512, 1 << 20);
+const MOVED_AT_ONCE: (usize, usize) = (4096, 4 << 20);
 
 impl Index {
     /// Removes the packs that are worth it. A failure leaves them for next time.
@@ -37,50 +37,64 @@ impl Index {
         }
     }
 
-    /// An entry whose record is damaged stays behind, and is dropped when it is next read.
     fn move_out_of(&self, pack: u64) -> Result<()> {
-        let mut records = match self.packs.records(pack) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
-            records => records?.peekable(),
+        self.move_all(pack, self.packs.records(pack).into_iter().flatten().map(Ok))?;
+        if self.packs.live_bytes(pack) == 0 {
+            return Ok(());
+        }
+        tracing::warn!(
+            "pack {pack:016x} is damaged, so the whole index is searched for what it held. Check the disk"
+        );
+        let record = |item: Result<(Key, Entry)>| {
+            let (key, entry) = item?;
+            let Some(spot) = entry.spot.filter(|spot| spot.pack == pack) else { return Ok(None) };
+            // What cannot be read fails its checksum below.
+            let data = self.packs.read(&key, spot, entry.size)?.unwrap_or_default();
+            Ok(Some(Record { key, offset: spot.offset, data }))
         };
-        while records.peek().is_some() {
-            let (mut group, mut bytes) = (Vec::new(), 0);
-            while let Some(record) =
-                records.next_if(|_| group.len() < MOVED_AT_ONCE.0 && bytes < MOVED_AT_ONCE.1)
-            {
-                let record = record?;
+        self.move_all(pack, self.database.entries(&[]).filter_map(|item| record(item).transpose()))
+    }
+
+    fn move_all(&self, pack: u64, records: impl Iterator<Item = Result<Record>>) -> Result<()> {
+        let (mut group, mut bytes) = (Vec::new(), 0);
+        for record in records {
+            let record = record?;
+            if self.entry_of(pack, &record)?.is_some() {
                 bytes += record.data.len();
                 group.push(record);
             }
-            self.move_live(pack, group)?;
+            if group.len() >= MOVED_AT_ONCE.0 || bytes >= MOVED_AT_ONCE.1 {
+                self.move_group(pack, &std::mem::take(&mut group))?;
+                bytes = 0;
+            }
         }
-        self.packs.sync(&self.database)
+        if group.is_empty() { Ok(()) } else { self.move_group(pack, &group) }
     }
 
-    fn move_live(&self, pack: u64, records: Vec<Record>) -> Result<()> {
-        let mut ledger = self.ledger.lock();
-        let mut live = Vec::new();
-        for record in records {
-            let entry = self.database.entry(&record.key)?;
-            let entry = entry.filter(|entry| {
-                entry.spot.is_some_and(|spot| (spot.pack, spot.offset) == (pack, record.offset))
-            });
-            live.extend(entry.map(|entry| (record, entry)));
-        }
-        if live.is_empty() {
-            return Ok(());
-        }
+    /// The copies are synced before any entry refers to them, since start-up checks only the newest entries.
+    fn move_group(&self, pack: u64, records: &[Record]) -> Result<()> {
         let spots =
-            self.packs.append(live.iter().map(|(record, _)| (&record.key, record.data.as_slice())), now())?;
+            self.packs.append(records.iter().map(|record| (&record.key, record.data.as_slice())), now())?;
+        self.packs.sync(&self.database)?;
+        let mut ledger = self.ledger.lock();
         let mut change = Change::new(self, &ledger);
-        for ((record, entry), spot) in live.into_iter().zip(spots) {
-            if entry.spot.is_some_and(|old| old.checksum == spot.checksum) {
-                change.relocate(&record.key, entry, spot);
-            } else {
-                change.delete(&record.key, entry)?;
+        for (record, spot) in records.iter().zip(spots) {
+            match self.entry_of(pack, record)? {
+                Some(entry) if entry.spot.is_some_and(|old| old.checksum == spot.checksum) => {
+                    change.relocate(&record.key, entry, spot);
+                }
+                Some(entry) => change.delete(&record.key, entry)?,
+                None => {}
             }
         }
         change.write(&mut ledger).map(drop)
+    }
+
+    /// The one that refers to `record`, if any still does.
+    fn entry_of(&self, pack: u64, record: &Record) -> Result<Option<Entry>> {
+        let is_its =
+            |entry: &Entry| entry.spot.is_some_and(|spot| (spot.pack, spot.offset) == (pack, record.offset));
+        Ok(self.database.entry(&record.key)?.filter(is_its))
     }
 
     /// The keys of entries whose records a power loss has taken. Only the last moments are looked at.

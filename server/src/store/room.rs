@@ -10,7 +10,7 @@ use rocksdb::{Direction, IteratorMode};
 use super::{
     Result, StoreError,
     change::{Change, Dead},
-    database::{Column, ENTRY_OVERHEAD, Key, instance_name},
+    database::{Column, Key, instance_name, overhead},
     index::{Index, Ledger, MINUTE, now},
 };
 
@@ -77,7 +77,7 @@ impl Index {
     /// The largest blob that an instance could store even alone.
     pub fn largest(&self, scope: &[u8]) -> u64 {
         let room = self.limit.min(self.quota(scope).unwrap_or(u64::MAX));
-        (room.saturating_sub(ENTRY_OVERHEAD) & !4095).min(limits::BLOB_BYTES)
+        (room.saturating_sub(overhead(scope)) & !4095).min(limits::BLOB_BYTES)
     }
 
     pub fn check_fits(&self, scope: &[u8], size: u64) -> Result<(), Invalid> {
@@ -113,7 +113,7 @@ impl Index {
             if quota.is_none() && used + self.slack(&ledger) <= self.limit {
                 return Ok(ledger);
             }
-            let replaced = self.database.entry(key)?.map_or(0, |old| old.cost());
+            let replaced = self.database.entry(key)?.map_or(0, |old| old.cost(key));
             let over = |used: u64, limit: u64| used.saturating_sub(replaced + limit);
             let own = self.share(scope)?.map_or(0, |share| share.bytes) + own_arriving + cost;
             let slack = if counts_slack { self.slack(&ledger) } else { 0 };
@@ -162,7 +162,7 @@ impl Index {
             match key.0.starts_with(scope).then(|| self.database.entry(&key)).transpose()?.flatten() {
                 None => {}
                 Some(entry) if !self.pins.holds(&key) => {
-                    freed += entry.cost();
+                    freed += entry.cost(&key);
                     early += u64::from(last_use + EXPECTED_LIFETIME > now());
                     youngest = last_use;
                     change.delete(&key, entry)?;

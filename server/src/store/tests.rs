@@ -186,6 +186,28 @@ async fn a_record_that_is_damaged_is_a_miss_and_its_neighbours_are_not() {
 }
 
 #[tokio::test]
+async fn a_damaged_header_costs_no_other_record_when_its_pack_is_emptied() {
+    let f = Fixture::new(ByteSize::mib(100)).await;
+    let (instance, mut digests) = (Instance::default(), Vec::new());
+    for seed in 0..20 {
+        digests.push(f.put(seed, 900).await.unwrap());
+    }
+    let path = first_pack(f.dir.path());
+    let mut pack = fs::read(&path).unwrap();
+    pack[..100].fill(0x7F);
+    fs::write(&path, pack).unwrap();
+    while path.exists() {
+        // The first pack is mostly waste, and then others are too, but less so.
+        let pack_is_first = fs::metadata(&path).unwrap().len() < 400 << 10;
+        let fresh = usize::try_from(f.store.status().await.unwrap().entries).unwrap();
+        f.put(99, if pack_is_first { 60 * KIB } else { 30 * KIB + fresh }).await.unwrap();
+        f.put(98, 30 * KIB).await.unwrap();
+    }
+    assert_eq!(f.store.find_missing(&instance, digests.clone()).await.unwrap(), digests[..1]);
+    assert!(f.store.read(&instance, digests[1..].into()).await.unwrap().iter().all(Option::is_some));
+}
+
+#[tokio::test]
 async fn start_up_drops_the_records_that_a_power_loss_took() {
     let limit = ByteSize::mib(10);
     let f = Fixture::new(limit).await;

@@ -53,7 +53,7 @@ impl Index {
             // A group is of one instance, has no key twice, and is too small to evict much more than one would.
             let (mut seen, mut room) = (HashSet::new(), (self.largest(first.scope()) / 64).min(4 << 20));
             let fits = |(key, data): &&(Key, Vec<u8>)| {
-                room = room.saturating_sub(data.len() as u64 + super::database::ENTRY_OVERHEAD);
+                room = room.saturating_sub(data.len() as u64 + super::database::overhead(key.scope()));
                 room > 0 && key.scope() == first.scope() && seen.insert(key.clone())
             };
             let group;
