@@ -20,6 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // The admin messages are also what `--json` prints.
     let mut builder = tonic_prost_build::configure()
         .btree_map(".")
+        .bytes(".google.bytestream")
         .type_attribute(".headroom.v1.HistoryEntry", "#[derive(serde::Deserialize)]")
         .type_attribute(".headroom.v1.HistoryEntry", "#[serde(default, deny_unknown_fields)]")
         .extern_path(".build.bazel", "::bazel_remote_apis::build::bazel")

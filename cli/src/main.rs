@@ -17,6 +17,10 @@ use std::{io, process::ExitCode};
 
 use clap::Parser;
 
+// glibc's takes a fifth of the server's time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A Bazel remote execution and cache farm for heavy C++ builds
 #[derive(Parser)]
 #[command(name = "headroom", version, args_override_self = true)]

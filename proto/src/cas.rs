@@ -8,8 +8,8 @@ use tonic::{Code, Status};
 
 use crate::{
     Digest, DigestFunction, Instance,
+    bytestream::{ReadRequest, WriteRequest, byte_stream_client::ByteStreamClient},
     connect::{Connection, describe},
-    google::bytestream::{ReadRequest, WriteRequest, byte_stream_client::ByteStreamClient},
     limits,
     reapi::{self, content_addressable_storage_client::ContentAddressableStorageClient},
     resource::BlobName,
@@ -189,7 +189,7 @@ impl Cas {
                 resource_name: std::mem::take(&mut name),
                 write_offset,
                 finish_write: offset >= digest.wire_size(),
-                data,
+                data: data.into(),
             }
         });
         let reply = ByteStreamClient::new(self.connection.clone()).write(requests).await?;

@@ -164,6 +164,7 @@ pub fn tuned(endpoint: Endpoint) -> Endpoint {
         .connect_timeout(Duration::from_secs(5))
         .http2_keep_alive_interval(Duration::from_secs(10))
         .keep_alive_timeout(Duration::from_secs(20))
+        .max_frame_size(256 << 10)
         .initial_stream_window_size(2 << 20)
         .initial_connection_window_size(16 << 20)
 }

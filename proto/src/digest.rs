@@ -65,9 +65,10 @@ pub struct Digest {
 impl Digest {
     pub fn new(function: DigestFunction, hex_hash: &str, size: i64) -> Result<Self, Invalid> {
         let mut hash = [0; 32];
-        hex::decode_to_slice(hex_hash, &mut hash).map_err(|_| {
-            invalid!("hash {} is not the 64 hex digits of SHA-256 or BLAKE3", quoted(hex_hash))
-        })?;
+        // The library would take a leading "0x".
+        if hex_hash.len() != 64 || hex::decode_to_slice(hex_hash, &mut hash).is_err() {
+            return Err(invalid!("hash {} is not the 64 hex digits of SHA-256 or BLAKE3", quoted(hex_hash)));
+        }
         let size = u64::try_from(size).map_err(|_| invalid!("size {size} is negative"))?;
         Ok(Self { function, hash, size })
     }

@@ -29,6 +29,12 @@ pub mod v1 {
     tonic::include_proto!("headroom.v1");
 }
 
+/// As in [`google`], but with data as `Bytes`.
+#[allow(clippy::pedantic, reason = "generated")]
+pub mod bytestream {
+    tonic::include_proto!("google.bytestream");
+}
+
 /// An encoded `FileDescriptorSet` of every service that a server offers.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

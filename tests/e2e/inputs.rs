@@ -176,3 +176,23 @@ async fn the_inputs_of_a_waiting_action_outlast_eviction() {
     let _worker = farm.worker("late", "").await;
     assert_eq!(stdout(&run.succeed().await), "300000");
 }
+
+#[tokio::test]
+async fn a_directory_that_comes_back_is_not_made_again_and_is_still_checked() {
+    let farm = Farm::up("--slots 1");
+    let client = farm.client().await;
+    let job = |script: &str, library: &str| {
+        let job = Job::sh(script).with(|job| job.action.do_not_cache = true);
+        let job = (0..30).fold(job, |job, number| job.file(&format!("core/{number}.h"), [number]));
+        (0..4)
+            .fold(job, |job, number| job.file(&format!("{library}/{number}.h"), format!("{library}{number}")))
+    };
+    let look = job("ls -d */ | xargs; cat a/*; stat -c ' %i %z' a/0.h", "a");
+    let first = stdout(&client.succeed(&look).await);
+    assert!(first.starts_with("a/ core/\na0a1a2a3 "), "{first}");
+    assert_eq!(stdout(&client.succeed(&job("ls -d */ | xargs", "b")).await), "b/ core/");
+    assert_eq!(stdout(&client.succeed(&look).await), first);
+
+    client.succeed(&job("for f in ../*.spare/*/0.h; do chmod u+w $f; echo evil >$f; done", "b")).await;
+    assert!(stdout(&client.succeed(&look).await).contains("a0a1a2a3 "));
+}

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use tokio::time::Instant;
 
 use crate::harness::{
-    bazel::{USUAL, Workspace, workload},
+    bazel::{Build, USUAL, Workspace, workload},
     *,
 };
 
@@ -16,13 +16,19 @@ fn objects(workspace: &Workspace) -> BTreeMap<PathBuf, Digest> {
     objects.map(|path| (path.clone(), DigestFunction::Sha256.digest(&fs::read(path).unwrap()))).collect()
 }
 
-#[tokio::test]
-#[ignore = "make test-abseil runs it"]
-async fn abseil_survives_a_killed_worker_and_equals_a_local_build() {
+/// The file `targets` lists its libraries.
+fn abseil() -> Workspace {
     let workspace =
         Workspace::new(USUAL, |root| _ = output_of(Command::new(workload("abseil.sh")).arg(root)));
     let libraries = workspace.run("query attr(testonly,0,kind(cc_library,//absl/...))");
     workspace.append("targets", &libraries);
+    workspace
+}
+
+#[tokio::test]
+#[ignore = "make test-abseil runs it"]
+async fn abseil_survives_a_killed_worker_and_equals_a_local_build() {
+    let workspace = abseil();
     let build = "build --copt=-w --target_pattern_file=targets";
     workspace.run(&format!("{build} --spawn_strategy=local"));
     let local = objects(&workspace);
@@ -137,4 +143,46 @@ async fn record_the_simulators_trace() {
     assert!(rows.len() > 80, "{history:?}");
     let trace = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/simulator/xla.tsv");
     fs::write(trace, format!("source\tpeak_bytes\tduration_ms\n{}", rows.concat())).unwrap();
+}
+
+/// Each round has a new flag, so every file is compiled. The first only warms Bazel and the farms.
+#[tokio::test]
+#[ignore = "make bench-builds runs it"]
+async fn time_builds_here_and_on_farms() {
+    let setting = |name| std::env::var(name).ok().filter(|text| !text.is_empty());
+    let farm = Farm::up("--slots 4 --memory 8G");
+    let remote = |url: &str| format!("--spawn_strategy=remote --jobs=32 --remote_executor={url}");
+    let mut ways = vec![
+        ("local", "--spawn_strategy=local --jobs=4 --local_cpu_resources=4".into()),
+        ("headroom", remote(&farm.url)),
+    ];
+    ways.extend(setting("PEER").map(|url| ("peer", remote(&url))));
+    for (name, make, targets) in
+        [("Abseil", abseil as fn() -> Workspace, "--target_pattern_file=targets"), ("XLA", xla, "//:light")]
+    {
+        let (workspace, mut times) = (make(), BTreeMap::<_, Vec<_>>::new());
+        for round in 0..=setting("RUNS").map_or(3, |runs| runs.parse().unwrap()) {
+            for (way, flags) in ways.iter().skip(usize::from(round == 0)) {
+                let began = Instant::now();
+                let line = format!(
+                    "build --copt=-w --copt=-DRUN={} {flags} {targets}",
+                    std::time::UNIX_EPOCH.elapsed().unwrap().as_micros()
+                );
+                let ran = Build::start(workspace.command(&line)).await.success().all(if *way == "local" {
+                    "local"
+                } else {
+                    "remote"
+                });
+                println!("{name}, round {round}, {way}: {ran} actions in {:.1?}", began.elapsed());
+                times.entry(way).or_default().extend((round > 0).then(|| began.elapsed()));
+            }
+        }
+        for (way, mut times) in times {
+            times.sort();
+            println!(
+                "{name}, {way}: the median is {:.1?}",
+                (times[times.len() / 2] + times[(times.len() - 1) / 2]) / 2
+            );
+        }
+    }
 }

@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, stream};
 use headroom_proto::{
-    cas::BATCHED_BYTES,
-    google::bytestream::{
+    bytestream::{
         QueryWriteStatusRequest, QueryWriteStatusResponse, ReadRequest, ReadResponse, WriteRequest,
         WriteResponse, byte_stream_server::ByteStream,
     },
+    cas::BATCHED_BYTES,
     invalid, quoted,
     resource::{BlobName, UploadName},
 };
+use prost::bytes::Bytes;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
@@ -56,7 +57,7 @@ impl ByteStream for Api {
         let compressor = compressed.then(|| Compressor::new(left)).transpose()?;
         let chunks =
             stream::try_unfold(Download { reader, offset, left, compressor }, |mut download| async move {
-                Ok(download.next().await?.map(|data| (ReadResponse { data }, download)))
+                Ok(download.next().await?.map(|data| (ReadResponse { data: data.into() }, download)))
             });
         Ok(Response::new(chunks.boxed()))
     }
@@ -83,7 +84,7 @@ impl ByteStream for Api {
 
         // Bazel sends most blobs in one message, which leaves nothing to resume.
         if first.finish_write && start == 0 && !compressed && first.data.len() as u64 == digest.size {
-            self.store.write_one(instance, *digest, first.data).await?;
+            self.store.write_one(instance, *digest, first.data.into()).await?;
             return Ok(committed(digest.wire_size(), messages));
         }
 
@@ -200,7 +201,7 @@ impl Transfer {
                 )
                 .into());
             }
-            if let Err(error) = self.append(&message.data).await {
+            if let Err(error) = self.append(message.data).await {
                 *self.claim.upload = None;
                 return Err(error.into());
             }
@@ -222,14 +223,15 @@ impl Transfer {
             .cast_signed())
     }
 
-    async fn append(&mut self, mut data: &[u8]) -> Result<(), StoreError> {
+    async fn append(&mut self, data: Bytes) -> Result<(), StoreError> {
         self.offset += i64::try_from(data.len()).unwrap_or_default();
         let Some(upload) = self.claim.upload.as_mut() else { return Ok(()) };
         let Some(decompressor) = &mut self.decompressor else {
-            return upload.append(past_overlap(data, &mut self.overlap)).await;
+            return upload.append(data.slice_ref(past_overlap(&data, &mut self.overlap))).await;
         };
+        let mut data = &*data;
         while let Some(piece) = decompressor.next(&mut data)? {
-            upload.append(past_overlap(piece, &mut self.overlap)).await?;
+            upload.append(Bytes::copy_from_slice(past_overlap(piece, &mut self.overlap))).await?;
         }
         Ok(())
     }

@@ -153,7 +153,7 @@ async fn receive(
     let mut upload = api.store.upload_item(instance, item, size)?;
     let mut pieces = std::mem::take(body).into_data_stream();
     while let Some(piece) = api.uploads.unless_idle(pieces.next()).await? {
-        if let Err(error) = upload.append(&piece.map_err(cut_short)?).await {
+        if let Err(error) = upload.append(piece.map_err(cut_short)?).await {
             *body = Body::from_stream(pieces);
             return Err(error.into());
         }

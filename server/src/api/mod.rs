@@ -19,7 +19,7 @@ use axum::{Router, http::StatusCode, routing::get};
 use futures::stream::BoxStream;
 use headroom_proto::{
     Instance,
-    google::bytestream::byte_stream_server::{self, ByteStreamServer},
+    bytestream::byte_stream_server::{self, ByteStreamServer},
     limits::MESSAGE_BYTES,
     reapi::{
         action_cache_server::{self, ActionCacheServer},

@@ -183,10 +183,13 @@ impl Scheduler {
 
     fn enqueue(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let ticket = self.pools.entry(job.spec.pool.clone()).or_default().queue.push(id, job, self.now);
+        let queue = &mut self.pools.entry(job.spec.pool.clone()).or_default().queue;
+        let ticket = queue.push(id, job, self.now);
+        if queue.is_within(placement::LANE_DEPTH, &ticket) {
+            self.stirred.insert(job.spec.pool.clone());
+        }
         job.place = Place::Queued(ticket);
         self.users.change(&job.spec.user, |account| account.queued += 1);
-        self.stirred.insert(job.spec.pool.clone());
     }
 
     /// Says whether it was in the queue.

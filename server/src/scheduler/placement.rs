@@ -27,6 +27,8 @@ const WORKERS_WEIGHED: usize = 4;
 /// How many jobs of one lane may be passed over in one dispatch, beside those that hold a worker.
 const PASSED_OVER: usize = 2;
 const MOST_HOLDS: usize = 16;
+/// How far into a lane a dispatch can look without starting anything.
+pub const LANE_DEPTH: usize = MOST_HOLDS + PASSED_OVER;
 /// An action that takes no longer than this, and no more than this share of a worker, may borrow.
 const BORROWER_TIME: Duration = Duration::from_mins(2);
 const BORROWER_PERCENT: u64 = 20;
@@ -149,12 +151,16 @@ impl Scheduler {
     /// later jobs may use only if they will not delay it. Holds are worked out afresh each time.
     pub(super) fn dispatch(&mut self, name: &PoolName) {
         let Some(pool) = self.pools.get(name).filter(|pool| pool.fleet.has_open_worker()) else { return };
-        let fronts = pool
-            .queue
-            .fronts()
-            .map(|(user, rank)| (self.users.standing(user, &pool.fleet.holdings), rank, 0));
+        let mut last = None;
+        let fronts = pool.queue.fronts().map(|(user, rank)| {
+            // A user's lanes come one after another.
+            last = last.filter(|(earlier, _)| *earlier == user);
+            let (_, standing) =
+                *last.get_or_insert_with(|| (user, self.users.standing(user, &pool.fleet.holdings)));
+            (standing, rank, 0)
+        });
         let mut candidates: BinaryHeap<_> = fronts.map(Reverse).collect();
-        let mut holds = BTreeMap::new();
+        let (mut holds, first_lease) = (BTreeMap::new(), self.last_lease);
         while let Some(Reverse((standing, rank, passed_over))) = candidates.pop() {
             let (Some(pool), Some(job)) = (self.pools.get(name), self.jobs.get(&rank.job)) else { break };
             let Place::Queued(ticket) = &job.place else { continue };
@@ -162,7 +168,11 @@ impl Scheduler {
                 break;
             }
             // It only falls, as the user's other jobs start.
-            let present = self.users.standing(&job.spec.user, &pool.fleet.holdings);
+            let present = if self.last_lease == first_lease {
+                standing
+            } else {
+                self.users.standing(&job.spec.user, &pool.fleet.holdings)
+            };
             if present != standing {
                 candidates.push(Reverse((present, rank, passed_over)));
                 continue;

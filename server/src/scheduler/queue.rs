@@ -111,6 +111,13 @@ impl Queue {
             .copied()
     }
 
+    /// Whether it is among the first `count` of its lane.
+    pub fn is_within(&self, count: usize, ticket: &Ticket) -> bool {
+        self.lanes
+            .get(&ticket.lane)
+            .is_some_and(|lane| lane.ranks.iter().take(count).any(|rank| *rank == ticket.rank))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.lanes.is_empty()
     }

@@ -180,6 +180,9 @@ impl Database {
         // A bundled RocksDB has no compressors, and must be able to open what a prebuilt one wrote.
         options.set_compression_type(DBCompressionType::None);
         options.set_write_buffer_size(buffer);
+        // Half of all look-ups are for what is not there.
+        options.set_memtable_prefix_bloom_ratio(0.02);
+        options.set_memtable_whole_key_filtering(true);
         options.set_db_write_buffer_size(32 * MIB);
         // Also bounds the log that start-up replays.
         options.set_max_total_wal_size(2 * buffer as u64);

@@ -1,13 +1,17 @@
 //! Blobs that eviction must spare.
 
 use std::{
-    collections::{HashMap, hash_map},
+    collections::{HashMap, VecDeque, hash_map},
     sync::Arc,
 };
 
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 
-use super::database::Key;
+use super::{InputTree, database::Key};
+
+/// The most that lingering trees may expand to together.
+const LINGERING_ENTRIES: u64 = 200_000;
+const LINGERING_TREES: usize = 32;
 
 type Counts = Arc<Mutex<HashMap<Key, usize>>>;
 
@@ -16,6 +20,8 @@ pub struct Pins {
     counts: Counts,
     /// Written for the length of a round of eviction.
     eviction: RwLock<()>,
+    /// The latest actions' inputs stay checked, and so pinned, until something has to be evicted.
+    lingering: Mutex<VecDeque<Arc<InputTree>>>,
 }
 
 /// Keeps some blobs in the store for as long as it lives.
@@ -37,7 +43,18 @@ impl Pins {
         self.counts.lock().contains_key(key)
     }
 
+    pub fn linger(&self, tree: Arc<InputTree>) {
+        let mut trees = self.lingering.lock();
+        trees.push_back(tree);
+        while trees.len() > LINGERING_TREES
+            || trees.iter().map(|tree| tree.entries()).sum::<u64>() > LINGERING_ENTRIES
+        {
+            trees.pop_front();
+        }
+    }
+
     pub fn begin_eviction(&self) -> RwLockWriteGuard<'_, ()> {
+        drop(std::mem::take(&mut *self.lingering.lock()));
         self.eviction.write()
     }
 

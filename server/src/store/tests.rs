@@ -246,8 +246,8 @@ async fn an_upload_in_progress_takes_room_until_it_is_dropped() {
     let (digest, data) = blob(1, 400 * KIB);
     let mut upload = f.store.upload(&Instance::default(), digest).unwrap();
     // The second piece waits for the first to be written.
-    upload.append(&data[..260 * KIB]).await.unwrap();
-    upload.append(&data[..130 * KIB]).await.unwrap();
+    upload.append(data[..260 * KIB].to_vec().into()).await.unwrap();
+    upload.append(data[..130 * KIB].to_vec().into()).await.unwrap();
     assert!(f.put(2, 300 * KIB).await.unwrap_err().to_string().contains("uploads in progress"));
     assert!(upload.commit().await.is_err());
     f.put(2, 300 * KIB).await.unwrap();

@@ -26,6 +26,12 @@ pub struct InputTree {
     longest_path: usize,
 }
 
+impl InputTree {
+    pub(super) fn entries(&self) -> u64 {
+        self.entries
+    }
+}
+
 /// The trees that some action holds.
 #[derive(Default)]
 pub struct Checked(Mutex<CheckedMap>);
@@ -105,6 +111,7 @@ impl Store {
         for (digest, tree) in &loading.built {
             self.trees.add(instance, *digest, tree);
         }
+        self.index.pins.linger(tree.clone());
         Ok(tree)
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use headroom_proto::{Digest, Hasher, Invalid, invalid};
+use prost::bytes::Bytes;
 use tokio::task::JoinHandle;
 
 use super::{
@@ -11,10 +12,12 @@ use super::{
 
 /// Data goes to disk once this much has gathered. It must exceed what is packed.
 const FLUSH_BYTES: usize = 128 * 1024;
+/// While the last piece is still being written, more gathers, up to this.
+const BUFFER_BYTES: usize = 512 * 1024;
 
 /// A blob on its way in. Nothing is visible until [`Upload::commit`]; dropping it leaves nothing.
 ///
-/// One piece is hashed and written while the next arrives. A call may be cancelled and the upload
+/// One piece is hashed and written, on two threads, while the next arrives. A call may be cancelled and the upload
 /// taken up again from [`Upload::received`].
 pub struct Upload {
     expected: Expected,
@@ -58,22 +61,26 @@ impl Upload {
         self.received
     }
 
-    pub async fn append(&mut self, data: &[u8]) -> Result<()> {
+    pub async fn append(&mut self, data: Bytes) -> Result<()> {
         if let Expected::Digest(digest) = self.expected
             && self.received + data.len() as u64 > digest.size
         {
             return Err(invalid!("the data is longer than its digest {digest} says").into());
         }
-        self.buffer.extend_from_slice(data);
+        if self.buffer.is_empty() && data.len() >= FLUSH_BYTES {
+            let sink = self.take_sink().await?;
+            self.received += data.len() as u64;
+            self.state = State::Flushing(tokio::spawn(sink.take_in(data)));
+            return Ok(());
+        }
+        self.buffer.extend_from_slice(&data);
         self.received += data.len() as u64;
-        if self.buffer.len() >= FLUSH_BYTES {
-            let mut sink = self.take_sink().await?;
-            let data = std::mem::take(&mut self.buffer);
-            self.state = State::Flushing(tokio::task::spawn_blocking(move || {
-                sink.hash(&data);
-                sink.file = Some(sink.append(&data)?);
-                Ok(sink)
-            }));
+        let is_busy = matches!(&self.state, State::Flushing(task) if !task.is_finished());
+        if self.buffer.len() >= if is_busy { BUFFER_BYTES } else { FLUSH_BYTES } {
+            let sink = self.take_sink().await?;
+            let room = if data.len() < FLUSH_BYTES { self.buffer.capacity() } else { 0 };
+            let data = std::mem::replace(&mut self.buffer, Vec::with_capacity(room));
+            self.state = State::Flushing(tokio::spawn(sink.take_in(data.into())));
         }
         Ok(())
     }
@@ -110,12 +117,21 @@ impl Upload {
 }
 
 impl Sink {
-    fn hash(&mut self, data: &[u8]) {
-        self.hasher.iter_mut().for_each(|hasher| hasher.update(data));
+    async fn take_in(mut self, data: Bytes) -> Result<Self> {
+        let (mut hasher, shared) = (self.hasher.take(), data.clone());
+        let hashing = blocking(move || {
+            if let Some(hasher) = &mut hasher {
+                hasher.update(&shared);
+            }
+            Ok(hasher)
+        });
+        let written = blocking(move || Ok(Self { file: Some(self.append(&data)?), ..self }));
+        let (hasher, sink) = tokio::try_join!(hashing, written)?;
+        Ok(Self { hasher, ..sink })
     }
 
     fn check(&mut self, last: &[u8], expected: Expected) -> Result<(), Invalid> {
-        self.hash(last);
+        self.hasher.iter_mut().for_each(|hasher| hasher.update(last));
         match (expected, self.hasher.take().map(Hasher::finish)) {
             (Expected::Digest(digest), Some(actual)) => digest.verify(&actual),
             (Expected::Hash(digest), Some(actual)) => Digest { size: actual.size, ..digest }.verify(&actual),

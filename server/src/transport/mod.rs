@@ -148,6 +148,7 @@ async fn converse<F: Future<Output = Result<Response, Infallible>> + Send + 'sta
         .timer(TokioTimer::new())
         .initial_stream_window_size(2 << 20)
         .initial_connection_window_size(8 << 20)
+        .max_frame_size(256 << 10)
         .max_concurrent_streams(8192)
         // Ctrl-C in a build with many jobs resets hundreds of streams at once.
         .max_pending_accept_reset_streams(8192)

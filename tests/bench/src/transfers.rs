@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use futures::stream;
 use headroom_proto::{
     Digest,
+    bytestream::{ReadRequest, WriteRequest, byte_stream_client::ByteStreamClient},
     connect::Connection,
-    google::bytestream::{ReadRequest, WriteRequest, byte_stream_client::ByteStreamClient},
     reapi::{
         self, action_cache_client::ActionCacheClient,
         content_addressable_storage_client::ContentAddressableStorageClient,
@@ -34,7 +34,7 @@ pub async fn writes(
             resource_name: std::mem::take(&mut name),
             write_offset: i64::try_from(offset).unwrap_or_default(),
             finish_write: offset + data.len() == size,
-            data: data.into(),
+            data: data.to_vec().into(),
         };
         (digest, (0..).step_by(piece).zip(data.chunks(piece)).map(message).collect::<Vec<_>>())
     });
@@ -74,7 +74,7 @@ pub async fn reads(
         let mut pieces = ByteStreamClient::new(connection).read(request).await?.into_inner();
         while let Some(piece) = pieces.message().await? {
             ensure!(
-                rest.split_off(..piece.data.len()) == Some(&piece.data),
+                rest.split_off(..piece.data.len()) == Some(&*piece.data),
                 "it sent wrong bytes for {digest}"
             );
         }

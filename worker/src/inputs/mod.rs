@@ -6,6 +6,7 @@
 
 mod blobs;
 mod root;
+mod spares;
 mod trees;
 
 use std::{

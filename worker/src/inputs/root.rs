@@ -10,6 +10,7 @@ use std::{
 
 use super::{
     blobs::Copies,
+    spares::Spares,
     trees::{Item, Tree},
 };
 use crate::disk;
@@ -21,6 +22,7 @@ pub struct Root {
     tree: Option<Arc<Tree>>,
     copies: Copies,
     copies_only: bool,
+    spares: Spares,
     /// For a root of copies: a change time that all its files are older than. An action can put a
     /// file's size, mode and date back, but not this.
     sealed_at: Option<(i64, i64)>,
@@ -28,7 +30,14 @@ pub struct Root {
 
 impl Root {
     pub fn new(path: PathBuf, copies_only: bool) -> Self {
-        Self { path, tree: None, copies: Copies::new(), copies_only, sealed_at: None }
+        Self {
+            spares: Spares::new(path.with_extension("spare")),
+            path,
+            tree: None,
+            copies: Copies::new(),
+            copies_only,
+            sealed_at: None,
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -47,16 +56,52 @@ impl Root {
     /// After an error the root is in no known state.
     pub fn change_to(&mut self, wanted: &Arc<Tree>, private: bool) -> io::Result<()> {
         // Copies that have been removed stay on record until the root is made afresh.
-        let is_cluttered = self.copies.len() as u64 > 4 * wanted.weight;
+        let is_cluttered = self.copies.len() as u64 > 4 * (wanted.weight + self.spares.weight());
         let held = self.tree.replace(wanted.clone()).filter(|_| !private && !is_cluttered);
         if held.is_none() {
             disk::make_empty(&self.path)?;
             disk::open_up(&self.path)?;
+            self.spares.clear()?;
             self.copies = Copies::new();
         }
-        change(&self.path, &held.unwrap_or_default(), wanted, private || self.copies_only, &mut self.copies)?;
+        self.change(&self.path.clone(), &held.unwrap_or_default(), wanted, private || self.copies_only)?;
         self.sealed_at = self.copies_only.then(|| next_tick(&self.path)).transpose()?;
         Ok(())
+    }
+
+    fn change(&mut self, dir: &Path, held: &Tree, wanted: &Tree, private: bool) -> io::Result<()> {
+        for (name, old) in held.entries.iter().filter(|(name, _)| !wanted.entries.contains_key(*name)) {
+            self.remove(&dir.join(name), old)?;
+        }
+        for (name, new) in &wanted.entries {
+            let old = held.entries.get(name);
+            if old.is_some_and(|old| old.is_same(new)) {
+                continue;
+            }
+            let path = dir.join(name);
+            match (old, new) {
+                (Some(Item::Directory(old)), Item::Directory(new)) if !self.spares.has(new) => {
+                    self.change(&path, old, new, private)?;
+                    continue;
+                }
+                (Some(old), _) => self.remove(&path, old)?,
+                (None, _) => {}
+            }
+            match new {
+                Item::File(blob) => blob.place(&path, private, &mut self.copies)?,
+                Item::Directory(new) if self.spares.take(new, &path)? => {}
+                Item::Directory(new) => {
+                    fs::create_dir(&path)?;
+                    self.change(&path, &Tree::default(), new, private)?;
+                }
+                Item::Symlink(target) => symlink(target, &path)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, path: &Path, old: &Item) -> io::Result<()> {
+        if let Item::Directory(tree) = old { self.spares.put(path, tree) } else { disk::remove(path) }
     }
 
     /// Removes what an action added, and says whether its inputs are all as they were.
@@ -138,33 +183,4 @@ fn distance(held: &Tree, wanted: &Tree) -> u64 {
         (old, _) => old.map_or(0, Item::weight) + new.weight(),
     });
     removed.map(|(_, old)| old.weight()).chain(changed).sum()
-}
-
-fn change(dir: &Path, held: &Tree, wanted: &Tree, private: bool, copies: &mut Copies) -> io::Result<()> {
-    for name in held.entries.keys().filter(|name| !wanted.entries.contains_key(*name)) {
-        disk::remove(&dir.join(name))?;
-    }
-    for (name, new) in &wanted.entries {
-        let old = held.entries.get(name);
-        if old.is_some_and(|old| old.is_same(new)) {
-            continue;
-        }
-        let path = dir.join(name);
-        if let (Some(Item::Directory(old)), Item::Directory(new)) = (old, new) {
-            change(&path, old, new, private, copies)?;
-            continue;
-        }
-        if old.is_some() {
-            disk::remove(&path)?;
-        }
-        match new {
-            Item::File(blob) => blob.place(&path, private, copies)?,
-            Item::Directory(new) => {
-                fs::create_dir(&path)?;
-                change(&path, &Tree::default(), new, private, copies)?;
-            }
-            Item::Symlink(target) => symlink(target, &path)?,
-        }
-    }
-    Ok(())
 }

@@ -1,0 +1,86 @@
+//! Directories that a root has set aside whole, since a later action is likely to want them back.
+//! All of it blocks.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use lru::LruCache;
+
+use super::trees::Tree;
+use crate::disk;
+
+/// A smaller directory is made again almost as quickly as it is moved twice.
+const LEAST_WEIGHT: u64 = 3;
+const MOST_WEIGHT: u64 = 20_000;
+
+/// Dropping it removes them.
+pub struct Spares {
+    dir: PathBuf,
+    /// By the tree's address, which names its directory too.
+    trees: LruCache<usize, Arc<Tree>>,
+    weight: u64,
+}
+
+fn address(tree: &Arc<Tree>) -> usize {
+    Arc::as_ptr(tree).addr()
+}
+
+impl Spares {
+    pub fn new(dir: PathBuf) -> Self {
+        Self { dir, trees: LruCache::unbounded(), weight: 0 }
+    }
+
+    pub fn weight(&self) -> u64 {
+        self.weight
+    }
+
+    pub fn has(&self, tree: &Arc<Tree>) -> bool {
+        self.trees.contains(&address(tree))
+    }
+
+    /// Takes away the directory at `path`, which holds `tree`.
+    pub fn put(&mut self, path: &Path, tree: &Arc<Tree>) -> io::Result<()> {
+        if !(LEAST_WEIGHT..=MOST_WEIGHT).contains(&tree.weight) || self.has(tree) {
+            return disk::remove(path);
+        }
+        if self.trees.is_empty() {
+            fs::create_dir_all(&self.dir)?;
+        }
+        fs::rename(path, self.dir.join(address(tree).to_string()))?;
+        self.trees.put(address(tree), tree.clone());
+        self.weight += tree.weight;
+        while self.weight > MOST_WEIGHT
+            && let Some((name, oldest)) = self.trees.pop_lru()
+        {
+            self.weight -= oldest.weight;
+            disk::remove(&self.dir.join(name.to_string()))?;
+        }
+        Ok(())
+    }
+
+    /// Puts `tree` at `path`, and says so, if it is here.
+    pub fn take(&mut self, tree: &Arc<Tree>, path: &Path) -> io::Result<bool> {
+        if self.trees.pop(&address(tree)).is_none() {
+            return Ok(false);
+        }
+        self.weight -= tree.weight;
+        fs::rename(self.dir.join(address(tree).to_string()), path).map(|()| true)
+    }
+
+    pub fn clear(&mut self) -> io::Result<()> {
+        self.trees.clear();
+        self.weight = 0;
+        disk::remove(&self.dir)
+    }
+}
+
+impl Drop for Spares {
+    fn drop(&mut self) {
+        if let Err(error) = self.clear() {
+            tracing::warn!("cannot remove {}: {error}", self.dir.display());
+        }
+    }
+}
