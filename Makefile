@@ -2,7 +2,7 @@
 cargo := deploy/setup/with-build-env cargo
 long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --nocapture --test-threads=1 $(1)
 
-.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-backends test-chaos test-gpu fuzz bench bench-builds simulate record-trace
+.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-backends test-chaos test-gpu fuzz bench simulate record-trace
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -53,9 +53,6 @@ fuzz: ## Fuzz the parsers of names, requirements, sizes and trees, for SECONDS e
 bench: ## Time transfers, look-ups and actions; PEER=grpc://HOST:PORT compares another server. See docs/performance.md
 	$(cargo) build --locked --release -p headroom -p headroom-bench
 	deploy/setup/with-build-env tests/bench/run $(or $(PART),speed) $(if $(PEER),peer=$(PEER)) $(ARGS)
-
-bench-builds: ## Time Bazel on Abseil and XLA: locally, on Headroom and on any PEER
-	$(call long_test,workloads::time,--release)
 
 simulate: ## Compare the scheduler with an oracle and with baselines; ARGS=--help lists the options
 	@$(cargo) run --quiet --locked --release -p headroom-simulator -- $(ARGS)

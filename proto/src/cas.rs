@@ -1,6 +1,9 @@
 //! A client of the content-addressed store. It checks every byte that it reads against its digest.
 
-use std::{collections::HashMap, path::Path};
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+};
 
 use futures::{Stream, StreamExt, stream};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -97,7 +100,9 @@ impl Cas {
         if !missing.is_empty() {
             return Err(CasError::Missing(missing));
         }
-        Ok(digests.iter().filter_map(|digest| received.get(digest).cloned()).collect())
+        let has_repeats = digests.iter().collect::<HashSet<_>>().len() < digests.len();
+        let take = |digest| if has_repeats { received.get(digest).cloned() } else { received.remove(digest) };
+        Ok(digests.iter().filter_map(take).collect())
     }
 
     /// Streams a blob to `sink`. After an error, what `sink` holds must not be used.

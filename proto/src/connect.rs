@@ -3,16 +3,17 @@
 use std::{fmt, net::SocketAddr, path::PathBuf, str::FromStr, time::Duration};
 
 use tonic::{
-    Request, Status,
-    metadata::AsciiMetadataValue,
-    service::{Interceptor, interceptor::InterceptedService},
-    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Uri},
+    Status,
+    codegen::http::HeaderValue,
+    transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Uri},
 };
 
 use crate::{
     Invalid, invalid, quoted,
     startup::{config_file, dirs},
 };
+
+pub use crate::connection::Connection;
 
 pub const DEFAULT_PORT: u16 = 8980;
 
@@ -75,22 +76,6 @@ impl fmt::Display for ServerUrl {
     }
 }
 
-/// A channel that sends its token with each call.
-pub type Connection = InterceptedService<Channel, Token>;
-
-/// Adds an `authorization` header, if there is a token.
-#[derive(Clone, Default)]
-pub struct Token(Option<AsciiMetadataValue>);
-
-impl Interceptor for Token {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(value) = &self.0 {
-            request.metadata_mut().insert("authorization", value.clone());
-        }
-        Ok(request)
-    }
-}
-
 /// The flags with which workers and client commands find a server.
 #[derive(Debug, Clone, Default, clap::Args)]
 pub struct ConnectArgs {
@@ -142,19 +127,19 @@ impl ConnectArgs {
         } else if self.ca_cert.is_some() || self.client_cert.is_some() {
             return Err(invalid!("a certificate is given, but {url} does not use TLS; write grpcs://"));
         }
-        let mut token = Token::default();
+        let mut token = None;
         if let Some(path) = &self.token_file {
             let text = read(path, "--token-file").await?;
             let text = text.trim();
-            let mut value = (format!("Bearer {text}").parse::<AsciiMetadataValue>().ok())
+            let mut value = (format!("Bearer {text}").parse::<HeaderValue>().ok())
                 .filter(|_| !text.is_empty())
                 .ok_or_else(|| {
                     invalid!("--token-file {} must hold one token, on one line", path.display())
                 })?;
             value.set_sensitive(true);
-            token = Token(Some(value));
+            token = Some(value);
         }
-        Ok(Connection::new(endpoint.connect_lazy(), token))
+        Ok(Connection::remote(endpoint.connect_lazy(), token))
     }
 }
 

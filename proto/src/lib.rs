@@ -4,6 +4,7 @@
 pub mod cas;
 pub mod command;
 pub mod connect;
+mod connection;
 mod digest;
 pub mod directory;
 mod error;

@@ -11,15 +11,13 @@ mod scheduler;
 mod store;
 mod transport;
 
-use std::{convert::Infallible, io, sync::Arc};
+use std::{convert::Infallible, sync::Arc};
 
 use headroom_proto::{
     Invalid,
-    connect::{self, Connection, ServerUrl, Token},
+    connect::{Connection, ServerUrl},
     invalid,
 };
-use hyper_util::rt::TokioIo;
-use tonic::transport::Endpoint;
 
 use auth::Mode;
 pub use config::{ServerArgs, ServerConfig};
@@ -75,15 +73,7 @@ impl Server {
 
     /// A connection from within this process, which works before [`Self::listen`].
     pub fn connect(&self) -> Connection {
-        let door = self.door.clone();
-        let dial = tower::service_fn(move |_| {
-            let (near, far) = tokio::io::duplex(512 * 1024);
-            tokio::spawn(door.clone().serve_own(far));
-            std::future::ready(io::Result::Ok(TokioIo::new(near)))
-        });
-        let channel =
-            connect::tuned(Endpoint::from_static("http://in-process")).connect_with_connector_lazy(dial);
-        Connection::new(channel, Token::default())
+        self.door.for_own_worker()
     }
 
     /// Opens the port. Returns its address, and the future that serves it.

@@ -147,16 +147,13 @@ async fn record_the_simulators_trace() {
 
 /// Each round has a new flag, so every file is compiled. The first only warms Bazel and the farms.
 #[tokio::test]
-#[ignore = "make bench-builds runs it"]
+#[ignore = "make bench PART=builds runs it"]
 async fn time_builds_here_and_on_farms() {
     let setting = |name| std::env::var(name).ok().filter(|text| !text.is_empty());
-    let farm = Farm::up("--slots 4 --memory 8G");
-    let remote = |url: &str| format!("--spawn_strategy=remote --jobs=32 --remote_executor={url}");
-    let mut ways = vec![
-        ("local", "--spawn_strategy=local --jobs=4 --local_cpu_resources=4".into()),
-        ("headroom", remote(&farm.url)),
-    ];
-    ways.extend(setting("PEER").map(|url| ("peer", remote(&url))));
+    let servers = setting("SERVERS").expect("run this with make bench PART=builds");
+    let remote = |(name, url)| (name, format!("--spawn_strategy=remote --jobs=32 --remote_executor={url}"));
+    let mut ways = vec![("local", "--spawn_strategy=local --jobs=4 --local_cpu_resources=4".into())];
+    ways.extend(servers.split(' ').map(|server| remote(server.split_once('=').unwrap())));
     for (name, make, targets) in
         [("Abseil", abseil as fn() -> Workspace, "--target_pattern_file=targets"), ("XLA", xla, "//:light")]
     {

@@ -110,12 +110,16 @@ impl Attempt<'_> {
         let input_root = function.parse(self.lease.input_root.as_ref(), "input_root")?;
         let inputs = &self.executor.inputs;
         self.times.input_fetch_start_timestamp = now();
-        let encoded = self.transfer(|| async { Ok(cas.read(command).await?) }).await?;
-        let command = Arc::new(Command::parse(&encoded)?);
+        let encoded = self.transfer(|| async { Ok(cas.read(command).await?) });
+        let (encoded, tree) = tokio::try_join!(encoded, self.transfer(|| inputs.fetch(&cas, input_root)))?;
+        let (command, mut fetched) = (Arc::new(Command::parse(&encoded)?), Some(tree));
 
         let (mut private, mut last_failure) = (false, None);
         for _ in 0..MOST_TRIES {
-            let tree = self.transfer(|| inputs.fetch(&cas, input_root)).await?;
+            let tree = match fetched.take() {
+                Some(tree) => tree,
+                None => self.transfer(|| inputs.fetch(&cas, input_root)).await?,
+            };
             let staged = match inputs.stage(tree, private).await {
                 Ok(staged) => staged,
                 Err(failure) => {
@@ -140,9 +144,9 @@ impl Attempt<'_> {
     }
 
     async fn run_in(&mut self, root: &Path, command: &Arc<Command>, cas: &Cas) -> Result<Outcome, Failure> {
-        let stage = self.slot.prepare(root).await?;
-        let (root, shared) = (stage.for_worker, command.clone());
-        let root = blocking(move || outputs::prepare(&root, &shared).map(|()| root)).await?;
+        let shared = command.clone();
+        let stage = self.slot.prepare(root, move |root| outputs::prepare(root, &shared)).await?;
+        let root = stage.for_worker;
         self.times.input_fetch_completed_timestamp = now();
 
         let sandbox = self.executor.sandbox.clone();

@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     fs::{self, File, Metadata, Permissions},
-    io,
+    io::{self, Read},
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
@@ -26,6 +26,8 @@ use crate::{
 };
 
 const UPLOADS_AT_ONCE: usize = 4;
+/// Outputs that take no more than this together are read once, and sent without asking whether the server has them.
+const SMALL: ByteSize = ByteSize::kib(64);
 
 /// Creates the working directory, and the directories that hold the outputs. This blocks.
 pub fn prepare(root: &Path, command: &Command) -> Result<(), Failure> {
@@ -66,7 +68,7 @@ pub struct Collected {
 /// Hashing a huge file must not hold up a cancellation, or the worker's own end.
 struct Cancellable<'a>(File, &'a CancellationToken);
 
-impl io::Read for Cancellable<'_> {
+impl Read for Cancellable<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.1.is_cancelled() {
             Err(io::Error::other("the lease was cancelled"))
@@ -124,7 +126,9 @@ impl Collected {
     /// Uploads the blobs that the server lacks.
     pub async fn upload(&self, cas: &Cas) -> Result<(), Failure> {
         let digests: Vec<_> = self.blobs.keys().filter(|digest| !digest.is_empty()).copied().collect();
-        let batches = cas::batches(cas.find_missing(&digests).await?, |digest| digest.size);
+        let is_small = digests.iter().map(|digest| ByteSize(digest.size)).sum::<ByteSize>() <= SMALL;
+        let wanted = if is_small { digests } else { cas.find_missing(&digests).await? };
+        let batches = cas::batches(wanted, |digest| digest.size);
         let upload = |batch: Vec<Digest>| async move {
             let sources: Vec<_> =
                 batch.iter().filter_map(|digest| Some((*digest, self.blobs.get(digest)?.clone()))).collect();
@@ -133,13 +137,13 @@ impl Collected {
             {
                 return Ok(cas.write_file(*digest, path).await?);
             }
+            let is_in_memory = sources.iter().all(|(_, source)| matches!(source, Source::Memory(_)));
             let read = |(digest, source)| match source {
                 Source::File(path) => fs::read(path).map(|data| (digest, data)),
                 Source::Memory(data) => Ok((digest, data)),
             };
-            Ok(cas
-                .write(blocking(move || sources.into_iter().map(read).collect::<io::Result<_>>()).await?)
-                .await?)
+            let read_all = move || sources.into_iter().map(read).collect::<io::Result<_>>();
+            Ok(cas.write(if is_in_memory { read_all() } else { blocking(read_all).await }?).await?)
         };
         stream::iter(batches).map(Ok).try_for_each_concurrent(UPLOADS_AT_ONCE, upload).await
     }
@@ -292,8 +296,19 @@ impl Collected {
         if found.mode() & 0o400 == 0 {
             fs::set_permissions(path, Permissions::from_mode(found.mode() | 0o400))?;
         }
-        let digest = self.function.hasher().read_all(Cancellable(File::open(path)?, &self.cancel))?;
-        if self.blobs.insert(digest, Source::File(path.to_owned())).is_none() {
+        let (digest, source) = if self.hashed <= SMALL {
+            let mut data = Vec::with_capacity(found.len().try_into().unwrap_or(0));
+            if found.len() > 0 {
+                File::open(path)?.take(found.len()).read_to_end(&mut data)?;
+            }
+            (self.function.digest(&data), Source::Memory(data))
+        } else {
+            (
+                self.function.hasher().read_all(Cancellable(File::open(path)?, &self.cancel))?,
+                Source::File(path.to_owned()),
+            )
+        };
+        if self.blobs.insert(digest, source).is_none() {
             self.stored = self.stored + ByteSize(digest.size);
         }
         self.check_room(self.stored).map(|()| digest.to_wire())

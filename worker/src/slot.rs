@@ -11,6 +11,7 @@ use headroom_proto::v1;
 
 use crate::{
     disk::{self, blocking},
+    failure::Failure,
     memory::{Monitor, Observed, Subject},
     run::{Exit, Launch, OVERLAY, Order, Runner},
 };
@@ -65,22 +66,32 @@ impl Slot {
         [self.dir.join("stdout"), self.dir.join("stderr")]
     }
 
-    /// Gets ready for a command on the input root `root`.
-    pub async fn prepare(&mut self, root: &Path) -> io::Result<Stage> {
+    /// Gets ready for a command on the input root `root`, and has `furnish`, which may block, add to that.
+    pub async fn prepare(
+        &mut self,
+        root: &Path,
+        furnish: impl FnOnce(&Path) -> Result<(), Failure> + Send + 'static,
+    ) -> Result<Stage, Failure> {
         let (dir, temporary) = (self.dir.clone(), self.temporary_dir());
-        blocking(move || disk::make_empty(&dir).and_then(|()| std::fs::create_dir(temporary))).await?;
+        let empty = move || disk::make_empty(&dir).and_then(|()| std::fs::create_dir(temporary));
         if !self.has_overlay {
-            return Ok(Stage { for_worker: root.into(), for_helper: root.into() });
+            let stage = Stage { for_worker: root.into(), for_helper: root.into() };
+            return blocking(move || {
+                empty()?;
+                furnish(&stage.for_worker).map(|()| stage)
+            })
+            .await;
         }
+        blocking(empty).await?;
         let mut runner = self.take_runner().await?;
         if let Err(error) = runner.ask(Order::Mount { lower: root.into(), dir: self.dir.clone() }).await {
             self.stop_runner(runner).await;
-            return Err(error);
+            return Err(error.into());
         }
         let for_helper = self.dir.join(OVERLAY);
         let for_worker = runner.path_to(&for_helper);
         (self.runner, self.is_mounted) = (Some(runner), true);
-        Ok(Stage { for_worker, for_helper })
+        blocking(move || furnish(&for_worker).map(|()| Stage { for_worker, for_helper })).await
     }
 
     /// Removes what the last action left. If that fails, so does the next [`Self::prepare`].

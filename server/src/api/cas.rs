@@ -64,13 +64,15 @@ impl ContentAddressableStorage for Api {
             .into());
         }
         let names: Vec<_> = request.requests.iter().map(|blob| blob.digest.clone()).collect();
-        let unpacked = off_thread(move || {
+        let is_compressed =
+            request.requests.iter().any(|blob| blob.compressor != i32::from(Compressor::Identity));
+        let unpack_all = move || {
             let mut room = 4 * limits::MESSAGE_BYTES as u64;
             request.requests.into_iter().map(|blob| unpack(function, blob, &mut room)).collect::<Vec<_>>()
-        });
+        };
+        let unpacked = if is_compressed { off_thread(unpack_all).await? } else { unpack_all() };
         let mut sound = Vec::new();
-        let checked: Vec<_> =
-            unpacked.await?.into_iter().map(|blob| blob.map(|blob| sound.push(blob))).collect();
+        let checked: Vec<_> = unpacked.into_iter().map(|blob| blob.map(|blob| sound.push(blob))).collect();
         let mut written = self.store.write(&instance, sound).await?.into_iter();
         let responses = names.into_iter().zip(checked).map(|(digest, checked)| {
             let outcome = checked.map_err(StoreError::from).and_then(|()| written.next().unwrap_or(Ok(())));

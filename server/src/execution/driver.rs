@@ -1,7 +1,7 @@
 //! The one task that owns the scheduler: it feeds it events and the time, and carries out its effects.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashSet},
     sync::Arc,
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
@@ -53,6 +53,7 @@ pub struct Driver {
     links: Links,
     /// Written before the messages that have been posted are sent. `None` deletes a record.
     journal: Vec<(Vec<u8>, Option<Record>)>,
+    journalled: HashSet<JobId>,
     merged: u64,
     unsaved_pools: BTreeSet<PoolName>,
     saving_pools: Option<JoinHandle<()>>,
@@ -72,6 +73,7 @@ impl Driver {
             history,
             links: Links::default(),
             journal: Vec::new(),
+            journalled: HashSet::new(),
             merged: 0,
             unsaved_pools: BTreeSet::new(),
             saving_pools: None,
@@ -185,6 +187,7 @@ impl Driver {
 
     pub(super) fn adopt(&mut self, id: Uuid, action: Arc<Action>, spec: JobSpec, run: Inherited) {
         let (job, _) = self.operations.open(id, action, Progress::Running);
+        self.journalled.insert(job);
         self.handle(Event::Adopt { job, spec, run }, None);
     }
 
@@ -322,6 +325,7 @@ impl Driver {
         };
         // The worker of `up` ends with the server, so its runs are not worth waiting for.
         if self.own_worker.is_none_or(|(own, _)| own != run.worker) {
+            self.journalled.insert(job);
             self.journal.push((id.into(), Some(Record::new(action, lease.clone(), run))));
         }
         self.links.post(run.worker, Kind::Lease(lease));
@@ -329,7 +333,9 @@ impl Driver {
     }
 
     fn strike_off(&mut self, job: JobId) {
-        self.journal.extend(self.operations.id(job).map(|id| (id.into(), None)));
+        self.journal.extend(
+            self.operations.id(job).filter(|_| self.journalled.remove(&job)).map(|id| (id.into(), None)),
+        );
     }
 
     /// One write at a time, so that an older record cannot land on a newer one. Says whether all is stored.

@@ -107,20 +107,22 @@ impl Farm {
             wall: Duration::from_millis(usage.wall_ms),
             cpu: Duration::from_millis(usage.cpu_ms),
         });
-        self.history.record(signature, seen).await;
         let origin = || Origin {
             pool: worker.pool.to_string(),
             fingerprint: worker.platform.fingerprint.to_string(),
             properties: action.properties.clone(),
         };
-        if let Some(result) = success.filter(|_| !action.do_not_cache)
-            && let Err(error) = self
-                .store
-                .put_result(&signature.instance, action.digest, result.clone(), Some(origin()))
-                .await
-        {
-            tracing::warn!("cannot cache the result of {}: {error}", signature.label);
-        }
+        let cache = async {
+            if let Some(result) = success.filter(|_| !action.do_not_cache)
+                && let Err(error) = self
+                    .store
+                    .put_result(&signature.instance, action.digest, result.clone(), Some(origin()))
+                    .await
+            {
+                tracing::warn!("cannot cache the result of {}: {error}", signature.label);
+            }
+        };
+        tokio::join!(self.history.record(signature, seen), cache);
         let message = match &result {
             Some(result) if result.exit_code != 0 && status.is_none() => {
                 self.explain(action, worker, result).await

@@ -62,15 +62,18 @@ impl History {
     pub async fn record(&self, action: &Signature, seen: Observation) {
         let update = async {
             let mut room = self.room.lock().await;
-            let keys = Tiers::of(action);
-            let before = self.read(keys.clone()).await?;
-            let mut after = before.clone();
-            learn(action, &mut after, seen, now());
-            let all = keys.into_array().into_iter().zip(before.into_array()).zip(after.into_array());
-            let changed: Vec<_> = all.filter(|((_, before), after)| before != after).collect();
-            let added = changed.iter().filter(|((_, before), _)| before.updated == 0).count();
-            let records = changed.into_iter().map(|((key, _), after)| (key, Some(after))).collect();
-            self.store.put_records(Table::History, records).await?;
+            let (keys, action) = (Tiers::of(action), action.clone());
+            let added =
+                self.store.change_records(Table::History, keys.clone().into_array().into(), move |found| {
+                    let before = in_tiers(found);
+                    let mut after = before.clone();
+                    learn(&action, &mut after, seen, now());
+                    let all = keys.into_array().into_iter().zip(before.into_array()).zip(after.into_array());
+                    let changed: Vec<_> = all.filter(|((_, before), after)| before != after).collect();
+                    let added = changed.iter().filter(|((_, before), _)| before.updated == 0).count();
+                    (changed.into_iter().map(|((key, _), after)| (key, Some(after))).collect(), added)
+                });
+            let added = added.await?;
             self.count_added(&mut room, added).await
         };
         if let Err(error) = update.await {
@@ -79,8 +82,7 @@ impl History {
     }
 
     async fn read(&self, keys: Tiers<Key>) -> Result<Tiers<Record>, StoreError> {
-        let mut found = self.store.records(Table::History, keys.into_array().into()).await?.into_iter();
-        Ok(Tiers::from_array(std::array::from_fn(|_| found.next().flatten().unwrap_or_default())))
+        self.store.records(Table::History, keys.into_array().into()).await.map(in_tiers)
     }
 
     /// Once the room is used up, drops the oldest records so that a tenth of the limit is free.
@@ -107,6 +109,11 @@ impl History {
         *room = limit - (dates.len() - excess);
         Ok(())
     }
+}
+
+fn in_tiers(found: Vec<Option<Record>>) -> Tiers<Record> {
+    let mut found = found.into_iter();
+    Tiers::from_array(std::array::from_fn(|_| found.next().flatten().unwrap_or_default()))
 }
 
 fn now() -> u64 {

@@ -6,6 +6,7 @@ use std::{fs::File, io, os::unix::fs::FileExt};
 
 use crc32fast::Hasher;
 use headroom_proto::limits::CHUNK_BYTES;
+use rustix::io::{ReadWriteFlags, preadv2};
 
 /// Part of the data format. A whole read takes one block at a time.
 const BLOCK: u64 = 256 * 1024;
@@ -17,6 +18,12 @@ fn hasher(id: &[u8], block: u64) -> Hasher {
     hasher.update(id);
     hasher.update(&block.to_le_bytes());
     hasher
+}
+
+/// Fails in place of waiting for the disk, and on kernels before 4.14.
+pub fn read_from_memory(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    let length = preadv2(file, &mut [io::IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT)?;
+    if length == buffer.len() { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
 }
 
 /// Gathers the checksums of a file as it is written.
@@ -64,6 +71,20 @@ impl CheckedFile {
 
     /// `None` if the file is damaged there.
     pub fn read_at(&self, offset: u64, length: usize) -> io::Result<Option<Vec<u8>>> {
+        self.read_with(offset, length, File::read_exact_at)
+    }
+
+    /// The same, if it is sound and the kernel has it in memory. This does not block.
+    pub fn read_now(&self, offset: u64, length: usize) -> Option<Vec<u8>> {
+        self.read_with(offset, length, read_from_memory).ok()?
+    }
+
+    fn read_with(
+        &self,
+        offset: u64,
+        length: usize,
+        read: fn(&File, &mut [u8], u64) -> io::Result<()>,
+    ) -> io::Result<Option<Vec<u8>>> {
         let index = |count: u64| usize::try_from(count).map_err(io::Error::other);
         let end = offset.saturating_add(length as u64);
         if end > self.size {
@@ -72,8 +93,8 @@ impl CheckedFile {
         let (first, last) = (offset / BLOCK, end.div_ceil(BLOCK));
         let mut data = vec![0; index((last * BLOCK).min(self.size) - first * BLOCK)?];
         let mut sums = vec![0; index(4 * (last - first))?];
-        let read = (self.file.read_exact_at(&mut data, first * BLOCK))
-            .and_then(|()| self.file.read_exact_at(&mut sums, self.size + 4 * first));
+        let read = read(&self.file, &mut sums, self.size + 4 * first)
+            .and_then(|()| read(&self.file, &mut data, first * BLOCK));
         match read {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
             // A bad sector.

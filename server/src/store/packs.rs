@@ -6,7 +6,7 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    io::{self, BufReader, IoSliceMut, Read},
+    io::{self, BufReader, Read},
     num::NonZero,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
@@ -17,10 +17,11 @@ use headroom_proto::startup::process;
 use lru::LruCache;
 use parking_lot::Mutex;
 use rocksdb::{IteratorMode, WriteBatch};
-use rustix::io::{Errno, ReadWriteFlags, preadv2};
+use rustix::io::Errno;
 
 use super::{
     Result,
+    checksums::read_from_memory,
     database::{Column, Database, Key, Spot},
     files::absent_is_fine,
 };
@@ -190,9 +191,8 @@ impl Packs {
     pub fn read_now(&self, key: &Key, spot: Spot, size: u64) -> Option<Vec<u8>> {
         let file = self.open.lock().get(&spot.pack)?.clone();
         let (mut data, start) = (vec![0; size.try_into().ok()?], spot.offset + record_bytes(key, 0));
-        let length =
-            preadv2(&*file, &mut [IoSliceMut::new(&mut data)], start, ReadWriteFlags::NOWAIT).ok()?;
-        (length == data.len() && checksum(key, &data) == spot.checksum).then_some(data)
+        read_from_memory(&file, &mut data, start).ok()?;
+        (checksum(key, &data) == spot.checksum).then_some(data)
     }
 
     /// Those of `pack`, up to any that cannot be read.

@@ -74,11 +74,12 @@ impl Reader {
 
     /// Exactly `length` bytes from `offset`.
     pub async fn read_at(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
-        if let Source::Memory(_) = &*self.0 {
-            return self.read_now(offset, length);
+        let Source::File { file, .. } = &*self.0 else { return self.read_blocking(offset, length) };
+        if let Some(data) = (length <= CHUNK_BYTES).then(|| file.checked.read_now(offset, length)).flatten() {
+            return Ok(data);
         }
         let reader = self.clone();
-        blocking(move || reader.read_now(offset, length)).await
+        blocking(move || reader.read_blocking(offset, length)).await
     }
 
     /// `None` if it is corrupt.
@@ -87,7 +88,7 @@ impl Reader {
             Ok(Source::Memory(data)) => return Ok(Some(data)),
             source => Self(source.map_or_else(|shared| shared, Arc::new)),
         };
-        match reader.read_now(0, reader.size().try_into().map_err(io::Error::other)?) {
+        match reader.read_blocking(0, reader.size().try_into().map_err(io::Error::other)?) {
             Err(StoreError::Corrupt) => Ok(None),
             data => data.map(Some),
         }
@@ -108,7 +109,7 @@ impl Reader {
         Ok(is_whole && hasher.map(headroom_proto::Hasher::finish) == expected)
     }
 
-    fn read_now(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
+    fn read_blocking(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
         match &*self.0 {
             Source::Memory(data) => {
                 let rest = usize::try_from(offset).ok().and_then(|offset| data.get(offset..)?.get(..length));

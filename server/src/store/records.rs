@@ -4,7 +4,7 @@
 use prost::Message;
 use rocksdb::{Direction, IteratorMode, WriteBatch};
 
-use super::{Result, Store, database::Column};
+use super::{Result, Store, database::Column, index::Index};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Table {
@@ -31,8 +31,7 @@ impl Store {
         table: Table,
         keys: Vec<Vec<u8>>,
     ) -> Result<Vec<Option<T>>> {
-        self.run(move |index| keys.iter().map(|key| index.database.message(table.into(), key)).collect())
-            .await
+        self.run(move |index| get(index, table, &keys)).await
     }
 
     /// Writes records together. `None` deletes one.
@@ -41,21 +40,19 @@ impl Store {
         table: Table,
         records: Vec<(Vec<u8>, Option<T>)>,
     ) -> Result<()> {
+        self.run(move |index| put(index, table, records)).await
+    }
+
+    /// Reads the records under `keys`, and writes those that `change` makes of them. Two such calls must not overlap.
+    pub async fn change_records<T: Message + Default + 'static, R: Send + 'static>(
+        &self,
+        table: Table,
+        keys: Vec<Vec<u8>>,
+        change: impl FnOnce(Vec<Option<T>>) -> (Vec<(Vec<u8>, Option<T>)>, R) + Send + 'static,
+    ) -> Result<R> {
         self.run(move |index| {
-            let column = index.database.column(table.into());
-            let mut batch = WriteBatch::default();
-            for (key, record) in records {
-                match record {
-                    Some(record) => batch.put_cf(column, key, record.encode_to_vec()),
-                    None => batch.delete_cf(column, key),
-                }
-            }
-            index.database.0.write(batch)?;
-            // A revoked token must not come back with the power.
-            if let Table::Tokens = table {
-                index.database.0.flush_wal(true)?;
-            }
-            Ok(())
+            let (records, outcome) = change(get(index, table, &keys)?);
+            put(index, table, records).map(|()| outcome)
         })
         .await
     }
@@ -81,4 +78,25 @@ impl Store {
         })
         .await
     }
+}
+
+fn get<T: Message + Default>(index: &Index, table: Table, keys: &[Vec<u8>]) -> Result<Vec<Option<T>>> {
+    keys.iter().map(|key| index.database.message(table.into(), key)).collect()
+}
+
+fn put<T: Message>(index: &Index, table: Table, records: Vec<(Vec<u8>, Option<T>)>) -> Result<()> {
+    let column = index.database.column(table.into());
+    let mut batch = WriteBatch::default();
+    for (key, record) in records {
+        match record {
+            Some(record) => batch.put_cf(column, key, record.encode_to_vec()),
+            None => batch.delete_cf(column, key),
+        }
+    }
+    index.database.0.write(batch)?;
+    // A revoked token must not come back with the power.
+    if let Table::Tokens = table {
+        index.database.0.flush_wal(true)?;
+    }
+    Ok(())
 }

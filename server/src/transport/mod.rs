@@ -7,12 +7,14 @@ mod tls;
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
 use axum::{Router, body::Body, extract::Request, http::request::Parts, response::Response};
+use futures::FutureExt;
+use headroom_proto::connect::Connection;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto::Builder,
 };
 use tokio::{
-    io::{AsyncRead, AsyncWrite, DuplexStream},
+    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
@@ -66,14 +68,13 @@ impl Door {
         }
     }
 
-    /// Serves the worker of `headroom up`, which may do anything.
-    pub async fn serve_own(self: Arc<Self>, stream: DuplexStream) {
-        let grant = Arc::new(Grant::unlimited("owner"));
-        let respond = |mut request: Request| {
+    /// The worker of `headroom up` may do anything.
+    pub fn for_own_worker(&self) -> Connection {
+        let (router, grant) = (self.router.clone(), Arc::new(Grant::unlimited("owner")));
+        Connection::local(move |mut request| {
             request.extensions_mut().insert(grant.clone());
-            self.router.clone().oneshot(request)
-        };
-        _ = converse(stream, respond, std::future::pending()).await;
+            router.clone().oneshot(request).map(|Ok(response)| response.map(tonic::body::Body::new))
+        })
     }
 
     async fn greet(self: Arc<Self>, stream: TcpStream, place: Arc<seats::Place>) -> io::Result<()> {
@@ -149,6 +150,7 @@ async fn converse<F: Future<Output = Result<Response, Infallible>> + Send + 'sta
         .initial_stream_window_size(2 << 20)
         .initial_connection_window_size(8 << 20)
         .max_frame_size(256 << 10)
+        .max_send_buf_size(1 << 20)
         .max_concurrent_streams(8192)
         // Ctrl-C in a build with many jobs resets hundreds of streams at once.
         .max_pending_accept_reset_streams(8192)

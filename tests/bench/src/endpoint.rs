@@ -13,7 +13,7 @@ use futures::{StreamExt, stream};
 use headroom_proto::{
     ByteSize, Digest, DigestFunction, Instance,
     cas::Cas,
-    connect::{Connection, ServerUrl, Token, tuned},
+    connect::{Connection, ServerUrl, tuned},
 };
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus as Random};
 
@@ -63,7 +63,7 @@ impl Endpoint {
         let is_local = ["localhost", "127.0.0.1", "[::1]"].contains(&url.host());
         let port = address.uri().port_u16().filter(|_| is_local);
         let channel = tuned(address).connect().await.with_context(|| format!("cannot reach {url}"))?;
-        let connection = Connection::new(channel, Token::default());
+        let connection = Connection::remote(channel, None);
         Ok(Self { name: name.into(), connection, patience, process: port.and_then(Process::listening_on) })
     }
 

@@ -33,14 +33,16 @@ enum Work {
     Reads { count: usize, size: usize, rounds: usize, at_once: usize },
     FindMissing,
     ResultHits,
+    EmptyCalls,
     Actions { headers: Headers, warm_up: usize, count: usize, at_once: usize },
 }
 
-const WORKLOADS: [(&str, Work); 13] = [
+const WORKLOADS: [(&str, Work); 14] = [
     ("writes of 8 KiB, 64 at once", Work::Writes { count: 20_000, size: 8 * KIB, piece: MIB, at_once: 64 }),
     ("reads of 8 KiB, 64 at once", Work::Reads { count: 5000, size: 8 * KIB, rounds: 10, at_once: 64 }),
     ("FindMissingBlobs, half present", Work::FindMissing),
     ("cache hits, 64 at once", Work::ResultHits),
+    ("GetCapabilities, 64 at once", Work::EmptyCalls),
     (
         "tiny actions, 16 at once",
         Work::Actions { headers: Headers::None, warm_up: 4, count: 1500, at_once: 16 },
@@ -81,6 +83,7 @@ impl Work {
             }
             Self::FindMissing => transfers::find_missing(server).await,
             Self::ResultHits => transfers::result_hits(server).await,
+            Self::EmptyCalls => transfers::empty_calls(server).await,
             Self::Actions { headers, warm_up, count, at_once } => {
                 actions::run(server, headers, warm_up, count, at_once).await
             }

@@ -9,7 +9,7 @@ use headroom_proto::{
     bytestream::{ReadRequest, WriteRequest, byte_stream_client::ByteStreamClient},
     connect::Connection,
     reapi::{
-        self, action_cache_client::ActionCacheClient,
+        self, action_cache_client::ActionCacheClient, capabilities_client::CapabilitiesClient,
         content_addressable_storage_client::ContentAddressableStorageClient,
     },
 };
@@ -156,4 +156,16 @@ pub async fn result_hits(server: &Endpoint) -> Result<Sample> {
         Ok(())
     };
     server.time(results.into_iter().cycle().take(50_000), 64, get).await
+}
+
+/// What any call costs the client and the server, with no work behind it.
+pub async fn empty_calls(server: &Endpoint) -> Result<Sample> {
+    let ask = |connection, _| async move {
+        let reply = CapabilitiesClient::new(connection)
+            .get_capabilities(reapi::GetCapabilitiesRequest::default())
+            .await?;
+        ensure!(reply.into_inner().cache_capabilities.is_some(), "it has no cache");
+        Ok(())
+    };
+    server.time(0..50_000, 64, ask).await
 }

@@ -183,8 +183,10 @@ impl Blobs {
                 drop(first.download.lock().await);
                 continue;
             }
-            let cache = self.clone();
-            blocking(move || io::Result::Ok(cache.trim())).await?;
+            if self.0.lock().is_over() {
+                let cache = self.clone();
+                blocking(move || io::Result::Ok(cache.trim())).await?;
+            }
             let batches = stream::iter(cas::batches(claimed, |(blob, _)| blob.digest.size));
             batches
                 .map(Ok)

@@ -71,6 +71,8 @@ struct State {
     watched: BTreeMap<usize, Watched>,
     /// When the kernel was last told which action to spare.
     shielded_at: Instant,
+    /// The last sample found no action, so the next is some way off.
+    is_resting: bool,
     stopping: bool,
 }
 
@@ -115,6 +117,7 @@ impl Monitor {
                 budget,
                 watched: BTreeMap::new(),
                 shielded_at: Instant::now(),
+                is_resting: false,
                 stopping: false,
             }),
             wake: Condvar::new(),
@@ -172,7 +175,7 @@ impl Monitor {
         let mut state = self.shared.state.lock();
         state.watched.insert(subject.slot, watched);
         // Otherwise the thread is sampling often already.
-        if state.watched.len() == 1 {
+        if std::mem::take(&mut state.is_resting) {
             self.shared.wake.notify_one();
         }
     }
@@ -211,6 +214,7 @@ impl Shared {
         while !state.stopping {
             let began = Instant::now();
             let (total, pause) = state.sample();
+            state.is_resting = state.watched.is_empty();
             let leases = state.watched.values().map(|run| v1::LeaseUsage {
                 lease: Some(run.lease),
                 usage_bytes: run.usage.total().0,

@@ -4,6 +4,7 @@ use std::{
     fs::File,
     io::{self, Write},
     path::Path,
+    sync::mpsc,
     thread,
     time::Duration,
 };
@@ -53,14 +54,12 @@ fn serve() -> io::Result<()> {
     // Commands inherit this. If the kernel must kill, it takes one of them and not the worker.
     processes::set_oom_rank(std::process::id(), processes::OomRank::First);
 
-    let mut reaper: Option<thread::JoinHandle<()>> = None;
+    // It starts with the first command, since a process with threads cannot enter a user namespace.
+    let mut reaper = None;
     for line in io::stdin().lines() {
         let outcome = match line.ok().and_then(|line| serde_json::from_str(&line).ok()) {
-            Some(Order::Run(launch)) => match run(&launch, adopts) {
-                Ok(thread) => {
-                    reaper = thread;
-                    continue;
-                }
+            Some(Order::Run(launch)) => match run(&launch, adopts, &mut reaper) {
+                Ok(()) => continue,
                 Err(error) => Err(error),
             },
             Some(Order::Kill) => {
@@ -75,11 +74,23 @@ fn serve() -> io::Result<()> {
         answer(&outcome.map(|()| Exit::default()).map_err(|error| error.to_string()));
     }
     kill_all();
-    reaper.map(thread::JoinHandle::join);
+    if let Some((chores, thread)) = reaper {
+        drop(chores);
+        _ = thread.join();
+    }
     Ok(())
 }
 
-fn run(launch: &Launch, adopts: bool) -> io::Result<Option<thread::JoinHandle<()>>> {
+/// The thread that waits for each command, while the first takes orders.
+type Reaper = (mpsc::SyncSender<Box<dyn FnOnce() + Send>>, thread::JoinHandle<()>);
+
+fn run(launch: &Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result<()> {
+    let (chores, _) = if let Some(reaper) = reaper {
+        reaper
+    } else {
+        let (chores, queue) = mpsc::sync_channel::<Box<dyn FnOnce() + Send>>(1);
+        reaper.insert((chores, thread::Builder::new().spawn(move || queue.iter().for_each(|chore| chore()))?))
+    };
     let before = children_cpu();
     let exit = move |code| Exit {
         code,
@@ -94,7 +105,7 @@ fn run(launch: &Launch, adopts: bool) -> io::Result<Option<thread::JoinHandle<()
             Ok(pid) => (pid, None),
             Err(code) => {
                 answer(&Ok(exit(code)));
-                return Ok(None);
+                return Ok(());
             }
         },
     };
@@ -102,7 +113,10 @@ fn run(launch: &Launch, adopts: bool) -> io::Result<Option<thread::JoinHandle<()
         let code = reap(pid, adopts);
         answer(&handover.map_or(Ok(()), |handover| handover.check(code)).map(|()| exit(code)));
     };
-    thread::Builder::new().spawn(wait).map(Some).inspect_err(|_| kill_all())
+    chores
+        .send(Box::new(wait))
+        .map_err(|_| io::Error::other("its reaper has ended"))
+        .inspect_err(|_| kill_all())
 }
 
 /// Waits for `main`, then kills and reaps all that it left. Returns its exit code.
