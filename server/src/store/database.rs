@@ -185,7 +185,7 @@ impl Database {
         options.set_memtable_whole_key_filtering(true);
         options.set_db_write_buffer_size(32 * MIB);
         // Also bounds the log that start-up replays.
-        options.set_max_total_wal_size(2 * buffer as u64);
+        options.set_max_total_wal_size((2 * buffer).min(12 * MIB) as u64);
         options.set_target_file_size_base(buffer as u64);
         options.set_max_bytes_for_level_base(4 * buffer as u64);
         options.set_max_manifest_file_size(buffer);

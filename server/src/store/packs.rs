@@ -27,7 +27,8 @@ use super::{
 };
 
 const HEADER_BYTES: u64 = 6;
-/// The key, in [`Column::Packs`], of the clock up to which all that was appended has been synced.
+/// The key, in [`Column::Packs`], of the clock up to which all that was appended has been synced. The kernel's
+/// boot id follows it.
 const SYNCED: &[u8] = b"";
 
 pub struct Packs {
@@ -38,6 +39,9 @@ pub struct Packs {
     open: Mutex<LruCache<u64, Arc<File>>>,
     /// The clock that was last stored as synced. It is held while syncing.
     synced: Mutex<u64>,
+    boot: Vec<u8>,
+    /// That clock at start-up, unless the kernel is the same, and so has lost nothing.
+    pub doubtful_after: Option<u64>,
 }
 
 #[derive(Default)]
@@ -91,23 +95,33 @@ impl Packs {
                 fills.insert(pack, Fill { length: file.metadata()?.len(), live: 0 });
             }
         }
-        let mut synced = 0;
+        let boot =
+            fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| uuid::Uuid::new_v4().into());
+        let (mut synced, mut is_same_boot) = (0, false);
         for item in database.0.iterator_cf(database.column(Column::Packs), IteratorMode::Start) {
             let (key, value) = item?;
-            let value = value.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes));
+            let Some((number, rest)) = value.split_first_chunk() else { continue };
             match key.first_chunk() {
-                Some(pack) => fills.entry(u64::from_be_bytes(*pack)).or_default().live = value,
-                None => synced = value,
+                Some(pack) => {
+                    fills.entry(u64::from_be_bytes(*pack)).or_default().live = u64::from_be_bytes(*number)
+                }
+                None => (synced, is_same_boot) = (u64::from_be_bytes(*number), rest == boot),
             }
         }
+        // A pack is named for when it was begun, so these are all that a killed server can have left unsynced.
+        let first = fills.range(..=synced).next_back().map_or(0, |(pack, _)| *pack);
+        let reopen = |(pack, _): (&u64, _)| Some((*pack, Arc::new(File::open(path(&root, *pack)).ok()?)));
+        let unsynced = fills.range(first..).rev().take(16).filter_map(reopen).collect();
         let waste = fills.values().map(|fill| fill.length.saturating_sub(fill.live)).sum();
         let most_open = NonZero::new((process::file_limit() / 32).min(1024)).unwrap_or(NonZero::<usize>::MIN);
         Ok(Self {
             root,
             full_bytes: (limit / 256).clamp(4096, 64 << 20),
-            state: Mutex::new(State { fills, waste, clock: synced, ..State::default() }),
+            state: Mutex::new(State { fills, waste, unsynced, clock: synced, ..State::default() }),
             open: Mutex::new(LruCache::new(most_open)),
             synced: Mutex::new(synced),
+            boot,
+            doubtful_after: (!is_same_boot).then_some(synced),
         })
     }
 
@@ -252,11 +266,6 @@ impl Packs {
         Ok(database.0.delete_cf(database.column(Column::Packs), pack.to_be_bytes())?)
     }
 
-    /// The records of entries that were last used by this time are safely on disk.
-    pub fn synced_until(&self) -> u64 {
-        *self.synced.lock()
-    }
-
     pub fn sync(&self, database: &Database) -> Result<()> {
         let mut synced = self.synced.lock();
         let mut state = self.state.lock();
@@ -267,7 +276,11 @@ impl Packs {
             File::open(&self.root)?.sync_all()?;
         }
         if clock != *synced {
-            database.0.put_cf(database.column(Column::Packs), SYNCED, clock.to_be_bytes())?;
+            database.0.put_cf(
+                database.column(Column::Packs),
+                SYNCED,
+                [&clock.to_be_bytes(), &*self.boot].concat(),
+            )?;
             *synced = clock;
         }
         Ok(())

@@ -99,7 +99,9 @@ impl Index {
 
     /// The keys of entries whose records a power loss has taken. Only the last moments are looked at.
     pub fn torn_records(&self) -> Result<Vec<Key>> {
-        let start = (self.packs.synced_until() + 1).to_be_bytes();
+        let Some(start) = self.packs.doubtful_after.map(|clock| (clock + 1).to_be_bytes()) else {
+            return Ok(Vec::new());
+        };
         let newest = IteratorMode::From(&start, Direction::Forward);
         let mut torn = Vec::new();
         for item in self.database.0.iterator_cf(self.database.column(Column::Recency), newest) {
