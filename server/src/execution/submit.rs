@@ -98,6 +98,8 @@ impl Farm {
             (command, inputs) => (Command::parse(&command?)?, inputs?),
         };
 
+        self.store.linger(inputs.clone());
+
         let platform =
             action.platform.filter(|platform| !platform.properties.is_empty()).or(command.platform.clone());
         let properties = platform.unwrap_or_default().properties;

@@ -229,6 +229,11 @@ impl NewFile {
         self.file.write_all(&self.trailer.to_bytes())
     }
 
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.sync_data()?;
+        File::open(self.disk.path(&self.id).with_file_name(""))?.sync_all()
+    }
+
     pub fn id(&self) -> &[u8] {
         &self.id
     }

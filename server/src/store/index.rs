@@ -174,6 +174,10 @@ impl Index {
     /// Adds or replaces the entry under `key`, evicting others as needed.
     pub fn insert_file(&self, key: &Key, mut file: NewFile) -> Result<()> {
         file.seal()?;
+        // The one that it replaces is about to be removed.
+        if self.database.entry(key)?.is_some() {
+            file.sync()?;
+        }
         let entry = Entry { size: file.size(), file: file.id().to_vec(), ..Entry::default() };
         self.check_fits(key.scope(), entry.size)?;
         let mut ledger = self.make_room(key, entry.cost(key) - entry.size)?;
@@ -186,6 +190,20 @@ impl Index {
 
     /// The same for small ones, which must be of one instance and have no key twice.
     pub fn insert_packed(&self, records: &[(Key, Vec<u8>)]) -> Result<()> {
+        // What is there already stays, since it may have been synced.
+        let keys: Vec<_> = records.iter().map(|(key, _)| key.clone()).collect();
+        let is_stored = |(key, data): &(Key, Vec<u8>), entry: &Entry| {
+            let read = entry
+                .spot
+                .filter(|_| entry.size == data.len() as u64)
+                .map(|spot| self.packs.read(key, spot, entry.size));
+            matches!(read, Some(Ok(Some(stored))) if stored == *data)
+        };
+        let records = records.iter().zip(self.use_entries(&keys)?);
+        let records: Vec<_> = records
+            .filter(|(record, entry)| entry.as_ref().is_none_or(|entry| !is_stored(record, entry)))
+            .map(|(record, _)| record)
+            .collect();
         let Some((first, _)) = records.first() else { return Ok(()) };
         let sizes = records.iter().map(|(_, data)| data.len() as u64);
         self.check_fits(first.scope(), sizes.clone().sum())?;

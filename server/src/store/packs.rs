@@ -101,17 +101,17 @@ impl Packs {
         for item in database.0.iterator_cf(database.column(Column::Packs), IteratorMode::Start) {
             let (key, value) = item?;
             let Some((number, rest)) = value.split_first_chunk() else { continue };
-            match key.first_chunk() {
-                Some(pack) => {
-                    fills.entry(u64::from_be_bytes(*pack)).or_default().live = u64::from_be_bytes(*number)
-                }
-                None => (synced, is_same_boot) = (u64::from_be_bytes(*number), rest == boot),
+            if let Some(pack) = key.first_chunk() {
+                fills.entry(u64::from_be_bytes(*pack)).or_default().live = u64::from_be_bytes(*number);
+            } else {
+                (synced, is_same_boot) = (u64::from_be_bytes(*number), rest == boot);
             }
         }
         // A pack is named for when it was begun, so these are all that a killed server can have left unsynced.
         let first = fills.range(..=synced).next_back().map_or(0, |(pack, _)| *pack);
         let reopen = |(pack, _): (&u64, _)| Some((*pack, Arc::new(File::open(path(&root, *pack)).ok()?)));
-        let unsynced = fills.range(first..).rev().take(16).filter_map(reopen).collect();
+        let unsynced =
+            fills.range(first..).rev().take(process::file_limit() / 32).filter_map(reopen).collect();
         let waste = fills.values().map(|fill| fill.length.saturating_sub(fill.live)).sum();
         let most_open = NonZero::new((process::file_limit() / 32).min(1024)).unwrap_or(NonZero::<usize>::MIN);
         Ok(Self {
@@ -271,9 +271,12 @@ impl Packs {
         let mut state = self.state.lock();
         let (files, clock) = (std::mem::take(&mut state.unsynced), state.clock);
         drop(state);
-        files.values().try_for_each(|file| file.sync_data())?;
         if !files.is_empty() {
-            File::open(&self.root)?.sync_all()?;
+            let outcome = files
+                .values()
+                .try_for_each(|file| file.sync_data())
+                .and_then(|()| File::open(&self.root)?.sync_all());
+            outcome.inspect_err(|_| self.state.lock().unsynced.extend(files))?;
         }
         if clock != *synced {
             database.0.put_cf(

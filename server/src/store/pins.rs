@@ -53,8 +53,12 @@ impl Pins {
         }
     }
 
-    pub fn begin_eviction(&self) -> RwLockWriteGuard<'_, ()> {
+    pub fn end_lingering(&self) {
         drop(std::mem::take(&mut *self.lingering.lock()));
+    }
+
+    pub fn begin_eviction(&self) -> RwLockWriteGuard<'_, ()> {
+        self.end_lingering();
         self.eviction.write()
     }
 

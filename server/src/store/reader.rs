@@ -130,6 +130,7 @@ impl Reader {
 pub(super) fn discard(index: &Index, key: &Key, entry: &Entry) -> Result<bool> {
     let removed = index.remove(key, |current| current.has_same_bytes(entry))?;
     if removed {
+        index.pins.end_lingering();
         let name =
             key.digest(0).map_or("a value or result".into(), |digest| format!("blob {}", digest.short(64)));
         tracing::warn!("dropped {name}, which is corrupt or has lost its file");

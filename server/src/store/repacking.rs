@@ -27,6 +27,8 @@ impl Index {
         while let Some((pack, has_live)) = condemn() {
             let moved = if has_live { self.move_out_of(pack) } else { Ok(()) };
             let removed = moved.and_then(|()| {
+                // Its records may have been replaced by newer ones.
+                self.packs.sync(&self.database)?;
                 self.database.0.flush_wal(true)?;
                 self.packs.remove(pack, &self.database)
             });

@@ -196,15 +196,27 @@ async fn a_damaged_header_costs_no_other_record_when_its_pack_is_emptied() {
     let mut pack = fs::read(&path).unwrap();
     pack[..100].fill(0x7F);
     fs::write(&path, pack).unwrap();
-    while path.exists() {
+    for round in (0..).take_while(|_| path.exists()) {
         // The first pack is mostly waste, and then others are too, but less so.
-        let pack_is_first = fs::metadata(&path).unwrap().len() < 400 << 10;
-        let fresh = usize::try_from(f.store.status().await.unwrap().entries).unwrap();
-        f.put(99, if pack_is_first { 60 * KIB } else { 30 * KIB + fresh }).await.unwrap();
-        f.put(98, 30 * KIB).await.unwrap();
+        let key = Key::blob(&instance, &f.put(99, 60 * KIB).await.unwrap());
+        f.store.index.remove(&key, |_| true).unwrap();
+        if round >= 7 {
+            f.put(98, 30 * KIB + round).await.unwrap();
+        }
     }
     assert_eq!(f.store.find_missing(&instance, digests.clone()).await.unwrap(), digests[..1]);
     assert!(f.store.read(&instance, digests[1..].into()).await.unwrap().iter().all(Option::is_some));
+}
+
+#[tokio::test]
+async fn a_blob_that_is_written_again_keeps_its_record_unless_that_is_damaged() {
+    let f = Fixture::new(ByteSize::mib(10)).await;
+    let (digest, length) = (f.put(1, 900).await.unwrap(), pack_bytes(f.dir.path()));
+    f.put(1, 900).await.unwrap();
+    assert_eq!(pack_bytes(f.dir.path()), length);
+    fs::write(first_pack(f.dir.path()), vec![0; length.try_into().unwrap()]).unwrap();
+    f.put(1, 900).await.unwrap();
+    assert_eq!(f.store.read(&Instance::default(), vec![digest]).await.unwrap(), [Some(vec![1; 900])]);
 }
 
 #[tokio::test]

@@ -111,8 +111,12 @@ impl Store {
         for (digest, tree) in &loading.built {
             self.trees.add(instance, *digest, tree);
         }
-        self.index.pins.linger(tree.clone());
         Ok(tree)
+    }
+
+    /// Keeps a tree checked for a while after its action, since the next one is likely to share most of it.
+    pub fn linger(&self, tree: Arc<InputTree>) {
+        self.index.pins.linger(tree);
     }
 
     /// Starts listing the directories under `root`.

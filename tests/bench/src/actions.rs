@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use headroom_proto::{
-    Digest,
+    Digest, cas,
     connect::Connection,
     google::longrunning::operation,
     reapi::{self, execution_client::ExecutionClient},
@@ -15,7 +15,7 @@ use headroom_proto::{
 use prost::Message;
 use rand::RngExt;
 
-use crate::endpoint::{Blob, Endpoint, Sample, blob, new_blob, random};
+use crate::endpoint::{Blob, Endpoint, STALL, Sample, blob, new_blob, random, stalled};
 
 const LIBRARIES: usize = 250;
 const HEADERS_EACH: usize = 20;
@@ -28,6 +28,8 @@ pub enum Headers {
     All,
     /// Three fifths of the libraries, and a different half of the others, a tenth of which lack a file.
     Overlapping,
+    /// A different nine tenths of each library, so that few directories come twice.
+    Scattered,
 }
 
 /// An action, and the digest that its output must have.
@@ -73,12 +75,12 @@ impl Maker {
             if varies && random.random_bool(0.5) {
                 continue;
             }
-            let kept = &self.libraries[number][usize::from(varies && random.random_bool(0.1))..];
-            expected.extend(kept.iter().filter(|_| reads_all).flat_map(|(_, data)| data));
-            let files = kept
-                .iter()
-                .zip(HEADERS_EACH - kept.len()..)
-                .map(|((digest, _), index)| file(format!("{index:02}.h"), *digest));
+            let first = usize::from(varies && random.random_bool(0.1));
+            let kept = self.libraries[number].iter().enumerate().skip(first);
+            let kept: Vec<_> =
+                kept.filter(|_| headers != Headers::Scattered || random.random_bool(0.9)).collect();
+            expected.extend(kept.iter().filter(|_| reads_all).flat_map(|(_, (_, data))| data));
+            let files = kept.iter().map(|(index, (digest, _))| file(format!("{index:02}.h"), *digest));
             let library = self.directory(format!("lib{number:03}"), files.collect(), Vec::new());
             groups.entry(number / 10).or_default().push(library);
         }
@@ -136,7 +138,10 @@ pub async fn respond(connection: Connection, action: Digest) -> Result<reapi::Ex
         match update.result {
             Some(operation::Result::Response(response)) => {
                 // Left unread, the stream would be reset.
-                _ = tokio::time::timeout(Duration::from_millis(2), updates.message()).await;
+                tokio::spawn(tokio::time::timeout(
+                    Duration::from_secs(1),
+                    async move { updates.message().await },
+                ));
                 return Ok(reapi::ExecuteResponse::decode(&*response.value)?);
             }
             Some(operation::Result::Error(status)) => bail!("an action failed: {}", status.message),
@@ -154,7 +159,10 @@ async fn execute(connection: Connection, (action, expected): Job) -> Result<()> 
         .with_context(|| format!("an action has no result: {:?}", response.status))?;
     let output = result.output_files.first().and_then(|file| file.digest.as_ref());
     ensure!(
-        result.exit_code == 0 && !response.cached_result && output == Some(&expected.to_wire()),
+        result.exit_code == 0
+            && response.status.as_ref().is_none_or(|status| status.code == 0)
+            && !response.cached_result
+            && output == Some(&expected.to_wire()),
         "an action went wrong: {response:?}"
     );
     Ok(())
@@ -169,9 +177,16 @@ pub async fn run(
     at_once: usize,
 ) -> Result<Sample> {
     let mut jobs = prepare(server, headers, warm_up + count).await?.into_iter();
-    let untimed = |job| execute(server.connection.clone(), job);
+    let untimed = async |job| {
+        tokio::time::timeout(STALL, execute(server.connection.clone(), job)).await.with_context(stalled)?
+    };
     futures::future::try_join_all(jobs.by_ref().take(warm_up).map(untimed)).await?;
-    let sample = server.time(jobs.by_ref().take(count).collect::<Vec<_>>(), at_once, execute).await?;
+    let timed: Vec<_> = jobs.by_ref().take(count).collect();
+    let sample = server.time(timed.clone(), at_once, execute).await?;
+    let outputs: Vec<_> = timed[..sample.count].iter().map(|(_, output)| *output).collect();
+    for batch in cas::batches(outputs, |output| output.size) {
+        server.cas().read_batch(&batch).await?;
+    }
     futures::future::try_join_all(jobs.map(untimed)).await?;
     Ok(sample)
 }

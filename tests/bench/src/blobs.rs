@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use headroom_proto::ByteSize;
 use rand::RngExt;
 
@@ -46,6 +46,7 @@ fn numbered(number: u64) -> Blob {
 
 impl Blobs {
     pub async fn run(self) -> Result<()> {
+        ensure!([&[1000], &*self.counts].concat().is_sorted(), "--counts must rise, from 1000 or more");
         println!("| Blobs | Start after kill -9 | Look-ups | Peak memory |\n|---|---|---|---|");
         let (mut server, mut endpoint, _) = self.start().await?;
         let mut stored = 0;
@@ -66,6 +67,7 @@ impl Blobs {
                 let took;
                 (server, endpoint, took) = self.start().await?;
                 slowest = slowest.max(took);
+                peak = peak.max(Process(server.0.id()).peak());
             }
             let (mut rates, mut random) = (Vec::new(), random());
             for _ in 0..5 {

@@ -38,6 +38,7 @@ pub struct Crowd {
 
 impl Crowd {
     pub async fn run(self) -> Result<()> {
+        ensure!(self.workers > 0, "--workers must be at least 1");
         let connect = || Endpoint::connect(&self.server, Duration::MAX);
         let (server, other, mut workers) = (connect().await?, connect().await?, JoinSet::new());
         let jobs = actions::prepare(&server, Headers::None, self.actions).await?;

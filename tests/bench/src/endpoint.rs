@@ -17,11 +17,19 @@ use headroom_proto::{
 };
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus as Random};
 
+use tokio::time::timeout;
+
 use crate::host::Process;
 
 pub const FUNCTION: DigestFunction = DigestFunction::Sha256;
 
+pub const STALL: Duration = Duration::from_mins(1);
+
 pub type Blob = (Digest, Vec<u8>);
+
+pub fn stalled() -> String {
+    format!("the server answered nothing for {STALL:?}. Does it have a worker?")
+}
 
 pub fn blob(data: Vec<u8>) -> Blob {
     (FUNCTION.digest(&data), data)
@@ -85,7 +93,7 @@ impl Endpoint {
         let items = items.into_iter().take_while(|_| began.elapsed() < self.patience);
         let mut done =
             stream::iter(items).map(|item| work(self.connection.clone(), item)).buffer_unordered(at_once);
-        while done.next().await.transpose()?.is_some() {
+        while timeout(STALL, done.next()).await.with_context(stalled)?.transpose()?.is_some() {
             count += 1;
         }
         let took = began.elapsed();

@@ -40,6 +40,10 @@ struct Farm {
 
 impl Placement {
     pub fn run(self) -> Result<()> {
+        ensure!(
+            self.workers >= 10 && self.queued >= 10,
+            "--workers and --queued must be at least 10, since a tenth is run too"
+        );
         let mut rates = [Vec::new(), Vec::new()];
         for seed in 0..3 {
             for (rates, part) in rates.iter_mut().zip([10, 1]) {

@@ -37,10 +37,10 @@ enum Work {
     Actions { headers: Headers, warm_up: usize, count: usize, at_once: usize },
 }
 
-const WORKLOADS: [(&str, Work); 14] = [
+const WORKLOADS: [(&str, Work); 15] = [
     ("writes of 8 KiB, 64 at once", Work::Writes { count: 20_000, size: 8 * KIB, piece: MIB, at_once: 64 }),
     ("reads of 8 KiB, 64 at once", Work::Reads { count: 5000, size: 8 * KIB, rounds: 10, at_once: 64 }),
-    ("FindMissingBlobs, half present", Work::FindMissing),
+    ("FindMissingBlobs of 1,000, half present", Work::FindMissing),
     ("cache hits, 64 at once", Work::ResultHits),
     ("GetCapabilities, 64 at once", Work::EmptyCalls),
     (
@@ -59,10 +59,17 @@ const WORKLOADS: [(&str, Work); 14] = [
         "such actions, one at a time",
         Work::Actions { headers: Headers::All, warm_up: 2, count: 200, at_once: 1 },
     ),
-    ("the first such action", Work::Actions { headers: Headers::All, warm_up: 0, count: 1, at_once: 1 }),
+    (
+        "the first action with those inputs",
+        Work::Actions { headers: Headers::All, warm_up: 0, count: 1, at_once: 1 },
+    ),
     (
         "actions with overlapping inputs",
         Work::Actions { headers: Headers::Overlapping, warm_up: 8, count: 300, at_once: 16 },
+    ),
+    (
+        "actions with scattered inputs",
+        Work::Actions { headers: Headers::Scattered, warm_up: 8, count: 150, at_once: 16 },
     ),
     ("writes of 128 MiB", Work::Writes { count: 3, size: 128 * MIB, piece: MIB, at_once: 1 }),
     (

@@ -13,9 +13,10 @@ use headroom_proto::{
         content_addressable_storage_client::ContentAddressableStorageClient,
     },
 };
+use prost::Message;
 use rand::{RngExt, seq::IndexedRandom};
 
-use crate::endpoint::{Blob, Endpoint, FUNCTION, Sample, new_blob, random};
+use crate::endpoint::{Blob, Endpoint, FUNCTION, Sample, blob, new_blob, random};
 
 pub const DIGESTS_AT_ONCE: usize = 1000;
 
@@ -54,6 +55,9 @@ pub async fn writes(
         server.cas().find_missing(&digests[..sample.count]).await?.is_empty(),
         "it has lost blobs that it took"
     );
+    for digest in digests[..sample.count].iter().step_by(100) {
+        server.cas().read(*digest).await?;
+    }
     Ok(sample)
 }
 
@@ -129,7 +133,8 @@ pub async fn look_up(
 pub async fn result_hits(server: &Endpoint) -> Result<Sample> {
     let mut results = Vec::new();
     for _ in 0..500 {
-        let (action, outputs) = (new_blob(140), [new_blob(2000), new_blob(500)]);
+        let action = blob(reapi::Action { salt: new_blob(16).1, ..Default::default() }.encode_to_vec());
+        let outputs = [new_blob(2000), new_blob(500)];
         let file = |(path, (digest, _)): (&str, &Blob)| reapi::OutputFile {
             path: path.into(),
             digest: Some(digest.to_wire()),
@@ -137,7 +142,7 @@ pub async fn result_hits(server: &Endpoint) -> Result<Sample> {
         };
         let output_files: Vec<_> = ["a.o", "a.d"].into_iter().zip(&outputs).map(file).collect();
         let action_digest = Some(action.0.to_wire());
-        server.cas().write(outputs.into()).await?;
+        server.cas().write(outputs.into_iter().chain([action]).collect()).await?;
         let request = reapi::UpdateActionResultRequest {
             action_digest: action_digest.clone(),
             action_result: Some(reapi::ActionResult {

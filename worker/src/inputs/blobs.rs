@@ -98,7 +98,7 @@ impl Blob {
         if self.executable { 0o555 } else { 0o444 }
     }
 
-    fn cost(&self) -> ByteSize {
+    pub fn cost(&self) -> ByteSize {
         ByteSize(self.digest.size.div_ceil(BLOCK_BYTES).saturating_mul(BLOCK_BYTES))
     }
 

@@ -15,6 +15,8 @@ use crate::disk;
 /// A smaller directory is made again almost as quickly as it is moved twice.
 const LEAST_WEIGHT: u64 = 3;
 const MOST_WEIGHT: u64 = 20_000;
+/// They keep their files in the cache, or are copies of them.
+const MOST_BYTES: u64 = 128 << 20;
 
 /// Dropping it removes them.
 pub struct Spares {
@@ -22,6 +24,7 @@ pub struct Spares {
     /// By the tree's address, which names its directory too.
     trees: LruCache<usize, Arc<Tree>>,
     weight: u64,
+    bytes: u64,
 }
 
 fn address(tree: &Arc<Tree>) -> usize {
@@ -30,7 +33,7 @@ fn address(tree: &Arc<Tree>) -> usize {
 
 impl Spares {
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir, trees: LruCache::unbounded(), weight: 0 }
+        Self { dir, trees: LruCache::unbounded(), weight: 0, bytes: 0 }
     }
 
     pub fn weight(&self) -> u64 {
@@ -43,7 +46,7 @@ impl Spares {
 
     /// Takes away the directory at `path`, which holds `tree`.
     pub fn put(&mut self, path: &Path, tree: &Arc<Tree>) -> io::Result<()> {
-        if !(LEAST_WEIGHT..=MOST_WEIGHT).contains(&tree.weight) || self.has(tree) {
+        if !(LEAST_WEIGHT..=MOST_WEIGHT).contains(&tree.weight) || tree.bytes > MOST_BYTES || self.has(tree) {
             return disk::remove(path);
         }
         if self.trees.is_empty() {
@@ -52,10 +55,12 @@ impl Spares {
         fs::rename(path, self.dir.join(address(tree).to_string()))?;
         self.trees.put(address(tree), tree.clone());
         self.weight += tree.weight;
-        while self.weight > MOST_WEIGHT
+        self.bytes += tree.bytes;
+        while (self.weight > MOST_WEIGHT || self.bytes > MOST_BYTES)
             && let Some((name, oldest)) = self.trees.pop_lru()
         {
             self.weight -= oldest.weight;
+            self.bytes -= oldest.bytes;
             disk::remove(&self.dir.join(name.to_string()))?;
         }
         Ok(())
@@ -67,12 +72,13 @@ impl Spares {
             return Ok(false);
         }
         self.weight -= tree.weight;
+        self.bytes -= tree.bytes;
         fs::rename(self.dir.join(address(tree).to_string()), path).map(|()| true)
     }
 
     pub fn clear(&mut self) -> io::Result<()> {
         self.trees.clear();
-        self.weight = 0;
+        (self.weight, self.bytes) = (0, 0);
         disk::remove(&self.dir)
     }
 }

@@ -22,6 +22,8 @@ pub struct Tree {
     pub entries: BTreeMap<String, Item>,
     /// The entries in it and beneath it.
     pub weight: u64,
+    /// Those of its files, and of those beneath it.
+    pub bytes: u64,
 }
 
 pub enum Item {
@@ -162,6 +164,12 @@ impl Loading<'_> {
                 Node::Symlink(target) => Item::Symlink(target),
             };
             tree.weight = tree.weight.saturating_add(item.weight());
+            let bytes = match &item {
+                Item::File(blob) => blob.cost().0,
+                Item::Directory(child) => child.bytes,
+                Item::Symlink(_) => 0,
+            };
+            tree.bytes = tree.bytes.saturating_add(bytes);
             tree.entries.insert(name, item);
         }
         let tree = Arc::new(tree);
