@@ -3,7 +3,9 @@
 use std::{
     fs::File,
     io::{self, Write},
+    os::unix::process::ExitStatusExt,
     path::Path,
+    process::ExitStatus,
     sync::mpsc,
     thread,
     time::Duration,
@@ -15,7 +17,7 @@ use rustix::{
     process::{Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper, setsid, umask, wait},
 };
 
-use super::{Exit, HELPER_FLAG, Launch, Order, Reply, launcher, overlay, spawn};
+use super::{Exit, HELPER_FLAG, Launch, Order, Reply, launcher, overlay, refusal, spawn};
 use crate::processes;
 
 /// If this process was started as a worker's helper, or inside its sandbox, does that job and
@@ -24,7 +26,7 @@ pub fn become_helper_if_asked() {
     let mut arguments = std::env::args_os().skip(1);
     match arguments.next().as_ref().and_then(|flag| flag.to_str()) {
         Some(HELPER_FLAG) => {}
-        Some(launcher::FLAG) => leave_sandbox(launcher::serve()),
+        Some(refusal::FLAG) => leave_sandbox(refusal::serve(arguments)),
         Some(crate::facts::inside::FLAG) => leave_sandbox(crate::facts::inside::report().is_err().into()),
         _ => return,
     }
@@ -97,17 +99,18 @@ fn run(launch: &Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result
         cpu_ms: headroom_proto::wire::millis(children_cpu().saturating_sub(before)),
     };
     let (stdout, stderr) = (File::create(&launch.stdout)?, File::create(&launch.stderr)?);
-    let (pid, handover) = match &launch.wrapper {
-        Some(wrapper) => {
-            launcher::start(launch, wrapper, stdout, stderr).map(|(pid, handover)| (pid, Some(handover)))?
-        }
-        None => match spawn::start(launch, stdout, stderr)? {
+    let (pid, handover) = if let Some(wrapper) = &launch.wrapper {
+        launcher::start(launch, wrapper, stdout, stderr).map(|(pid, handover)| (pid, Some(handover)))?
+    } else {
+        let arguments: Vec<_> = launch.arguments.iter().map(String::as_str).collect();
+        let variables: Vec<_> = launch.environment.iter().map(|(name, value)| (&**name, &**value)).collect();
+        match spawn::start(&arguments, &variables, &launch.directory, stdout.into(), stderr.into()) {
             Ok(pid) => (pid, None),
-            Err(code) => {
-                answer(&Ok(exit(code)));
+            Err(refused) => {
+                answer(&Ok(exit(refusal::explain(refused, File::create(&launch.stderr)?)?)));
                 return Ok(());
             }
-        },
+        }
     };
     let wait = move || {
         let code = reap(pid, adopts);
@@ -125,7 +128,7 @@ fn reap(main: u32, adopts: bool) -> i32 {
     loop {
         match wait(if code.is_some() { WaitOptions::NOHANG } else { WaitOptions::empty() }) {
             Ok(Some((pid, status))) if pid.as_raw_pid() == main.cast_signed() => {
-                code = spawn::exit_code(status);
+                code = Some(spawn::exit_code(ExitStatus::from_raw(status.as_raw())));
                 if !adopts {
                     _ = kill_process_group(pid, Signal::KILL);
                 }

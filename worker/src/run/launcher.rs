@@ -1,22 +1,16 @@
-//! This program as the first process of a sandbox. It reads the command from its standard input, and
-//! starts it just as a helper would with no sandbox.
+//! Starting a sandbox, and handing the command to its first process: the program in `launcher/`.
 
 use std::{
     fs::{self, File},
     io::{self, Read, Seek},
-    os::{fd::AsFd, unix::process::CommandExt},
+    os::unix::process::CommandExt,
     path::PathBuf,
     process::Command,
 };
 
-use rustix::{
-    io::Errno,
-    process::{DumpableBehavior, WaitOptions, set_dumpable_behavior, setsid, wait},
-};
+use super::{Launch, Wrapper};
 
-use super::{Launch, Wrapper, spawn};
-
-pub const FLAG: &str = "--internal-sandbox-launcher";
+pub const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/launcher"));
 
 /// The helper's end of the launcher's standard input.
 pub struct Handover {
@@ -43,7 +37,7 @@ impl Handover {
 /// Starts the sandbox, and returns its process.
 pub fn start(launch: &Launch, wrapper: &Wrapper, stdout: File, stderr: File) -> io::Result<(u32, Handover)> {
     let path = launch.stdout.with_file_name("launch");
-    fs::write(&path, serde_json::to_vec(&Launch { wrapper: None, ..launch.clone() })?)?;
+    fs::write(&path, encode(launch)?)?;
     let file = File::open(path)?;
     let mut command = Command::new(&wrapper.program);
     command.args(&wrapper.arguments).env_clear().envs(wrapper.environment.clone());
@@ -51,37 +45,16 @@ pub fn start(launch: &Launch, wrapper: &Wrapper, stdout: File, stderr: File) -> 
     Ok((child.id(), Handover { file, stderr: launch.stderr.clone() }))
 }
 
-/// Returns the command's exit code. All that it leaves running dies with this process.
-pub fn serve() -> i32 {
-    run().unwrap_or_else(|error| {
-        eprintln!("headroom: cannot start the command: {error}");
-        126
+/// Fields that end in NUL: the number of the call `keyctl`, the directory, how many arguments there are,
+/// those, and then each variable's name and value.
+fn encode(launch: &Launch) -> io::Result<String> {
+    let head = [
+        libc::SYS_keyctl.to_string(),
+        launch.directory.display().to_string(),
+        launch.arguments.len().to_string(),
+    ];
+    let variables = launch.environment.iter().flat_map(|(name, value)| [name, value]);
+    head.iter().chain(&launch.arguments).chain(variables).try_fold(String::new(), |all, field| {
+        if field.contains('\0') { Err(io::ErrorKind::InvalidInput.into()) } else { Ok(all + field + "\0") }
     })
-}
-
-fn run() -> io::Result<i32> {
-    // The command can then neither trace this process nor reach its descriptors.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    _ = setsid();
-    // No namespace covers the session's keyring, where a cluster keeps Kerberos tickets.
-    // SAFETY: with a null name, this call reads and writes no memory.
-    unsafe {
-        libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, std::ptr::null::<libc::c_char>())
-    };
-    let launch: Launch = serde_json::from_reader(io::stdin().lock())?;
-    let (stdout, stderr) =
-        (io::stdout().as_fd().try_clone_to_owned()?, io::stderr().as_fd().try_clone_to_owned()?);
-    let main = match spawn::start(&launch, stdout.into(), stderr.into())? {
-        Ok(pid) => pid.cast_signed(),
-        Err(code) => return Ok(code),
-    };
-    loop {
-        match wait(WaitOptions::empty()) {
-            Ok(Some((pid, status))) if pid.as_raw_pid() == main => {
-                return Ok(spawn::exit_code(status).unwrap_or(128));
-            }
-            Ok(_) | Err(Errno::INTR) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
 }

@@ -8,6 +8,7 @@
 pub mod helper;
 pub mod launcher;
 mod overlay;
+pub mod refusal;
 mod runner;
 mod spawn;
 

@@ -1,85 +1,58 @@
-//! Starting a command, or saying why it cannot start.
+//! Starting a command. The sandbox's launcher shares this file, so it uses only the standard library.
 
 use std::{
-    fs::{self, File},
-    io::{self, Read, Write},
-    os::unix::{fs::PermissionsExt, process::CommandExt},
+    fs, io,
+    os::unix::{
+        fs::PermissionsExt,
+        process::{CommandExt, ExitStatusExt},
+    },
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Command, ExitStatus, Stdio},
     thread,
     time::Duration,
 };
 
-use headroom_proto::platform::Elf;
-use rustix::{io::Errno, process::WaitStatus};
-
-use super::Launch;
+/// A command did not start.
+pub struct Refusal {
+    pub name: String,
+    /// The command's PATH.
+    pub path: String,
+    /// `None` if it is not there.
+    pub program: Option<PathBuf>,
+    /// The system's number for the error.
+    pub code: i32,
+}
 
 /// As a shell gives it.
-pub fn exit_code(status: WaitStatus) -> Option<i32> {
-    status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal))
+pub fn exit_code(status: ExitStatus) -> i32 {
+    status.code().unwrap_or(128 + status.signal().unwrap_or(0))
 }
 
-/// The command's process, or an exit code if the command itself is to blame for not starting.
-pub fn start(launch: &Launch, stdout: File, mut stderr: File) -> io::Result<Result<u32, i32>> {
-    let (name, arguments) = launch.arguments.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-    let path = launch.environment.get("PATH").map_or("", String::as_str);
-    let Some(program) = locate(name, path, &launch.directory) else {
-        writeln!(
-            stderr,
-            "headroom: {name}: no such program on this worker in the action's PATH, which is {path}"
-        )?;
-        return Ok(Err(127));
-    };
+/// Returns the command's process.
+pub fn start(
+    arguments: &[&str],
+    environment: &[(&str, &str)],
+    directory: &Path,
+    stdout: Stdio,
+    stderr: Stdio,
+) -> Result<u32, Refusal> {
+    let (name, arguments) = arguments.split_first().unwrap_or((&"", &[]));
+    let path = environment.iter().find(|(name, _)| *name == "PATH").map_or("", |(_, path)| path);
+    let refusal = |program, code| Refusal { name: (*name).into(), path: path.into(), program, code };
+    let program = locate(name, path, directory).ok_or_else(|| refusal(None, 0))?;
     let mut command = Command::new(&program);
-    command.arg0(name).args(arguments).env_clear().envs(&launch.environment).current_dir(&launch.directory);
-    command.stdin(Stdio::null()).stdout(stdout).stderr(stderr.try_clone()?).process_group(0);
+    command.arg0(name).args(arguments).env_clear().envs(environment.iter().copied()).current_dir(directory);
+    command.stdin(Stdio::null()).stdout(stdout).stderr(stderr).process_group(0);
     let mut tries = 0;
-    let error = loop {
+    loop {
         match command.spawn() {
-            Ok(child) => return Ok(Ok(child.id())),
+            Ok(child) => return Ok(child.id()),
             // Only while the worker is replacing a helper can another process hold an input open.
             Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy && tries < 100 => tries += 1,
-            Err(error) => break error,
+            Err(error) => return Err(refusal(Some(program), error.raw_os_error().unwrap_or(0))),
         }
         thread::sleep(Duration::from_millis(10));
-    };
-    let (code, hint) = match Errno::from_io_error(&error) {
-        Some(Errno::NOENT | Errno::NOTDIR) => {
-            (127, why_not(&program).unwrap_or(". It is neither an input nor on this worker".into()))
-        }
-        Some(Errno::NOEXEC) => {
-            (126, why_not(&program).unwrap_or(". If it is a script, give it a #! line".into()))
-        }
-        Some(
-            Errno::ACCESS
-            | Errno::PERM
-            | Errno::TOOBIG
-            | Errno::LOOP
-            | Errno::NAMETOOLONG
-            | Errno::ISDIR
-            | Errno::LIBBAD,
-        ) => (126, String::new()),
-        _ => return Err(error),
-    };
-    writeln!(stderr, "headroom: cannot run {name}: {error}{hint}")?;
-    Ok(Err(code))
-}
-
-/// Why a file that is there does not start.
-fn why_not(program: &Path) -> Option<String> {
-    let interpreter = if let Some(elf) = Elf::read(File::open(program).ok()?) {
-        if elf.arch != rustix::system::uname().machine().to_string_lossy() {
-            return Some(format!(". It is built for another architecture, {}", elf.arch));
-        }
-        elf.interpreter?
-    } else {
-        let mut start = Vec::new();
-        File::open(program).ok()?.take(256).read_to_end(&mut start).ok()?;
-        let line = String::from_utf8_lossy(start.strip_prefix(b"#!")?).into_owned();
-        line.trim_start().split([' ', '\t', '\n']).next()?.escape_debug().to_string()
-    };
-    Some(format!(", as its interpreter {interpreter} is not on this worker"))
+    }
 }
 
 fn locate(name: &str, path: &str, directory: &Path) -> Option<PathBuf> {

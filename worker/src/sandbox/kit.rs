@@ -1,10 +1,11 @@
-//! A copy of this program with its loader and libraries, which runs on any root file system.
+//! Copies of this program and its launcher, with a loader and libraries, which run on any root file system.
 
 use std::{
     collections::BTreeSet,
     ffi::OsString,
-    fs::{self, File},
+    fs::{self, File, Permissions},
     io,
+    os::unix::fs::PermissionsExt,
     path::Path,
 };
 
@@ -13,9 +14,17 @@ use headroom_proto::platform::Elf;
 /// Where the kit is in a sandbox.
 pub const PLACE: &str = "/headroom/kit";
 
-/// Fills `dir` from what this process has loaded. Returns the words that run the program there. This blocks.
-pub fn assemble(dir: &Path) -> io::Result<Vec<OsString>> {
+/// The words that run each program within a sandbox.
+pub struct Kit {
+    pub whole: Vec<OsString>,
+    pub launcher: Vec<OsString>,
+}
+
+/// Fills `dir` from what this process has loaded. This blocks.
+pub fn assemble(dir: &Path) -> io::Result<Kit> {
     fs::create_dir_all(dir)?;
+    fs::write(dir.join("launcher"), crate::run::launcher::PROGRAM)?;
+    fs::set_permissions(dir.join("launcher"), Permissions::from_mode(0o555))?;
     let maps = fs::read_to_string("/proc/self/maps")?;
     let own_code = assemble as *const () as usize;
     let (mut loader, mut seen) = (None, BTreeSet::new());
@@ -39,8 +48,11 @@ pub fn assemble(dir: &Path) -> io::Result<Vec<OsString>> {
             loader = Some(name);
         }
     }
-    let through = loader
-        .into_iter()
-        .flat_map(|loader| [format!("{PLACE}/{loader}"), "--library-path".into(), PLACE.into()]);
-    Ok(through.chain([format!("{PLACE}/headroom")]).map(OsString::from).collect())
+    let words = |program| {
+        let through = loader
+            .iter()
+            .flat_map(|loader| [format!("{PLACE}/{loader}"), "--library-path".into(), PLACE.into()]);
+        through.chain([format!("{PLACE}/{program}")]).map(OsString::from).collect()
+    };
+    Ok(Kit { whole: words("headroom"), launcher: words("launcher") })
 }

@@ -6,7 +6,6 @@ mod setup;
 mod view;
 
 use std::{
-    ffi::OsString,
     io,
     path::{Path, PathBuf},
     str::FromStr,
@@ -19,7 +18,7 @@ pub use setup::{Setup, set_up};
 pub use view::check_exposed;
 use view::{Mount, View};
 
-use crate::run::{Wrapper, launcher};
+use crate::run::{Wrapper, refusal};
 
 /// Where an action finds its input root. It is the same on every worker, so outputs that hold it are too.
 pub const ROOT: &str = "/headroom/root";
@@ -69,8 +68,7 @@ pub struct Sandbox {
     program: PathBuf,
     /// Holds the kit, and the empty file and directory that stand in for secrets.
     dir: PathBuf,
-    /// Runs this program within the sandbox.
-    kit: Vec<OsString>,
+    kit: kit::Kit,
     view: View,
     secrets: Vec<PathBuf>,
     /// Those that every action gets.
@@ -111,7 +109,8 @@ impl Sandbox {
                 programs::apptainer_environment(&self.program, slot),
             ),
         };
-        arguments.extend(self.kit.iter().cloned().chain([launcher::FLAG.into()]));
+        arguments
+            .extend(self.kit.launcher.iter().chain(&self.kit.whole).cloned().chain([refusal::FLAG.into()]));
         Ok(Wrapper { program: self.program.clone(), arguments, environment })
     }
 }

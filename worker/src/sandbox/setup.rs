@@ -177,7 +177,7 @@ async fn try_out(
         [&lower, &slot.join("tmp")].into_iter().try_for_each(fs::create_dir)?;
         sandbox.wrap(&if overlay { slot.join(OVERLAY) } else { lower.clone() }, &slot, &[])
     })?;
-    let program = sandbox.kit.iter().map(|word| word.to_string_lossy().into_owned());
+    let program = sandbox.kit.whole.iter().map(|word| word.to_string_lossy().into_owned());
     let arguments =
         program.chain([inside::FLAG].iter().chain(arguments).map(|word| (*word).into())).collect();
     let launch = Launch {

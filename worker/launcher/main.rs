@@ -1,0 +1,83 @@
+//! The first process of a sandbox. It starts the command just as a helper would with no sandbox, and
+//! exits with its code. All that the command leaves running dies then.
+//!
+//! It is a program apart, with no dependencies, because the whole one takes 5 ms to load. Its arguments
+//! run that one, which is asked only to say why a command cannot start. `src/run/launcher.rs` writes its input.
+
+#[path = "../src/run/spawn.rs"]
+mod spawn;
+
+use std::{
+    env,
+    ffi::{c_int, c_long, c_ulong},
+    io,
+    os::unix::process::{CommandExt, ExitStatusExt},
+    path::Path,
+    process::{self, Command, ExitStatus, Stdio},
+};
+
+const PR_SET_DUMPABLE: c_int = 4;
+const KEYCTL_JOIN_SESSION_KEYRING: c_long = 1;
+
+unsafe extern "C" {
+    safe fn setsid() -> c_int;
+    fn prctl(option: c_int, ...) -> c_int;
+    fn syscall(number: c_long, ...) -> c_long;
+    fn wait(status: *mut c_int) -> c_int;
+}
+
+fn main() {
+    process::exit(run().unwrap_or_else(|error| {
+        eprintln!("headroom: cannot start the command: {error}");
+        126
+    }))
+}
+
+fn run() -> io::Result<i32> {
+    // The command can then neither trace this process nor reach its descriptors.
+    // SAFETY: this option takes a number, and touches no memory.
+    if unsafe { prctl(PR_SET_DUMPABLE, c_ulong::from(false)) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    setsid();
+    let input = io::read_to_string(io::stdin())?;
+    let fields: Vec<_> = input.split_terminator('\0').collect();
+    let [keyctl, directory, count, rest @ ..] = &fields[..] else {
+        return Err(io::ErrorKind::InvalidData.into());
+    };
+    let (arguments, environment) =
+        rest.split_at_checked(count.parse().map_err(io::Error::other)?).ok_or(io::ErrorKind::InvalidData)?;
+    // No namespace covers the session's keyring, where a cluster keeps Kerberos tickets.
+    // SAFETY: with a null name, this call reads and writes no memory.
+    unsafe {
+        syscall(
+            keyctl.parse().map_err(io::Error::other)?,
+            KEYCTL_JOIN_SESSION_KEYRING,
+            std::ptr::null::<u8>(),
+        );
+    }
+
+    let environment: Vec<_> = environment.as_chunks().0.iter().map(|[name, value]| (*name, *value)).collect();
+    match spawn::start(arguments, &environment, Path::new(directory), Stdio::inherit(), Stdio::inherit()) {
+        Ok(main) => reap(main),
+        Err(refusal) => {
+            let mut whole = env::args_os().skip(1);
+            let mut explain = Command::new(whole.next().unwrap_or_default());
+            let spawn::Refusal { name, path, program, code } = refusal;
+            Err(explain.args(whole).args([name, path, code.to_string()]).args(program).exec())
+        }
+    }
+}
+
+/// Waits for `main`, and meanwhile for the orphans that come to this process.
+fn reap(main: u32) -> io::Result<i32> {
+    loop {
+        let mut status = 0;
+        // SAFETY: it writes only to `status`.
+        match u32::try_from(unsafe { wait(&raw mut status) }).map_err(|_| io::Error::last_os_error()) {
+            Ok(pid) if pid == main => return Ok(spawn::exit_code(ExitStatus::from_raw(status))),
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+            _ => {}
+        }
+    }
+}
