@@ -196,3 +196,19 @@ async fn a_directory_that_comes_back_is_not_made_again_and_is_still_checked() {
     client.succeed(&job("for f in ../*.spare/*/0.h; do chmod u+w $f; echo evil >$f; done", "b")).await;
     assert!(stdout(&client.succeed(&look).await).contains("a0a1a2a3 "));
 }
+
+/// A directory that seems untouched is not listed, and `a/deep` would seem so.
+#[tokio::test]
+async fn what_is_added_deep_down_or_arrives_with_a_moved_directory_is_cleared() {
+    let farm = Farm::up("--slots 1");
+    let client = farm.client().await;
+    let job = |script: &str| {
+        let job = Job::sh(script).with(|job| job.action.do_not_cache = true);
+        job.file("a/deep/f", "same").file("b/deep/f", "same").file("b/deep/extra", "more")
+    };
+    for harm in ["touch a/deep/new", "cp -al b c; sleep 0.1; rm -r a; mv b a; mv c b", "chmod 0 a/deep"] {
+        client.succeed(&job("sleep 0.1")).await;
+        client.succeed(&job(harm)).await;
+        assert_eq!(stdout(&client.succeed(&job("ls a/deep; stat -c %a a/deep")).await), "f\n755", "{harm}");
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fs::{self, File, Metadata, Permissions},
+    fs::{self, File, Permissions},
     io::{self, Write},
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
@@ -21,6 +21,7 @@ use headroom_proto::{
 };
 use lru::LruCache;
 use parking_lot::Mutex;
+use rustix::fs::{Stat, fstat, lstat};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::{
@@ -60,7 +61,7 @@ impl Blob {
         if self.digest.size > 0 {
             let mut original = File::open(&self.path)?;
             io::copy(&mut original, &mut copy)?;
-            if !self.is_as_stored(&original.metadata()?) {
+            if !self.is_as_stored(&fstat(&original)?) {
                 return Err(io::Error::other("another action changed an input while it was being copied"));
             }
             copies.insert(copy.metadata()?.ino(), self.digest);
@@ -69,25 +70,25 @@ impl Blob {
     }
 
     /// Whether `found` is this file, or one of `copies` that was made from it, as it was placed.
-    pub fn is_unchanged(&self, found: &Metadata, copies: &Copies) -> bool {
-        let is_copy = self.digest.size == 0 || copies.get(&found.ino()) == Some(&self.digest);
-        self.is_as_stored(found) && (is_copy || self.inode.get() == Some(&found.ino()))
+    pub fn is_unchanged(&self, found: &Stat, copies: &Copies) -> bool {
+        let is_copy = || self.digest.size == 0 || copies.get(&found.st_ino) == Some(&self.digest);
+        self.is_as_stored(found) && (self.inode.get() == Some(&found.st_ino) || is_copy())
     }
 
     pub fn is_spoiled(&self) -> bool {
         self.spoiled.load(Relaxed)
     }
 
-    fn is_as_stored(&self, found: &Metadata) -> bool {
-        found.is_file()
-            && (found.len(), found.mode() & 0o7777) == (self.digest.size, self.mode())
-            && found.modified().is_ok_and(|date| date == self.date())
+    fn is_as_stored(&self, found: &Stat) -> bool {
+        found.st_mode == libc::S_IFREG | self.mode()
+            && found.st_size.cast_unsigned() == self.digest.size
+            && (found.st_mtime.cast_unsigned(), found.st_mtime_nsec) == (self.date().as_secs(), 0)
     }
 
-    /// It follows from the contents, or `cp -p` of one input over another would not show.
-    fn date(&self) -> SystemTime {
+    /// Since 1970. It follows from the contents, or `cp -p` of one input over another would not show.
+    fn date(&self) -> Duration {
         let seconds = self.digest.hash.iter().take(3).fold(0, |sum, byte| sum << 8 | u64::from(*byte));
-        SystemTime::UNIX_EPOCH + INPUT_DATE + Duration::from_secs(seconds)
+        INPUT_DATE + Duration::from_secs(seconds)
     }
 
     fn is_ready(&self) -> bool {
@@ -104,7 +105,7 @@ impl Blob {
 
     fn seal(&self, file: &File) -> io::Result<()> {
         file.set_permissions(Permissions::from_mode(self.mode()))?;
-        file.set_modified(self.date())
+        file.set_modified(SystemTime::UNIX_EPOCH + self.date())
     }
 
     /// An earlier download may have been given up, and may even be writing still.
@@ -220,7 +221,7 @@ impl Blobs {
     pub fn discard_changed(&self, blobs: Vec<&Arc<Blob>>) -> bool {
         let (mut seen, mut any) = (HashSet::new(), false);
         for blob in blobs.into_iter().filter(|blob| blob.digest.size > 0 && seen.insert(Arc::as_ptr(blob))) {
-            if fs::symlink_metadata(&blob.path).is_ok_and(|found| blob.is_unchanged(&found, &Copies::new())) {
+            if lstat(&blob.path).is_ok_and(|found| blob.is_unchanged(&found, &Copies::new())) {
                 continue;
             }
             any = true;

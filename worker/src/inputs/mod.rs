@@ -7,6 +7,7 @@
 mod blobs;
 mod root;
 mod spares;
+mod sweep;
 mod trees;
 
 use std::{

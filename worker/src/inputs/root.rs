@@ -1,9 +1,8 @@
 //! One input root on disk, which is turned from one action's tree into the next. All of it blocks.
 
 use std::{
-    fs::{self, Metadata},
-    io,
-    os::unix::fs::{MetadataExt, symlink},
+    fs, io,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -11,6 +10,7 @@ use std::{
 use super::{
     blobs::Copies,
     spares::Spares,
+    sweep::{ChangeTime, Sweep},
     trees::{Item, Tree},
 };
 use crate::disk;
@@ -23,9 +23,7 @@ pub struct Root {
     copies: Copies,
     copies_only: bool,
     spares: Spares,
-    /// For a root of copies: a change time that all its files are older than. An action can put a
-    /// file's size, mode and date back, but not this.
-    sealed_at: Option<(i64, i64)>,
+    staged_at: Option<ChangeTime>,
 }
 
 impl Root {
@@ -36,7 +34,7 @@ impl Root {
             tree: None,
             copies: Copies::new(),
             copies_only,
-            sealed_at: None,
+            staged_at: None,
         }
     }
 
@@ -65,7 +63,8 @@ impl Root {
             self.copies = Copies::new();
         }
         self.change(&self.path.clone(), &held.unwrap_or_default(), wanted, private || self.copies_only)?;
-        self.sealed_at = self.copies_only.then(|| next_tick(&self.path)).transpose()?;
+        self.staged_at =
+            Some(if self.copies_only { ChangeTime::next(&self.path) } else { ChangeTime::now(&self.path) }?);
         Ok(())
     }
 
@@ -106,47 +105,8 @@ impl Root {
 
     /// Removes what an action added, and says whether its inputs are all as they were.
     pub fn sweep(&self) -> io::Result<bool> {
-        let Some(tree) = self.tree() else { return Ok(false) };
-        self.sweep_directory(&self.path, &fs::symlink_metadata(&self.path)?, tree)
-    }
-
-    fn sweep_directory(&self, dir: &Path, found: &Metadata, tree: &Tree) -> io::Result<bool> {
-        if !found.is_dir() {
-            return Ok(false);
-        }
-        if found.mode() & 0o777 != 0o755 {
-            disk::open_up(dir)?;
-        }
-        if self.copies_only {
-            // It would set the modes of the next action's outputs.
-            _ = rustix::fs::lremovexattr(dir, "system.posix_acl_default");
-        }
-        let mut present = 0;
-        for entry in fs::read_dir(dir)? {
-            let entry = entry?;
-            let unchanged = match entry.file_name().to_str().and_then(|name| tree.entries.get(name)) {
-                None => {
-                    disk::remove(&entry.path())?;
-                    continue;
-                }
-                Some(Item::File(blob)) => {
-                    let found = entry.metadata()?;
-                    blob.is_unchanged(&found, &self.copies)
-                        && self.sealed_at.is_none_or(|sealed| changed_at(&found) < sealed)
-                }
-                Some(Item::Directory(child)) => {
-                    self.sweep_directory(&entry.path(), &entry.metadata()?, child)?
-                }
-                Some(Item::Symlink(target)) => {
-                    fs::read_link(entry.path()).is_ok_and(|found| found.as_os_str() == target.as_str())
-                }
-            };
-            if !unchanged {
-                return Ok(false);
-            }
-            present += 1;
-        }
-        Ok(present == tree.entries.len())
+        let (Some(tree), Some(staged_at)) = (self.tree(), self.staged_at) else { return Ok(false) };
+        Sweep { copies: &self.copies, copies_only: self.copies_only, staged_at }.root(&self.path, tree)
     }
 }
 
@@ -156,23 +116,6 @@ impl Drop for Root {
             tracing::warn!("cannot remove {}: {error}", self.path.display());
         }
     }
-}
-
-fn changed_at(found: &Metadata) -> (i64, i64) {
-    (found.ctime(), found.ctime_nsec())
-}
-
-/// Waits until the clock of the file system that holds `dir` has moved on, and returns its time.
-fn next_tick(dir: &Path) -> io::Result<(i64, i64)> {
-    let read = || disk::open_up(dir).and_then(|()| fs::metadata(dir)).map(|found| changed_at(&found));
-    let before = read()?;
-    for _ in 0..3000 {
-        match read()? {
-            now if now > before => return Ok(now),
-            _ => std::thread::sleep(std::time::Duration::from_millis(1)),
-        }
-    }
-    Err(io::Error::other("its file system keeps no change times"))
 }
 
 fn distance(held: &Tree, wanted: &Tree) -> u64 {
