@@ -12,6 +12,8 @@ use super::Result;
 
 const MIB: usize = 1 << 20;
 const DISK_BLOCK: u64 = 4096;
+/// The length of the rest of a [`Key`].
+const AFTER_SCOPE: usize = 34;
 
 /// The column families.
 #[derive(Debug, Clone, Copy)]
@@ -37,7 +39,11 @@ const COLUMNS: [&str; 9] =
 
 /// Starts every key of `instance`: the length of its name, and that name.
 pub fn scope(instance: &Instance) -> Vec<u8> {
-    Key::value(instance, "").scope().into()
+    let name = instance.as_str().as_bytes();
+    let mut scope = Vec::with_capacity(1 + name.len() + AFTER_SCOPE);
+    scope.push(u8::try_from(name.len()).unwrap_or(u8::MAX));
+    scope.extend(name);
+    scope
 }
 
 /// What an entry takes beside its bytes, roughly. Its key is stored twice in the database, and in its record.
@@ -72,16 +78,14 @@ impl Key {
             DigestFunction::Sha256 => b's',
             DigestFunction::Blake3 => b'3',
         };
-        let name = instance.as_str().as_bytes();
-        Self(
-            [&[u8::try_from(name.len()).unwrap_or(u8::MAX)], name, &[kind, function], &digest.hash]
-                .concat()
-                .into(),
-        )
+        let mut key = scope(instance);
+        key.extend([kind, function]);
+        key.extend(digest.hash);
+        Self(key.into())
     }
 
     pub fn scope(&self) -> &[u8] {
-        self.0.split_last_chunk::<34>().map_or(&[], |(scope, _)| scope)
+        self.0.split_last_chunk::<AFTER_SCOPE>().map_or(&[], |(scope, _)| scope)
     }
 
     /// The digest under this key, given its size. `None` unless it is a blob.

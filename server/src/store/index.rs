@@ -5,12 +5,15 @@ use std::{
     path::Path,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Relaxed, Release},
+        },
     },
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use headroom_proto::{ByteSize, startup::dirs, v1};
+use headroom_proto::{ByteSize, Digest, Instance, startup::dirs, v1};
 use parking_lot::Mutex;
 use prost::Message;
 
@@ -51,6 +54,8 @@ pub struct Index {
     pub quotas: Vec<(InstancePattern, ByteSize)>,
     pub arriving: Arriving,
     generation_start: AtomicU64,
+    /// How many times entries have been added. While it stays the same, what was absent still is.
+    additions: AtomicU64,
     /// Held across every change to entries.
     pub ledger: Mutex<Ledger>,
     _lock: File,
@@ -89,6 +94,7 @@ impl Index {
             quotas: config.quotas,
             arriving: Arriving::default(),
             generation_start: AtomicU64::new(totals.clock),
+            additions: AtomicU64::new(0),
             ledger: Mutex::new(Ledger { totals, ..Ledger::default() }),
             _lock: lock,
         };
@@ -116,6 +122,14 @@ impl Index {
             .pop()
             .filter(|entry| entry.size <= super::PACKED_BYTES)?;
         self.packs.read_now(key, entry.spot?, entry.size)
+    }
+
+    /// The same for a blob. `None` does not mean that it is missing.
+    pub fn read_blob_now(&self, instance: &Instance, digest: Digest) -> Option<Vec<u8>> {
+        if !(1..=super::PACKED_BYTES).contains(&digest.size) {
+            return digest.is_empty().then(Vec::new);
+        }
+        self.read_now(&Key::blob(instance, &digest)).filter(|data| data.len() as u64 == digest.size)
     }
 
     /// Looks entries up, and records that they were used.
@@ -182,7 +196,7 @@ impl Index {
         self.check_fits(key.scope(), entry.size)?;
         let mut ledger = self.make_room(key, entry.cost(key) - entry.size)?;
         file.arrival.resize(0);
-        let dead = self.add(&mut ledger, [(key, entry)])?;
+        let dead = self.add(&mut ledger, [(key, entry)], false)?;
         drop(ledger);
         self.files.keep(file);
         self.bury(&dead)
@@ -199,11 +213,14 @@ impl Index {
                 .map(|spot| self.packs.read(key, spot, entry.size));
             matches!(read, Some(Ok(Some(stored))) if stored == *data)
         };
-        let records = records.iter().zip(self.use_entries(&keys)?);
+        let additions = self.additions.load(Acquire);
         let records: Vec<_> = records
+            .iter()
+            .zip(self.use_entries(&keys)?)
             .filter(|(record, entry)| entry.as_ref().is_none_or(|entry| !is_stored(record, entry)))
-            .map(|(record, _)| record)
             .collect();
+        let were_absent = records.iter().all(|(_, entry)| entry.is_none());
+        let records: Vec<_> = records.into_iter().map(|(record, _)| record).collect();
         let Some((first, _)) = records.first() else { return Ok(()) };
         let sizes = records.iter().map(|(_, data)| data.len() as u64);
         self.check_fits(first.scope(), sizes.clone().sum())?;
@@ -212,7 +229,8 @@ impl Index {
         let spots = self.packs.append(records.iter().map(|(key, data)| (key, data.as_slice())), now())?;
         let entries =
             sizes.zip(spots).map(|(size, spot)| Entry { size, spot: Some(spot), ..Entry::default() });
-        let dead = self.add(&mut ledger, records.iter().map(|(key, _)| key).zip(entries))?;
+        let are_absent = were_absent && self.additions.load(Acquire) == additions;
+        let dead = self.add(&mut ledger, records.iter().map(|(key, _)| key).zip(entries), are_absent)?;
         drop(ledger);
         self.bury(&dead)
     }
@@ -221,16 +239,19 @@ impl Index {
         &self,
         ledger: &mut Ledger,
         entries: impl IntoIterator<Item = (&'a Key, Entry)>,
+        are_absent: bool,
     ) -> Result<Dead> {
         let mut change = Change::new(self, ledger);
         for (key, entry) in entries {
             ledger.generation_bytes += entry.cost(key);
-            if let Some(old) = self.database.entry(key)? {
+            if !are_absent && let Some(old) = self.database.entry(key)? {
                 change.delete(key, old)?;
             }
             change.add(key, entry)?;
         }
-        let dead = change.write(ledger)?;
+        let dead = change.write(ledger);
+        self.additions.fetch_add(1, Release);
+        let dead = dead?;
         if ledger.generation_bytes > self.limit / GENERATIONS {
             ledger.generation_bytes = 0;
             self.generation_start.store(ledger.totals.clock, Relaxed);

@@ -128,18 +128,15 @@ impl Store {
     /// Those of `digests` that `instance` lacks. Finding a blob counts as using it.
     pub async fn find_missing(&self, instance: &Instance, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
         digests.retain(|digest| !digest.is_empty());
-        let instance = instance.clone();
-        let keys = move |digests: &[Digest]| {
-            digests.iter().map(|digest| Key::blob(&instance, digest)).collect::<Vec<_>>()
-        };
+        let keys: Vec<_> = digests.iter().map(|digest| Key::blob(instance, digest)).collect();
         if digests.len() <= QUICK_LOOKUPS
-            && let Some(entries) = self.index.use_entries_now(&keys(&digests))
+            && let Some(entries) = self.index.use_entries_now(&keys)
             && entries.iter().zip(&digests).all(|(entry, digest)| entry.size == digest.size)
         {
             return Ok(Vec::new());
         }
         self.run(move |index| {
-            let found = digests.iter().zip(index.use_entries(&keys(&digests))?);
+            let found = digests.iter().zip(index.use_entries(&keys)?);
             let missing =
                 found.filter(|(digest, entry)| entry.as_ref().is_none_or(|entry| entry.size != digest.size));
             Ok(missing.map(|(digest, _)| *digest).collect())
@@ -153,10 +150,8 @@ impl Store {
 
     /// Opens a blob for streaming.
     pub async fn reader(&self, instance: &Instance, digest: Digest) -> Result<Option<Reader>> {
-        if digest.size <= PACKED_BYTES
-            && let Some(reader) = Reader::open_now(&self.index, &Key::blob(instance, &digest))
-        {
-            return Ok((reader.size() == digest.size).then_some(reader));
+        if let Some(data) = self.index.read_blob_now(instance, digest) {
+            return Ok(Some(Reader::of_bytes(data)));
         }
         let instance = instance.clone();
         self.run(move |index| Reader::of_blob(index, &instance, digest)).await
@@ -180,13 +175,7 @@ impl Store {
 
     /// Reads whole blobs into memory. The caller bounds their sizes.
     pub async fn read(&self, instance: &Instance, digests: Vec<Digest>) -> Result<Vec<Option<Vec<u8>>>> {
-        let read_now = |digest: &Digest| match digest.size {
-            0 => Some(digest.is_empty().then(Vec::new)),
-            size => self
-                .index
-                .read_now(&Key::blob(instance, digest))
-                .map(|data| (data.len() as u64 == size).then_some(data)),
-        };
+        let read_now = |digest: &Digest| self.index.read_blob_now(instance, *digest).map(Some);
         if digests.len() <= QUICK_LOOKUPS / 4
             && digests.iter().map(|digest| ByteSize(digest.size)).sum::<ByteSize>().0 <= 2 * PACKED_BYTES
             && let Some(all) = digests.iter().map(read_now).collect()

@@ -23,14 +23,13 @@ enum Source {
 impl Reader {
     pub(super) fn of_blob(index: &Arc<Index>, instance: &Instance, digest: Digest) -> Result<Option<Self>> {
         if digest.is_empty() {
-            return Ok(Some(Self(Arc::new(Source::Memory(Vec::new())))));
+            return Ok(Some(Self::of_bytes(Vec::new())));
         }
         Ok(Self::open(index, &Key::blob(instance, &digest))?.filter(|reader| reader.size() == digest.size))
     }
 
-    /// `None` unless that can be done without blocking.
-    pub(super) fn open_now(index: &Index, key: &Key) -> Option<Self> {
-        index.read_now(key).map(|data| Self(Arc::new(Source::Memory(data))))
+    pub(super) fn of_bytes(data: Vec<u8>) -> Self {
+        Self(Arc::new(Source::Memory(data)))
     }
 
     /// This counts as a use.

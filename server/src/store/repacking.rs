@@ -12,7 +12,7 @@ use super::{
 
 /// Live records are moved only once packs waste this fraction of the limit. Eviction goes by age, as
 /// packs do, so most die whole before that.
-pub const WASTE_PARTS: u64 = 16;
+const WASTE_PARTS: u64 = 16;
 /// The most records, and about the most bytes, that are moved under one hold of the ledger.
 const MOVED_AT_ONCE: (usize, usize) = (4096, 4 << 20);
 
