@@ -130,7 +130,6 @@ impl Speed {
         table.load_style(comfy_table::presets::ASCII_MARKDOWN);
         table.set_header(["Workload", "Server", "Median", "Range", "Ratio", "CPU each", "Peak memory"]);
         for (name, work) in WORKLOADS.into_iter().filter(|(name, _)| is_wanted(name)) {
-            eprintln!("{name}");
             let mut samples: Vec<_> = servers.iter().map(|_| Vec::new()).collect();
             for _ in 0..self.runs {
                 for (server, samples) in servers.iter().zip(&mut samples) {
@@ -148,7 +147,7 @@ impl Speed {
                         Some(sample.cost?.0.as_secs_f64() * 1000.0 / sample.count as f64)
                     }));
                 let peak: Option<ByteSize> = samples.iter().filter_map(|sample| Some(sample.cost?.1)).max();
-                table.add_row([
+                let row = [
                     if first.is_none() { name.into() } else { String::new() },
                     server.name.clone(),
                     work.show(rate),
@@ -156,7 +155,10 @@ impl Speed {
                     first.map(|first: f64| format!("{:.2}", first / rate)).unwrap_or_default(),
                     peak.map(|_| format!("{cpu:.*} ms", if cpu < 1.0 { 3 } else { 1 })).unwrap_or_default(),
                     peak.map(|peak| peak.to_string()).unwrap_or_default(),
-                ]);
+                ];
+                // So that a run that is cut short still shows something.
+                eprintln!("{name}, on {}: {}", server.name, row[2]);
+                table.add_row(row);
                 first.get_or_insert(rate);
             }
         }
