@@ -2,7 +2,7 @@
 cargo := deploy/setup/with-build-env cargo
 long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --nocapture --test-threads=1 $(1)
 
-.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-backends test-chaos test-gpu fuzz bench simulate record-trace
+.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-backends test-chaos test-gpu fuzz bench screenshots simulate record-trace
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -14,10 +14,12 @@ demo: ## Start a farm, and watch a Bazel build recover from running out of memor
 test: ## Run the tests, with real Bazel 7.7 and g++
 	$(cargo) test --locked --workspace
 
-lint: ## Run rustfmt, clippy and shellcheck
+lint: ## Run rustfmt, clippy, shellcheck, eslint and tsc
 	$(cargo) fmt --all --check
 	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
 	git grep -lE '^(#!/.*(ba)?sh|# shellcheck shell)' -- ':!*.rs' ':!*.md' | xargs "$$(deploy/setup/tool shellcheck)" -x
+	bin=$$(deploy/setup/tool script-checks) && export PATH="$$bin:$$PATH" NODE_PATH="$$bin/.." && \
+	  eslint eslint.config.cjs server/src/web && tsc --noEmit --checkJs --strict --target es2022 server/src/web/live.js
 
 install: ## Install headroom, with RocksDB compiled in, in PREFIX/bin (default ~/.cargo/bin)
 	BUNDLED_ROCKSDB=1 $(cargo) install --locked --path cli $(if $(PREFIX),--root "$(PREFIX)")
@@ -53,6 +55,9 @@ fuzz: ## Fuzz the parsers of names, requirements, sizes and trees, for SECONDS e
 bench: ## Time transfers, look-ups and actions; PEER=grpc://HOST:PORT compares another server. See docs/performance.md
 	$(cargo) build --locked --release -p headroom -p headroom-bench
 	deploy/setup/with-build-env tests/bench/run $(or $(PART),speed) $(if $(PEER),peer=$(PEER)) $(ARGS)
+
+screenshots: ## Save pictures of every page, in light, dark and narrow, in DIR (default /tmp/headroom-screenshots)
+	SCREENSHOTS=$(abspath $(or $(DIR),/tmp/headroom-screenshots)) $(cargo) test --locked --workspace --test e2e -- --test-threads=1 pages::
 
 simulate: ## Compare the scheduler with an oracle and with baselines; ARGS=--help lists the options
 	@$(cargo) run --quiet --locked --release -p headroom-simulator -- $(ARGS)

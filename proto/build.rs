@@ -4,7 +4,8 @@ use std::{env, error::Error, fs, path::Path};
 
 use prost::Message;
 
-const FILES: [&str; 4] = [
+const FILES: [&str; 5] = [
+    "headroom/v1/activity.proto",
     "headroom/v1/admin.proto",
     "headroom/v1/toolset.proto",
     "headroom/v1/worker.proto",
@@ -25,7 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .type_attribute(".headroom.v1.HistoryEntry", "#[serde(default, deny_unknown_fields)]")
         .extern_path(".build.bazel", "::bazel_remote_apis::build::bazel")
         .extern_path(".google.rpc", "::bazel_remote_apis::google::rpc");
-    for file in descriptors.file.iter().filter(|f| FILES[..2].contains(&f.name())) {
+    for file in descriptors.file.iter().filter(|f| FILES[..3].contains(&f.name())) {
         for message in &file.message_type {
             let name = format!(".headroom.v1.{}", message.name());
             builder = builder.type_attribute(name, "#[derive(serde::Serialize)]");

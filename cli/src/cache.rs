@@ -1,11 +1,8 @@
 //! `headroom cache`.
 
-use std::{
-    io::{self, IsTerminal},
-    path::PathBuf,
-};
+use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use headroom_proto::{
     ByteSize,
     connect::Connection,
@@ -13,7 +10,11 @@ use headroom_proto::{
 };
 use tonic::{Response, Status, Streaming};
 
-use crate::client::{Client, print, print_json, table};
+use crate::{
+    client::{Client, print, print_json, table},
+    exit::Exit,
+    terminal,
+};
 
 #[derive(clap::Args)]
 pub struct Cache {
@@ -30,7 +31,7 @@ pub struct Cache {
 enum Action {
     /// Show what the store and each instance hold. This is the default
     Stats,
-    /// Read everything, and drop what is corrupt. It exits 1 if anything was
+    /// Read everything, and drop what is corrupt. It exits 6 if anything was
     Verify,
     /// Delete one action's cached result, one value, or all that an instance holds
     #[command(group = clap::ArgGroup::new("what").required(true))]
@@ -68,10 +69,10 @@ impl Cache {
                     self.follow(async |admin| admin.verify_cache(v1::VerifyCacheRequest {}).await).await?;
                 self.show(&done, format!("read {}", amount(done)))?;
                 if done.dropped > 0 {
-                    bail!(
+                    return Err(Exit::Finding.error(format!(
                         "{} were corrupt, and have been dropped. Builds will make them again. Check the server's disk",
                         done.dropped
-                    );
+                    )));
                 }
                 Ok(())
             }
@@ -105,10 +106,10 @@ impl Cache {
                     .follow(async |admin| admin.clear_cache(v1::ClearCacheRequest { instance }).await)
                     .await?;
                 if done.entries == 0 {
-                    bail!(
+                    return Err(Exit::NotFound.error(format!(
                         "instance {:?} holds nothing. --instance takes one whole name, as `headroom cache stats` lists them",
                         self.client.instance()
-                    );
+                    )));
                 }
                 self.show(
                     &done,
@@ -129,7 +130,10 @@ impl Cache {
 
     fn show_deletion(&self, reply: v1::DeleteResultResponse, what: &str) -> Result<()> {
         if !reply.deleted {
-            bail!("instance {:?} has no {what}. Check that, and --instance", self.client.instance());
+            return Err(Exit::NotFound.error(format!(
+                "instance {:?} has no {what}. Check that, and --instance",
+                self.client.instance()
+            )));
         }
         self.show(&reply, format!("deleted the {what}"))
     }
@@ -141,21 +145,25 @@ impl Cache {
             &mut AdminClient<Connection>,
         ) -> Result<Response<Streaming<v1::CacheProgress>>, Status>,
     ) -> Result<v1::CacheProgress> {
+        let stats = self
+            .client
+            .call(async |admin| admin.get_cache_stats(v1::GetCacheStatsRequest {}).await)
+            .await
+            .ok();
+        let entries = match self.action {
+            Some(Action::Delete { .. }) => stats.and_then(|stats| {
+                Some(stats.instances.iter().find(|own| own.name == self.client.instance())?.entries)
+            }),
+            _ => stats.and_then(|stats| Some(stats.store?.entries)),
+        };
         let (mut reports, mut latest) = (self.client.call(start).await?, v1::CacheProgress::default());
-        let shows = io::stderr().is_terminal();
-        loop {
-            let report = reports.message().await;
-            if shows {
-                eprint!("\r\x1b[K");
-            }
-            let Some(report) = report.map_err(|status| self.client.explain(&status))? else {
-                return Ok(latest);
-            };
+        let bar = terminal::progress(&amount(latest), entries);
+        while let Some(report) = reports.message().await.map_err(|status| self.client.explain(&status))? {
             latest = report;
-            if shows {
-                eprint!("{}", amount(latest));
-            }
+            bar.set_position(latest.entries);
+            bar.set_message(amount(latest));
         }
+        Ok(latest)
     }
 }
 

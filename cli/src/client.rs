@@ -10,9 +10,15 @@ use comfy_table::{Table, presets::NOTHING};
 use headroom_proto::{
     Instance, PoolName,
     connect::{ConnectArgs, Connection, describe},
+    text,
     v1::{self, admin_client::AdminClient},
 };
 use tonic::{Code, Response, Status, Streaming};
+
+use crate::{
+    exit::Exit,
+    terminal::{STRONG, paint},
+};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -75,15 +81,15 @@ impl Client {
         let (url, why) = (self.connect.url(), describe(status));
         match status.code() {
             Code::Unavailable | Code::Unknown if why.contains("certificate") || why.contains("TLS") => {
-                anyhow!("cannot reach {url}: {why}")
+                Exit::Unreachable.error(format!("cannot reach {url}: {why}"))
             }
             Code::Unavailable | Code::Unknown | Code::Cancelled => {
-                anyhow!(
-                    "cannot reach {url}: {why}. Start a farm there with `headroom up`, or name another with --server"
-                )
+                Exit::Unreachable.error(format!("cannot reach {url}: {why}. Start a farm there with `headroom up`, or name another with --server"))
             }
             Code::Unimplemented => anyhow!("{url} is not Headroom, or is too old for this command: {why}"),
-            _ => anyhow!("{why}"),
+            Code::Unauthenticated | Code::PermissionDenied => Exit::Denied.error(why),
+ Code::NotFound => Exit::NotFound.error(why),
+ _ => anyhow!("{why}"),
         }
     }
 }
@@ -97,15 +103,18 @@ pub fn print(text: impl std::fmt::Display) -> Result<()> {
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(value)?)
+    print(text::json(&serde_json::to_string_pretty(value)?))
 }
 
-/// Columns with no lines between them.
+/// Columns with no lines between them. The cells may hold any text.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
+    let rows = rows.into_iter().map(|row| row.map(|cell| text::one_line(&cell).into_owned()));
     table.load_style(NOTHING).set_header(header).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
+    let table = table.trim_fmt();
+    let (header, rest) = table.split_at(table.find('\n').unwrap_or(table.len()));
+    paint(STRONG, header) + rest
 }
 
 pub fn seconds(seconds: u64) -> String {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use headroom_proto::{PoolName, startup::config_file::parse_duration, v1, wire};
+use headroom_proto::{PoolName, startup::config_file::parse_duration, text, v1, wire};
 
 use crate::client::{Client, print, print_json};
 
@@ -60,7 +60,22 @@ impl Drain {
                 && (pool.is_empty() || worker.pool == pool)
                 && ["draining", "disconnected"].contains(&worker.state.as_str())
         };
-        while self.wait && workers().await?.iter().any(is_leaving) {
+        if !self.wait {
+            return Ok(());
+        }
+        let bar = crate::terminal::progress("", Some(drained.workers.len() as u64));
+        loop {
+            let left: Vec<_> = workers().await?.into_iter().filter(is_leaving).collect();
+            if left.is_empty() {
+                break;
+            }
+            bar.set_position(drained.workers.len().saturating_sub(left.len()) as u64);
+            let running = left.iter().map(|worker| worker.running.len() as u64).sum();
+            bar.set_message(format!(
+                "{} on {}",
+                text::counted(running, "action"),
+                text::counted(left.len() as u64, "worker")
+            ));
             tokio::time::sleep(LOOK).await;
         }
         Ok(())

@@ -125,12 +125,14 @@ impl History {
                 entry.pool = pool.to_string();
             }
         }
-        let mut imported = 0;
+        let (mut imported, bar) = (0, crate::terminal::progress("importing", Some(entries.len() as u64)));
         for chunk in entries.chunks(ENTRIES_PER_CALL) {
             let request =
                 v1::ImportHistoryRequest { instance: self.client.instance(), entries: chunk.to_vec() };
             imported += self.client.call(async |admin| admin.import_history(request).await).await?.imported;
+            bar.inc(chunk.len() as u64);
         }
+        drop(bar);
         if self.json {
             return print_json(&v1::ImportHistoryResponse { imported });
         }

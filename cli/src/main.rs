@@ -4,18 +4,25 @@ mod audit;
 mod cache;
 mod client;
 mod drain;
+mod examples;
+mod exit;
+mod explain;
 mod history;
 mod init;
 mod pool;
 mod run;
 mod server;
 mod status;
+mod terminal;
 mod token;
 mod up;
 
 use std::{io, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
+use headroom_proto::text;
+
+use exit::Exit;
 
 // glibc's takes a fifth of the server's time.
 #[global_allocator]
@@ -23,7 +30,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// A Bazel remote execution and cache farm for heavy C++ builds
 #[derive(Parser)]
-#[command(name = "headroom", version, args_override_self = true)]
+#[command(name = "headroom", version, args_override_self = true, after_help = exit::HELP)]
 enum Command {
     /// Run a server and a worker in one process
     Up(up::Up),
@@ -33,6 +40,8 @@ enum Command {
     Worker(headroom_worker::WorkerCommand),
     /// Show pools, workers, running actions and the cache
     Status(status::Status),
+    /// Say why an action waits, how it ended, or why it missed the cache
+    Explain(explain::Explain),
     /// List, export, import or forget what actions have needed
     History(history::History),
     /// Set a Bazel workspace up for a pool: flags, a platform and a C++ toolchain
@@ -50,6 +59,11 @@ enum Command {
     Drain(drain::Drain),
     /// Make, list or revoke tokens
     Token(token::Token),
+    /// Print a script that completes commands and flags. In ~/.bashrc, put `source <(headroom completions bash)`
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 impl Command {
@@ -58,8 +72,14 @@ impl Command {
             Self::Up(command) => command.run()?,
             Self::Server(command) => command.run()?,
             Self::Worker(command) => command.run()?,
-            Self::Doctor(command) => command.run()?,
+            Self::Doctor(command) => return Ok(command.run()?),
             Self::Status(command) => client::run(command.run())?,
+            Self::Explain(command) => client::run(command.run())?,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "headroom", &mut script);
+                client::print(String::from_utf8_lossy(&script).trim_end())?;
+            }
             Self::History(command) => client::run(command.run())?,
             Self::Init(command) => client::run(command.run())?,
             Self::Pool(command) => client::run(command.run())?,
@@ -75,7 +95,10 @@ impl Command {
 
 fn main() -> ExitCode {
     headroom_worker::become_helper_if_asked();
-    match Command::parse().run() {
+    let command = Command::from_arg_matches(&examples::add(Command::command()).get_matches())
+        .unwrap_or_else(|error| error.exit());
+    let own_failure = matches!(command, Command::Run(_)).then_some(Exit::CouldNotRun.into());
+    match command.run() {
         Ok(code) => code,
         // The reader, such as `head`, has all that it wants.
         Err(error)
@@ -86,8 +109,8 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("headroom: {error:#}");
-            ExitCode::FAILURE
+            eprintln!("headroom: {}", text::lines(&format!("{error:#}")));
+            own_failure.unwrap_or_else(|| exit::code_of(&error))
         }
     }
 }

@@ -18,6 +18,7 @@ use headroom_proto::{
     },
     limits, quoted,
     reapi::{self, execution_client::ExecutionClient},
+    text,
 };
 use prost::Message;
 use tonic::{Code, Status, Streaming};
@@ -82,7 +83,7 @@ impl Run {
         } else {
             cas.read_into(stdout, &mut tokio::io::stdout()).await.map_err(|error| self.explain(error))?;
             cas.read_into(stderr, &mut tokio::io::stderr()).await.map_err(|error| self.explain(error))?;
-            write!(io::stderr(), "{}", response.message)?;
+            write!(io::stderr(), "{}", text::lines(&response.message))?;
         }
         if let Some(status) = response.status.filter(|status| status.code != 0) {
             bail!("{}", status.message);
@@ -130,12 +131,14 @@ impl Run {
             .max_decoding_message_size(limits::MESSAGE_BYTES);
         let explain = |status| self.client.explain(&status);
         let mut updates = execution.execute(request).await.map_err(explain)?.into_inner();
+        let spinner = crate::terminal::progress("queued", None);
         let (mut is_queued, mut has_said, mut name) = (true, false, String::new());
         loop {
             let update = tokio::select! {
                 update = updates.message() => update,
                 () = tokio::time::sleep(QUIET_WAIT), if is_queued && !has_said => {
-                    eprintln!("headroom: waiting for a worker. `headroom status` shows the pools");
+                    let id = name.rsplit('/').next().unwrap_or_default();
+                    spinner.suspend(|| eprintln!("headroom: waiting for a worker. `headroom explain {}` says why", text::one_line(id)));
                     has_said = true;
                     continue;
                 }
@@ -153,6 +156,7 @@ impl Run {
                 update.metadata.unwrap_or_default().value.as_slice(),
             )?;
             is_queued = metadata.stage() != reapi::execution_stage::Value::Executing;
+            spinner.set_message(if is_queued { "queued" } else { "running" });
             match update.result {
                 Some(operation::Result::Response(response)) => {
                     return Ok(Message::decode(response.value.as_slice())?);

@@ -4,7 +4,11 @@ use std::{io::Write, path::PathBuf};
 
 use headroom_proto::{
     Invalid,
-    startup::{config_file::Table, process},
+    startup::{
+        config_file::Table,
+        logging::{LogArgs, LogFormat},
+        process,
+    },
 };
 use headroom_server::{Server, ServerArgs, ServerConfig};
 
@@ -15,9 +19,15 @@ pub struct Serve {
     /// A TOML file of settings
     #[arg(long, env = "HEADROOM_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
+    #[command(flatten)]
+    logs: LogArgs,
 }
 
 impl Serve {
+    pub fn logs(&self) -> LogFormat {
+        self.logs.log_format.unwrap_or_default()
+    }
+
     /// The server's settings, and the rest of the config file.
     pub fn configure(self) -> Result<(ServerConfig, Table), Invalid> {
         let mut file = Table::read(self.config.as_deref())?;
@@ -25,14 +35,20 @@ impl Serve {
     }
 
     pub fn run(self) -> Result<(), Invalid> {
-        let (config, file) = self.configure()?;
+        let (logs, (config, file)) = (self.logs(), self.configure()?);
         file.finish_beside(&["worker"])?;
-        process::run_service(async {
+        process::run_service(logs, async {
             let mut signals = process::Signals::catch()?;
+            let server = tokio::select! {
+                server = Server::open(config) => server?,
+                _ = signals.next() => return Ok(()),
+            };
+            let on_stop = server.on_stop();
             tokio::select! {
-                outcome = async { serve(Server::open(config).await?).await } => outcome,
-                _ = signals.next() => Ok(()),
+                outcome = serve(server) => outcome?,
+                _ = signals.next() => on_stop.await,
             }
+            Ok(())
         })
     }
 }
@@ -40,6 +56,7 @@ impl Serve {
 /// Opens the port and says where it is. That line is all that goes to standard output, for scripts to read.
 pub async fn serve(server: Server) -> Result<(), Invalid> {
     let (url, serving) = server.listen()?;
+    tracing::info!("the pages are at {}/", url.to_string().replacen("grpc", "http", 1));
     _ = writeln!(std::io::stdout(), "listening on {url}");
     match serving.await {}
 }

@@ -1,15 +1,28 @@
 //! `headroom status`.
 
-use anyhow::Result;
-use headroom_proto::{ByteSize, v1};
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
 
-use crate::client::{Client, print, print_json, seconds, table};
+use anyhow::Result;
+use headroom_proto::{ByteSize, text, v1};
+
+use crate::{
+    client::{Client, print, print_json, seconds, table},
+    terminal::{BAD, WARNING, paint},
+};
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Status {
     #[command(flatten)]
     client: Client,
-    /// Print JSON
+    /// Show it again each second, until Ctrl-C
+    #[arg(long, short)]
+    watch: bool,
+    /// Print JSON. With --watch, each report is one line
     #[arg(long)]
     json: bool,
 }
@@ -17,20 +30,59 @@ pub struct Status {
 impl Status {
     pub async fn run(self) -> Result<()> {
         let request = v1::GetStatusRequest { instance: self.client.instance() };
-        let status = self.client.call(async |admin| admin.get_status(request).await).await?;
-        if self.json {
-            return print_json(&status);
+        let fetch = async || self.client.call(async |admin| admin.get_status(request.clone()).await).await;
+        let mut status = anyhow::Ok(fetch().await?);
+        loop {
+            match (status, self.json, self.watch) {
+                (status, true, false) => return print_json(&status?),
+                (status, false, false) => return print(render(&status?)),
+                (Ok(status), true, true) => print(text::json(&serde_json::to_string(&status)?))?,
+                (Ok(status), false, true) => redraw(&render(&status))?,
+                // A watch outlasts a restart of the server.
+                (Err(error), true, true) => eprintln!("headroom: {}", text::one_line(&error.to_string())),
+                (Err(error), false, true) => redraw(&paint(BAD, &error.to_string()))?,
+            }
+            tokio::time::sleep(WATCH_INTERVAL).await;
+            status = fetch().await;
         }
-        let parts = [
-            Some(summary(&status)),
-            Some(pools(&status)),
-            Some(workers(&status)),
-            users(&status),
-            running(&status),
-            unused_workers(&status),
-        ];
-        print(parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
     }
+}
+
+/// On a terminal it replaces what is there, as far as it fits. Elsewhere it follows.
+fn redraw(report: &str) -> Result<()> {
+    if !io::stdout().is_terminal() {
+        return print(format_args!("{report}\n"));
+    }
+    let size =
+        rustix::termios::tcgetwinsize(io::stdout()).ok().filter(|size| size.ws_row > 2 && size.ws_col > 0);
+    let (mut left, width) =
+        size.map_or((usize::MAX, usize::MAX), |size| (usize::from(size.ws_row) - 2, size.ws_col.into()));
+    let fits = |line: &&str| {
+        left.checked_sub(line.chars().count().div_ceil(width).max(1)).map(|rest| left = rest).is_some()
+    };
+    let shown: Vec<_> = report.lines().take_while(fits).collect();
+    let cut = if shown.len() < report.lines().count() { "\n..." } else { "" };
+    print(format_args!("\x1b[H\x1b[J{}{cut}", shown.join("\n")))
+}
+
+fn render(status: &v1::FarmStatus) -> String {
+    let parts = [
+        Some(summary(status)),
+        Some(pools(status)),
+        Some(workers(status)),
+        users(status),
+        running(status),
+        waiting(status),
+    ];
+    let advice = |build: &v1::BuildRecord| {
+        paint(WARNING, &format!("Build {} {}", build.invocation, text::lookup_only_advice(build)))
+    };
+    parts
+        .into_iter()
+        .flatten()
+        .chain(status.lookup_only_builds.first().map(advice))
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }
 
 fn summary(status: &v1::FarmStatus) -> String {
@@ -129,7 +181,7 @@ fn running(status: &v1::FarmStatus) -> Option<String> {
     let rows: Vec<_> = actions
         .map(|(worker, action)| {
             [
-                if action.name.is_empty() { "(another instance)".into() } else { action.name.clone() },
+                name(&action.name),
                 worker.name.clone(),
                 action.attempt.to_string(),
                 ByteSize(action.usage_bytes).to_string(),
@@ -138,17 +190,28 @@ fn running(status: &v1::FarmStatus) -> Option<String> {
             ]
         })
         .collect();
-    (!rows.is_empty()).then(|| table(["ACTION", "WORKER", "RUN", "USED", "RESERVED", "TIME"], rows))
+    (!rows.is_empty()).then(|| table(["RUNNING", "WORKER", "RUN", "USED", "RESERVED", "TIME"], rows))
 }
 
-/// A client that only looks results up, beside idle workers, has probably been told to run locally.
-fn unused_workers(status: &v1::FarmStatus) -> Option<String> {
-    let counts = status.actions?;
-    let asked = counts.executed
-        + counts.failed
-        + counts.cancelled
-        + status.pools.iter().map(|pool| pool.queued + pool.running).sum::<u64>();
-    (counts.cache_misses > 0 && asked == 0 && !status.workers.is_empty()).then(|| {
-        "Clients have used the cache, but have run nothing here. Check Bazel's --spawn_strategy; for JAX, run `headroom init --jax`.".into()
-    })
+fn waiting(status: &v1::FarmStatus) -> Option<String> {
+    let actions = status.pools.iter().flat_map(|pool| pool.queue.iter().map(move |action| (pool, action)));
+    let rows: Vec<_> = actions
+        .map(|(pool, action)| {
+            [
+                name(&action.name),
+                pool.name.clone(),
+                text::awaited(&action.waits_for).into(),
+                ByteSize(action.estimate_bytes).to_string(),
+                seconds(action.seconds),
+            ]
+        })
+        .collect();
+    let more = status.pools.iter().map(|pool| pool.queued).sum::<u64>().saturating_sub(rows.len() as u64);
+    let more = if more > 0 { format!("\nand {more} more") } else { String::new() };
+    (!rows.is_empty()).then(|| table(["WAITING", "POOL", "WAITS FOR", "ESTIMATE", "TIME"], rows) + &more)
+}
+
+/// A path's end says most.
+fn name(name: &str) -> String {
+    if name.is_empty() { "(another instance)".into() } else { text::shortened(name, 60).into() }
 }

@@ -16,14 +16,14 @@ pub struct Up {
 
 impl Up {
     pub fn run(self) -> Result<(), Invalid> {
-        let (server, mut file) = self.server.configure()?;
+        let (logs, (server, mut file)) = (self.server.logs(), self.server.configure()?);
         let worker = WorkerConfig::new(self.worker, &mut ConnectArgs::default(), &mut file)?.beside_server(
             server.data_dir().join("worker"),
             server.secrets(),
             server.is_private(),
         );
         file.finish()?;
-        process::run_service(async {
+        process::run_service(logs, async {
             let mut signals = process::Signals::catch()?;
             let server = Server::open(server).await?;
             let uplink =
@@ -35,21 +35,22 @@ impl Up {
                 worker.stop().await;
                 return Err(refusal);
             }
-            let serving = serve(server);
+            let (on_stop, serving) = (server.on_stop(), serve(server));
             tokio::pin!(serving);
             let outcome = tokio::select! {
                 outcome = worker.work(&mut signals) => outcome,
                 outcome = &mut serving => outcome.map(|()| true),
             };
             worker.stop().await;
-            if outcome? {
-                return Ok(());
-            }
             // After `headroom drain`, the cache and any other workers are still served.
-            tokio::select! {
-                outcome = serving => outcome,
-                _ = signals.next() => Ok(()),
+            if !outcome? {
+                tokio::select! {
+                    outcome = serving => outcome?,
+                    _ = signals.next() => {}
+                }
             }
+            on_stop.await;
+            Ok(())
         })
     }
 }

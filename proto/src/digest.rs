@@ -104,6 +104,14 @@ impl Digest {
     }
 }
 
+impl DigestFunction {
+    /// Reads what a [`Digest`] displays as.
+    pub fn parse_text(self, text: &str) -> Option<Digest> {
+        let (hash, size) = text.split_once('/')?;
+        Digest::new(self, hash, size.parse().ok()?).ok()
+    }
+}
+
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", hex::encode(self.hash), self.size)

@@ -1,15 +1,18 @@
 //! Headroom's server: a content-addressed store, an action cache and a scheduler behind one port.
 
+mod activity;
 mod api;
 mod auth;
 mod config;
 mod execution;
 mod explain;
 mod history;
+mod metrics;
 mod pattern;
 mod scheduler;
 mod store;
 mod transport;
+mod web;
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -53,15 +56,24 @@ impl Server {
         };
         let store = store::Store::open(&config.data_dir, config.store).await.map_err(failed)?;
         let history = history::History::new(store.clone(), config.history);
-        let farm =
-            execution::Farm::start(store.clone(), history.clone(), config.execution).await.map_err(failed)?;
+        let activity = activity::Activity::open(store.clone(), &config.activity).await.map_err(failed)?;
+        let metrics =
+            Arc::new(metrics::Metrics::new().map_err(|error| invalid!("cannot set up metrics: {error}"))?);
+        let farm = execution::Farm::start(
+            store.clone(),
+            history.clone(),
+            activity,
+            metrics.clone(),
+            config.execution,
+        );
+        let farm = farm.await.map_err(failed)?;
         let tokens = auth::Tokens::load(store.clone()).await.map_err(failed)?;
         let gate = Arc::new(auth::Gate { config: config.auth, tokens });
         let router = api::routes(store, history, farm.clone(), gate.clone(), config.limits.idle_upload)
             .await
             .map_err(|error| invalid!("cannot set up reflection: {error}"))?;
         let seats = transport::Seats::new(config.limits.connections);
-        Ok(Self { port, door: Arc::new(transport::Door { router, gate, tls, seats }), farm })
+        Ok(Self { port, door: Arc::new(transport::Door { router, gate, tls, seats, metrics }), farm })
     }
 
     /// Has the pool of the worker with this id take its fingerprint, when it first joins.
@@ -69,6 +81,12 @@ impl Server {
         if let Ok(id) = uuid::Uuid::parse_str(worker) {
             self.farm.vouch_for(scheduler::WorkerId(id.as_u128())).await;
         }
+    }
+
+    /// Await this last of all, to store the records of the latest actions.
+    pub fn on_stop(&self) -> impl Future<Output = ()> + use<> {
+        let activity = self.farm.activity().clone();
+        async move { activity.save().await }
     }
 
     /// A connection from within this process, which works before [`Self::listen`].

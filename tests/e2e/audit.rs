@@ -47,7 +47,7 @@ async fn audit_names_what_each_pool_lacks() {
                 "the pool is ppc64le, not ",
             ],
         );
-        assert_eq!(audit(file, "--pool old").output().unwrap().status.code(), Some(1));
+        assert_eq!(audit(file, "--pool old").output().unwrap().status.code(), Some(6));
         assert_eq!(
             json_of(&mut audit(file, "--pool NEW"))["pools"],
             json!([{"pool": "new", "loads": true, "lacks": []}])

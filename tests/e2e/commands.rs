@@ -104,7 +104,7 @@ async fn run_gives_a_commands_output_and_exit_code() {
         &["headroom: sh failed on local", "program frobnicate is not there"],
     );
     let (code, printed, complaint) = run("--timeout 1s", "echo begun; exec sleep 600");
-    assert_eq!((code, printed.as_str()), (1, "begun\n"));
+    assert_eq!((code, printed.as_str()), (125, "begun\n"));
     assert_says(&complaint, &["timeout"]);
     assert_says(&run("--json", "echo hi").1, &[r#""worker": "local""#, r#""stdout": "hi\n""#]);
 }

@@ -92,7 +92,10 @@ async fn jax_runs_remotely(bazel: &'static str, version: &str, strategy: &str, c
         .await
         .success()
         .all("local");
-    assert_says(&output_of(&mut farm.command("status")), &["have run nothing here"]);
+    assert_says(
+        &output_of(&mut farm.command("status")),
+        &["has run nothing here", "--spawn_strategy=remote,local"],
+    );
     assert_says(&complaint_of(&mut workspace.init(&farm, "")), &["Add --jax"]);
     workspace.run("clean");
     output_of(&mut workspace.init(&farm, "--jax --pool jax"));

@@ -94,6 +94,7 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
         ("Execution.WaitExecution", raw!(reapi::WaitExecutionRequest { name: "own/operations/1" }), "xtA"),
         ("Workers.Join", raw!(v1::WorkerMessage { kind: v1::worker_message::Kind::Hello(hello) }), "kA"),
         ("Admin.GetStatus", raw!(v1::GetStatusRequest { instance: "own" }), READ),
+        ("Admin.Explain", raw!(v1::ExplainRequest { instance: "own" }), READ),
         ("Admin.ListHistory", raw!(v1::ListHistoryRequest { selection: selection() }), READ),
         ("Admin.ImportHistory", raw!(v1::ImportHistoryRequest { instance: "own" }), "tA"),
         ("Admin.ForgetHistory", raw!(v1::ForgetHistoryRequest { selection: selection() }), "tA"),
@@ -116,10 +117,22 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
     ]
 }
 
-const ROUTES: [(&str, &str, &str); 15] = [
+const ROUTES: [(&str, &str, &str); 27] = [
     ("GET", "/healthz", ANYONE),
     ("GET", "/readyz", ANYONE),
     ("GET", "/elsewhere", ANY_TOKEN),
+    ("GET", "/", CLIENTS),
+    ("GET", "/builds", CLIENTS),
+    ("GET", "/build", CLIENTS),
+    ("GET", "/actions", CLIENTS),
+    ("GET", "/action", CLIENTS),
+    ("GET", "/inputs", CLIENTS),
+    ("GET", "/download", CLIENTS),
+    ("GET", "/advice", CLIENTS),
+    ("GET", "/metrics", CLIENTS),
+    ("GET", "/style.css", ANY_TOKEN),
+    ("GET", "/live.js", ANY_TOKEN),
+    ("GET", "/icon.svg", ANY_TOKEN),
     ("GET", "/own/ac/HASH", READ),
     ("HEAD", "/own/ac/HASH", READ),
     ("PUT", "/own/ac/HASH", WRITE),

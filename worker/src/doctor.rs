@@ -4,6 +4,7 @@ use std::{
     fmt::Write as _,
     io::{self, Write as _},
     path::PathBuf,
+    process::ExitCode,
 };
 
 use headroom_proto::{
@@ -22,6 +23,9 @@ use crate::{
     memory::Monitor,
     sandbox::{self, Setup},
 };
+
+/// The exit code of every check that finds something wrong.
+const FINDING: u8 = 6;
 
 /// Show what a worker would find on this host, and what is wrong. It takes a worker's flags
 #[derive(Debug, clap::Args)]
@@ -49,8 +53,8 @@ struct Report {
 }
 
 impl DoctorCommand {
-    /// Fails if it finds an error. This blocks.
-    pub fn run(self) -> Result<(), Invalid> {
+    /// This blocks.
+    pub fn run(self) -> Result<ExitCode, Invalid> {
         let config = WorkerConfig::alone(self.worker, &mut ConnectArgs::default(), self.config.as_deref())?;
         let report = examine(&config)?;
         let text = if self.json {
@@ -61,8 +65,11 @@ impl DoctorCommand {
         // A reader such as `head` may have gone.
         _ = writeln!(io::stdout(), "{text}");
         match report.problems.iter().filter(|problem| problem.severity == "error").count() {
-            0 => Ok(()),
-            count => Err(invalid!("{count} of the problems will make builds fail")),
+            0 => Ok(ExitCode::SUCCESS),
+            count => {
+                eprintln!("headroom: {count} of the problems will make builds fail");
+                Ok(FINDING.into())
+            }
         }
     }
 }

@@ -98,6 +98,21 @@ impl Executor {
             }),
             Failure::Unreachable(why) | Failure::Fault(why) => Outcome::Fault(why),
         });
+        let (operation, invocation) = (lease.operation.as_str(), lease.invocation.as_str());
+        match &outcome {
+            Outcome::Fault(why) if !cancel.is_cancelled() => {
+                tracing::warn!(operation, invocation, "an action was given back: {why}");
+            }
+            Outcome::OutOfMemory(_) => {
+                tracing::info!(
+                    operation,
+                    invocation,
+                    "an action was stopped for memory at {}",
+                    ByteSize(attempt.usage.peak_bytes)
+                );
+            }
+            _ => tracing::debug!(operation, invocation, "an action ended after {} ms", attempt.usage.wall_ms),
+        }
         v1::Finished { lease: lease.id, usage: Some(attempt.usage), outcome: Some(outcome) }
     }
 }
@@ -134,6 +149,8 @@ impl Attempt<'_> {
                 Ok(Outcome::OutOfMemory(_)) => return outcome,
                 _ if trusted => return outcome,
                 _ => tracing::info!(
+                    operation = self.lease.operation,
+                    invocation = self.lease.invocation,
                     "an input changed while {:?} ran; running it again with copies of its own",
                     command.arguments[0]
                 ),

@@ -89,9 +89,6 @@ impl Leases {
             self.free.push(slot);
             self.fill_slots();
             if let Some(state) = self.held.get_mut(&report.lease.unwrap_or_default()) {
-                if let Some(Outcome::Fault(why)) = &report.outcome {
-                    tracing::warn!("an action was given back: {why}");
-                }
                 *state = State::Finished(Box::new(report.clone()));
                 return Ok(report);
             }

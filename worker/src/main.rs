@@ -28,8 +28,9 @@ enum Other {
 fn main() -> ExitCode {
     headroom_worker::become_helper_if_asked();
     let Program { other, worker } = Program::parse();
-    match other.map_or_else(|| worker.run(), |Other::Doctor(doctor)| doctor.run()) {
-        Ok(()) => ExitCode::SUCCESS,
+    match other.map_or_else(|| worker.run().map(|()| ExitCode::SUCCESS), |Other::Doctor(doctor)| doctor.run())
+    {
+        Ok(code) => code,
         Err(error) => {
             eprintln!("headroom-worker: {error}");
             ExitCode::FAILURE

@@ -2,7 +2,11 @@
 
 use std::path::PathBuf;
 
-use headroom_proto::{Invalid, connect::ConnectArgs, startup::process};
+use headroom_proto::{
+    Invalid,
+    connect::ConnectArgs,
+    startup::{logging::LogArgs, process},
+};
 
 use crate::{Uplink, Worker, WorkerArgs, WorkerConfig};
 
@@ -13,6 +17,8 @@ pub struct WorkerCommand {
     connect: ConnectArgs,
     #[command(flatten)]
     worker: WorkerArgs,
+    #[command(flatten)]
+    logs: LogArgs,
     /// A TOML file of settings, of which the `worker` table is read
     #[arg(long, env = "HEADROOM_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
@@ -22,7 +28,7 @@ impl WorkerCommand {
     /// Works until it has drained. This blocks.
     pub fn run(mut self) -> Result<(), Invalid> {
         let config = WorkerConfig::alone(self.worker, &mut self.connect, self.config.as_deref())?;
-        process::run_service(async {
+        process::run_service(self.logs.log_format.unwrap_or_default(), async {
             let mut signals = process::Signals::catch()?;
             let (control, blobs) = (self.connect.connect().await?, self.connect.connect().await?);
             let mut worker =

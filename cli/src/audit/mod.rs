@@ -54,7 +54,9 @@ struct Lack {
 impl Audit {
     pub async fn run(self) -> Result<ExitCode> {
         let path = self.file.clone();
+        let spinner = crate::terminal::progress(&format!("reading {}", path.display()), None);
         let binaries = tokio::task::spawn_blocking(move || contents::read(&path)).await?;
+        drop(spinner);
         let binaries = binaries.with_context(|| self.file.display().to_string())?;
         let pools = self.client.pools(self.pool.as_ref(), true).await?;
         let verdicts: Vec<_> = pools.iter().map(|pool| judge(&binaries, pool)).collect();
@@ -66,10 +68,15 @@ impl Audit {
                 &serde_json::json!({ "binaries": binaries.keys().collect::<Vec<_>>(), "pools": verdicts }),
             )?;
         } else {
-            print(format!("{}: {}\n{}", self.file.display(), summary(&binaries), render(&verdicts)))?;
+            print(headroom_proto::text::lines(&format!(
+                "{}: {}\n{}",
+                self.file.display(),
+                summary(&binaries),
+                render(&verdicts)
+            )))?;
         }
         let loads = verdicts.iter().any(|verdict| verdict.loads == Some(true));
-        Ok(if loads { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Ok(if loads { ExitCode::SUCCESS } else { crate::exit::Exit::Finding.into() })
     }
 }
 

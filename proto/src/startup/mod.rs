@@ -2,4 +2,5 @@
 
 pub mod config_file;
 pub mod dirs;
+pub mod logging;
 pub mod process;

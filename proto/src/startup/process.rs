@@ -1,16 +1,17 @@
-//! Logging, limits and signals for a long-running process.
-
-use std::io::{self, IsTerminal};
+//! Threads, limits and signals for a long-running process.
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tracing::level_filters::LevelFilter;
 
-use crate::{Invalid, invalid, quoted};
+use super::logging::LogFormat;
+use crate::{Invalid, invalid};
 
 /// Sets the process up as a server or a worker, and runs `service` to its end.
-pub fn run_service(service: impl Future<Output = Result<(), Invalid>>) -> Result<(), Invalid> {
-    init_logging()?;
+pub fn run_service(
+    logs: LogFormat,
+    service: impl Future<Output = Result<(), Invalid>>,
+) -> Result<(), Invalid> {
+    logs.install()?;
     raise_file_limit();
     // Each blocking thread keeps a stack and buffers, and disks gain nothing from hundreds.
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -22,26 +23,6 @@ pub fn run_service(service: impl Future<Output = Result<(), Invalid>>) -> Result
 
 fn blocking_threads() -> usize {
     16 + 2 * std::thread::available_parallelism().map_or(1, std::num::NonZero::get)
-}
-
-/// Sends logs to standard error, at the level in `HEADROOM_LOG`.
-fn init_logging() -> Result<(), Invalid> {
-    use tracing_subscriber::{filter::Targets, prelude::*};
-
-    let level = match std::env::var("HEADROOM_LOG").unwrap_or_default().trim() {
-        "" => LevelFilter::INFO,
-        text => (text.parse()).map_err(|_| {
-            invalid!("HEADROOM_LOG is {}; use error, warn, info, debug or trace", quoted(text))
-        })?,
-    };
-    let targets = Targets::new().with_default(level.min(LevelFilter::WARN)).with_target("headroom", level);
-    let format = tracing_subscriber::fmt::layer()
-        .with_target(false)
-        .with_ansi(io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .with_writer(io::stderr);
-    tracing_subscriber::registry().with(format).with(targets).init();
-    Ok(())
 }
 
 /// Lifts the soft limit on open files: Bazel opens many connections, and each upload is a file.

@@ -7,8 +7,12 @@ use headroom_proto::{
 use prost::Message;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, open};
-use crate::{auth::Right, store::Inline};
+use super::{Api, Reply, metadata_of, open};
+use crate::{
+    activity::{Asker, Definition},
+    auth::Right,
+    store::Inline,
+};
 
 /// An Action holds a few digests and properties. A blob larger than this is not read to check it.
 const ACTION_BYTES: usize = 256 * 1024;
@@ -19,11 +23,13 @@ impl ActionCache for Api {
         &self,
         request: Request<reapi::GetActionResultRequest>,
     ) -> Reply<ActionResult> {
+        let metadata = metadata_of(&request);
         let (caller, request) = open(request)?;
         let instance = self.instance(&caller, Right::Read, &request.instance_name)?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
-        let mut result = self.look_up(&instance, action).await?;
+        let mut result =
+            self.look_up(&Asker::new(caller.user.clone(), instance.clone(), &metadata), action).await?;
         let wanted = Inline {
             stdout: request.inline_stdout,
             stderr: request.inline_stderr,
@@ -37,33 +43,41 @@ impl ActionCache for Api {
         &self,
         request: Request<reapi::UpdateActionResultRequest>,
     ) -> Reply<ActionResult> {
+        let metadata = metadata_of(&request);
         let (caller, request) = open(request)?;
         let instance = self.instance(&caller, Right::Write, &request.instance_name)?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
         let result = request.action_result.ok_or_else(|| invalid!("action_result is not set"))?;
-        Ok(Response::new(self.accept_result(&instance, action, result).await?))
+        let asker = Asker::new(caller.user.clone(), instance, &metadata);
+        Ok(Response::new(self.accept_result(&asker, action, result, &metadata).await?))
     }
 }
 
 impl Api {
-    pub(super) async fn look_up(&self, instance: &Instance, action: Digest) -> Result<ActionResult, Status> {
-        let result = self.farm.cached(instance, action).await?;
-        self.farm.count_lookup(result.is_some());
+    pub(super) async fn look_up(&self, asker: &Asker, action: Digest) -> Result<ActionResult, Status> {
+        let result = self.farm.cached(&asker.instance, action).await?;
+        self.farm.count_lookup(asker, result.is_some());
         result.ok_or_else(|| Status::not_found("the action has no cached result"))
     }
 
     pub(super) async fn accept_result(
         &self,
-        instance: &Instance,
+        asker: &Asker,
         action: Digest,
         mut result: ActionResult,
+        metadata: &reapi::RequestMetadata,
     ) -> Result<ActionResult, Status> {
         // Buck2 rejects a result without it.
         result.execution_metadata.get_or_insert_default();
         // A cached failure would be served to everyone, and no client needs to hear that it was dropped.
-        if result.exit_code == 0 && !self.forbids_caching(instance, action).await {
-            self.store.put_result(instance, action, result.clone(), None).await?;
+        if result.exit_code == 0 && !self.forbids_caching(&asker.instance, action).await {
+            self.store.put_result(&asker.instance, action, result.clone(), None).await?;
+            if action.size <= ACTION_BYTES as u64
+                && let Ok(definition) = Definition::read(&self.store, &asker.instance, action).await
+            {
+                self.farm.count_upload(asker, action, &definition, metadata);
+            }
         }
         Ok(result)
     }

@@ -23,9 +23,24 @@ impl Admin for Api {
     async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::FarmStatus> {
         let (caller, request) = open(request)?;
         caller.check_client()?;
-        let mut status = self.farm.status(self.instance(&caller, Right::Read, &request.instance)?).await?;
-        status.users.retain(|user| caller.is_operator() || user.name == *caller.user);
+        let instance = self.instance(&caller, Right::Read, &request.instance)?;
+        let mut status = self.farm.status(move |name| name == instance.as_str()).await?;
+        status.users.retain(|user| caller.may_know_of(&user.name));
+        status.lookup_only_builds.iter_mut().for_each(|build| caller.redact(&mut build.user));
         Ok(Response::new(status))
+    }
+
+    async fn explain(&self, request: Request<v1::ExplainRequest>) -> Reply<v1::ExplainResponse> {
+        let (caller, request) = open(request)?;
+        caller.check_client()?;
+        let instance = self.instance(&caller, Right::Read, &request.instance)?;
+        let mut response = self.farm.explain_all(&instance, &request.query, request.limit).await?;
+        response
+            .actions
+            .iter_mut()
+            .flat_map(|found| &mut found.action)
+            .for_each(|action| caller.redact(&mut action.user));
+        Ok(Response::new(response))
     }
 
     async fn delete_result(

@@ -81,7 +81,21 @@ pub async fn refuse(headers: &HeaderMap, unread: Body, status: Status) -> Respon
         let drain = unread.into_data_stream().take_while(|piece| std::future::ready(piece.is_ok())).count();
         _ = tokio::time::timeout(Duration::from_secs(2), drain).await;
     }
-    let code = match status.code() {
+    let code = http_code(status.code());
+    let mut response =
+        (code, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], format!("{}\n", status.message()))
+            .into_response();
+    response.extensions_mut().insert(status.code());
+    if code == StatusCode::UNAUTHORIZED {
+        response
+            .headers_mut()
+            .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"Headroom\""));
+    }
+    response
+}
+
+pub fn http_code(code: Code) -> StatusCode {
+    match code {
         Code::Unauthenticated => StatusCode::UNAUTHORIZED,
         Code::PermissionDenied => StatusCode::FORBIDDEN,
         Code::NotFound => StatusCode::NOT_FOUND,
@@ -90,14 +104,44 @@ pub async fn refuse(headers: &HeaderMap, unread: Body, status: Status) -> Respon
         Code::Aborted => StatusCode::REQUEST_TIMEOUT,
         Code::ResourceExhausted | Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
-    };
-    let mut response =
-        (code, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], format!("{}\n", status.message()))
-            .into_response();
-    if code == StatusCode::UNAUTHORIZED {
-        response
-            .headers_mut()
-            .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"Headroom\""));
     }
-    response
+}
+
+/// The service that `path` is in. With the code that an answer begins with, it labels a metric, so both are from short lists.
+pub fn label_answer(path: &str, response: &Response) -> (&'static str, &'static str) {
+    const SERVICES: [&str; 7] = [
+        "ActionCache",
+        "Admin",
+        "ByteStream",
+        "Capabilities",
+        "ContentAddressableStorage",
+        "Execution",
+        "Workers",
+    ];
+    const CODES: [&str; 17] = [
+        "OK",
+        "CANCELLED",
+        "UNKNOWN",
+        "INVALID_ARGUMENT",
+        "DEADLINE_EXCEEDED",
+        "NOT_FOUND",
+        "ALREADY_EXISTS",
+        "PERMISSION_DENIED",
+        "RESOURCE_EXHAUSTED",
+        "FAILED_PRECONDITION",
+        "ABORTED",
+        "OUT_OF_RANGE",
+        "UNIMPLEMENTED",
+        "INTERNAL",
+        "UNAVAILABLE",
+        "DATA_LOSS",
+        "UNAUTHENTICATED",
+    ];
+    if !is_grpc(response.headers()) {
+        return ("http", CODES[response.extensions().get().copied().unwrap_or(Code::Ok) as usize]);
+    }
+    let name = path.split('/').nth(1).and_then(|service| service.rsplit('.').next());
+    let code =
+        response.headers().get("grpc-status").map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+    (SERVICES.into_iter().find(|service| Some(*service) == name).unwrap_or("other"), CODES[code as usize])
 }

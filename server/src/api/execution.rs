@@ -10,17 +10,16 @@ use headroom_proto::{
     reapi::{self, execution_server::Execution, execution_stage::Value as Stage},
     wire,
 };
-use prost::Message;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Replies, Reply, open};
+use super::{Api, Replies, Reply, metadata_of, open};
 use crate::{
+    activity::Asker,
     auth::{Grant, Right},
     execution::{self, Operation, Progress},
     store::{Inline, Store},
 };
 
-const METADATA_HEADER: &str = "build.bazel.remote.execution.v2.requestmetadata-bin";
 /// The state is repeated this often, for clients and proxies that give up on a silent stream.
 const REPEAT: Duration = Duration::from_secs(15);
 
@@ -29,15 +28,12 @@ impl Execution for Api {
     type ExecuteStream = Replies<longrunning::Operation>;
 
     async fn execute(&self, request: Request<reapi::ExecuteRequest>) -> Reply<Self::ExecuteStream> {
-        let header = request.metadata().get_bin(METADATA_HEADER).and_then(|value| value.to_bytes().ok());
-        let metadata =
-            header.and_then(|bytes| reapi::RequestMetadata::decode(bytes).ok()).unwrap_or_default();
+        let metadata = metadata_of(&request);
         let (caller, request) = open(request)?;
         let instance = self.instance(&caller, Right::Execute, &request.instance_name)?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let operation = self.farm.execute(execution::Request {
-            user: caller.user.clone(),
-            instance,
+            asker: Asker::new(caller.user.clone(), instance, &metadata),
             action: function.parse(request.action_digest.as_ref(), "action_digest")?,
             skip_cache_lookup: request.skip_cache_lookup,
             priority: request.execution_policy.unwrap_or_default().priority,

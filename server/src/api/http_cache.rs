@@ -9,13 +9,18 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures::{StreamExt, stream};
-use headroom_proto::{ByteSize, Instance, invalid, limits, quoted, reapi::ActionResult, resource::HttpName};
+use headroom_proto::{
+    ByteSize, Instance, invalid, limits, quoted,
+    reapi::{ActionResult, RequestMetadata},
+    resource::HttpName,
+};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use prost::Message;
 use tonic::Status;
 
 use super::{Api, errors};
 use crate::{
+    activity::Asker,
     auth::{Grant, Right},
     store::{Item, Reader, StoreError},
 };
@@ -47,16 +52,18 @@ async fn route(api: &Api, head: &Parts, body: &mut Body) -> Result<Response, Sta
         ));
     };
     let check = |right| api.check(caller, right, &instance);
+    let metadata = RequestMetadata::default();
+    let asker = Asker::new(caller.user.clone(), instance.clone(), &metadata);
     let method = if head.method == Method::HEAD { "GET" } else { head.method.as_str() };
     match (method, name) {
         ("GET", HttpName::Result(action)) => {
             check(Right::Read)?;
-            let encoded = api.look_up(&instance, action).await?.encode_to_vec();
+            let encoded = api.look_up(&asker, action).await?.encode_to_vec();
             Ok(download(encoded.len() as u64, encoded.into()))
         }
         ("PUT", HttpName::Result(action)) => {
             check(Right::Write)?;
-            api.accept_result(&instance, action, receive_result(api, body).await?).await?;
+            api.accept_result(&asker, action, receive_result(api, body).await?, &metadata).await?;
             Ok(StatusCode::OK.into_response())
         }
         ("GET", HttpName::Blob(digest)) => {
@@ -114,7 +121,7 @@ async fn find(api: &Api, instance: &Instance, item: &Item) -> Result<Reader, Sta
 }
 
 /// The first block is read at once, so that damage there is a miss. Later damage cuts the reply short.
-async fn send(reader: Reader) -> Result<Response, Status> {
+pub async fn send(reader: Reader) -> Result<Response, Status> {
     let (size, length) = (reader.size(), reader.next_length(0, u64::MAX));
     let first = reader.read_at(0, length).await?;
     let rest = stream::try_unfold((reader, length as u64), |(reader, offset)| async move {

@@ -22,6 +22,7 @@ use headroom_proto::{
     bytestream::byte_stream_server::{self, ByteStreamServer},
     limits::MESSAGE_BYTES,
     reapi::{
+        RequestMetadata,
         action_cache_server::{self, ActionCacheServer},
         capabilities_server::{self, CapabilitiesServer},
         content_addressable_storage_server::{self, ContentAddressableStorageServer},
@@ -34,7 +35,8 @@ use headroom_proto::{
 };
 use tonic::{Request, Response, Status, service::Routes};
 
-pub use errors::refuse;
+pub use errors::{http_code, label_answer, refuse};
+pub use http_cache::send;
 
 use crate::{
     auth::{Gate, Grant, Right},
@@ -59,6 +61,12 @@ struct Api {
 fn open<T>(request: Request<T>) -> Result<(Arc<Grant>, T), Status> {
     let (_, mut extensions, message) = request.into_parts();
     Ok((extensions.remove().ok_or_else(|| Status::internal("the request did not pass the gate"))?, message))
+}
+
+/// What a client says of its build and target. Some send none.
+fn metadata_of<T>(request: &Request<T>) -> RequestMetadata {
+    let header = request.metadata().get_bin("build.bazel.remote.execution.v2.requestmetadata-bin");
+    header.and_then(|value| prost::Message::decode(value.to_bytes().ok()?).ok()).unwrap_or_default()
 }
 
 impl Api {
@@ -131,5 +139,6 @@ pub async fn routes(
     };
     let router =
         grpc.into_axum_router().route("/healthz", get(|| async { "ok\n" })).route("/readyz", get(ready));
+    let router = router.merge(crate::web::routes(api.store.clone(), api.history.clone(), api.farm.clone()));
     Ok(router.fallback(move |request| http_cache::answer(api, request)))
 }

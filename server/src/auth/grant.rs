@@ -214,6 +214,16 @@ impl Grant {
         self.has_role_for(Right::Manage) && self.instances.iter().any(InstancePattern::is_all)
     }
 
+    pub fn may_know_of(&self, user: &str) -> bool {
+        self.is_operator() || *self.user == *user
+    }
+
+    pub fn redact(&self, user: &mut String) {
+        if !self.may_know_of(user) {
+            user.clear();
+        }
+    }
+
     /// For what affects all tenants. `deed` completes "may not".
     pub fn check_operator(&self, deed: &str) -> Result<(), Status> {
         self.is_operator()

@@ -14,6 +14,7 @@ use headroom_proto::{
 };
 
 use crate::{
+    activity::ActivityConfig,
     auth::{AuthConfig, Mode, user_name},
     execution::{Allowance, ExecutionConfig},
     history::HistoryConfig,
@@ -50,6 +51,7 @@ pub struct ServerConfig {
     pub(crate) limits: Limits,
     pub(crate) execution: ExecutionConfig,
     pub(crate) history: HistoryConfig,
+    pub(crate) activity: ActivityConfig,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -105,6 +107,7 @@ impl ServerConfig {
             limits: limits(file.table("limits")?)?,
             execution,
             history: history(file.table("history")?)?,
+            activity: activity(file.table("builds")?)?,
         })
     }
 
@@ -190,6 +193,12 @@ fn history(mut table: Table) -> Result<HistoryConfig, Invalid> {
     }
     table.finish()?;
     Ok(config)
+}
+
+fn activity(mut table: Table) -> Result<ActivityConfig, Invalid> {
+    let max_age = table.duration("max-age")?.unwrap_or(ActivityConfig::default().max_age);
+    let config = ActivityConfig { max_age, max_size: size(&mut table, "max-size")? };
+    table.finish().map(|()| config)
 }
 
 fn size(table: &mut Table, key: &'static str) -> Result<Option<ByteSize>, Invalid> {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use headroom_proto::{
-    ByteSize, Digest, Instance, PoolName,
+    ByteSize, Digest, PoolName,
     platform::Requirements,
     reapi::ExecuteResponse,
     v1::{self, server_message::Kind},
@@ -19,15 +19,16 @@ use tokio::{
     time::MissedTickBehavior,
 };
 use tonic::Status;
-use uuid::Uuid;
 
 use super::{
     Action, Errand, Operation, Progress,
     journal::Record,
     links::{Links, Session},
     operations::Operations,
+    witness::Witness,
 };
 use crate::{
+    activity::{self, Asker},
     history::{History, Observation},
     scheduler::{
         Effect, Ending, Event, Inherited, JobId, JobSpec, LeaseId, Pools, Scheduler, Time, User, WorkerId,
@@ -50,6 +51,7 @@ pub struct Driver {
     scheduler: Scheduler,
     store: Store,
     history: History,
+    witness: Witness,
     links: Links,
     /// Written before the messages that have been posted are sent. `None` deletes a record.
     journal: Vec<(Vec<u8>, Option<Record>)>,
@@ -62,7 +64,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(scheduler: Scheduler, store: Store, history: History) -> Self {
+    pub fn new(scheduler: Scheduler, store: Store, history: History, witness: Witness) -> Self {
         let wall_clock = Time(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
         Self {
             operations: Operations::default(),
@@ -71,6 +73,7 @@ impl Driver {
             scheduler,
             store,
             history,
+            witness,
             links: Links::default(),
             journal: Vec::new(),
             journalled: HashSet::new(),
@@ -166,27 +169,23 @@ impl Driver {
     }
 
     /// Joins an identical action that is in progress, if there is one.
-    pub fn merge(
-        &mut self,
-        instance: &Instance,
-        action: Digest,
-        priority: i32,
-        user: User,
-    ) -> Option<Operation> {
-        let (job, operation) = self.operations.identical(instance, action)?;
+    pub fn merge(&mut self, asker: &Asker, action: Digest, priority: i32, user: User) -> Option<Operation> {
+        let (job, operation) = self.operations.identical(&asker.instance, action)?;
+        self.witness.activity.join(self.operations.id(job)?, asker);
         self.merged += 1;
         self.handle(Event::Hurry { job, priority, user }, None);
         Some(operation)
     }
 
-    pub(super) fn submit(&mut self, action: Action, spec: JobSpec) -> Operation {
-        let (job, operation) = self.operations.open(Uuid::new_v4(), Arc::new(action), Progress::Queued);
+    pub(super) fn submit(&mut self, action: Action, spec: JobSpec, record: v1::ActionRecord) -> Operation {
+        self.witness.queued(&action, record);
+        let (job, operation) = self.operations.open(Arc::new(action), Progress::Queued);
         self.handle(Event::Submit { job, spec }, None);
         operation
     }
 
-    pub(super) fn adopt(&mut self, id: Uuid, action: Arc<Action>, spec: JobSpec, run: Inherited) {
-        let (job, _) = self.operations.open(id, action, Progress::Running);
+    pub(super) fn adopt(&mut self, action: Arc<Action>, spec: JobSpec, run: Inherited) {
+        let (job, _) = self.operations.open(action, Progress::Running);
         self.journalled.insert(job);
         self.handle(Event::Adopt { job, spec, run }, None);
     }
@@ -243,9 +242,11 @@ impl Driver {
         Some((action.clone(), self.scheduler.worker(worker)?.clone()))
     }
 
-    pub fn status(&self, instance: &Instance) -> v1::FarmStatus {
-        let own =
-            |job| self.operations.action(job).is_some_and(|action| action.signature.instance == *instance);
+    pub fn status(&self, shown: impl Fn(&str) -> bool) -> v1::FarmStatus {
+        let own = |job| {
+            let action = self.operations.action(job)?;
+            shown(action.signature.instance.as_str()).then(|| action.id.to_string())
+        };
         let mut status = self.scheduler.status(self.now(), own);
         status.version = env!("CARGO_PKG_VERSION").into();
         status.uptime_seconds = self.started.elapsed().as_secs();
@@ -254,6 +255,20 @@ impl Driver {
     }
 
     pub fn handle(&mut self, event: Event, answer: Option<ExecuteResponse>) {
+        let measure = |worker, lease, usage, peak| {
+            if let Some(id) = self.scheduler.job_of(worker, lease).and_then(|job| self.operations.id(job)) {
+                self.witness.activity.measure(id, usage, peak);
+            }
+        };
+        match &event {
+            Event::Heartbeat { worker, leases, .. } => {
+                for run in leases {
+                    measure(*worker, run.lease, Some(run.usage), run.peak);
+                }
+            }
+            &Event::Finished { worker, lease, peak, .. } => measure(worker, lease, None, peak),
+            _ => {}
+        }
         let effects = self.scheduler.handle(event, self.now());
         self.carry_out(effects, answer);
     }
@@ -271,8 +286,14 @@ impl Driver {
                     self.links.post(worker, Kind::Drain(v1::Drain { timeout_ms: timeout.map(wire::millis) }));
                 }
                 Effect::Stop { worker, lease } => self.links.post(worker, Kind::Cancel(lease.into())),
+                Effect::Waited { job, waits } => {
+                    if let Some(action) = self.operations.action(job) {
+                        self.witness.waited(action, waits);
+                    }
+                }
                 Effect::Outgrew { job, peak } => {
                     if let Some(action) = self.operations.action(job) {
+                        self.witness.evicted(action, peak);
                         let (history, action) = (self.history.clone(), action.signature.clone());
                         tokio::spawn(
                             async move { history.record(&action, Observation::Reached(peak)).await },
@@ -283,23 +304,23 @@ impl Driver {
                     self.strike_off(job);
                     if let Some(action) = self.operations.action(job) {
                         let note = format!("a run of {} {why}; it was queued again", action.signature.label);
-                        tracing::info!("{note}");
+                        self.witness.requeued(action, &why);
                         self.operations.requeued(job, note);
                     }
                 }
                 Effect::Ended { job, ending } => {
                     self.strike_off(job);
-                    let response = match ending {
+                    let response = match &ending {
                         Ending::Answered => answer.take().unwrap_or_default(),
                         // Bazel takes this code, with no details, as final. It would retry most others.
-                        Ending::Failed(message) => {
-                            tracing::warn!("{message}");
-                            refusal(&Status::failed_precondition(message))
-                        }
+                        Ending::Failed(message) => refusal(&Status::failed_precondition(message)),
                         Ending::Abandoned => refusal(&Status::cancelled(
                             "the action was stopped, since no client waited for it",
                         )),
                     };
+                    if let Some(action) = self.operations.action(job) {
+                        self.witness.ended(action, &ending, &response);
+                    }
                     self.operations.end(job, response, self.now());
                 }
                 Effect::Forget { worker } => self.links.close(worker),
@@ -310,8 +331,15 @@ impl Driver {
     }
 
     fn start(&mut self, job: JobId, run: &Inherited) {
-        let (Some(action), Some(id)) = (self.operations.action(job), self.operations.id(job)) else { return };
-        tracing::debug!("starting {} with {} reserved", action.signature.label, run.reserved);
+        let Some(action) = self.operations.action(job) else { return };
+        let record = v1::RunRecord {
+            worker: self.scheduler.worker(run.worker).map(|spec| spec.name.clone()).unwrap_or_default(),
+            started_at_ms: activity::now(),
+            reserved_bytes: run.reserved.0,
+            budget_bytes: self.scheduler.budget_of(run.worker).unwrap_or_default().0,
+            ..Default::default()
+        };
+        self.witness.started(action, record);
         let lease = v1::Lease {
             id: Some(run.lease.into()),
             instance: action.signature.instance.as_str().into(),
@@ -322,11 +350,14 @@ impl Driver {
             gpus: action.devices.gpus,
             tpu_chips: action.devices.tpu_chips,
             max_output_bytes: self.store.largest(&action.signature.instance),
+            operation: action.id.to_string(),
+            invocation: action.asker.invocation.to_string(),
         };
         // The worker of `up` ends with the server, so its runs are not worth waiting for.
         if self.own_worker.is_none_or(|(own, _)| own != run.worker) {
             self.journalled.insert(job);
-            self.journal.push((id.into(), Some(Record::new(action, lease.clone(), run))));
+            let story = self.witness.activity.in_memory(action.id).unwrap_or_default();
+            self.journal.push((action.id.into(), Some(Record::new(action, lease.clone(), run, story))));
         }
         self.links.post(run.worker, Kind::Lease(lease));
         self.operations.started(job);

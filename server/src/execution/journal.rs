@@ -10,6 +10,7 @@ use headroom_proto::{ByteSize, DigestFunction, Invalid, platform::Requirements, 
 
 use super::{Action, Farm};
 use crate::{
+    activity::Asker,
     history::Signature,
     scheduler::{Devices, Inherited, JobSpec, Time, WorkerId},
     store::{StoreError, Table},
@@ -53,10 +54,13 @@ pub struct Record {
     target: String,
     #[prost(string, tag = "16")]
     tool: String,
+    /// With this run as its last.
+    #[prost(message, required, tag = "17")]
+    story: v1::ActionRecord,
 }
 
 impl Record {
-    pub(super) fn new(action: &Action, lease: v1::Lease, run: &Inherited) -> Self {
+    pub(super) fn new(action: &Action, lease: v1::Lease, run: &Inherited, story: v1::ActionRecord) -> Self {
         let Signature { pool, label, output, flags, target, tool, .. } = action.signature.clone();
         Self {
             lease,
@@ -64,7 +68,7 @@ impl Record {
             action: Some(action.digest.to_wire()),
             do_not_cache: action.do_not_cache,
             properties: action.properties.clone(),
-            user: action.user.to_string(),
+            user: action.asker.user.to_string(),
             priority: action.priority,
             queued_ms: wire::millis(action.queued_at.duration_since(UNIX_EPOCH).unwrap_or_default()),
             started_ms: wire::millis(run.started.0),
@@ -75,6 +79,7 @@ impl Record {
             flags,
             target,
             tool,
+            story,
         }
     }
 }
@@ -86,9 +91,9 @@ impl Farm {
         let records = self.store.fold_records(Table::Journal, Vec::new(), Vec::new(), list).await?;
         let (mut adopted, mut dropped) = (Vec::new(), Vec::new());
         for (key, record) in records {
-            match (uuid::Uuid::from_slice(&key), self.restore(record).await) {
-                (Ok(id), Ok((action, spec, run))) => adopted.push((id, Arc::new(action), spec, run)),
-                _ => dropped.push((key, None::<Record>)),
+            match self.restore(&key, record).await {
+                Ok((action, spec, run)) => adopted.push((Arc::new(action), spec, run)),
+                Err(_) => dropped.push((key, None::<Record>)),
             }
         }
         if !dropped.is_empty() {
@@ -100,11 +105,11 @@ impl Farm {
                 adopted.len()
             );
         }
-        let actions: Vec<_> = adopted.iter().map(|(_, action, ..)| Arc::downgrade(action)).collect();
+        let actions: Vec<_> = adopted.iter().map(|(action, ..)| Arc::downgrade(action)).collect();
         _ = self
             .ask(|driver| {
-                for (id, action, spec, run) in adopted {
-                    driver.adopt(id, action, spec, run);
+                for (action, spec, run) in adopted {
+                    driver.adopt(action, spec, run);
                 }
             })
             .await;
@@ -120,7 +125,7 @@ impl Farm {
         Ok(())
     }
 
-    async fn restore(&self, record: Record) -> Result<(Action, JobSpec, Inherited), Invalid> {
+    async fn restore(&self, key: &[u8], record: Record) -> Result<(Action, JobSpec, Inherited), Invalid> {
         let Record { lease, pool, label, output, flags, target, tool, priority, .. } = record;
         let function = DigestFunction::from_wire(lease.digest_function)?;
         let (instance, pool) = (lease.instance.parse()?, pool.parse()?);
@@ -130,7 +135,14 @@ impl Farm {
             function.parse(record.action.as_ref(), "action")?,
             function.parse(lease.command.as_ref(), "command")?,
         );
+        let asker = Asker {
+            user: record.user.into(),
+            instance: signature.instance.clone(),
+            invocation: lease.invocation.into(),
+            tool: String::new(),
+        };
         let action = Action {
+            id: uuid::Uuid::from_slice(key).map_err(|error| Invalid(error.to_string()))?,
             digest,
             command,
             input_root: function.parse(lease.input_root.as_ref(), "input_root")?,
@@ -138,7 +150,7 @@ impl Farm {
             do_not_cache: record.do_not_cache,
             properties: record.properties,
             devices: Devices { gpus: lease.gpus, tpu_chips: lease.tpu_chips },
-            user: record.user.into(),
+            asker,
             priority,
             queued_at: UNIX_EPOCH + Duration::from_millis(record.queued_ms),
             inputs: OnceLock::new(),
@@ -152,7 +164,8 @@ impl Farm {
             started: Time(Duration::from_millis(record.started_ms)),
             reserved: ByteSize(record.reserved),
         };
-        let spec = self.job_spec(&action, wanted).await;
+        let spec = self.job_spec(&action, wanted, &mut v1::ActionRecord::default()).await;
+        self.shared.witness.activity.resume(action.id, record.story);
         Ok((action, spec, run))
     }
 }

@@ -2,6 +2,7 @@
 //! the workers and the clients that wait.
 
 mod driver;
+mod inquiry;
 mod journal;
 mod links;
 mod operations;
@@ -9,13 +10,11 @@ mod pools;
 mod reports;
 mod submit;
 mod visits;
+mod witness;
 
 use std::{
     collections::BTreeMap,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock},
     time::{Duration, SystemTime},
 };
 
@@ -27,9 +26,12 @@ use driver::Driver;
 pub use links::Session;
 pub use operations::{Operation, Progress};
 pub use submit::Request;
+use witness::Witness;
 
 use crate::{
+    activity::{self, Activity, Asker, Definition, State},
     history::{History, Signature},
+    metrics::Metrics,
     scheduler::{Devices, Policy, PoolConfig, PoolRecord, Pools, Scheduler, User},
     store::{InputTree, Pin, Store, StoreError, Table},
 };
@@ -37,6 +39,7 @@ use crate::{
 /// How many actions have their inputs checked at once. Each check holds a tree in memory, and
 /// later ones reuse what earlier ones checked.
 const CHECKS_AT_ONCE: usize = 4;
+const LOOKUP_ONLY_SHOWN_MS: u64 = 3_600_000;
 
 #[derive(Debug, Clone)]
 pub struct ExecutionConfig {
@@ -85,6 +88,8 @@ impl Default for ExecutionConfig {
 
 /// An action that has been checked, and whose inputs stay in the store for as long as this lives.
 struct Action {
+    /// Its operation's. It is partly random, so that no name comes again by chance after a restart.
+    id: uuid::Uuid,
     digest: Digest,
     command: Digest,
     input_root: Digest,
@@ -95,7 +100,7 @@ struct Action {
     signature: Signature,
     queued_at: SystemTime,
     /// Who asked for it first, and how.
-    user: Arc<str>,
+    asker: Asker,
     priority: i32,
     /// Set from the start, unless the action comes from the journal.
     inputs: OnceLock<Arc<InputTree>>,
@@ -120,13 +125,18 @@ struct Shared {
     pools: watch::Receiver<Arc<Pools>>,
     checks: Semaphore,
     visits: visits::Visits,
-    cache_hits: AtomicU64,
-    cache_misses: AtomicU64,
+    witness: Witness,
 }
 
 impl Farm {
     /// Starts the task that owns the scheduler. It ends with the last handle.
-    pub async fn start(store: Store, history: History, config: ExecutionConfig) -> Result<Self, StoreError> {
+    pub async fn start(
+        store: Store,
+        history: History,
+        activity: Activity,
+        metrics: Arc<Metrics>,
+        config: ExecutionConfig,
+    ) -> Result<Self, StoreError> {
         let restore = |pools: &mut Vec<(PoolName, PoolRecord)>, name: &[u8], record| {
             pools.extend(String::from_utf8_lossy(name).parse().ok().map(|name| (name, record)));
         };
@@ -135,17 +145,17 @@ impl Farm {
         let scheduler =
             Scheduler::new(config.policy.clone(), Pools::new(config.pools.clone(), stored), epoch);
         let (errands, inbox) = mpsc::channel(1024);
-        let driver = Driver::new(scheduler, store.clone(), history.clone());
+        let witness = Witness { activity, metrics };
+        let driver = Driver::new(scheduler, store.clone(), history.clone(), witness.clone());
         let pools = driver.published_pools.subscribe();
         tokio::spawn(driver.run(inbox));
-        let (visits, cache_hits, cache_misses) = Default::default();
+
         let shared = Shared {
             config,
             pools,
             checks: Semaphore::new(CHECKS_AT_ONCE),
-            visits,
-            cache_hits,
-            cache_misses,
+            visits: visits::Visits::default(),
+            witness,
         };
         let farm = Self { errands, store, history, shared: Arc::new(shared) };
         farm.adopt_journal().await?;
@@ -162,17 +172,56 @@ impl Farm {
         self.ask(move |driver| driver.operations.find(&name)).await
     }
 
-    pub fn count_lookup(&self, hit: bool) {
-        (if hit { &self.shared.cache_hits } else { &self.shared.cache_misses }).fetch_add(1, Relaxed);
+    pub fn activity(&self) -> &Activity {
+        &self.shared.witness.activity
     }
 
-    /// Running actions are named only if they belong to `instance`.
-    pub async fn status(&self, instance: Instance) -> Result<v1::FarmStatus, Status> {
-        let mut status = self.ask(move |driver| driver.status(&instance)).await?;
+    pub fn metrics(&self) -> &Arc<Metrics> {
+        &self.shared.witness.metrics
+    }
+
+    /// If it has not, it is a cache, and clients are right to run their own actions.
+    pub fn has_had_workers(&self) -> bool {
+        let pools = self.shared.pools.borrow();
+        pools.names().any(|pool| pools.platform(pool).is_some())
+    }
+
+    pub fn count_lookup(&self, asker: &Asker, is_hit: bool) {
+        self.shared.witness.looked_up(asker, is_hit);
+    }
+
+    /// Records that a client has run an action itself.
+    pub fn count_upload(
+        &self,
+        asker: &Asker,
+        digest: Digest,
+        action: &Definition,
+        metadata: &reapi::RequestMetadata,
+    ) {
+        let signature =
+            Signature::new(asker.instance.clone(), PoolName::default(), &action.command, metadata);
+        let record = witness::named(witness::describe(digest, asker, &signature), &action.command, metadata);
+        self.shared.witness.passed(record, asker, State::Uploaded, "");
+    }
+
+    /// Actions and builds are named only if their instance is `shown`.
+    pub async fn status(
+        &self,
+        shown: impl Fn(&str) -> bool + Clone + Send + 'static,
+    ) -> Result<v1::FarmStatus, Status> {
+        let is_shown = shown.clone();
+        let mut status = self.ask(move |driver| driver.status(is_shown)).await?;
         let counts = status.actions.get_or_insert_default();
-        counts.cache_hits = self.shared.cache_hits.load(Relaxed);
-        counts.cache_misses = self.shared.cache_misses.load(Relaxed);
+        (counts.cache_hits, counts.cache_misses) =
+            (self.metrics().lookups(true), self.metrics().lookups(false));
         status.store = Some(self.store.status().await?);
+        if self.has_had_workers() {
+            let since = activity::now().saturating_sub(LOOKUP_ONLY_SHOWN_MS);
+            let wanted = |build: &v1::BuildRecord| {
+                build.last_at_ms > since && shown(&build.instance) && activity::is_lookup_only(build)
+            };
+            status.lookup_only_builds = self.activity().builds(wanted, 100);
+        }
         Ok(status)
     }
 

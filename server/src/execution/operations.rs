@@ -47,7 +47,6 @@ impl Operation {
 }
 
 struct Live {
-    id: Uuid,
     name: Arc<str>,
     action: Arc<Action>,
     progress: watch::Sender<Progress>,
@@ -80,25 +79,18 @@ pub struct Operations {
 }
 
 impl Operations {
-    /// `id` is random, so that no name comes again by chance after a restart.
-    pub(super) fn open(&mut self, id: Uuid, action: Arc<Action>, progress: Progress) -> (JobId, Operation) {
+    pub(super) fn open(&mut self, action: Arc<Action>, progress: Progress) -> (JobId, Operation) {
         self.last_job += 1;
         let (job, instance) = (JobId(self.last_job), action.signature.instance.clone());
-        let name = name(&instance, id);
+        let name = name(&instance, action.id);
         if !action.do_not_cache {
             self.by_action.insert((instance, action.digest), job);
         }
         self.by_name.insert(name.clone(), job);
         // Only an action from the journal starts out running, and no one waits for that yet.
         let watched = matches!(progress, Progress::Queued);
-        let live = Live {
-            id,
-            name,
-            action,
-            progress: watch::Sender::new(progress),
-            watched,
-            notes: VecDeque::new(),
-        };
+        let live =
+            Live { name, action, progress: watch::Sender::new(progress), watched, notes: VecDeque::new() };
         let view = live.view();
         self.live.insert(job, live);
         (job, view)
@@ -123,7 +115,11 @@ impl Operations {
     }
 
     pub fn id(&self, job: JobId) -> Option<Uuid> {
-        self.live.get(&job).map(|live| live.id)
+        self.live.get(&job).map(|live| live.action.id)
+    }
+
+    pub fn job(&self, name: &str) -> Option<JobId> {
+        self.by_name.get(name).copied()
     }
 
     pub fn started(&self, job: JobId) {
@@ -179,6 +175,6 @@ impl Operations {
     }
 }
 
-fn name(instance: &Instance, id: Uuid) -> Arc<str> {
+pub fn name(instance: &Instance, id: Uuid) -> Arc<str> {
     format!("{}operations/{id}", instance.prefix()).into()
 }

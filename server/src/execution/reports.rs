@@ -119,7 +119,7 @@ impl Farm {
                     .put_result(&signature.instance, action.digest, result.clone(), Some(origin()))
                     .await
             {
-                tracing::warn!("cannot cache the result of {}: {error}", signature.label);
+                tracing::warn!(operation = %action.id, invocation = &*action.asker.invocation, "cannot cache the result of {}: {error}", signature.label);
             }
         };
         tokio::join!(self.history.record(signature, seen), cache);

@@ -6,27 +6,28 @@ use std::{
 };
 
 use headroom_proto::{
-    Digest, Instance, Invalid,
+    Digest, Invalid,
     command::Command,
     google::protobuf,
     invalid, limits,
     platform::Requirements,
     quoted,
     reapi::{self, ExecuteResponse, RequestMetadata},
+    v1,
 };
 use prost::Message;
 use tonic::Status;
 
-use super::{Action, Driver, Farm, Operation};
+use super::{Action, Driver, Farm, Operation, witness};
 use crate::{
+    activity::{Asker, State},
     history::Signature,
     scheduler::{Devices, GroupId, JobSpec},
     store::StoreError,
 };
 
 pub struct Request {
-    pub user: Arc<str>,
-    pub instance: Instance,
+    pub asker: Asker,
     pub action: Digest,
     pub skip_cache_lookup: bool,
     pub priority: i32,
@@ -35,20 +36,20 @@ pub struct Request {
 
 impl Farm {
     pub async fn execute(&self, request: Request) -> Result<Operation, Status> {
-        let (instance, digest, priority) = (request.instance.clone(), request.action, request.priority);
+        let (asker, digest, priority) = (request.asker.clone(), request.action, request.priority);
         if !request.skip_cache_lookup
-            && let Some(result) = self.cached(&instance, digest).await?
+            && let Some(result) = self.cached(&asker.instance, digest).await?
         {
-            self.count_lookup(true);
+            self.count_lookup(&asker, true);
             let response =
                 ExecuteResponse { result: Some(result), cached_result: true, ..Default::default() };
-            return Ok(Operation::answered(instance, digest, response));
+            return Ok(Operation::answered(asker.instance, digest, response));
         }
         let config = &self.shared.config;
         let (user, allowance, most) =
-            (config.user(&request.user), config.allowance(&request.user), config.max_actions);
+            (config.user(&asker.user), config.allowance(&asker.user), config.max_actions);
         let merge = move |driver: &mut Driver| {
-            if let Some(operation) = driver.merge(&instance, digest, priority, user.clone()) {
+            if let Some(operation) = driver.merge(&asker, digest, priority, user.clone()) {
                 return Ok(Some(operation));
             }
             let why = if driver.scheduler().queued_by(&user.name) >= allowance.max_queued {
@@ -70,14 +71,16 @@ impl Farm {
             return Ok(operation);
         }
 
-        let (action, spec) = self.prepare(request).await?;
+        let (action, spec, record) = self.prepare(request).await?;
         // Other requests may have been prepared alongside this one.
-        self.ask(move |driver| Ok(merge(driver)?.unwrap_or_else(|| driver.submit(action, spec)))).await?
+        self.ask(move |driver| Ok(merge(driver)?.unwrap_or_else(|| driver.submit(action, spec, record))))
+            .await?
     }
 
     /// Checks everything about an action that can be checked before it runs.
-    async fn prepare(&self, request: Request) -> Result<(Action, JobSpec), Status> {
-        let Request { user, instance, action: digest, priority, metadata, .. } = request;
+    async fn prepare(&self, request: Request) -> Result<(Action, JobSpec, v1::ActionRecord), Status> {
+        let Request { asker, action: digest, priority, metadata, .. } = request;
+        let instance = asker.instance.clone();
         let _checking = self.shared.checks.acquire().await;
         let encoded = self.store.read_message(&instance, digest, limits::MESSAGE_BYTES, "the Action").await?;
         let action = reapi::Action::decode(encoded.as_slice())
@@ -86,7 +89,6 @@ impl Farm {
             digest.function.parse(action.command_digest.as_ref(), "the action's command_digest")?;
         let input_root =
             digest.function.parse(action.input_root_digest.as_ref(), "the action's input_root_digest")?;
-        let timeout = self.timeout(action.timeout)?;
 
         let pin = self.store.pin(&instance, [digest, command_digest]);
         let command =
@@ -103,13 +105,22 @@ impl Farm {
         let platform =
             action.platform.filter(|platform| !platform.properties.is_empty()).or(command.platform.clone());
         let properties = platform.unwrap_or_default().properties;
-        let mut wanted = Requirements::parse(&properties)?;
         let mut signature =
             Signature::new(instance, headroom_proto::PoolName::default(), &command, &metadata);
-        let (pool, wanted) = self.ask(move |driver| (driver.resolve(&mut wanted), wanted)).await?;
-        signature.pool =
-            pool.map_err(|why| Status::failed_precondition(format!("{} {why}", signature.label)))?;
+        let mut record = witness::named(witness::describe(digest, &asker, &signature), &command, &metadata);
+        let admit = async {
+            let (timeout, mut wanted) = (self.timeout(action.timeout)?, Requirements::parse(&properties)?);
+            let (pool, wanted) = self.ask(move |driver| (driver.resolve(&mut wanted), wanted)).await?;
+            let pool =
+                pool.map_err(|why| Status::failed_precondition(format!("{} {why}", signature.label)))?;
+            Ok::<_, Status>((timeout, pool, wanted))
+        };
+        let refuse =
+            |why: &Status| self.shared.witness.passed(record.clone(), &asker, State::Failed, why.message());
+        let (timeout, pool, wanted) = admit.await.inspect_err(refuse)?;
+        signature.pool = pool;
         let action = Action {
+            id: uuid::Uuid::now_v7(),
             digest,
             command: command_digest,
             input_root,
@@ -117,7 +128,7 @@ impl Farm {
             do_not_cache: action.do_not_cache,
             properties,
             devices: Devices { gpus: wanted.gpus.unwrap_or(0), tpu_chips: wanted.tpu_chips.unwrap_or(0) },
-            user,
+            asker,
             priority,
             queued_at: SystemTime::now(),
             inputs: inputs.into(),
@@ -125,19 +136,28 @@ impl Farm {
             _visit: self.shared.visits.begin(&signature.pool, &signature.instance),
             signature,
         };
-        let spec = self.job_spec(&action, wanted).await;
-        Ok((action, spec))
+        let spec = self.job_spec(&action, wanted, &mut record).await;
+        Ok((action, spec, record))
     }
 
-    pub(super) async fn job_spec(&self, action: &Action, wanted: Requirements) -> JobSpec {
-        let mut estimate = self.history.estimate(&action.signature).await;
+    /// The estimate goes in `record` too.
+    pub(super) async fn job_spec(
+        &self,
+        action: &Action,
+        wanted: Requirements,
+        record: &mut v1::ActionRecord,
+    ) -> JobSpec {
+        let (mut estimate, basis) = self.history.estimate(&action.signature).await;
+        record.estimate_bytes = estimate.memory.max(wanted.memory).0;
+        record.estimate_basis =
+            if wanted.memory > estimate.memory { "its `memory` property" } else { basis }.into();
         estimate.cpus = wanted.cpus.unwrap_or(1).max(estimate.cpus);
         JobSpec {
             devices: action.devices,
             label: action.signature.label.clone(),
             pool: action.signature.pool.clone(),
             constraints: Arc::new(wanted.constraints),
-            user: self.shared.config.user(&action.user),
+            user: self.shared.config.user(&action.asker.user),
             priority: action.priority,
             declared_memory: wanted.memory,
             estimate,

@@ -49,7 +49,8 @@ impl Default for Estimator {
 }
 
 impl Estimator {
-    pub fn estimate(&self, action: &Signature, known: &Tiers<Record>) -> Estimate {
+    /// The text says where the memory's figure comes from.
+    pub fn estimate(&self, action: &Signature, known: &Tiers<Record>) -> (Estimate, &'static str) {
         let guess = |memory| Estimate { memory, duration: None, cpus: 1, measured: false };
         let from = |variant: &Variant, measured| Estimate {
             memory: ByteSize(variant.peak).percent(MEASURED_PERCENT),
@@ -61,18 +62,44 @@ impl Estimator {
         let rule = || {
             self.rules.iter().find(|(glob, _)| glob.is_match(&*action.label) || glob.is_match(&action.output))
         };
-        let mut estimate = (own.map(|variant| from(variant, variant.flags == action.flags)))
-            .or_else(|| rule().map(|(_, memory)| guess(*memory)))
-            .or_else(|| closest(&known.shared_output, action.flags).map(|variant| from(variant, false)))
-            .or_else(|| ninetieth(&known.target.peaks, 1).map(guess))
-            .or_else(|| ninetieth(&known.tool.peaks, FEWEST_TOOL_PEAKS).map(guess))
-            .unwrap_or(guess(self.default));
+        let own = own.map(|variant| {
+            if variant.flags == action.flags {
+                (from(variant, true), "its last peak, plus 2%")
+            } else {
+                (from(variant, false), "its last peak with other flags, plus 2%")
+            }
+        });
+        let shared = || closest(&known.shared_output, action.flags).map(|variant| from(variant, false));
+        let (mut estimate, mut basis) = own
+            .or_else(|| Some((guess(rule()?.1), "a rule in the server's config")))
+            .or_else(|| Some((shared()?, "the same output's peak in another instance, plus 2%")))
+            .or_else(|| {
+                Some((
+                    guess(ninetieth(&known.target.peaks, 1)?),
+                    "the 90th percentile of its target's actions",
+                ))
+            })
+            .or_else(|| {
+                Some((
+                    guess(ninetieth(&known.tool.peaks, FEWEST_TOOL_PEAKS)?),
+                    "the 90th percentile of its tool's actions",
+                ))
+            })
+            .unwrap_or((guess(self.default), "the default, since nothing like it has run"));
 
         let variants = &known.output.variants;
         let unfinished = variants.iter().find(|variant| variant.flags == action.flags).or(variants.first());
         let at_least = ByteSize(unfinished.map_or(0, |variant| variant.at_least));
-        estimate.memory = estimate.memory.max(at_least.percent(UNFINISHED_PERCENT)).max(LEAST);
-        estimate
+        let floors = [
+            (at_least.percent(UNFINISHED_PERCENT), "what an unfinished run reached, plus 10%"),
+            (LEAST, "the least that any action is given"),
+        ];
+        for floor in floors {
+            if floor.0 > estimate.memory {
+                (estimate.memory, basis) = floor;
+            }
+        }
+        (estimate, basis)
     }
 }
 

@@ -15,7 +15,7 @@ use tokio::sync::Mutex;
 pub use catalog::Selection;
 pub use estimator::{Estimator, Observation, learn};
 pub use record::{Key, Record, Tiers};
-pub use signature::Signature;
+pub use signature::{Signature, portable, primary_output};
 
 use crate::{
     scheduler::Estimate,
@@ -50,7 +50,7 @@ impl History {
         Self { store, config: Arc::new(config), room: Arc::default() }
     }
 
-    pub async fn estimate(&self, action: &Signature) -> Estimate {
+    pub async fn estimate(&self, action: &Signature) -> (Estimate, &'static str) {
         let known = self.read(Tiers::of(action)).await.unwrap_or_else(|error| {
             tracing::warn!("cannot read the history of {}: {error}", action.label);
             Tiers::default()

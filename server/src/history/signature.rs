@@ -61,7 +61,7 @@ impl Signature {
 }
 
 /// What follows `-o`, or else the first output that is not a compile's list of dependencies.
-fn primary_output(command: &Command) -> Option<&str> {
+pub fn primary_output(command: &Command) -> Option<&str> {
     let named = command.arguments.windows(2).find(|pair| pair[0] == "-o").map(|pair| &pair[1]);
     let outputs = || command.outputs.iter();
     (outputs().find(|output| Some(&output.declared) == named))
@@ -84,7 +84,7 @@ fn suffix(path: &str) -> &str {
 }
 
 /// Drops the parts of a path that depend on the configuration, and on how a repository is named.
-fn portable(path: &str) -> &str {
+pub fn portable(path: &str) -> &str {
     fn skip(path: &str, segments: usize) -> &str {
         path.splitn(segments + 1, '/').nth(segments).unwrap_or(path)
     }

@@ -31,7 +31,7 @@ async fn open(config: HistoryConfig) -> (History, tempfile::TempDir) {
 }
 
 async fn mib(history: &History, action: &Signature) -> u64 {
-    history.estimate(action).await.memory.0 >> 20
+    history.estimate(action).await.0.memory.0 >> 20
 }
 
 fn everything() -> Selection {
@@ -54,7 +54,7 @@ async fn a_peak_survives_flags_configurations_and_repository_names() {
         assert_eq!(&*action.label, "xla/hlo.cc");
         let (memory, duration) = (ByteSize::mib(5100), Some(Duration::from_mins(1)));
         assert_eq!(
-            history.estimate(&action).await,
+            history.estimate(&action).await.0,
             Estimate { memory, duration, cpus: 1, measured },
             "{line}"
         );
@@ -129,7 +129,7 @@ async fn an_action_that_kept_several_cores_busy_is_counted_so() {
     for (wall, cpu, expected) in [(10_000, 38_000, 4), (10_000, 12_000, 1), (10_000, 0, 1), (20, 80, 1)] {
         let [wall, cpu] = [wall, cpu].map(Duration::from_millis);
         history.record(&action, Observation::Succeeded { peak: ByteSize::mib(50), wall, cpu }).await;
-        assert_eq!(history.estimate(&action).await.cpus, expected);
+        assert_eq!(history.estimate(&action).await.0.cpus, expected);
     }
 }
 

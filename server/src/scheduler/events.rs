@@ -4,7 +4,7 @@ use std::{ops::Add, sync::Arc, time::Duration};
 
 use headroom_proto::{ByteSize, PoolName, platform::Constraints};
 
-use super::{Devices, Inherited, Platform, User};
+use super::{Devices, Inherited, Platform, User, Waits};
 
 /// Time since 1970, from a clock that never goes back.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -196,6 +196,11 @@ pub enum Effect {
     Drain {
         worker: WorkerId,
         timeout: Option<Duration>,
+    },
+    /// The job has left its place in the queue, after this long.
+    Waited {
+        job: JobId,
+        waits: Waits,
     },
     /// A run was stopped for memory, so the action needs more than `peak`.
     Outgrew {

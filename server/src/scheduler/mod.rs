@@ -12,6 +12,7 @@ mod queue;
 mod recovery;
 mod seats;
 mod status;
+mod waiting;
 mod worker;
 
 use std::{
@@ -31,6 +32,7 @@ pub use pools::{Platform, PoolConfig, PoolRecord, Pools};
 use queue::Queue;
 use recovery::Setback;
 pub use seats::Devices;
+pub use waiting::{Cause, Waits};
 use worker::{Drain, Worker};
 
 /// How long the scheduler waits for things, and how often it tries.
@@ -89,11 +91,13 @@ pub struct Scheduler {
     last_lease: LeaseId,
     renewed: Time,
     counts: v1::ActionCounts,
-    /// These three belong to the event being handled.
+    /// The rest belong to the event being handled.
     now: Time,
     effects: Vec<Effect>,
     /// Pools in which something may have become placeable.
     stirred: BTreeSet<PoolName>,
+    /// Jobs that have begun a lane.
+    pioneers: Vec<JobId>,
 }
 
 impl Scheduler {
@@ -116,6 +120,7 @@ impl Scheduler {
             now: Time::default(),
             effects: Vec::new(),
             stirred: BTreeSet::new(),
+            pioneers: Vec::new(),
         }
     }
 
@@ -125,6 +130,10 @@ impl Scheduler {
 
     pub fn worker(&self, id: WorkerId) -> Option<&WorkerSpec> {
         self.workers.get(&id).map(|worker| &worker.spec)
+    }
+
+    pub fn budget_of(&self, id: WorkerId) -> Option<ByteSize> {
+        self.workers.get(&id).map(|worker| worker.budget)
     }
 
     pub fn workers_in(&self, pool: &PoolName) -> u32 {
@@ -170,6 +179,7 @@ impl Scheduler {
         while let Some(pool) = self.stirred.pop_first() {
             self.dispatch(&pool);
         }
+        self.start_stopwatches();
         std::mem::take(&mut self.effects)
     }
 
@@ -184,7 +194,9 @@ impl Scheduler {
     fn enqueue(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let queue = &mut self.pools.entry(job.spec.pool.clone()).or_default().queue;
+        let lanes = queue.lanes.len();
         let ticket = queue.push(id, job, self.now);
+        self.pioneers.extend((queue.lanes.len() > lanes).then_some(id));
         if queue.is_within(placement::LANE_DEPTH, &ticket) {
             self.stirred.insert(job.spec.pool.clone());
         }
@@ -196,7 +208,8 @@ impl Scheduler {
     fn dequeue(&mut self, id: JobId) -> bool {
         let Some(job) = self.jobs.get_mut(&id) else { return false };
         let Place::Queued(ticket) = &job.place else { return false };
-        self.pools.entry(job.spec.pool.clone()).or_default().queue.remove(ticket);
+        let waits = self.pools.entry(job.spec.pool.clone()).or_default().queue.remove(ticket, self.now);
+        self.effects.extend((waits != Waits::default()).then_some(Effect::Waited { job: id, waits }));
         job.place = Place::Nowhere;
         self.users.change(&job.spec.user, |account| account.queued -= 1);
         // It may have been holding a worker.
@@ -336,6 +349,7 @@ impl Scheduler {
         }
         self.give_up_on_absent_workers();
         self.fail_stranded();
+        self.time_waits();
 
         if self.renewed + POOL_RENEWAL <= now {
             self.renewed = now;

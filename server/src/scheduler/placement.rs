@@ -79,6 +79,15 @@ impl Fleet {
         self.meeting(constraints).filter_map(|class| Some(class.by_budget.last()?.0)).max()
     }
 
+    pub fn all(&self, constraints: &Constraints) -> impl Iterator<Item = WorkerId> {
+        self.meeting(constraints).flat_map(|class| class.by_budget.iter().map(|(_, id)| *id))
+    }
+
+    /// For each class, those with a free slot, the roomiest first.
+    pub fn open(&self, constraints: &Constraints) -> impl Iterator<Item = impl Iterator<Item = WorkerId>> {
+        self.meeting(constraints).map(|class| class.by_room.iter().rev().map(|(_, id)| *id))
+    }
+
     fn meeting(&self, constraints: &Constraints) -> impl Iterator<Item = &Class> {
         self.classes.iter().filter(|((_, facts), _)| constraints.met_by(facts)).map(|(_, class)| class)
     }
@@ -94,14 +103,14 @@ pub struct Need {
     pub memory: ByteSize,
     pub duration: Option<Duration>,
     pub alone: bool,
-    least_budget: ByteSize,
+    pub least_budget: ByteSize,
     cpus: u32,
     pub devices: Devices,
 }
 
 impl Need {
     /// `None` if the job cannot run within `ceiling`. A guess is capped, and so never causes that.
-    fn of(job: &Job, guess: ByteSize, ceiling: ByteSize) -> Option<Self> {
+    pub fn of(job: &Job, guess: ByteSize, ceiling: ByteSize) -> Option<Self> {
         let cap = memory_line(ceiling);
         let memory = guess.min(cap).max(job.floor);
         (job.floor <= ceiling).then_some(Self {
@@ -118,7 +127,7 @@ impl Need {
         Seats { slots: self.cpus.clamp(1, worker.spec.slots.max(1)), devices: self.devices }
     }
 
-    fn fits_now(&self, worker: &Worker, now: Time) -> bool {
+    pub fn fits_now(&self, worker: &Worker, now: Time) -> bool {
         self.seats_on(worker).fit_in(worker.free_seats())
             && (!self.alone || worker.runs.is_empty())
             && (self.memory <= worker.room() || self.can_borrow(worker, now))

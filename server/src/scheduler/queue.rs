@@ -11,7 +11,7 @@ use std::{
 
 use headroom_proto::{ByteSize, platform::Constraints};
 
-use super::{Devices, JobId, Time, User, job::Job};
+use super::{Devices, JobId, Time, User, Waits, job::Job, waiting::Stopwatch};
 
 /// Actions that are expected to take this long start ahead of shorter ones.
 const LONG: Duration = Duration::from_mins(1);
@@ -50,6 +50,7 @@ pub struct Lane {
     pub ranks: BTreeSet<Rank>,
     /// Since when no connected worker could run these jobs.
     pub stranded_since: Option<Time>,
+    pub stopwatch: Stopwatch,
 }
 
 /// Finds a job in the queue again.
@@ -57,6 +58,8 @@ pub struct Lane {
 pub struct Ticket {
     pub lane: LaneKey,
     pub rank: Rank,
+    /// What the lane's stopwatch read when it came.
+    began: Waits,
 }
 
 #[derive(Default)]
@@ -84,17 +87,31 @@ impl Queue {
             devices: job.spec.devices,
             alone: job.alone,
         };
-        self.lanes.entry(lane.clone()).or_default().ranks.insert(rank);
-        Ticket { lane, rank }
+        let Lane { ranks, stopwatch, .. } = self.lanes.entry(lane.clone()).or_default();
+        ranks.insert(rank);
+        Ticket { lane, rank, began: stopwatch.read(now) }
     }
 
-    pub fn remove(&mut self, ticket: &Ticket) {
-        if let Some(lane) = self.lanes.get_mut(&ticket.lane) {
-            lane.ranks.remove(&ticket.rank);
-            if lane.ranks.is_empty() {
-                self.lanes.remove(&ticket.lane);
-            }
+    /// Returns how long it waited.
+    pub fn remove(&mut self, ticket: &Ticket, now: Time) -> Waits {
+        let Some(lane) = self.lanes.get_mut(&ticket.lane) else { return Waits::default() };
+        let ended = lane.stopwatch.read(now);
+        lane.ranks.remove(&ticket.rank);
+        if lane.ranks.is_empty() {
+            self.lanes.remove(&ticket.lane);
         }
+        std::array::from_fn(|cause| ended[cause].saturating_sub(ticket.began[cause]))
+    }
+
+    /// How many of its user's jobs rank before this one, and how many jobs other users have.
+    pub fn ahead_of(&self, ticket: &Ticket) -> (usize, usize) {
+        self.lanes.iter().fold((0, 0), |(own, others), (key, lane)| {
+            if key.user == ticket.lane.user {
+                (own + lane.ranks.range(..ticket.rank).count(), others)
+            } else {
+                (own, others + lane.ranks.len())
+            }
+        })
     }
 
     pub fn fronts(&self) -> impl Iterator<Item = (&User, Rank)> {

@@ -1,14 +1,39 @@
 //! The scheduler's state as `headroom status` shows it.
 
+use std::collections::BTreeMap;
+
 use headroom_proto::{ByteSize, platform::Constraints, v1};
 
-use super::{JobId, Scheduler, Time, worker::Worker};
+use super::{JobId, Scheduler, Time, job::Job, worker::Worker};
+
+const QUEUE_SHOWN: usize = 10;
 
 impl Scheduler {
-    /// Running jobs are named only where `may_name` allows.
-    pub fn status(&self, now: Time, may_name: impl Fn(JobId) -> bool) -> v1::FarmStatus {
+    /// Jobs are named only where `id_of` gives their operation's id.
+    pub fn status(&self, now: Time, id_of: impl Fn(JobId) -> Option<String>) -> v1::FarmStatus {
+        let identify =
+            |id: JobId, job: &Job| id_of(id).map(|id| (job.spec.label.to_string(), id)).unwrap_or_default();
         let pools = self.known.names().map(|name| {
             let members = || self.workers.values().filter(|worker| worker.spec.pool == *name);
+            let (mut waiting_for, mut fronts) = (BTreeMap::new(), Vec::new());
+            for lane in self.pools.get(name).iter().flat_map(|pool| pool.queue.lanes.values()) {
+                let cause = lane.stopwatch.cause.name();
+                *waiting_for.entry(cause.to_owned()).or_default() += lane.ranks.len() as u64;
+                fronts.extend(lane.ranks.iter().take(QUEUE_SHOWN).map(|rank| (rank.job, cause)));
+            }
+            fronts.sort_unstable();
+            let queue = fronts.into_iter().take(QUEUE_SHOWN).filter_map(|(id, cause)| {
+                let job = self.jobs.get(&id)?;
+                let (name, id) = identify(id, job);
+                let seconds = now.since(job.waiting_since).as_secs();
+                Some(v1::QueuedAction {
+                    name,
+                    id,
+                    estimate_bytes: self.groups.memory_for(job).0,
+                    seconds,
+                    waits_for: cause.into(),
+                })
+            });
             v1::PoolStatus {
                 name: name.to_string(),
                 workers: self.workers_in(name),
@@ -20,10 +45,12 @@ impl Scheduler {
                     .unwrap_or_default()
                     .0,
                 facts: self.known.common_facts(name),
+                waiting_for,
+                queue: queue.collect(),
             }
         });
         let mut workers: Vec<_> =
-            self.workers.values().map(|worker| self.worker_status(worker, now, &may_name)).collect();
+            self.workers.values().map(|worker| self.worker_status(worker, now, identify)).collect();
         workers.sort_by(|a, b| (&a.pool, &a.name).cmp(&(&b.pool, &b.name)));
         let users = self.users.iter().map(|(name, account)| v1::UserStatus {
             name: name.to_string(),
@@ -44,7 +71,7 @@ impl Scheduler {
         &self,
         worker: &Worker,
         now: Time,
-        may_name: impl Fn(JobId) -> bool,
+        identify: impl Fn(JobId, &Job) -> (String, String),
     ) -> v1::WorkerStatus {
         let (state, reason) = match &worker.quarantine {
             _ if !worker.connected => ("disconnected", ""),
@@ -54,8 +81,10 @@ impl Scheduler {
         };
         let running = worker.runs.iter().filter_map(|run| {
             let job = self.jobs.get(&run.job)?;
+            let (name, id) = identify(run.job, job);
             Some(v1::RunningAction {
-                name: if may_name(run.job) { job.spec.label.to_string() } else { String::new() },
+                name,
+                id,
                 attempt: job.runs,
                 reserved_bytes: run.reserved.0,
                 usage_bytes: run.usage.0,

@@ -32,10 +32,11 @@ pub enum Column {
     History,
     Tokens,
     Journal,
+    Activity,
 }
 
-const COLUMNS: [&str; 9] =
-    ["default", "entries", "packs", "recency", "marks", "pools", "history", "tokens", "journal"];
+const COLUMNS: [&str; 10] =
+    ["default", "entries", "packs", "recency", "marks", "pools", "history", "tokens", "journal", "activity"];
 
 /// Starts every key of `instance`: the length of its name, and that name.
 pub fn scope(instance: &Instance) -> Vec<u8> {

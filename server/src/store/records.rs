@@ -12,6 +12,7 @@ pub enum Table {
     History,
     Tokens,
     Journal,
+    Activity,
 }
 
 impl From<Table> for Column {
@@ -21,6 +22,7 @@ impl From<Table> for Column {
             Table::History => Self::History,
             Table::Tokens => Self::Tokens,
             Table::Journal => Self::Journal,
+            Table::Activity => Self::Activity,
         }
     }
 }

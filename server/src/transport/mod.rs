@@ -29,6 +29,7 @@ pub use tls::TlsConfig;
 use crate::{
     api,
     auth::{Gate, Grant, Peer},
+    metrics::Metrics,
 };
 
 /// A connection has this long to make a request that is let in.
@@ -40,6 +41,7 @@ pub struct Door {
     pub gate: Arc<Gate>,
     pub tls: Option<TlsAcceptor>,
     pub seats: Arc<Seats>,
+    pub metrics: Arc<Metrics>,
 }
 
 impl Door {
@@ -105,10 +107,14 @@ impl Door {
             let (door, peer, place) = (self.clone(), peer.clone(), place.clone());
             async move {
                 let (mut head, body) = request.into_parts();
-                match door.admit(&peer, &place, &mut head).await {
+                let uri = head.uri.clone();
+                let Ok(response) = match door.admit(&peer, &place, &mut head).await {
                     Ok(()) => door.router.clone().oneshot(Request::from_parts(head, body)).await,
                     Err(status) => Ok(api::refuse(&head.headers, body, status).await),
-                }
+                };
+                let (service, code) = api::label_answer(uri.path(), &response);
+                door.metrics.answered(service, code);
+                Ok(response)
             }
         };
         let outstayed = async {

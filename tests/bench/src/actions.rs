@@ -133,7 +133,8 @@ pub async fn prepare(server: &Endpoint, headers: Headers, count: usize) -> Resul
 
 pub async fn respond(connection: Connection, action: Digest) -> Result<reapi::ExecuteResponse> {
     let request = reapi::ExecuteRequest { action_digest: Some(action.to_wire()), ..Default::default() };
-    let mut updates = ExecutionClient::new(connection).execute(request).await?.into_inner();
+    let mut updates =
+        ExecutionClient::new(connection).execute(crate::endpoint::of_build(request)).await?.into_inner();
     while let Some(update) = updates.message().await? {
         match update.result {
             Some(operation::Result::Response(response)) => {

@@ -104,3 +104,15 @@ impl Endpoint {
         Ok(Sample { count, took, cost })
     }
 }
+
+/// Names a build, as Bazel does, so that a server which keeps records of builds pays for that.
+pub fn of_build<T>(message: T) -> tonic::Request<T> {
+    let metadata = headroom_proto::reapi::RequestMetadata {
+        tool_invocation_id: "benchmark".into(),
+        ..Default::default()
+    };
+    let value = tonic::metadata::MetadataValue::from_bytes(&prost::Message::encode_to_vec(&metadata));
+    let mut request = tonic::Request::new(message);
+    request.metadata_mut().insert_bin("build.bazel.remote.execution.v2.requestmetadata-bin", value);
+    request
+}

@@ -156,7 +156,10 @@ pub async fn result_hits(server: &Endpoint) -> Result<Sample> {
     }
     let get = |connection: Connection, (action_digest, files): (_, Arc<Vec<_>>)| async move {
         let request = reapi::GetActionResultRequest { action_digest, ..Default::default() };
-        let result = ActionCacheClient::new(connection).get_action_result(request).await?.into_inner();
+        let result = ActionCacheClient::new(connection)
+            .get_action_result(crate::endpoint::of_build(request))
+            .await?
+            .into_inner();
         ensure!(result.output_files == *files, "it gave another action's result");
         Ok(())
     };

@@ -149,6 +149,19 @@ impl Client {
         Run::new(self.execution().execute(request).await?.into_inner()).await
     }
 
+    /// As Bazel would, for this build and target.
+    pub async fn start_for(&self, invocation: &str, target: &str, job: &Job) -> Run {
+        let metadata = reapi::RequestMetadata {
+            tool_invocation_id: invocation.into(),
+            target_id: target.into(),
+            ..Default::default()
+        };
+        let mut request = tonic::Request::new(self.upload(job).await);
+        let value = tonic::metadata::MetadataValue::from_bytes(&metadata.encode_to_vec());
+        request.metadata_mut().insert_bin("build.bazel.remote.execution.v2.requestmetadata-bin", value);
+        self.execute(request).await.unwrap()
+    }
+
     pub async fn try_start(&self, job: &Job) -> Result<Run, Status> {
         self.execute(self.upload(job).await).await
     }

@@ -36,6 +36,17 @@ impl Job {
         Self::new(&["sh", "-c", &format!("{PRELUDE}\n{script}")])
     }
 
+    /// Looks like a compile of `source`, but runs `script`.
+    pub fn compile(source: &str, script: &str) -> Self {
+        Self::sh(script)
+            .outputs(&[&format!("bazel-out/k8-opt/bin/{source}.o")])
+            .arguments(&["cc", "-c", source])
+    }
+
+    pub fn arguments(self, more: &[&str]) -> Self {
+        self.with(|job| job.command.arguments.extend(more.iter().map(|argument| (*argument).into())))
+    }
+
     pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
         change(&mut self);
         self

@@ -1,6 +1,7 @@
 //! What the tests share.
 
 pub mod bazel;
+pub mod browser;
 mod client;
 mod farm;
 pub mod host;

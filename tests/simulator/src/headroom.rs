@@ -44,7 +44,7 @@ fn records(history: &HashMap<Key, Record>, action: &Action) -> Tiers<Record> {
 impl Strategy for Headroom {
     fn submit(&mut self, job: JobId, action: &Action, now: Time) -> Vec<Effect> {
         let estimate = match &self.history {
-            Some(history) => Estimator::default().estimate(&action.signature, &records(history, action)),
+            Some(history) => Estimator::default().estimate(&action.signature, &records(history, action)).0,
             None => {
                 Estimate { memory: action.peak, duration: Some(action.duration), cpus: 1, measured: true }
             }

@@ -1,0 +1,32 @@
+//! The examples that end each subcommand's `--help`.
+
+const EXAMPLES: [(&str, &[&str]); 15] = [
+    ("up", &["", "--memory 12G --slots 4"]),
+    ("server", &["--max-size 200G", "--auth --listen 0.0.0.0 --tls-cert farm.pem --tls-key farm.key"]),
+    ("worker", &["--server grpcs://head-node:8980 --token-file nodes.token", "--pool power9 --memory 60G"]),
+    ("status", &["--watch", "--json"]),
+    ("explain", &["hlo_evaluator.cc", "//xla/service:hlo_parser", "bazel-bin/xla/libxla.so", "3fa9c1d2"]),
+    ("history", &["hlo_*.cc", "export", "import history.json --pool power9"]),
+    ("init", &["", "--jax --pool power9"]),
+    ("run", &["--pool power9 gcc --version", "--property gpus=1 nvidia-smi"]),
+    ("audit", &["dist/jaxlib.whl"]),
+    ("doctor", &[""]),
+    ("pool", &["", "accept power9"]),
+    ("cache", &["", "verify", "backup /backups/headroom"]),
+    ("drain", &["node12 --wait", "--pool power9 --timeout 10m"]),
+    ("token", &["create admin --role admin", "create nodes --role worker --pool power9"]),
+    ("completions", &["bash", "zsh"]),
+];
+
+pub fn add(program: clap::Command) -> clap::Command {
+    EXAMPLES.into_iter().fold(program, |program, (name, examples)| {
+        let quote = |word: &str| if word.contains('*') { format!(" '{word}'") } else { format!(" {word}") };
+        let line = |example: &&str| {
+            format!("\n  headroom {name}{}", example.split_whitespace().map(quote).collect::<String>())
+        };
+        program.mut_subcommand(name, |command| {
+            command
+                .after_help(examples.iter().map(line).fold("Examples:".to_owned(), |all, line| all + &line))
+        })
+    })
+}

@@ -1,0 +1,106 @@
+//! `headroom explain`.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use headroom_proto::{ByteSize, text, v1, wire};
+
+use crate::{
+    client::{Client, print, print_json},
+    terminal::{BAD, GOOD, STRONG, WARNING, paint},
+};
+
+#[derive(clap::Args)]
+pub struct Explain {
+    /// An output's path, a source file, a target, or the start of a digest or of an invocation id
+    #[arg(value_name = "WHAT")]
+    query: String,
+    /// How many actions to explain, if several outputs match
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=50))]
+    limit: u32,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    client: Client,
+}
+
+impl Explain {
+    pub async fn run(self) -> Result<()> {
+        let request =
+            v1::ExplainRequest { instance: self.client.instance(), query: self.query, limit: self.limit };
+        let response = self.client.call(async |admin| admin.explain(request).await).await?;
+        if self.json {
+            return print_json(&response);
+        }
+        let site = self.client.connect.url().to_string().replacen("grpc", "http", 1);
+        let more =
+            (response.more > 0).then(|| format!("{} more match. Name one, or raise --limit.", response.more));
+        print(
+            response
+                .actions
+                .into_iter()
+                .map(|found| render(found, &site))
+                .chain(more)
+                .collect::<Vec<_>>()
+                .join("\n\n"),
+        )
+    }
+}
+
+fn render(explanation: v1::Explanation, site: &str) -> String {
+    let action = explanation.action.unwrap_or_default();
+    let mut rows = Vec::new();
+    if !action.pool.is_empty() {
+        rows.push(("Estimate", format!("{}: {}", ByteSize(action.estimate_bytes), action.estimate_basis)));
+    }
+    let waits = action.waited_ms.iter().filter(|(_, ms)| **ms >= 500);
+    let waits: Vec<_> =
+        waits.map(|(cause, ms)| format!("{} for {}", text::duration(*ms), text::awaited(cause))).collect();
+    rows.push(("Waited", waits.join(", ")));
+    rows.extend(action.runs.iter().map(|run| ("Setback", run.note.clone())));
+    rows.push(("Cache", explanation.cache_miss));
+    rows.extend(explanation.changes.iter().map(|change| ("", describe(change))));
+    rows.extend([
+        ("Target", action.target),
+        ("Output", action.output),
+        ("Pool", action.pool),
+        ("Digest", action.digest),
+    ]);
+    rows.extend(action.invocations.into_iter().map(|invocation| ("Build", invocation)));
+    rows.push(("Page", format!("{site}/action?id={}", action.id)));
+
+    let colour = match action.state.as_str() {
+        "failed" => BAD,
+        "queued" | "cancelled" => WARNING,
+        _ => GOOD,
+    };
+    let now = wire::millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+    let age = text::duration(now.saturating_sub(action.queued_at_ms));
+    let mut lines = vec![format!(
+        "{}: {}, asked for {age} ago",
+        paint(STRONG, &action.name),
+        paint(colour, &action.state)
+    )];
+    lines.extend(
+        [&explanation.verdict, &action.diagnosis]
+            .into_iter()
+            .flat_map(|words| words.lines())
+            .map(|line| format!("  {}", text::one_line(line))),
+    );
+    lines.extend(
+        rows.iter()
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(name, value)| format!("  {name:10}{}", text::one_line(value))),
+    );
+    lines.join("\n")
+}
+
+fn describe(v1::Change { kind, name, before, after }: &v1::Change) -> String {
+    let what = if name.is_empty() { kind.clone() } else { format!("{kind} {name}") };
+    match (before, after) {
+        (Some(before), Some(after)) => format!("{what} changed: {before} -> {after}"),
+        (Some(before), None) => format!("{what} removed: {before}"),
+        (None, after) => format!("{what} added: {}", after.as_deref().unwrap_or_default()),
+    }
+}

@@ -1,0 +1,35 @@
+//! Colours and progress bars, which only a terminal gets.
+
+use std::{io, time::Duration};
+
+use clap::builder::styling::{AnsiColor, Style};
+use headroom_proto::{startup::logging::has_colour, text};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+pub const STRONG: Style = Style::new().bold();
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const WARNING: Style = AnsiColor::Yellow.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default();
+
+/// `words` as one harmless line, in `style` if standard output has colours.
+pub fn paint(style: Style, words: &str) -> String {
+    let style = if has_colour(&io::stdout()) { style } else { Style::new() };
+    format!("{style}{}{style:#}", text::one_line(words))
+}
+
+/// A bar on standard error, or a spinner if there is no `length`. It is cleared when it is dropped.
+pub fn progress(message: &str, length: Option<u64>) -> ProgressBar {
+    let (bar, template) = match length {
+        Some(length) => (ProgressBar::new(length), "[{bar:30}] {percent:>3}% {elapsed} {wide_msg}"),
+        None => (ProgressBar::no_length(), "{spinner} {elapsed} {wide_msg}"),
+    };
+    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = bar
+        .with_style(style.progress_chars("=> ").tick_chars("|/-\\ "))
+        .with_finish(ProgressFinish::AndClear);
+    bar.set_message(text::one_line(message).into_owned());
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(120));
+    }
+    bar
+}

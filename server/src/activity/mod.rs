@@ -1,0 +1,252 @@
+//! The records of builds and actions, which the pages and `headroom explain` show.
+//!
+//! Each action has a [`Row`] in memory, for lists and searches. Its whole record is in memory until it
+//! ends, and then in the store. No build ever waits for that, or fails with it.
+
+mod advice;
+mod book;
+mod changes;
+mod curve;
+mod row;
+mod search;
+
+use std::{
+    ops::Bound,
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use headroom_proto::{ByteSize, Instance, reapi::RequestMetadata, text, v1, wire};
+use parking_lot::Mutex;
+use prost::Message;
+use uuid::Uuid;
+
+pub use advice::Demand;
+pub use book::BuildKey;
+use book::{Book, Limits};
+pub use changes::{Definition, compare, directory};
+pub use row::{Outcome, Row, Span, State};
+pub use search::Match;
+
+use crate::store::{Store, StoreError, Table};
+
+/// Start the keys of the two kinds of record: part of data format 1. A UUID or a [`BuildKey`] follows.
+const ACTION: u8 = b'a';
+const BUILD: u8 = b'b';
+const SAVE_INTERVAL: Duration = Duration::from_secs(1);
+/// The lock is given up after this many rows, since async threads take it too.
+const ROWS_AT_ONCE: usize = 512;
+/// A client that means to execute an action does so this soon after it has missed the cache.
+const EXECUTES_WITHIN_MS: u64 = 60_000;
+
+#[derive(Debug, Clone)]
+pub struct ActivityConfig {
+    pub max_age: Duration,
+    pub max_size: Option<ByteSize>,
+}
+
+impl Default for ActivityConfig {
+    fn default() -> Self {
+        Self { max_age: Duration::from_hours(14 * 24), max_size: None }
+    }
+}
+
+/// Who sent a request, and for which build.
+#[derive(Clone)]
+pub struct Asker {
+    pub user: Arc<str>,
+    pub instance: Instance,
+    /// Empty if the client names none.
+    pub invocation: Arc<str>,
+    pub tool: String,
+}
+
+impl Asker {
+    pub fn new(user: Arc<str>, instance: Instance, metadata: &RequestMetadata) -> Self {
+        let tool = metadata
+            .tool_details
+            .as_ref()
+            .map(|tool| format!("{:.40} {:.40}", tool.tool_name, tool.tool_version));
+        let invocation = text::shortened(&text::one_line(metadata.tool_invocation_id.trim()), 100).into();
+        Self { user, instance, invocation, tool: text::one_line(tool.unwrap_or_default().trim()).into() }
+    }
+}
+
+/// A handle to the records. Clones share them.
+#[derive(Clone)]
+pub struct Activity {
+    book: Arc<Mutex<Book>>,
+    store: Store,
+    limits: Limits,
+    /// Held while records are read at start-up, and while they are written.
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Activity {
+    /// The actions are read in the background.
+    pub async fn open(store: Store, config: &ActivityConfig) -> Result<Self, StoreError> {
+        // They are on the store's disk.
+        let usual = (store.status().await?.max_bytes / 32).min(ByteSize::mib(100).0);
+        let limits = Limits {
+            age_ms: wire::millis(config.max_age),
+            bytes: config.max_size.map_or(usual, |size| size.0),
+        };
+        let restore = |book: &mut Book, _: &[u8], build| book.restore_build(build);
+        let book = store.fold_records(Table::Activity, vec![BUILD], Book::default(), restore).await?;
+        let activity = Self { book: Arc::new(Mutex::new(book)), store, limits, turn: Arc::default() };
+        let (own, turn) = (activity.clone(), activity.turn.clone().lock_owned().await);
+        tokio::spawn(async move {
+            let restore = |book: &mut Arc<Mutex<Book>>, _: &[u8], record| book.lock().restore_action(&record);
+            if let Err(error) =
+                own.store.fold_records(Table::Activity, vec![ACTION], own.book.clone(), restore).await
+            {
+                tracing::warn!("cannot read the records of earlier builds: {error}");
+            }
+            drop(turn);
+            while Arc::strong_count(&own.book) > 1 {
+                own.save().await;
+                tokio::time::sleep(SAVE_INTERVAL).await;
+            }
+        });
+        Ok(activity)
+    }
+
+    /// Stores what has ended or changed, and drops what is past the limits.
+    pub async fn save(&self) {
+        let _turn = self.turn.lock().await;
+        loop {
+            let book::Unsaved { actions, builds, is_all } = self.book.lock().take_unsaved(self.limits, now());
+            let ids: Vec<_> = actions.iter().map(|(id, _)| *id).collect();
+            let actions = actions.into_iter().map(|(id, record)| (key(ACTION, id.as_bytes()), record));
+            let builds = builds.into_iter().map(|(name, record)| (key(BUILD, &name.0), record));
+            if let Err(error) = self.put(actions.collect()).await.and(self.put(builds.collect()).await) {
+                tracing::debug!("cannot store the records of builds: {error}");
+            }
+            self.book.lock().close(&ids);
+            if is_all {
+                return;
+            }
+        }
+    }
+
+    async fn put<T: Message + 'static>(&self, records: Vec<(Vec<u8>, Option<T>)>) -> Result<(), StoreError> {
+        if records.is_empty() { Ok(()) } else { self.store.put_records(Table::Activity, records).await }
+    }
+
+    pub fn looked_up(&self, asker: &Asker, is_hit: bool) {
+        if let Some(name) = BuildKey::of(asker)
+            && let Some(build) = self.book.lock().touch(name, asker, now())
+        {
+            *if is_hit { &mut build.cache_hits } else { &mut build.cache_misses } += 1;
+        }
+    }
+
+    pub fn add(&self, id: Uuid, record: v1::ActionRecord, asker: &Asker) {
+        self.book.lock().add(id, record, asker, now());
+    }
+
+    /// Takes up an action that was running when the server stopped.
+    pub fn resume(&self, id: Uuid, record: v1::ActionRecord) {
+        self.book.lock().resume(id, record, now());
+    }
+
+    /// Another build wants the action too.
+    pub fn join(&self, id: Uuid, asker: &Asker) {
+        self.book.lock().join(id, asker, now());
+    }
+
+    /// Only an action in progress can be changed.
+    pub fn change<T>(&self, id: Uuid, change: impl FnOnce(&mut v1::ActionRecord) -> T) -> Option<T> {
+        self.book.lock().change(id, change, now())
+    }
+
+    /// Adds to the memory curve of the action's latest run.
+    pub fn measure(&self, id: Uuid, usage: Option<ByteSize>, peak: ByteSize) {
+        if let Some(run) = self.book.lock().open.get_mut(&id).and_then(|record| record.runs.last_mut()) {
+            run.peak_bytes = run.peak_bytes.max(peak.0);
+            if let Some(usage) = usage {
+                curve::add(run, now().saturating_sub(run.started_at_ms), usage);
+            }
+        }
+    }
+
+    /// Every action in progress is.
+    pub fn in_memory(&self, id: Uuid) -> Option<v1::ActionRecord> {
+        self.book.lock().open.get(&id).cloned()
+    }
+
+    pub async fn action(&self, id: Uuid) -> Result<Option<v1::ActionRecord>, StoreError> {
+        if let Some(record) = self.in_memory(id) {
+            return Ok(Some(record));
+        }
+        Ok(self.store.records(Table::Activity, vec![key(ACTION, id.as_bytes())]).await?.pop().flatten())
+    }
+
+    pub fn row(&self, id: Uuid) -> Option<Row> {
+        self.book.lock().rows.get(&id).cloned()
+    }
+
+    /// The latest first.
+    pub fn builds(&self, wanted: impl Fn(&v1::BuildRecord) -> bool, most: usize) -> Vec<v1::BuildRecord> {
+        self.page_of_builds(wanted, 0, most).0
+    }
+
+    /// The same after the first `skipped`, and how many there are in all.
+    pub fn page_of_builds(
+        &self,
+        wanted: impl Fn(&v1::BuildRecord) -> bool,
+        skipped: usize,
+        most: usize,
+    ) -> (Vec<v1::BuildRecord>, usize) {
+        let book = self.book.lock();
+        let mut all: Vec<_> = book.builds.values().filter(|build| wanted(build)).collect();
+        all.sort_unstable_by_key(|build| std::cmp::Reverse((build.first_at_ms, &build.invocation)));
+        (all.iter().skip(skipped).take(most).map(|build| (*build).clone()).collect(), all.len())
+    }
+
+    /// Passes every row through `visit`, the latest first.
+    pub async fn fold<S: Send + 'static>(
+        &self,
+        mut state: S,
+        mut visit: impl FnMut(&mut S, &Row) + Send + 'static,
+    ) -> Result<S, StoreError> {
+        drop(self.turn.lock().await);
+        let book = self.book.clone();
+        let walk = move || {
+            let mut end = Bound::Unbounded;
+            loop {
+                let book = book.lock();
+                let rows = book.rows.range((Bound::Unbounded, end)).rev().take(ROWS_AT_ONCE);
+                let Some(last) = rows.fold(None, |_, (id, row)| {
+                    visit(&mut state, row);
+                    Some(*id)
+                }) else {
+                    return state;
+                };
+                end = Bound::Excluded(last);
+                parking_lot::MutexGuard::unlock_fair(book);
+            }
+        };
+        Ok(tokio::task::spawn_blocking(walk).await.map_err(std::io::Error::other)?)
+    }
+}
+
+/// Whether it has missed the cache, and then run those actions itself.
+pub fn is_lookup_only(build: &v1::BuildRecord) -> bool {
+    let executed = build.queued + build.running + build.succeeded + build.failed + build.cancelled;
+    build.cache_misses > 0
+        && executed == 0
+        && (build.uploaded > 0 || now() > build.last_at_ms + EXECUTES_WITHIN_MS)
+}
+
+/// Milliseconds since 1970.
+pub fn now() -> u64 {
+    wire::millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
+}
+
+fn key(kind: u8, name: &[u8; 16]) -> Vec<u8> {
+    [&[kind], name.as_slice()].concat()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,155 @@
+//! Finding actions by what people know of them.
+
+use std::{collections::HashMap, sync::Arc};
+
+use headroom_proto::{Invalid, invalid};
+use regex::{Regex, RegexBuilder};
+use uuid::Uuid;
+
+use super::{Activity, BuildKey, Row, State};
+use crate::{history::portable, store::StoreError};
+
+const LONGEST_QUERY: usize = 1000;
+/// Fewer hex digits than this are more likely a word.
+const LEAST_DIGITS: usize = 6;
+
+pub struct Query {
+    /// With no repository, and with its name spelt out.
+    target: Option<String>,
+    path: String,
+    /// In lower case, if it could start a digest or an id.
+    hex: Option<String>,
+    builds: Vec<BuildKey>,
+    anywhere: Regex,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Match {
+    None,
+    Part,
+    Whole,
+}
+
+impl Query {
+    pub fn matches(&self, row: &Row) -> Match {
+        let starts = |bytes: &[u8]| {
+            let digits = bytes
+                .iter()
+                .flat_map(|byte| [byte >> 4, byte & 15])
+                .map(|digit| char::from_digit(digit.into(), 16));
+            self.hex.as_ref().is_some_and(|hex| {
+                hex.len() <= 2 * bytes.len() && hex.chars().zip(digits).all(|(a, b)| Some(a) == b)
+            })
+        };
+        let is_target = |target: &String| row.target.ends_with(target);
+        let is_path = |own: &str| {
+            !own.is_empty() && (ends_with(own, &self.path) || ends_with(&self.path, portable(own)))
+        };
+        if starts(&row.hash)
+            || starts(row.id.as_bytes())
+            || row.builds.iter().any(|build| self.builds.contains(build))
+            || self.target.as_ref().map_or_else(|| is_path(&row.name) || is_path(&row.output), is_target)
+        {
+            Match::Whole
+        } else if [&row.name, &row.output, &row.target].iter().any(|text| self.anywhere.is_match(text)) {
+            Match::Part
+        } else {
+            Match::None
+        }
+    }
+}
+
+/// In whole segments.
+fn ends_with(path: &str, end: &str) -> bool {
+    path.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('/'))
+}
+
+impl Activity {
+    pub fn query(&self, typed: &str) -> Result<Query, Invalid> {
+        let typed = typed.trim().trim_matches(['"', '\'']);
+        if typed.is_empty() || typed.len() > LONGEST_QUERY {
+            return Err(invalid!(
+                "name an output, a source file, a target or a digest, in at most {LONGEST_QUERY} bytes"
+            ));
+        }
+        let target = match typed.split_once("//") {
+            Some((repository, rest)) if repository.is_empty() || repository.starts_with('@') => {
+                Some(if rest.contains(':') {
+                    format!("//{rest}")
+                } else {
+                    format!("//{rest}:{}", rest.rsplit('/').next().unwrap_or_default())
+                })
+            }
+            _ => typed.starts_with(':').then(|| typed.to_owned()),
+        };
+        let path = ["./", "bazel-bin/", "bazel-testlogs/"]
+            .iter()
+            .fold(typed, |path, start| path.trim_start_matches(start));
+        let id = typed.rsplit("operations/").next().unwrap_or_default();
+        let id = id
+            .split_once(['/', ':'])
+            .filter(|(hash, _)| hash.len() == 64)
+            .map_or(id, |(hash, _)| hash)
+            .to_ascii_lowercase();
+        let hex = Some(id.replace('-', ""))
+            .filter(|hex| hex.len() >= LEAST_DIGITS && hex.chars().all(|c| c.is_ascii_hexdigit()));
+        let builds = self.builds(
+            |build| build.invocation == typed || hex.is_some() && build.invocation.starts_with(&id),
+            16,
+        );
+        let anywhere = RegexBuilder::new(&regex::escape(path)).case_insensitive(true).build();
+        Ok(Query {
+            target,
+            path: path.into(),
+            hex,
+            builds: builds.iter().map(|build| BuildKey::new(&build.instance, &build.invocation)).collect(),
+            anywhere: anywhere.map_err(|_| invalid!("that is too long to search for"))?,
+        })
+    }
+
+    /// The latest action for each output that matches best, the most interesting first.
+    pub async fn find(&self, instance: &str, query: Query) -> Result<Vec<Uuid>, StoreError> {
+        let instance = instance.to_owned();
+        let keep = move |(best, latest): &mut (Match, HashMap<_, _>), row: &Row| {
+            let fit = if *row.instance == instance { query.matches(row) } else { Match::None };
+            if fit > *best {
+                (*best, *latest) = (fit, HashMap::new());
+            }
+            if fit == *best {
+                latest
+                    .entry((row.output.clone(), row.name.clone()))
+                    .or_insert_with(|| (row.interest(), row.id));
+            }
+        };
+        let (_, latest) = self.fold((Match::Part, HashMap::new()), keep).await?;
+        let mut found: Vec<_> = latest.into_values().collect();
+        found.sort_unstable();
+        Ok(found.into_iter().map(|(_, id)| id).collect())
+    }
+
+    /// The earlier action that says most about why this one missed the cache: the very same one, or else the
+    /// last with its output, or else the last with that output in another configuration.
+    pub async fn predecessor(&self, id: Uuid) -> Result<Option<Row>, StoreError> {
+        let Some(own) = self.row(id).filter(|row| !row.output.is_empty()) else {
+            return Ok(None);
+        };
+        let output: Arc<str> = portable(&own.output).into();
+        let keep = move |best: &mut Option<(u8, Row)>, row: &Row| {
+            if row.id < id
+                && row.instance == own.instance
+                && row.output.ends_with(&*output)
+                && portable(&row.output) == &*output
+            {
+                let was_cached = matches!(row.state, State::Succeeded | State::Uploaded);
+                let is_same = row.hash == own.hash && (was_cached || best.is_none());
+                let closeness = u8::from(row.output == own.output) + u8::from(is_same);
+                // A build compiles a file for its tools as well as for its targets.
+                let is_twin = closeness == 0 && row.builds.iter().any(|build| own.builds.contains(build));
+                if !is_twin && best.as_ref().is_none_or(|(closest, _)| closeness > *closest) {
+                    *best = Some((closeness, row.clone()));
+                }
+            }
+        };
+        Ok(self.fold(None, keep).await?.map(|(_, row)| row))
+    }
+}

@@ -1,0 +1,117 @@
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::*;
+use crate::store::StoreConfig;
+
+fn asker(invocation: &str) -> Asker {
+    let metadata = RequestMetadata { tool_invocation_id: invocation.into(), ..Default::default() };
+    Asker::new("user".into(), Instance::default(), &metadata)
+}
+
+fn record(state: State, ended_at_ms: u64) -> v1::ActionRecord {
+    v1::ActionRecord { state: state.name().into(), ended_at_ms, pool: "default".into(), ..Default::default() }
+}
+
+async fn open(dir: &tempfile::TempDir, max_size: ByteSize) -> Activity {
+    let store = Store::open(dir.path(), StoreConfig::default()).await.unwrap();
+    Activity::open(store, &ActivityConfig { max_age: Duration::from_hours(1), max_size: Some(max_size) })
+        .await
+        .unwrap()
+}
+
+async fn ids(activity: &Activity) -> Vec<Uuid> {
+    activity.fold(Vec::new(), |ids, row| ids.push(row.id)).await.unwrap()
+}
+
+#[tokio::test]
+async fn the_oldest_records_go_at_the_size_limit_but_none_in_progress() {
+    let dir = tempfile::tempdir().unwrap();
+    let activity = open(&dir, ByteSize::mib(1)).await;
+    let (running, mut ended) = (Uuid::now_v7(), Vec::new());
+    activity.add(running, record(State::Running, 0), &asker("long"));
+    for number in 0..20_000 {
+        ended.push(Uuid::now_v7());
+        activity.add(ended[number], record(State::Succeeded, now()), &asker(&number.to_string()));
+    }
+    activity.save().await;
+
+    let kept = ids(&activity).await;
+    assert!((1000..5000).contains(&kept.len()), "{}", kept.len());
+    assert!(kept.iter().eq(ended.iter().rev().take(kept.len() - 1).chain([&running])));
+    assert_eq!(activity.builds(|build| build.invocation == "long", 1)[0].running, 1);
+    let size =
+        |sum: &mut usize, key: &[u8], record: v1::ActionRecord| *sum += key.len() + record.encoded_len();
+    assert!(activity.store.fold_records(Table::Activity, vec![ACTION], 0, size).await.unwrap() < 1 << 19);
+    let count = |count: &mut usize, _: &[u8], _: v1::BuildRecord| *count += 1;
+    assert!(activity.store.fold_records(Table::Activity, vec![BUILD], 0, count).await.unwrap() < 1000);
+    assert!(
+        activity.action(ended[0]).await.unwrap().is_none()
+            && activity.action(kept[0]).await.unwrap().is_some()
+    );
+    assert_eq!(activity.book.lock().open.len(), 1);
+}
+
+#[test]
+fn records_age_out() {
+    let (mut book, limits) = (Book::default(), Limits { age_ms: 1000, bytes: u64::MAX });
+    let [old, new] = [Uuid::now_v7(), Uuid::now_v7()];
+    book.add(old, record(State::Failed, 100), &asker("old"), 100);
+    book.add(new, record(State::Failed, 900), &asker("new"), 900);
+    book.take_unsaved(limits, 1000);
+    let unsaved = book.take_unsaved(limits, 1500);
+    assert_eq!(
+        (unsaved.actions, unsaved.builds),
+        (vec![(old, None)], vec![(BuildKey::new("", "old"), None)])
+    );
+    assert_eq!((book.rows.len(), book.builds.len()), (1, 1));
+}
+
+#[test]
+fn an_action_that_two_builds_want_counts_once_in_each() {
+    let (mut book, id) = (Book::default(), Uuid::now_v7());
+    book.add(id, record(State::Queued, 0), &asker("one"), 1);
+    for invocation in ["two", "two", "one"] {
+        book.join(id, &asker(invocation), 2);
+    }
+    for _ in 0..2 {
+        book.change(id, |record| record.state = State::Succeeded.name().into(), 3);
+    }
+    assert_eq!(
+        book.builds.values().map(|build| (build.queued, build.succeeded)).collect::<Vec<_>>(),
+        [(0, 1); 2]
+    );
+}
+
+#[tokio::test]
+async fn the_advised_size_holds_the_heaviest_outputs_at_once() {
+    let dir = tempfile::tempdir().unwrap();
+    let activity = open(&dir, ByteSize::mib(1)).await;
+    for (name, peak, ended) in
+        [("old", 90, 1), ("a", 10, now()), ("a", 9, now()), ("b", 4, now()), ("c", 1, now())]
+    {
+        let runs = vec![v1::RunRecord { peak_bytes: ByteSize::gib(peak).0, ..Default::default() }];
+        activity.add(
+            Uuid::now_v7(),
+            v1::ActionRecord { name: name.into(), runs, ..record(State::Succeeded, ended) },
+            &asker(""),
+        );
+    }
+    let demand = &activity.demand(2).await.unwrap()["default"];
+    assert_eq!([1, 2, 64].map(|slots| demand.size_for(slots)), [11, 15, 16].map(ByteSize::gib));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_curve_is_bounded_evenly_spread_and_keeps_its_peak(sizes in prop::collection::vec(0..1_u64 << 30, 1..2000)) {
+        let mut run = v1::RunRecord::default();
+        for (second, kib) in (1..).zip(&sizes) {
+            curve::add(&mut run, second * 1000, ByteSize::kib(*kib));
+        }
+        prop_assert_eq!((run.curve_ms.len(), run.curve_kib.len()), (sizes.len().min(curve::MOST_POINTS), run.curve_ms.len()));
+        prop_assert_eq!(run.curve_kib.iter().max(), sizes.iter().max());
+        let widest = run.curve_ms.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
+        prop_assert!(widest <= 1000 + sizes.len() as u64 * 1000 / 16);
+    }
+}

@@ -1,0 +1,128 @@
+//! Putting into words why an action waits, how it ended, and why the cache did not have it.
+
+use headroom_proto::{ByteSize, Instance, quoted, text, v1};
+use tonic::Status;
+use uuid::Uuid;
+
+use super::Farm;
+use crate::activity::{Definition, Outcome, State, compare, now};
+
+const USUAL_LIMIT: usize = 5;
+const GREATEST_LIMIT: usize = 50;
+
+impl Farm {
+    /// Explains the actions of `instance` that match `query`.
+    pub async fn explain_all(
+        &self,
+        instance: &Instance,
+        query: &str,
+        limit: u32,
+    ) -> Result<v1::ExplainResponse, Status> {
+        let found = self.activity().find(instance.as_str(), self.activity().query(query)?).await?;
+        let limit = if limit == 0 { USUAL_LIMIT } else { GREATEST_LIMIT.min(limit as usize) };
+        let mut actions = Vec::new();
+        for id in found.iter().take(limit) {
+            if let Some(record) = self.activity().action(*id).await? {
+                actions.push(self.explain_one(*id, record).await?);
+            }
+        }
+        if actions.is_empty() {
+            return Err(Status::not_found(format!(
+                "no action of instance {} that is on record matches {}. Check --instance. An action leaves no record \
+                 if it hits the cache, or if Bazel runs it locally and uploads nothing",
+                quoted(instance.as_str()),
+                quoted(query)
+            )));
+        }
+        Ok(v1::ExplainResponse { actions, more: found.len().saturating_sub(limit) as u64 })
+    }
+
+    pub async fn explain_one(&self, id: Uuid, record: v1::ActionRecord) -> Result<v1::Explanation, Status> {
+        let mut explanation = self.explain_miss(id, &record).await?;
+        let name = super::operations::name(&record.instance.parse()?, id);
+        let why =
+            move |driver: &mut super::Driver| driver.scheduler().why_waiting(driver.operations.job(&name)?);
+        let waiting = if State::of(&record) == State::Queued { self.ask(why).await? } else { None };
+        explanation.verdict = waiting.unwrap_or_else(|| verdict(&record));
+        Ok(v1::Explanation { action: Some(record), ..explanation })
+    }
+
+    async fn explain_miss(&self, id: Uuid, record: &v1::ActionRecord) -> Result<v1::Explanation, Status> {
+        let say = |cache_miss: &str| v1::Explanation { cache_miss: cache_miss.into(), ..Default::default() };
+        let own = Definition::of(&self.store, record).await;
+        if own.as_ref().is_some_and(|own| own.action.do_not_cache) {
+            return Ok(say(
+                "The client forbids caching it, as Bazel does for the tags no-cache and no-remote-cache.",
+            ));
+        }
+        let earlier = match self.activity().predecessor(id).await? {
+            Some(row) => self.activity().action(row.id).await?,
+            None => None,
+        };
+        let Some(earlier) = earlier else {
+            return Ok(say("No earlier action with this output is on record."));
+        };
+        let (gap, mut changes) =
+            (text::duration(record.queued_at_ms.saturating_sub(earlier.queued_at_ms)), Vec::new());
+        let cache_miss = if earlier.digest != record.digest {
+            let is_kept = if let Some((before, after)) = Definition::of(&self.store, &earlier).await.zip(own)
+            {
+                changes = compare(&self.store, &record.instance.parse()?, &before, &after).await;
+                true
+            } else {
+                false
+            };
+            let how = match changes.last() {
+                None if is_kept => ", but only in how the client encoded it",
+                None => ", but the store no longer has both to compare",
+                Some(change) if change.name == "./" => {
+                    ". The store lacks its inputs, which Bazel uploads only to execute an action"
+                }
+                Some(_) => "",
+            };
+            format!("It differs from the last action with this output, {gap} before{how}.")
+        } else if matches!(State::of(&earlier), State::Succeeded | State::Uploaded) {
+            format!(
+                "The same action succeeded {gap} before. Its result has been evicted, deleted or retired by a change to the pool, \
+                 or else the client skipped the cache, as for --nocache_test_results or --noremote_accept_cached."
+            )
+        } else {
+            format!(
+                "The same action was asked for {gap} before, but did not succeed, and only successes are cached."
+            )
+        };
+        Ok(v1::Explanation { cache_miss, previous: earlier.id, changes, ..Default::default() })
+    }
+}
+
+fn verdict(record: &v1::ActionRecord) -> String {
+    let last = record.runs.last().cloned().unwrap_or_default();
+    let (worker, peak) = (&last.worker, ByteSize(last.peak_bytes));
+    let took = text::duration(last.ended_at_ms.saturating_sub(last.started_at_ms));
+    // A brief run can end between two samples.
+    let using = if peak == ByteSize::ZERO { String::new() } else { format!(", using up to {peak}") };
+    let how = match (State::of(record), record.exit_code) {
+        (State::Queued, _) => "It is about to start.".into(),
+        (State::Running, _) => {
+            format!(
+                "It has been running on {worker} for {}{using}.",
+                text::duration(now().saturating_sub(last.started_at_ms))
+            )
+        }
+        (State::Succeeded, _) => format!("It succeeded on {worker} in {took}{using}."),
+        (State::Uploaded, _) => "The client ran it, and uploaded its result.".into(),
+        (State::Cancelled, _) => return "It was stopped, since no client waited for it any more.".into(),
+        (State::Failed, Some(code)) => {
+            format!("It failed with exit code {code} on {worker} after {took}{using}.")
+        }
+        (State::Failed, None) => "It failed.".into(),
+    };
+    let earlier = record.runs.split_last().map_or(&[][..], |(_, earlier)| earlier);
+    match earlier.iter().filter(|run| Outcome::of(run) == Outcome::Evicted).count() {
+        0 => how,
+        count => format!(
+            "{how} Before that it was stopped for memory {}, and queued again.",
+            text::times(count as u64)
+        ),
+    }
+}

@@ -1,0 +1,255 @@
+//! What `/metrics` gives Prometheus. The only label that a user can name is the pool, of which there are at most 256.
+
+use std::time::Duration;
+
+use headroom_proto::v1;
+use prometheus::{
+    CounterVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder,
+    core::Collector,
+    exponential_buckets,
+    proto::{self, MetricFamily, MetricType},
+};
+
+use crate::{
+    activity::{Outcome, State},
+    scheduler::{Cause, Waits},
+};
+
+const WORKER_STATES: [&str; 4] = ["ready", "draining", "disconnected", "quarantined"];
+
+pub struct Metrics {
+    registry: Registry,
+    /// Misses and hits.
+    lookups: [IntCounter; 2],
+    requests: IntCounterVec,
+    actions: IntCounterVec,
+    runs: IntCounterVec,
+    run_time: CounterVec,
+    waits: CounterVec,
+    queue_time: HistogramVec,
+    durations: HistogramVec,
+    peaks: HistogramVec,
+}
+
+impl Metrics {
+    pub fn new() -> Result<Self> {
+        fn add<T: Collector + Clone + 'static>(registry: &Registry, metric: Result<T>) -> Result<T> {
+            let metric = metric?;
+            registry.register(Box::new(metric.clone())).map(|()| metric)
+        }
+        let registry = Registry::new_custom(Some("headroom".into()), None)?;
+        let counter = |name, help, labels| add(&registry, IntCounterVec::new(Opts::new(name, help), labels));
+        let seconds = |name, help, labels| add(&registry, CounterVec::new(Opts::new(name, help), labels));
+        let histogram = |name, help, first, factor, count| {
+            let options = HistogramOpts::new(name, help).buckets(exponential_buckets(first, factor, count)?);
+            add(&registry, HistogramVec::new(options, &["pool"]))
+        };
+        let lookups = counter("cache_lookups_total", "Look-ups in the action cache.", &["result"])?;
+        Ok(Self {
+            lookups: ["miss", "hit"].map(|result| lookups.with_label_values(&[result])),
+            requests: counter(
+                "requests_total",
+                "Requests, by the code that their answers began with.",
+                &["service", "code"],
+            )?,
+            actions: counter("actions_total", "Actions that have ended.", &["pool", "state"])?,
+            runs: counter(
+                "runs_total",
+                "Runs that have ended. An action may take several.",
+                &["pool", "outcome"],
+            )?,
+            run_time: seconds("run_seconds_total", "How long those runs lasted.", &["pool", "outcome"])?,
+            waits: seconds(
+                "wait_seconds_total",
+                "How long actions waited, by what for. It counts when a wait ends.",
+                &["pool", "cause"],
+            )?,
+            queue_time: histogram(
+                "queue_duration_seconds",
+                "How long a run waited to start.",
+                0.0625,
+                4.0,
+                9,
+            )?,
+            durations: histogram(
+                "finished_run_duration_seconds",
+                "How long a run took to finish.",
+                0.0625,
+                4.0,
+                10,
+            )?,
+            peaks: histogram(
+                "finished_run_peak_bytes",
+                "The most memory that a finished run used.",
+                33_554_432.0,
+                2.0,
+                12,
+            )?,
+            registry,
+        })
+    }
+
+    pub fn looked_up(&self, is_hit: bool) {
+        self.lookups[usize::from(is_hit)].inc();
+    }
+
+    pub fn lookups(&self, is_hit: bool) -> u64 {
+        self.lookups[usize::from(is_hit)].get()
+    }
+
+    /// Both must come from a short list.
+    pub fn answered(&self, service: &str, code: &str) {
+        self.requests.with_label_values(&[service, code]).inc();
+    }
+
+    pub fn waited(&self, pool: &str, waits: Waits) {
+        for (cause, wait) in Cause::ALL.into_iter().zip(waits).filter(|(_, wait)| !wait.is_zero()) {
+            self.waits.with_label_values(&[pool, cause.name()]).inc_by(wait.as_secs_f64());
+        }
+    }
+
+    pub fn started(&self, pool: &str, waited_ms: u64) {
+        self.queue_time.with_label_values(&[pool]).observe(Duration::from_millis(waited_ms).as_secs_f64());
+    }
+
+    pub fn ran(&self, pool: &str, outcome: Outcome, run: &v1::RunRecord) {
+        let seconds = Duration::from_millis(run.ended_at_ms.saturating_sub(run.started_at_ms)).as_secs_f64();
+        self.runs.with_label_values(&[pool, outcome.name()]).inc();
+        self.run_time.with_label_values(&[pool, outcome.name()]).inc_by(seconds);
+        if outcome == Outcome::Finished {
+            self.durations.with_label_values(&[pool]).observe(seconds);
+            self.peaks.with_label_values(&[pool]).observe(run.peak_bytes as f64);
+        }
+    }
+
+    /// The pool is empty for an action that never had one.
+    pub fn ended(&self, pool: &str, state: State) {
+        self.actions.with_label_values(&[pool, state.name()]).inc();
+    }
+
+    /// Everything, in Prometheus's text format.
+    pub fn render(&self, status: &v1::FarmStatus) -> Result<String> {
+        // Prometheus sees no increase in a counter that first appears above zero.
+        for pool in status.pools.iter().map(|pool| pool.name.as_str()) {
+            for state in [State::Succeeded, State::Failed, State::Cancelled] {
+                self.actions.with_label_values(&[pool, state.name()]);
+            }
+            for outcome in Outcome::ALL.into_iter().filter(|outcome| *outcome != Outcome::Running) {
+                self.runs.with_label_values(&[pool, outcome.name()]);
+                self.run_time.with_label_values(&[pool, outcome.name()]);
+            }
+            for cause in Cause::ALL {
+                self.waits.with_label_values(&[pool, cause.name()]);
+            }
+        }
+        let mut present = Present(self.registry.gather());
+        present.farm(status);
+        for pool in &status.pools {
+            present.pool(
+                pool,
+                &status.workers.iter().filter(|worker| worker.pool == pool.name).collect::<Vec<_>>(),
+            );
+        }
+        TextEncoder::new().encode_to_string(&present.0)
+    }
+}
+
+/// Gathers the figures that are read from the farm's status at each scrape.
+struct Present(Vec<MetricFamily>);
+
+impl Present {
+    fn farm(&mut self, status: &v1::FarmStatus) {
+        let store = status.store.unwrap_or_default();
+        self.add("build_info", "The server's version.", &[("version", &status.version)], 1);
+        for (name, help, value) in [
+            ("uptime_seconds", "How long the server has run.", status.uptime_seconds),
+            (
+                "merged_actions_total",
+                "Requests that joined an identical action.",
+                status.actions.unwrap_or_default().merged,
+            ),
+            (
+                "lookup_only_builds",
+                "Builds of the last hour that missed the cache and executed nothing.",
+                status.lookup_only_builds.len() as u64,
+            ),
+            ("store_used_bytes", "What the store holds.", store.used_bytes),
+            ("store_limit_bytes", "The most that it may hold.", store.max_bytes),
+            ("store_entries", "Its blobs, results and values.", store.entries),
+            ("store_evictions_total", "Entries evicted from it.", store.evicted),
+            (
+                "store_early_evictions_total",
+                "Those of them that were used within three hours.",
+                store.evicted_early,
+            ),
+        ] {
+            self.add(name, help, &[], value);
+        }
+    }
+
+    fn pool(&mut self, pool: &v1::PoolStatus, workers: &[&v1::WorkerStatus]) {
+        let own = ("pool", pool.name.as_str());
+        let sum = |part: fn(&v1::WorkerStatus) -> u64| {
+            workers
+                .iter()
+                .filter(|worker| worker.state != "disconnected")
+                .map(|worker| part(worker))
+                .fold(0, u64::saturating_add)
+        };
+        for (name, help, value) in [
+            ("running_actions", "Actions that are running.", pool.running),
+            ("slots", "The slots of connected workers.", sum(|worker| worker.slots.into())),
+            ("used_slots", "Those that actions hold.", sum(|worker| worker.slots_used.into())),
+            (
+                "memory_budget_bytes",
+                "What connected workers may spend on actions.",
+                sum(|worker| worker.budget_bytes),
+            ),
+            (
+                "memory_reserved_bytes",
+                "What is set aside for running actions.",
+                sum(|worker| worker.reserved_bytes),
+            ),
+            ("memory_used_bytes", "What running actions use.", sum(|worker| worker.usage_bytes)),
+            ("largest_worker_bytes", "The most that one action could have.", pool.largest_capacity_bytes),
+        ] {
+            self.add(name, help, &[own], value);
+        }
+        for cause in Cause::ALL.map(Cause::name) {
+            let count = pool.waiting_for.get(cause).copied().unwrap_or(0);
+            self.add("queued_actions", "Actions that wait, by what for.", &[own, ("cause", cause)], count);
+        }
+        for state in WORKER_STATES {
+            let count = workers.iter().filter(|worker| worker.state == state).count() as u64;
+            self.add("workers", "Workers, by state.", &[own, ("state", state)], count);
+        }
+    }
+
+    fn add(&mut self, name: &str, help: &str, labels: &[(&str, &str)], value: u64) {
+        let pair = |(name, value): &(&str, &str)| {
+            let mut pair = proto::LabelPair::default();
+            pair.set_name((*name).into());
+            pair.set_value((*value).into());
+            pair
+        };
+        let (name, is_counter) = (format!("headroom_{name}"), name.ends_with("_total"));
+        let mut metric = proto::Metric::from_label(labels.iter().map(pair).collect());
+        let (mut counter, mut gauge) = (proto::Counter::default(), proto::Gauge::default());
+        counter.set_value(value as f64);
+        gauge.set_value(value as f64);
+        if is_counter {
+            metric.set_counter(counter);
+        } else {
+            metric.set_gauge(gauge);
+        }
+        if let Some(family) = self.0.iter_mut().find(|family| family.name() == name) {
+            return family.mut_metric().push(metric);
+        }
+        let mut family = MetricFamily::default();
+        family.set_name(name);
+        family.set_help(help.into());
+        family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::GAUGE });
+        family.set_metric(vec![metric]);
+        self.0.push(family);
+    }
+}

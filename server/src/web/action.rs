@@ -1,0 +1,176 @@
+//! One action: how it stands, its runs, its output and its command.
+
+use headroom_proto::{ByteSize, text, v1};
+use maud::{Markup, html};
+
+use super::{
+    Page, Visit,
+    curve::{Scale, length_ms},
+    inputs,
+    layout::{self, Refresh},
+    parts::{action_link, ago, badge, build_link, figures, legend, link, number, path, prose, size},
+};
+use crate::activity::{Definition, State, now};
+
+const ITEMS_SHOWN: usize = 2000;
+const LONGEST_ITEM: usize = 20_000;
+
+pub async fn page(visit: Visit) -> Page {
+    let (id, record) = visit.action().await?;
+    let explanation = visit.farm.explain_one(id, record.clone()).await?;
+    let definition = Definition::of(&visit.store, &record).await;
+    let mut logs = Vec::new();
+    for (title, stream) in [("Standard error", "stderr"), ("Standard output", "stdout")] {
+        if let Some(digest) = inputs::log(&record, stream) {
+            let download = link("download", &[("id", &record.id), ("log", stream)]);
+            logs.push((title, inputs::preview(&visit, &record, digest, &download).await?));
+        }
+    }
+    let state = State::of(&record);
+    let title = if record.name.contains(' ') {
+        &record.name
+    } else {
+        record.name.rsplit('/').next().unwrap_or_default()
+    };
+    let body = html! {
+        div.heading { h1.wrap { (text::one_line(title)) } (badge(state.name())) }
+        p.dim.wrap { @if title == record.name { "Asked for " } @else { (path(&record.name)) " · asked for " } (ago(record.queued_at_ms)) }
+        div #verdict .notice.bad[state == State::Failed] {
+            p { (prose(&explanation.verdict)) }
+            @if !record.diagnosis.is_empty() { p.diagnosis { (prose(&record.diagnosis)) } }
+        }
+        div { @if !record.pool.is_empty() { (memory(&record)) } }
+        div { @for (title, preview) in logs { section.log { h2 { (title) } (preview) } } }
+        section #cache { h2 { "Why it missed the cache" } (cache_miss(&explanation)) }
+        section { h2 { "Details" } (details(&record, definition.as_ref())) }
+        section #command {
+            h2 { "Command" }
+            @if let Some(definition) = &definition { (command(definition)) } @else { p.empty { "It is no longer in the store." } }
+        }
+    };
+    Ok(layout::page(
+        "Actions",
+        title,
+        if state.is_in_progress() { Refresh::Often } else { Refresh::Never },
+        &body,
+    ))
+}
+
+fn memory(record: &v1::ActionRecord) -> Markup {
+    let end = if State::of(record).is_in_progress() { now() } else { record.ended_at_ms };
+    let waited =
+        end.saturating_sub(record.queued_at_ms).saturating_sub(record.runs.iter().map(length_ms).sum());
+    let causes = record.waited_ms.iter().filter(|(_, ms)| **ms >= 500);
+    let causes: Vec<_> =
+        causes.map(|(cause, ms)| format!("{} for {}", text::duration(*ms), text::awaited(cause))).collect();
+    let scale = Scale::of(&record.runs);
+    html! {
+        (figures(&[
+            ("Peak", size(record.runs.iter().map(|run| run.peak_bytes).max().unwrap_or(0))),
+            ("Estimate", size(record.estimate_bytes)),
+            ("Ran", record.runs.last().map_or("–".into(), |run| text::duration(length_ms(run)))),
+            ("Waited", text::duration(waited)),
+            ("Runs", number(record.runs.len() as u64)),
+        ]))
+        section #runs {
+            h2 { "Runs" }
+            p {
+                "The estimate of " (size(record.estimate_bytes)) " is " (prose(&record.estimate_basis)) "."
+                @if !causes.is_empty() { " It waited " (causes.join(" and ")) "." }
+            }
+            @for (index, run) in record.runs.iter().enumerate() {
+                div.run {
+                    div.heading {
+                        h3 { "Run " (index + 1) " on " (text::one_line(&run.worker)) }
+                        (badge(&run.outcome))
+                        span.dim.last {
+                            (text::duration(length_ms(run))) @if run.cpu_ms > 0 { " · " (text::duration(run.cpu_ms)) " of CPU" }
+                            " · the worker had " (ByteSize(run.budget_bytes))
+                        }
+                    }
+                    @if !run.note.is_empty() { p.wrap { (text::one_line(&run.note)) } }
+                    (legend(&[("usage", "In use".into()), ("peak", format!("Peak {}", size(run.peak_bytes))), ("estimate", format!("Reserved {}", size(run.reserved_bytes)))]))
+                    @if run.curve_ms.is_empty() { p.dim { "It has no curve, since workers report once a second." } } @else { (scale.chart(run)) }
+                }
+            }
+        }
+    }
+}
+
+fn cache_miss(explanation: &v1::Explanation) -> Markup {
+    let value = |value: &Option<String>| html! { @if let Some(value) = value { code { (text::one_line(value)) } } @else { span.dim { "absent" } } };
+    html! {
+        p {
+            (explanation.cache_miss)
+            @if !explanation.previous.is_empty() { " " a href=(action_link(&explanation.previous)) { "See that action" } }
+        }
+        @if !explanation.changes.is_empty() {
+            table.changes {
+                tr { th { "What" } th { "Before" } th { "Now" } }
+                @for change in &explanation.changes {
+                    tr { td { span.dim { (change.kind) } " " (path(&change.name)) } td { (value(&change.before)) } td { (value(&change.after)) } }
+                }
+            }
+        }
+    }
+}
+
+fn details(record: &v1::ActionRecord, definition: Option<&Definition>) -> Markup {
+    let search = |text: &str| html! { a href=(link("actions", &[("q", text)])) { (path(text)) } };
+    html! {
+        dl.details {
+            @if !record.target.is_empty() { dt { "Target" } dd { (search(&record.target)) } }
+            @if !record.output.is_empty() { dt { "Output" } dd { (search(&record.output)) } }
+            @if !record.invocations.is_empty() {
+                dt { "Build" }
+                dd { @for build in &record.invocations { div { a href=(build_link(&record.instance, build)) { code { (build) } } } } }
+            }
+            @for (name, value) in [("Tool", &record.mnemonic), ("Pool", &record.pool), ("Instance", &record.instance), ("User", &record.user)] {
+                @if !value.is_empty() { dt { (name) } dd { (text::one_line(value)) } }
+            }
+            @if let Some(definition) = definition {
+                @let properties = definition.properties();
+                dt { "Platform" }
+                dd {
+                    @if properties.is_empty() { span.dim { "No exec properties" } }
+                    @for (name, value) in properties.iter().take(ITEMS_SHOWN) { span.fact { span.dim { (item(name)) } " " (item(value)) } }
+                }
+                dt { "Inputs" } dd { a href=(link("inputs", &[("id", &record.id)])) { "Browse its inputs" } }
+            }
+            dt { "Digest" } dd { code { (record.digest) } }
+            dt { "Operation" } dd { code { (record.id) } }
+        }
+    }
+}
+
+fn command(Definition { command, .. }: &Definition) -> Markup {
+    html! {
+        pre.command {
+            @for argument in command.arguments.iter().take(ITEMS_SHOWN) {
+                // A line should not break within a flag.
+                @if argument.contains([' ', '\n']) { (quote(&item(argument))) } @else { span { (quote(&item(argument))) } } " "
+            }
+        }
+        @if command.arguments.len() > ITEMS_SHOWN { p.dim { "These are the first of " (number(command.arguments.len() as u64)) " arguments." } }
+        @if !command.working_directory.is_empty() { p { "It runs in " code { (item(&command.working_directory)) } "." } }
+        details {
+            summary { "Variables (" (command.environment.len()) ")" }
+            pre { @for (name, value) in command.environment.iter().take(ITEMS_SHOWN) { (item(name)) "=" (quote(&item(value))) "\n" } }
+        }
+        details {
+            summary { "Outputs (" (command.outputs.len()) ")" }
+            pre { @for output in command.outputs.iter().take(ITEMS_SHOWN) { (item(&output.path)) "\n" } }
+        }
+    }
+}
+
+fn item(text: &str) -> String {
+    text::lines(&text::shortened(text, LONGEST_ITEM)).into_owned()
+}
+
+/// As a shell needs it, since people copy commands.
+fn quote(word: &str) -> String {
+    let is_plain =
+        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,+@%".contains(c));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}

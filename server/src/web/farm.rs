@@ -1,0 +1,179 @@
+//! The farm now: each pool's facts and queue, and each worker's memory.
+
+use headroom_proto::{ByteSize, text, v1};
+use maud::{Markup, html};
+
+use super::{
+    Page, Visit, builds,
+    layout::{self, Refresh},
+    parts::{action_link, ago, badge, figures, hit_rate, legend, number, pager, path, percent, size},
+};
+use crate::activity::now;
+
+const WORKERS_SHOWN: usize = 24;
+/// Beyond these, a worker's actions are only in its bar.
+const ACTIONS_LISTED: usize = 8;
+const COLOURS: usize = 6;
+/// The others are behind a click.
+const MAIN_FACTS: [&str; 9] =
+    ["arch", "glibc", "gcc", "clang", "cuda", "compute-capability", "gpus", "tpu", "tpu-chips"];
+
+pub async fn page(visit: Visit) -> Page {
+    let status = visit.farm.status(visit.may_read()).await?;
+    let (counts, store) = (status.actions.unwrap_or_default(), status.store.unwrap_or_default());
+    let sum = |part: fn(&v1::PoolStatus) -> u64| number(status.pools.iter().map(part).sum());
+    let body = html! {
+        h1 { "Farm" }
+        p.dim {
+            "Headroom " (status.version) ", with a store of " (ByteSize(store.max_bytes)) ". "
+            "Counts are since it started, " (ago(now().saturating_sub(status.uptime_seconds * 1000))) "."
+        }
+        div { @for build in status.lookup_only_builds.iter().take(3) { (builds::lookup_only_notice(build)) } }
+        (figures(&[
+            ("Running", sum(|pool| pool.running)),
+            ("Queued", sum(|pool| pool.queued)),
+            ("Executed", number(counts.executed)),
+            ("Evictions", number(counts.evicted)),
+            ("Cache hits", hit_rate(counts.cache_hits, counts.cache_misses)),
+            ("Stored", ByteSize(store.used_bytes).to_string()),
+        ]))
+        @for pool in &status.pools {
+            @let workers: Vec<_> = status.workers.iter().filter(|worker| worker.pool == pool.name).collect();
+            @let skipped = if visit.parameter("pool") == pool.name { visit.skipped() } else { 0 };
+            section.pool {
+                (heading(pool))
+                @if workers.is_empty() {
+                    p.empty { "No worker is connected. Start one with " code { "headroom worker --server URL --pool " (pool.name) } "." }
+                } @else {
+                    (legend(&[("used", "In use"), ("reserved", "Reserved"), ("free", "Free"), ("withheld", "Taken by other programs")]))
+                }
+                div { @for shown in workers.iter().skip(skipped).take(WORKERS_SHOWN) { (worker(shown)) } }
+                (pager("./", &[("pool", &pool.name)], skipped, WORKERS_SHOWN, workers.len()))
+                @if pool.queued > 0 { (queue(pool)) }
+            }
+        }
+    };
+    Ok(layout::page("Farm", "Farm", Refresh::Often, &body))
+}
+
+fn heading(pool: &v1::PoolStatus) -> Markup {
+    let main = MAIN_FACTS.iter().filter_map(|name| pool.facts.get_key_value(*name));
+    let chip = |(name, value): (&String, &String)| html! { span.fact { span.dim { (text::one_line(name)) } " " (text::one_line(value)) } };
+    html! {
+        div.heading {
+            h2 { "Pool " (pool.name) }
+            span.dim {
+                (text::counted(pool.workers.into(), "worker")) " · " (number(pool.running)) " running · " (number(pool.queued)) " queued"
+                @if pool.largest_capacity_bytes > 0 { " · largest " (size(pool.largest_capacity_bytes)) }
+            }
+        }
+        @if !pool.facts.is_empty() {
+            details.facts {
+                summary { @for fact in main { (chip(fact)) } span.more { "All facts" } }
+                @for fact in pool.facts.iter().filter(|(name, _)| !MAIN_FACTS.contains(&name.as_str())) { (chip(fact)) }
+            }
+        }
+    }
+}
+
+fn worker(worker: &v1::WorkerStatus) -> Markup {
+    let mut actions: Vec<_> = worker.running.iter().enumerate().collect();
+    actions.sort_by_key(|(_, action)| std::cmp::Reverse(action.reserved_bytes));
+    html! {
+        div.worker {
+            div.heading {
+                h3 { (text::one_line(&worker.name)) }
+                @if worker.state != "ready" { (badge(&worker.state)) }
+                span.dim { (worker.slots_used) " of " (text::counted(worker.slots.into(), "slot")) }
+                (devices(worker, "gpus", "GPU", |action| action.gpus))
+                (devices(worker, "tpu-chips", "TPU chip", |action| action.tpu_chips))
+                span.dim.last {
+                    (ByteSize(worker.usage_bytes)) " in use · " (ByteSize(worker.reserved_bytes)) " reserved · " (ByteSize(worker.budget_bytes)) " budget"
+                }
+            }
+            (bar(worker))
+            @if !worker.reason.is_empty() { p.notice.bad { (text::one_line(&worker.reason)) } }
+            ul.running {
+                @for (index, action) in actions.iter().take(ACTIONS_LISTED) {
+                    li {
+                        span.name { span class={ "key c" (index % COLOURS) } {} (name(&action.name, &action.id)) }
+                        span.dim {
+                            @if action.attempt > 1 { "run " (action.attempt) " · " }
+                            @if action.gpus > 0 { (text::counted(action.gpus.into(), "GPU")) " · " }
+                            @if action.tpu_chips > 0 { (text::counted(action.tpu_chips.into(), "chip")) " · " }
+                            (ByteSize(action.usage_bytes)) " of " (ByteSize(action.reserved_bytes)) " · " (action.seconds) "s"
+                        }
+                    }
+                }
+                @if actions.len() > ACTIONS_LISTED { li.dim { "and " (actions.len() - ACTIONS_LISTED) " smaller" } }
+            }
+        }
+    }
+}
+
+/// Its length is the capacity, or the reservations if short actions have borrowed beyond that.
+fn bar(worker: &v1::WorkerStatus) -> Markup {
+    let whole = worker.capacity_bytes.max(worker.reserved_bytes);
+    let starts = worker.running.iter().scan(0, |end: &mut u64, action| {
+        Some(std::mem::replace(end, end.saturating_add(action.reserved_bytes)))
+    });
+    html! {
+        svg.memory role="img" aria-label={ "The memory of " (worker.name) } {
+            rect.withheld x=(percent(worker.budget_bytes, whole)) width=(percent(whole.saturating_sub(worker.budget_bytes), whole)) height="100%" {}
+            @for (index, (action, start)) in worker.running.iter().zip(starts).enumerate() {
+                a href=[(!action.id.is_empty()).then(|| action_link(&action.id))] class={ "c" (index % COLOURS) } {
+                    title { (text::one_line(&action.name)) " " (ByteSize(action.usage_bytes)) " of " (ByteSize(action.reserved_bytes)) }
+                    rect.reserved x=(percent(start, whole)) width=(percent(action.reserved_bytes, whole)) height="100%" {}
+                    rect.used x=(percent(start, whole)) width=(percent(action.usage_bytes, whole)) height="100%" {}
+                }
+            }
+        }
+    }
+}
+
+fn devices(
+    worker: &v1::WorkerStatus,
+    fact: &str,
+    thing: &str,
+    held: fn(&v1::RunningAction) -> u32,
+) -> Markup {
+    let count: u32 = worker.facts.get(fact).and_then(|count| count.parse().ok()).unwrap_or(0);
+    let busy: u32 = worker.running.iter().map(held).sum();
+    html! {
+        @if count > 0 {
+            span.dim.devices {
+                @for index in 0..count.min(16) { span.key.used[index < busy].free[index >= busy] {} }
+                " " (busy) " of " (text::counted(count.into(), thing))
+            }
+        }
+    }
+}
+
+fn queue(pool: &v1::PoolStatus) -> Markup {
+    let causes: Vec<_> = pool
+        .waiting_for
+        .iter()
+        .map(|(cause, count)| format!("{} for {}", number(*count), text::awaited(cause)))
+        .collect();
+    html! {
+        div.heading { h3 { "Waiting" } span.dim { (causes.join(", ")) } }
+        table.queue {
+            tr { th.wide { "Action" } th { "Waits for" } th.number.optional { "Estimate" } th.number { "Waited" } }
+            @for action in &pool.queue {
+                tr {
+                    td.wide { (name(&action.name, &action.id)) }
+                    td { (badge(&action.waits_for)) }
+                    td.number.optional { (size(action.estimate_bytes)) }
+                    td.number { @if action.seconds < 60 { (action.seconds) "s" } @else { (text::duration(action.seconds * 1000)) } }
+                }
+            }
+        }
+        @if let Some(more @ 1..) = pool.queued.checked_sub(pool.queue.len() as u64) {
+            p.pager { a href="actions?state=queued" { "and " (number(more)) " more" } }
+        }
+    }
+}
+
+fn name(name: &str, id: &str) -> Markup {
+    html! { @if id.is_empty() { span.dim { "Another instance's action" } } @else { a href=(action_link(id)) { (path(name)) } } }
+}

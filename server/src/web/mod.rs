@@ -1,0 +1,142 @@
+//! The pages, one to a file, and `/metrics`. They are for whoever may call `GetStatus`, and name only
+//! what is in the instances that the caller may read.
+//!
+//! Each path has one segment, which no name in the HTTP cache has, so links can be relative.
+
+mod action;
+mod advice;
+mod builds;
+mod curve;
+mod farm;
+mod inputs;
+mod layout;
+mod list;
+mod parts;
+mod timeline;
+
+use std::{collections::HashMap, sync::Arc};
+
+use axum::{
+    Router,
+    extract::Request,
+    http::header,
+    response::{IntoResponse, Response},
+    routing::{MethodRouter, get},
+};
+use headroom_proto::v1;
+use tokio::sync::Semaphore;
+use tonic::{Code, Status};
+use uuid::Uuid;
+
+use crate::{
+    api,
+    auth::{Grant, Right},
+    execution::Farm,
+    history::History,
+    store::Store,
+};
+
+/// A page may go through every record, and builds must not wait for that.
+const PAGES_AT_ONCE: usize = 2;
+
+#[derive(Clone)]
+struct Site {
+    store: Store,
+    history: History,
+    farm: Farm,
+    turns: Arc<Semaphore>,
+}
+
+/// One request for a page.
+struct Visit {
+    store: Store,
+    history: History,
+    farm: Farm,
+    caller: Arc<Grant>,
+    query: HashMap<String, String>,
+}
+
+type Page = Result<Response, Status>;
+
+pub fn routes(store: Store, history: History, farm: Farm) -> Router {
+    let site = Site { store, history, farm, turns: Arc::new(Semaphore::new(PAGES_AT_ONCE)) };
+    let asset = |kind, text| {
+        get(
+            move || async move { ([(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "no-cache")], text) },
+        )
+    };
+    Router::new()
+        .route("/", site.serve(farm::page))
+        .route("/builds", site.serve(builds::all))
+        .route("/build", site.serve(builds::one))
+        .route("/actions", site.serve(list::page))
+        .route("/action", site.serve(action::page))
+        .route("/inputs", site.serve(inputs::page))
+        .route("/download", site.serve(inputs::download))
+        .route("/advice", site.serve(advice::page))
+        .route("/metrics", site.serve(metrics))
+        .route("/style.css", asset("text/css; charset=utf-8", include_str!("style.css")))
+        .route("/live.js", asset("text/javascript; charset=utf-8", include_str!("live.js")))
+        .route("/icon.svg", asset("image/svg+xml", include_str!("icon.svg")))
+}
+
+impl Site {
+    fn serve<F: Future<Output = Page> + Send + 'static>(&self, page: fn(Visit) -> F) -> MethodRouter {
+        let site = self.clone();
+        get(move |request: Request| async move {
+            let (Self { store, history, farm, turns }, (mut head, body)) = (site, request.into_parts());
+            let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
+                .into_owned()
+                .collect();
+            let caller: Arc<Grant> = head.extensions.remove().unwrap_or_default();
+            let answer = async {
+                caller.check_client()?;
+                let _turn = turns.acquire().await;
+                page(Visit { store, history, farm, caller, query }).await
+            };
+            match answer.await {
+                Ok(response) => response,
+                // This one has the browser ask for a token.
+                Err(status) if status.code() == Code::Unauthenticated || head.uri.path() == "/metrics" => {
+                    api::refuse(&head.headers, body, status).await
+                }
+                Err(status) => layout::refusal(&status),
+            }
+        })
+    }
+}
+
+impl Visit {
+    /// Empty if it is absent.
+    fn parameter(&self, name: &str) -> &str {
+        self.query.get(name).map_or("", String::as_str)
+    }
+
+    /// How many of a list's items come before this page of it.
+    fn skipped(&self) -> usize {
+        self.parameter("from").parse::<u32>().map_or(0, |from| from as usize)
+    }
+
+    fn may_read(&self) -> impl Fn(&str) -> bool + Clone + Send + use<> {
+        let caller = self.caller.clone();
+        move |instance| caller.may(Right::Read, instance)
+    }
+
+    /// The one that `id` names. Another tenant's is as if absent.
+    async fn action(&self) -> Result<(Uuid, v1::ActionRecord), Status> {
+        let id = self.parameter("id").trim().parse().unwrap_or_default();
+        let record =
+            self.farm.activity().action(id).await?.filter(|record| self.may_read()(&record.instance));
+        let mut record = record
+            .ok_or_else(|| Status::not_found("there is no record of that action. It may have aged out"))?;
+        self.caller.redact(&mut record.user);
+        Ok((id, record))
+    }
+}
+
+/// It names no instance, user or worker.
+async fn metrics(visit: Visit) -> Page {
+    let status = visit.farm.status(|_| true).await?;
+    let text = visit.farm.metrics().render(&status).map_err(|error| Status::internal(error.to_string()))?;
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
+}

@@ -1,0 +1,203 @@
+//! A build's runs by worker, over time. However many there are, the picture has a bounded number of parts.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
+    fmt::Write,
+    sync::Arc,
+};
+
+use headroom_proto::{ByteSize, text, v1};
+use maud::{Markup, html};
+use uuid::Uuid;
+
+use super::parts::{action_link, legend, number, percent};
+use crate::{
+    activity::{Activity, BuildKey, Outcome, Row, Span, State, now},
+    store::StoreError,
+};
+
+/// The evicted, the failed and the longest are drawn. All of them shade a band.
+const RUNS_DRAWN: usize = 1000;
+const WORKERS_DRAWN: usize = 40;
+const WORKERS_COUNTED: usize = 5000;
+const COLUMNS: u64 = 120;
+
+pub struct Timeline {
+    start_ms: u64,
+    length_ms: u64,
+    runs: u64,
+    /// The least worth drawing is first.
+    drawn: BTreeMap<(bool, u64, Uuid, u64), Bar>,
+    /// For each worker, the milliseconds of runs in each column.
+    load: HashMap<Arc<str>, Vec<u64>>,
+}
+
+struct Bar {
+    id: Uuid,
+    name: Arc<str>,
+    class: &'static str,
+    run: Span,
+    start_ms: u64,
+    length_ms: u64,
+}
+
+impl Timeline {
+    pub async fn gather(activity: &Activity, build: &v1::BuildRecord) -> Result<Self, StoreError> {
+        let (key, now) = (BuildKey::new(&build.instance, &build.invocation), now());
+        let end = if build.queued + build.running > 0 { now } else { build.last_at_ms };
+        let length_ms = end.saturating_sub(build.first_at_ms).max(COLUMNS);
+        let empty = Self {
+            start_ms: build.first_at_ms,
+            length_ms,
+            runs: 0,
+            drawn: BTreeMap::new(),
+            load: HashMap::new(),
+        };
+        let add = move |timeline: &mut Self, row: &Row| {
+            if row.builds.contains(&key) {
+                row.runs.iter().for_each(|run| timeline.add(row, run, now));
+            }
+        };
+        activity.fold(empty, add).await
+    }
+
+    fn add(&mut self, row: &Row, run: &Span, now: u64) {
+        let within = |at: u64| at.saturating_sub(self.start_ms).min(self.length_ms);
+        let (start, end) = (within(run.started_at_ms), within(run.started_at_ms + run.length_ms(now)));
+        if !self.load.contains_key(&run.worker) && self.load.len() < WORKERS_COUNTED {
+            self.load.insert(run.worker.clone(), (0..COLUMNS).map(|_| 0).collect());
+        }
+        let width = self.length_ms.div_ceil(COLUMNS);
+        let columns = (0..)
+            .step_by(width.try_into().unwrap_or(usize::MAX))
+            .zip(self.load.get_mut(&run.worker).into_iter().flatten());
+        for (left, load) in
+            columns.skip((start / width).try_into().unwrap_or(0)).take_while(|(left, _)| *left < end)
+        {
+            *load += end.min(left + width) - start.max(left);
+        }
+        self.runs += 1;
+        let class = match run.outcome {
+            Outcome::Finished if row.state == State::Failed => "failed",
+            Outcome::Finished => "succeeded",
+            Outcome::Lost | Outcome::Stopped => "cancelled",
+            Outcome::Running | Outcome::Evicted => run.outcome.name(),
+        };
+        let rank = (class != "succeeded", end - start, row.id, run.started_at_ms);
+        if self.drawn.len() >= RUNS_DRAWN {
+            match self.drawn.first_entry().filter(|least| *least.key() < rank) {
+                Some(least) => drop(least.remove()),
+                None => return,
+            }
+        }
+        let bar = Bar {
+            id: row.id,
+            name: row.name.clone(),
+            class,
+            run: run.clone(),
+            start_ms: start,
+            length_ms: end - start,
+        };
+        self.drawn.insert(rank, bar);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.runs == 0
+    }
+
+    pub fn render(&self) -> Markup {
+        let mut bars = HashMap::<_, Vec<_>>::new();
+        self.drawn.values().for_each(|bar| bars.entry(&bar.run.worker).or_default().push(bar));
+        let mut workers: Vec<_> = self
+            .load
+            .iter()
+            .map(|(name, load)| (name, load, bars.remove(name).unwrap_or_default()))
+            .collect();
+        workers.sort_by_cached_key(|(name, load, bars)| {
+            (!bars.iter().any(|bar| bar.class == "evicted"), Reverse(load.iter().sum::<u64>()), *name)
+        });
+        workers.truncate(WORKERS_DRAWN);
+        workers.sort_by_key(|(name, ..)| *name);
+        let is_partial = self.runs > self.drawn.len() as u64;
+        html! {
+            (legend(&[("succeeded", "Succeeded"), ("running", "Running"), ("evicted", "Evicted for memory"), ("failed", "Failed"), ("cancelled", "Lost or stopped")]))
+            div.timeline {
+                @for (name, load, bars) in workers {
+                    div.name { (text::one_line(name)) }
+                    div { (self.lanes(bars)) @if is_partial { (band(load)) } }
+                }
+                div {}
+                (time_axis(self.length_ms))
+            }
+            @if is_partial {
+                p.dim { "Of " (number(self.runs)) " runs, the longest and those that went wrong are drawn. The band under each worker shows how busy all of them kept it." }
+            }
+            @if self.load.len() > WORKERS_DRAWN { p.dim { "These are the busiest " (WORKERS_DRAWN) " of " (self.load.len()) " workers." } }
+        }
+    }
+
+    fn lanes(&self, mut bars: Vec<&Bar>) -> Markup {
+        bars.sort_by_key(|bar| (bar.start_ms, bar.id));
+        let mut ends = Vec::new();
+        let mut lane_of = |bar: &Bar| {
+            let lane = ends.iter().position(|end| *end <= bar.start_ms).unwrap_or(ends.len());
+            ends.resize(ends.len().max(lane + 1), 0);
+            ends[lane] = bar.start_ms + bar.length_ms;
+            lane
+        };
+        let mut placed: Vec<_> = bars.into_iter().map(|bar| (lane_of(bar), bar)).collect();
+        // Their marks must lie on top.
+        placed.sort_by_key(|(_, bar)| bar.class == "evicted");
+        let height = (160 / ends.len().max(1)).clamp(3, 24);
+        html! {
+            svg.lanes height=(height * ends.len()) {
+                @for (lane, bar) in placed {
+                    @let (x, y) = (percent(bar.start_ms, self.length_ms), lane * height);
+                    // Even the briefest must show.
+                    @let width = percent((1000 * bar.length_ms).max(2 * self.length_ms), 1000 * self.length_ms);
+                    a href=(action_link(&bar.id.to_string())) class=(bar.class) {
+                        title { (bar.name) ": " (bar.run.outcome.name()) ", " (text::duration(bar.length_ms)) ", " (ByteSize(bar.run.peak_bytes)) }
+                        svg x=(x) y=(y) width=(width) height=(height - 1) {
+                            rect width="100%" height="100%" {}
+                            @if height >= 16 && bar.length_ms > self.length_ms / 20 {
+                                text x="9" y="50%" { (if bar.name.contains(' ') { &bar.name } else { bar.name.rsplit('/').next().unwrap_or_default() }) }
+                            }
+                        }
+                        @if bar.class == "evicted" {
+                            svg.mark x=(percent(bar.start_ms + bar.length_ms, self.length_ms)) y=(y + height / 2) {
+                                circle r="7" {} path d="M-3-3 3 3M3-3-3 3" {}
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn band(load: &[u64]) -> Markup {
+    let (most, mut outline) = (load.iter().max().copied().unwrap_or(0).max(1), String::from("M0 20"));
+    for amount in load {
+        _ = write!(outline, "V{}h1", 20 - (20 * amount).div_ceil(most));
+    }
+    html! { svg.band viewBox={ "0 0 " (COLUMNS) " 20" } preserveAspectRatio="none" { path d={ (outline) "V20z" } {} } }
+}
+
+/// Up to five marks at round times.
+pub fn time_axis(length_ms: u64) -> Markup {
+    let seconds = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14_400, 43_200, 86_400];
+    let mut steps = [50, 100, 200, 500].into_iter().chain(seconds.map(|seconds| seconds * 1000));
+    let step = steps.find(|step| length_ms < 5 * step).unwrap_or(length_ms / 4);
+    html! {
+        svg.axis aria-hidden="true" {
+            @for at in (0..5).map(|index| index * step).take_while(|at| *at <= length_ms) {
+                @let x = percent(at, length_ms);
+                line x1=(x) x2=(x) y2="5" {}
+                text x=(x) y="18" text-anchor=(if at == 0 { "start" } else if at > length_ms / 20 * 19 { "end" } else { "middle" }) {
+                    @if at == 0 { "0" } @else { (text::duration(at).replace(".0s", "s")) }
+                }
+            }
+        }
+    }
+}

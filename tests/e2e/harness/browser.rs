@@ -1,0 +1,206 @@
+//! Real Chromium, through its driver.
+
+use std::{
+    fs,
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+};
+
+use fantoccini::{ClientBuilder, Locator, wd::WebDriverCompatibleCommand};
+use hyper_util::client::legacy::connect::HttpConnector;
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::{Value, json};
+
+use super::{PATIENCE, tool, until};
+
+const WIDE: u32 = 1200;
+const NARROW: u32 = 380;
+
+pub struct Browser {
+    client: fantoccini::Client,
+    driver: Child,
+    _dir: tempfile::TempDir,
+}
+
+impl Browser {
+    pub async fn start() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let log = dir.path().join("log");
+        let mut command = Command::new(tool("chromedriver"));
+        command.arg("--port=0").envs(["HOME", "TMPDIR"].map(|name| (name, dir.path())));
+        command.stdout(fs::File::create(&log).unwrap()).stderr(Stdio::null());
+        let driver = std::os::unix::process::CommandExt::process_group(&mut command, 0).spawn().unwrap();
+        let port = || {
+            Some(
+                fs::read_to_string(&log)
+                    .ok()?
+                    .split_once("successfully on port ")?
+                    .1
+                    .split_once('.')?
+                    .0
+                    .to_owned(),
+            )
+        };
+        until("chromedriver listens", async || port().is_some()).await;
+
+        let mut flags = vec![
+            "--headless",
+            "--disable-gpu",
+            "--disable-quic",
+            "--disable-dev-shm-usage",
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+            "--hide-scrollbars",
+            "--no-first-run",
+            "--no-proxy-server",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        ];
+        // Chromium refuses to start as root otherwise.
+        flags.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+        let options =
+            json!({ "goog:chromeOptions": { "args": flags }, "goog:loggingPrefs": { "browser": "SEVERE" } });
+        let mut builder = ClientBuilder::new(HttpConnector::new());
+        let address = format!("http://127.0.0.1:{}", port().unwrap());
+        let client =
+            builder.capabilities(options.as_object().unwrap().clone()).connect(&address).await.unwrap();
+        let browser = Self { client, driver, _dir: dir };
+        browser.look(WIDE, "light").await;
+        browser
+    }
+
+    pub async fn open(&self, url: &str) {
+        self.client.goto(url).await.unwrap();
+    }
+
+    pub async fn url(&self) -> String {
+        self.client.current_url().await.unwrap().into()
+    }
+
+    /// Runs the body of a function.
+    pub async fn run(&self, script: &str) -> Value {
+        self.client.execute(script, Vec::new()).await.unwrap()
+    }
+
+    /// What each element that matches shows, with its spaces made single.
+    pub async fn texts(&self, selector: &str) -> Vec<String> {
+        let text = r"(e.innerText ?? e.textContent).replace(/\s+/g, ' ').trim()";
+        serde_json::from_value(
+            self.run(&format!("return [...document.querySelectorAll({selector:?})].map(e => {text})")).await,
+        )
+        .unwrap()
+    }
+
+    pub async fn text(&self, selector: &str) -> String {
+        self.texts(selector).await.join("\n")
+    }
+
+    /// Without loading the page again, so this tests that it keeps itself current.
+    pub async fn shows(&self, selector: &str, phrase: &str) {
+        let shown = until(phrase, async || self.text(selector).await.contains(phrase));
+        let outcome = tokio::time::timeout(PATIENCE / 2, shown).await;
+        assert!(outcome.is_ok(), "{selector} never showed {phrase:?} in:\n{}", self.text("body").await);
+    }
+
+    /// Follows a link.
+    pub async fn click(&self, selector: &str) {
+        self.leave(async || self.client.find(Locator::Css(selector)).await?.click().await).await;
+    }
+
+    pub async fn follow(&self, text: &str) {
+        self.leave(async || self.client.find(Locator::LinkText(text)).await?.click().await).await;
+    }
+
+    pub async fn search(&self, text: &str) {
+        self.leave(async || {
+            self.client.find(Locator::Css("input")).await?.send_keys(&format!("{text}\n")).await
+        })
+        .await;
+    }
+
+    /// A live page may replace or move an element between its being found and used.
+    async fn leave(&self, act: impl AsyncFn() -> Result<(), fantoccini::error::CmdError>) {
+        self.run("window.isOld = true").await;
+        for tries in 1.. {
+            let Err(error) = act().await else { break };
+            assert!(tries < 5, "{error} in:\n{}", self.text("body").await);
+        }
+        until("the next page loads", async || {
+            self.run("return !window.isOld && document.readyState == 'complete'").await == true
+        })
+        .await;
+    }
+
+    /// Checks the page when wide, dark and narrow, and saves each picture if `make screenshots` asks.
+    pub async fn inspect(&self, name: &str) {
+        let mut backgrounds = Vec::new();
+        for (look, width, scheme) in
+            [("narrow", NARROW, "light"), ("dark", WIDE, "dark"), ("light", WIDE, "light")]
+        {
+            self.look(width, scheme).await;
+            let scrolls = "return [document.documentElement, ...document.querySelectorAll('section')].some(e => e.scrollWidth > e.clientWidth)";
+            let scrolls = self.run(scrolls).await;
+            backgrounds.push(self.run("return getComputedStyle(document.body).backgroundColor").await);
+            if let Some(dir) = std::env::var_os("SCREENSHOTS").map(PathBuf::from) {
+                let height = self.run("return document.body.scrollHeight").await;
+                self.resize(width, height.as_u64().unwrap().min(2400)).await;
+                fs::create_dir_all(&dir).unwrap();
+                fs::write(dir.join(format!("{name}-{look}.png")), self.client.screenshot().await.unwrap())
+                    .unwrap();
+            }
+            assert_eq!(scrolls, false, "{name} is too wide when {look}");
+        }
+        assert_ne!(backgrounds[1], backgrounds[2], "{name} is the same in the dark");
+        self.look(WIDE, "light").await;
+        let foreign = "return performance.getEntriesByType('resource').filter(e => new URL(e.name).origin != location.origin).length";
+        assert_eq!(self.run(foreign).await, 0);
+        assert_eq!(self.complaints().await, json!([]), "{name}");
+    }
+
+    /// The errors in the console since the last call, such as of a script or of the page's policy.
+    pub async fn complaints(&self) -> Value {
+        self.client.issue_cmd(Extension("se/log", json!({ "type": "browser" }))).await.unwrap()
+    }
+
+    async fn look(&self, width: u32, scheme: &str) {
+        self.resize(width, 900).await;
+        self.devtools(
+            "Emulation.setEmulatedMedia",
+            json!({ "features": [{ "name": "prefers-color-scheme", "value": scheme }] }),
+        )
+        .await;
+    }
+
+    async fn resize(&self, width: u32, height: u64) {
+        let size = json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
+        self.devtools("Emulation.setDeviceMetricsOverride", size).await;
+    }
+
+    async fn devtools(&self, command: &str, parameters: Value) {
+        self.client
+            .issue_cmd(Extension("goog/cdp/execute", json!({ "cmd": command, "params": parameters })))
+            .await
+            .unwrap();
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        _ = kill_process_group(Pid::from_child(&self.driver), Signal::KILL);
+        _ = self.driver.wait();
+    }
+}
+
+/// A call of chromedriver's own.
+#[derive(Debug)]
+struct Extension(&'static str, Value);
+
+impl WebDriverCompatibleCommand for Extension {
+    fn endpoint(&self, base: &url::Url, session: Option<&str>) -> Result<url::Url, url::ParseError> {
+        base.join(&format!("session/{}/{}", session.unwrap(), self.0))
+    }
+
+    fn method_and_body(&self, _: &url::Url) -> (tonic::codegen::http::Method, Option<String>) {
+        (tonic::codegen::http::Method::POST, Some(self.1.to_string()))
+    }
+}
