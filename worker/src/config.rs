@@ -200,6 +200,7 @@ impl WorkerConfig {
             "scheduler",
             "pools",
             "history",
+            "builds",
         ])?;
         Ok(config)
     }

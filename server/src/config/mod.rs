@@ -158,7 +158,7 @@ fn scheduler(mut table: Table) -> Result<ExecutionConfig, Invalid> {
     }
     if config.policy.worker_timeout.as_secs() < 2 {
         return Err(
-            table.locate(invalid!("worker-timeout must be at least 2s, since workers report once a second"))
+            table.locate(invalid!("worker-timeout must be at least 2s, since workers report twice a second"))
         );
     }
     config.policy.max_lost_runs =

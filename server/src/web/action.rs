@@ -90,7 +90,7 @@ fn memory(record: &v1::ActionRecord) -> Markup {
                     }
                     @if !run.note.is_empty() { p.wrap { (text::one_line(&run.note)) } }
                     (legend(&[("usage", "In use".into()), ("peak", format!("Peak {}", size(run.peak_bytes))), ("estimate", format!("Reserved {}", size(run.reserved_bytes)))]))
-                    @if run.curve_ms.is_empty() { p.dim { "It has no curve, since workers report once a second." } } @else { (scale.chart(run)) }
+                    @if run.curve_ms.is_empty() { p.dim { "It has no curve, since workers report twice a second." } } @else { (scale.chart(run)) }
                 }
             }
         }
