@@ -1,5 +1,7 @@
 //! Bounds that the server, workers and clients agree on.
 
+use crate::ByteSize;
+
 const MIB: usize = 1 << 20;
 
 /// The payload that one batch call may carry, as advertised.
@@ -33,6 +35,12 @@ pub const TOOLSET_BYTES: usize = 2 * MIB;
 /// The memory up to which the scheduler admits actions to a worker, and above which the worker
 /// evicts them. It is one line for both, or an evicted action would be admitted straight back.
 /// Only an action that is alone may use the rest of the budget.
-pub fn memory_line(budget: crate::ByteSize) -> crate::ByteSize {
+pub fn memory_line(budget: ByteSize) -> ByteSize {
     budget.percent(98)
+}
+
+/// What a worker keeps back from a limit on its memory: for itself, the kernel, and the page cache
+/// that compilers run from. The server needs it to foresee what a Slurm job will offer.
+pub fn memory_margin(limit: ByteSize) -> ByteSize {
+    limit.percent(5).clamp(ByteSize::mib(256), ByteSize::gib(4)).min(limit.percent(25))
 }

@@ -99,6 +99,20 @@ pub fn lookup_only_advice(build: &v1::BuildRecord) -> String {
     )
 }
 
+/// Where a pool's Slurm jobs stand, in a sentence or two.
+pub fn slurm_progress(status: &v1::SlurmStatus) -> String {
+    let of = |state: &'static str| status.jobs.iter().filter(move |job| job.state == state);
+    let counts = ["working", "starting", "pending", "ending"].into_iter().filter_map(|state| {
+        let reason = Some(&of(state).next()?.reason).filter(|reason| !reason.is_empty());
+        let reason = reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+        Some(format!("{} {state}{reason}", of(state).count()))
+    });
+    let counts = counts.collect::<Vec<_>>().join(", ");
+    let jobs =
+        if counts.is_empty() { "It has no Slurm job.".into() } else { format!("Its Slurm jobs: {counts}.") };
+    if status.error.is_empty() { jobs } else { format!("{jobs} {}.", status.error.trim_end_matches('.')) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -86,3 +86,30 @@ async fn up_stores_what_it_finishes_after_sigterm_and_outlives_a_drain() {
     output_of(&mut farm.command("drain local --wait"));
     assert!(farm.status().await.workers.is_empty() && farm.client().await.run(&job).await.cached_result);
 }
+
+#[tokio::test]
+async fn an_idle_worker_exits_but_not_while_an_action_runs() {
+    let farm = Farm::server("");
+    let run = farm.client().await.start(&Job::sh("mark runs; gate go")).await;
+    let mut busy = farm.start_worker(headroom(), "busy", "--idle-timeout 2s");
+    farm.marked("runs", 1).await;
+    // This one starts later and waits longer.
+    assert!(farm.start_worker(headroom(), "idle", "--idle-timeout 3s").exit().await.success());
+    assert_eq!(farm.status().await.workers[0].state, "ready");
+    farm.open("go");
+    run.succeed().await;
+    assert!(busy.exit().await.success());
+    assert_says(&busy.log(), &["with nothing to do"]);
+}
+
+#[tokio::test]
+async fn a_worker_hands_its_actions_back_before_its_time_is_up() {
+    let farm = Farm::server("");
+    let run = farm.client().await.start(&Job::sh("mark runs; gate go")).await;
+    assert!(farm.start_worker(headroom(), "brief", "--time-limit 6s").exit().await.success());
+    assert_eq!(farm.marks("runs").len(), 1);
+    farm.open("go");
+    let _lasting = farm.worker("lasting", "").await;
+    run.succeed().await;
+    assert_eq!(farm.counts().await.lost, 0);
+}

@@ -189,7 +189,8 @@ fn one_config_file_serves_every_program() {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("farm.toml"), "unheard-of = 1").unwrap();
     let [server, worker, doctor] = ["server", "worker", "doctor"].map(|program| {
-        let complaint = complaint_of(headroom().args([program, "--config"]).arg(dir.path().join("farm.toml")));
+        let complaint =
+            complaint_of(headroom().args([program, "--config"]).arg(dir.path().join("farm.toml")));
         let (_, keys) = complaint.trim().split_once("The keys here are: ").unwrap();
         keys.split(", ").map(String::from).collect::<std::collections::BTreeSet<_>>()
     });

@@ -58,6 +58,12 @@ pub struct WorkerArgs {
     /// After SIGTERM, how long running actions have to finish before they are handed back [default: 25s]
     #[arg(long, env = "HEADROOM_DRAIN_TIMEOUT", value_name = "TIME", value_parser = parse_duration)]
     drain_timeout: Option<Duration>,
+    /// Exit after this long with no action to run [default: never]
+    #[arg(long, env = "HEADROOM_IDLE_TIMEOUT", value_name = "TIME", value_parser = parse_duration)]
+    idle_timeout: Option<Duration>,
+    /// Exit within this long, and take no action that is expected to outlast it [default: what is left of the Slurm job]
+    #[arg(long, env = "HEADROOM_TIME_LIMIT", value_name = "TIME", value_parser = parse_duration)]
+    time_limit: Option<Duration>,
     /// Add or override a fact that exec properties are matched against
     #[arg(long = "fact", value_name = "KEY=VALUE")]
     facts: Vec<Pair>,
@@ -97,6 +103,8 @@ pub struct WorkerConfig {
     /// The owner's, if actions are to see it.
     pub(crate) home: Option<PathBuf>,
     pub(crate) drain_timeout: Duration,
+    pub(crate) idle_timeout: Option<Duration>,
+    pub(crate) time_limit: Option<Duration>,
 }
 
 impl WorkerConfig {
@@ -168,6 +176,8 @@ impl WorkerConfig {
                 .drain_timeout
                 .or(table.duration("drain-timeout")?)
                 .unwrap_or(Duration::from_secs(25)),
+            idle_timeout: args.idle_timeout.or(table.duration("idle-timeout")?),
+            time_limit: args.time_limit.or(table.duration("time-limit")?),
         };
         table.finish()?;
         Ok(config)

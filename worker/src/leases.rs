@@ -6,7 +6,7 @@ use std::{
 };
 
 use headroom_proto::v1::{self, finished::Outcome};
-use tokio::task::JoinSet;
+use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use crate::{drain::Drain, executor::Executor, slot::Slot};
@@ -18,6 +18,8 @@ enum State {
 
 pub struct Leases {
     pub drain: Drain,
+    /// Whether any action is running.
+    pub is_busy: watch::Sender<bool>,
     executor: Arc<Executor>,
     held: HashMap<v1::LeaseId, State>,
     /// The server counts a slot as free once it has cancelled its lease, so a few may have to wait.
@@ -30,6 +32,7 @@ impl Leases {
     pub fn new(executor: Executor, slots: Vec<Slot>) -> Self {
         Self {
             drain: Drain::default(),
+            is_busy: watch::Sender::default(),
             executor: Arc::new(executor),
             held: HashMap::new(),
             waiting: VecDeque::new(),
@@ -116,6 +119,8 @@ impl Leases {
                 (slot, report)
             });
         }
+        let is_busy = !self.running.is_empty();
+        self.is_busy.send_if_modified(|was_busy| std::mem::replace(was_busy, is_busy) != is_busy);
     }
 }
 

@@ -11,6 +11,7 @@ mod failure;
 mod inputs;
 mod leases;
 mod leftovers;
+mod lifetime;
 mod logs;
 mod memory;
 mod outputs;
@@ -64,6 +65,7 @@ pub struct Worker {
 impl Worker {
     /// The program must have called [`become_helper_if_asked`].
     pub async fn start(config: WorkerConfig, uplink: Uplink) -> Result<Self, Invalid> {
+        let lifetime = lifetime::Lifetime::new(config.idle_timeout, config.time_limit);
         let settings = config.clone();
         let prepared = tokio::task::spawn_blocking(move || {
             settings.expose.iter().try_for_each(|path| sandbox::check_exposed(path))?;
@@ -122,6 +124,7 @@ impl Worker {
             memory_backend: monitor.backend().into(),
             sandbox: setup.name().into(),
             version: env!("CARGO_PKG_VERSION").into(),
+            slurm_job: std::env::var("SLURM_JOB_ID").unwrap_or_default().trim().into(),
             ..Default::default()
         };
         let executor = executor::Executor {
@@ -142,6 +145,7 @@ impl Worker {
             hello,
             samples: monitor.samples(),
             leases,
+            lifetime,
             link: None,
             is_joined,
         };
@@ -162,6 +166,7 @@ impl Worker {
     /// SIGINT or a second signal cuts it short. Says whether there was a signal.
     pub async fn work(&mut self, signals: &mut Signals) -> Result<bool, Invalid> {
         let drain = self.session.leases.drain.clone();
+        let lifetime = self.session.lifetime.watch(&drain, self.session.leases.is_busy.subscribe());
         let insisted = async {
             if signals.next().await == Stop::Gently {
                 tracing::info!(
@@ -177,6 +182,7 @@ impl Worker {
             outcome = self.session.work() => outcome?,
             () = drain.overdue() => {}
             () = insisted => {}
+            () = lifetime => {}
         }
         Ok(drain.is_by_signal())
     }

@@ -13,6 +13,7 @@ use headroom_proto::{
     connect::{Connection, describe},
     invalid, limits,
     v1::{self, server_message::Kind as Heard, worker_message::Kind as Said, workers_client::WorkersClient},
+    wire,
 };
 use tokio::{
     sync::{mpsc, watch},
@@ -21,7 +22,7 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
-use crate::leases::Leases;
+use crate::{leases::Leases, lifetime::Lifetime};
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 /// A large change in usage is sent early, but no more often than this.
@@ -36,6 +37,7 @@ pub struct Session {
     pub hello: v1::Hello,
     pub samples: watch::Receiver<v1::Heartbeat>,
     pub leases: Leases,
+    pub lifetime: Lifetime,
     pub link: Option<Link>,
     /// Whether there is a link, for transfers to see.
     pub is_joined: Arc<AtomicBool>,
@@ -116,6 +118,7 @@ impl Session {
         let hello = v1::Hello {
             budget_bytes: self.samples.borrow().budget_bytes,
             leases: self.leases.ids(),
+            time_left_ms: self.lifetime.time_left().map(wire::millis),
             ..self.hello.clone()
         };
         let (outbox, outgoing) = mpsc::channel(64);

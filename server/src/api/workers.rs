@@ -141,6 +141,8 @@ fn parse(hello: &v1::Hello) -> Result<(WorkerId, WorkerSpec), Invalid> {
         capacity: ByteSize(hello.capacity_bytes),
         memory_backend: hello.memory_backend.clone(),
         sandbox: hello.sandbox.clone(),
+        slurm_job: hello.slurm_job.chars().take(64).collect(),
+        time_left: hello.time_left_ms.map(Duration::from_millis),
     };
     Ok((WorkerId(id.as_u128()), spec))
 }

@@ -178,7 +178,7 @@ fn pool(name: &str, mut table: Table) -> Result<PoolConfig, Invalid> {
     let images = images.collect::<Result<_, _>>().map_err(|error| table.locate(error))?;
     let capacity = size(&mut table, "capacity")?;
     table.finish()?;
-    Ok(PoolConfig { name, facts, images, capacity })
+    Ok(PoolConfig { name, facts, images, capacity, hiring: None })
 }
 
 fn history(mut table: Table) -> Result<HistoryConfig, Invalid> {

@@ -4,7 +4,7 @@ use std::{ops::Add, sync::Arc, time::Duration};
 
 use headroom_proto::{ByteSize, PoolName, platform::Constraints};
 
-use super::{Devices, Inherited, Platform, User, Waits};
+use super::{Devices, Inherited, Offer, Platform, User, Waits};
 
 /// Time since 1970, from a clock that never goes back.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,7 +69,7 @@ pub struct JobSpec {
     pub group: Option<GroupId>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct WorkerSpec {
     pub name: String,
     pub pool: PoolName,
@@ -78,6 +78,10 @@ pub struct WorkerSpec {
     pub capacity: ByteSize,
     pub memory_backend: String,
     pub sandbox: String,
+    /// Empty if it is in none.
+    pub slurm_job: String,
+    /// When it joins, if it has a wall time.
+    pub time_left: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -166,6 +170,11 @@ pub enum Event {
         lease: LeaseId,
         peak: ByteSize,
         outcome: Outcome,
+    },
+    /// What can be had for a pool that hires its workers.
+    Offered {
+        pool: PoolName,
+        offer: Offer,
     },
     /// Time has passed. Send at least one a second.
     Tick,

@@ -23,6 +23,8 @@ pub struct Job {
     /// The budget to look for, if the pool has a worker that large.
     pub wanted_budget: ByteSize,
     pub alone: bool,
+    /// Its longest run that was handed back.
+    pub outlasted: Duration,
     pub runs: u32,
     pub evictions: u32,
     pub lost_runs: u32,
@@ -53,6 +55,7 @@ impl Job {
             floor: spec.declared_memory,
             wanted_budget: ByteSize::ZERO,
             alone: false,
+            outlasted: Duration::ZERO,
             runs: 0,
             evictions: 0,
             lost_runs: 0,
@@ -60,6 +63,12 @@ impl Job {
             died_alone: None,
             spec,
         }
+    }
+
+    /// How long a worker must have left to take it.
+    pub fn least_time(&self) -> Duration {
+        let expected = self.spec.estimate.duration.unwrap_or_default().max(self.outlasted);
+        expected.saturating_add(expected / 10)
     }
 
     pub fn ages_at(&self) -> Time {

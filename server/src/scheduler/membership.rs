@@ -52,10 +52,14 @@ impl Scheduler {
             self.known.note(spec, now);
         }
         self.effects.push(Effect::PoolChanged(spec.pool.clone()));
+        if let Some(pool) = self.pools.get_mut(&spec.pool) {
+            pool.supply.note(&spec);
+        }
+        let ends_at = spec.time_left.map(|left| now + left);
         self.workers.entry(id).or_insert_with(|| Worker::new(spec));
         self.reclaim(id);
         let granted = self.change_worker(id, |worker| {
-            worker.connected = true;
+            (worker.connected, worker.ends_at) = (true, ends_at);
             worker.heard(budget, now);
             worker.runs.iter().map(|run| run.lease).collect::<Vec<_>>()
         });

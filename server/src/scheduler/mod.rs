@@ -12,6 +12,8 @@ mod queue;
 mod recovery;
 mod seats;
 mod status;
+mod stranded;
+mod supply;
 mod waiting;
 mod worker;
 
@@ -32,6 +34,8 @@ pub use pools::{Platform, PoolConfig, PoolRecord, Pools};
 use queue::Queue;
 use recovery::Setback;
 pub use seats::Devices;
+use supply::Supply;
+pub use supply::{Demand, Hired, Hiring, Offer, Want};
 pub use waiting::{Cause, Waits};
 use worker::{Drain, Worker};
 
@@ -67,6 +71,7 @@ const POOL_RENEWAL: Duration = Duration::from_hours(1);
 struct Pool {
     queue: Queue,
     fleet: Fleet,
+    supply: Supply,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -174,6 +179,7 @@ impl Scheduler {
             Event::Left { worker } => self.remove_worker(worker, None),
             Event::Heartbeat { worker, budget, leases } => self.heartbeat(worker, budget, &leases),
             Event::Finished { worker, lease, peak, outcome } => self.finished(worker, lease, peak, outcome),
+            Event::Offered { pool, offer } => self.offered(&pool, offer),
             Event::Tick => self.tick(),
         }
         while let Some(pool) = self.stirred.pop_first() {

@@ -14,7 +14,7 @@ use headroom_proto::{
 };
 
 use super::{
-    Devices, Effect, JobId, Scheduler, Time, WorkerId,
+    Devices, Effect, JobId, Pool, Scheduler, Time, WorkerId,
     fairness::Holdings,
     hold::Hold,
     job::{Job, Place},
@@ -104,7 +104,8 @@ pub struct Need {
     pub duration: Option<Duration>,
     pub alone: bool,
     pub least_budget: ByteSize,
-    cpus: u32,
+    pub least_time: Duration,
+    pub cpus: u32,
     pub devices: Devices,
 }
 
@@ -118,6 +119,7 @@ impl Need {
             duration: job.spec.estimate.duration,
             alone: job.alone,
             least_budget: memory.max(job.wanted_budget.min(cap)),
+            least_time: job.least_time(),
             cpus: job.spec.estimate.cpus,
             devices: job.spec.devices,
         })
@@ -188,7 +190,7 @@ impl Scheduler {
             }
             let next = pool.queue.after(ticket);
             let mut passed_over = passed_over;
-            match self.decide(job, &pool.fleet, &holds) {
+            match self.decide(job, pool, &holds) {
                 Decision::Start(worker, need) => {
                     if let (Some(hold), Some(held)) = (holds.get_mut(&worker), self.workers.get(&worker)) {
                         hold.lend(&need, held, self.now);
@@ -206,12 +208,9 @@ impl Scheduler {
         self.stirred.remove(name);
     }
 
-    fn decide(&self, job: &Job, fleet: &Fleet, holds: &BTreeMap<WorkerId, Hold>) -> Decision {
-        let constraints = &job.spec.constraints;
-        let guess = self.groups.memory_for(job);
-        let Some(need) = fleet.ceiling(constraints).and_then(|ceiling| Need::of(job, guess, ceiling)) else {
-            return Decision::Wait;
-        };
+    fn decide(&self, job: &Job, pool: &Pool, holds: &BTreeMap<WorkerId, Hold>) -> Decision {
+        let (constraints, fleet) = (&job.spec.constraints, &pool.fleet);
+        let Some(need) = self.need_in(pool, job) else { return Decision::Wait };
         // Free memory says nothing of free devices.
         let weighed =
             if need.devices == Devices::default() { WORKERS_WEIGHED + holds.len() } else { usize::MAX };
@@ -221,8 +220,11 @@ impl Scheduler {
                 .filter(|class| {
                     class.by_budget.last().is_some_and(|(budget, _)| *budget >= need.least_budget)
                 })
-                .flat_map(|class| class.by_room.iter().rev().take(weighed))
-                .filter_map(|(_, id)| Some((*id, self.workers.get(id)?)))
+                .flat_map(|class| {
+                    let open =
+                        class.by_room.iter().rev().filter_map(|(_, id)| Some((*id, self.workers.get(id)?)));
+                    open.filter(|(_, worker)| worker.lasts(need.least_time, self.now)).take(weighed)
+                })
                 .filter(|(_, worker)| worker.budget >= need.least_budget)
         };
         let free = suitable().find(|(id, worker)| {

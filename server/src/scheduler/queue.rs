@@ -60,11 +60,14 @@ pub struct Ticket {
     pub rank: Rank,
     /// What the lane's stopwatch read when it came.
     began: Waits,
+    memory: ByteSize,
 }
 
 #[derive(Default)]
 pub struct Queue {
     pub lanes: BTreeMap<LaneKey, Lane>,
+    /// What its jobs were to reserve when they came. No sum of sizes overflows this.
+    pub bytes: u128,
 }
 
 impl Queue {
@@ -89,7 +92,8 @@ impl Queue {
         };
         let Lane { ranks, stopwatch, .. } = self.lanes.entry(lane.clone()).or_default();
         ranks.insert(rank);
-        Ticket { lane, rank, began: stopwatch.read(now) }
+        self.bytes += u128::from(job.memory.0);
+        Ticket { lane, rank, began: stopwatch.read(now), memory: job.memory }
     }
 
     /// Returns how long it waited.
@@ -97,6 +101,7 @@ impl Queue {
         let Some(lane) = self.lanes.get_mut(&ticket.lane) else { return Waits::default() };
         let ended = lane.stopwatch.read(now);
         lane.ranks.remove(&ticket.rank);
+        self.bytes -= u128::from(ticket.memory.0);
         if lane.ranks.is_empty() {
             self.lanes.remove(&ticket.lane);
         }

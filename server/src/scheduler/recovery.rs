@@ -1,5 +1,5 @@
-//! What becomes of a job whose run came to nothing, or that no worker can take. Every path here is
-//! bounded: it ends in a run that answers, or in one message.
+//! What becomes of a job whose run came to nothing. Every path here is bounded: it
+//! ends in a run that answers, or in one message.
 
 use std::time::Duration;
 
@@ -39,7 +39,12 @@ pub enum Setback {
 impl Scheduler {
     /// Ends a run that gave no answer, and requeues or fails its job.
     pub(super) fn set_back(&mut self, worker: WorkerId, lease: LeaseId, setback: Setback) {
+        let run = self.workers.get(&worker).and_then(|host| host.runs.iter().find(|run| run.lease == lease));
+        let lasted = run.map(|run| self.now.since(run.started)).unwrap_or_default();
         let Some(id) = self.release(worker, lease) else { return };
+        if let (Setback::HandedBack, Some(job)) = (&setback, self.jobs.get_mut(&id)) {
+            job.outlasted = job.outlasted.max(lasted);
+        }
         let name = self.workers.get(&worker).map(|worker| worker.spec.name.clone()).unwrap_or_default();
         let verdict = match setback {
             Setback::OutOfMemory { peak, kill } => self.evicted(id, &name, peak, Some(kill)),
@@ -161,66 +166,14 @@ impl Scheduler {
         }
     }
 
-    /// Fails the jobs that no connected worker has been able to take for the whole of the wait.
-    pub(super) fn fail_stranded(&mut self) {
-        let (now, wait) = (self.now, self.policy.pool_wait);
-        let mut overdue = Vec::new();
-        for pool in self.pools.values_mut() {
-            for (key, lane) in &mut pool.queue.lanes {
-                if pool.fleet.ceiling(&key.constraints).is_some_and(|ceiling| ceiling >= key.floor) {
-                    lane.stranded_since = None;
-                } else if *lane.stranded_since.get_or_insert(now) + wait <= now {
-                    let waited =
-                        |id: &JobId| self.jobs.get(id).is_some_and(|job| job.waiting_since + wait <= now);
-                    overdue.extend(lane.ranks.iter().map(|rank| rank.job).filter(waited));
-                }
-            }
-        }
-        for id in overdue {
-            if let Some(job) = self.jobs.get(&id) {
-                self.end(id, Ending::Failed(self.stranded_message(job)));
-            }
-        }
-    }
-
-    fn stranded_message(&self, job: &Job) -> String {
-        let (label, pool, constraints) = (&job.spec.label, &job.spec.pool, &job.spec.constraints);
-        let wait = humantime::format_duration(self.policy.pool_wait);
-        let ceiling = self.pools.get(pool).and_then(|pool| pool.fleet.ceiling(constraints));
-        let largest = self.largest_for(job);
-        match (ceiling, &job.died_alone) {
-            (None, _) => {
-                let facts: Vec<_> =
-                    constraints.iter().map(|(name, value)| format!(" {name}={value}")).collect();
-                let with = if facts.is_empty() { String::new() } else { format!(" with{}", facts.join(",")) };
-                format!(
-                    "{label} waited {wait} for a worker{with} in pool \"{pool}\", and none came. \
-                     Start one with `headroom worker --server URL --pool {pool}`.{}",
-                    self.known.suggest_names(constraints)
-                )
-            }
-            (Some(ceiling), Some((peak, worker))) => format!(
-                "{label} needs more memory than pool \"{pool}\" has free: it reached {peak} alone on {worker}, and for \
-                 {wait} no worker has had more than {ceiling} to give ({largest} is the pool's largest). \
-                 Bring that worker back, or stop other programs that use its memory. Or: {}",
-                remedy(label)
-            ),
-            (Some(ceiling), None) => format!(
-                "{label} declares {} of memory, and for {wait} no worker in pool \"{pool}\" has had more than \
-                 {ceiling} to give. Add a larger worker, or lower the action's `memory` property.",
-                job.floor
-            ),
-        }
-    }
-
-    fn largest_for(&self, job: &Job) -> ByteSize {
+    pub(super) fn largest_for(&self, job: &Job) -> ByteSize {
         let connected =
             self.pools.get(&job.spec.pool).and_then(|pool| pool.fleet.ceiling(&job.spec.constraints));
         self.known.largest(&job.spec.pool, &job.spec.constraints, self.now).max(connected).unwrap_or_default()
     }
 }
 
-fn remedy(label: &str) -> &'static str {
+pub fn remedy(label: &str) -> &'static str {
     let is_compile =
         label.rsplit_once('.').is_some_and(|(_, suffix)| ["c", "cc", "cpp", "cxx", "cu"].contains(&suffix));
     if is_compile {

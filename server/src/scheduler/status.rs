@@ -47,6 +47,11 @@ impl Scheduler {
                 facts: self.known.common_facts(name),
                 waiting_for,
                 queue: queue.collect(),
+                queued_bytes: self
+                    .pools
+                    .get(name)
+                    .map_or(0, |pool| pool.queue.bytes.try_into().unwrap_or(u64::MAX)),
+                slurm: self.pools.get(name).and_then(|pool| pool.supply.shown()),
             }
         });
         let mut workers: Vec<_> =

@@ -10,6 +10,7 @@ use super::{
     Devices, JobId, Pool, Scheduler, Time,
     job::{Job, Place},
     placement::Need,
+    stranded,
     worker::Worker,
 };
 
@@ -58,6 +59,10 @@ impl Stopwatch {
 
 enum Obstacle<'a> {
     NoWorker,
+    /// None that is connected will do, but one can be hired.
+    Hiring,
+    /// It would outlast those that are connected.
+    TooLong,
     /// Those that are connected are draining or quarantined.
     NoneAtWork,
     /// It must have more than the greatest budget, which is this.
@@ -73,7 +78,7 @@ enum Obstacle<'a> {
 impl Obstacle<'_> {
     fn cause(&self) -> Option<Cause> {
         match self {
-            Self::NoWorker | Self::NoneAtWork => Some(Cause::Worker),
+            Self::NoWorker | Self::Hiring | Self::TooLong | Self::NoneAtWork => Some(Cause::Worker),
             Self::TooLarge(_) | Self::Room(..) => Some(Cause::Memory),
             Self::Devices => Some(Cause::Devices),
             Self::Slots => Some(Cause::Cores),
@@ -114,9 +119,14 @@ impl Scheduler {
 
     fn obstacle(&self, job: &Job, pool: &Pool) -> Obstacle<'_> {
         let constraints = &job.spec.constraints;
-        let Some(ceiling) = pool.fleet.ceiling(constraints) else { return Obstacle::NoWorker };
-        let Some(need) = Need::of(job, self.groups.memory_for(job), ceiling) else {
-            return Obstacle::TooLarge(ceiling);
+        let need = self.need_in(pool, job);
+        let Some(need) = need.filter(|_| !self.is_stranded(pool, job)) else {
+            return match pool.fleet.ceiling(constraints) {
+                _ if self.hiring_for(pool, job).is_some() => Obstacle::Hiring,
+                None => Obstacle::NoWorker,
+                Some(_) if need.is_some() => Obstacle::TooLong,
+                Some(ceiling) => Obstacle::TooLarge(ceiling),
+            };
         };
         let at_work = || {
             let all = pool.fleet.all(constraints).filter_map(|id| self.workers.get(&id));
@@ -130,8 +140,11 @@ impl Scheduler {
         {
             return Obstacle::Devices;
         }
-        let has_seats =
-            |id| self.workers.get(&id).filter(|worker| need.seats_on(worker).fit_in(worker.free_seats()));
+        let has_seats = |id| {
+            self.workers.get(&id).filter(|worker| {
+                need.seats_on(worker).fit_in(worker.free_seats()) && worker.lasts(need.least_time, self.now)
+            })
+        };
         let roomiest = pool.fleet.open(constraints).filter_map(|mut class| class.find_map(has_seats));
         match roomiest.max_by_key(|worker| (worker.budget >= need.least_budget, worker.room())) {
             None => Obstacle::Slots,
@@ -148,18 +161,25 @@ impl Scheduler {
         let (Place::Queued(ticket), name) = (&job.place, &job.spec.pool) else { return None };
         let pool = self.pools.get(name)?;
         let stranded_since = pool.queue.lanes.get(&ticket.lane)?.stranded_since.unwrap_or(self.now);
-        let left = (stranded_since.max(job.waiting_since) + self.policy.pool_wait).since(self.now);
+        let left = (stranded_since.max(job.waiting_since) + self.patience(pool, job)).since(self.now);
         let deadline = format!("Unless that changes, it fails in {}.", text::duration(wire::millis(left)));
         let why = match self.obstacle(job, pool) {
             Obstacle::NoWorker => {
-                let facts: Vec<_> =
-                    job.spec.constraints.iter().map(|(name, value)| format!(" {name}={value}")).collect();
-                let with = if facts.is_empty() { String::new() } else { format!(" with{}", facts.join(",")) };
+                let with = stranded::with(&job.spec.constraints);
                 return Some(format!(
                     "It waits for a worker: none{with} is connected in pool \"{name}\". {deadline} \
                      Start one with `headroom worker --server URL --pool {name}`."
                 ));
             }
+            Obstacle::Hiring => format!(
+                "a worker: Slurm is to start one with {} for it in pool \"{name}\". {}",
+                self.groups.memory_for(job).max(job.floor),
+                pool.supply.progress()
+            ),
+            Obstacle::TooLong => format!(
+                "a worker: it needs {}, and none in pool \"{name}\" that could run it has that long left. {deadline}",
+                text::duration(wire::millis(job.least_time()))
+            ),
             Obstacle::NoneAtWork => {
                 format!("a worker: all in pool \"{name}\" that could run it are draining or quarantined.")
             }

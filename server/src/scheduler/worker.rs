@@ -14,6 +14,8 @@ pub struct Worker {
     pub budget: ByteSize,
     pub connected: bool,
     pub last_heard: Time,
+    /// When its wall time is up.
+    pub ends_at: Option<Time>,
     pub runs: Vec<Run>,
     /// Until when it takes no work, and the fault that caused that.
     pub quarantine: Option<(Time, String)>,
@@ -54,6 +56,7 @@ impl Worker {
             spec,
             connected: false,
             last_heard: Time::default(),
+            ends_at: None,
             runs: Vec::new(),
             quarantine: None,
             drain: None,
@@ -86,6 +89,10 @@ impl Worker {
             && self.quarantine.is_none()
             && self.free_seats().slots > 0
             && !self.runs.iter().any(|run| run.alone)
+    }
+
+    pub fn lasts(&self, time: Duration, now: Time) -> bool {
+        self.ends_at.is_none_or(|end| now + time <= end)
     }
 
     pub fn heard(&mut self, budget: ByteSize, now: Time) {

@@ -82,8 +82,7 @@ fn placements_a_second(seed: u64, workers: u32, queued: u32) -> Result<f64> {
             platform: Platform::default(),
             slots,
             capacity: ByteSize::gib(capacity),
-            memory_backend: String::new(),
-            sandbox: String::new(),
+            ..WorkerSpec::default()
         };
         farm.handle(Event::Joined {
             worker: WorkerId(number.into()),

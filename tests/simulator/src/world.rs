@@ -76,8 +76,7 @@ pub fn build(trace: &Trace, hosts: &[Host], strategy: &mut dyn Strategy) -> anyh
             platform: Platform::default(),
             slots: host.cores,
             capacity: host.memory,
-            memory_backend: String::new(),
-            sandbox: String::new(),
+            ..WorkerSpec::default()
         };
         world.tell(Event::Joined { worker: id(index), spec, budget: host.memory, leases: Vec::new() });
     }

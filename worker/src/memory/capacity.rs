@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use headroom_proto::ByteSize;
+use headroom_proto::{ByteSize, limits::memory_margin};
 use sysinfo::{MemoryRefreshKind, System};
 
 use super::cgroup::Group;
@@ -40,7 +40,7 @@ impl Host {
         .fold((ram, "the host's memory, less a margin"), |least, other| {
             if other.0 < least.0 { other } else { least }
         });
-        let (capacity, source) = match (configured, limit - margin(limit)) {
+        let (capacity, source) = match (configured, limit - memory_margin(limit)) {
             (Some(configured), detected) if configured <= detected => (configured, "as configured"),
             (Some(configured), detected) => {
                 tracing::warn!("--memory is {configured}, but actions can have only {detected}: {source}");
@@ -51,7 +51,7 @@ impl Host {
         Self {
             capacity,
             source,
-            reserve: margin(limit).percent(25),
+            reserve: memory_margin(limit).percent(25),
             system,
             limited_groups: groups,
             readings: VecDeque::new(),
@@ -71,11 +71,6 @@ impl Host {
         }
         self.readings.iter().map(|(_, room)| *room).max().unwrap_or_default().min(self.capacity)
     }
-}
-
-/// For the worker itself, the kernel, and the page cache that compilers run from.
-fn margin(limit: ByteSize) -> ByteSize {
-    limit.percent(5).clamp(ByteSize::mib(256), ByteSize::gib(4)).min(limit.percent(25))
 }
 
 /// Slurm may grant memory without a cgroup to enforce it. Zero means the whole node.

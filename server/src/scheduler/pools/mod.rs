@@ -14,7 +14,7 @@ use headroom_proto::{
 
 pub use record::PoolRecord;
 
-use super::{Time, WorkerSpec};
+use super::{Hiring, Time, WorkerSpec};
 
 /// A worker counts towards its pool's largest capacity for this long after it was last seen.
 const CAPACITY_LIFETIME: Duration = Duration::from_hours(24);
@@ -30,6 +30,8 @@ pub struct PoolConfig {
     pub images: Vec<globset::GlobMatcher>,
     /// Its largest worker's capacity, whether or not that one is running.
     pub capacity: Option<ByteSize>,
+    /// Set if its workers are started when actions wait.
+    pub hiring: Option<Hiring>,
 }
 
 /// What one worker has. It is cheap to clone.
@@ -127,7 +129,13 @@ impl Pools {
     pub fn largest(&self, pool: &PoolName, constraints: &Constraints, now: Time) -> Option<ByteSize> {
         let recent = (self.kinds_of(pool).iter())
             .filter(|kind| now.since(kind.last_seen) <= CAPACITY_LIFETIME && constraints.met_by(&kind.facts));
-        recent.map(|kind| kind.capacity).chain(self.config(pool).and_then(|config| config.capacity)).max()
+        let hirable = self.hiring(pool).map(|hiring| hiring.largest);
+        let configured = self.config(pool).and_then(|config| config.capacity).max(hirable);
+        recent.map(|kind| kind.capacity).chain(configured).max()
+    }
+
+    pub(super) fn hiring(&self, pool: &PoolName) -> Option<Hiring> {
+        self.config(pool)?.hiring
     }
 
     /// The facts that all of a pool's workers have had.

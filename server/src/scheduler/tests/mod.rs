@@ -5,6 +5,7 @@ mod placement;
 mod random;
 mod recovery;
 mod restart;
+mod supply;
 
 use std::sync::Arc;
 
@@ -53,8 +54,7 @@ fn worker_spec(number: u128, capacity: u64, slots: u32) -> WorkerSpec {
         platform: Platform::default(),
         slots,
         capacity: ByteSize::mib(capacity),
-        memory_backend: String::new(),
-        sandbox: String::new(),
+        ..WorkerSpec::default()
     }
 }
 

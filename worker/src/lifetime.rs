@@ -1,0 +1,71 @@
+//! When a worker ends by itself: once it is idle, or before its wall time is up.
+
+use std::{
+    future::pending,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until, timeout},
+};
+
+use crate::drain::Drain;
+
+/// An action that has never been timed may turn out to be long, so the last tenth of a worker's time
+/// goes to finishing, up to this.
+const LONGEST_WIND_DOWN: Duration = Duration::from_mins(5);
+/// For handing actions back and removing files, out of a twentieth of its time.
+const LONGEST_CLEAN_UP: Duration = Duration::from_secs(30);
+/// For the server to acknowledge an idle worker's last reports.
+const LAST_REPORTS: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Lifetime {
+    idle_timeout: Option<Duration>,
+    /// When it stops taking actions, and when it hands back those that still run.
+    end: Option<(Instant, Instant)>,
+}
+
+impl Lifetime {
+    /// It counts from now.
+    pub fn new(idle_timeout: Option<Duration>, time_limit: Option<Duration>) -> Self {
+        let now = Instant::now();
+        let limit = time_limit.into_iter().chain(left_of_slurm_job()).min();
+        let before =
+            |limit: Duration, share, most| now.checked_add(limit.saturating_sub((limit / share).min(most)));
+        let end = limit
+            .and_then(|limit| before(limit, 10, LONGEST_WIND_DOWN).zip(before(limit, 20, LONGEST_CLEAN_UP)));
+        Self { idle_timeout, end }
+    }
+
+    pub fn time_left(&self) -> Option<Duration> {
+        self.end.map(|(_, end)| end.saturating_duration_since(Instant::now()))
+    }
+
+    /// Begins the drain when it is due, and never returns.
+    pub async fn watch(self, drain: &Drain, mut is_busy: watch::Receiver<bool>) {
+        let idle = async {
+            let Some(wait) = self.idle_timeout else { return };
+            while is_busy.wait_for(|is_busy| !is_busy).await.is_ok() {
+                if timeout(wait, is_busy.changed()).await.is_err() {
+                    tracing::info!("exiting, after {wait:?} with nothing to do");
+                    return drain.begin(Some(LAST_REPORTS), false);
+                }
+            }
+        };
+        let limit = async {
+            let Some((wind_down, _)) = self.end else { return };
+            sleep_until(wind_down).await;
+            tracing::info!("draining, since its time is nearly up");
+            drain.begin(self.time_left(), false);
+        };
+        tokio::join!(idle, limit, pending::<()>());
+    }
+}
+
+/// Slurm has set this since 23.02. A time in the past is stale: the job's limit was raised.
+fn left_of_slurm_job() -> Option<Duration> {
+    let end = Duration::from_secs(std::env::var("SLURM_JOB_END_TIME").ok()?.trim().parse().ok()?);
+    UNIX_EPOCH.checked_add(end)?.duration_since(SystemTime::now()).ok()
+}
