@@ -69,7 +69,8 @@ fn render(status: &v1::FarmStatus) -> String {
     let parts = [
         Some(summary(status)),
         Some(pools(status)),
-        Some(workers(status)),
+        slurm(status),
+        workers(status),
         users(status),
         running(status),
         waiting(status),
@@ -123,9 +124,20 @@ fn pools(status: &v1::FarmStatus) -> String {
     table(["POOL", "WORKERS", "QUEUED", "RUNNING", "LARGEST", "FACTS"], rows)
 }
 
-fn workers(status: &v1::FarmStatus) -> String {
+fn slurm(status: &v1::FarmStatus) -> Option<String> {
+    let line = |pool: &v1::PoolStatus| {
+        let slurm = pool.slurm.as_ref()?;
+        let line = format!("Pool {} is on Slurm. {}", pool.name, text::slurm_progress(slurm));
+        Some(if slurm.error.is_empty() { text::one_line(&line).into() } else { paint(BAD, &line) })
+    };
+    Some(status.pools.iter().filter_map(line).collect::<Vec<_>>().join("\n"))
+        .filter(|lines| !lines.is_empty())
+}
+
+fn workers(status: &v1::FarmStatus) -> Option<String> {
     if status.workers.is_empty() {
-        return "There is no worker. Start one with `headroom worker --server URL`.".into();
+        let advice = "There is no worker. Start one with `headroom worker --server URL`.";
+        return status.pools.iter().all(|pool| pool.slurm.is_none()).then(|| advice.into());
     }
     let rows = status.workers.iter().map(|worker| {
         let size = |bytes| ByteSize(bytes).to_string();
@@ -146,7 +158,7 @@ fn workers(status: &v1::FarmStatus) -> String {
             },
         ]
     });
-    table(
+    Some(table(
         [
             "WORKER",
             "POOL",
@@ -160,7 +172,7 @@ fn workers(status: &v1::FarmStatus) -> String {
             "STATE",
         ],
         rows,
-    )
+    ))
 }
 
 /// A server that serves only its owner has nothing to share.

@@ -40,6 +40,23 @@ impl ServerUrl {
     pub fn host(&self) -> &str {
         &self.host
     }
+
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.ip().is_some_and(|ip| ip.is_loopback())
+    }
+
+    /// With this host's name in place of an address that stands for all of its own.
+    #[must_use]
+    pub fn for_others(mut self) -> Self {
+        if self.ip().is_some_and(|ip| ip.is_unspecified()) {
+            self.host = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
+        }
+        self
+    }
+
+    fn ip(&self) -> Option<std::net::IpAddr> {
+        self.host.trim_matches(['[', ']']).parse().ok()
+    }
 }
 
 impl FromStr for ServerUrl {

@@ -10,6 +10,7 @@ mod history;
 mod metrics;
 mod pattern;
 mod scheduler;
+mod slurm;
 mod store;
 mod transport;
 mod web;
@@ -39,6 +40,7 @@ pub struct Server {
     port: transport::Port,
     door: Arc<transport::Door>,
     farm: execution::Farm,
+    slurm: Vec<slurm::SlurmConfig>,
 }
 
 impl Server {
@@ -73,7 +75,12 @@ impl Server {
             .await
             .map_err(|error| invalid!("cannot set up reflection: {error}"))?;
         let seats = transport::Seats::new(config.limits.connections);
-        Ok(Self { port, door: Arc::new(transport::Door { router, gate, tls, seats, metrics }), farm })
+        Ok(Self {
+            port,
+            door: Arc::new(transport::Door { router, gate, tls, seats, metrics }),
+            farm,
+            slurm: config.slurm,
+        })
     }
 
     /// Has the pool of the worker with this id take its fingerprint, when it first joins.
@@ -109,6 +116,7 @@ impl Server {
                 tracing::warn!("tokens will cross the network in plain text. Give --tls-cert and --tls-key");
             }
         }
+        tokio::spawn(slurm::supply(self.farm, gate.clone(), self.slurm, url.clone().for_others()));
         Ok((url, self.door.serve(listener)))
     }
 }

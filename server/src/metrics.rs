@@ -198,6 +198,7 @@ impl Present {
         };
         for (name, help, value) in [
             ("running_actions", "Actions that are running.", pool.running),
+            ("queued_memory_bytes", "What waiting actions are expected to need.", pool.queued_bytes),
             ("slots", "The slots of connected workers.", sum(|worker| worker.slots.into())),
             ("used_slots", "Those that actions hold.", sum(|worker| worker.slots_used.into())),
             (
@@ -218,6 +219,18 @@ impl Present {
         for cause in Cause::ALL.map(Cause::name) {
             let count = pool.waiting_for.get(cause).copied().unwrap_or(0);
             self.add("queued_actions", "Actions that wait, by what for.", &[own, ("cause", cause)], count);
+        }
+        if let Some(slurm) = &pool.slurm {
+            self.add(
+                "slurm_failing",
+                "Whether jobs fail to be submitted or to start.",
+                &[own],
+                (!slurm.error.is_empty()).into(),
+            );
+            for state in ["pending", "starting", "working", "ending"] {
+                let count = slurm.jobs.iter().filter(|job| job.state == state).count() as u64;
+                self.add("slurm_jobs", "Slurm jobs, by state.", &[own, ("state", state)], count);
+            }
         }
         for state in WORKER_STATES {
             let count = workers.iter().filter(|worker| worker.state == state).count() as u64;

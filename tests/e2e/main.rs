@@ -33,6 +33,7 @@ mod real_platforms;
 mod restart;
 mod roles;
 mod sandbox;
+mod slurm;
 mod startup;
 mod store_faults;
 mod tenants;

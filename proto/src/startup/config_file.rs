@@ -76,6 +76,11 @@ impl Table {
         self.child(key, value)
     }
 
+    /// As [`Self::table`], for one whose presence means something.
+    pub fn optional_table(&mut self, key: &'static str) -> Result<Option<Self>, Invalid> {
+        self.take(key, Ok)?.map(|value| self.child(key, value)).transpose()
+    }
+
     /// A table of tables whose names are the user's own, in the file's order.
     pub fn tables(&mut self, key: &'static str) -> Result<Vec<(String, Self)>, Invalid> {
         let mut outer = self.table(key)?;

@@ -134,6 +134,11 @@ impl Admin for Api {
         let (caller, request) = open(request)?;
         check_keeper(&caller)?;
         let grant = Grant::parse(&request.user, &request.roles, &request.instances, &request.pools)?;
+        if &*grant.user == crate::slurm::USER {
+            return Err(Status::invalid_argument(
+                "that name is kept for the tokens of Slurm jobs; choose another",
+            ));
+        }
         let lifetime =
             Some(Duration::from_secs(request.lifetime_seconds)).filter(|lifetime| !lifetime.is_zero());
         let (token, secret) = self.gate.tokens.create(grant, lifetime).await?;

@@ -1,6 +1,7 @@
 //! A server's settings, from flags, `HEADROOM_*` variables and the config file, in that order.
 
 mod access;
+pub mod slurm;
 
 use std::{
     path::{Path, PathBuf},
@@ -20,6 +21,7 @@ use crate::{
     history::HistoryConfig,
     pattern,
     scheduler::PoolConfig,
+    slurm::SlurmConfig,
     store::StoreConfig,
     transport::{ListenAddress, TlsConfig},
 };
@@ -52,6 +54,7 @@ pub struct ServerConfig {
     pub(crate) execution: ExecutionConfig,
     pub(crate) history: HistoryConfig,
     pub(crate) activity: ActivityConfig,
+    pub(crate) slurm: Vec<SlurmConfig>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -73,9 +76,14 @@ impl ServerConfig {
         let max_size = max_size.map(|size| size.at_least(ByteSize::mib(1), "max-size")).transpose()?;
         let (mut auth, tls) = access::read(args.access, &listen, file)?;
         let mut execution = scheduler(file.table("scheduler")?)?;
+        let mut slurm = Vec::new();
         for (name, mut table) in file.tables("pools")? {
             let takes_unsandboxed = table.flag("allow-unsandboxed")?.unwrap_or(false);
-            let pool = pool(&name, table)?;
+            let jobs = table.optional_table("slurm")?;
+            let mut pool = pool(&name, table)?;
+            let jobs = jobs.map(|jobs| slurm::read(&pool.name, jobs)).transpose()?;
+            pool.hiring = jobs.as_ref().map(SlurmConfig::hiring);
+            slurm.extend(jobs);
             if execution.pools.iter().any(|earlier| earlier.name == pool.name) {
                 return Err(file.locate(invalid!("pool \"{}\" is described twice; keep one", pool.name)));
             }
@@ -108,6 +116,7 @@ impl ServerConfig {
             execution,
             history: history(file.table("history")?)?,
             activity: activity(file.table("builds")?)?,
+            slurm,
         })
     }
 

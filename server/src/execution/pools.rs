@@ -7,7 +7,7 @@ use tonic::Status;
 
 use super::Farm;
 use crate::{
-    scheduler::{Event, WorkerId},
+    scheduler::{Demand, Event, Offer, WorkerId},
     store::{Origin, StoreError},
 };
 
@@ -87,6 +87,21 @@ impl Farm {
             Ok(names)
         })
         .await?
+    }
+
+    pub async fn demand(&self, pool: &PoolName) -> Result<Demand, Status> {
+        let pool = pool.clone();
+        self.ask(move |driver| driver.scheduler().demand(&pool)).await
+    }
+
+    pub async fn offer(&self, pool: &PoolName, offer: Offer) -> Result<(), Status> {
+        let event = Event::Offered { pool: pool.clone(), offer };
+        self.ask(move |driver| driver.handle(event, None)).await
+    }
+
+    /// Has a worker finish what it runs, and exit.
+    pub async fn dismiss(&self, worker: WorkerId) -> Result<(), Status> {
+        self.ask(move |driver| driver.handle(Event::Drain { worker, timeout: None }, None)).await
     }
 
     async fn pools_are_stored(&self) -> Result<(), Status> {

@@ -15,6 +15,8 @@ pub struct Job {
     pub submitted: Time,
     /// When it last began to wait.
     pub waiting_since: Time,
+    /// Its lane's, carried along when it changes its place in the queue.
+    pub stranded_since: Option<Time>,
     pub place: Place,
     /// What to reserve. It is a guess, so it never keeps the job from running.
     pub memory: ByteSize,
@@ -50,6 +52,7 @@ impl Job {
         Self {
             submitted: now,
             waiting_since: now,
+            stranded_since: None,
             place: Place::Nowhere,
             memory: spec.estimate.memory.max(spec.declared_memory),
             floor: spec.declared_memory,

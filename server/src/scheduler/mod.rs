@@ -214,7 +214,9 @@ impl Scheduler {
     fn dequeue(&mut self, id: JobId) -> bool {
         let Some(job) = self.jobs.get_mut(&id) else { return false };
         let Place::Queued(ticket) = &job.place else { return false };
-        let waits = self.pools.entry(job.spec.pool.clone()).or_default().queue.remove(ticket, self.now);
+        let queue = &mut self.pools.entry(job.spec.pool.clone()).or_default().queue;
+        job.stranded_since = queue.lanes.get(&ticket.lane).and_then(|lane| lane.stranded_since);
+        let waits = queue.remove(ticket, self.now);
         self.effects.extend((waits != Waits::default()).then_some(Effect::Waited { job: id, waits }));
         job.place = Place::Nowhere;
         self.users.change(&job.spec.user, |account| account.queued -= 1);

@@ -90,7 +90,8 @@ impl Queue {
             devices: job.spec.devices,
             alone: job.alone,
         };
-        let Lane { ranks, stopwatch, .. } = self.lanes.entry(lane.clone()).or_default();
+        let Lane { ranks, stopwatch, stranded_since } = self.lanes.entry(lane.clone()).or_default();
+        *stranded_since = stranded_since.or(job.stranded_since);
         ranks.insert(rank);
         self.bytes += u128::from(job.memory.0);
         Ticket { lane, rank, began: stopwatch.read(now), memory: job.memory }

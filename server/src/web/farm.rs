@@ -42,9 +42,14 @@ pub async fn page(visit: Visit) -> Page {
             @let skipped = if visit.parameter("pool") == pool.name { visit.skipped() } else { 0 };
             section.pool {
                 (heading(pool))
-                @if workers.is_empty() {
+                @if let Some(slurm) = &pool.slurm {
+                    p class=(if slurm.error.is_empty() { "dim" } else { "notice bad" }) {
+                        "Slurm starts its workers when actions wait. " (text::slurm_progress(slurm))
+                    }
+                } @else if workers.is_empty() {
                     p.empty { "No worker is connected. Start one with " code { "headroom worker --server URL --pool " (pool.name) } "." }
-                } @else {
+                }
+                @if !workers.is_empty() {
                     (legend(&[("used", "In use"), ("reserved", "Reserved"), ("free", "Free"), ("withheld", "Taken by other programs")]))
                 }
                 div { @for shown in workers.iter().skip(skipped).take(WORKERS_SHOWN) { (worker(shown)) } }

@@ -89,6 +89,7 @@ pub struct Farm {
     /// A shell command to run before the server.
     preamble: String,
     arguments: Vec<String>,
+    variables: Vec<(String, String)>,
     dir: tempfile::TempDir,
 }
 
@@ -125,7 +126,18 @@ impl Farm {
 
     /// The server runs in user and mount namespaces of its own, after the shell command `preamble`.
     pub fn start_after(preamble: &str, arguments: &str, config: &str) -> Self {
+        Self::start_with(Vec::new(), preamble, arguments, config)
+    }
+
+    /// In `config`, `$T` stands for the farm's directory.
+    pub fn start_with(
+        variables: Vec<(String, String)>,
+        preamble: &str,
+        arguments: &str,
+        config: &str,
+    ) -> Self {
         let dir = tempfile::tempdir().unwrap();
+        let config = config.replace("$T", &dir.path().to_string_lossy());
         // Some workers run as another user.
         fs::set_permissions(dir.path(), Permissions::from_mode(0o777)).unwrap();
         fs::write(
@@ -134,16 +146,17 @@ impl Farm {
         )
         .unwrap();
         let arguments: Vec<_> = arguments.split_whitespace().map(String::from).collect();
-        let mut server = launch(preamble, &arguments, dir.path(), "127.0.0.1:0");
+        let mut server = launch(&variables, preamble, &arguments, dir.path(), "127.0.0.1:0");
         let url = server.url();
         let connect = ConnectArgs { server: Some(url.parse().unwrap()), ..Default::default() };
-        Self { server, url, connect, preamble: preamble.into(), arguments, dir }
+        Self { server, url, connect, preamble: preamble.into(), arguments, variables, dir }
     }
 
     /// Ends the server with `signal`, and starts it again on the same port.
     pub fn restart(&mut self, signal: Signal) {
         self.server.end(signal);
-        self.server = launch(&self.preamble, &self.arguments, self.dir.path(), self.address());
+        self.server =
+            launch(&self.variables, &self.preamble, &self.arguments, self.dir.path(), self.address());
         self.server.url();
     }
 
@@ -245,7 +258,13 @@ impl Farm {
     }
 }
 
-fn launch(preamble: &str, arguments: &[String], dir: &Path, listen: &str) -> Process {
+fn launch(
+    variables: &[(String, String)],
+    preamble: &str,
+    arguments: &[String],
+    dir: &Path,
+    listen: &str,
+) -> Process {
     let mut command = headroom();
     if !preamble.is_empty() {
         command = Command::new("unshare");
@@ -261,5 +280,5 @@ fn launch(preamble: &str, arguments: &[String], dir: &Path, listen: &str) -> Pro
     }
     command.args(arguments).args(["--listen", listen]).env("LEAKED", "from the worker's own environment");
     command.arg("--data-dir").arg(dir.join("data")).arg("--config").arg(dir.join("farm.toml"));
-    Process::start(&mut command, dir.join("server.log"))
+    Process::start(command.envs(variables.iter().cloned()), dir.join("server.log"))
 }

@@ -10,6 +10,7 @@ mod job;
 pub mod ordinary;
 pub mod proxy;
 pub mod rig;
+pub mod services;
 
 use std::{
     path::{Path, PathBuf},

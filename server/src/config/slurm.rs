@@ -1,0 +1,193 @@
+//! `[pools.NAME.slurm]`: the jobs that the server submits for a pool.
+
+use std::{path::PathBuf, time::Duration};
+
+use headroom_proto::{
+    ByteSize, Invalid, PoolName, invalid, limits, quoted,
+    startup::{
+        config_file::{Table, parse_duration},
+        dirs,
+    },
+};
+
+use super::count;
+use crate::slurm::{Size, SlurmConfig};
+
+const MOST_JOBS: u32 = 10_000;
+const MOST_SIZES: usize = 16;
+
+pub fn read(pool: &PoolName, mut table: Table) -> Result<SlurmConfig, Invalid> {
+    let max_jobs = count(&mut table, "max-jobs", 1)?.unwrap_or(8);
+    let built_in =
+        Size { name: "default".into(), memory: ByteSize::gib(16), cores: 4, partition: None, max_jobs };
+    let default = size(&mut table, built_in)?;
+    let mut sizes = Vec::<Size>::new();
+    for (name, mut own) in table.tables("sizes")? {
+        // The rules of a pool's name also suit a job's.
+        let name = name.parse::<PoolName>().map_err(|_| {
+            own.locate(invalid!("{} is not a name for a size; use letters, digits and dashes", quoted(&name)))
+        })?;
+        if sizes.iter().any(|earlier| earlier.name == name.as_str()) {
+            return Err(own.locate(invalid!("this size is described twice; keep one")));
+        }
+        let max_jobs = count(&mut own, "max-jobs", 1)?.unwrap_or(max_jobs);
+        sizes.push(size(&mut own, Size { name: name.to_string(), max_jobs, ..default.clone() })?);
+        own.finish()?;
+    }
+    if sizes.len() > MOST_SIZES || max_jobs > MOST_JOBS {
+        return Err(
+            table.locate(invalid!("a pool may have {MOST_SIZES} sizes, and {MOST_JOBS} for max-jobs"))
+        );
+    }
+    if sizes.is_empty() {
+        sizes.push(default);
+    }
+    sizes.sort_by_key(|size| (size.memory, size.cores));
+
+    let time = table.value::<String>("time")?.map(|text| wall_time(&text)).transpose();
+    let log_dir = table.value::<PathBuf>("log-dir")?.unwrap_or("~/.cache/headroom/slurm".into());
+    let config = SlurmConfig {
+        pool: pool.clone(),
+        sizes,
+        max_jobs,
+        time: time.map_err(|error| table.locate(error))?.unwrap_or(Duration::from_hours(4)),
+        log_dir: dirs::expand_home(log_dir),
+        account: word(&mut table, "account")?,
+        qos: word(&mut table, "qos")?,
+        gres: word(&mut table, "gres")?,
+        setup: table.list::<String>("setup")?.join("\n").replace("\r\n", "\n"),
+        scratch: word(&mut table, "scratch")?,
+        program: table.value("program")?.map(dirs::expand_home),
+        server: table.value("server")?,
+        sbatch_args: arguments(&mut table, "sbatch-args")?,
+        worker_args: arguments(&mut table, "worker-args")?,
+        idle_timeout: table.duration("idle-timeout")?.unwrap_or(Duration::from_mins(2)),
+        max_wait: table.duration("max-wait")?.unwrap_or(Duration::from_hours(1)),
+        submit_interval: table.duration("submit-interval")?.unwrap_or(Duration::from_secs(1)),
+    };
+    if config.scratch.as_ref().is_some_and(|scratch| scratch.contains(['"', '`', '\\'])) {
+        return Err(table.locate(invalid!("scratch may hold variables, but no quotes or backslashes")));
+    }
+    // The server finds its jobs and their logs by these.
+    let reserved =
+        ["--job-name", "-J", "--output", "-o", "--array", "-a", "--wait", "-W", "--clusters", "-M", "--wrap"];
+    if let Some(flag) =
+        config.sbatch_args.iter().find(|flag| reserved.contains(&flag.split('=').next().unwrap_or("")))
+    {
+        return Err(table.locate(invalid!(
+            "with {} the server would lose track of its jobs; leave it out of sbatch-args",
+            quoted(flag)
+        )));
+    }
+    table.finish().map(|()| config)
+}
+
+fn size(table: &mut Table, default: Size) -> Result<Size, Invalid> {
+    let memory = table.value::<ByteSize>("memory")?.unwrap_or(default.memory);
+    let cores = count(table, "cores", 1)?.unwrap_or(default.cores);
+    if cores > limits::SLOTS {
+        return Err(table.locate(invalid!("cores is {cores}, but may be at most {}", limits::SLOTS)));
+    }
+    let memory = memory.at_least(ByteSize::mib(128), "memory").map_err(|error| table.locate(error))?;
+    let partition = word(table, "partition")?.or(default.partition);
+    // Slurm counts in whole MiB.
+    Ok(Size { memory: ByteSize::mib(memory.0 >> 20), cores, partition, ..default })
+}
+
+fn word(table: &mut Table, key: &'static str) -> Result<Option<String>, Invalid> {
+    match table.value::<String>(key)? {
+        Some(text) if text.chars().any(char::is_control) => {
+            Err(table.locate(invalid!("{key} must be one line, unlike {}", quoted(&text))))
+        }
+        text => Ok(text.filter(|text| !text.is_empty())),
+    }
+}
+
+/// Each item is split as a shell would, so `"--env PATH"` is two arguments.
+fn arguments(table: &mut Table, key: &'static str) -> Result<Vec<String>, Invalid> {
+    let mut all = Vec::new();
+    for item in table.list::<String>(key)? {
+        let words = shlex::split(&item).filter(|_| !item.contains('\0'));
+        all.extend(words.ok_or_else(|| {
+            table.locate(invalid!("{key} has an open quote, or a NUL, in {}", quoted(&item)))
+        })?);
+    }
+    Ok(all)
+}
+
+/// As `sbatch --time` reads it, where a bare number counts minutes, or with units. It is rounded up to minutes.
+fn wall_time(text: &str) -> Result<Duration, Invalid> {
+    let (days, rest) = text.split_once('-').map_or((None, text), |(days, rest)| (Some(days), rest));
+    let fields: Result<Vec<u32>, _> =
+        days.into_iter().chain(rest.split(':')).map(|field| field.trim().parse()).collect();
+    let units: &[u64] = match (days, fields.as_deref().map(<[u32]>::len)) {
+        (None, Ok(1 | 2)) => &[60, 1],
+        (None, Ok(3)) => &[3600, 60, 1],
+        (Some(_), Ok(2..=4)) => &[86_400, 3600, 60, 1],
+        _ => &[],
+    };
+    let seconds: u64 = fields.iter().flatten().zip(units).map(|(field, unit)| u64::from(*field) * unit).sum();
+    let time = parse_duration(&if units.is_empty() { text.into() } else { seconds.to_string() });
+    let time = time.map_err(|_| {
+        invalid!("time is {}; write one like 4h, 04:00:00 or 1-12, within a year", quoted(text))
+    })?;
+    Ok(Duration::from_mins(time.as_secs().div_ceil(60).max(1)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<SlurmConfig, Invalid> {
+        read(&PoolName::default(), Table::parse("farm.toml", text)?)
+    }
+
+    #[test]
+    fn reads_times_as_slurm_does() {
+        for (text, minutes) in [
+            ("30", 30),
+            ("30:01", 31),
+            ("04:00:00", 240),
+            ("1-12", 2160),
+            ("1-0:30", 1470),
+            ("4 H", 240),
+            ("90s", 2),
+        ] {
+            assert_eq!(wall_time(text), Ok(Duration::from_mins(minutes)), "{text}");
+        }
+        for text in ["", "0", "-1", "1:2:3:4", "UNLIMITED", "999-0"] {
+            assert!(wall_time(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_take_what_they_lack_from_the_pool() {
+        let config = parse(
+            "partition = 'cpu'\ncores = 8\nworker_args = ['--env PATH', \"--fact 'a=b c'\"]\n\
+             sizes.Large = { memory = '64 GB', partition = 'bigmem', max-jobs = 1 }\nsizes.small.memory = '4g'",
+        )
+        .unwrap();
+        let sizes = config
+            .sizes
+            .iter()
+            .map(|size| (&*size.name, size.cores, size.partition.as_deref(), size.max_jobs));
+        assert_eq!(Vec::from_iter(sizes), [("small", 8, Some("cpu"), 8), ("large", 8, Some("bigmem"), 1)]);
+        assert_eq!(config.worker_args, ["--env", "PATH", "--fact", "a=b c"]);
+    }
+
+    #[test]
+    fn errors_name_the_key() {
+        for (text, expected) in [
+            ("memory = 4096", "memory"),
+            ("sizes.'a:b'.cores = 1", "not a name for a size"),
+            ("sizes.a.mem = '1G'", "unknown key \"mem\""),
+            ("sbatch-args = '--job-name=x'", "lose track"),
+            ("worker-args = '\"'", "open quote"),
+            ("account = \"a\\nb\"", "one line"),
+            ("scratch = '/a\"b'", "no quotes"),
+        ] {
+            let error = parse(text).unwrap_err();
+            assert!(error.0.contains(expected), "{error}");
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! What sbatch is given. Only the operator's config goes into it, and the token only into the script.
+
+use std::{fmt::Write, path::Path};
+
+use headroom_proto::connect::ServerUrl;
+
+use super::{Size, SlurmConfig};
+
+pub fn arguments(config: &SlurmConfig, size: &Size, name: &str) -> Vec<String> {
+    let mut all: Vec<String> =
+        ["--parsable", "--nodes=1", "--ntasks=1", "--no-requeue"].map(String::from).into();
+    for (flag, value) in [
+        ("job-name", Some(name.to_owned())),
+        ("cpus-per-task", Some(size.cores.to_string())),
+        ("mem", Some(format!("{}M", size.memory.0 >> 20))),
+        ("time", Some((config.time.as_secs() / 60).to_string())),
+        // The job runs where sbatch does, in the directory of logs.
+        ("output", Some(super::logs::file_name("%j"))),
+        ("partition", size.partition.clone()),
+        ("account", config.account.clone()),
+        ("qos", config.qos.clone()),
+        ("gres", config.gres.clone()),
+    ] {
+        all.extend(value.map(|value| format!("--{flag}={value}")));
+    }
+    all.extend(config.sbatch_args.iter().cloned());
+    all
+}
+
+pub fn script(config: &SlurmConfig, program: &Path, url: &ServerUrl, token: &str) -> String {
+    let quote = |word: &str| shlex::try_quote(word).unwrap_or_default().into_owned();
+    let is_whole_program =
+        program.file_name().is_none_or(|name| !name.as_encoded_bytes().starts_with(b"headroom-worker"));
+    let mut command = quote(&program.to_string_lossy());
+    _ = write!(
+        command,
+        r#"{} --server {} --pool {} --name "${{SLURMD_NODENAME:-$HOSTNAME}}-$SLURM_JOB_ID" --token-file "$scratch/token" --work-dir "$scratch/work" --idle-timeout {}ms --time-limit "$(({} - SECONDS))s""#,
+        if is_whole_program { " worker" } else { "" },
+        quote(&url.to_string()),
+        quote(config.pool.as_str()),
+        config.idle_timeout.as_millis(),
+        config.time.as_secs(),
+    );
+    for argument in &config.worker_args {
+        _ = write!(command, " {}", quote(argument));
+    }
+    let scratch = config.scratch.as_deref().unwrap_or("${SLURM_TMPDIR:-${TMPDIR:-/tmp}}");
+    let scratch = scratch.strip_prefix("~/").map_or(scratch.into(), |rest| format!("$HOME/{rest}"));
+    // A login shell has `module`. It ignores SIGTERM so as to clean up after the worker, which gets its own.
+    format!(
+        r#"#!/bin/bash -l
+set -e
+{setup}
+set +x
+mkdir -p "{scratch}"
+scratch=$(mktemp -d "{scratch}/headroom-$SLURM_JOB_ID.XXXXXX")
+trap 'chmod -R u+rwX "$scratch"; rm -rf "$scratch"' EXIT
+trap : TERM
+cat >"$scratch/token" <<'TOKEN'
+{token}
+TOKEN
+{command}
+"#,
+        setup = config.setup
+    )
+}

@@ -1,0 +1,146 @@
+//! Pools whose workers are jobs of a real Slurm cluster.
+
+use std::fs;
+
+use headroom_proto::v1;
+use rustix::process::Signal;
+
+use crate::harness::{
+    bazel::{USUAL, Workspace},
+    services::Slurm,
+    *,
+};
+
+fn farm_on(slurm: &Slurm, arguments: &str, settings: &str) -> Farm {
+    let config = format!(
+        "[pools.default.slurm]\nlog-dir = '$T/logs'\nscratch = '$T/scratch'\nsubmit-interval = '100ms'\n\
+         worker-args = '--sandbox none --env T=$T --env PATH=/usr/bin:/bin'\n{settings}"
+    );
+    Farm::start_with(slurm.variables(), "", arguments, &config)
+}
+
+async fn shown(farm: &Farm) -> v1::SlurmStatus {
+    farm.status().await.pools.remove(0).slurm.unwrap_or_default()
+}
+
+#[tokio::test]
+async fn a_bazel_build_gets_small_and_large_jobs_outlasts_scancel_and_leaves_none() {
+    let slurm = Slurm::start();
+    let sizes = "max-jobs = 3\ncores = 1\nidle-timeout = '3s'\nsizes.small.memory = '200M'\nsizes.large.memory = '3G'";
+    let farm = farm_on(&slurm, "server", &format!("{sizes}\n[history]\ndefault-memory = '32M'"));
+    assert_eq!(farm.status().await.pools[0].largest_capacity_bytes, ByteSize::mib(3072 - 256).0);
+    let workspace = Workspace::of(USUAL, "hungry");
+    workspace.append(
+        "BUILD",
+        r#"genrule(name = "slow", srcs = [":tables"], outs = ["slow.txt"],
+            cmd = "echo >>$$T/runs; until [ -e $$T/go ]; do sleep 0.02; done; touch $@")"#,
+    );
+    assert!(slurm.sizes().is_empty());
+    let build = workspace.start(&farm, "build //:slow");
+    farm.marked("runs", 1).await;
+    let status = farm.status().await;
+    assert!(status.actions.unwrap().evicted > 0);
+    let sizes = slurm.sizes();
+    assert!(sizes[0] == "200M" && sizes.contains(&"3G".into()), "{sizes:?}");
+    assert_says(&output_of(&mut farm.command("explain red.cc")), &["It succeeded", "stopped for memory"]);
+
+    let busy = status.workers.iter().find(|worker| !worker.running.is_empty()).unwrap();
+    slurm.run(&format!("scancel {}", busy.name.strip_prefix("localhost-").unwrap()));
+    farm.marked("runs", 2).await;
+    farm.open("go");
+    build.await.success().all("remote");
+
+    until("the jobs end", async || {
+        slurm.jobs().is_empty() && shown(&farm).await == v1::SlurmStatus::default()
+    })
+    .await;
+    assert_eq!(fs::read_dir(farm.path("scratch")).unwrap().count(), 0);
+    assert!(!output_of(&mut farm.command("token list")).contains("(slurm)"));
+}
+
+#[tokio::test]
+async fn a_job_has_its_allocation_and_a_token_that_no_command_line_shows() {
+    let slurm = Slurm::start();
+    let settings = "memory = '1G'\ncores = 1\nsetup = ['echo one >>$T/setup', 'env >$T/env']";
+    let mut variables = slurm.variables();
+    variables.push(("AWS_SECRET_ACCESS_KEY".into(), "the server's own".into()));
+    let config = format!(
+        "[pools.default.slurm]\nworker-args = '--sandbox none --env T=$T'\nscratch = '$T/s'\n{settings}"
+    );
+    let mut farm = Farm::start_with(variables, "", "server --auth --allow-unsandboxed", &config);
+    farm.connect.token_file = Some(farm.token("admin --role admin"));
+    let label = "a'$(touch pwned)'.cc";
+    farm.client().await.start(&Job::compile(label, "true").outputs(&[])).await.succeed().await;
+
+    let worker = farm.status().await.workers.remove(0);
+    assert_eq!((worker.slots, worker.capacity_bytes), (1, ByteSize::mib(768).0));
+    assert_eq!(farm.marks("setup"), ["one"]);
+    assert!(!farm.marks("env").concat().contains("the server's own"));
+    let script = slurm.run("scontrol write batch_script 1 -");
+    assert!(!script.contains("pwned"));
+    let token = script.lines().find(|line| line.starts_with("headroom_")).unwrap();
+    let command_lines = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| fs::read(entry.path().join("cmdline")).ok());
+    let seen = String::from_utf8_lossy(&command_lines.flatten().collect::<Vec<_>>()).into_owned();
+    assert!(seen.contains("--idle-timeout") && !seen.contains(token));
+    assert!(!slurm.run("scontrol show job 1").contains(token));
+    assert_says(&complaint_of(&mut farm.command("token create (Slurm) --role read")), &["kept for"]);
+}
+
+#[tokio::test]
+async fn a_restart_neither_doubles_nor_orphans_a_job() {
+    let slurm = Slurm::start();
+    let settings = "partition = 'closed'\nmemory = '1G'\ncores = 1\nidle-timeout = '5s'";
+    let mut farm = farm_on(&slurm, "server", settings);
+    let job = Job::sh("mark runs; gate go");
+    let _waiting = farm.client().await.start(&job).await;
+    until("it is pending", async || shown(&farm).await.jobs.iter().any(|job| job.reason == "PartitionDown"))
+        .await;
+    assert_says(&output_of(&mut farm.command("status")), &["1 pending (PartitionDown)"]);
+    assert_says(&output_of(&mut farm.command("explain sh")), &["Slurm is to start", "PartitionDown"]);
+
+    farm.restart(Signal::KILL);
+    let _waiting = farm.client().await.start(&job).await;
+    until("it is found", async || !shown(&farm).await.jobs.is_empty()).await;
+    slurm.run("scontrol update PartitionName=closed State=UP");
+    farm.marked("runs", 1).await;
+    farm.restart(Signal::KILL);
+    let run = farm.client().await.start(&job).await;
+    farm.open("go");
+    run.succeed().await;
+    assert_eq!((slurm.sizes().len(), farm.marks("runs").len()), (1, 1));
+
+    // No one waits for this one after the restart.
+    slurm.run("scontrol update PartitionName=closed State=DOWN");
+    until("the first ends", async || slurm.jobs().is_empty()).await;
+    let _waiting = farm.client().await.start(&Job::sh("true")).await;
+    until("another is submitted", async || !slurm.jobs().is_empty()).await;
+    farm.restart(Signal::KILL);
+    until("it is cancelled", async || slurm.jobs().is_empty()).await;
+    assert_eq!(slurm.sizes().len(), 2);
+}
+
+#[tokio::test]
+async fn what_keeps_workers_from_starting_reaches_the_client_and_status() {
+    let slurm = Slurm::start();
+    let check = async |settings: &str, phrase: &str| {
+        let farm = farm_on(&slurm, "server", settings);
+        let response = farm.client().await.start(&Job::sh("true")).await.finish().await;
+        assert_says(&response.status.unwrap().message, &[phrase, "[pools.default.slurm]"]);
+        assert_says(&output_of(&mut farm.command("status")), &[phrase]);
+    };
+    tokio::join!(
+        check("partition = 'nowhere'", "invalid partition specified"),
+        check("memory = '100G'", "sbatch failed"),
+        check("memory = '1G'\ncores = 1\nsetup = 'modulo load gcc'", "modulo: command not found"),
+    );
+    // Three tries, and perhaps one more while the others ended.
+    assert!((3..=4).contains(&slurm.sizes().len()), "{:?}", slurm.sizes());
+
+    let farm =
+        Farm::start_with(vec![("PATH".into(), "/nowhere".into())], "", "server", "[pools.default.slurm]");
+    let response = farm.client().await.start(&Job::sh("true")).await.finish().await;
+    assert_says(&response.status.unwrap().message, &["cannot run squeue", "PATH"]);
+}
