@@ -13,7 +13,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Explain {
     /// An output's path, a source file, a target, or the start of a digest or of an invocation id
-    #[arg(value_name = "WHAT")]
+    #[arg(value_name = "WHAT", value_parser = named)]
     query: String,
     /// How many actions to explain, if several outputs match
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=50))]
@@ -48,6 +48,14 @@ impl Explain {
     }
 }
 
+fn named(query: &str) -> Result<String, &'static str> {
+    if query.trim().is_empty() {
+        Err("name an output, a source file, a target or a digest")
+    } else {
+        Ok(query.into())
+    }
+}
+
 fn render(explanation: v1::Explanation, site: &str) -> String {
     let action = explanation.action.unwrap_or_default();
     let mut rows = Vec::new();
@@ -61,6 +69,7 @@ fn render(explanation: v1::Explanation, site: &str) -> String {
     rows.extend(action.runs.iter().map(|run| ("Setback", run.note.clone())));
     rows.push(("Cache", explanation.cache_miss));
     rows.extend(explanation.changes.iter().map(|change| ("", describe(change))));
+    rows.extend(explanation.more_changes.then(|| ("", "and more".into())));
     rows.extend([
         ("Target", action.target),
         ("Output", action.output),
@@ -88,6 +97,7 @@ fn render(explanation: v1::Explanation, site: &str) -> String {
             .flat_map(|words| words.lines())
             .map(|line| format!("  {}", text::one_line(line))),
     );
+    lines.extend(explanation.last_output.lines().map(|line| format!("  | {}", text::one_line(line))));
     lines.extend(
         rows.iter()
             .filter(|(_, value)| !value.is_empty())

@@ -93,7 +93,7 @@ pub fn awaited(cause: &str) -> &str {
 /// What to say of a build that missed the cache and executed nothing. It follows the build's name.
 pub fn lookup_only_advice(build: &v1::BuildRecord) -> String {
     format!(
-        "missed the cache {}, but has run nothing here. To run its actions on the farm, give Bazel \
+        "missed the cache {}, but has run nothing here. Unless it is meant to use only the cache, give Bazel \
          `--spawn_strategy=remote,local` beside `--remote_executor`. JAX's own flags keep them local; `headroom init --jax` overrides those.",
         times(build.cache_misses),
     )

@@ -142,6 +142,38 @@ async fn it_says_what_differs_from_the_last_action_with_the_same_output() {
 }
 
 #[tokio::test]
+async fn a_miss_is_compared_with_the_most_similar_action_and_a_long_list_says_that_it_is_cut() {
+    let farm = Farm::up("");
+    let client = farm.client().await;
+    for (flag, header) in [("-O1", "1"), ("-O2", "1"), ("-O1", "2")] {
+        client.succeed(&Job::compile("a.cc", "true").arguments(&[flag]).file("a.h", header)).await;
+    }
+    let said = explain(&farm, "a.cc");
+    assert_says(&said, &["most similar recent action", "input a.h changed"]);
+    assert!(!said.contains("flag changed") && !said.contains("and more"), "{said}");
+
+    client.succeed(&Job::compile("b.cc", "true")).await;
+    client.succeed(&Job::compile("b.cc", "true").arguments(&["-Wall"; 20])).await;
+    assert_says(&explain(&farm, "b.cc"), &["flag added: -Wall", "and more"]);
+}
+
+#[tokio::test]
+async fn it_finds_every_output_and_every_action_in_progress_and_shows_what_a_failure_printed() {
+    let farm = Farm::up("--slots 2");
+    let client = farm.client().await;
+    let script = r"printf '\033]0;never ended\nerror: \033[31mno such\033[0m thing\n' >&2; exit 1";
+    let job = Job::sh(script).outputs(&["gen/first.h", "gen/second.h"]);
+    client.start_for("one", "@@mine+//:x", &job).await.finish().await;
+    assert_says(&explain(&farm, "second.h"), &["| error: no such thing"]);
+
+    let _first = client.start_for("one", "@@other+//:x", &Job::compile("a.cc", "gate one")).await;
+    let _second = client.start_for("two", "@@other+//:x", &Job::compile("a.cc", "gate two")).await;
+    let said = explain(&farm, "@other//:x");
+    assert_says(&said, &["Build     one", "Build     two"]);
+    assert!(!said.contains("mine"), "{said}");
+}
+
+#[tokio::test]
 async fn it_explains_real_bazels_misses_whether_it_executes_or_only_caches() {
     let (farm, workspace) = (Farm::up(""), Workspace::of(USUAL, "example"));
     workspace.succeed(&farm, "build //:hello").await;

@@ -87,12 +87,7 @@ pub async fn directory(store: &Store, instance: &Instance, digest: Digest) -> Op
 }
 
 /// The first differences.
-pub async fn compare(
-    store: &Store,
-    instance: &Instance,
-    before: &Definition,
-    after: &Definition,
-) -> Vec<v1::Change> {
+pub async fn compare(store: &Store, instance: &Instance, before: &Definition, after: &Definition) -> Changes {
     let mut changes = Changes::default();
     changes.of_maps("property", &before.properties(), &after.properties());
     changes.of_maps("variable", &before.command.environment, &after.command.environment);
@@ -103,7 +98,7 @@ pub async fn compare(
         .map(|action| action.command.outputs.iter().map(|output| output.path.clone()).collect::<Vec<_>>());
     changes.of_lists("output", &old, &new);
     changes.of_trees(store, instance, before.input_root, after.input_root).await;
-    changes.0
+    changes
 }
 
 fn flags(arguments: &[String]) -> Vec<String> {
@@ -116,7 +111,10 @@ fn flags(arguments: &[String]) -> Vec<String> {
 }
 
 #[derive(Default)]
-struct Changes(Vec<v1::Change>);
+pub struct Changes {
+    pub first: Vec<v1::Change>,
+    pub has_more: bool,
+}
 
 impl Changes {
     fn add(&mut self, kind: &str, name: &str, before: Option<&str>, after: Option<&str>) {
@@ -130,9 +128,10 @@ impl Changes {
                 (skipped > 0).then_some('…').into_iter().chain(value.chars().skip(skipped)).collect();
             text::shortened(&rest, LONGEST_VALUE).into_owned()
         };
-        if self.0.len() < MOST_CHANGES {
+        self.has_more |= self.first.len() >= MOST_CHANGES;
+        if self.first.len() < MOST_CHANGES {
             let name = text::shortened(name, LONGEST_VALUE).into();
-            self.0.push(v1::Change {
+            self.first.push(v1::Change {
                 kind: kind.into(),
                 name,
                 before: before.map(short),
@@ -159,6 +158,7 @@ impl Changes {
             }
             ([old], [new]) => self.add(kind, "", Some(old), Some(new)),
             (removed, added) => {
+                self.has_more |= removed.len().max(added.len()) > MOST_CHANGES / 4;
                 // Neither may crowd out the other, or the inputs.
                 removed.iter().take(MOST_CHANGES / 4).for_each(|old| self.add(kind, "", Some(old), None));
                 added.iter().take(MOST_CHANGES / 4).for_each(|new| self.add(kind, "", None, Some(new)));
@@ -169,7 +169,9 @@ impl Changes {
     async fn of_trees(&mut self, store: &Store, instance: &Instance, before: Digest, after: Digest) {
         let mut pending = Vec::from_iter((before != after).then_some((String::new(), before, after)));
         let mut allowance = MOST_DIRECTORIES;
-        while let Some((path, before, after)) = pending.pop().filter(|_| self.0.len() < MOST_CHANGES) {
+        while let Some((path, before, after)) =
+            pending.pop().filter(|_| !self.has_more || self.first.len() < MOST_CHANGES)
+        {
             allowance = allowance.saturating_sub(1);
             let read =
                 async |digest| if allowance > 0 { directory(store, instance, digest).await } else { None };

@@ -11,6 +11,7 @@ mod row;
 mod search;
 
 use std::{
+    collections::HashSet,
     ops::Bound,
     sync::Arc,
     time::{Duration, SystemTime, UNIX_EPOCH},
@@ -164,7 +165,8 @@ impl Activity {
     pub fn measure(&self, id: Uuid, usage: Option<ByteSize>, peak: ByteSize) {
         if let Some(run) = self.book.lock().open.get_mut(&id).and_then(|record| record.runs.last_mut()) {
             run.peak_bytes = run.peak_bytes.max(peak.0);
-            if let Some(usage) = usage {
+            // A run that is still fetching its inputs, or has just ended, reports none.
+            if let Some(usage) = usage.filter(|usage| *usage > ByteSize::ZERO) {
                 curve::add(run, now().saturating_sub(run.started_at_ms), usage);
             }
         }
@@ -191,7 +193,27 @@ impl Activity {
         self.page_of_builds(wanted, 0, most).0
     }
 
-    /// The same after the first `skipped`, and how many there are in all.
+    /// Those that only looked up the cache, unless a later build shows that their user has changed the flags.
+    pub fn lookup_only_builds(
+        &self,
+        wanted: impl Fn(&v1::BuildRecord) -> bool,
+        most: usize,
+    ) -> Vec<v1::BuildRecord> {
+        let mut mended = HashSet::new();
+        let mut all =
+            self.builds(|build| wanted(build) && (has_executed(build) || is_lookup_only(build)), usize::MAX);
+        all.retain(|build| {
+            let who = (build.user.clone(), build.instance.clone());
+            if has_executed(build) {
+                mended.insert(who.clone());
+            }
+            !mended.contains(&who)
+        });
+        all.truncate(most);
+        all
+    }
+
+    /// As [`Self::builds`], after the first `skipped`, and how many there are in all.
     pub fn page_of_builds(
         &self,
         wanted: impl Fn(&v1::BuildRecord) -> bool,
@@ -231,12 +253,25 @@ impl Activity {
     }
 }
 
+fn has_executed(build: &v1::BuildRecord) -> bool {
+    build.queued + build.running + build.succeeded + build.failed + build.cancelled > 0
+}
+
 /// Whether it has missed the cache, and then run those actions itself.
 pub fn is_lookup_only(build: &v1::BuildRecord) -> bool {
-    let executed = build.queued + build.running + build.succeeded + build.failed + build.cancelled;
     build.cache_misses > 0
-        && executed == 0
+        && !has_executed(build)
         && (build.uploaded > 0 || now() > build.last_at_ms + EXECUTES_WITHIN_MS)
+}
+
+/// What a command printed, less its colours. An escape that never ends takes only its own line with it.
+pub fn readable(output: &[u8]) -> String {
+    let output = String::from_utf8_lossy(output);
+    let lines: Vec<_> = output
+        .split('\n')
+        .map(|line| anstream::adapter::strip_str(line.trim_end_matches('\r')).to_string())
+        .collect();
+    text::lines(&lines.join("\n")).into_owned()
 }
 
 /// Milliseconds since 1970.

@@ -1,6 +1,6 @@
 //! Finding actions by what people know of them.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 use headroom_proto::{Invalid, invalid};
 use regex::{Regex, RegexBuilder};
@@ -12,10 +12,14 @@ use crate::{history::portable, store::StoreError};
 const LONGEST_QUERY: usize = 1000;
 /// Fewer hex digits than this are more likely a word.
 const LEAST_DIGITS: usize = 6;
+/// People switch between a few sets of flags, so the last action is not always the one that a miss grew from.
+const MOST_PREDECESSORS: usize = 4;
 
 pub struct Query {
     /// With no repository, and with its name spelt out.
     target: Option<String>,
+    /// The target's, if one was typed.
+    repository: String,
     path: String,
     /// In lower case, if it could start a digest or an id.
     hex: Option<String>,
@@ -41,17 +45,23 @@ impl Query {
                 hex.len() <= 2 * bytes.len() && hex.chars().zip(digits).all(|(a, b)| Some(a) == b)
             })
         };
-        let is_target = |target: &String| row.target.ends_with(target);
+        // Bazel sends canonical names, such as `@@abseil-cpp+`.
+        let mut repositories = row.target.split("//").next().unwrap_or_default().split(['@', '+', '~']);
+        let is_target = self.target.as_ref().map(|target| row.target.ends_with(target));
+        let texts = || [&row.name, &row.output].into_iter().chain(&row.other_outputs);
         let is_path = |own: &str| {
             !own.is_empty() && (ends_with(own, &self.path) || ends_with(&self.path, portable(own)))
         };
         if starts(&row.hash)
             || starts(row.id.as_bytes())
             || row.builds.iter().any(|build| self.builds.contains(build))
-            || self.target.as_ref().map_or_else(|| is_path(&row.name) || is_path(&row.output), is_target)
+            || is_target.unwrap_or_else(|| texts().any(|text| is_path(text)))
+                && (self.repository.is_empty() || repositories.any(|name| name == self.repository))
         {
             Match::Whole
-        } else if [&row.name, &row.output, &row.target].iter().any(|text| self.anywhere.is_match(text)) {
+        } else if is_target == Some(true)
+            || texts().chain([&row.target]).any(|text| self.anywhere.is_match(text))
+        {
             Match::Part
         } else {
             Match::None
@@ -100,6 +110,12 @@ impl Activity {
         let anywhere = RegexBuilder::new(&regex::escape(path)).case_insensitive(true).build();
         Ok(Query {
             target,
+            repository: typed
+                .split_once("//")
+                .and_then(|(name, _)| name.strip_prefix('@'))
+                .unwrap_or_default()
+                .trim_matches(['@', '+', '~'])
+                .into(),
             path: path.into(),
             hex,
             builds: builds.iter().map(|build| BuildKey::new(&build.instance, &build.invocation)).collect(),
@@ -107,7 +123,7 @@ impl Activity {
         })
     }
 
-    /// The latest action for each output that matches best, the most interesting first.
+    /// Of the actions that match best, those in progress and the latest for each output, the most interesting first.
     pub async fn find(&self, instance: &str, query: Query) -> Result<Vec<Uuid>, StoreError> {
         let instance = instance.to_owned();
         let keep = move |(best, latest): &mut (Match, HashMap<_, _>), row: &Row| {
@@ -116,9 +132,9 @@ impl Activity {
                 (*best, *latest) = (fit, HashMap::new());
             }
             if fit == *best {
-                latest
-                    .entry((row.output.clone(), row.name.clone()))
-                    .or_insert_with(|| (row.interest(), row.id));
+                let key = |own| (row.output.clone(), row.name.clone(), own);
+                let is_extra = row.state.is_in_progress() && latest.contains_key(&key(None));
+                latest.entry(key(is_extra.then_some(row.id))).or_insert_with(|| (row.interest(), row.id));
             }
         };
         let (_, latest) = self.fold((Match::Part, HashMap::new()), keep).await?;
@@ -127,29 +143,41 @@ impl Activity {
         Ok(found.into_iter().map(|(_, id)| id).collect())
     }
 
-    /// The earlier action that says most about why this one missed the cache: the very same one, or else the
-    /// last with its output, or else the last with that output in another configuration.
-    pub async fn predecessor(&self, id: Uuid) -> Result<Option<Row>, StoreError> {
+    /// The earlier actions that say most about why this one missed the cache, the latest first: the very same one,
+    /// or else the last few with its output, or else those with that output in another configuration.
+    pub async fn predecessors(&self, id: Uuid) -> Result<Vec<Row>, StoreError> {
         let Some(own) = self.row(id).filter(|row| !row.output.is_empty()) else {
-            return Ok(None);
+            return Ok(Vec::new());
         };
-        let output: Arc<str> = portable(&own.output).into();
-        let keep = move |best: &mut Option<(u8, Row)>, row: &Row| {
-            if row.id < id
-                && row.instance == own.instance
-                && row.output.ends_with(&*output)
-                && portable(&row.output) == &*output
+        let (stem, is_object) = in_any_configuration(&own.output);
+        let stem = stem.to_owned();
+        let keep = move |(closest, found): &mut (u8, Vec<Row>), row: &Row| {
+            if row.id >= id
+                || row.instance != own.instance
+                || in_any_configuration(&row.output) != (&stem, is_object)
             {
-                let was_cached = matches!(row.state, State::Succeeded | State::Uploaded);
-                let is_same = row.hash == own.hash && (was_cached || best.is_none());
-                let closeness = u8::from(row.output == own.output) + u8::from(is_same);
-                // A build compiles a file for its tools as well as for its targets.
-                let is_twin = closeness == 0 && row.builds.iter().any(|build| own.builds.contains(build));
-                if !is_twin && best.as_ref().is_none_or(|(closest, _)| closeness > *closest) {
-                    *best = Some((closeness, row.clone()));
-                }
+                return;
+            }
+            let was_cached = matches!(row.state, State::Succeeded | State::Uploaded);
+            let is_same = row.hash == own.hash && (was_cached || found.is_empty());
+            let closeness = u8::from(row.output == own.output) + u8::from(is_same);
+            // A build compiles a file for its tools as well as for its targets.
+            let is_twin = closeness == 0 && row.builds.iter().any(|build| own.builds.contains(build));
+            if closeness > *closest {
+                (*closest, *found) = (closeness, Vec::new());
+            }
+            let is_new =
+                (is_same || row.hash != own.hash) && found.iter().all(|other| other.hash != row.hash);
+            if !is_twin && is_new && closeness == *closest && found.len() < MOST_PREDECESSORS {
+                found.push(row.clone());
             }
         };
-        Ok(self.fold(None, keep).await?.map(|(_, row)| row))
+        Ok(self.fold((0, Vec::new()), keep).await?.1)
     }
+}
+
+/// An output's stem, and whether it is an object file, which is `.pic.o` in some configurations.
+fn in_any_configuration(output: &str) -> (&str, bool) {
+    let output = portable(output);
+    output.strip_suffix(".o").map_or((output, false), |stem| (stem.trim_end_matches(".pic"), true))
 }

@@ -1,14 +1,16 @@
 //! Putting into words why an action waits, how it ended, and why the cache did not have it.
 
-use headroom_proto::{ByteSize, Instance, quoted, text, v1};
+use headroom_proto::{ByteSize, DigestFunction, Instance, quoted, text, v1};
 use tonic::Status;
 use uuid::Uuid;
 
 use super::Farm;
-use crate::activity::{Definition, Outcome, State, compare, now};
+use crate::activity::{Definition, Outcome, State, compare, now, readable};
 
 const USUAL_LIMIT: usize = 5;
 const GREATEST_LIMIT: usize = 50;
+const LAST_LINES: usize = 10;
+const LAST_BYTES: u64 = 2000;
 
 impl Farm {
     /// Explains the actions of `instance` that match `query`.
@@ -44,6 +46,9 @@ impl Farm {
             move |driver: &mut super::Driver| driver.scheduler().why_waiting(driver.operations.job(&name)?);
         let waiting = if State::of(&record) == State::Queued { self.ask(why).await? } else { None };
         explanation.verdict = waiting.unwrap_or_else(|| verdict(&record));
+        if State::of(&record) == State::Failed {
+            explanation.last_output = self.last_output(&record).await.unwrap_or_default();
+        }
         Ok(v1::Explanation { action: Some(record), ..explanation })
     }
 
@@ -55,32 +60,33 @@ impl Farm {
                 "The client forbids caching it, as Bazel does for the tags no-cache and no-remote-cache.",
             ));
         }
-        let earlier = match self.activity().predecessor(id).await? {
-            Some(row) => self.activity().action(row.id).await?,
-            None => None,
-        };
-        let Some(earlier) = earlier else {
+        let (instance, mut compared) = (record.instance.parse()?, Vec::new());
+        for row in self.activity().predecessors(id).await? {
+            let Some(earlier) = self.activity().action(row.id).await? else { continue };
+            let changes = match Definition::of(&self.store, &earlier).await.zip(own.as_ref()) {
+                Some((before, after)) => Some(compare(&self.store, &instance, &before, after).await),
+                None => None,
+            };
+            compared.push((compared.is_empty(), earlier, changes));
+        }
+        let closest = compared.into_iter().min_by_key(|(.., changes)| {
+            changes.as_ref().map_or((true, usize::MAX), |changes| (changes.has_more, changes.first.len()))
+        });
+        let Some((is_last, earlier, changes)) = closest else {
             return Ok(say("No earlier action with this output is on record."));
         };
-        let (gap, mut changes) =
-            (text::duration(record.queued_at_ms.saturating_sub(earlier.queued_at_ms)), Vec::new());
+        let gap = text::duration(record.queued_at_ms.saturating_sub(earlier.queued_at_ms));
         let cache_miss = if earlier.digest != record.digest {
-            let is_kept = if let Some((before, after)) = Definition::of(&self.store, &earlier).await.zip(own)
-            {
-                changes = compare(&self.store, &record.instance.parse()?, &before, &after).await;
-                true
-            } else {
-                false
-            };
-            let how = match changes.last() {
-                None if is_kept => ", but only in how the client encoded it",
+            let how = match changes.as_ref().map(|changes| changes.first.last()) {
                 None => ", but the store no longer has both to compare",
-                Some(change) if change.name == "./" => {
+                Some(None) => ", but only in how the client encoded it",
+                Some(Some(change)) if change.name == "./" => {
                     ". The store lacks its inputs, which Bazel uploads only to execute an action"
                 }
                 Some(_) => "",
             };
-            format!("It differs from the last action with this output, {gap} before{how}.")
+            let which = if is_last { "last" } else { "most similar recent" };
+            format!("It differs from the {which} action with this output, {gap} before{how}.")
         } else if matches!(State::of(&earlier), State::Succeeded | State::Uploaded) {
             format!(
                 "The same action succeeded {gap} before. Its result has been evicted, deleted or retired by a change to the pool, \
@@ -91,7 +97,20 @@ impl Farm {
                 "The same action was asked for {gap} before, but did not succeed, and only successes are cached."
             )
         };
-        Ok(v1::Explanation { cache_miss, previous: earlier.id, changes, ..Default::default() })
+        let (changes, more_changes) = changes.map(|all| (all.first, all.has_more)).unwrap_or_default();
+        Ok(v1::Explanation { cache_miss, previous: earlier.id, changes, more_changes, ..Default::default() })
+    }
+
+    async fn last_output(&self, record: &v1::ActionRecord) -> Option<String> {
+        let function = DigestFunction::from_wire(record.digest_function).ok()?;
+        let digest = [&record.stderr_digest, &record.stdout_digest]
+            .into_iter()
+            .find_map(|log| function.parse_text(log))?;
+        let reader = self.store.reader(&record.instance.parse().ok()?, digest).await.ok()??;
+        let length = digest.size.min(LAST_BYTES);
+        let end = readable(&reader.read_at(digest.size - length, length.try_into().ok()?).await.ok()?);
+        let lines: Vec<_> = end.trim_end().lines().collect();
+        Some(lines[lines.len().saturating_sub(LAST_LINES)..].join("\n"))
     }
 }
 

@@ -217,10 +217,8 @@ impl Farm {
         status.store = Some(self.store.status().await?);
         if self.has_had_workers() {
             let since = activity::now().saturating_sub(LOOKUP_ONLY_SHOWN_MS);
-            let wanted = |build: &v1::BuildRecord| {
-                build.last_at_ms > since && shown(&build.instance) && activity::is_lookup_only(build)
-            };
-            status.lookup_only_builds = self.activity().builds(wanted, 100);
+            let wanted = |build: &v1::BuildRecord| build.last_at_ms > since && shown(&build.instance);
+            status.lookup_only_builds = self.activity().lookup_only_builds(wanted, 100);
         }
         Ok(status)
     }

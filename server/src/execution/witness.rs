@@ -20,6 +20,7 @@ use crate::{
 };
 
 const MOST_RUNS: usize = 24;
+const MOST_OTHER_OUTPUTS: usize = 16;
 const LONGEST_TEXT: usize = 300;
 const LONGEST_DIAGNOSIS: usize = 2000;
 
@@ -55,8 +56,12 @@ pub fn describe(digest: Digest, asker: &Asker, signature: &Signature) -> v1::Act
 /// Puts the client's own names in place of those that history goes by.
 pub fn named(record: v1::ActionRecord, command: &Command, metadata: &RequestMetadata) -> v1::ActionRecord {
     let fit = |name: &str| text::shortened(&text::one_line(name), LONGEST_TEXT).into_owned();
+    let paths = || command.outputs.iter().map(|output| output.path.as_str());
+    let output = paths().find(|path| path.ends_with("/test.log")).or_else(|| primary_output(command));
+    let others = paths().filter(|path| Some(*path) != output && path.strip_suffix(".d").is_none());
     v1::ActionRecord {
-        output: fit(primary_output(command).unwrap_or_default()),
+        output: fit(output.unwrap_or_default()),
+        other_outputs: others.take(MOST_OTHER_OUTPUTS).map(fit).collect(),
         target: fit(&metadata.target_id),
         ..record
     }

@@ -82,7 +82,7 @@ fn memory(record: &v1::ActionRecord) -> Markup {
                 div.run {
                     div.heading {
                         h3 { "Run " (index + 1) " on " (text::one_line(&run.worker)) }
-                        (badge(&run.outcome))
+                        (badge(if run.outcome == "finished" && State::of(record) == State::Failed { "failed" } else { &run.outcome }))
                         span.dim.last {
                             (text::duration(length_ms(run))) @if run.cpu_ms > 0 { " · " (text::duration(run.cpu_ms)) " of CPU" }
                             " · the worker had " (ByteSize(run.budget_bytes))
@@ -112,6 +112,7 @@ fn cache_miss(explanation: &v1::Explanation) -> Markup {
                 }
             }
         }
+        @if explanation.more_changes { p.dim { "More differs than is shown." } }
     }
 }
 

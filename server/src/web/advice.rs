@@ -109,7 +109,7 @@ fn conclusions(demand: &Demand, largest: Option<&v1::WorkerStatus>) -> Vec<Strin
     let mut lines = Vec::new();
     if demand.too_large > 0 {
         lines.push(format!(
-            "{} failed for lack of memory. What they need is unknown, so the size below is only a lower bound.",
+            "{} failed for lack of memory. How much would do is unknown, so the size below is only a lower bound.",
             text::counted(demand.too_large, "action")
         ));
     }
@@ -119,7 +119,9 @@ fn conclusions(demand: &Demand, largest: Option<&v1::WorkerStatus>) -> Vec<Strin
             demand.size_for(slots),
             largest.map_or(ByteSize::ZERO, |worker| ByteSize(worker.capacity_bytes)),
         );
-        let lead = if memory >= cores {
+        let lead = if memory >= cores && memory - demand.wasted_ms < cores {
+            "With the work that evictions threw away, memory costs this pool more time than cores do."
+        } else if memory >= cores {
             "Memory costs this pool more time than cores do."
         } else {
             "Memory costs this pool some time."

@@ -65,12 +65,16 @@ pub async fn one(visit: Visit) -> Page {
         (visit.parameter("id").trim(), visit.parameter("instance").parse::<Instance>()?, visit.may_read());
     // An id alone will do, as Bazel prints no more.
     let is_it = |build: &v1::BuildRecord| {
-        build.invocation == id
+        (build.invocation == id || id.len() >= 8 && build.invocation.starts_with(id))
             && may_read(&build.instance)
             && ["", &build.instance].contains(&instance.as_str())
     };
-    let found =
-        visit.farm.activity().builds(is_it, EACH).into_iter().min_by_key(|build| build.instance.len());
+    let found = visit
+        .farm
+        .activity()
+        .builds(is_it, EACH)
+        .into_iter()
+        .min_by_key(|build| (build.invocation != id, build.instance.len()));
     let mut build = found.ok_or_else(|| {
         Status::not_found(
             "there is no record of that build. It may have aged out, or not have reached the farm yet",

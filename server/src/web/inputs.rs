@@ -10,7 +10,7 @@ use super::{
     parts::{action_link, link, pager, path},
 };
 use crate::{
-    activity::{Definition, directory},
+    activity::{Definition, directory, readable},
     api,
 };
 
@@ -115,10 +115,6 @@ pub async fn preview(
     {
         ends.push(reader.read_at(offset, length.try_into().unwrap_or(0)).await?);
     }
-    let readable = |bytes: &[u8]| {
-        let plain = anstream::adapter::strip_str(&String::from_utf8_lossy(bytes)).to_string();
-        text::lines(&plain.replace("\r\n", "\n")).into_owned()
-    };
     Ok(html! {
         @if ends.iter().any(|end| end.contains(&0)) {
             p.empty { "It is not text." }

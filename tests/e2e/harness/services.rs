@@ -44,7 +44,11 @@ impl Slurm {
     pub fn variables(&self) -> Vec<(String, String)> {
         let dir = &self.0.address;
         let path = format!("{dir}/bin:{}", std::env::var("PATH").unwrap());
-        vec![("PATH".into(), path), ("SLURM_CONF".into(), format!("{dir}/slurm.conf")), ("HOME".into(), dir.into())]
+        vec![
+            ("PATH".into(), path),
+            ("SLURM_CONF".into(), format!("{dir}/slurm.conf")),
+            ("HOME".into(), dir.into()),
+        ]
     }
 
     pub fn run(&self, line: &str) -> String {
@@ -52,7 +56,7 @@ impl Slurm {
         output_of(Command::new(words.next().unwrap()).args(words).envs(self.variables()))
     }
 
-/// The ids of the jobs that have not ended.
+    /// The ids of the jobs that have not ended.
     pub fn jobs(&self) -> Vec<String> {
         self.run("squeue --noheader --format=%i --sort=i").lines().map(String::from).collect()
     }

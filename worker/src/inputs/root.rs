@@ -5,12 +5,13 @@ use std::{
     os::unix::fs::symlink,
     path::{Path, PathBuf},
     sync::Arc,
+    time::{Instant, SystemTime},
 };
 
 use super::{
     blobs::Copies,
     spares::Spares,
-    sweep::{ChangeTime, Sweep},
+    sweep::{ChangeTime, Staging, Sweep},
     trees::{Item, Tree},
 };
 use crate::disk;
@@ -23,7 +24,7 @@ pub struct Root {
     copies: Copies,
     copies_only: bool,
     spares: Spares,
-    staged_at: Option<ChangeTime>,
+    staged_at: Option<Staging>,
 }
 
 impl Root {
@@ -63,8 +64,10 @@ impl Root {
             self.copies = Copies::new();
         }
         self.change(&self.path.clone(), &held.unwrap_or_default(), wanted, private || self.copies_only)?;
-        self.staged_at =
-            Some(if self.copies_only { ChangeTime::next(&self.path) } else { ChangeTime::now(&self.path) }?);
+        let (wall, steady) = (SystemTime::now(), Instant::now());
+        let changed =
+            if self.copies_only { ChangeTime::next(&self.path) } else { ChangeTime::now(&self.path) }?;
+        self.staged_at = Some(Staging { changed, wall, steady });
         Ok(())
     }
 
@@ -106,7 +109,8 @@ impl Root {
     /// Removes what an action added, and says whether its inputs are all as they were.
     pub fn sweep(&self) -> io::Result<bool> {
         let (Some(tree), Some(staged_at)) = (self.tree(), self.staged_at) else { return Ok(false) };
-        Sweep { copies: &self.copies, copies_only: self.copies_only, staged_at }.root(&self.path, tree)
+        Sweep { copies: &self.copies, copies_only: self.copies_only, staged_at: staged_at.cutoff() }
+            .root(&self.path, tree)
     }
 }
 

@@ -1,6 +1,11 @@
 //! Clearing an input root of what an action added, and checking the rest. All of it blocks.
 
-use std::{fs, io, os::fd::OwnedFd, path::Path, time::Duration};
+use std::{
+    fs, io,
+    os::fd::OwnedFd,
+    path::Path,
+    time::{Duration, Instant, SystemTime},
+};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat, openat, readlinkat, stat, statat};
 
@@ -35,6 +40,26 @@ impl ChangeTime {
             }
         }
         Err(io::Error::other("its file system keeps no change times"))
+    }
+}
+
+/// When a root was staged. `wall` is read before `steady`, so it seems to lag only if it has been set back.
+#[derive(Clone, Copy)]
+pub struct Staging {
+    pub changed: ChangeTime,
+    pub wall: SystemTime,
+    pub steady: Instant,
+}
+
+impl Staging {
+    /// What is older than this has not been touched. After the clock is set back, no age proves that.
+    pub fn cutoff(self) -> ChangeTime {
+        let passed = self.steady.elapsed();
+        if self.wall.elapsed().is_ok_and(|shown| shown >= passed) {
+            self.changed
+        } else {
+            ChangeTime(i128::MIN)
+        }
     }
 }
 
@@ -104,4 +129,16 @@ fn open(parent: impl std::os::fd::AsFd, name: &Path) -> io::Result<OwnedFd> {
         OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
         Mode::empty(),
     )?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_counts_as_untouched_once_the_clock_is_set_back() {
+        let staging = Staging { changed: ChangeTime(7), wall: SystemTime::now(), steady: Instant::now() };
+        assert_eq!(staging.cutoff().0, 7);
+        assert_eq!(Staging { wall: staging.wall + Duration::from_secs(1), ..staging }.cutoff().0, i128::MIN);
+    }
 }
