@@ -171,7 +171,10 @@ mod tests {
             .sizes
             .iter()
             .map(|size| (&*size.name, size.cores, size.partition.as_deref(), size.max_jobs));
-        assert_eq!(sizes.collect::<Vec<_>>(), [("small", 8, Some("cpu"), 8), ("large", 8, Some("bigmem"), 1)]);
+        assert_eq!(
+            sizes.collect::<Vec<_>>(),
+            [("small", 8, Some("cpu"), 8), ("large", 8, Some("bigmem"), 1)]
+        );
         assert_eq!(config.worker_args, ["--env", "PATH", "--fact", "a=b c"]);
     }
 
