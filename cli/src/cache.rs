@@ -167,7 +167,7 @@ impl Cache {
     }
 }
 
-fn amount(progress: v1::CacheProgress) -> String {
+pub fn amount(progress: v1::CacheProgress) -> String {
     format!("{} entries ({})", progress.entries, ByteSize(progress.bytes))
 }
 
@@ -190,7 +190,10 @@ fn describe(stats: &v1::CacheStats) -> String {
 pub fn summary(store: v1::StoreStatus) -> String {
     let early = match store.evicted_early {
         0 => String::new(),
-        count => format!(" ({count} within three hours of use: raise --max-size)"),
+        count => format!(
+            " ({count} within three hours of use: raise {})",
+            if store.is_shared { "--bucket-size" } else { "--max-size" }
+        ),
     };
     format!(
         "{} of {} in {} entries, {} evicted{early}",

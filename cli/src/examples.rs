@@ -1,6 +1,6 @@
 //! The examples that end each subcommand's `--help`.
 
-const EXAMPLES: [(&str, &[&str]); 15] = [
+const EXAMPLES: [(&str, &[&str]); 16] = [
     ("up", &["", "--memory 12G --slots 4"]),
     ("server", &["--max-size 200G", "--auth --listen 0.0.0.0 --tls-cert farm.pem --tls-key farm.key"]),
     ("worker", &["--server grpcs://head-node:8980 --token-file nodes.token", "--pool power9 --memory 60G"]),
@@ -13,6 +13,7 @@ const EXAMPLES: [(&str, &[&str]); 15] = [
     ("doctor", &[""]),
     ("pool", &["", "accept power9"]),
     ("cache", &["", "verify", "backup /backups/headroom"]),
+    ("migrate", &["--database postgresql://headroom@db/farm --bucket s3://builds", "--config farm.toml"]),
     ("drain", &["node12 --wait", "--pool power9 --timeout 10m"]),
     ("token", &["create admin --role admin", "create nodes --role worker --pool power9"]),
     ("completions", &["bash", "zsh"]),

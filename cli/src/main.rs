@@ -9,6 +9,7 @@ mod exit;
 mod explain;
 mod history;
 mod init;
+mod migrate;
 mod pool;
 mod run;
 mod server;
@@ -55,6 +56,8 @@ enum Command {
     Pool(pool::Pool),
     /// Count, verify or back up the cache, or delete from it
     Cache(cache::Cache),
+    /// Move a stopped server's data directory to PostgreSQL and a bucket
+    Migrate(migrate::Migrate),
     /// Have workers finish their actions and exit
     Drain(drain::Drain),
     /// Make, list or revoke tokens
@@ -71,6 +74,7 @@ impl Command {
         match self {
             Self::Up(command) => command.run()?,
             Self::Server(command) => command.run()?,
+            Self::Migrate(command) => command.run()?,
             Self::Worker(command) => command.run()?,
             Self::Doctor(command) => return Ok(command.run()?),
             Self::Status(command) => client::run(command.run())?,

@@ -14,13 +14,13 @@ use headroom_server::{Server, ServerArgs, ServerConfig};
 
 #[derive(clap::Args)]
 pub struct Serve {
-    #[command(flatten)]
-    server: ServerArgs,
     /// A TOML file of settings
     #[arg(long, env = "HEADROOM_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
     logs: LogArgs,
+    #[command(flatten)]
+    server: ServerArgs,
 }
 
 impl Serve {

@@ -89,11 +89,16 @@ fn render(status: &v1::FarmStatus) -> String {
 fn summary(status: &v1::FarmStatus) -> String {
     let actions = status.actions.unwrap_or_default();
     format!(
-        "Headroom {}, up {}\n\
+        "Headroom {}, up {}{}\n\
          Actions: {} executed, {} merged, {} failed, {} cancelled. Runs: {} stopped for memory, {} lost\n\
          Cache:   {} hits, {} misses. {}",
         status.version,
         seconds(status.uptime_seconds),
+        if status.scheduler.is_empty() {
+            String::new()
+        } else {
+            format!(" as the scheduler, at {}", text::one_line(&status.scheduler))
+        },
         actions.executed,
         actions.merged,
         actions.failed,

@@ -10,13 +10,16 @@ use crate::server::{Serve, serve};
 pub struct Up {
     #[command(flatten)]
     server: Serve,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "The worker")]
     worker: WorkerArgs,
 }
 
 impl Up {
     pub fn run(self) -> Result<(), Invalid> {
         let (logs, (server, mut file)) = (self.server.logs(), self.server.configure()?);
+        if server.is_shared() {
+            return Err(Invalid("`headroom up` keeps its store to itself. With --database, run `headroom server` and `headroom worker`".into()));
+        }
         let worker = WorkerConfig::new(self.worker, &mut ConnectArgs::default(), &mut file)?.beside_server(
             server.data_dir().join("worker"),
             server.secrets(),

@@ -54,6 +54,11 @@ impl ServerUrl {
         self
     }
 
+    #[must_use]
+    pub fn moved_to(self, host: &str, port: Option<u16>) -> Self {
+        Self { host: host.into(), port: port.unwrap_or(self.port), ..self }
+    }
+
     fn ip(&self) -> Option<std::net::IpAddr> {
         self.host.trim_matches(['[', ']']).parse().ok()
     }
@@ -121,6 +126,20 @@ impl ConnectArgs {
 
     /// A connection that dials on first use, and again whenever it is lost.
     pub async fn connect(&self) -> Result<Connection, Invalid> {
+        self.connect_with(tuned).await
+    }
+
+    /// For a worker's stream. It gives up on a silent server in time to join that server's successor.
+    pub async fn connect_for_control(&self) -> Result<Connection, Invalid> {
+        let alert = |endpoint| {
+            tuned(endpoint)
+                .http2_keep_alive_interval(Duration::from_secs(3))
+                .keep_alive_timeout(Duration::from_secs(7))
+        };
+        self.connect_with(alert).await
+    }
+
+    async fn connect_with(&self, tuned: fn(Endpoint) -> Endpoint) -> Result<Connection, Invalid> {
         let url = self.url();
         let address = url.to_string().replacen("grpc", "http", 1);
         let mut endpoint = tuned(Endpoint::from_shared(address).map_err(|error| invalid!("{url}: {error}"))?);

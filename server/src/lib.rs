@@ -8,6 +8,7 @@ mod execution;
 mod explain;
 mod history;
 mod metrics;
+mod office;
 mod pattern;
 mod scheduler;
 mod slurm;
@@ -15,16 +16,18 @@ mod store;
 mod transport;
 mod web;
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, path::Path, sync::Arc};
 
 use headroom_proto::{
     Invalid,
     connect::{Connection, ServerUrl},
-    invalid,
+    invalid, v1,
 };
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use auth::Mode;
 pub use config::{ServerArgs, ServerConfig};
+use store::StoreError;
 
 /// The pure cores, for the simulator. They are no stable interface.
 #[doc(hidden)]
@@ -39,61 +42,63 @@ pub mod internals {
 pub struct Server {
     port: transport::Port,
     door: Arc<transport::Door>,
-    farm: execution::Farm,
-    slurm: Vec<slurm::SlurmConfig>,
+    advertised: Option<config::Advertised>,
+    certificate: Vec<u8>,
+    stopping: CancellationToken,
+    duties: TaskTracker,
 }
 
 impl Server {
     pub async fn open(config: ServerConfig) -> Result<Self, Invalid> {
         let port = transport::Port::take(config.listen, config.auth.mode != Mode::Owner).await?;
         let tls = tokio::task::spawn_blocking(move || config.tls.map(|tls| tls.acceptor()).transpose());
-        let tls = tls.await.map_err(|error| invalid!("cannot start: {error}"))??;
-        let failed = |error| match error {
-            store::StoreError::Invalid(invalid) => invalid,
-            error if error.is_for_lack_of_room() => invalid!(
-                "cannot open {}, since its disk is full. Free 50 MiB. Files under blobs/ there may be deleted, if you then run `headroom cache verify`",
-                config.data_dir.display()
-            ),
-            error => invalid!("cannot open {}: {error}", config.data_dir.display()),
-        };
+        let (tls, certificate) = tls.await.map_err(|error| invalid!("cannot start: {error}"))??.unzip();
+        let failed = |error| cannot_open(&config.data_dir, error);
         let store = store::Store::open(&config.data_dir, config.store).await.map_err(failed)?;
-        let history = history::History::new(store.clone(), config.history);
-        let activity = activity::Activity::open(store.clone(), &config.activity).await.map_err(failed)?;
         let metrics =
             Arc::new(metrics::Metrics::new().map_err(|error| invalid!("cannot set up metrics: {error}"))?);
-        let farm = execution::Farm::start(
-            store.clone(),
-            history.clone(),
-            activity,
-            metrics.clone(),
-            config.execution,
-        );
-        let farm = farm.await.map_err(failed)?;
         let tokens = auth::Tokens::load(store.clone()).await.map_err(failed)?;
         let gate = Arc::new(auth::Gate { config: config.auth, tokens });
-        let router = api::routes(store, history, farm.clone(), gate.clone(), config.limits.idle_upload)
+        let ServerConfig { execution, history, activity, slurm, .. } = config;
+        let charter = office::Charter {
+            store,
+            gate: gate.clone(),
+            metrics: metrics.clone(),
+            execution,
+            history,
+            activity,
+            slurm,
+        };
+        let office = Arc::new(office::Office::open(charter).await.map_err(failed)?);
+        let router = api::routes(office.clone(), config.limits.idle_upload)
             .await
             .map_err(|error| invalid!("cannot set up reflection: {error}"))?;
         let seats = transport::Seats::new(config.limits.connections);
         Ok(Self {
             port,
-            door: Arc::new(transport::Door { router, gate, tls, seats, metrics }),
-            farm,
-            slurm: config.slurm,
+            door: Arc::new(transport::Door { router, gate, office, tls, seats, metrics }),
+            advertised: config.advertised,
+            certificate: certificate.unwrap_or_default(),
+            stopping: CancellationToken::new(),
+            duties: TaskTracker::new(),
         })
     }
 
     /// Has the pool of the worker with this id take its fingerprint, when it first joins.
     pub async fn vouch_for(&self, worker: &str) {
-        if let Ok(id) = uuid::Uuid::parse_str(worker) {
-            self.farm.vouch_for(scheduler::WorkerId(id.as_u128())).await;
+        if let (Ok(id), Ok(farm)) = (uuid::Uuid::parse_str(worker), self.door.office.farm()) {
+            farm.vouch_for(scheduler::WorkerId(id.as_u128())).await;
         }
     }
 
-    /// Await this last of all, to store the records of the latest actions.
+    /// Await this last of all, to store the records of the latest actions and let another server take over.
     pub fn on_stop(&self) -> impl Future<Output = ()> + use<> {
-        let activity = self.farm.activity().clone();
-        async move { activity.save().await }
+        let (stopping, duties) = (self.stopping.clone(), self.duties.clone());
+        async move {
+            stopping.cancel();
+            duties.close();
+            duties.wait().await;
+        }
     }
 
     /// A connection from within this process, which works before [`Self::listen`].
@@ -116,7 +121,40 @@ impl Server {
                 tracing::warn!("tokens will cross the network in plain text. Give --tls-cert and --tls-key");
             }
         }
-        tokio::spawn(slurm::supply(self.farm, gate.clone(), self.slurm, url.clone().for_others()));
+        let own =
+            self.advertised.map_or_else(|| url.clone().for_others(), |address| address.in_place_of(&url));
+        let office = self.door.office.clone();
+        self.duties.spawn(async move { office.serve(own, self.certificate, self.stopping).await });
         Ok((url, self.door.serve(listener)))
+    }
+}
+
+/// Moves the data directory of a server that has stopped to the shared store. `report` hears how far it has got, and of how many entries.
+pub async fn migrate(
+    config: ServerConfig,
+    mut report: impl FnMut(v1::CacheProgress, u64),
+) -> Result<v1::CacheProgress, Invalid> {
+    let shared =
+        config.store.shared.ok_or_else(|| invalid!("say where to move it, with --database and --bucket"))?;
+    let (entries, mut reports) = store::transfer(&config.data_dir, shared)
+        .await
+        .map_err(|error| cannot_open(&config.data_dir, error))?;
+    let mut latest = v1::CacheProgress::default();
+    while let Some(progress) = reports.recv().await {
+        latest = progress.map_err(|error| invalid!("{error}. Nothing is lost: run this again to go on"))?;
+        report(latest, entries);
+    }
+    Ok(latest)
+}
+
+fn cannot_open(dir: &Path, error: StoreError) -> Invalid {
+    let dir = dir.display();
+    match error {
+        StoreError::Invalid(invalid) => invalid,
+        StoreError::Unavailable(why) => Invalid(why),
+        error if error.is_for_lack_of_room() => invalid!(
+            "cannot open {dir}, since its disk is full. Free 50 MiB. Files under blobs/ there may be deleted, if you then run `headroom cache verify`"
+        ),
+        error => invalid!("cannot open {dir}: {error}"),
     }
 }

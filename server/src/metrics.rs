@@ -89,8 +89,9 @@ impl Metrics {
         })
     }
 
-    pub fn looked_up(&self, is_hit: bool) {
-        self.lookups[usize::from(is_hit)].inc();
+    pub fn looked_up(&self, hits: u64, misses: u64) {
+        self.lookups[0].inc_by(misses);
+        self.lookups[1].inc_by(hits);
     }
 
     pub fn lookups(&self, is_hit: bool) -> u64 {
@@ -127,8 +128,11 @@ impl Metrics {
         self.actions.with_label_values(&[pool, state.name()]).inc();
     }
 
-    /// Everything, in Prometheus's text format.
-    pub fn render(&self, status: &v1::FarmStatus) -> Result<String> {
+    /// Everything, in Prometheus's text format. Only the scheduler has a `status`.
+    pub fn render(&self, status: Option<&v1::FarmStatus>) -> Result<String> {
+        let Some(status) = status else {
+            return TextEncoder::new().encode_to_string(&Present::server(self.registry.gather(), false).0);
+        };
         // Prometheus sees no increase in a counter that first appears above zero.
         for pool in status.pools.iter().map(|pool| pool.name.as_str()) {
             for state in [State::Succeeded, State::Failed, State::Cancelled] {
@@ -142,7 +146,7 @@ impl Metrics {
                 self.waits.with_label_values(&[pool, cause.name()]);
             }
         }
-        let mut present = Present(self.registry.gather());
+        let mut present = Present::server(self.registry.gather(), true);
         present.farm(status);
         for pool in &status.pools {
             present.pool(
@@ -158,9 +162,15 @@ impl Metrics {
 struct Present(Vec<MetricFamily>);
 
 impl Present {
+    fn server(counted: Vec<MetricFamily>, is_scheduler: bool) -> Self {
+        let mut present = Self(counted);
+        present.add("build_info", "The server's version.", &[("version", env!("CARGO_PKG_VERSION"))], 1);
+        present.add("scheduler", "Whether this server is the scheduler.", &[], is_scheduler.into());
+        present
+    }
+
     fn farm(&mut self, status: &v1::FarmStatus) {
         let store = status.store.unwrap_or_default();
-        self.add("build_info", "The server's version.", &[("version", &status.version)], 1);
         for (name, help, value) in [
             ("uptime_seconds", "How long the server has run.", status.uptime_seconds),
             (

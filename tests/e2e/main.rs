@@ -4,21 +4,20 @@
 #![allow(deprecated, reason = "old clients send the old fields")]
 
 mod access;
-mod action_cache;
 mod audit;
 mod backends;
 mod bazel;
-mod bytestream;
-mod cas;
 mod chaos;
 mod ci_cache;
 mod commands;
+mod contract;
 mod devices;
 mod drain;
 mod execution;
 mod explain;
 mod explanations;
 mod facts;
+mod failover;
 mod harness;
 mod init;
 mod inputs;
@@ -33,6 +32,7 @@ mod real_platforms;
 mod restart;
 mod roles;
 mod sandbox;
+mod shared_store;
 mod slurm;
 mod startup;
 mod store_faults;

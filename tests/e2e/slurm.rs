@@ -137,7 +137,11 @@ async fn what_keeps_workers_from_starting_reaches_the_client_and_status() {
         check("memory = '1G'\ncores = 1\nsetup = 'modulo load gcc'", "modulo: command not found"),
     );
     // Three tries, and perhaps one more while the others ended.
-    assert!((3..=4).contains(&slurm.sizes().iter().filter(|size| *size == "1G").count()), "{:?}", slurm.sizes());
+    assert!(
+        (3..=4).contains(&slurm.sizes().iter().filter(|size| *size == "1G").count()),
+        "{:?}",
+        slurm.sizes()
+    );
 
     let farm =
         Farm::start_with(vec![("PATH".into(), "/nowhere".into())], "", "server", "[pools.default.slurm]");

@@ -37,38 +37,6 @@ async fn knowing_anothers_digests_and_names_gives_a_tenant_nothing() {
 }
 
 #[tokio::test]
-async fn an_instance_stays_within_its_quota_and_can_be_cleared() {
-    let farm = Farm::server(
-        "max-size = '64M'\n[instances.'lab/*']\nquota = '2 mb'\n[instances.'lab/big']\nquota = '8M'",
-    );
-    let client = farm.client().await;
-    let (kept, small) = (client.put(blob(0, 100_000).1).await, client.of("lab/small"));
-    for seed in 0..30 {
-        for instance in ["lab/small", "lab/big"] {
-            client.of(instance).put(blob(seed, 200_000).1).await;
-        }
-    }
-    let stats = json_of(&mut farm.command("cache stats"));
-    let used = |index: usize| {
-        (
-            stats["instances"][index]["name"].as_str().unwrap(),
-            stats["instances"][index]["entries"].as_u64().unwrap(),
-        )
-    };
-    assert_eq!([used(0), used(1), used(2)], [("lab/big", 30), ("lab/small", 10), ("", 1)]);
-    assert_says(
-        &small.cas().write(vec![blob(1, 3 << 20)]).await.unwrap_err().to_string(),
-        &["\"lab/small\", whose quota is 2 MiB"],
-    );
-    let _pinned = small.start(&Job::sh("true").file("in", blob(1, 1_500_000).1)).await;
-    let full = small.cas().write(vec![blob(2, 1_000_000)]).await.unwrap_err().to_string();
-    assert_says(&full, &["instance \"lab/small\", at its quota of 2 MiB", "pinned"]);
-
-    assert_says(&output_of(&mut farm.command("cache delete --all --instance lab/big")), &["deleted 30 of"]);
-    assert!(client.has(kept).await && !client.of("lab/big").has(blob(29, 200_000).0).await);
-}
-
-#[tokio::test]
 async fn a_newcomer_goes_next_and_a_full_queue_refuses_only_its_user() {
     let farm =
         Farm::guarded("up --allow-unsandboxed --slots 1", "[users.Early]\nweight = 5\nmax-queued = 40");

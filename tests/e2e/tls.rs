@@ -17,9 +17,13 @@ impl Authority {
     }
 
     /// Returns the certificate and its key.
-    fn sign(&self, name: &str) -> (PathBuf, PathBuf) {
+    pub fn sign(&self, name: &str) -> (PathBuf, PathBuf) {
         let extensions = ["-addext", "basicConstraints=CA:FALSE", "-addext", "subjectAltName=IP:127.0.0.1"];
         self.request(name, &[&["-CA", "ca.pem", "-CAkey", "ca.key"], &extensions[..]].concat())
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.0.path().join("ca.pem")
     }
 
     fn request(&self, name: &str, more: &[&str]) -> (PathBuf, PathBuf) {

@@ -204,6 +204,7 @@ impl WorkerConfig {
             "public-instances",
             "hosts",
             "certificates",
+            "shared",
             "users",
             "instances",
             "limits",

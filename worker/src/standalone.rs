@@ -30,7 +30,7 @@ impl WorkerCommand {
         let config = WorkerConfig::alone(self.worker, &mut self.connect, self.config.as_deref())?;
         process::run_service(self.logs.log_format.unwrap_or_default(), async {
             let mut signals = process::Signals::catch()?;
-            let (control, blobs) = (self.connect.connect().await?, self.connect.connect().await?);
+            let (control, blobs) = (self.connect.connect_for_control().await?, self.connect.connect().await?);
             let mut worker =
                 Worker::start(config, Uplink { name: self.connect.url().to_string(), control, blobs })
                     .await?;

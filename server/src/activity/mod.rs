@@ -53,7 +53,7 @@ impl Default for ActivityConfig {
 }
 
 /// Who sent a request, and for which build.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Asker {
     pub user: Arc<str>,
     pub instance: Instance,
@@ -134,11 +134,12 @@ impl Activity {
         if records.is_empty() { Ok(()) } else { self.store.put_records(Table::Activity, records).await }
     }
 
-    pub fn looked_up(&self, asker: &Asker, is_hit: bool) {
+    pub fn looked_up(&self, asker: &Asker, hits: u64, misses: u64) {
         if let Some(name) = BuildKey::of(asker)
             && let Some(build) = self.book.lock().touch(name, asker, now())
         {
-            *if is_hit { &mut build.cache_hits } else { &mut build.cache_misses } += 1;
+            build.cache_hits += hits;
+            build.cache_misses += misses;
         }
     }
 

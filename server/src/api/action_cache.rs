@@ -11,6 +11,7 @@ use super::{Api, Reply, metadata_of, open};
 use crate::{
     activity::{Asker, Definition},
     auth::Right,
+    execution::describe_upload,
     store::Inline,
 };
 
@@ -25,7 +26,7 @@ impl ActionCache for Api {
     ) -> Reply<ActionResult> {
         let metadata = metadata_of(&request);
         let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Read, &request.instance_name)?;
+        let instance = self.instance(&caller, Right::Read, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
         let mut result =
@@ -45,7 +46,7 @@ impl ActionCache for Api {
     ) -> Reply<ActionResult> {
         let metadata = metadata_of(&request);
         let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Write, &request.instance_name)?;
+        let instance = self.instance(&caller, Right::Write, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
         let result = request.action_result.ok_or_else(|| invalid!("action_result is not set"))?;
@@ -56,8 +57,8 @@ impl ActionCache for Api {
 
 impl Api {
     pub(super) async fn look_up(&self, asker: &Asker, action: Digest) -> Result<ActionResult, Status> {
-        let result = self.farm.cached(&asker.instance, action).await?;
-        self.farm.count_lookup(asker, result.is_some());
+        let result = self.office.cached(&asker.instance, action).await?;
+        self.office.count_lookup(asker, result.is_some());
         result.ok_or_else(|| Status::not_found("the action has no cached result"))
     }
 
@@ -76,7 +77,8 @@ impl Api {
             if action.size <= ACTION_BYTES as u64
                 && let Ok(definition) = Definition::read(&self.store, &asker.instance, action).await
             {
-                self.farm.count_upload(asker, action, &definition, metadata);
+                self.office
+                    .count_upload(asker, describe_upload(action, asker, &definition.command, metadata));
             }
         }
         Ok(result)

@@ -23,8 +23,9 @@ impl Admin for Api {
     async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::FarmStatus> {
         let (caller, request) = open(request)?;
         caller.check_client()?;
-        let instance = self.instance(&caller, Right::Read, &request.instance)?;
-        let mut status = self.farm.status(move |name| name == instance.as_str()).await?;
+        let instance = self.instance(&caller, Right::Read, &request.instance).await?;
+        let mut status = self.office.farm()?.status(move |name| name == instance.as_str()).await?;
+        status.scheduler = self.office.own_url();
         status.users.retain(|user| caller.may_know_of(&user.name));
         status.lookup_only_builds.iter_mut().for_each(|build| caller.redact(&mut build.user));
         Ok(Response::new(status))
@@ -33,8 +34,8 @@ impl Admin for Api {
     async fn explain(&self, request: Request<v1::ExplainRequest>) -> Reply<v1::ExplainResponse> {
         let (caller, request) = open(request)?;
         caller.check_client()?;
-        let instance = self.instance(&caller, Right::Read, &request.instance)?;
-        let mut response = self.farm.explain_all(&instance, &request.query, request.limit).await?;
+        let instance = self.instance(&caller, Right::Read, &request.instance).await?;
+        let mut response = self.office.farm()?.explain_all(&instance, &request.query, request.limit).await?;
         response
             .actions
             .iter_mut()
@@ -48,7 +49,7 @@ impl Admin for Api {
         request: Request<v1::DeleteResultRequest>,
     ) -> Reply<v1::DeleteResultResponse> {
         let (caller, request) = open(request)?;
-        let (instance, mut deleted) = (self.instance(&caller, Right::Write, &request.instance)?, false);
+        let (instance, mut deleted) = (self.instance(&caller, Right::Write, &request.instance).await?, false);
         for function in DigestFunction::ALL {
             deleted |=
                 self.store.delete_result(&instance, Digest::new(function, &request.action_hash, 0)?).await?;
@@ -62,8 +63,12 @@ impl Admin for Api {
         let (caller, request) = open(request)?;
         caller.check_client()?;
         let limit = usize::try_from(request.limit).ok().filter(|limit| *limit > 0).unwrap_or(usize::MAX);
-        let entries =
-            self.history.list(self.selection(&caller, Right::Read, request.selection)?, limit).await?;
+        let entries = self
+            .office
+            .farm()?
+            .history()
+            .list(self.selection(&caller, Right::Read, request.selection).await?, limit)
+            .await?;
         Ok(Response::new(stream::iter(entries).map(Ok).boxed()))
     }
 
@@ -72,8 +77,8 @@ impl Admin for Api {
         request: Request<v1::ImportHistoryRequest>,
     ) -> Reply<v1::ImportHistoryResponse> {
         let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Manage, &request.instance)?;
-        let imported = self.history.import(&instance, &request.entries).await?;
+        let instance = self.instance(&caller, Right::Manage, &request.instance).await?;
+        let imported = self.office.farm()?.history().import(&instance, &request.entries).await?;
         Ok(Response::new(v1::ImportHistoryResponse { imported }))
     }
 
@@ -82,8 +87,12 @@ impl Admin for Api {
         request: Request<v1::ForgetHistoryRequest>,
     ) -> Reply<v1::ForgetHistoryResponse> {
         let (caller, request) = open(request)?;
-        let forgotten =
-            self.history.forget(self.selection(&caller, Right::Manage, request.selection)?).await?;
+        let forgotten = self
+            .office
+            .farm()?
+            .history()
+            .forget(self.selection(&caller, Right::Manage, request.selection).await?)
+            .await?;
         Ok(Response::new(v1::ForgetHistoryResponse { forgotten }))
     }
 
@@ -92,7 +101,7 @@ impl Admin for Api {
     async fn list_pools(&self, request: Request<v1::ListPoolsRequest>) -> Reply<Self::ListPoolsStream> {
         let (caller, v1::ListPoolsRequest { pool, with_libraries }) = open(request)?;
         caller.check_client()?;
-        let pools = self.farm.pools((!pool.is_empty()).then(|| pool.parse()).transpose()?).await?;
+        let pools = self.office.farm()?.pools((!pool.is_empty()).then(|| pool.parse()).transpose()?).await?;
         let filled = stream::iter(pools).map(move |(mut pool, toolset)| {
             pool.toolset = toolset.map(|toolset| v1::Toolset::clone(&toolset));
             if let Some(toolset) = pool.toolset.as_mut().filter(|_| !with_libraries) {
@@ -107,13 +116,13 @@ impl Admin for Api {
         let (caller, v1::AcceptPoolRequest { pool, fingerprint }) = open(request)?;
         caller.check_operator("change pools")?;
         let fingerprint = (!fingerprint.is_empty()).then_some(fingerprint);
-        Ok(Response::new(self.farm.accept_pool(pool.parse()?, fingerprint).await?))
+        Ok(Response::new(self.office.farm()?.accept_pool(pool.parse()?, fingerprint).await?))
     }
 
     async fn forget_pool(&self, request: Request<v1::ForgetPoolRequest>) -> Reply<v1::ForgetPoolResponse> {
         let (caller, request) = open(request)?;
         caller.check_operator("change pools")?;
-        self.farm.forget_pool(request.pool.parse()?).await?;
+        self.office.farm()?.forget_pool(request.pool.parse()?).await?;
         Ok(Response::new(v1::ForgetPoolResponse {}))
     }
 
@@ -126,7 +135,8 @@ impl Admin for Api {
         }
         let wanted =
             move |pool: &PoolName| caller.may_work_in(pool) && only.as_ref().is_none_or(|only| only == pool);
-        let workers = self.farm.drain(workers, wanted, timeout_ms.map(Duration::from_millis)).await?;
+        let workers =
+            self.office.farm()?.drain(workers, wanted, timeout_ms.map(Duration::from_millis)).await?;
         Ok(Response::new(v1::DrainResponse { workers }))
     }
 
@@ -187,7 +197,7 @@ impl Admin for Api {
         request: Request<v1::DeleteValueRequest>,
     ) -> Reply<v1::DeleteResultResponse> {
         let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Write, &request.instance)?;
+        let instance = self.instance(&caller, Right::Write, &request.instance).await?;
         let deleted = self.store.delete_value(&instance, request.key.trim_matches('/')).await?;
         Ok(Response::new(v1::DeleteResultResponse { deleted }))
     }
@@ -196,7 +206,7 @@ impl Admin for Api {
 
     async fn clear_cache(&self, request: Request<v1::ClearCacheRequest>) -> Reply<Self::ClearCacheStream> {
         let (caller, request) = open(request)?;
-        let reports = self.store.clear(&self.instance(&caller, Right::Manage, &request.instance)?)?;
+        let reports = self.store.clear(&self.instance(&caller, Right::Manage, &request.instance).await?)?;
         tracing::info!("{} is clearing instance {:?}", name(&caller), request.instance);
         Ok(relay(reports))
     }
@@ -221,7 +231,7 @@ impl Admin for Api {
 }
 
 impl Api {
-    fn selection(
+    async fn selection(
         &self,
         caller: &Grant,
         right: Right,
@@ -229,7 +239,7 @@ impl Api {
     ) -> Result<Selection, Status> {
         let v1::HistorySelection { instance, pool, pattern } = selection.unwrap_or_default();
         Ok(Selection {
-            instance: self.instance(caller, right, &instance)?,
+            instance: self.instance(caller, right, &instance).await?,
             pool: (!pool.is_empty()).then(|| pool.parse()).transpose()?,
             pattern: (!pattern.is_empty()).then(|| path_glob(&pattern)).transpose()?,
         })

@@ -37,7 +37,7 @@ impl ByteStream for Api {
     async fn read(&self, request: Request<ReadRequest>) -> Reply<Self::ReadStream> {
         let (caller, request) = open(request)?;
         let BlobName { instance, digest, compressed } = BlobName::parse(&request.resource_name)?;
-        self.check(&caller, Right::ReadBlobs, &instance)?;
+        self.check(&caller, Right::ReadBlobs, &instance).await?;
         let limit = match u64::try_from(request.read_limit) {
             Ok(0) => u64::MAX,
             Ok(_) if compressed => return Err(invalid!("a compressed read cannot have a read_limit").into()),
@@ -71,7 +71,7 @@ impl ByteStream for Api {
             .ok_or_else(|| invalid!("the write has no messages"))?;
         let name = UploadName::parse(&first.resource_name)?;
         let BlobName { instance, digest, compressed } = &name.blob;
-        self.check(&caller, Right::Upload, instance)?;
+        self.check(&caller, Right::Upload, instance).await?;
         let start = u64::try_from(first.write_offset)
             .map_err(|_| invalid!("write_offset {} is negative", first.write_offset))?;
         // A small upload is read to its end even so, since answering early resets the stream.
@@ -113,7 +113,7 @@ impl ByteStream for Api {
     ) -> Reply<QueryWriteStatusResponse> {
         let (caller, request) = open(request)?;
         let name = UploadName::parse(&request.resource_name)?;
-        self.check(&caller, Right::Upload, &name.blob.instance)?;
+        self.check(&caller, Right::Upload, &name.blob.instance).await?;
         let digest = name.blob.digest;
         let complete = self.store.contains(&name.blob.instance, digest).await?;
         let size =

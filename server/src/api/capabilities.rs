@@ -20,7 +20,7 @@ impl Capabilities for Api {
         request: Request<reapi::GetCapabilitiesRequest>,
     ) -> Reply<reapi::ServerCapabilities> {
         let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name)?;
+        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name).await?;
         let version = |minor| Some(SemVer { major: 2, minor, ..Default::default() });
         let functions = DigestFunction::ALL.map(DigestFunction::to_wire).to_vec();
         let zstd = vec![compressor::Value::Zstd.into()];

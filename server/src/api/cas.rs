@@ -32,7 +32,7 @@ impl ContentAddressableStorage for Api {
         request: Request<reapi::FindMissingBlobsRequest>,
     ) -> Reply<reapi::FindMissingBlobsResponse> {
         let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name)?;
+        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let digests = request.blob_digests.iter().map(|digest| function.parse(Some(digest), "blob_digests"));
         let missing = self.store.find_missing(&instance, digests.collect::<Result<_, _>>()?).await?;
@@ -53,7 +53,7 @@ impl ContentAddressableStorage for Api {
         request: Request<reapi::BatchUpdateBlobsRequest>,
     ) -> Reply<reapi::BatchUpdateBlobsResponse> {
         let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Upload, &request.instance_name)?;
+        let instance = self.instance(&caller, Right::Upload, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let most = limits::REPLY_BYTES / ENTRY_OVERHEAD;
         if request.requests.len() > most {
@@ -89,7 +89,7 @@ impl ContentAddressableStorage for Api {
         request: Request<reapi::BatchReadBlobsRequest>,
     ) -> Reply<reapi::BatchReadBlobsResponse> {
         let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name)?;
+        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let parsed: Vec<_> =
             request.digests.iter().map(|digest| function.parse(Some(digest), "digest")).collect();
@@ -126,7 +126,7 @@ impl ContentAddressableStorage for Api {
 
     async fn get_tree(&self, request: Request<reapi::GetTreeRequest>) -> Reply<Self::GetTreeStream> {
         let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name)?;
+        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name).await?;
         let root = DigestFunction::from_wire(request.digest_function)?
             .parse(request.root_digest.as_ref(), "root_digest")?;
         let size = match usize::try_from(request.page_size) {

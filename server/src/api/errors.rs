@@ -33,6 +33,7 @@ impl From<StoreError> for Status {
                 );
                 Self::with_error_details(Code::FailedPrecondition, message, details)
             }
+            StoreError::Unavailable(_) | StoreError::Deposed => Self::unavailable(error.to_string()),
             StoreError::Full(why) => Self::resource_exhausted(why),
             // Bazel takes it as an eviction, and makes the blob again.
             StoreError::Corrupt => Self::not_found(error.to_string()),

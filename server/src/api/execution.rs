@@ -30,9 +30,10 @@ impl Execution for Api {
     async fn execute(&self, request: Request<reapi::ExecuteRequest>) -> Reply<Self::ExecuteStream> {
         let metadata = metadata_of(&request);
         let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Execute, &request.instance_name)?;
+        let instance = self.instance(&caller, Right::Execute, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
-        let operation = self.farm.execute(execution::Request {
+        let farm = self.office.farm()?;
+        let operation = farm.execute(execution::Request {
             asker: Asker::new(caller.user.clone(), instance, &metadata),
             action: function.parse(request.action_digest.as_ref(), "action_digest")?,
             skip_cache_lookup: request.skip_cache_lookup,
@@ -59,10 +60,11 @@ impl Execution for Api {
             &caller,
             Right::Execute,
             name.rsplit_once("operations/").map_or("", |(instance, _)| instance),
-        )?;
+        )
+        .await?;
         let unknown =
             Status::not_found(format!("there is no operation {}; execute the action again", quoted(&name)));
-        let operation = self.farm.operation(name).await?.ok_or(unknown)?;
+        let operation = self.office.farm()?.operation(name).await?.ok_or(unknown)?;
         Ok(Response::new(follow(self.store.clone(), caller, operation, Inline::default())))
     }
 }
@@ -77,7 +79,7 @@ fn follow(
     let updates = stream::try_unfold(Some((store, operation, wanted, true)), |state| async move {
         let Some((store, mut operation, wanted, first)) = state else { return Ok(None) };
         if !first && let Ok(Err(_)) = tokio::time::timeout(REPEAT, operation.progress.changed()).await {
-            return Err(Status::unavailable("the server is stopping"));
+            return Err(Status::unavailable("the scheduler is stopping. Try again"));
         }
         let progress = operation.progress.borrow_and_update().clone();
         let (stage, mut response) = match progress {

@@ -57,31 +57,31 @@ async fn route(api: &Api, head: &Parts, body: &mut Body) -> Result<Response, Sta
     let method = if head.method == Method::HEAD { "GET" } else { head.method.as_str() };
     match (method, name) {
         ("GET", HttpName::Result(action)) => {
-            check(Right::Read)?;
+            check(Right::Read).await?;
             let encoded = api.look_up(&asker, action).await?.encode_to_vec();
             Ok(download(encoded.len() as u64, encoded.into()))
         }
         ("PUT", HttpName::Result(action)) => {
-            check(Right::Write)?;
+            check(Right::Write).await?;
             api.accept_result(&asker, action, receive_result(api, body).await?, &metadata).await?;
             Ok(StatusCode::OK.into_response())
         }
         ("GET", HttpName::Blob(digest)) => {
-            check(Right::ReadBlobs)?;
+            check(Right::ReadBlobs).await?;
             send(find(api, &instance, &Item::Blob(digest)).await?).await
         }
         ("PUT", HttpName::Blob(digest)) => {
-            check(Right::Upload)?;
+            check(Right::Upload).await?;
             receive(api, &instance, &Item::Blob(digest), head, body)
                 .await
                 .map(|()| StatusCode::OK.into_response())
         }
         ("GET", HttpName::Value(key)) => {
-            check(Right::Read)?;
+            check(Right::Read).await?;
             send(find(api, &instance, &Item::Value(key)).await?).await
         }
         ("PUT", HttpName::Value(key)) => {
-            check(Right::Write)?;
+            check(Right::Write).await?;
             if is_directory(&key) {
                 return Err(invalid!("a key must follow kv/, and must not end in a slash").into());
             }
@@ -90,14 +90,16 @@ async fn route(api: &Api, head: &Parts, body: &mut Body) -> Result<Response, Sta
                 .map(|()| StatusCode::CREATED.into_response())
         }
         ("DELETE", HttpName::Value(key)) => {
-            check(Right::Write)?;
+            check(Right::Write).await?;
             let deleted = api.store.delete_value(&instance, &key).await?;
             Ok(if deleted { StatusCode::NO_CONTENT } else { StatusCode::NOT_FOUND }.into_response())
         }
         // sccache speaks WebDAV. Every directory exists for it, and none is ever listed.
-        ("MKCOL", HttpName::Value(_)) => check(Right::Write).map(|()| StatusCode::CREATED.into_response()),
+        ("MKCOL", HttpName::Value(_)) => {
+            check(Right::Write).await.map(|()| StatusCode::CREATED.into_response())
+        }
         ("PROPFIND", HttpName::Value(key)) => {
-            check(Right::Read)?;
+            check(Right::Read).await?;
             let size = if is_directory(&key) {
                 None
             } else {

@@ -16,7 +16,7 @@ mod workers;
 use std::{sync::Arc, time::Duration};
 
 use axum::{Router, http::StatusCode, routing::get};
-use futures::stream::BoxStream;
+use futures::{FutureExt, stream::BoxStream};
 use headroom_proto::{
     Instance,
     bytestream::byte_stream_server::{self, ByteStreamServer},
@@ -35,13 +35,12 @@ use headroom_proto::{
 };
 use tonic::{Request, Response, Status, service::Routes};
 
-pub use errors::{http_code, label_answer, refuse};
+pub use errors::{http_code, is_grpc, label_answer, refuse};
 pub use http_cache::send;
 
 use crate::{
     auth::{Gate, Grant, Right},
-    execution::Farm,
-    history::History,
+    office::Office,
     store::Store,
 };
 
@@ -51,8 +50,7 @@ type Replies<T> = BoxStream<'static, Result<T, Status>>;
 #[derive(Clone)]
 struct Api {
     store: Store,
-    history: History,
-    farm: Farm,
+    office: Arc<Office>,
     gate: Arc<Gate>,
     uploads: Arc<uploads::Uploads>,
 }
@@ -71,15 +69,17 @@ fn metadata_of<T>(request: &Request<T>) -> RequestMetadata {
 
 impl Api {
     /// The instance `name`, if `caller` has `right` there.
-    fn instance(&self, caller: &Grant, right: Right, name: &str) -> Result<Instance, Status> {
+    async fn instance(&self, caller: &Grant, right: Right, name: &str) -> Result<Instance, Status> {
         let instance = name.parse()?;
-        self.check(caller, right, &instance).map(|()| instance)
+        self.check(caller, right, &instance).await.map(|()| instance)
     }
 
     /// A worker reaches an instance's blobs only while one of its pools has work for that instance.
-    fn check(&self, caller: &Grant, right: Right, instance: &Instance) -> Result<(), Status> {
+    async fn check(&self, caller: &Grant, right: Right, instance: &Instance) -> Result<(), Status> {
         let is_its_work = matches!(right, Right::ReadBlobs | Right::Upload)
-            && caller.pools.iter().any(|pool| self.farm.is_working_for(pool, instance));
+            && !caller.pools.is_empty()
+            && !caller.may(right, instance.as_str())
+            && self.office.has_work(caller, instance).boxed().await?;
         if is_its_work { Ok(()) } else { caller.check(right, instance) }
     }
 }
@@ -91,15 +91,11 @@ pub fn is_health_check(path: &str) -> bool {
 
 /// Everything that the server's one port answers.
 pub async fn routes(
-    store: Store,
-    history: History,
-    farm: Farm,
-    gate: Arc<Gate>,
+    office: Arc<Office>,
     idle_upload: Duration,
 ) -> Result<Router, tonic_reflection::server::Error> {
-    let uploads =
-        uploads::Uploads::start(store.status().await.map_or(0, |status| status.max_bytes), idle_upload);
-    let api = Api { store, history, farm, gate, uploads };
+    let (store, gate) = (office.charter.store.clone(), office.charter.gate.clone());
+    let api = Api { uploads: uploads::Uploads::start(store.local_limit(), idle_upload), store, office, gate };
     let (health, health_service) = tonic_health::server::health_reporter();
     for service in [
         action_cache_server::SERVICE_NAME,
@@ -130,15 +126,15 @@ pub async fn routes(
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
 
-    let farm = api.farm.clone();
+    let office = api.office.clone();
     let ready = move || async move {
-        match farm.check_ready().await {
+        match office.check_ready().await {
             Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
             Err(status) => (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", status.message())),
         }
     };
     let router =
         grpc.into_axum_router().route("/healthz", get(|| async { "ok\n" })).route("/readyz", get(ready));
-    let router = router.merge(crate::web::routes(api.store.clone(), api.history.clone(), api.farm.clone()));
+    let router = router.merge(crate::web::routes(api.office.clone()));
     Ok(router.fallback(move |request| http_cache::answer(api, request)))
 }

@@ -40,8 +40,8 @@ impl Workers for Api {
             .and_then(|()| self.gate.check_sandbox(&spec.pool, &spec.name, &spec.sandbox)))
         .inspect_err(|refusal| tracing::warn!("refused a worker: {}", refusal.message()))?;
         let leases = hello.leases.into_iter().map(Into::into).collect();
-        let (session, outgoing) = self.farm.join(worker, spec, ByteSize(hello.budget_bytes), leases).await?;
-        let farm = self.farm.clone();
+        let farm = self.office.farm()?;
+        let (session, outgoing) = farm.join(worker, spec, ByteSize(hello.budget_bytes), leases).await?;
         tokio::spawn(async move {
             let event =
                 listen(&farm, &caller, session, messages).await.unwrap_or(Event::Disconnected { worker });

@@ -1,6 +1,7 @@
 //! Who is calling, and what they may do.
 
 mod browser;
+mod forwarded;
 mod grant;
 mod owner;
 mod tokens;
@@ -91,7 +92,7 @@ impl Gate {
         if config.mode == Mode::Authenticated
             && let Some(secret) = secret(&request.headers)?
         {
-            return self.tokens.grant(&secret);
+            return self.tokens.grant(&secret).await;
         }
         // No browser speaks HTTP/2 without TLS, and with TLS it checks the name itself.
         if !peer.is_encrypted && request.version != Version::HTTP_2 {

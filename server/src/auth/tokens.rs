@@ -3,9 +3,10 @@
 use std::{
     collections::HashMap,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use futures::FutureExt;
 use headroom_proto::{DigestFunction, invalid, quoted, v1};
 use parking_lot::RwLock;
 use ring::rand::{SecureRandom, SystemRandom};
@@ -31,10 +32,31 @@ struct Known {
 pub struct Tokens {
     store: Store,
     known: RwLock<HashMap<Hash, Known>>,
+    /// The store's revision that `known` has, and when that was asked for. It is held across every change.
+    turn: tokio::sync::Mutex<Option<(i64, Instant)>>,
 }
 
 impl Tokens {
     pub async fn load(store: Store) -> Result<Self, StoreError> {
+        let tokens = Self { store, known: RwLock::default(), turn: tokio::sync::Mutex::default() };
+        tokens.refresh().await.map(|()| tokens)
+    }
+
+    /// Takes in what other servers have changed. Those who call this together share one look at the store.
+    pub async fn refresh(&self) -> Result<(), StoreError> {
+        let (called, mut seen) = (Instant::now(), self.turn.lock().await);
+        if seen.is_some_and(|(_, asked)| asked > called) {
+            return Ok(());
+        }
+        let (asked, revision) = (Instant::now(), self.store.revision(Table::Tokens).await?);
+        if seen.is_none_or(|(last, _)| last != revision) {
+            self.read_all().await?;
+        }
+        *seen = Some((revision, asked));
+        Ok(())
+    }
+
+    async fn read_all(&self) -> Result<(), StoreError> {
         let restore = |known: &mut HashMap<Hash, Known>, key: &[u8], record: v1::Token| {
             // One that a later version made, with a role that this one lacks, opens nothing.
             if let (Ok(hash), Ok(grant)) =
@@ -44,12 +66,27 @@ impl Tokens {
                 known.insert(hash, Known { record, grant: Arc::new(Grant { expires, ..grant }) });
             }
         };
-        let known = store.fold_records(Table::Tokens, Vec::new(), HashMap::new(), restore).await?;
-        Ok(Self { store, known: RwLock::new(known) })
+        let stored = self.store.fold_records(Table::Tokens, Vec::new(), HashMap::new(), restore).await?;
+        let mut known = self.known.write();
+        // Open streams hold the grants that were there before.
+        for (hash, old) in std::mem::replace(&mut *known, stored) {
+            match known.get_mut(&hash) {
+                Some(kept) => *kept = old,
+                None => old.grant.revoked.store(true, Relaxed),
+            }
+        }
+        Ok(())
     }
 
-    pub fn grant(&self, secret: &str) -> Result<Arc<Grant>, Status> {
-        let grant = self.known.read().get(&hash(secret)).map(|known| known.grant.clone()).ok_or_else(|| {
+    pub async fn grant(&self, secret: &str) -> Result<Arc<Grant>, Status> {
+        let hash = hash(secret);
+        let find = || self.known.read().get(&hash).map(|known| known.grant.clone());
+        let mut grant = find();
+        if grant.is_none() {
+            self.refresh().boxed().await?;
+            grant = find();
+        }
+        let grant = grant.ok_or_else(|| {
             Status::unauthenticated("the token is not one of this farm's, or has been revoked. Check it, or ask the farm's operator for another")
         })?;
         grant.check_current().map(|()| grant)
@@ -79,6 +116,7 @@ impl Tokens {
         let secret = format!("{PREFIX}_{id}_{}", hex::encode(&random[4..]));
         grant.expires = lifetime.map(|lifetime| now() + lifetime.min(LONGEST_LIFE).as_secs());
         let record = v1::Token { id, created_seconds: now(), ..grant.describe() };
+        let _turn = self.turn.lock().await;
         self.store.put_records(Table::Tokens, vec![(hash(&secret).into(), Some(record.clone()))]).await?;
         self.known.write().insert(hash(&secret), Known { record: record.clone(), grant: Arc::new(grant) });
         Ok((record, secret))
@@ -125,6 +163,7 @@ impl Tokens {
             self.known.read().get(hash).inspect(|known| known.grant.revoked.store(true, Relaxed));
         }
         let deletions = hashes.iter().map(|hash| (hash.to_vec(), None::<v1::Token>));
+        let _turn = self.turn.lock().await;
         self.store.put_records(Table::Tokens, deletions.collect()).await?;
         let mut known = self.known.write();
         for hash in &hashes {

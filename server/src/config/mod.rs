@@ -1,6 +1,7 @@
 //! A server's settings, from flags, `HEADROOM_*` variables and the config file, in that order.
 
 mod access;
+mod shared;
 pub mod slurm;
 
 use std::{
@@ -13,6 +14,8 @@ use headroom_proto::{
     platform::Facts,
     startup::{config_file::Table, dirs},
 };
+
+pub use shared::Advertised;
 
 use crate::{
     activity::ActivityConfig,
@@ -40,12 +43,15 @@ pub struct ServerArgs {
     max_size: Option<ByteSize>,
     #[command(flatten)]
     access: access::AccessArgs,
+    #[command(flatten)]
+    shared: shared::SharedArgs,
 }
 
 /// All that a server needs to start.
 #[derive(Debug, Clone)]
 pub struct ServerConfig {
     pub(crate) listen: ListenAddress,
+    pub(crate) advertised: Option<shared::Advertised>,
     pub(crate) auth: AuthConfig,
     pub(crate) tls: Option<TlsConfig>,
     pub(crate) data_dir: PathBuf,
@@ -76,12 +82,18 @@ impl ServerConfig {
         let max_size = max_size.map(|size| size.at_least(ByteSize::mib(1), "max-size")).transpose()?;
         let (mut auth, tls) = access::read(args.access, &listen, file)?;
         let mut execution = scheduler(file.table("scheduler")?)?;
+        let (shared, advertised) = shared::read(args.shared, file.table("shared")?)?;
         let mut slurm = Vec::new();
         for (name, mut table) in file.tables("pools")? {
             let takes_unsandboxed = table.flag("allow-unsandboxed")?.unwrap_or(false);
             let jobs = table.optional_table("slurm")?;
             let mut pool = pool(&name, table)?;
             let jobs = jobs.map(|jobs| slurm::read(&pool.name, jobs)).transpose()?;
+            if shared.is_some() && jobs.as_ref().is_some_and(|jobs| jobs.server.is_none()) {
+                return Err(file.locate(invalid!(
+                    "with several servers, [pools.{}.slurm] needs `server`: the address at which its jobs reach any of them", pool.name
+                )));
+            }
             pool.hiring = jobs.as_ref().map(SlurmConfig::hiring);
             slurm.extend(jobs);
             if execution.pools.iter().any(|earlier| earlier.name == pool.name) {
@@ -108,10 +120,11 @@ impl ServerConfig {
         }
         Ok(Self {
             listen,
+            advertised,
             auth,
             tls,
             data_dir,
-            store: StoreConfig { max_size, quotas },
+            store: StoreConfig { max_size, quotas, shared },
             limits: limits(file.table("limits")?)?,
             execution,
             history: history(file.table("history")?)?,
@@ -122,6 +135,10 @@ impl ServerConfig {
 
     pub fn data_dir(&self) -> &Path {
         &self.data_dir
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.store.shared.is_some()
     }
 
     /// Whether it serves only the user who started it.

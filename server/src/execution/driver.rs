@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashSet},
+    ops::ControlFlow,
     sync::Arc,
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
@@ -22,7 +23,7 @@ use tonic::Status;
 
 use super::{
     Action, Errand, Operation, Progress,
-    journal::Record,
+    journal::{Record, insist, write_journal},
     links::{Links, Session},
     operations::Operations,
     witness::Witness,
@@ -95,24 +96,19 @@ impl Driver {
                 _ = ticks.tick() => self.tick(),
             }
             errands.drain(..).for_each(|errand| errand(&mut self));
-            self.flush().await;
+            if self.flush().await.is_break() {
+                return;
+            }
         }
     }
 
     /// A lease is in the journal before it is sent, and out of it before its report is acknowledged.
-    async fn flush(&mut self) {
+    async fn flush(&mut self) -> ControlFlow<()> {
         loop {
-            let records = std::mem::take(&mut self.journal);
-            if !records.is_empty()
-                && let Err(error) = self.store.put_records(Table::Journal, records).await
-            {
-                tracing::warn!(
-                    "cannot write the journal, so a restart would run some actions again: {error}"
-                );
-            }
+            write_journal(&self.store, std::mem::take(&mut self.journal)).await?;
             let cut_off = self.links.flush();
             if cut_off.is_empty() {
-                return;
+                return ControlFlow::Continue(());
             }
             for worker in cut_off {
                 self.handle(Event::Disconnected { worker }, None);
@@ -379,7 +375,7 @@ impl Driver {
         let records = std::mem::take(&mut self.unsaved_pools).into_iter().map(record).collect();
         let store = self.store.clone();
         self.saving_pools = Some(tokio::spawn(async move {
-            if let Err(error) = store.put_records(Table::Pools, records).await {
+            if let Err(error) = insist(&store, Table::Pools, records).await {
                 tracing::warn!("cannot store what is known of the pools: {error}");
             }
         }));

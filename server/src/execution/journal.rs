@@ -2,6 +2,7 @@
 //! restarted takes up the runs that its workers carried on with.
 
 use std::{
+    ops::ControlFlow,
     sync::{Arc, OnceLock},
     time::{Duration, UNIX_EPOCH},
 };
@@ -13,7 +14,7 @@ use crate::{
     activity::Asker,
     history::Signature,
     scheduler::{Devices, Inherited, JobSpec, Time, WorkerId},
-    store::{StoreError, Table},
+    store::{Store, StoreError, Table},
 };
 
 /// Stored under its operation's UUID. It has all that a report needs, so that start-up reads no blob.
@@ -84,6 +85,35 @@ impl Record {
     }
 }
 
+/// Breaks if another server is the scheduler now, so that nothing more reaches a worker.
+pub async fn write_journal(store: &Store, records: Vec<(Vec<u8>, Option<Record>)>) -> ControlFlow<()> {
+    match if records.is_empty() { Ok(()) } else { insist(store, Table::Journal, records).await } {
+        Err(StoreError::Deposed) => return ControlFlow::Break(()),
+        Err(error) => {
+            tracing::warn!("cannot write the journal, so a restart would run some actions again: {error}");
+        }
+        Ok(()) => {}
+    }
+    ControlFlow::Continue(())
+}
+
+/// Waits out an outage of a shared store. A long one ends the term.
+pub async fn insist<T: prost::Message + Clone + 'static>(
+    store: &Store,
+    table: Table,
+    records: Vec<(Vec<u8>, Option<T>)>,
+) -> Result<(), StoreError> {
+    if !store.is_shared() {
+        return store.put_records(table, records).await;
+    }
+    loop {
+        match store.put_records(table, records.clone()).await {
+            Err(StoreError::Unavailable(_)) => tokio::time::sleep(Duration::from_millis(200)).await,
+            outcome => return outcome,
+        }
+    }
+}
+
 impl Farm {
     /// Takes up the stored leases. Their inputs are pinned again in the background.
     pub(super) async fn adopt_journal(&self) -> Result<(), StoreError> {
@@ -113,7 +143,7 @@ impl Farm {
                 }
             })
             .await;
-        let store = self.store.clone();
+        let (store, repinned) = (self.store.clone(), self.shared.repinned.clone());
         tokio::spawn(async move {
             for action in actions.iter().filter_map(std::sync::Weak::upgrade) {
                 // If some are gone, the worker says so, or has them already.
@@ -121,6 +151,7 @@ impl Farm {
                     _ = action.inputs.set(tree);
                 }
             }
+            repinned.cancel();
         });
         Ok(())
     }

@@ -20,20 +20,23 @@ use std::{
 
 use headroom_proto::{Digest, Instance, PoolName, reapi, v1};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use driver::Driver;
 pub use links::Session;
 pub use operations::{Operation, Progress};
+pub use pools::{cached, stored_pools};
 pub use submit::Request;
 use witness::Witness;
+pub use witness::describe_upload;
 
 use crate::{
-    activity::{self, Activity, Asker, Definition, State},
+    activity::{self, Activity, Asker, State},
     history::{History, Signature},
     metrics::Metrics,
-    scheduler::{Devices, Policy, PoolConfig, PoolRecord, Pools, Scheduler, User},
-    store::{InputTree, Pin, Store, StoreError, Table},
+    scheduler::{Devices, Policy, PoolConfig, Pools, Scheduler, User},
+    store::{InputTree, Pin, Store, StoreError},
 };
 
 /// How many actions have their inputs checked at once. Each check holds a tree in memory, and
@@ -126,6 +129,10 @@ struct Shared {
     checks: Semaphore,
     visits: visits::Visits,
     witness: Witness,
+    /// To cancel it ends the driver, and the driver's end cancels it.
+    over: CancellationToken,
+    /// Set once the inputs of the journal's actions are pinned.
+    repinned: CancellationToken,
 }
 
 impl Farm {
@@ -137,18 +144,18 @@ impl Farm {
         metrics: Arc<Metrics>,
         config: ExecutionConfig,
     ) -> Result<Self, StoreError> {
-        let restore = |pools: &mut Vec<(PoolName, PoolRecord)>, name: &[u8], record| {
-            pools.extend(String::from_utf8_lossy(name).parse().ok().map(|name| (name, record)));
-        };
-        let stored = store.fold_records(Table::Pools, Vec::new(), Vec::new(), restore).await?;
         let (epoch, _) = uuid::Uuid::new_v4().as_u64_pair();
-        let scheduler =
-            Scheduler::new(config.policy.clone(), Pools::new(config.pools.clone(), stored), epoch);
+        let scheduler = Scheduler::new(config.policy.clone(), stored_pools(&store, &config).await?, epoch);
         let (errands, inbox) = mpsc::channel(1024);
         let witness = Witness { activity, metrics };
         let driver = Driver::new(scheduler, store.clone(), history.clone(), witness.clone());
         let pools = driver.published_pools.subscribe();
-        tokio::spawn(driver.run(inbox));
+        let over = CancellationToken::new();
+        let ending = over.clone().drop_guard();
+        tokio::spawn(over.clone().run_until_cancelled_owned(async move {
+            driver.run(inbox).await;
+            drop(ending);
+        }));
 
         let shared = Shared {
             config,
@@ -156,6 +163,8 @@ impl Farm {
             checks: Semaphore::new(CHECKS_AT_ONCE),
             visits: visits::Visits::default(),
             witness,
+            over,
+            repinned: CancellationToken::new(),
         };
         let farm = Self { errands, store, history, shared: Arc::new(shared) };
         farm.adopt_journal().await?;
@@ -172,6 +181,25 @@ impl Farm {
         self.ask(move |driver| driver.operations.find(&name)).await
     }
 
+    /// Cancel it to stop the farm, and to end its clients' and workers' streams.
+    pub fn over(&self) -> &CancellationToken {
+        &self.shared.over
+    }
+
+    /// Waits until all that its actions need is pinned.
+    pub async fn repinned(&self) {
+        self.shared.repinned.cancelled().await;
+    }
+
+    /// Whether it is certain that no other server has become the scheduler.
+    pub async fn is_in_term(&self) -> bool {
+        self.store.check_term().await.is_ok()
+    }
+
+    pub fn history(&self) -> &History {
+        &self.history
+    }
+
     pub fn activity(&self) -> &Activity {
         &self.shared.witness.activity
     }
@@ -186,21 +214,13 @@ impl Farm {
         pools.names().any(|pool| pools.platform(pool).is_some())
     }
 
-    pub fn count_lookup(&self, asker: &Asker, is_hit: bool) {
-        self.shared.witness.looked_up(asker, is_hit);
+    pub fn count_lookups(&self, asker: &Asker, hits: u64, misses: u64) {
+        self.activity().looked_up(asker, hits, misses);
+        self.metrics().looked_up(hits, misses);
     }
 
     /// Records that a client has run an action itself.
-    pub fn count_upload(
-        &self,
-        asker: &Asker,
-        digest: Digest,
-        action: &Definition,
-        metadata: &reapi::RequestMetadata,
-    ) {
-        let signature =
-            Signature::new(asker.instance.clone(), PoolName::default(), &action.command, metadata);
-        let record = witness::named(witness::describe(digest, asker, &signature), &action.command, metadata);
+    pub fn count_upload(&self, asker: &Asker, record: v1::ActionRecord) {
         self.shared.witness.passed(record, asker, State::Uploaded, "");
     }
 
@@ -236,6 +256,6 @@ impl Farm {
         let (reply, answer) = oneshot::channel();
         // If it cannot be sent, `reply` is dropped with it.
         _ = self.errands.send(Box::new(|driver| _ = reply.send(errand(driver)))).await;
-        answer.await.map_err(|_| Status::unavailable("the server is stopping"))
+        answer.await.map_err(|_| Status::unavailable("the scheduler is stopping. Try again"))
     }
 }

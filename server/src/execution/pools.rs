@@ -3,32 +3,48 @@
 use std::{sync::Arc, time::Duration};
 
 use headroom_proto::{Digest, Instance, PoolName, platform::Requirements, reapi::ActionResult, v1};
+use tokio::sync::watch;
 use tonic::Status;
 
-use super::Farm;
+use super::{ExecutionConfig, Farm};
 use crate::{
-    scheduler::{Demand, Event, Offer, WorkerId},
-    store::{Origin, StoreError},
+    scheduler::{Demand, Event, Offer, PoolRecord, Pools, WorkerId},
+    store::{Origin, Store, StoreError, Table},
 };
 
+/// A result that the farm made is a hit only while its action would run in the same pool, and that
+/// pool has the same fingerprint.
+pub async fn cached(
+    store: &Store,
+    pools: &watch::Receiver<Arc<Pools>>,
+    instance: &Instance,
+    action: Digest,
+) -> Result<Option<ActionResult>, StoreError> {
+    let holds = |origin: &Origin| {
+        let pools = pools.borrow().clone();
+        let Ok(wanted) = Requirements::parse(&origin.properties) else { return false };
+        // The result stands even if no worker is large enough to make it again.
+        pools.choose(&wanted).is_ok_and(|pool| {
+            pool.as_str() == origin.pool
+                && pools.platform(&pool).is_some_and(|own| *own.fingerprint == origin.fingerprint)
+        })
+    };
+    store.result(instance, action, holds).await
+}
+
+pub async fn stored_pools(store: &Store, config: &ExecutionConfig) -> Result<Pools, StoreError> {
+    let restore = |pools: &mut Vec<(PoolName, PoolRecord)>, name: &[u8], record| {
+        pools.extend(String::from_utf8_lossy(name).parse().ok().map(|name| (name, record)));
+    };
+    Ok(Pools::new(
+        config.pools.clone(),
+        store.fold_records(Table::Pools, Vec::new(), Vec::new(), restore).await?,
+    ))
+}
+
 impl Farm {
-    /// A result that the farm made is a hit only while its action would run in the same pool, and that
-    /// pool has the same fingerprint.
-    pub async fn cached(
-        &self,
-        instance: &Instance,
-        action: Digest,
-    ) -> Result<Option<ActionResult>, StoreError> {
-        let holds = |origin: &Origin| {
-            let pools = self.shared.pools.borrow().clone();
-            let Ok(wanted) = Requirements::parse(&origin.properties) else { return false };
-            // The result stands even if no worker is large enough to make it again.
-            pools.choose(&wanted).is_ok_and(|pool| {
-                pool.as_str() == origin.pool
-                    && pools.platform(&pool).is_some_and(|own| *own.fingerprint == origin.fingerprint)
-            })
-        };
-        self.store.result(instance, action, holds).await
+    pub fn known_pools(&self) -> &watch::Receiver<Arc<Pools>> {
+        &self.shared.pools
     }
 
     /// Each comes with its toolset apart, which is slow to copy.

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::UNIX_EPOCH};
 
 use headroom_proto::{
-    ByteSize, Digest,
+    ByteSize, Digest, PoolName,
     command::Command,
     reapi::{ExecuteResponse, RequestMetadata},
     text, v1, wire,
@@ -67,12 +67,18 @@ pub fn named(record: v1::ActionRecord, command: &Command, metadata: &RequestMeta
     }
 }
 
-impl Witness {
-    pub fn looked_up(&self, asker: &Asker, is_hit: bool) {
-        self.activity.looked_up(asker, is_hit);
-        self.metrics.looked_up(is_hit);
-    }
+/// The record of an action that a client has run itself.
+pub fn describe_upload(
+    digest: Digest,
+    asker: &Asker,
+    command: &Command,
+    metadata: &RequestMetadata,
+) -> v1::ActionRecord {
+    let signature = Signature::new(asker.instance.clone(), PoolName::default(), command, metadata);
+    named(describe(digest, asker, &signature), command, metadata)
+}
 
+impl Witness {
     /// An action that ends without entering the queue.
     pub fn passed(&self, record: v1::ActionRecord, asker: &Asker, state: State, diagnosis: &str) {
         let (id, diagnosis) = (Uuid::now_v7(), text::shortened(diagnosis, LONGEST_DIAGNOSIS).into_owned());

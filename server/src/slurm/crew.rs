@@ -120,10 +120,12 @@ impl Crew {
                 (job.state, job.has_served) = (State::Ending, true);
             }
         }
-        if !unwanted.is_empty() {
+        if !unwanted.is_empty() && self.farm.is_in_term().await {
             self.cancel(&unwanted, true).await;
         }
-        if let Some(size) = plan.submit.filter(|_| self.is_certain && self.next_submission <= now) {
+        if let Some(size) = plan.submit.filter(|_| self.is_certain && self.next_submission <= now)
+            && self.farm.is_in_term().await
+        {
             self.next_submission = now + self.config.submit_interval;
             if let Err(failure) = self.submit(size).await {
                 self.is_certain = false;
@@ -281,6 +283,10 @@ impl Crew {
         for job in before.into_values().filter(|job| !job.has_served) {
             let failure = logs::post_mortem(&self.config.log_dir, &job.id).await;
             self.fail(job.size, failure);
+        }
+        // Another scheduler's jobs would look like strays.
+        if strays.is_empty() && unused.is_empty() || !self.farm.is_in_term().await {
+            return;
         }
         if !strays.is_empty() {
             self.cancel(&strays, false).await;

@@ -89,6 +89,10 @@ impl Key {
         self.0.split_last_chunk::<AFTER_SCOPE>().map_or(&[], |(scope, _)| scope)
     }
 
+    pub fn is_result(&self) -> bool {
+        self.0.get(self.scope().len()) == Some(&b'r')
+    }
+
     /// The digest under this key, given its size. `None` unless it is a blob.
     pub fn digest(&self, size: u64) -> Option<Digest> {
         let (start, hash) = self.0.split_last_chunk()?;

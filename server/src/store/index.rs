@@ -19,6 +19,7 @@ use prost::Message;
 
 use super::{
     Result, StoreConfig,
+    bounds::Bounds,
     change::{Change, Dead},
     database::{Column, Database, Entry, Key, Share, Totals, overhead},
     files::{Files, NewFile},
@@ -28,7 +29,6 @@ use super::{
     recent::Recent,
     room::Arriving,
 };
-use crate::pattern::InstancePattern;
 
 pub const MINUTE: u64 = 60_000_000;
 /// A use is written down only if the last one is older than this, or than the current generation.
@@ -50,8 +50,9 @@ pub struct Index {
     pub repacking: Mutex<()>,
     pub pins: Pins,
     pub database: Arc<Database>,
-    pub limit: u64,
-    pub quotas: Vec<(InstancePattern, ByteSize)>,
+    pub bounds: Bounds,
+    /// It holds only copies of what a shared store has.
+    pub is_cache: bool,
     pub arriving: Arriving,
     generation_start: AtomicU64,
     /// How many times entries have been added. While it stays the same, what was absent still is.
@@ -90,8 +91,8 @@ impl Index {
             repacking: Mutex::new(()),
             pins: Pins::default(),
             database,
-            limit,
-            quotas: config.quotas,
+            bounds: Bounds { limit, quotas: config.quotas, flag: "--max-size" },
+            is_cache: config.shared.is_some(),
             arriving: Arriving::default(),
             generation_start: AtomicU64::new(totals.clock),
             additions: AtomicU64::new(0),
@@ -177,7 +178,7 @@ impl Index {
     pub fn append(&self, key: &Key, file: Option<NewFile>, data: &[u8]) -> Result<NewFile> {
         let mut file = file.map_or_else(|| self.files.create(key, self.arriving.begin(key)), Ok)?;
         let size = file.size() + data.len() as u64;
-        self.check_fits(key.scope(), size)?;
+        self.bounds.check_fits(key.scope(), size)?;
         let ledger = self.make_room(key, data.len() as u64)?;
         file.arrival.resize(size);
         drop(ledger);
@@ -193,7 +194,7 @@ impl Index {
             file.sync()?;
         }
         let entry = Entry { size: file.size(), file: file.id().to_vec(), ..Entry::default() };
-        self.check_fits(key.scope(), entry.size)?;
+        self.bounds.check_fits(key.scope(), entry.size)?;
         let mut ledger = self.make_room(key, entry.cost(key) - entry.size)?;
         file.arrival.resize(0);
         let dead = self.add(&mut ledger, [(key, entry)], false)?;
@@ -223,7 +224,7 @@ impl Index {
         let records: Vec<_> = records.into_iter().map(|(record, _)| record).collect();
         let Some((first, _)) = records.first() else { return Ok(()) };
         let sizes = records.iter().map(|(_, data)| data.len() as u64);
-        self.check_fits(first.scope(), sizes.clone().sum())?;
+        self.bounds.check_fits(first.scope(), sizes.clone().sum())?;
         let mut ledger =
             self.make_room(first, sizes.clone().map(|size| size + overhead(first.scope())).sum())?;
         let spots = self.packs.append(records.iter().map(|(key, data)| (key, data.as_slice())), now())?;
@@ -252,7 +253,7 @@ impl Index {
         let dead = change.write(ledger);
         self.additions.fetch_add(1, Release);
         let dead = dead?;
-        if ledger.generation_bytes > self.limit / GENERATIONS {
+        if ledger.generation_bytes > self.bounds.limit / GENERATIONS {
             ledger.generation_bytes = 0;
             self.generation_start.store(ledger.totals.clock, Relaxed);
             self.measure_slack(ledger);
@@ -290,20 +291,21 @@ impl Index {
         let ledger = self.ledger.lock();
         v1::StoreStatus {
             used_bytes: ledger.totals.bytes,
-            max_bytes: self.limit,
+            max_bytes: self.bounds.limit,
             entries: ledger.totals.entries,
             evicted: ledger.evicted,
             evicted_early: ledger.evicted_early,
+            is_shared: false,
         }
     }
 
     /// What takes room beside the entries. Evicting does not lessen it at once, so it is capped, or it could
     /// feed on itself.
     pub fn slack(&self, ledger: &Ledger) -> u64 {
-        if self.limit < LEAST_WITH_SLACK.0 {
+        if self.bounds.limit < LEAST_WITH_SLACK.0 {
             0
         } else {
-            (ledger.slack + self.packs.waste()).min(self.limit / 3)
+            (ledger.slack + self.packs.waste()).min(self.bounds.limit / 3)
         }
     }
 

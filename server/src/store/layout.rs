@@ -13,6 +13,8 @@ use super::Result;
 /// Raise this, and add a migration, when an older Headroom would misread what is stored.
 const FORMAT: u32 = 1;
 const FORMAT_FILE: &str = "FORMAT";
+/// Its presence says that the directory is only a cache in front of a shared store.
+const CACHE_FILE: &str = "SHARED";
 pub const DATABASE: &str = "db";
 pub const BLOBS: &str = "blobs";
 pub const PACKS: &str = "packs";
@@ -26,6 +28,32 @@ pub fn prepare(dir: &Path) -> Result<File> {
         write_format(dir)?;
     }
     Ok(lock)
+}
+
+/// What a cache holds beside blobs is out of date, and what an embedded store holds would be lost in a cache.
+pub fn check_use(dir: &Path, as_cache: bool) -> Result<()> {
+    let (shown, is_cache) = (dir.display(), dir.join(CACHE_FILE).exists());
+    if is_cache && !as_cache {
+        Err(invalid!(
+            "{shown} has been moved to a shared store, or is the cache of one. Start `headroom server` with --database and --bucket, or choose \
+             another --data-dir. To use what it held before the move, with the tokens of that time, delete {shown}/{CACHE_FILE}"
+        )
+        .into())
+    } else if as_cache && !is_cache && dir.join(DATABASE).exists() {
+        Err(invalid!(
+            "{shown} holds a farm of its own. Move that to the shared store with `headroom migrate` and the same flags, or choose another --data-dir"
+        )
+        .into())
+    } else if as_cache {
+        Ok(mark_as_cache(dir)?)
+    } else {
+        Ok(())
+    }
+}
+
+pub fn mark_as_cache(dir: &Path) -> io::Result<()> {
+    File::create(dir.join(CACHE_FILE))?;
+    File::open(dir)?.sync_all()
 }
 
 pub fn write_format(dir: &Path) -> io::Result<()> {

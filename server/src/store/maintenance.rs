@@ -24,22 +24,31 @@ use super::{
     reader::{self, Reader},
 };
 
-const MOST_INSTANCES_LISTED: usize = 1000;
+pub const MOST_INSTANCES_LISTED: usize = 1000;
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 /// The progress of a chore. The last message has its totals or its error. Dropping this stops it.
 pub type Reports = mpsc::Receiver<Result<v1::CacheProgress>>;
 
-struct Tally {
+pub struct Tally {
     progress: v1::CacheProgress,
     reports: mpsc::Sender<Result<v1::CacheProgress>>,
     reported: Instant,
 }
 
 impl Tally {
-    fn count(&mut self, entry: &Entry, dropped: bool) -> Result<()> {
+    pub fn new() -> (Self, Reports) {
+        let (reports, receiver) = mpsc::channel(4);
+        (Self { progress: v1::CacheProgress::default(), reports, reported: Instant::now() }, receiver)
+    }
+
+    pub async fn finish(self, outcome: Result<()>) {
+        _ = self.reports.send(outcome.map(|()| self.progress)).await;
+    }
+
+    pub fn count(&mut self, size: u64, dropped: bool) -> Result<()> {
         self.progress.entries += 1;
-        self.progress.bytes += entry.size;
+        self.progress.bytes += size;
         self.progress.dropped += u64::from(dropped);
         self.report()
     }
@@ -55,6 +64,9 @@ impl Tally {
 
 impl Store {
     pub async fn stats(&self, shown: impl Fn(&str) -> bool + Send + 'static) -> Result<v1::CacheStats> {
+        if let Some(shared) = &self.shared {
+            return shared.stats(shown).await;
+        }
         self.run(move |index| {
             let mut instances: Vec<v1::InstanceStats> = Vec::new();
             let trim = |instances: &mut Vec<v1::InstanceStats>| {
@@ -69,7 +81,8 @@ impl Store {
                     continue;
                 }
                 let Share { bytes, entries, .. } = Share::decode(&*share)?;
-                let (name, quota_bytes) = (instance_name(&scope).into(), index.quota(&scope).unwrap_or(0));
+                let (name, quota_bytes) =
+                    (instance_name(&scope).into(), index.bounds.quota(&scope).unwrap_or(0));
                 instances.push(v1::InstanceStats { name, used_bytes: bytes, entries, quota_bytes });
                 if instances.len() > 2 * MOST_INSTANCES_LISTED {
                     trim(&mut instances);
@@ -84,6 +97,11 @@ impl Store {
     /// Deletes all that `instance` holds, but for the inputs of its actions in progress.
     pub fn clear(&self, instance: &Instance) -> Result<Reports> {
         let scope = scope(instance);
+        if let Some(shared) = self.shared.clone() {
+            return self.start_shared_chore(move |mut tally| async move {
+                (shared.clear(&scope, &mut tally).await, tally)
+            });
+        }
         self.start_chore(move |index, tally| {
             let mut entries = index.database.entries(&scope).peekable();
             let mut has_records = false;
@@ -93,7 +111,7 @@ impl Store {
                 for item in entries.by_ref().take(1024) {
                     let (key, listed) = item?;
                     let current = index.database.entry(&key)?.filter(|_| !index.pins.holds(&key));
-                    tally.count(&listed, current.is_some())?;
+                    tally.count(listed.size, current.is_some())?;
                     current.map(|entry| change.delete(&key, entry)).transpose()?;
                 }
                 let dead = change.write(&mut ledger)?;
@@ -108,18 +126,29 @@ impl Store {
 
     /// Reads everything, and drops what is corrupt. It does not count as a use.
     pub fn verify_all(&self) -> Result<Reports> {
+        if let Some(shared) = self.shared.clone() {
+            return self.start_shared_chore(move |mut tally| async move {
+                (shared.verify_all(&mut tally).await, tally)
+            });
+        }
         self.start_chore(|index, tally| {
             index.database.entries(&[]).try_for_each(|item| {
                 let (key, entry) = item?;
                 let is_sound =
                     Reader::of_entry(index, &key, &entry)?.map_or(Ok(false), |it| it.is_sound(&key))?;
-                tally.count(&entry, !is_sound && reader::discard(index, &key, &entry)?)
+                tally.count(entry.size, !is_sound && reader::discard(index, &key, &entry)?)
             })
         })
     }
 
     /// Makes `dir` a data directory with all that the store holds now.
     pub fn back_up(&self, dir: PathBuf) -> Result<Reports> {
+        if self.shared.is_some() {
+            return Err(invalid!(
+                "this farm is in PostgreSQL and a bucket. Back it up with their own tools, such as pg_dump"
+            )
+            .into());
+        }
         self.start_chore(move |index, tally| {
             let shown = dir.display();
             let own = index.database.0.path().parent().and_then(|own| own.canonicalize().ok());
@@ -141,18 +170,34 @@ impl Store {
         })
     }
 
+    fn take_turn(&self) -> Result<tokio::sync::OwnedMutexGuard<()>> {
+        self.chore.clone().try_lock_owned().map_err(|_| {
+            StoreError::Full("the store is being cleared, verified or backed up. Wait until that ends".into())
+        })
+    }
+
+    fn start_shared_chore<F: Future<Output = (Result<()>, Tally)> + Send + 'static>(
+        &self,
+        work: impl FnOnce(Tally) -> F,
+    ) -> Result<Reports> {
+        let (trees, turn, (tally, receiver)) = (self.trees.clone(), self.take_turn()?, Tally::new());
+        let work = work(tally);
+        tokio::spawn(async move {
+            let (outcome, tally) = work.await;
+            trees.forget();
+            drop(turn);
+            tally.finish(outcome).await;
+        });
+        Ok(receiver)
+    }
+
     fn start_chore(
         &self,
         work: impl FnOnce(&Arc<Index>, &mut Tally) -> Result<()> + Send + 'static,
     ) -> Result<Reports> {
-        let turn = self.chore.clone().try_lock_owned().map_err(|_| {
-            StoreError::Full("the store is being cleared, verified or backed up. Wait until that ends".into())
-        })?;
-        let (store, (reports, receiver)) = (self.clone(), mpsc::channel(4));
+        let (store, turn, (mut tally, receiver)) = (self.clone(), self.take_turn()?, Tally::new());
         // It may take hours, which is too long to borrow a thread for.
         std::thread::Builder::new().name("store-chore".into()).spawn(move || {
-            let mut tally =
-                Tally { progress: v1::CacheProgress::default(), reports, reported: Instant::now() };
             let outcome = work(&store.index, &mut tally);
             store.trees.forget();
             drop((store, turn));
@@ -167,7 +212,7 @@ fn copy(index: &Index, dir: &Path, lock: &File, tally: &mut Tally) -> Result<()>
     // Whatever is not synced would be checked, and dropped, before it could be looked for again.
     index.packs.sync(&index.database)?;
     Checkpoint::new(&index.database.0)?.create_checkpoint(dir.join(layout::DATABASE))?;
-    let snapshot = Database::open(&dir.join(layout::DATABASE), ByteSize(index.limit))?;
+    let snapshot = Database::open(&dir.join(layout::DATABASE), ByteSize(index.bounds.limit))?;
     let blobs = dir.join(layout::BLOBS);
     fs::create_dir_all(dir.join(layout::PACKS))?;
     for pack in index.packs.names() {
@@ -183,21 +228,21 @@ fn copy(index: &Index, dir: &Path, lock: &File, tally: &mut Tally) -> Result<()>
             if is_lost {
                 files::put_in_doubt(&snapshot, &entry.file, &key)?;
             }
-            tally.count(&entry, is_lost)?;
+            tally.count(entry.size, is_lost)?;
         }
     }
     // No worker will report to a restored server.
     snapshot.0.delete_range_cf(snapshot.column(Column::Journal), [].as_slice(), &[0xFF; 32])?;
     drop(snapshot);
     // Opening it settles the files that are in doubt.
-    let config = StoreConfig { max_size: Some(ByteSize(index.limit)), ..StoreConfig::default() };
+    let config = StoreConfig { max_size: Some(ByteSize(index.bounds.limit)), ..StoreConfig::default() };
     let backup = Index::open(dir, lock.try_clone()?, config)?;
     for item in backup.database.entries(&[]) {
         let (key, entry) = item?;
         let Some(spot) = entry.spot else { continue };
         let is_lost =
             backup.packs.read(&key, spot, entry.size)?.is_none() && !copy_record(index, &backup, key)?;
-        tally.count(&entry, is_lost)?;
+        tally.count(entry.size, is_lost)?;
     }
     drop(backup);
     rustix::fs::syncfs(lock).map_err(io::Error::from)?;

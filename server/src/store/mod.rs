@@ -1,8 +1,9 @@
-//! The content-addressed store and the action cache, on RocksDB and files.
+//! The content-addressed store and the action cache, on RocksDB and files. With a [`shared`] store, those only cache its blobs.
 //!
 //! [`Store`] is async, and works in batches. Everything beneath it blocks, but for the functions that
 //! end in `_now`, which answer from memory or not at all.
 
+mod bounds;
 mod change;
 mod checksums;
 mod database;
@@ -18,12 +19,14 @@ mod records;
 mod repacking;
 mod results;
 mod room;
+mod shared;
 mod trees;
 mod upload;
 mod writer;
 
 use std::{path::Path, sync::Arc};
 
+use futures::FutureExt;
 use headroom_proto::{ByteSize, Digest, Instance, Invalid, v1};
 
 use database::{Key, scope};
@@ -33,6 +36,8 @@ pub use pins::Pin;
 pub use reader::Reader;
 pub use records::Table;
 pub use results::{Inline, Origin};
+use shared::Shared;
+pub use shared::{BucketConfig, Candidate, Lease, SharedConfig, transfer};
 pub use trees::{InputTree, TreeWalk};
 use upload::Expected;
 pub use upload::Upload;
@@ -65,6 +70,11 @@ pub enum StoreError {
     Database(#[from] rocksdb::Error),
     #[error("a record in the store is damaged: {0}")]
     Damaged(#[from] prost::DecodeError),
+    /// PostgreSQL or the bucket failed, so nothing is known of what was asked for.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("this server is no longer the scheduler. Try again")]
+    Deposed,
 }
 
 type Result<T, E = StoreError> = std::result::Result<T, E>;
@@ -74,6 +84,7 @@ pub struct StoreConfig {
     pub max_size: Option<ByteSize>,
     /// An instance has the one under its own name, or else the first that matches.
     pub quotas: Vec<(InstancePattern, ByteSize)>,
+    pub shared: Option<SharedConfig>,
 }
 
 /// What an HTTP client reads or writes.
@@ -102,18 +113,35 @@ pub struct Store {
     trees: Arc<trees::Checked>,
     /// Held by whatever goes through every entry.
     chore: Arc<tokio::sync::Mutex<()>>,
+    shared: Option<Arc<Shared>>,
+    /// The scheduler's term in which this handle writes records to a shared store. No term is 0.
+    epoch: i64,
 }
 
 impl Store {
     /// Opens or creates the data directory `dir`.
-    pub async fn open(dir: &Path, config: StoreConfig) -> Result<Self> {
+    pub async fn open(dir: &Path, mut config: StoreConfig) -> Result<Self> {
+        let Some(settings) = config.shared.clone() else { return Self::open_local(dir, config).await };
+        let quotas = std::mem::take(&mut config.quotas);
+        let shared = Shared::open(Self::open_local(dir, config), settings, quotas).await?;
+        let cache = shared.cache.clone();
+        Ok(Self { shared: Some(Arc::new(shared)), trees: Arc::default(), ..cache })
+    }
+
+    async fn open_local(dir: &Path, config: StoreConfig) -> Result<Self> {
         let dir = dir.to_owned();
-        let index = blocking(move || Index::open(&dir, layout::prepare(&dir)?, config));
+        let index = blocking(move || {
+            let (lock, is_cache) = (layout::prepare(&dir)?, config.shared.is_some());
+            layout::check_use(&dir, is_cache)?;
+            Index::open(&dir, lock, config)
+        });
         let store = Self {
             index: Arc::new(index.await?),
             writer: writer::Writer::start(),
             trees: Arc::default(),
             chore: Arc::default(),
+            shared: None,
+            epoch: 0,
         };
         // The limit may be lower than last time.
         let index = store.index.clone();
@@ -128,6 +156,9 @@ impl Store {
     /// Those of `digests` that `instance` lacks. Finding a blob counts as using it.
     pub async fn find_missing(&self, instance: &Instance, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
         digests.retain(|digest| !digest.is_empty());
+        if let Some(shared) = &self.shared {
+            return shared.find_missing(instance, digests).boxed().await;
+        }
         let keys: Vec<_> = digests.iter().map(|digest| Key::blob(instance, digest)).collect();
         if digests.len() <= QUICK_LOOKUPS
             && let Some(entries) = self.index.use_entries_now(&keys)
@@ -150,6 +181,13 @@ impl Store {
 
     /// Opens a blob for streaming.
     pub async fn reader(&self, instance: &Instance, digest: Digest) -> Result<Option<Reader>> {
+        if let Some(shared) = &self.shared {
+            return shared.blob_reader(instance, digest).boxed().await;
+        }
+        self.local_reader(instance, digest).await
+    }
+
+    async fn local_reader(&self, instance: &Instance, digest: Digest) -> Result<Option<Reader>> {
         if let Some(data) = self.index.read_blob_now(instance, digest) {
             return Ok(Some(Reader::of_bytes(data)));
         }
@@ -164,17 +202,29 @@ impl Store {
             return self.reader(instance, *digest).await;
         }
         let key = item.key(instance);
+        if let Some(shared) = &self.shared {
+            return shared.reader(&key).boxed().await;
+        }
         self.run(move |index| Reader::open(index, &key)).await
     }
 
     /// Says whether it was there.
     pub async fn delete_value(&self, instance: &Instance, name: &str) -> Result<bool> {
-        let key = Key::value(instance, name);
+        self.remove(Key::value(instance, name)).await
+    }
+
+    async fn remove(&self, key: Key) -> Result<bool> {
+        if let Some(shared) = &self.shared {
+            return shared.remove(&key).boxed().await;
+        }
         self.run(move |index| index.remove(&key, |_| true)).await
     }
 
     /// Reads whole blobs into memory. The caller bounds their sizes.
     pub async fn read(&self, instance: &Instance, digests: Vec<Digest>) -> Result<Vec<Option<Vec<u8>>>> {
+        if let Some(shared) = &self.shared {
+            return shared.read(instance, digests).boxed().await;
+        }
         let read_now = |digest: &Digest| self.index.read_blob_now(instance, *digest).map(Some);
         if digests.len() <= QUICK_LOOKUPS / 4
             && digests.iter().map(|digest| ByteSize(digest.size)).sum::<ByteSize>().0 <= 2 * PACKED_BYTES
@@ -206,6 +256,17 @@ impl Store {
 
     /// Stores whole blobs, each only if it matches its digest. Gives each blob's outcome.
     pub async fn write(&self, instance: &Instance, blobs: Vec<(Digest, Vec<u8>)>) -> Result<Vec<Result<()>>> {
+        if let Some(shared) = &self.shared {
+            return shared.write(instance, blobs).boxed().await;
+        }
+        self.local_write(instance, blobs).await
+    }
+
+    async fn local_write(
+        &self,
+        instance: &Instance,
+        blobs: Vec<(Digest, Vec<u8>)>,
+    ) -> Result<Vec<Result<()>>> {
         let instance = instance.clone();
         self.run(move |index| {
             let (mut small, mut outcomes) = (Vec::new(), Vec::new());
@@ -229,7 +290,7 @@ impl Store {
 
     /// As [`Self::write`], for one. Small ones share their work with others that are written meanwhile.
     pub async fn write_one(&self, instance: &Instance, digest: Digest, data: Vec<u8>) -> Result<()> {
-        if !(1..=PACKED_BYTES).contains(&(data.len() as u64)) {
+        if self.shared.is_some() || !(1..=PACKED_BYTES).contains(&(data.len() as u64)) {
             return self.write(instance, vec![(digest, data)]).await?.into_iter().collect();
         }
         digest.verify(&digest.function.digest(&data))?;
@@ -239,14 +300,14 @@ impl Store {
     /// Starts writing a blob in pieces.
     pub fn upload(&self, instance: &Instance, digest: Digest) -> Result<Upload> {
         let key = Key::blob(instance, &digest);
-        self.index.check_fits(key.scope(), digest.size)?;
+        self.check_fits(&key, digest.size)?;
         Ok(Upload::new(self, key, Expected::Digest(digest)))
     }
 
     /// As [`Self::upload`]. `size` is what the client has announced, if anything.
     pub fn upload_item(&self, instance: &Instance, item: &Item, size: Option<u64>) -> Result<Upload> {
         let key = item.key(instance);
-        self.index.check_fits(key.scope(), size.unwrap_or(0))?;
+        self.check_fits(&key, size.unwrap_or(0))?;
         let expected =
             if let Item::Blob(digest) = item { Expected::Hash(*digest) } else { Expected::Anything };
         Ok(Upload::new(self, key, expected))
@@ -254,12 +315,40 @@ impl Store {
 
     /// The largest blob that `instance` could store.
     pub fn largest(&self, instance: &Instance) -> u64 {
-        self.index.largest(&scope(instance))
+        let scope = scope(instance);
+        self.index
+            .bounds
+            .largest(&scope)
+            .min(self.shared.as_ref().map_or(u64::MAX, |shared| shared.bounds.largest(&scope)))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.shared.is_some()
+    }
+
+    /// What this host's disk may hold. Every upload passes through it.
+    pub fn local_limit(&self) -> u64 {
+        self.index.bounds.limit
+    }
+
+    fn check_fits(&self, key: &Key, size: u64) -> Result<(), Invalid> {
+        self.shared.iter().try_for_each(|shared| shared.bounds.check_fits(key.scope(), size))?;
+        self.index.bounds.check_fits(key.scope(), size)
     }
 
     /// Hashes blobs that someone failed to read, and drops the corrupt ones, so that clients
     /// upload them again. Returns those that are now missing.
-    pub async fn verify(&self, instance: &Instance, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
+    pub async fn verify(&self, instance: &Instance, digests: Vec<Digest>) -> Result<Vec<Digest>> {
+        let missing = match &self.shared {
+            Some(shared) => shared.verify(instance, digests).boxed().await,
+            None => self.local_verify(instance, digests).await,
+        };
+        // Trees that were checked earlier may count on a blob that has gone.
+        self.trees.forget();
+        missing
+    }
+
+    async fn local_verify(&self, instance: &Instance, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
         let instance = instance.clone();
         let missing = self.run(move |index| {
             let mut missing = Vec::new();
@@ -277,18 +366,22 @@ impl Store {
             }
             Ok(missing)
         });
-        let missing = missing.await?;
-        // Trees that were checked earlier may count on a blob that has gone.
-        self.trees.forget();
-        Ok(missing)
+        missing.await
     }
 
     /// Keeps blobs from eviction until the pin is dropped. Pin first, and then look for them.
     pub fn pin(&self, instance: &Instance, digests: impl IntoIterator<Item = Digest>) -> Pin {
-        self.index.pins.hold(digests.into_iter().map(|digest| Key::blob(instance, &digest)).collect())
+        self.pins().hold(digests.into_iter().map(|digest| Key::blob(instance, &digest)).collect())
+    }
+
+    fn pins(&self) -> &pins::Pins {
+        self.shared.as_ref().map_or(&self.index.pins, |shared| &shared.pins)
     }
 
     pub async fn status(&self) -> Result<v1::StoreStatus> {
+        if let Some(shared) = &self.shared {
+            return shared.status().boxed().await;
+        }
         self.run(|index| Ok(index.status())).await
     }
 

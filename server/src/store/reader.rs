@@ -108,7 +108,7 @@ impl Reader {
         Ok(is_whole && hasher.map(headroom_proto::Hasher::finish) == expected)
     }
 
-    fn read_blocking(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
+    pub(super) fn read_blocking(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
         match &*self.0 {
             Source::Memory(data) => {
                 let rest = usize::try_from(offset).ok().and_then(|offset| data.get(offset..)?.get(..length));
@@ -116,8 +116,16 @@ impl Reader {
             }
             Source::File { file, key, index } => file.checked.read_at(offset, length)?.map_or_else(
                 || {
-                    discard(index, key, &Entry { file: file.checked.id.clone(), ..Entry::default() })
-                        .and(Err(StoreError::Corrupt))
+                    discard(index, key, &Entry { file: file.checked.id.clone(), ..Entry::default() }).and(
+                        Err(if index.is_cache {
+                            StoreError::Unavailable(
+                                "the server's copy of the blob was corrupt, and has been dropped. Try again"
+                                    .into(),
+                            )
+                        } else {
+                            StoreError::Corrupt
+                        }),
+                    )
                 },
                 Ok,
             ),

@@ -22,7 +22,7 @@ impl Index {
         let _turn = self.repacking.lock();
         let condemn = || {
             let _ledger = self.ledger.lock();
-            self.packs.condemn(self.limit / WASTE_PARTS)
+            self.packs.condemn(self.bounds.limit / WASTE_PARTS)
         };
         while let Some((pack, has_live)) = condemn() {
             let moved = if has_live { self.move_out_of(pack) } else { Ok(()) };

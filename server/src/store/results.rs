@@ -1,5 +1,6 @@
 //! The action cache. A result is a hit only while every blob that it refers to is stored.
 
+use futures::FutureExt;
 use headroom_proto::{
     Digest, DigestFunction, Instance, Invalid, directory, invalid, limits,
     reapi::{self, ActionResult},
@@ -55,11 +56,13 @@ impl Store {
         holds: impl FnOnce(&Origin) -> bool,
     ) -> Result<Option<ActionResult>> {
         let key = Key::result(instance, &action);
-        let stored = match self.index.read_now(&key) {
-            None => {
-                self.run(move |index| Reader::open(index, &key)?.map_or(Ok(None), Reader::into_bytes)).await?
-            }
-            stored => stored,
+        let stored = if let Some(shared) = &self.shared {
+            // A result is always in the database, so this reader holds it in memory.
+            shared.reader(&key).boxed().await?.map_or(Ok(None), Reader::into_bytes)?
+        } else if let Some(stored) = self.index.read_now(&key) {
+            Some(stored)
+        } else {
+            self.run(move |index| Reader::open(index, &key)?.map_or(Ok(None), Reader::into_bytes)).await?
         };
         let Some(stored) = stored else { return Ok(None) };
         let StoredResult { result, origin } = StoredResult::decode(stored.as_slice())?;
@@ -89,6 +92,9 @@ impl Store {
         }
         let stored = StoredResult { result: Some(result), origin };
         let key = Key::result(instance, &action);
+        if let Some(shared) = &self.shared {
+            return shared.put_bytes(key, stored.encode_to_vec()).boxed().await;
+        }
         self.writer.write(self.index.clone(), key, stored.encode_to_vec()).await
     }
 
@@ -97,8 +103,7 @@ impl Store {
         if let Some(result) = self.result(instance, action, |_| true).await? {
             self.verify(instance, self.files_of(instance, action.function, &result).await?).await?;
         }
-        let key = Key::result(instance, &action);
-        self.run(move |index| index.remove(&key, |_| true)).await
+        self.remove(Key::result(instance, &action)).await
     }
 
     /// Copies the small blobs that `wanted` names into `result`, as far as one reply has room.

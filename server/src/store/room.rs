@@ -3,19 +3,17 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use headroom_proto::{ByteSize, Invalid, invalid, limits, quoted};
 use parking_lot::{Mutex, MutexGuard};
 use rocksdb::{Direction, IteratorMode};
 
 use super::{
     Result, StoreError,
+    bounds::EXPECTED_LIFETIME,
     change::{Change, Dead},
-    database::{Column, Key, instance_name, overhead},
+    database::{Column, Key},
     index::{Index, Ledger, MINUTE, now},
 };
 
-/// Bazel assumes that a blob lives this long after its last use.
-const EXPECTED_LIFETIME: u64 = 180 * MINUTE;
 /// The most entries that one hold of the lock looks at for eviction.
 const EVICTION_ROUND: usize = 4096;
 
@@ -66,51 +64,16 @@ struct Shortage<'a> {
 }
 
 impl Index {
-    pub fn quota(&self, scope: &[u8]) -> Option<u64> {
-        let name = instance_name(scope);
-        let exact = self.quotas.iter().find(|(pattern, _)| pattern.as_str() == name);
-        exact
-            .or_else(|| self.quotas.iter().find(|(pattern, _)| pattern.matches(name)))
-            .map(|(_, quota)| quota.0)
-    }
-
-    /// The largest blob that an instance could store even alone.
-    pub fn largest(&self, scope: &[u8]) -> u64 {
-        let room = self.limit.min(self.quota(scope).unwrap_or(u64::MAX));
-        (room.saturating_sub(overhead(scope)) & !4095).min(limits::BLOB_BYTES)
-    }
-
-    pub fn check_fits(&self, scope: &[u8], size: u64) -> Result<(), Invalid> {
-        if size <= self.largest(scope) {
-            return Ok(());
-        }
-        let size = ByteSize(size);
-        Err(match self.quota(scope).filter(|quota| *quota < self.limit) {
-            _ if size.0 > limits::BLOB_BYTES => {
-                invalid!("a blob of {size} is over the limit of {}. Split it", ByteSize(limits::BLOB_BYTES))
-            }
-            Some(quota) => invalid!(
-                "a blob of {size} does not fit instance {}, whose quota is {}. Raise that in the server's config",
-                quoted(instance_name(scope)),
-                ByteSize(quota)
-            ),
-            None => invalid!(
-                "a blob of {size} does not fit the store, whose limit is {}. Raise the server's --max-size",
-                ByteSize(self.limit)
-            ),
-        })
-    }
-
     /// Returns the locked ledger once `cost` more bytes fit under `key`, beside the files that are
     /// arriving. An entry that is there already is about to be replaced, so it does not count.
     pub fn make_room(&self, key: &Key, cost: u64) -> Result<MutexGuard<'_, Ledger>> {
-        let (scope, quota) = (key.scope(), self.quota(key.scope()));
+        let (scope, quota) = (key.scope(), self.bounds.quota(key.scope()));
         let (mut began, mut counts_slack) = (None, true);
         loop {
             let mut ledger = self.ledger.lock();
             let (own_arriving, arriving) = self.arriving.bytes(scope);
             let used = ledger.totals.bytes + arriving + cost;
-            if quota.is_none() && used + self.slack(&ledger) <= self.limit {
+            if quota.is_none() && used + self.slack(&ledger) <= self.bounds.limit {
                 return Ok(ledger);
             }
             let replaced = self.database.entry(key)?.map_or(0, |old| old.cost(key));
@@ -119,7 +82,7 @@ impl Index {
             let slack = if counts_slack { self.slack(&ledger) } else { 0 };
             let (shortage, is_slack) = match quota.filter(|quota| over(own, *quota) > 0) {
                 Some(quota) => (Shortage { bytes: over(own, quota), quota: Some((scope, quota)) }, false),
-                None => (Shortage { bytes: over(used + slack, self.limit), quota: None }, slack > 0),
+                None => (Shortage { bytes: over(used + slack, self.bounds.limit), quota: None }, slack > 0),
             };
             if shortage.bytes == 0 {
                 return Ok(ledger);
@@ -139,7 +102,7 @@ impl Index {
     /// `began` is to have been through them all.
     fn evict(&self, ledger: &mut Ledger, shortage: Shortage, began: u64) -> Result<Dead> {
         let _evicting = self.pins.begin_eviction();
-        let (scope, limit) = shortage.quota.unwrap_or((&[], self.limit));
+        let (scope, limit) = shortage.quota.unwrap_or((&[], self.bounds.limit));
         // Go a little further than is needed, so that most writes evict nothing.
         let goal = shortage.bytes + (limit / 256).min(64 << 20);
         let mut change = Change::new(self, ledger);
@@ -178,13 +141,7 @@ impl Index {
                 break;
             }
         }
-        let (name, size) = (quoted(instance_name(scope)), ByteSize(limit));
-        let (subject, fix) = match shortage.quota {
-            Some(_) => {
-                (format!("instance {name}, at its quota of {size},"), "Raise that in the server's config")
-            }
-            None => (format!("the store, at its limit of {size},"), "Raise the server's --max-size"),
-        };
+        let (subject, fix) = self.bounds.describe(shortage.quota);
         if exhausted && freed < shortage.bytes {
             return Err(StoreError::Full(format!(
                 "{subject} holds only what is pinned: inputs of queued and running actions, and uploads in \
@@ -201,7 +158,7 @@ impl Index {
         }
         ledger.evicted += evicted;
         ledger.evicted_early += early;
-        if early > 0 && ledger.last_warning + 10 * MINUTE < now() {
+        if early > 0 && !self.is_cache && ledger.last_warning + 10 * MINUTE < now() {
             ledger.last_warning = now();
             let minutes = now().saturating_sub(youngest) / MINUTE;
             tracing::warn!(

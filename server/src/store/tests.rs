@@ -18,7 +18,11 @@ fn blob(seed: u8, size: usize) -> (Digest, Vec<u8>) {
 }
 
 fn config(limit: ByteSize) -> StoreConfig {
-    StoreConfig { max_size: Some(limit), quotas: vec![("small/*".parse().unwrap(), ByteSize::kib(150))] }
+    StoreConfig {
+        max_size: Some(limit),
+        quotas: vec![("small/*".parse().unwrap(), ByteSize::kib(150))],
+        shared: None,
+    }
 }
 
 impl Fixture {

@@ -116,7 +116,7 @@ impl Store {
 
     /// Keeps a tree checked for a while after its action, since the next one is likely to share most of it.
     pub fn linger(&self, tree: Arc<InputTree>) {
-        self.index.pins.linger(tree);
+        self.pins().linger(tree);
     }
 
     /// Starts listing the directories under `root`.

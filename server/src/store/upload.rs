@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use futures::FutureExt;
 use headroom_proto::{Digest, Hasher, Invalid, invalid};
 use prost::bytes::Bytes;
 use tokio::task::JoinHandle;
 
 use super::{
-    PACKED_BYTES, Result, Store, blocking, database::Key, files::NewFile, index::Index, writer::Writer,
+    PACKED_BYTES, Result, Store, blocking, database::Key, files::NewFile, index::Index, shared::Shared,
+    writer::Writer,
 };
 
 /// Data goes to disk once this much has gathered. It must exceed what is packed.
@@ -25,6 +27,8 @@ pub struct Upload {
     buffer: Vec<u8>,
     state: State,
     writer: Writer,
+    /// The shared store that it goes on to, and its key there.
+    onward: Option<(Arc<Shared>, Key)>,
 }
 
 /// What an upload must turn out to be.
@@ -52,9 +56,13 @@ struct Sink {
 impl Upload {
     pub(super) fn new(store: &Store, key: Key, expected: Expected) -> Self {
         let (index, writer) = (store.index.clone(), store.writer.clone());
+        let (key, onward) = match &store.shared {
+            Some(shared) => (Shared::staging_key(&key), Some((shared.clone(), key))),
+            None => (key, None),
+        };
         let sink =
             Sink { index, hasher: key.digest(0).map(|digest| digest.function.hasher()), key, file: None };
-        Self { expected, received: 0, buffer: Vec::new(), state: State::Idle(sink), writer }
+        Self { expected, received: 0, buffer: Vec::new(), state: State::Idle(sink), writer, onward }
     }
 
     pub fn received(&self) -> u64 {
@@ -62,6 +70,9 @@ impl Upload {
     }
 
     pub async fn append(&mut self, data: Bytes) -> Result<()> {
+        if let Some((shared, key)) = &self.onward {
+            shared.bounds.check_fits(key.scope(), self.received + data.len() as u64)?;
+        }
         if let Expected::Digest(digest) = self.expected
             && self.received + data.len() as u64 > digest.size
         {
@@ -89,16 +100,24 @@ impl Upload {
     pub async fn commit(mut self) -> Result<()> {
         let mut sink = self.take_sink().await?;
         if self.received > PACKED_BYTES {
-            return blocking(move || {
+            let onward = self
+                .onward
+                .map(|onward| (onward, sink.key.clone(), sink.index.pins.hold(vec![sink.key.clone()])));
+            blocking(move || {
                 sink.check(&self.buffer, self.expected)?;
                 let file = sink.append(&self.buffer)?;
                 sink.index.insert_file(&sink.key, file)
             })
-            .await;
+            .await?;
+            let Some(((shared, key), staged, _pin)) = onward else { return Ok(()) };
+            return shared.put_staged(key, staged).boxed().await;
         }
         sink.check(&self.buffer, self.expected)?;
         if self.received == 0 && !matches!(self.expected, Expected::Anything) {
             return Ok(());
+        }
+        if let Some((shared, key)) = self.onward {
+            return shared.put_bytes(key, self.buffer).boxed().await;
         }
         self.writer.write(sink.index, sink.key, self.buffer).await
     }

@@ -51,7 +51,8 @@ impl Index {
         let mut outcomes = Vec::with_capacity(records.len());
         while let Some((first, _)) = records.first() {
             // A group is of one instance, has no key twice, and is too small to evict much more than one would.
-            let (mut seen, mut room) = (HashSet::new(), (self.largest(first.scope()) / 64).min(4 << 20));
+            let (mut seen, mut room) =
+                (HashSet::new(), (self.bounds.largest(first.scope()) / 64).min(4 << 20));
             let fits = |(key, data): &&(Key, Vec<u8>)| {
                 room = room.saturating_sub(data.len() as u64 + super::database::overhead(key.scope()));
                 room > 0 && key.scope() == first.scope() && seen.insert(key.clone())

@@ -3,6 +3,7 @@
 mod port;
 mod seats;
 mod tls;
+mod trust;
 
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
@@ -25,11 +26,13 @@ use tower::ServiceExt;
 pub use port::{ListenAddress, Port};
 pub use seats::Seats;
 pub use tls::TlsConfig;
+pub use trust::{Expected, Trust, client_config, provider};
 
 use crate::{
     api,
     auth::{Gate, Grant, Peer},
     metrics::Metrics,
+    office::{self, Office},
 };
 
 /// A connection has this long to make a request that is let in.
@@ -39,6 +42,7 @@ const TLS_HANDSHAKE: u8 = 0x16;
 pub struct Door {
     pub router: Router,
     pub gate: Arc<Gate>,
+    pub office: Arc<Office>,
     pub tls: Option<TlsAcceptor>,
     pub seats: Arc<Seats>,
     pub metrics: Arc<Metrics>,
@@ -107,13 +111,19 @@ impl Door {
             let (door, peer, place) = (self.clone(), peer.clone(), place.clone());
             async move {
                 let (mut head, body) = request.into_parts();
-                let uri = head.uri.clone();
+                let (uri, is_forwarded) = (head.uri.clone(), office::is_forwarded(&head));
                 let Ok(response) = match door.admit(&peer, &place, &mut head).await {
+                    Ok(()) if door.office.may_divert(&head) => {
+                        Ok(door.office.route(&door.router, head, body).boxed().await)
+                    }
                     Ok(()) => door.router.clone().oneshot(Request::from_parts(head, body)).await,
                     Err(status) => Ok(api::refuse(&head.headers, body, status).await),
                 };
-                let (service, code) = api::label_answer(uri.path(), &response);
-                door.metrics.answered(service, code);
+                // The server that forwards a request counts it.
+                if !is_forwarded {
+                    let (service, code) = api::label_answer(uri.path(), &response);
+                    door.metrics.answered(service, code);
+                }
                 Ok(response)
             }
         };
@@ -135,7 +145,12 @@ impl Door {
                 "this server uses TLS. Write its address with grpcs:// or https://",
             ));
         }
-        let grant = self.gate.identify(peer, request).await?;
+        let grant = if office::is_forwarded(request) {
+            self.office.check_peer(request).await?;
+            self.gate.identify_forwarded(request).await?
+        } else {
+            self.gate.identify(peer, request).await?
+        };
         request.extensions.insert(grant);
         place.sit()
     }

@@ -23,10 +23,9 @@ pub struct TlsConfig {
 }
 
 impl TlsConfig {
-    /// This blocks.
-    pub fn acceptor(&self) -> Result<TlsAcceptor, Invalid> {
-        #[allow(deprecated, reason = "the workers and commands use ring too, and one library is enough")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+    /// Gives the server's own certificate too. This blocks.
+    pub fn acceptor(&self) -> Result<(TlsAcceptor, Vec<u8>), Invalid> {
+        let provider = Arc::new(super::provider());
         let builder = (ServerConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions())
         .map_err(|error| invalid!("cannot set up TLS: {error}"))?;
@@ -45,6 +44,7 @@ impl TlsConfig {
         };
         let (cert, key) = (self.cert.display(), self.key.display());
         let chain = certificates(&self.cert, "--tls-cert")?;
+        let own = chain.first().map(|own| own.to_vec()).unwrap_or_default();
         let secret = PrivateKeyDer::from_pem_slice(&read(&self.key, "--tls-key")?).map_err(|_| {
             invalid!("--tls-key {key} holds no private key. It must be PEM, with no passphrase")
         })?;
@@ -55,7 +55,7 @@ impl TlsConfig {
             error => invalid!("cannot use --tls-cert {cert} with --tls-key {key}: {error}"),
         })?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Ok(Arc::new(config).into())
+        Ok((Arc::new(config).into(), own))
     }
 }
 
@@ -67,7 +67,7 @@ pub fn common_name(certificate: &CertificateDer) -> String {
     name.unwrap_or_default().into()
 }
 
-fn certificates(path: &Path, flag: &str) -> Result<Vec<CertificateDer<'static>>, Invalid> {
+pub fn certificates(path: &Path, flag: &str) -> Result<Vec<CertificateDer<'static>>, Invalid> {
     let all = CertificateDer::pem_slice_iter(&read(path, flag)?).collect::<Result<Vec<_>, _>>();
     all.ok()
         .filter(|all| !all.is_empty())

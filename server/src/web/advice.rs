@@ -72,7 +72,7 @@ async fn heaviest(visit: &Visit) -> Result<Vec<v1::HistoryEntry>, Status> {
     let mut all = Vec::new();
     for instance in stats.instances.iter().take(INSTANCES_SEARCHED) {
         let selection = Selection { instance: instance.name.parse()?, pool: None, pattern: None };
-        all.extend(visit.history.list(selection, HEAVIEST).await?);
+        all.extend(visit.farm.history().list(selection, HEAVIEST).await?);
     }
     all.sort_by_key(|entry| std::cmp::Reverse(weight(entry)));
     let mut seen = std::collections::HashSet::new();

@@ -17,6 +17,7 @@ const EACH: usize = 50;
 /// Bazel does not say when a build ends.
 const ACTIVE_FOR_MS: u64 = 5000;
 
+#[allow(clippy::unused_async, reason = "as every page is")]
 pub async fn all(visit: Visit) -> Page {
     let may_read = visit.may_read();
     let (mut builds, total) =

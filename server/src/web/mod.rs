@@ -23,6 +23,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{MethodRouter, get},
 };
+use futures::future::BoxFuture;
 use headroom_proto::v1;
 use tokio::sync::Semaphore;
 use tonic::{Code, Status};
@@ -32,7 +33,7 @@ use crate::{
     api,
     auth::{Grant, Right},
     execution::Farm,
-    history::History,
+    office::Office,
     store::Store,
 };
 
@@ -41,50 +42,58 @@ const PAGES_AT_ONCE: usize = 2;
 
 #[derive(Clone)]
 struct Site {
-    store: Store,
-    history: History,
-    farm: Farm,
+    office: Arc<Office>,
     turns: Arc<Semaphore>,
 }
 
 /// One request for a page.
 struct Visit {
     store: Store,
-    history: History,
     farm: Farm,
     caller: Arc<Grant>,
     query: HashMap<String, String>,
 }
 
 type Page = Result<Response, Status>;
+type Maker = fn(Visit) -> BoxFuture<'static, Page>;
 
-pub fn routes(store: Store, history: History, farm: Farm) -> Router {
-    let site = Site { store, history, farm, turns: Arc::new(Semaphore::new(PAGES_AT_ONCE)) };
+const PAGES: [(&str, Maker); 8] = [
+    ("/", |visit| Box::pin(farm::page(visit))),
+    ("/builds", |visit| Box::pin(builds::all(visit))),
+    ("/build", |visit| Box::pin(builds::one(visit))),
+    ("/actions", |visit| Box::pin(list::page(visit))),
+    ("/action", |visit| Box::pin(action::page(visit))),
+    ("/inputs", |visit| Box::pin(inputs::page(visit))),
+    ("/download", |visit| Box::pin(inputs::download(visit))),
+    ("/advice", |visit| Box::pin(advice::page(visit))),
+];
+
+/// Whether only the scheduler can answer for `path`.
+pub fn needs_farm(path: &str) -> bool {
+    PAGES.iter().any(|(own, _)| *own == path)
+}
+
+pub fn routes(office: Arc<Office>) -> Router {
+    let site = Site { office: office.clone(), turns: Arc::new(Semaphore::new(PAGES_AT_ONCE)) };
     let asset = |kind, text| {
         get(
             move || async move { ([(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "no-cache")], text) },
         )
     };
-    Router::new()
-        .route("/", site.serve(farm::page))
-        .route("/builds", site.serve(builds::all))
-        .route("/build", site.serve(builds::one))
-        .route("/actions", site.serve(list::page))
-        .route("/action", site.serve(action::page))
-        .route("/inputs", site.serve(inputs::page))
-        .route("/download", site.serve(inputs::download))
-        .route("/advice", site.serve(advice::page))
-        .route("/metrics", site.serve(metrics))
+    let pages =
+        PAGES.into_iter().fold(Router::new(), |router, (path, page)| router.route(path, site.serve(page)));
+    pages
+        .route("/metrics", get(move |request| metrics(office, request)))
         .route("/style.css", asset("text/css; charset=utf-8", include_str!("style.css")))
         .route("/live.js", asset("text/javascript; charset=utf-8", include_str!("live.js")))
         .route("/icon.svg", asset("image/svg+xml", include_str!("icon.svg")))
 }
 
 impl Site {
-    fn serve<F: Future<Output = Page> + Send + 'static>(&self, page: fn(Visit) -> F) -> MethodRouter {
+    fn serve(&self, page: Maker) -> MethodRouter {
         let site = self.clone();
         get(move |request: Request| async move {
-            let (Self { store, history, farm, turns }, (mut head, body)) = (site, request.into_parts());
+            let (Self { office, turns }, (mut head, body)) = (site, request.into_parts());
             let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
                 .into_owned()
                 .collect();
@@ -92,12 +101,12 @@ impl Site {
             let answer = async {
                 caller.check_client()?;
                 let _turn = turns.acquire().await;
-                page(Visit { store, history, farm, caller, query }).await
+                page(Visit { store: office.charter.store.clone(), farm: office.farm()?, caller, query }).await
             };
             match answer.await {
                 Ok(response) => response,
                 // This one has the browser ask for a token.
-                Err(status) if status.code() == Code::Unauthenticated || head.uri.path() == "/metrics" => {
+                Err(status) if status.code() == Code::Unauthenticated => {
                     api::refuse(&head.headers, body, status).await
                 }
                 Err(status) => layout::refusal(&status),
@@ -134,9 +143,20 @@ impl Visit {
     }
 }
 
-/// It names no instance, user or worker.
-async fn metrics(visit: Visit) -> Page {
-    let status = visit.farm.status(|_| true).await?;
-    let text = visit.farm.metrics().render(&status).map_err(|error| Status::internal(error.to_string()))?;
-    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
+/// It names no instance, user or worker. Each server has its own, and only the scheduler's describe the farm.
+async fn metrics(office: Arc<Office>, request: Request) -> Response {
+    let (mut head, body) = request.into_parts();
+    let caller: Arc<Grant> = head.extensions.remove().unwrap_or_default();
+    let render = async {
+        caller.check_client()?;
+        let status = match office.farm() {
+            Ok(farm) => Some(farm.status(|_| true).await?),
+            Err(_) => None,
+        };
+        office.charter.metrics.render(status.as_ref()).map_err(|error| Status::internal(error.to_string()))
+    };
+    match render.await {
+        Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
+        Err(status) => api::refuse(&head.headers, body, status).await,
+    }
 }

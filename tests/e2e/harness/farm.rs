@@ -17,7 +17,9 @@ use super::{Client, output_of, until};
 pub fn headroom() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_headroom"));
     for (name, _) in std::env::vars().filter(|(name, _)| {
-        ["HEADROOM_", "SLURM_", "CUDA_", "TPU_", "USE_BAZEL_"].iter().any(|start| name.starts_with(start))
+        ["HEADROOM_", "AWS_", "PG", "SLURM_", "CUDA_", "TPU_", "USE_BAZEL_"]
+            .iter()
+            .any(|start| name.starts_with(start))
     }) {
         command.env_remove(name);
     }
@@ -82,15 +84,19 @@ impl Drop for Process {
 
 /// A server on a port and in a directory of its own. Actions find the directory in `$T`.
 pub struct Farm {
+    /// Other servers and workers, which end with it.
+    pub companions: Vec<Process>,
     pub server: Process,
+    pub backing: Option<super::Backing>,
     pub url: String,
     /// How its own clients, commands and workers reach it.
     pub connect: ConnectArgs,
     /// A shell command to run before the server.
     preamble: String,
     arguments: Vec<String>,
-    variables: Vec<(String, String)>,
+    pub variables: Vec<(String, String)>,
     dir: tempfile::TempDir,
+    companions_dirs: Vec<tempfile::TempDir>,
 }
 
 impl Farm {
@@ -149,7 +155,31 @@ impl Farm {
         let mut server = launch(&variables, preamble, &arguments, dir.path(), "127.0.0.1:0");
         let url = server.url();
         let connect = ConnectArgs { server: Some(url.parse().unwrap()), ..Default::default() };
-        Self { server, url, connect, preamble: preamble.into(), arguments, variables, dir }
+        Self {
+            server,
+            url,
+            connect,
+            preamble: preamble.into(),
+            arguments,
+            variables,
+            dir,
+            companions: Vec::new(),
+            companions_dirs: Vec::new(),
+            backing: None,
+        }
+    }
+
+    pub fn take_along(&mut self, other: Self) {
+        self.companions.push(other.server);
+        self.companions_dirs.push(other.dir);
+    }
+
+    /// How many files or objects hold blobs.
+    pub fn large_blobs(&self) -> usize {
+        self.backing.as_ref().map_or_else(
+            || super::files_under(&self.path("data/blobs")).len(),
+            |backing| backing.objects().len(),
+        )
     }
 
     /// Ends the server with `signal`, and starts it again on the same port.

@@ -1,5 +1,6 @@
 //! What the tests share.
 
+mod back_end;
 pub mod bazel;
 pub mod browser;
 mod client;
@@ -18,6 +19,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use back_end::{BackEnd, Backing};
 pub use client::{Client, Run, blob, failure, stdout};
 pub use farm::{Farm, Process, headroom};
 pub use headroom_proto::{ByteSize, Digest, DigestFunction, reapi};

@@ -1,4 +1,4 @@
-//! A network link that can fail.
+//! A network link that can fail, and a load balancer.
 
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -17,19 +17,31 @@ pub enum Link {
 pub struct Proxy {
     pub url: String,
     link: watch::Sender<Link>,
+    targets: watch::Sender<Vec<String>>,
 }
 
 impl Proxy {
     pub async fn to(url: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let own = format!("grpc://{}", listener.local_addr().unwrap());
-        let (target, (link, watching)) = (url.replace("grpc://", ""), watch::channel(Link::Up));
+        let ((link, watching), (targets, chosen)) = (watch::channel(Link::Up), watch::channel(Vec::new()));
         tokio::spawn(async move {
             while let Ok((near, _)) = listener.accept().await {
-                tokio::spawn(relay(near, target.clone(), watching.clone()));
+                tokio::spawn(relay(near, chosen.borrow().clone(), watching.clone()));
             }
         });
-        Self { url: own, link }
+        let proxy = Self { url: own, link, targets };
+        proxy.aim(&[url]);
+        proxy
+    }
+
+    pub fn address(&self) -> &str {
+        self.url.trim_start_matches("grpc://")
+    }
+
+    /// New connections go to the first of these that takes them.
+    pub fn aim(&self, urls: &[&str]) {
+        self.targets.send_replace(urls.iter().map(|url| url.replace("grpc://", "")).collect());
     }
 
     pub fn set(&self, link: Link) {
@@ -37,8 +49,13 @@ impl Proxy {
     }
 }
 
-async fn relay(mut near: TcpStream, target: String, mut link: watch::Receiver<Link>) -> std::io::Result<()> {
-    let mut far = TcpStream::connect(target).await?;
+async fn relay(
+    mut near: TcpStream,
+    targets: Vec<String>,
+    mut link: watch::Receiver<Link>,
+) -> std::io::Result<()> {
+    let targets: Vec<std::net::SocketAddr> = targets.iter().map(|target| target.parse().unwrap()).collect();
+    let mut far = TcpStream::connect(&*targets).await?;
     near.set_nodelay(true).and(far.set_nodelay(true))?;
     let copy = tokio::io::copy_bidirectional(&mut near, &mut far);
     tokio::pin!(copy);

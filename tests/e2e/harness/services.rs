@@ -25,7 +25,10 @@ pub struct Service {
 
 impl Service {
     pub fn start(name: &str, ports: usize) -> Self {
-        let dir = tempfile::tempdir().unwrap();
+        Self::start_in(tempfile::tempdir().unwrap(), name, ports)
+    }
+
+    pub fn start_in(dir: tempfile::TempDir, name: &str, ports: usize) -> Self {
         let mut command = Command::new(repository().join("tests/services").join(name));
         command.arg(dir.path()).args((0..ports).map(|_| free_port().to_string()));
         let mut process = Process::start(&mut command, dir.path().join("log"));

@@ -5,6 +5,7 @@ use headroom_proto::google::bytestream::{QueryWriteStatusRequest, ReadRequest, W
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
+use super::BACK_END;
 use crate::harness::*;
 
 /// As Bazel sends them: 16 KiB each, and only the first has the name.
@@ -51,7 +52,7 @@ fn pack(data: &[u8]) -> Vec<u8> {
 
 #[tokio::test]
 async fn takes_every_form_of_name() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     for (seed, instance, extra) in
         [(1, "", ""), (2, "a/", "/file.cc"), (3, "projects/p/instances/i/", "/x/y")]
@@ -80,7 +81,7 @@ async fn takes_every_form_of_name() {
 
 #[tokio::test]
 async fn nothing_is_visible_until_it_is_whole_and_right() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     for size in [1000, 300_000] {
         let (digest, data) = blob(1, size);
@@ -111,7 +112,7 @@ async fn nothing_is_visible_until_it_is_whole_and_right() {
 
 #[tokio::test]
 async fn answers_with_the_size_that_bazel_expects() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     for (size, again) in [(50_000, None), (3 << 20, Some(-1))] {
         let data = [blob(1, size / 2).1, vec![0; size / 2]].concat();
@@ -128,7 +129,7 @@ async fn answers_with_the_size_that_bazel_expects() {
 
 #[tokio::test]
 async fn a_write_resumes_while_its_old_stream_is_still_open() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     for (seed, kind, encode) in
         [(1, "blobs", <[u8]>::to_vec as fn(&[u8]) -> Vec<u8>), (2, "compressed-blobs/zstd", pack)]
@@ -164,7 +165,7 @@ async fn a_write_resumes_while_its_old_stream_is_still_open() {
 
 #[tokio::test]
 async fn a_write_resumes_after_its_deadline_and_abandoned_ones_are_bounded() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     let (digest, data) = blob(1, 400_000);
     let name = format!("uploads/u/blobs/{digest}");
@@ -187,7 +188,7 @@ async fn a_write_resumes_after_its_deadline_and_abandoned_ones_are_bounded() {
     until("the oldest are dropped", async || files_under(&farm.path("data/blobs")).len() == 1 + 128).await;
 
     // An eighth of this store is seven of them.
-    let small = Farm::server("max-size = '8MiB'");
+    let small = BACK_END.server("max-size = '8MiB'");
     let client = small.client().await;
     for id in 0..20 {
         write(&client, messages(&format!("uploads/{id}/blobs/{digest}"), 0, &data[..140_000], false))
@@ -199,7 +200,7 @@ async fn a_write_resumes_after_its_deadline_and_abandoned_ones_are_bounded() {
 
 #[tokio::test]
 async fn reads_honour_offsets_and_limits() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     for size in [1000, 9 << 20] {
         let (digest, data) = blob(1, size);
@@ -224,7 +225,7 @@ async fn reads_honour_offsets_and_limits() {
 
 #[tokio::test]
 async fn thousands_of_tiny_writes_share_one_connection() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     let blobs: Vec<_> = (0..5000).map(|seed| blob(seed, 20)).collect();
     let writes = blobs

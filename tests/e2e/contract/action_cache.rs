@@ -2,6 +2,7 @@
 
 use headroom_proto::reapi::{ActionResult, OutputDirectory, OutputFile};
 
+use super::BACK_END;
 use crate::harness::*;
 
 fn file(path: &str, digest: Digest) -> OutputFile {
@@ -10,7 +11,7 @@ fn file(path: &str, digest: Digest) -> OutputFile {
 
 #[tokio::test]
 async fn a_result_is_a_hit_only_with_every_blob() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     let [output, inner, stdout, stderr] = [1, 2, 3, 4].map(|seed| blob(seed, 10));
     let node = reapi::FileNode { name: "f".into(), digest: Some(inner.0.to_wire()), ..Default::default() };
@@ -51,7 +52,7 @@ async fn a_result_is_a_hit_only_with_every_blob() {
 
 #[tokio::test]
 async fn a_hit_keeps_its_blobs_from_eviction() {
-    let farm = Farm::start("server --max-size 2M", "");
+    let farm = BACK_END.limited("2M", "");
     let client = farm.client().await;
     let (action, output) = (blob(9, 9).0, client.put(blob(1, 100_000).1).await);
     client
@@ -61,13 +62,16 @@ async fn a_hit_keeps_its_blobs_from_eviction() {
     for seed in 10..60 {
         client.put(blob(seed, 100_000).1).await;
         client.result(action).await.unwrap();
+        if seed % 5 == 4 {
+ BACK_END.settle(&client).await;
+}
     }
     assert!(client.status().await.store.unwrap().evicted > 20);
 }
 
 #[tokio::test]
 async fn only_successes_that_may_be_cached_are_stored() {
-    let farm = Farm::up("");
+    let farm = BACK_END.with_worker().await;
     let client = farm.client().await;
     let (failing, uncached) = (
         Job::sh("mark failing; exit 3"),
@@ -87,7 +91,7 @@ async fn only_successes_that_may_be_cached_are_stored() {
 
 #[tokio::test]
 async fn a_result_can_be_overwritten_or_deleted() {
-    let farm = Farm::up("");
+    let farm = BACK_END.with_worker().await;
     let client = farm.client().await;
     let job = Job::sh("mark runs; wc -l <$T/runs");
     let action = job.blobs(client.function).0;
@@ -108,7 +112,7 @@ async fn a_result_can_be_overwritten_or_deleted() {
 
 #[tokio::test]
 async fn inlines_what_is_asked_for_within_one_reply() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     let mut files = vec![file("x.d", client.put("x.o: x.cc").await), file("x.o", client.put("object").await)];
     for seed in 0..6 {

@@ -6,11 +6,12 @@ use headroom_proto::reapi::{
 };
 use rustix::process::Signal;
 
+use super::BACK_END;
 use crate::harness::*;
 
 #[tokio::test]
 async fn capabilities_suit_every_bazel() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let mut service = CapabilitiesClient::new(farm.client().await.connection);
     let all = service.get_capabilities(reapi::GetCapabilitiesRequest::default()).await.unwrap().into_inner();
     let version = |version: Option<headroom_proto::semver::SemVer>| {
@@ -43,7 +44,7 @@ async fn capabilities_suit_every_bazel() {
 
 #[tokio::test]
 async fn digest_functions_are_kept_apart_and_others_refused() {
-    let farm = Farm::up("");
+    let farm = BACK_END.with_worker().await;
     let client = farm.client().await;
     let blake3 = Client { function: DigestFunction::Blake3, ..client.clone() };
     let (sha256, large) = (client.put("data").await, blake3.put(blob(1, 3 << 20).1).await);
@@ -73,7 +74,7 @@ async fn digest_functions_are_kept_apart_and_others_refused() {
 
 #[tokio::test]
 async fn batches_report_errors_for_each_blob() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     let (plain, wrong, text) = (blob(1, 100), blob(2, 100), vec![b'a'; 100_000]);
     let packed = DigestFunction::Sha256.digest(&text);
@@ -116,7 +117,7 @@ async fn batches_report_errors_for_each_blob() {
 
 #[tokio::test]
 async fn full_batches_fit_their_messages() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     let write = async |blobs: &[(Digest, Vec<u8>)]| {
         let requests = blobs.iter().map(|(digest, data)| Upload {
@@ -153,7 +154,7 @@ async fn full_batches_fit_their_messages() {
 
 #[tokio::test]
 async fn the_empty_blob_always_exists() {
-    let farm = Farm::up("");
+    let farm = BACK_END.with_worker().await;
     let client = farm.client().await;
     let empty = DigestFunction::Sha256.digest(b"");
     assert!(client.has(empty).await && !client.has(Digest { size: 1, ..empty }).await);
@@ -173,7 +174,7 @@ async fn the_empty_blob_always_exists() {
 
 #[tokio::test]
 async fn get_tree_pages_and_resumes() {
-    let farm = Farm::server("");
+    let farm = BACK_END.server("");
     let client = farm.client().await;
     let job = (0..9)
         .fold(Job::sh(""), |job, number| job.file(&format!("d{}/e{number}/file", number % 3), [number]));
@@ -201,7 +202,7 @@ async fn get_tree_pages_and_resumes() {
 
 #[tokio::test]
 async fn instances_share_nothing() {
-    let farm = Farm::up("");
+    let farm = BACK_END.with_worker().await;
     let client = farm.client().await;
     let (ours, theirs) = (client.of("projects/jax/instances/default"), client.of("other"));
     let job = Job::sh("mark runs; gate go; cat secret").file("secret", "ours");
@@ -226,20 +227,23 @@ async fn instances_share_nothing() {
 
 #[tokio::test]
 async fn the_store_keeps_to_its_limit_and_spares_what_was_asked_about() {
-    let farm = Farm::start("server --max-size 4M", "");
+    let farm = BACK_END.limited("4M", "");
     let client = farm.client().await;
     let (asked, idle) = (client.put(blob(1, 200_000).1).await, client.put(blob(2, 200_000).1).await);
     let queued = client.start(&Job::sh("wc -c <input").file("input", blob(3, 200_000).1)).await;
     for seed in 10..50 {
         client.put(blob(seed, 200_000).1).await;
         assert!(client.has(asked).await);
+        if seed % 5 == 4 {
+ BACK_END.settle(&client).await;
+}
     }
     assert!(!client.has(idle).await);
     let store = client.status().await.store.unwrap();
     assert!(store.used_bytes <= 4 << 20 && store.evicted_early > 0, "{store:?}");
-    assert!(files_under(&farm.path("data/blobs")).len() <= 21);
-    assert_says(&farm.server.log(), &["Bazel counts on three hours"]);
-    assert_says(&client.cas().write(vec![blob(4, 5 << 20)]).await.unwrap_err().to_string(), &["--max-size"]);
+    until("what was evicted is deleted", async || (15..=21).contains(&farm.large_blobs())).await;
+    assert_says(&farm.companions.first().unwrap_or(&farm.server).log(), &["Bazel counts on three hours"]);
+    assert_says(&client.cas().write(vec![blob(4, 5 << 20)]).await.unwrap_err().to_string(), &[BACK_END.limit_flag()]);
 
     let _worker = farm.worker("late", "").await;
     assert_eq!(stdout(&queued.succeed().await), "200000");
@@ -247,7 +251,7 @@ async fn the_store_keeps_to_its_limit_and_spares_what_was_asked_about() {
 
 #[tokio::test]
 async fn acknowledged_writes_survive_a_kill() {
-    let mut farm = Farm::up("");
+    let mut farm = BACK_END.with_worker().await;
     let client = farm.client().await;
     let job = Job::sh("mark runs; head -c 300000 /dev/urandom >out").outputs(&["out"]);
     client.succeed(&job).await;

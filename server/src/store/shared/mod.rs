@@ -1,0 +1,127 @@
+//! A store that several servers share: entries and records in PostgreSQL, and large blobs in a bucket.
+//!
+//! PostgreSQL alone says what exists, and every look-up asks it. The local store keeps copies of objects, under
+//! their digests. Only the scheduler evicts, since only it knows what is pinned.
+
+mod bucket;
+mod catalog;
+mod chores;
+mod janitor;
+mod lease;
+mod postgres;
+mod reads;
+mod records;
+mod schema;
+mod transfer;
+mod writes;
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use headroom_proto::{ByteSize, invalid, text};
+use tokio::sync::RwLock;
+
+use bucket::Bucket;
+pub use bucket::BucketConfig;
+pub use lease::{Candidate, Lease};
+use postgres::{DatabaseConfig, Postgres};
+pub use transfer::transfer;
+
+use super::{Result, Store, StoreError, blocking, bounds::Bounds, index, pins::Pins};
+use crate::pattern::InstancePattern;
+
+/// How many objects one request moves at once.
+const OBJECTS_AT_ONCE: usize = 16;
+const COMPLAINT_GAP: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone)]
+pub struct SharedConfig {
+    pub database: DatabaseConfig,
+    pub bucket: BucketConfig,
+    pub max_size: ByteSize,
+}
+
+pub struct Shared {
+    pub bounds: Bounds,
+    pub pins: Pins,
+    pub cache: Store,
+    bucket: Bucket,
+    entries: Postgres,
+    records: Postgres,
+    election: Postgres,
+    /// Written for the length of a round of eviction.
+    evicting: RwLock<()>,
+    fetches: reads::Fetches,
+    evicted: AtomicU64,
+    evicted_early: AtomicU64,
+}
+
+impl Shared {
+    /// Sets up the database and the bucket, if they are new. No directory becomes a cache unless they work.
+    pub async fn open(
+        cache: impl Future<Output = Result<Store>>,
+        config: SharedConfig,
+        quotas: Vec<(InstancePattern, ByteSize)>,
+    ) -> Result<Self> {
+        let settings = config.clone();
+        let clients = blocking(move || {
+            Ok((settings.bucket.client()?, Postgres::pools(&settings.database, [16, 4, 1])?))
+        });
+        let (client, [entries, records, election]) = clients.await?;
+        let advise = |advice: &'static str| {
+            move |error| match error {
+                StoreError::Unavailable(why) => invalid!("{why}. Check {advice}").into(),
+                error => error,
+            }
+        };
+        let farm = schema::prepare(&records)
+            .await
+            .map_err(advise("--database. Its user must be able to create tables"))?;
+        let bucket = Bucket::new(client, &config.bucket.prefix, &farm);
+        let about_bucket =
+            advise("--bucket, --s3-endpoint, --s3-region and the AWS_ variables. The bucket must exist");
+        let has_objects = "SELECT true FROM headroom_entries WHERE object IS NOT NULL LIMIT 1";
+        if !bucket.is_marked().await.map_err(about_bucket)? {
+            // Another server may have begun meanwhile.
+            if !records.rows(has_objects, &[]).await?.is_empty() && !bucket.is_marked().await? {
+                return Err(invalid!(
+                    "the bucket lacks {}, so it is not the one that has this database's blobs. Check --bucket. If those are lost, \
+                     put any file there, and run `headroom cache verify`",
+                    bucket.marker()
+                )
+                .into());
+            }
+            bucket.mark().await.map_err(about_bucket)?;
+        }
+        let cache = cache.await?;
+        let (pins, evicting, fetches, evicted, evicted_early) = Default::default();
+        let bounds = Bounds { limit: config.max_size.0, quotas, flag: "--bucket-size" };
+        Ok(Self {
+            bounds,
+            pins,
+            cache,
+            bucket,
+            entries,
+            records,
+            election,
+            evicting,
+            fetches,
+            evicted,
+            evicted_early,
+        })
+    }
+}
+
+/// The error for a failure of the database or the bucket. A few of them are logged.
+fn outage(service: &str, why: &str) -> StoreError {
+    static LAST_COMPLAINT: AtomicU64 = AtomicU64::new(0);
+    let message = format!("the farm's {service} failed: {}", text::shortened(&text::one_line(why), 700));
+    let now = index::now();
+    let is_due = |last| (Duration::from_micros(now.abs_diff(last)) > COMPLAINT_GAP).then_some(now);
+    if LAST_COMPLAINT.fetch_update(Relaxed, Relaxed, is_due).is_ok() {
+        tracing::warn!("{message}");
+    }
+    StoreError::Unavailable(message)
+}

@@ -1,0 +1,182 @@
+//! Several servers on one store: forwarding to the scheduler, and taking over from it.
+
+use std::time::Instant;
+
+use rustix::process::Signal;
+
+use crate::{
+    harness::{
+        bazel::{Build, USUAL, Workspace},
+        proxy::Proxy,
+        *,
+    },
+    tls::Authority,
+};
+
+/// The scheduler, another server, and a load balancer that prefers the first.
+async fn two_servers(backing: &Backing) -> (Farm, Farm, Proxy) {
+    let (first, second) = backing.pair(|| backing.server("server", ""));
+    let balancer = Proxy::to(&first.url).await;
+    balancer.aim(&[&first.url, &second.url]);
+    (first, second, balancer)
+}
+
+async fn takes_over(farm: &Farm) {
+    let (began, mut admin) = (Instant::now(), farm.client().await.admin());
+    until("it is the scheduler", async || {
+        let status = admin.get_status(headroom_proto::v1::GetStatusRequest::default()).await;
+        status.is_ok_and(|status| status.get_ref().scheduler == farm.url)
+    })
+    .await;
+    println!("took over in {:?}", began.elapsed());
+}
+
+/// `trouble` befalls the scheduler while a compile runs, and Bazel reaches the farm through the balancer.
+async fn a_bazel_build_outlasts(trouble: Signal) {
+    let backing = Backing::new();
+    let (mut first, second, balancer) = two_servers(&backing).await;
+    let _workers = (
+        second.worker("direct", &format!("--server {}", balancer.url)).await,
+        second.worker("forwarded", "").await,
+    );
+    let workspace = Workspace::of(USUAL, "example");
+    let slow = |name| {
+        format!(
+            r#"genrule(name = "{name}", srcs = ["greet.cc", "greet.h", ":hello"], outs = ["{name}.o"], cmd = "echo {name} >>$$T/runs; " +
+            "until [ -e $$T/go ]; do sleep 0.02; done; g++ -I. -c $(location greet.cc) -o $@")
+"#
+        )
+    };
+    let last =
+        r#"genrule(name = "last", srcs = [":one", ":two"], outs = ["last.txt"], cmd = "wc -c $(SRCS) >$@")"#;
+    workspace.append("BUILD", &format!("{}{}{last}", slow("one"), slow("two")));
+    let mut command = workspace.command("build //:last --spawn_strategy=remote --jobs=8");
+    // Without pings, Bazel would wait for a frozen server for ever.
+    command.args([
+        "--grpc_keepalive_time=10s",
+        "--grpc_keepalive_timeout=3s",
+        "--remote_executor",
+        &balancer.url,
+    ]);
+    let build = Build::start(command);
+    second.marked("runs", 2).await;
+
+    first.server.signal(trouble);
+    balancer.aim(&[&second.url]);
+    takes_over(&second).await;
+    until("both workers are back with their runs", async || {
+        second
+            .status()
+            .await
+            .workers
+            .iter()
+            .filter(|worker| worker.state == "ready" && worker.running.len() == 1)
+            .count()
+            == 2
+    })
+    .await;
+    if trouble == Signal::STOP {
+        first.server.signal(Signal::CONT);
+        until("it has stepped down", async || first.server.log().contains("no longer the scheduler")).await;
+        assert_eq!(first.status().await.scheduler, second.url);
+    }
+    second.open("go");
+    build.await.success().all("remote");
+    assert_eq!(second.marks("runs").len(), 2);
+    assert_eq!((second.counts().await.lost, backing.scheduler()), (0, second.url.clone()));
+    assert_eq!(backing.sql("SELECT count(*) FROM headroom_records WHERE kind = 'journal'"), "0");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_bazel_build_outlasts_the_schedulers_death_and_no_compile_runs_twice() {
+    a_bazel_build_outlasts(Signal::KILL).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_bazel_build_outlasts_a_scheduler_that_freezes_and_wakes() {
+    a_bazel_build_outlasts(Signal::STOP).await;
+}
+
+#[tokio::test]
+async fn a_scheduler_that_has_not_heard_of_its_successor_starts_nothing() {
+    let backing = Backing::new();
+    let farm = backing.server("server", "");
+    let _worker = farm.worker("node", "").await;
+    let client = farm.client().await;
+    let request = client.upload(&Job::sh("mark runs")).await;
+    // Its next renewal hangs, so only the fence can tell it.
+    backing.sql(
+        "CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(60); RETURN NULL; END';
+         UPDATE headroom_scheduler SET epoch = epoch + 1, expires = 'infinity', url = '';
+         CREATE TRIGGER hang BEFORE UPDATE ON headroom_scheduler EXECUTE FUNCTION hang()",
+    );
+    let _run = client.execute(request).await;
+    until("it has stepped down", async || farm.server.log().contains("no longer the scheduler")).await;
+    if !farm.server.log().contains("another has taken over") {
+        not_tested("the fence, since the lease ran out first");
+    }
+    assert!(farm.marks("runs").is_empty());
+    assert_eq!(backing.sql("SELECT count(*) FROM headroom_records WHERE kind = 'journal'"), "0");
+}
+
+#[tokio::test]
+async fn a_server_that_stops_hands_over_and_follows_when_it_is_back() {
+    let backing = Backing::new();
+    let (mut first, second) = backing.pair(|| backing.server("server", ""));
+    let _worker = second.worker("node", "").await;
+    let (client, job) = (second.client().await, Job::compile("long.cc", "mark runs; gate go"));
+    let name = client.start_for("build-1", "//:long", &job).await.latest.name;
+    second.marked("runs", 1).await;
+    first.server.end(Signal::TERM);
+    assert_ne!(backing.scheduler(), first.url);
+    takes_over(&second).await;
+    first.restart(Signal::TERM);
+
+    let run = first.client().await.wait(&name).await.unwrap();
+    second.open("go");
+    run.succeed().await;
+    assert_eq!(second.marks("runs").len(), 1);
+    let (client, action) = (first.client().await, job.blobs(DigestFunction::Sha256).0);
+    client.result(action).await.unwrap();
+    until("the scheduler has counted the other's hit", async || second.counts().await.cache_hits == 1).await;
+    assert_says(&http::get(&first, "/actions?q=long.cc").text(), &["long.cc", "succeeded"]);
+    assert_says(&http::get(&second, "/metrics").text(), &["headroom_scheduler 1", "headroom_workers"]);
+    let metrics = http::get(&first, "/metrics").text();
+    assert!(metrics.contains("headroom_scheduler 0") && !metrics.contains("headroom_workers"), "{metrics}");
+}
+
+#[tokio::test]
+async fn rights_are_the_same_on_every_server_and_no_client_can_pass_for_one() {
+    let (backing, authority) = (Backing::new(), Authority::new());
+    let (first, mut second) = backing.pair(|| {
+        let (cert, key) = authority.sign("server");
+        let flags = format!(
+            "server --auth --allow-unsandboxed --tls-cert {} --tls-key {}",
+            cert.display(),
+            key.display()
+        );
+        let mut farm = backing.server(&flags, "public-instances = ['open']");
+        farm.connect.ca_cert = Some(authority.path());
+        farm
+    });
+    second.connect.token_file = Some(second.token("admin --role admin"));
+    assert_says(&complaint_of(&mut first.command("token create eve --role admin")), &["token"]);
+    let (ada, nodes) = (second.token("ada --role execute --instance a"), second.token("nodes --role worker"));
+    let _worker = second.worker("node", &format!("--token-file {}", nodes.display())).await;
+    let (client, worker) = (second.client_with(&ada).await.of("a"), second.client_with(&nodes).await.of("a"));
+    let input = client.put("plans").await;
+    assert!(worker.cas().find_missing(&[input]).await.is_err(), "its pool has no work for that instance");
+    assert_refused(client.of("b").wait("b/operations/x").await, Code::PermissionDenied, "limited to");
+    client.succeed(&Job::sh("cp in out").file("in", "plans").outputs(&["out"])).await;
+
+    let running = client.start(&Job::sh("mark runs; gate go")).await;
+    second.marked("runs", 1).await;
+    output_of(&mut second.command("token revoke --user ada"));
+    until("the other server knows", async || client.cas().find_missing(&[input]).await.is_err()).await;
+    drop(running);
+
+    for farm in [&first, &second] {
+        let page = |header| http::send(http::curl(farm, "GET", "/builds").args(["-H", header]), None).code;
+        assert_eq!([page("x-headroom-peer: guess"), page("x-headroom-caller: CgcaBWFkbWlu")], [503, 401]);
+    }
+}

@@ -1,0 +1,251 @@
+//! What is peculiar to a store in PostgreSQL and S3: outages, damage, mistakes in its set-up, and the move to it.
+
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+
+use headroom_proto::google::bytestream::ReadRequest;
+use rustix::process::Signal;
+use tonic::Status;
+
+use crate::{
+    harness::{
+        proxy::{Link, Proxy},
+        services::Service,
+        *,
+    },
+    tls::Authority,
+};
+
+async fn first_piece(client: &Client, digest: Digest) -> Result<(), Status> {
+    let request = ReadRequest { resource_name: format!("blobs/{digest}"), ..Default::default() };
+    client.streams().read(request).await?.into_inner().message().await.map(drop)
+}
+
+async fn find(client: &Client, digest: Digest) -> Result<(), Status> {
+    let request =
+        reapi::FindMissingBlobsRequest { blob_digests: vec![digest.to_wire()], ..Default::default() };
+    client.batches().find_missing_blobs(request).await.map(drop)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_outage_of_either_service_is_unavailable_and_loses_nothing() {
+    let backing = Backing::new();
+    let (database, bucket) =
+        (Proxy::to(backing.addresses()[0]).await, Proxy::to(backing.addresses()[1]).await);
+    let start =
+        || Farm::start_with(backing.variables_for([database.address(), bucket.address()]), "", "server", "");
+    let (first, second) = backing.pair(start);
+    let _worker = first.worker("node", "").await;
+    let (writer, reader) = (first.client().await, second.client().await);
+    let (small, large, job) =
+        (writer.put("small").await, writer.put(blob(1, 300_000).1).await, Job::sh("true"));
+    let action = job.blobs(writer.function).0;
+    writer.succeed(&job).await;
+    let long = Job::sh("mark runs; gate go; echo made");
+    let name = writer.start(&long).await.latest.name;
+    first.marked("runs", 1).await;
+
+    bucket.set(Link::Down);
+    assert_refused(first_piece(&reader, large).await, Code::Unavailable, "the farm's bucket failed");
+    assert_eq!(http::get(&second, &format!("/cas/{}", large.short(64))).code, 503);
+    assert_eq!(http::put(&second, "/kv/key", &blob(2, 300_000).1).code, 503);
+    first_piece(&writer, large).await.unwrap();
+    bucket.set(Link::Up);
+
+    database.set(Link::Down);
+    assert_refused(first_piece(&reader, small).await, Code::Unavailable, "the farm's database failed");
+    assert_refused(find(&reader, large).await, Code::Unavailable, "database");
+    assert_refused(reader.result(action).await, Code::Unavailable, "database");
+    assert_eq!(http::get(&second, "/kv/key").code, 503);
+    until("the scheduler steps down", async || http::get(&first, "/readyz").code == 503).await;
+    assert_refused(writer.wait(&name).await, Code::Unavailable, "no scheduler just now");
+    first.open("go");
+    database.set(Link::Up);
+
+    until("there is a scheduler", async || {
+        reader.admin().get_status(headroom_proto::v1::GetStatusRequest::default()).await.is_ok()
+    })
+    .await;
+    assert_eq!(stdout(&reader.succeed(&long).await), "made");
+    assert_eq!(first.marks("runs").len(), 1);
+    assert!(
+        reader.cas().read(large).await.unwrap() == blob(1, 300_000).1 && reader.result(action).await.is_ok()
+    );
+}
+
+#[tokio::test]
+async fn a_damaged_object_is_a_miss_but_a_bucket_that_lacks_everything_is_not_believed() {
+    let backing = Backing::new();
+    let (first, second) = backing.pair(|| backing.server("server", ""));
+    let (writer, reader) = (first.client().await, second.client().await);
+    let mut stored = Vec::new();
+    for seed in 0..4 {
+        let digest = writer.put(blob(seed, 100_000).1).await;
+        let object = backing.sql("SELECT object FROM headroom_entries ORDER BY used DESC LIMIT 1");
+        stored.push((digest, backing.objects().into_iter().find(|path| path.ends_with(&object)).unwrap()));
+    }
+    let marker = format!("{}/FORMAT", stored[0].1.rsplit_once('/').unwrap().0);
+    for path in [&marker, &stored[0].1] {
+        backing.s3(path, &["-X", "DELETE"]);
+    }
+    assert_refused(first_piece(&reader, stored[0].0).await, Code::Unavailable, "the wrong one");
+    assert_says(
+        &complaint_of(&mut server(&backing, &first)),
+        &["not the one that has this database's blobs"],
+    );
+    assert!(reader.has(stored[0].0).await);
+
+    for path in [&marker, &stored[1].1, &stored[2].1] {
+        backing.s3(path, &["-X", "PUT", "--data", &"x".repeat(100_000)]);
+    }
+    for (digest, _) in &stored[..2] {
+        assert_eq!(first_piece(&reader, *digest).await.unwrap_err().code(), Code::NotFound);
+        assert!(!writer.has(*digest).await);
+    }
+    assert_eq!(json_of(&mut second.command("cache verify"))["dropped"], 1);
+    until("their objects are deleted", async || backing.objects() == [stored[3].1.clone()]).await;
+    assert_says(&complaint_of(&mut second.command("cache backup /nowhere")), &["pg_dump"]);
+}
+
+#[tokio::test]
+async fn a_small_cache_serves_more_than_it_holds_and_a_value_is_never_stale() {
+    let backing = Backing::new();
+    let (first, second) = backing.pair(|| backing.server("server --max-size 2M", ""));
+    let _worker = second.worker("node", "").await;
+    let job = (0..20)
+        .fold(Job::sh("cat in* | wc -c"), |job, seed| job.file(&format!("in{seed}"), blob(seed, 300_000).1));
+    let (action, blobs) = job.blobs(DigestFunction::Sha256);
+    let client = first.client().await;
+    for blob in blobs {
+        client.cas().write(vec![blob]).await.unwrap();
+    }
+    assert_eq!(
+        stdout(&client.execute(client.request(&job, action)).await.unwrap().succeed().await),
+        "6000000"
+    );
+    for (seed, size) in [(1, 100_000), (2, 100_000), (3, 10_000), (4, 10)] {
+        http::put(&first, "/kv/key", &blob(seed, size).1);
+        assert!(http::get(&second, "/kv/key").body == blob(seed, size).1);
+    }
+}
+
+/// A server that is to fail, in a directory within `near`'s.
+fn server(backing: &Backing, near: &Farm) -> Command {
+    let mut command = headroom();
+    command
+        .args(["server", "--listen", "127.0.0.1:0", "--data-dir"])
+        .arg(near.path("other"))
+        .envs(backing.variables());
+    command
+}
+
+#[tokio::test]
+async fn each_mistake_in_the_set_up_is_named_and_shows_no_secret() {
+    let (backing, near) = (Backing::new(), Farm::server(""));
+    let closed = format!("127.0.0.1:{}", services::free_port());
+    for (name, value, phrases) in [
+        ("PGPASSWORD", "hunter2", &["password authentication failed", "--database"][..]),
+        ("HEADROOM_DATABASE", &format!("postgres://me:hunter2@{closed}/farm"), &["refused", "--database"]),
+        ("HEADROOM_DATABASE", "", &["both --database and --bucket"]),
+        ("AWS_SECRET_ACCESS_KEY", "hunter2", &["403", "AWS_"]),
+        ("AWS_SECRET_ACCESS_KEY", "", &["no credentials"]),
+        ("HEADROOM_S3_ENDPOINT", &format!("http://{closed}"), &["refused", "--s3-endpoint"]),
+    ] {
+        let said = complaint_of(server(&backing, &near).env(name, value));
+        assert_says(&said, phrases);
+        assert!(!said.contains("hunter2") && !near.path("other/SHARED").exists(), "{said}");
+    }
+    assert_says(
+        &complaint_of(headroom().arg("up").envs(backing.variables())),
+        &["`headroom server` and `headroom worker`"],
+    );
+    backing.sql("INSERT INTO headroom_migrations VALUES (99)");
+    assert_says(&complaint_of(&mut server(&backing, &near)), &["format 99", "Upgrade"]);
+}
+
+#[tokio::test]
+async fn the_databases_certificate_is_checked_if_its_address_says_so() {
+    let (backing, near, dir) = (Backing::new(), Farm::server(""), tempfile::tempdir().unwrap());
+    let (authority, stranger) = (Authority::new(), Authority::new());
+    let (cert, key) = authority.sign("database");
+    fs::copy(cert, dir.path().join("server.crt")).unwrap();
+    fs::copy(key, dir.path().join("server.key")).unwrap();
+    fs::set_permissions(dir.path().join("server.key"), fs::Permissions::from_mode(0o600)).unwrap();
+    let database = Service::start_in(dir, "postgresql", 1);
+    let url = |address: &str, options: &str| format!("postgresql://headroom@{address}/farm?{options}");
+    let verified = |by: &Authority| format!("sslmode=verify-full&sslrootcert={}", by.path().display());
+    for options in ["sslmode=require".into(), verified(&authority)] {
+        let farm = backing.server(&format!("server --database {}", url(&database.address, &options)), "");
+        assert!(farm.client().await.has(farm.client().await.put("a").await).await);
+    }
+    for (url, phrase) in [
+        (url(&database.address, &verified(&stranger)), "certificate"),
+        (url(backing.addresses()[0], "sslmode=verify-full"), "TLS"),
+    ] {
+        assert_says(&complaint_of(server(&backing, &near).args(["--database", &url])), &[phrase]);
+    }
+}
+
+#[tokio::test]
+async fn migrate_moves_a_farm_whole_with_a_run_in_progress() {
+    let backing = Backing::new();
+    let mut farm = Farm::guarded("server --allow-unsandboxed", "");
+    let _worker =
+        farm.worker("node", &format!("--token-file {}", farm.token("nodes --role worker").display())).await;
+    let client = farm.client().await.of("lab");
+    let (job, long) = (Job::compile("kept.cc", "echo made"), Job::sh("mark runs; gate go"));
+    client.start_for("build-1", "//:kept", &job).await.succeed().await;
+    let blobs: Vec<_> = (0..300)
+        .map(|seed| blob(seed, [20 << 20, 100_000, 10_000].get(seed as usize).copied().unwrap_or(50)))
+        .collect();
+    client.cas().write(blobs.clone()).await.unwrap();
+    let bearer = format!("Authorization: Bearer {}", secret(farm.connect.token_file.as_ref().unwrap()));
+    let value = |farm: &Farm, method, body| {
+        http::send(http::curl(farm, method, "/kv/key").args(["-H", &bearer]), body).body
+    };
+    value(&farm, "PUT", Some(&blobs[1].1));
+    let name = client.start(&long).await.latest.name;
+    farm.marked("runs", 1).await;
+    let (entries, history) =
+        (farm.status().await.store.unwrap().entries, json_of(&mut farm.command("history --instance lab")));
+
+    let data = farm.path("data");
+    let run = |subcommand: &str| {
+        let mut command = headroom();
+        command
+            .args(subcommand.split(' '))
+            .args(["--listen", "127.0.0.1:0", "--data-dir"])
+            .arg(&data)
+            .envs(backing.variables());
+        command
+    };
+    assert_says(&complaint_of(&mut run("migrate")), &["in use"]);
+    farm.server.end(Signal::TERM);
+    assert_says(&complaint_of(&mut run("server")), &["`headroom migrate`"]);
+    assert_says(&complaint_of(&mut run("migrate --bucket-size 1M")), &["Raise --bucket-size"]);
+    // The first try fails after the entries, and the second goes on from there.
+    backing.sql("ALTER TABLE headroom_records ADD CONSTRAINT broken CHECK (kind <> 'tokens')");
+    assert_says(&complaint_of(&mut run("migrate")), &["Nothing is lost"]);
+    backing.sql("ALTER TABLE headroom_records DROP CONSTRAINT broken");
+    assert_says(&output_of(&mut run("migrate")), &[&format!("Moved {entries} entries")]);
+    assert_says(&complaint_of(&mut run("migrate")), &["has been moved"]);
+    assert_says(&complaint_of(run("server").env_clear()), &["has been moved"]);
+
+    fs::remove_dir_all(&data).unwrap();
+    farm.variables = backing.variables();
+    farm.restart(Signal::TERM);
+    let client = farm.client().await.of("lab");
+    assert_eq!(farm.status().await.store.unwrap().entries, entries);
+    assert_eq!(json_of(&mut farm.command("history --instance lab")), history);
+    assert_says(
+        &output_of(&mut farm.command("explain kept.cc --instance lab")),
+        &["succeeded on node", "build-1"],
+    );
+    assert!(client.run(&job).await.cached_result && value(&farm, "GET", None) == blobs[1].1);
+    for (digest, data) in &blobs {
+        assert!(client.cas().read(*digest).await.unwrap() == *data);
+    }
+    let run = client.wait(&name).await.unwrap();
+    farm.open("go");
+    run.succeed().await;
+    assert_eq!(farm.marks("runs").len(), 1);
+}
