@@ -8,6 +8,20 @@ groups:
         annotations:
           summary: "Prometheus cannot scrape {{ $labels.instance }}."
           description: Check that the server runs, and that the token for Prometheus has not expired.
+      - alert: HeadroomNoScheduler
+        expr: max without (instance, pod) (headroom_scheduler) == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: No server is the scheduler.
+          description: They cannot reach PostgreSQL. /readyz on any of them says why.
+      - alert: HeadroomSlurmFailing
+        expr: headroom_slurm_failing > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Slurm gives pool {{ $labels.pool }} no workers."
+          description: headroom status has the error.
       - alert: HeadroomNoWorker
         expr: headroom_queued_actions{cause="worker"} > 0
         for: 3m

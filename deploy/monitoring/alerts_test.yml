@@ -23,10 +23,15 @@ tests:
       - { series: 'headroom_store_early_evictions_total{instance="well"}', values: 7+0x70 }
       - { series: 'headroom_requests_total{instance="ill", service="ByteStream", code="INTERNAL"}', values: 0+60x70 }
       - { series: 'headroom_requests_total{instance="well", service="ActionCache", code="NOT_FOUND"}', values: 0+600x70 }
+      - { series: 'headroom_slurm_failing{pool="ill"}', values: 1+0x70 }
+      - { series: 'headroom_slurm_failing{pool="well"}', values: 0+0x60 1+0x4 0+0x4 }
+      - { series: 'headroom_scheduler{pool="ill", instance="a"}', values: 0+0x70 }
+      - { series: 'headroom_scheduler{pool="well", instance="a"}', values: 0+0x70 }
+      - { series: 'headroom_scheduler{pool="well", instance="b"}', values: 1+0x70 }
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing", pool="ill"} or ALERTS{alertstate="firing", instance="ill"}))
         eval_time: 70m
-        exp_samples: [{ labels: "{}", value: 8 }]
+        exp_samples: [{ labels: "{}", value: 10 }]
       - expr: ALERTS{pool="well"} or ALERTS{instance="well"}
         eval_time: 70m
         exp_samples: []

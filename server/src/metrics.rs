@@ -230,13 +230,14 @@ impl Present {
             let count = pool.waiting_for.get(cause).copied().unwrap_or(0);
             self.add("queued_actions", "Actions that wait, by what for.", &[own, ("cause", cause)], count);
         }
+        let is_failing = pool.slurm.as_ref().is_some_and(|slurm| !slurm.error.is_empty());
+        self.add(
+            "slurm_failing",
+            "Whether jobs fail to be submitted or to start.",
+            &[own],
+            is_failing.into(),
+        );
         if let Some(slurm) = &pool.slurm {
-            self.add(
-                "slurm_failing",
-                "Whether jobs fail to be submitted or to start.",
-                &[own],
-                (!slurm.error.is_empty()).into(),
-            );
             for state in ["pending", "starting", "working", "ending"] {
                 let count = slurm.jobs.iter().filter(|job| job.state == state).count() as u64;
                 self.add("slurm_jobs", "Slurm jobs, by state.", &[own, ("state", state)], count);

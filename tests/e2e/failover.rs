@@ -42,8 +42,8 @@ async fn a_bazel_build_outlasts(trouble: Signal) {
     let workspace = Workspace::of(USUAL, "example");
     let slow = |name| {
         format!(
-            r#"genrule(name = "{name}", srcs = ["greet.cc", "greet.h", ":hello"], outs = ["{name}.o"], cmd = "echo {name} >>$$T/runs; " +
-            "until [ -e $$T/go ]; do sleep 0.02; done; g++ -I. -c $(location greet.cc) -o $@")
+            r#"genrule(name = "{name}", srcs = ["hello.cc", "greet.h", ":hello"], outs = ["{name}.o"], cmd = "echo {name} >>$$T/runs; " +
+            "until [ -e $$T/go ]; do sleep 0.02; done; g++ -I. -c $(location hello.cc) -o $@")
 "#
         )
     };

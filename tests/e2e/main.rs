@@ -11,6 +11,7 @@ mod chaos;
 mod ci_cache;
 mod commands;
 mod contract;
+mod deployment;
 mod devices;
 mod drain;
 mod execution;

@@ -218,7 +218,7 @@ async fn migrate_moves_a_farm_whole_with_a_run_in_progress() {
             .envs(backing.variables());
         command
     };
-    assert_says(&complaint_of(&mut run("migrate")), &["in use"]);
+    assert_says(&complaint_of(&mut run("migrate")), &["Stop that one"]);
     farm.server.end(Signal::TERM);
     assert_says(&complaint_of(&mut run("server")), &["`headroom migrate`"]);
     assert_says(&complaint_of(&mut run("migrate --bucket-size 1M")), &["Raise --bucket-size"]);

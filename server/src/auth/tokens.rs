@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use futures::FutureExt;
@@ -13,7 +13,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 use tonic::Status;
 
 use super::grant::{Grant, now, user_name};
-use crate::store::{Store, StoreError, Table};
+use crate::store::{Freshness, Store, StoreError, Table};
 
 const MOST_TOKENS: usize = 50_000;
 const LONGEST_LIFE: Duration = Duration::from_hours(100 * 365 * 24);
@@ -32,28 +32,18 @@ struct Known {
 pub struct Tokens {
     store: Store,
     known: RwLock<HashMap<Hash, Known>>,
-    /// The store's revision that `known` has, and when that was asked for. It is held across every change.
-    turn: tokio::sync::Mutex<Option<(i64, Instant)>>,
+    freshness: Freshness,
 }
 
 impl Tokens {
     pub async fn load(store: Store) -> Result<Self, StoreError> {
-        let tokens = Self { store, known: RwLock::default(), turn: tokio::sync::Mutex::default() };
+        let tokens = Self { store, known: RwLock::default(), freshness: Freshness::default() };
         tokens.refresh().await.map(|()| tokens)
     }
 
-    /// Takes in what other servers have changed. Those who call this together share one look at the store.
+    /// Takes in what other servers have changed.
     pub async fn refresh(&self) -> Result<(), StoreError> {
-        let (called, mut seen) = (Instant::now(), self.turn.lock().await);
-        if seen.is_some_and(|(_, asked)| asked > called) {
-            return Ok(());
-        }
-        let (asked, revision) = (Instant::now(), self.store.revision(Table::Tokens).await?);
-        if seen.is_none_or(|(last, _)| last != revision) {
-            self.read_all().await?;
-        }
-        *seen = Some((revision, asked));
-        Ok(())
+        self.freshness.ensure(&self.store, Table::Tokens, self.read_all()).await
     }
 
     async fn read_all(&self) -> Result<(), StoreError> {
@@ -116,7 +106,7 @@ impl Tokens {
         let secret = format!("{PREFIX}_{id}_{}", hex::encode(&random[4..]));
         grant.expires = lifetime.map(|lifetime| now() + lifetime.min(LONGEST_LIFE).as_secs());
         let record = v1::Token { id, created_seconds: now(), ..grant.describe() };
-        let _turn = self.turn.lock().await;
+        let _turn = self.freshness.hold().await;
         self.store.put_records(Table::Tokens, vec![(hash(&secret).into(), Some(record.clone()))]).await?;
         self.known.write().insert(hash(&secret), Known { record: record.clone(), grant: Arc::new(grant) });
         Ok((record, secret))
@@ -163,7 +153,7 @@ impl Tokens {
             self.known.read().get(hash).inspect(|known| known.grant.revoked.store(true, Relaxed));
         }
         let deletions = hashes.iter().map(|hash| (hash.to_vec(), None::<v1::Token>));
-        let _turn = self.turn.lock().await;
+        let _turn = self.freshness.hold().await;
         self.store.put_records(Table::Tokens, deletions.collect()).await?;
         let mut known = self.known.write();
         for hash in &hashes {

@@ -8,8 +8,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Holder, Leader, Office, Term};
 use crate::{
-    execution, slurm,
-    store::{Candidate, Lease, StoreError, Table},
+    slurm,
+    store::{Candidate, Lease, StoreError},
 };
 
 const POLL: Duration = Duration::from_millis(400);
@@ -46,7 +46,7 @@ impl Office {
         };
         tokio::select! {
             () = elections => drop(timeout(POLL, self.send_notes()).await),
-            never = self.keep_copies() => match never {},
+            never = self.keep_tokens_fresh() => match never {},
             never = self.keep_sending_notes() => match never {},
         }
     }
@@ -121,18 +121,10 @@ impl Office {
         Ok("it is stopping")
     }
 
-    /// Of the tokens and the pools. A failure has been logged, and the last copies stand.
-    async fn keep_copies(&self) -> Infallible {
-        let (store, mut copied) = (&self.charter.store, None);
+    /// A failure has been logged, and the last copy stands.
+    async fn keep_tokens_fresh(&self) -> Infallible {
         loop {
             _ = self.charter.gate.tokens.refresh().await;
-            if let Ok(revision) = store.revision(Table::Pools).await
-                && copied != Some(revision)
-                && let Ok(pools) = execution::stored_pools(store, &self.charter.execution).await
-            {
-                self.pools.send_replace(Arc::new(pools));
-                copied = Some(revision);
-            }
             sleep(POLL).await;
         }
     }

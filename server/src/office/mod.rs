@@ -9,6 +9,7 @@ mod notes;
 
 use std::{sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use headroom_proto::{Digest, Instance, reapi::ActionResult};
 use tokio::{sync::watch, time::timeout};
 use tonic::Status;
@@ -24,7 +25,7 @@ use crate::{
     metrics::Metrics,
     scheduler::Pools,
     slurm::SlurmConfig,
-    store::{Candidate, Store, StoreError},
+    store::{Candidate, Freshness, Store, StoreError, Table},
 };
 
 /// A request waits this long for a new scheduler. Bazel's five retries take only three seconds between them.
@@ -59,6 +60,7 @@ pub struct Office {
     holder: watch::Sender<Holder>,
     /// As they are stored, for a server that is not the scheduler.
     pools: watch::Sender<Arc<Pools>>,
+    pools_freshness: Freshness,
     notes: parking_lot::Mutex<notes::Notes>,
 }
 
@@ -72,7 +74,7 @@ impl Charter {
 
 impl Office {
     pub async fn open(charter: Charter) -> Result<Self, StoreError> {
-        let pools = execution::stored_pools(&charter.store, &charter.execution).await?;
+        let pools = Pools::new(Vec::new(), Vec::new());
         let holder = if charter.store.is_shared() {
             Holder::Vacant("this server is starting".into())
         } else {
@@ -85,6 +87,7 @@ impl Office {
             charter,
             holder: watch::Sender::new(holder),
             pools: watch::Sender::new(Arc::new(pools)),
+            pools_freshness: Freshness::default(),
             notes: parking_lot::Mutex::default(),
         })
     }
@@ -113,10 +116,16 @@ impl Office {
         action: Digest,
     ) -> Result<Option<ActionResult>, StoreError> {
         let store = &self.charter.store;
-        match self.term() {
-            Some(term) => execution::cached(store, term.farm.known_pools(), instance, action).await,
-            None => execution::cached(store, &self.pools.subscribe(), instance, action).await,
+        if let Some(term) = self.term() {
+            return execution::cached(store, term.farm.known_pools(), instance, action).await;
         }
+        // So that a pool's results are retired on every server at once.
+        let reload = async {
+            self.pools.send_replace(Arc::new(execution::stored_pools(store, &self.charter.execution).await?));
+            Ok(())
+        };
+        self.pools_freshness.ensure(store, Table::Pools, reload).boxed().await?;
+        execution::cached(store, &self.pools.subscribe(), instance, action).await
     }
 
     fn term(&self) -> Option<Arc<Term>> {

@@ -8,6 +8,7 @@ mod change;
 mod checksums;
 mod database;
 mod files;
+mod freshness;
 mod index;
 mod layout;
 mod maintenance;
@@ -30,6 +31,7 @@ use futures::FutureExt;
 use headroom_proto::{ByteSize, Digest, Instance, Invalid, v1};
 
 use database::{Key, scope};
+pub use freshness::Freshness;
 use index::Index;
 pub use maintenance::Reports;
 pub use pins::Pin;

@@ -86,7 +86,7 @@ impl Store {
     }
 
     /// For tokens and pools in a shared store: a number that changes whenever another server may have changed them.
-    pub async fn revision(&self, table: Table) -> Result<i64> {
+    pub(super) async fn revision(&self, table: Table) -> Result<i64> {
         match &self.shared {
             Some(shared) => shared.revision(table).boxed().await,
             None => Ok(0),

@@ -1,0 +1,84 @@
+{{- $name := include "headroom.name" . }}
+{{- range $poolName, $pool := include "headroom.pools" . | fromYaml }}
+{{- $labels := include "headroom.labels" (list $ (printf "pool-%s" $poolName)) }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}-{{ $poolName }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  {{- if not $pool.maxReplicas }}
+  replicas: {{ $pool.replicas }}
+  {{- end }}
+  # A node may have no room or devices for a second worker.
+  strategy:
+    rollingUpdate: { maxSurge: 0, maxUnavailable: 25% }
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add $pool.drainSeconds 15 }}
+      imagePullSecrets: {{- toYaml $.Values.imagePullSecrets | nindent 8 }}
+      nodeSelector: {{- toYaml $pool.nodeSelector | nindent 8 }}
+      tolerations: {{- toYaml $pool.tolerations | nindent 8 }}
+      {{- with $pool.runtimeClassName }}
+      runtimeClassName: {{ . | quote }}
+      {{- end }}
+      hostUsers: {{ not $pool.sandbox }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        fsGroup: 1000
+      containers:
+        - name: worker
+          image: {{ $pool.image | quote }}
+          # The image's entry point is `headroom worker`, or `headroom-worker`.
+          args:
+            - --server={{ include "headroom.url" $ }}
+            - --token-file=/token/token
+            - --pool={{ $poolName }}
+            - --slots={{ $pool.cores }}
+            - --work-dir=/work/headroom
+            - --cache-size={{ div (mul $pool.diskGibibytes 1024) 2 }}MiB
+            - --drain-timeout={{ $pool.drainSeconds }}s
+            - --sandbox={{ ternary "bwrap" "none" $pool.sandbox }}
+            - --log-format=json
+            {{- if $.Values.server.tlsSecret }}
+            - --ca-cert=/tls/ca.crt
+            {{- end }}
+            {{- range $pool.args }}
+            - {{ . | quote }}
+            {{- end }}
+          resources:
+            requests: { cpu: {{ $pool.cores | quote }}, ephemeral-storage: {{ $pool.diskGibibytes }}Gi }
+            # The worker takes its capacity from this limit.
+            limits: {{- merge (dict "memory" (printf "%vGi" $pool.memoryGibibytes)) $pool.devices | toYaml | nindent 14 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+            {{- if $pool.sandbox }}
+            # bubblewrap makes namespaces and mounts /proc, which the usual profiles forbid.
+            procMount: Unmasked
+            seccompProfile: { type: Unconfined }
+            appArmorProfile: { type: Unconfined }
+            {{- else }}
+            seccompProfile: { type: RuntimeDefault }
+            {{- end }}
+          volumeMounts:
+            - { name: work, mountPath: /work }
+            - { name: token, mountPath: /token }
+            {{- if $.Values.server.tlsSecret }}
+            - { name: tls, mountPath: /tls }
+            {{- end }}
+      volumes:
+        - { name: work, emptyDir: {} }
+        - { name: token, secret: { secretName: {{ $.Values.workerTokenSecret | quote }} } }
+        {{- with $.Values.server.tlsSecret }}
+        - { name: tls, secret: { secretName: {{ . | quote }}, items: [{ key: ca.crt, path: ca.crt }] } }
+        {{- end }}
+{{- end }}
