@@ -104,12 +104,7 @@ async fn a_scheduler_that_has_not_heard_of_its_successor_starts_nothing() {
     let _worker = farm.worker("node", "").await;
     let client = farm.client().await;
     let request = client.upload(&Job::sh("mark runs")).await;
-    // Its next renewal hangs, so only the fence can tell it.
-    backing.sql(
-        "CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(60); RETURN NULL; END';
-         UPDATE headroom_scheduler SET epoch = epoch + 1, expires = 'infinity', url = '';
-         CREATE TRIGGER hang BEFORE UPDATE ON headroom_scheduler EXECUTE FUNCTION hang()",
-    );
+    backing.depose_unheard();
     let _run = client.execute(request).await;
     until("it has stepped down", async || farm.server.log().contains("no longer the scheduler")).await;
     if !farm.server.log().contains("another has taken over") {
@@ -117,6 +112,20 @@ async fn a_scheduler_that_has_not_heard_of_its_successor_starts_nothing() {
     }
     assert!(farm.marks("runs").is_empty());
     assert_eq!(backing.sql("SELECT count(*) FROM headroom_records WHERE kind = 'journal'"), "0");
+}
+
+#[tokio::test]
+async fn a_scheduler_that_has_not_heard_of_its_successor_evicts_nothing() {
+    let backing = Backing::new();
+    let farm = backing.server("server --bucket-size 2M", "");
+    takes_over(&farm).await;
+    backing.depose_unheard();
+    let client = farm.client().await;
+    for seed in 0..10 {
+        client.put(blob(seed, 300_000).1).await;
+    }
+    until("it has stepped down", async || farm.server.log().contains("no longer the scheduler")).await;
+    assert_eq!(backing.sql("SELECT count(*) FROM headroom_entries"), "10");
 }
 
 #[tokio::test]

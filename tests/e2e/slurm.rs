@@ -123,6 +123,26 @@ async fn a_restart_neither_doubles_nor_orphans_a_job() {
 }
 
 #[tokio::test]
+async fn a_successor_adopts_the_jobs_and_a_former_scheduler_submits_none() {
+    let (slurm, backing) = (Slurm::start(), Backing::new());
+    let config = "[pools.default.slurm]\nlog-dir = '$T/logs'\nserver = 'grpc://127.0.0.1:9'\npartition = 'closed'\n\
+                  memory = '1G'\ncores = 1\nsubmit-interval = '100ms'";
+    let start = || Farm::start_with([slurm.variables(), backing.variables()].concat(), "", "server", config);
+    let ((mut first, second), job) = (backing.pair(start), Job::sh("true"));
+    let _waiting = first.client().await.start(&job).await;
+    until("it is submitted", async || !slurm.jobs().is_empty()).await;
+    first.server.end(Signal::TERM);
+    until("the other takes over", async || backing.scheduler() == second.url).await;
+    let _waiting = second.client().await.start(&job).await;
+    until("it is found", async || !shown(&second).await.jobs.is_empty()).await;
+
+    backing.depose_unheard();
+    slurm.run("scancel 1");
+    until("it has stepped down", async || second.server.log().contains("no longer the scheduler")).await;
+    assert_eq!(slurm.sizes().len(), 1);
+}
+
+#[tokio::test]
 async fn what_keeps_workers_from_starting_reaches_the_client_and_status() {
     let slurm = Slurm::start();
     let check = async |settings: &str, phrase: &str| {

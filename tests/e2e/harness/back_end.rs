@@ -67,6 +67,15 @@ impl Backing {
         self.sql("SELECT url FROM headroom_scheduler WHERE expires > now()")
     }
 
+    /// Ends the scheduler's term, and makes its renewals hang. So only the fences stop it, until its lease runs out.
+    pub fn depose_unheard(&self) {
+        self.sql(
+            "CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(60); RETURN NULL; END';
+             UPDATE headroom_scheduler SET epoch = epoch + 1, expires = 'infinity', url = '';
+             CREATE TRIGGER hang BEFORE UPDATE ON headroom_scheduler EXECUTE FUNCTION hang()",
+        );
+    }
+
     /// Two servers, of which the first is the scheduler.
     pub fn pair(&self, start: impl Fn() -> Farm) -> (Farm, Farm) {
         let first = start();
