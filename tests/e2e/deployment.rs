@@ -187,7 +187,8 @@ fn a_real_api_server_takes_the_chart_and_its_servers_start() {
     }
     for (setting, phrase) in [
         ("server.replicas=2", "need shared.database"),
-        ("pools.a.memory=1", "memoryGibibytes"),
+        ("pools.a.memory=1", "'memory' not allowed"),
+        ("poolDefaults.drainSeconds=10m", "want integer"),
         ("pools.a.maxReplicas=3", "prometheus.url"),
     ] {
         assert_says(

@@ -103,6 +103,20 @@ async fn an_idle_worker_exits_but_not_while_an_action_runs() {
 }
 
 #[tokio::test]
+async fn the_ready_file_exists_while_the_worker_is_in_its_pool() {
+    let mut farm = Farm::server("");
+    let ready = farm.path("ready");
+    let mut worker = farm.worker("node", &format!("--ready-file {}", ready.display())).await;
+    until("it has joined", async || ready.exists()).await;
+    farm.server.end(Signal::KILL);
+    until("it has lost the server", async || !ready.exists()).await;
+    farm.restart(Signal::KILL);
+    until("it has joined again", async || ready.exists()).await;
+    worker.end(Signal::TERM);
+    assert!(!ready.exists());
+}
+
+#[tokio::test]
 async fn a_worker_hands_its_actions_back_before_its_time_is_up() {
     let farm = Farm::server("");
     let run = farm.client().await.start(&Job::sh("mark runs; gate go")).await;

@@ -120,6 +120,67 @@ async fn a_restart_neither_doubles_nor_orphans_a_job() {
     farm.restart(Signal::KILL);
     until("it is cancelled", async || slurm.jobs().is_empty()).await;
     assert_eq!(slurm.sizes().len(), 2);
+
+    let _waiting = farm.client().await.start(&Job::sh("true")).await;
+    until("a third is submitted", async || !slurm.jobs().is_empty()).await;
+    fs::write(farm.path("farm.toml"), "").unwrap();
+    farm.restart(Signal::KILL);
+    until("it is cancelled, since its pool has left the config", async || slurm.jobs().is_empty()).await;
+}
+
+#[tokio::test]
+async fn jobs_that_are_cancelled_in_the_queue_suspended_or_killed_are_replaced() {
+    let slurm = Slurm::start();
+    let settings =
+        "partition = 'closed'\nmemory = '1G'\ncores = 1\nmax-jobs = 3\n[scheduler]\nworker-timeout = '2s'";
+    let farm = farm_on(&slurm, "server", settings);
+    let (client, mut runs) = (farm.client().await, Vec::new());
+    for number in 0..3 {
+        runs.push(client.start(&Job::sh(&format!("echo {number}"))).await);
+    }
+    for _ in 0..3 {
+        until("three are pending", async || slurm.jobs().len() == 3).await;
+        slurm.run(&format!("scancel {}", slurm.jobs().join(" ")));
+    }
+    until("it says so", async || shown(&farm).await.error.contains("was cancelled")).await;
+    slurm.run("scontrol update PartitionName=closed State=UP");
+    for run in runs {
+        run.succeed().await;
+    }
+
+    let run = client.start(&Job::sh("mark runs; gate go")).await;
+    farm.marked("runs", 1).await;
+    let asleep = slurm.jobs();
+    slurm.run(&format!("scontrol suspend {}", asleep.join(",")));
+    until("they are cancelled", async || !slurm.jobs().iter().any(|job| asleep.contains(job))).await;
+    farm.open("go");
+    run.succeed().await;
+
+    let host = fs::read_dir(farm.path("scratch")).unwrap().next().unwrap().unwrap().file_name();
+    let left = farm.path(&format!("scratch/{}@0.killed", host.to_str().unwrap().split('@').next().unwrap()));
+    fs::create_dir(&left).unwrap();
+    fs::write(left.join("token"), "").unwrap();
+    slurm.run(&format!("scancel {}", slurm.jobs().join(" ")));
+    until("its workers are gone", async || farm.status().await.workers.is_empty()).await;
+    client.succeed(&Job::sh("true")).await;
+    assert!(!left.exists());
+}
+
+#[tokio::test]
+async fn jobs_that_bring_less_than_they_asked_for_run_what_they_can_and_do_not_multiply() {
+    let slurm = Slurm::start();
+    let config = "[pools.default.slurm]\nlog-dir = '$T/logs'\nscratch = '$T/scratch'\nmemory = '1G'\ncores = 1\n\
+                  worker-args = '--sandbox none --memory 200M'";
+    let farm = Farm::start_with(slurm.variables(), "", "server", config);
+    let client = farm.client().await;
+    client.succeed(&Job::sh("true")).await;
+    assert_eq!(slurm.sizes().len(), 1);
+    let response = client.start(&Job::sh("true").property("memory", "500M")).await.finish().await;
+    assert_says(
+        &response.status.unwrap().message,
+        &["has 200 MiB for actions in place of 768 MiB", "500 MiB"],
+    );
+    assert_eq!(slurm.sizes().len(), 4);
 }
 
 #[tokio::test]
@@ -156,6 +217,10 @@ async fn what_keeps_workers_from_starting_reaches_the_client_and_status() {
         check("memory = '100G'", "sbatch failed"),
         check("memory = '1G'\ncores = 1\nsetup = 'modulo load gcc'", "modulo: command not found"),
     );
+    let hung = farm_on(&slurm, "server", "memory = '2G'\ncores = 1\nsetup = 'sleep 600'\nmax-wait = '2s'");
+    let _waiting = hung.client().await.start(&Job::sh("true")).await;
+    until("it says so", async || shown(&hung).await.error.contains("`setup` may hang")).await;
+    until("it is cancelled", async || slurm.jobs().is_empty()).await;
     // Three tries, and perhaps one more while the others ended.
     assert!(
         (3..=4).contains(&slurm.sizes().iter().filter(|size| *size == "1G").count()),

@@ -64,6 +64,9 @@ pub struct WorkerArgs {
     /// Exit within this long, and take no action that is expected to outlast it [default: what is left of the Slurm job]
     #[arg(long, env = "HEADROOM_TIME_LIMIT", value_name = "TIME", value_parser = parse_duration)]
     time_limit: Option<Duration>,
+    /// Make this file on joining the pool and delete it on leaving, for a readiness probe
+    #[arg(long, env = "HEADROOM_READY_FILE", value_name = "FILE")]
+    ready_file: Option<PathBuf>,
     /// Add or override a fact that exec properties are matched against
     #[arg(long = "fact", value_name = "KEY=VALUE")]
     facts: Vec<Pair>,
@@ -105,6 +108,7 @@ pub struct WorkerConfig {
     pub(crate) drain_timeout: Duration,
     pub(crate) idle_timeout: Option<Duration>,
     pub(crate) time_limit: Option<Duration>,
+    pub(crate) ready_file: Option<PathBuf>,
 }
 
 impl WorkerConfig {
@@ -178,6 +182,7 @@ impl WorkerConfig {
                 .unwrap_or(Duration::from_secs(25)),
             idle_timeout: args.idle_timeout.or(table.duration("idle-timeout")?),
             time_limit: args.time_limit.or(table.duration("time-limit")?),
+            ready_file: args.ready_file.or(table.value("ready-file")?).map(dirs::expand_home),
         };
         table.finish()?;
         Ok(config)

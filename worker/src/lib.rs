@@ -147,6 +147,7 @@ impl Worker {
             leases,
             lifetime,
             link: None,
+            ready_file: config.ready_file,
             is_joined,
         };
         Ok(Self { session, monitor, work_dir, drain_timeout: config.drain_timeout })

@@ -1,6 +1,7 @@
 //! The worker's stream to the server, which it opens again whenever it breaks.
 
 use std::{
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -41,6 +42,8 @@ pub struct Session {
     pub link: Option<Link>,
     /// Whether there is a link, for transfers to see.
     pub is_joined: Arc<AtomicBool>,
+    /// The same, for a probe.
+    pub ready_file: Option<PathBuf>,
 }
 
 pub struct Link {
@@ -53,6 +56,7 @@ impl Session {
     pub async fn join(&mut self) -> Result<(), Invalid> {
         let (mut pause, mut last_complaint) = (Duration::from_millis(50), String::new());
         while self.link.is_none() {
+            self.show_joined(false).await?;
             match timeout(JOIN_WAIT, self.open())
                 .await
                 .unwrap_or_else(|_| Err(Status::unavailable("it does not answer")))
@@ -65,7 +69,7 @@ impl Session {
                         self.server
                     );
                     self.link = Some(link);
-                    self.is_joined.store(true, Relaxed);
+                    self.show_joined(true).await?;
                 }
                 Err(status) if is_final(&status) => {
                     return Err(invalid!("{} refused this worker: {}", self.server, describe(&status)));
@@ -105,6 +109,7 @@ impl Session {
 
     /// Hands the leases back, so that the server need not wait to be sure that the worker is gone.
     pub async fn leave(self) {
+        _ = self.show_joined(false).await;
         let Self { link, leases, .. } = self;
         let goodbye = async {
             let Some(Link { outbox, mut inbox }) = link else { return };
@@ -112,6 +117,21 @@ impl Session {
             while let Ok(Some(_)) = inbox.message().await {}
         };
         _ = tokio::join!(timeout(Duration::from_secs(2), goodbye), leases.stop());
+    }
+
+    async fn show_joined(&self, is_joined: bool) -> Result<(), Invalid> {
+        self.is_joined.store(is_joined, Relaxed);
+        match &self.ready_file {
+            Some(path) if is_joined => {
+                (tokio::fs::File::options().create(true).append(true).open(path).await.map(drop))
+                    .map_err(|error| invalid!("cannot make --ready-file {}: {error}", path.display()))
+            }
+            Some(path) => {
+                _ = tokio::fs::remove_file(path).await;
+                Ok(())
+            }
+            None => Ok(()),
+        }
     }
 
     async fn open(&self) -> Result<Link, Status> {

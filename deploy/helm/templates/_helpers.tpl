@@ -23,9 +23,6 @@ grpc{{ if .Values.server.tlsSecret }}s{{ end }}://{{ include "headroom.name" . }
 {{- end }}
 {{- $pool := deepCopy $.Values.poolDefaults }}
 {{- range $key, $value := $own }}
-{{- if not (hasKey $pool $key) }}
-{{- fail (printf "pools.%s has the unknown key %q; the keys are %s" $name $key (keys $pool | sortAlpha | join ", ")) }}
-{{- end }}
 {{- $_ := set $pool $key $value }}
 {{- end }}
 {{- $_ := set $all $name $pool }}

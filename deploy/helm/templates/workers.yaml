@@ -47,6 +47,7 @@ spec:
             - --cache-size={{ div (mul $pool.diskGibibytes 1024) 2 }}MiB
             - --drain-timeout={{ $pool.drainSeconds }}s
             - --sandbox={{ ternary "bwrap" "none" $pool.sandbox }}
+            - --ready-file=/work/ready
             - --log-format=json
             {{- if $.Values.server.tlsSecret }}
             - --ca-cert=/tls/ca.crt
@@ -54,6 +55,8 @@ spec:
             {{- range $pool.args }}
             - {{ . | quote }}
             {{- end }}
+          # A rollout goes on only once the new worker has joined. One that is refused exits.
+          readinessProbe: { exec: { command: [test, -e, /work/ready] }, periodSeconds: 5, timeoutSeconds: 5 }
           resources:
             requests: { cpu: {{ $pool.cores | quote }}, ephemeral-storage: {{ $pool.diskGibibytes }}Gi }
             # The worker takes its capacity from this limit.

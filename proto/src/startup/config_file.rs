@@ -176,6 +176,7 @@ fn scalar(value: &Value) -> Result<String, Invalid> {
         Value::String(text) => Ok(text.trim().to_owned()),
         Value::Integer(number) => Ok(number.to_string()),
         Value::Boolean(flag) => Ok(flag.to_string()),
+        Value::Datetime(time) => Ok(time.to_string()),
         // A version such as 11.10 would silently become 11.1.
         Value::Float(_) => Err(invalid!("put a number that has a decimal point in quotes")),
         other => Err(invalid!("expected one value, but found {}", other.type_str())),

@@ -15,6 +15,22 @@ use crate::slurm::{Size, SlurmConfig};
 
 const MOST_JOBS: u32 = 10_000;
 const MOST_SIZES: usize = 16;
+/// sbatch's flags that the server depends on, each with the key to use instead.
+const RESERVED: [(&str, &str, &str); 13] = [
+    ("job-name", "-J", ""),
+    ("array", "-a", ""),
+    ("wait", "-W", ""),
+    ("clusters", "-M", ""),
+    ("wrap", "", ""),
+    ("output", "-o", "log-dir"),
+    ("error", "-e", "log-dir"),
+    ("chdir", "-D", "log-dir"),
+    ("time", "-t", "time"),
+    ("cpus-per-task", "-c", "cores"),
+    ("mem", "", "memory"),
+    ("mem-per-cpu", "", "memory"),
+    ("mem-per-gpu", "", "memory"),
+];
 
 pub fn read(pool: &PoolName, mut table: Table) -> Result<SlurmConfig, Invalid> {
     let max_jobs = count(&mut table, "max-jobs", 1)?.unwrap_or(8);
@@ -68,18 +84,31 @@ pub fn read(pool: &PoolName, mut table: Table) -> Result<SlurmConfig, Invalid> {
     if config.scratch.as_ref().is_some_and(|scratch| scratch.contains(['"', '`', '\\'])) {
         return Err(table.locate(invalid!("scratch may hold variables, but no quotes or backslashes")));
     }
-    // The server finds its jobs and their logs by these.
-    let reserved =
-        ["--job-name", "-J", "--output", "-o", "--array", "-a", "--wait", "-W", "--clusters", "-M", "--wrap"];
-    if let Some(flag) =
-        config.sbatch_args.iter().find(|flag| reserved.contains(&flag.split('=').next().unwrap_or("")))
-    {
-        return Err(table.locate(invalid!(
+    config
+        .sbatch_args
+        .iter()
+        .try_for_each(|flag| check_sbatch_flag(flag))
+        .map_err(|error| table.locate(error))?;
+    table.finish().map(|()| config)
+}
+
+fn check_sbatch_flag(flag: &str) -> Result<(), Invalid> {
+    // A long flag may be cut short, and a short one may be joined to its value.
+    let is = |long: &str, short: &str| match flag.strip_prefix("--").and_then(|rest| rest.split('=').next()) {
+        Some(name) => !name.is_empty() && long.starts_with(name),
+        None => !short.is_empty() && flag.starts_with(short),
+    };
+    match RESERVED.into_iter().find(|(long, short, _)| is(long, short)) {
+        Some((.., "")) => Err(invalid!(
             "with {} the server would lose track of its jobs; leave it out of sbatch-args",
             quoted(flag)
-        )));
+        )),
+        Some((.., key)) => Err(invalid!(
+            "set `{key}` in place of {} in sbatch-args, so that the server knows of it",
+            quoted(flag)
+        )),
+        None => Ok(()),
     }
-    table.finish().map(|()| config)
 }
 
 fn size(table: &mut Table, default: Size) -> Result<Size, Invalid> {
@@ -163,7 +192,7 @@ mod tests {
     #[test]
     fn sizes_take_what_they_lack_from_the_pool() {
         let config = parse(
-            "partition = 'cpu'\ncores = 8\nworker_args = ['--env PATH', \"--fact 'a=b c'\"]\n\
+            "partition = 'cpu'\ncores = 8\ntime = 02:00:00\nsbatch-args = '--time-min=5 -Cx'\nworker_args = ['--env PATH', \"--fact 'a=b c'\"]\n\
              sizes.Large = { memory = '64 GB', partition = 'bigmem', max-jobs = 1 }\nsizes.small.memory = '4g'",
         )
         .unwrap();
@@ -175,6 +204,7 @@ mod tests {
             sizes.collect::<Vec<_>>(),
             [("small", 8, Some("cpu"), 8), ("large", 8, Some("bigmem"), 1)]
         );
+        assert_eq!(config.time, Duration::from_hours(2));
         assert_eq!(config.worker_args, ["--env", "PATH", "--fact", "a=b c"]);
     }
 
@@ -185,6 +215,9 @@ mod tests {
             ("sizes.'a:b'.cores = 1", "not a name for a size"),
             ("sizes.a.mem = '1G'", "unknown key \"mem\""),
             ("sbatch-args = '--job-name=x'", "lose track"),
+            ("sbatch-args = '-Jx'", "lose track"),
+            ("sbatch-args = '--cluster other'", "lose track"),
+            ("sbatch-args = '--exclusive --mem=1G'", "set `memory`"),
             ("worker-args = '\"'", "open quote"),
             ("account = \"a\\nb\"", "one line"),
             ("scratch = '/a\"b'", "no quotes"),

@@ -37,6 +37,8 @@ pub struct Offer {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Want {
     pub capacity: ByteSize,
+    /// As much of that as is no guess.
+    pub floor: ByteSize,
     pub memory: ByteSize,
     pub cpus: u32,
     pub gpus: u32,
@@ -48,6 +50,7 @@ pub struct Want {
 pub struct Hired {
     pub worker: WorkerId,
     pub job: String,
+    pub budget: ByteSize,
     pub runs: usize,
     pub is_draining: bool,
 }
@@ -134,6 +137,7 @@ impl Scheduler {
             let is_served = !self.is_stranded(pool, job) && self.need_in(pool, job).is_some();
             (!is_served || job.waiting_since + BRIEF_WAIT <= self.now).then_some(Want {
                 capacity: need.least_budget,
+floor: job.floor,
                 memory: if need.alone { ByteSize(u64::MAX) } else { need.memory },
                 cpus: need.cpus,
                 gpus: need.devices.gpus,
@@ -148,6 +152,7 @@ impl Scheduler {
         let workers = hired.map(|(id, worker)| Hired {
             worker: *id,
             job: worker.spec.slurm_job.clone(),
+            budget: worker.budget,
             runs: worker.runs.len(),
             is_draining: worker.drain.is_some(),
         });

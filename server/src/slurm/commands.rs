@@ -14,7 +14,7 @@ const PASSING: [&str; 8] = [
     "connection",
     "zero bytes",
     "maxsubmit",
-    "job submit limit",
+    "grpsubmit",
     "standby mode",
 ];
 
@@ -28,6 +28,10 @@ pub struct Failure {
 impl Failure {
     pub fn lasting(message: String) -> Self {
         Self { message, is_lasting: true }
+    }
+
+    pub fn passing(message: String) -> Self {
+        Self { message, is_lasting: false }
     }
 }
 
@@ -70,6 +74,18 @@ pub async fn list() -> Result<Vec<Listed>, Failure> {
     Ok(printed.lines().filter_map(parse).collect())
 }
 
+/// Set if a job has ended through no fault of its own. Slurm remembers one for five minutes.
+pub async fn interruption(id: &str) -> Option<Failure> {
+    let arguments = ["--noheader", "--states=all", "--format=%T", &format!("--jobs={id}")];
+    let how = match run(command("squeue").args(arguments), "").await.ok()?.trim() {
+        "CANCELLED" => "was cancelled",
+        "PREEMPTED" => "was preempted",
+        "NODE_FAIL" | "BOOT_FAIL" => "lost its node",
+        _ => return None,
+    };
+    Some(Failure::passing(format!("Job {id} {how} before its worker joined")))
+}
+
 pub async fn cancel(ids: &[String], only_if_pending: bool) -> Result<(), Failure> {
     run(command("scancel").arg("--quiet").args(only_if_pending.then_some("--state=PENDING")).args(ids), "")
         .await
@@ -86,6 +102,7 @@ fn command(program: &str) -> Command {
         };
         if starts(&["HEADROOM_", "AWS_", "PG", "SLURM", "SQUEUE_", "SCANCEL_", "CUDA_VISIBLE_DEVICES"])
             && !starts(&["SLURM_CONF", "SLURM_JWT", "PGI"])
+            || ["SBATCH_ARRAY_INX", "SBATCH_CLUSTERS", "SBATCH_WAIT"].iter().any(|own| name == *own)
         {
             command.env_remove(name);
         }
@@ -111,15 +128,20 @@ async fn run(command: &mut Command, input: &str) -> Result<String, Failure> {
     };
     let ended =
         tokio::time::timeout(PATIENCE, async { tokio::join!(feed, child.wait_with_output()).1 }).await;
-    let silent =
-        |_| Failure { message: format!("{program} did not answer within a minute"), is_lasting: false };
+    let silent = |_| Failure::passing(format!("{program} did not answer within a minute"));
     let output = ended.map_err(silent)?.map_err(cannot_run)?;
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into());
     }
     let said = brief(&String::from_utf8_lossy(&output.stderr));
-    let is_lasting = !PASSING.iter().any(|phrase| said.to_lowercase().contains(phrase));
-    Err(Failure { message: format!("{program} failed ({}): {said}", output.status), is_lasting })
+    Err(Failure {
+        message: format!("{program} failed ({}): {said}", output.status),
+        is_lasting: is_lasting(&said),
+    })
+}
+
+fn is_lasting(said: &str) -> bool {
+    !PASSING.iter().any(|phrase| said.to_lowercase().contains(phrase))
 }
 
 /// The last lines, as one that is short enough for a gRPC trailer.
@@ -127,4 +149,20 @@ pub fn brief(output: &str) -> String {
     let lines: Vec<_> = output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     let last = lines[lines.len().saturating_sub(3)..].join(" / ");
     text::shortened(&text::one_line(&last), 900).into()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_limit_on_the_number_of_jobs_passes() {
+        let said = |limit| {
+            format!(
+                "sbatch: error: {limit} / sbatch: error: Batch job submission failed: Job violates accounting/QOS \
+                 policy (job submit limit, user's size and/or time limits)"
+            )
+        };
+        let limits =
+            ["QOSMaxWallDurationPerJobLimit", "QOSMaxSubmitJobPerUserLimit", "AssocGrpSubmitJobsLimit"];
+        assert_eq!(limits.map(|limit| super::is_lasting(&said(limit))), [true, false, false]);
+    }
 }

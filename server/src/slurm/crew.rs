@@ -1,6 +1,7 @@
 //! One pool's jobs: the loop that compares them with the queue, and submits or ends them.
 
 use std::{
+    cmp::Reverse,
     collections::{HashMap, HashSet},
     path::PathBuf,
     sync::Arc,
@@ -15,24 +16,22 @@ use super::{
     SlurmConfig, USER,
     commands::{self, Failure, Listed},
     logs,
-    plan::{self, Health, State},
+    plan::{self, Health, Prospect, State},
     script,
+    standing::Standing,
 };
 use crate::{
     auth::{Gate, Grant},
     execution::Farm,
-    scheduler::{Demand, Offer, WorkerId},
+    scheduler::{Demand, Hired, Offer, Want, WorkerId},
 };
 
 const ROUND: Duration = Duration::from_millis(500);
 /// squeue is run soon after any change, and then less and less often.
 const FIRST_POLL: Duration = Duration::from_secs(1);
 const LONGEST_POLL: Duration = Duration::from_secs(30);
-const LONGEST_REST: Duration = Duration::from_mins(2);
-/// After this many failures in a row, a lasting one fails the actions that wait.
-const ATTEMPTS: u32 = 3;
-/// A size that has not been tried for this long starts afresh.
-const FORGIVEN: Duration = Duration::from_mins(30);
+/// A job that has run this long, or for `max-wait`, without its worker joining is cancelled.
+const LONGEST_START: Duration = Duration::from_mins(20);
 
 struct Job {
     id: String,
@@ -42,13 +41,9 @@ struct Job {
     worker: Option<WorkerId>,
     /// If it has not, its end is a failure.
     has_served: bool,
+    submitted: Instant,
+    starting_since: Option<Instant>,
     spare_since: Option<Instant>,
-}
-
-struct Trouble {
-    failure: Failure,
-    in_a_row: u32,
-    rest_until: Instant,
 }
 
 pub struct Crew {
@@ -59,7 +54,7 @@ pub struct Crew {
     /// The oldest first.
     jobs: Vec<Job>,
     /// For each size.
-    troubles: Vec<Option<Trouble>>,
+    standings: Vec<Standing>,
     /// Whether `jobs` is whole. It is not at the start, nor after sbatch failed, since the job may exist all the same.
     is_certain: bool,
     /// Why the last squeue failed.
@@ -73,7 +68,7 @@ pub struct Crew {
 impl Crew {
     pub fn new(config: SlurmConfig, url: ServerUrl, farm: Farm, gate: Arc<Gate>) -> Self {
         Self {
-            troubles: config.sizes.iter().map(|_| None).collect(),
+            standings: config.sizes.iter().map(|_| Standing::default()).collect(),
             config,
             url,
             farm,
@@ -95,9 +90,7 @@ impl Crew {
     }
 
     async fn round(&mut self) -> Result<(), Status> {
-        for trouble in &mut self.troubles {
-            trouble.take_if(|trouble| trouble.rest_until + FORGIVEN <= Instant::now());
-        }
+        self.standings.iter_mut().for_each(Standing::forget_the_old);
         self.offer().await?;
         if self.next_poll <= Instant::now() && (!self.is_certain || !self.jobs.is_empty()) {
             self.poll().await?;
@@ -105,7 +98,7 @@ impl Crew {
         let demand = self.farm.demand(&self.config.pool).await?;
         self.meet(&demand);
         let jobs: Vec<_> = self.jobs.iter().map(|job| (job.size, job.state)).collect();
-        let plan = plan::plan(&self.config, &demand.wants, &jobs, &self.health());
+        let plan = plan::plan(&self.config, &demand.wants, &jobs, &self.prospects());
 
         let (now, mut unwanted) = (Instant::now(), Vec::new());
         for (index, job) in self.jobs.iter_mut().enumerate() {
@@ -129,7 +122,7 @@ impl Crew {
             self.next_submission = now + self.config.submit_interval;
             if let Err(failure) = self.submit(size).await {
                 self.is_certain = false;
-                self.fail(size, failure);
+                self.fail(size, failure, now);
             }
             self.poll_soon();
         }
@@ -137,13 +130,9 @@ impl Crew {
     }
 
     async fn offer(&mut self) -> Result<(), Status> {
-        let sizes = self.config.sizes.iter().zip(self.health()).enumerate();
-        let usable = sizes.filter(|(index, (_, health))| {
-            !matches!(health, Health::Broken { .. })
-                || self
-                    .jobs
-                    .iter()
-                    .any(|job| job.size == *index && matches!(job.state, State::Working { .. }))
+        let usable = self.prospects().into_iter().enumerate().filter(|(size, prospect)| {
+            !matches!(prospect.health, Health::Broken { .. })
+                || self.jobs.iter().any(|job| job.size == *size && job.state != State::Ending)
         });
         let jobs = self.jobs.iter().map(|job| v1::SlurmJob {
             id: job.id.clone(),
@@ -151,43 +140,37 @@ impl Crew {
             state: job.state.name().into(),
             reason: if job.state == State::Pending { job.reason.clone() } else { String::new() },
         });
-        let trouble = self.troubles.iter().flatten().max_by_key(|trouble| trouble.rest_until);
-        let error = self.blindness.clone().or(trouble.map(|trouble| trouble.failure.message.clone()));
+        let complaint = self.standings.iter().filter_map(Standing::complaint).max();
+        let error = self.blindness.clone().or(complaint.map(|(_, message)| message.into()));
         let offer = Offer {
-            largest: usable.map(|(_, (size, _))| size.capacity()).max(),
+            largest: usable.map(|(_, prospect)| prospect.capacity).max(),
             status: v1::SlurmStatus { jobs: jobs.collect(), error: error.unwrap_or_default() },
             gave_up: std::mem::take(&mut self.gave_up),
         };
         self.farm.offer(&self.config.pool, offer).await
     }
 
-    fn health(&self) -> Vec<Health> {
-        let now = Instant::now();
-        let judge = |trouble: &Option<Trouble>| match trouble {
-            Some(trouble) if trouble.in_a_row >= ATTEMPTS => {
-                Health::Broken { is_due: trouble.rest_until <= now }
-            }
-            Some(trouble) if now < trouble.rest_until => Health::Resting,
-            _ => Health::Ready,
-        };
-        self.troubles.iter().map(judge).collect()
+    fn prospects(&self) -> Vec<Prospect> {
+        let all = self.config.sizes.iter().zip(&self.standings);
+        all.map(|(size, standing)| Prospect {
+            capacity: standing.capacity(size.capacity()),
+            health: standing.health(),
+        })
+        .collect()
     }
 
-    fn fail(&mut self, size: usize, failure: Failure) {
-        let earlier = self.troubles[size].take();
-        if earlier.as_ref().is_none_or(|earlier| earlier.failure.message != failure.message) {
+    fn fail(&mut self, size: usize, failure: Failure, tried: Instant) {
+        if self.standings[size].complaint().is_none_or(|(_, earlier)| earlier != failure.message) {
             tracing::warn!("pool \"{}\": {}", self.config.pool, failure.message);
         }
-        let in_a_row = earlier.map_or(1, |earlier| earlier.in_a_row.saturating_add(1));
-        let rest = Duration::from_secs(1 << (in_a_row.min(16) - 1)).min(LONGEST_REST);
-        self.gave_up |= failure.is_lasting && in_a_row >= ATTEMPTS;
-        self.troubles[size] = Some(Trouble { failure, in_a_row, rest_until: Instant::now() + rest });
+        self.gave_up |= self.standings[size].fail(failure, tried);
     }
 
     /// Matches the connected workers with their jobs.
     fn meet(&mut self, demand: &Demand) {
         let workers: HashMap<_, _> = demand.workers.iter().map(|hired| (&hired.job, hired)).collect();
-        let mut has_lost_one = false;
+        let (mut has_lost_one, mut budgets, mut arrivals) =
+            (false, vec![None; self.standings.len()], Vec::new());
         for job in &mut self.jobs {
             let hired = workers.get(&job.id);
             match hired {
@@ -196,14 +179,48 @@ impl Crew {
                 None if job.worker.is_some() => (job.state, has_lost_one) = (State::Ending, true),
                 None => {}
             }
-            if hired.is_some() && !std::mem::replace(&mut job.has_served, true) {
-                self.troubles[job.size] = None;
+            if let Some(hired) = hired {
+                budgets[job.size] = budgets[job.size].max(Some(hired.budget));
+                if !std::mem::replace(&mut job.has_served, true) {
+                    arrivals.push((job.size, job.submitted, *hired));
+                }
             }
             job.worker = hired.map(|hired| hired.worker);
+        }
+        for (standing, budget) in self.standings.iter_mut().zip(budgets) {
+            if let Some(budget) = budget {
+                standing.brings(budget);
+            }
+        }
+        for (size, submitted, hired) in arrivals {
+            match self.shortcoming(size, hired, &demand.wants) {
+                Some(failure) => self.fail(size, failure, submitted),
+                None => self.standings[size].succeed(),
+            }
         }
         if has_lost_one {
             self.poll_soon();
         }
+    }
+
+    /// Why a worker that has just joined is of no use to an action that waits for its size.
+    fn shortcoming(&self, size: usize, hired: &Hired, wants: &[Want]) -> Option<Failure> {
+        let prospects = self.prospects();
+        let is_let_down = |want: &&Want| {
+            // A guess gives way once the scheduler hears what this size brings.
+            let is_guess = want.floor <= hired.budget && hired.budget < want.capacity;
+            !want.is_served && !is_guess && plan::sizes_for(&self.config, want, &prospects).next() == Some(size)
+        };
+        let needed = wants.iter().filter(is_let_down).map(|want| want.floor).max()?;
+        let (job, budget, asked) = (&hired.job, hired.budget, self.config.sizes[size].capacity());
+        Some(if needed > budget {
+            Failure::lasting(format!(
+                "Job {job} has {budget} for actions in place of {asked}, and one needs {needed}. Its log says why"
+            ))
+        } else {
+            // Another node may do.
+            Failure::passing(format!("Job {job} lacks the facts or the time that a waiting action needs"))
+        })
     }
 
     fn poll_soon(&mut self) {
@@ -235,7 +252,8 @@ impl Crew {
             Err(failure) => {
                 self.blindness = Some(failure.message.clone());
                 if failure.is_lasting {
-                    (0..self.config.sizes.len()).for_each(|size| self.fail(size, failure.clone()));
+                    (0..self.config.sizes.len())
+                        .for_each(|size| self.fail(size, failure.clone(), Instant::now()));
                 }
             }
         }
@@ -254,6 +272,7 @@ impl Crew {
         let mut unused: HashSet<_> = own.map(|token| token.id).collect();
         let mut before: HashMap<_, _> = self.jobs.drain(..).map(|job| (job.id.clone(), job)).collect();
         let (prefix, own_mark, mut strays) = (self.prefix(), self.mark(), Vec::new());
+        let patience = LONGEST_START.min(self.config.max_wait);
         listed.sort_by_key(|job| job.id.parse::<u64>().ok());
         for Listed { id, state, name, reason } in listed {
             let parts: Vec<_> =
@@ -278,11 +297,34 @@ impl Crew {
                 "RUNNING" | "CONFIGURING" if !job.has_served => State::Starting,
                 _ => State::Ending,
             };
+            job.starting_since =
+                (job.state == State::Starting).then(|| job.starting_since.unwrap_or_else(Instant::now));
+            let is_stuck = job.starting_since.is_some_and(|since| since.elapsed() > patience);
+            if is_stuck {
+                let (id, wait) = (&job.id, humantime::format_duration(patience));
+                let why = format!(
+                    "Job {id} ran for {wait} and its worker did not join. A line of `setup` may hang"
+                );
+                self.fail(size, Failure::lasting(why), job.submitted);
+                (job.state, job.has_served) = (State::Ending, true);
+            }
+            // A suspended job has lost its actions, and would keep its place for as long as it sleeps.
+            if is_stuck || job.worker.is_none() && matches!(&*state, "SUSPENDED" | "STOPPED") {
+                strays.push(job.id.clone());
+            }
             self.jobs.push(job);
         }
-        for job in before.into_values().filter(|job| !job.has_served) {
-            let failure = logs::post_mortem(&self.config.log_dir, &job.id).await;
-            self.fail(job.size, failure);
+        // The newest of each size speaks for the rest, which spares the controller.
+        let failed = before.into_values().filter(|job| !job.has_served);
+        let mut failed: Vec<_> = failed.collect();
+        failed.sort_by_key(|job| (job.size, Reverse(job.submitted)));
+        failed.dedup_by_key(|job| job.size);
+        for job in failed {
+            let failure = match commands::interruption(&job.id).await {
+                Some(failure) => failure,
+                None => logs::post_mortem(&self.config.log_dir, &job.id).await,
+            };
+            self.fail(job.size, failure, job.submitted);
         }
         // Another scheduler's jobs would look like strays.
         if strays.is_empty() && unused.is_empty() || !self.farm.is_in_term().await {
@@ -311,9 +353,8 @@ impl Crew {
         logs::prepare(config.log_dir.clone()).await?;
         let grant = Grant::parse(USER, &["worker".into()], &[], &[config.pool.to_string()]);
         let grant = grant.map_err(|error| Failure::lasting(error.0))?;
-        let (token, secret) = self.gate.tokens.create(grant, None).await.map_err(|status| Failure {
-            message: format!("The server cannot make a job's token: {}", status.message()),
-            is_lasting: false,
+        let (token, secret) = self.gate.tokens.create(grant, None).await.map_err(|status| {
+            Failure::passing(format!("The server cannot make a job's token: {}", status.message()))
         })?;
         let name = format!("{}{}:{}:{}", self.prefix(), size.name, self.mark(), token.id);
         let script = script::script(config, &program, &self.url, &secret);
@@ -338,6 +379,8 @@ impl Job {
             reason: String::new(),
             worker: None,
             has_served: false,
+            submitted: Instant::now(),
+            starting_since: None,
             spare_since: None,
         }
     }

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, Read, Seek, SeekFrom},
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
@@ -19,7 +20,7 @@ pub fn file_name(job: &str) -> String {
 pub async fn prepare(dir: PathBuf) -> Result<(), Failure> {
     let shown = dir.display().to_string();
     let tidied = tokio::task::spawn_blocking(move || {
-        fs::create_dir_all(&dir)?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
         let is_log =
             |name: &str| Some(name.strip_prefix("headroom-")?.strip_suffix(".log")?.parse::<u64>().is_ok());
         let entries = fs::read_dir(&dir)?.flatten();

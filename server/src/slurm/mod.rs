@@ -8,6 +8,7 @@ mod crew;
 mod logs;
 mod plan;
 mod script;
+mod standing;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -82,13 +83,7 @@ impl SlurmConfig {
 
 /// Keeps the pools in workers until the farm stops. They reach it at `url`, unless their config names another.
 pub async fn supply(farm: Farm, gate: Arc<Gate>, pools: Vec<SlurmConfig>, url: ServerUrl) {
-    let is_hiring = |name: &String| pools.iter().any(|config| config.pool.as_str() == name);
-    let tokens = gate.tokens.list().into_iter();
-    let stale = tokens.filter(|token| token.user == USER && !token.pools.iter().any(is_hiring));
-    let stale: Vec<_> = stale.map(|token| token.id).collect();
-    if !stale.is_empty() {
-        _ = gate.tokens.revoke(&stale, "").await;
-    }
+    let retiring = retire(&farm, &gate, pools.iter().map(|config| config.pool.to_string()).collect());
     let crews = pools.into_iter().map(|config| {
         let url = config.server.clone().unwrap_or_else(|| url.clone());
         if url.is_loopback() {
@@ -99,5 +94,29 @@ pub async fn supply(farm: Farm, gate: Arc<Gate>, pools: Vec<SlurmConfig>, url: S
         }
         crew::Crew::new(config, url, farm.clone(), gate.clone()).run()
     });
-    futures::future::join_all(crews).await;
+    tokio::join!(retiring, futures::future::join_all(crews));
+}
+
+/// Ends the jobs of every pool but `hiring`, which an earlier config had.
+async fn retire(farm: &Farm, gate: &Gate, hiring: Vec<String>) {
+    let tokens = gate.tokens.list().into_iter();
+    let stale =
+        tokens.filter(|token| token.user == USER && !token.pools.iter().any(|pool| hiring.contains(pool)));
+    let stale: Vec<_> = stale.map(|token| token.id).collect();
+    if stale.is_empty() || !farm.is_in_term().await {
+        return;
+    }
+    let cancelled = async {
+        let has_stale_token = |name: &str| stale.iter().any(|id| name.rsplit(':').next() == Some(id));
+        let jobs = commands::list().await?.into_iter().filter(|job| has_stale_token(&job.name));
+        let ids: Vec<_> = jobs.map(|job| job.id).collect();
+        if ids.is_empty() { Ok(()) } else { commands::cancel(&ids, false).await }
+    };
+    if let Err(failure) = cancelled.await {
+        tracing::warn!(
+            "the jobs of a pool that has left the config may still be queued: {}",
+            failure.message
+        );
+    }
+    _ = gate.tokens.revoke(&stale, "").await;
 }

@@ -41,6 +41,13 @@ pub enum Health {
     },
 }
 
+/// What to expect of another job of one size.
+#[derive(Debug, Clone, Copy)]
+pub struct Prospect {
+    pub capacity: ByteSize,
+    pub health: Health,
+}
+
 /// Jobs are named by their index among those that were given.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Plan {
@@ -52,19 +59,30 @@ pub struct Plan {
     pub spare: Vec<usize>,
 }
 
+/// The size that suits `want` best, and then any that stands in for it.
+pub fn sizes_for(
+    config: &SlurmConfig,
+    want: &Want,
+    prospects: &[Prospect],
+) -> impl Iterator<Item = usize> + use<> {
+    let sizes = &config.sizes;
+    // If the last jobs were all too small for it, the next may yet bring what it asks for.
+    let is_known_to_fit = prospects.iter().any(|prospect| want.capacity <= prospect.capacity);
+    let capacity =
+        |size: usize| if is_known_to_fit { prospects[size].capacity } else { sizes[size].capacity() };
+    let fitting = || (0..sizes.len()).filter(|size| want.capacity <= capacity(*size));
+    let by_cores = |size: &usize| want.cpus.saturating_sub(sizes[*size].cores);
+    let best = fitting().min_by_key(by_cores);
+    let sound = fitting().filter(|size| !matches!(prospects[*size].health, Health::Broken { .. }));
+    best.into_iter().chain(sound.min_by_key(by_cores).filter(|size| Some(*size) != best))
+}
+
 /// `jobs` has each one's size and state, the oldest first.
-pub fn plan(config: &SlurmConfig, wants: &[Want], jobs: &[(usize, State)], health: &[Health]) -> Plan {
+pub fn plan(config: &SlurmConfig, wants: &[Want], jobs: &[(usize, State)], prospects: &[Prospect]) -> Plan {
     let sizes = &config.sizes;
     let mut wanted = vec![Vec::new(); sizes.len()];
     for want in wants {
-        let fitting = || (0..sizes.len()).filter(|size| want.capacity <= sizes[*size].capacity());
-        let by_cores = |size: &usize| want.cpus.saturating_sub(sizes[*size].cores);
-        let best = fitting().min_by_key(by_cores);
-        let stand_in =
-            fitting().filter(|size| !matches!(health[*size], Health::Broken { .. })).min_by_key(by_cores);
-        for size in best.into_iter().chain(stand_in.filter(|size| Some(*size) != best)) {
-            wanted[size].push(*want);
-        }
+        sizes_for(config, want, prospects).for_each(|size| wanted[size].push(*want));
     }
 
     let mut plan = Plan::default();
@@ -77,7 +95,9 @@ pub fn plan(config: &SlurmConfig, wants: &[Want], jobs: &[(usize, State)], healt
         let (needed, count) = (jobs_for(wants, &sizes[size], config.gpus()), coming().count());
         let pending = coming().filter(|(_, state)| *state == State::Pending).map(|(index, _)| index);
         plan.spare.extend(pending.rev().take(count.saturating_sub(needed)));
-        let may_try = matches!(health[size], Health::Ready | Health::Broken { is_due: true });
+        // One job at a time is enough to find out whether a size works again.
+        let health = prospects[size].health;
+        let may_try = health == Health::Ready || health == Health::Broken { is_due: true } && count == 0;
         if needed > count && may_try && of_size(size).count() < sizes[size].max_jobs as usize {
             lacking.push((size, count == 0 && wants.iter().any(|want| !want.is_served)));
         }
@@ -146,9 +166,11 @@ mod tests {
             crate::config::slurm::read(&PoolName::default(), Table::parse("", text).unwrap()).unwrap();
         let want = |mib: &u64| {
             let memory = ByteSize::mib(*mib);
-            Want { capacity: memory, memory, cpus: 1, gpus: 0, is_served: *mib < 4000 }
+            Want { capacity: memory, floor: memory, memory, cpus: 1, gpus: 0, is_served: *mib < 4000 }
         };
-        plan(&config, &wants.iter().map(want).collect::<Vec<_>>(), jobs, &health)
+        let prospects = [SMALL, LARGE]
+            .map(|size| Prospect { capacity: config.sizes[size].capacity(), health: health[size] });
+        plan(&config, &wants.iter().map(want).collect::<Vec<_>>(), jobs, &prospects)
     }
 
     /// The sizes that are submitted, until there are enough.
@@ -181,7 +203,7 @@ mod tests {
     fn a_larger_size_stands_in_only_for_one_that_keeps_failing() {
         assert!(submitted(&[200], [Resting, Ready]).is_empty());
         assert_eq!(submitted(&[200], [Broken { is_due: false }, Ready]), [LARGE]);
-        assert_eq!(submitted(&[200], [Broken { is_due: true }; 2]), [SMALL]);
+        assert_eq!(submitted(&[200; 9], [Broken { is_due: true }; 2]), [SMALL]);
     }
 
     #[test]

@@ -7,8 +7,9 @@ use headroom_proto::connect::ServerUrl;
 use super::{Size, SlurmConfig};
 
 pub fn arguments(config: &SlurmConfig, size: &Size, name: &str) -> Vec<String> {
-    let mut all: Vec<String> =
-        ["--parsable", "--nodes=1", "--ntasks=1", "--no-requeue"].map(String::from).into();
+    // Later flags win.
+    let mut all = config.sbatch_args.clone();
+    all.extend(["--parsable", "--nodes=1", "--ntasks=1", "--no-requeue"].map(String::from));
     for (flag, value) in [
         ("job-name", Some(name.to_owned())),
         ("cpus-per-task", Some(size.cores.to_string())),
@@ -23,7 +24,6 @@ pub fn arguments(config: &SlurmConfig, size: &Size, name: &str) -> Vec<String> {
     ] {
         all.extend(value.map(|value| format!("--{flag}={value}")));
     }
-    all.extend(config.sbatch_args.iter().cloned());
     all
 }
 
@@ -47,19 +47,26 @@ pub fn script(config: &SlurmConfig, program: &Path, url: &ServerUrl, token: &str
     let scratch = config.scratch.as_deref().unwrap_or("${SLURM_TMPDIR:-${TMPDIR:-/tmp}}");
     let scratch = scratch.strip_prefix("~/").map_or(scratch.into(), |rest| format!("$HOME/{rest}"));
     // A login shell has `module`. It ignores SIGTERM so as to clean up after the worker, which gets its own.
+    // What a killed job left on this node is no longer locked.
     format!(
         r#"#!/bin/bash -l
 set -e
 {setup}
-set +x
+set +xv
+discard() {{ chmod -R u+rwX "$1" && rm -rf "$1"; }}
 mkdir -p "{scratch}"
-scratch=$(mktemp -d "{scratch}/headroom-$SLURM_JOB_ID.XXXXXX")
-trap 'chmod -R u+rwX "$scratch"; rm -rf "$scratch"' EXIT
+for old in "{scratch}/headroom-$HOSTNAME@"*; do
+  if [[ -O $old && ! -L $old && -e $old/token ]] && flock -n "$old/lock" true; then discard "$old" || true; fi
+done
+scratch=$(mktemp -d "{scratch}/headroom-$HOSTNAME@$SLURM_JOB_ID.XXXXXX")
+trap 'discard "$scratch"' EXIT
+exec 9>"$scratch/lock"
+flock 9 || true
 trap : TERM
 cat >"$scratch/token" <<'TOKEN'
 {token}
 TOKEN
-{command}
+{command} 9>&-
 "#,
         setup = config.setup
     )
