@@ -34,6 +34,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[command(name = "headroom", version, args_override_self = true, after_help = exit::HELP)]
 enum Command {
     /// Run a server and a worker in one process
+    // It refuses these flags, and says why.
+    #[command(mut_args(|flag| if flag.get_help_heading() == Some("Several servers") { flag.hide(true) } else { flag }))]
     Up(up::Up),
     /// Run the cache and the scheduler
     Server(server::Serve),

@@ -13,6 +13,11 @@ const RESERVED: [&str; 7] =
     ["blobs", "uploads", "actions", "actionResults", "operations", "capabilities", "compressed-blobs"];
 
 impl Instance {
+    /// One that no client can name.
+    pub fn private() -> Self {
+        Self(RESERVED[0].into())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

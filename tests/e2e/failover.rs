@@ -129,6 +129,22 @@ async fn a_scheduler_that_has_not_heard_of_its_successor_evicts_nothing() {
 }
 
 #[tokio::test]
+async fn a_database_that_loses_the_last_claim_does_not_leave_two_schedulers() {
+    let backing = Backing::new();
+    let (mut first, mut second) = backing.pair(|| backing.server("server", ""));
+    let epoch = || backing.sql("SELECT epoch FROM headroom_scheduler");
+    let before = epoch();
+    first.server.end(Signal::TERM);
+    takes_over(&second).await;
+    second.server.signal(Signal::STOP);
+    backing.sql(&format!("UPDATE headroom_scheduler SET epoch = {before}, expires = 'epoch'"));
+    first.restart(Signal::TERM);
+    takes_over(&first).await;
+    second.server.signal(Signal::CONT);
+    until("it has stepped down", async || second.server.log().contains("no longer the scheduler")).await;
+}
+
+#[tokio::test]
 async fn a_server_that_stops_hands_over_and_follows_when_it_is_back() {
     let backing = Backing::new();
     let (mut first, second) = backing.pair(|| backing.server("server", ""));

@@ -1,6 +1,6 @@
 //! What is peculiar to a store in PostgreSQL and S3: outages, damage, mistakes in its set-up, and the move to it.
 
-use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+use std::{fs, os::unix::fs::PermissionsExt, process::Command, time::Duration};
 
 use headroom_proto::google::bytestream::ReadRequest;
 use rustix::process::Signal;
@@ -40,23 +40,26 @@ async fn an_outage_of_either_service_is_unavailable_and_loses_nothing() {
         (writer.put("small").await, writer.put(blob(1, 300_000).1).await, Job::sh("true"));
     let action = job.blobs(writer.function).0;
     writer.succeed(&job).await;
-    let long = Job::sh("mark runs; gate go; echo made");
-    let name = writer.start(&long).await.latest.name;
-    first.marked("runs", 1).await;
 
     bucket.set(Link::Down);
     assert_refused(first_piece(&reader, large).await, Code::Unavailable, "the farm's bucket failed");
     assert_eq!(http::get(&second, &format!("/cas/{}", large.short(64))).code, 503);
     assert_eq!(http::put(&second, "/kv/key", &blob(2, 300_000).1).code, 503);
     first_piece(&writer, large).await.unwrap();
+    let response = writer.start(&Job::sh("head -c 300000 /dev/urandom")).await.finish().await;
+    assert_eq!((response.status.unwrap().code, first.counts().await.lost), (Code::Unavailable as i32, 0));
     bucket.set(Link::Up);
 
+    let long = Job::sh("mark runs; gate go; echo made");
+    let name = writer.start(&long).await.latest.name;
+    first.marked("runs", 1).await;
     database.set(Link::Down);
     assert_refused(first_piece(&reader, small).await, Code::Unavailable, "the farm's database failed");
     assert_refused(find(&reader, large).await, Code::Unavailable, "database");
     assert_refused(reader.result(action).await, Code::Unavailable, "database");
     assert_eq!(http::get(&second, "/kv/key").code, 503);
     until("the scheduler steps down", async || http::get(&first, "/readyz").code == 503).await;
+    until("nor is the other ready", async || http::get(&second, "/readyz").code == 503).await;
     assert_refused(writer.wait(&name).await, Code::Unavailable, "no scheduler just now");
     first.open("go");
     database.set(Link::Up);
@@ -128,6 +131,57 @@ async fn a_small_cache_serves_more_than_it_holds_and_a_value_is_never_stale() {
     }
 }
 
+#[tokio::test]
+async fn copies_in_a_servers_cache_belong_to_no_instance() {
+    let mut farm = Backing::new().server("server", "");
+    let digest = farm.client().await.of("private").put(blob(1, 100_000).1).await;
+    farm.server.end(Signal::TERM);
+    fs::remove_file(farm.path("data/SHARED")).unwrap();
+    farm.variables.clear();
+    farm.restart(Signal::TERM);
+    assert_eq!(farm.status().await.store.unwrap().entries, 1);
+    assert!(!farm.client().await.has(digest).await);
+}
+
+#[tokio::test]
+async fn requests_that_give_up_on_a_blocked_database_leave_no_more_connections() {
+    let backing = Backing::new();
+    let farm = backing.server("server", "");
+    backing.sql(
+        "CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(60); RETURN NULL; END';
+         CREATE TRIGGER hang BEFORE INSERT ON headroom_entries EXECUTE FUNCTION hang()",
+    );
+    let client = farm.client().await;
+    for round in 0..4 {
+        let writes = (0..16).map(|_| async {
+            let cas = client.cas();
+            tokio::time::timeout(Duration::from_millis(500), cas.write(vec![blob(round, 10)])).await.is_err()
+        });
+        assert!(futures::future::join_all(writes).await.iter().all(|gave_up| *gave_up));
+    }
+    let blocked =
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'";
+    assert!((1..=16).contains(&backing.sql(blocked).parse().unwrap()), "{}", backing.sql(blocked));
+    until("the database gives them up", async || backing.sql(blocked) == "0").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_upload_to_the_bucket_may_take_longer_than_an_answer() {
+    let backing = Backing::new();
+    let bucket = Proxy::to(backing.addresses()[1]).await;
+    let farm =
+        Farm::start_with(backing.variables_for([backing.addresses()[0], bucket.address()]), "", "server", "");
+    bucket.set(Link::Stalled);
+    // The delay is the fault that is being injected.
+    let slow = async {
+        tokio::time::sleep(Duration::from_secs(22)).await;
+        bucket.set(Link::Up);
+    };
+    let mut put = http::curl(&farm, "PUT", "/kv/key");
+    let put = tokio::task::spawn_blocking(move || http::send(&mut put, Some(&blob(1, 1 << 20).1)).code);
+    assert!(tokio::join!(put, slow).0.unwrap() < 300);
+}
+
 /// A server that is to fail, in a directory within `near`'s.
 fn server(backing: &Backing, near: &Farm) -> Command {
     let mut command = headroom();
@@ -148,6 +202,8 @@ async fn each_mistake_in_the_set_up_is_named_and_shows_no_secret() {
         ("HEADROOM_DATABASE", "", &["both --database and --bucket"]),
         ("AWS_SECRET_ACCESS_KEY", "hunter2", &["403", "AWS_"]),
         ("AWS_SECRET_ACCESS_KEY", "", &["no credentials"]),
+        ("AWS_ACCESS_KEY_ID", "a\nhunter2", &["more than one line"]),
+        ("PGSSLMODE", "require", &["TLS"]),
         ("HEADROOM_S3_ENDPOINT", &format!("http://{closed}"), &["refused", "--s3-endpoint"]),
     ] {
         let said = complaint_of(server(&backing, &near).env(name, value));
@@ -157,6 +213,11 @@ async fn each_mistake_in_the_set_up_is_named_and_shows_no_secret() {
     assert_says(
         &complaint_of(headroom().arg("up").envs(backing.variables())),
         &["`headroom server` and `headroom worker`"],
+    );
+    let _first = backing.server("server", "");
+    assert_says(
+        &complaint_of(server(&backing, &near).env("HEADROOM_BUCKET", "farm/typo")),
+        &["began with s3://farm/farm"],
     );
     backing.sql("INSERT INTO headroom_migrations VALUES (99)");
     assert_says(&complaint_of(&mut server(&backing, &near)), &["format 99", "Upgrade"]);
@@ -226,6 +287,9 @@ async fn migrate_moves_a_farm_whole_with_a_run_in_progress() {
     backing.sql("ALTER TABLE headroom_records ADD CONSTRAINT broken CHECK (kind <> 'tokens')");
     assert_says(&complaint_of(&mut run("migrate")), &["Nothing is lost"]);
     backing.sql("ALTER TABLE headroom_records DROP CONSTRAINT broken");
+    backing.sql("INSERT INTO headroom_records VALUES ('tokens', 'revoked', '')");
+    assert_says(&complaint_of(&mut run("migrate")), &["tokens that this directory lacks"]);
+    backing.sql("DELETE FROM headroom_records WHERE kind = 'tokens'");
     assert_says(&output_of(&mut run("migrate")), &[&format!("Moved {entries} entries")]);
     assert_says(&complaint_of(&mut run("migrate")), &["has been moved"]);
     assert_says(&complaint_of(run("server").env_clear()), &["has been moved"]);

@@ -81,21 +81,19 @@ impl Executor {
             ..Default::default()
         };
         let mut attempt = Attempt { executor: self, slot, lease, cancel, times, usage: v1::Usage::default() };
+        let ended = |status: &Status| {
+            Outcome::Completed(v1::Completed { result: None, status: Some(wire::embedded_status(status)) })
+        };
         let outcome = attempt.carry_out().await.unwrap_or_else(|failure| match failure {
-            Failure::Refused(status) => Outcome::Completed(v1::Completed {
-                result: None,
-                status: Some(wire::embedded_status(&status)),
-            }),
+            Failure::Refused(status) => ended(&status),
             Failure::Missing(digests) => Outcome::MissingInputs(v1::MissingInputs {
                 digests: digests.iter().map(Digest::to_wire).collect(),
             }),
-            // Bazel runs the action again on this code.
-            Failure::Full(why) => Outcome::Completed(v1::Completed {
-                result: None,
-                status: Some(wire::embedded_status(&Status::resource_exhausted(format!(
-                    "its outputs cannot be stored: {why}"
-                )))),
-            }),
+            // Bazel runs the action again on these two codes.
+            Failure::Full(why) => {
+                ended(&Status::resource_exhausted(format!("its outputs cannot be stored: {why}")))
+            }
+            Failure::Outage(why) => ended(&Status::unavailable(why)),
             Failure::Unreachable(why) | Failure::Fault(why) => Outcome::Fault(why),
         });
         let (operation, invocation) = (lease.operation.as_str(), lease.invocation.as_str());

@@ -1,8 +1,9 @@
 //! Why a run gave no result, and so whose problem it is.
 
 use std::{
+    error::Error,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use headroom_proto::{Digest, Invalid, cas::CasError, connect::describe};
@@ -19,6 +20,8 @@ pub enum Failure {
     Missing(Vec<Digest>),
     /// The network's. It may pass.
     Unreachable(String),
+    /// The server says that its database or bucket is down. Another worker would do no better.
+    Outage(String),
     /// The store has no room for now.
     Full(String),
     /// This worker's.
@@ -45,6 +48,10 @@ impl From<CasError> for Failure {
             CasError::Rpc(status) if status.code() == Code::ResourceExhausted => {
                 Self::Full(status.message().into())
             }
+            // One that the network caused has a source.
+            CasError::Rpc(status) if status.code() == Code::Unavailable && status.source().is_none() => {
+                Self::Outage(status.message().into())
+            }
             CasError::Rpc(status) => {
                 let why = format!("a call to the store failed: {}", describe(&status));
                 let passing =
@@ -63,14 +70,19 @@ pub async fn patiently<T, F: Future<Output = Result<T, Failure>>>(
 ) -> Result<T, Failure> {
     let (mut pause, mut waited) = (Duration::from_millis(50), Duration::ZERO);
     loop {
+        let began = Instant::now();
         match transfer().await {
-            Err(Failure::Unreachable(why) | Failure::Full(why)) if waited < PATIENCE => {
+            Err(Failure::Unreachable(why) | Failure::Outage(why) | Failure::Full(why))
+                if waited < PATIENCE =>
+            {
                 tracing::debug!("{why}; trying again");
             }
             outcome => return outcome,
         }
+        // A long transfer that broke off has not used it all up.
+        let spent = began.elapsed().min(PATIENCE / 4) + pause;
         tokio::time::sleep(pause).await;
-        waited = if is_joined.load(Relaxed) { waited + pause } else { Duration::ZERO };
+        waited = if is_joined.load(Relaxed) { waited + spent } else { Duration::ZERO };
         pause = (2 * pause).min(Duration::from_secs(1));
     }
 }

@@ -29,8 +29,15 @@ impl Table {
 
     /// Reads `text`, which errors will call `name`.
     pub fn parse(name: &str, text: &str) -> Result<Self, Invalid> {
-        let table: toml::Table = (text.replace("\r\n", "\n").replace('\r', "\n").parse())
-            .map_err(|error: toml::de::Error| invalid!("{name}: {}", error.to_string().trim_end()))?;
+        let table: toml::Table =
+            (text.replace("\r\n", "\n").replace('\r', "\n").parse()).map_err(|error: toml::de::Error| {
+                // It quotes the line, which may hold a password.
+                let whole = error.to_string();
+                match whole.lines().next().filter(|_| whole.contains('@') || whole.contains("password")) {
+                    Some(place) => invalid!("{name}: {place}: {}", error.message()),
+                    None => invalid!("{name}: {}", whole.trim_end()),
+                }
+            })?;
         Ok(Self { place: format!("{name}: "), entries: table.into_iter().collect(), known: Vec::new() })
     }
 

@@ -86,6 +86,11 @@ pub fn read(
         (None, None) if endpoint.is_none() && region.is_none() && size.is_none() && !instance_role => {
             return Ok((None, advertised));
         }
+        (None, None) => {
+            return Err(invalid!(
+                "--bucket-size and the --s3- settings are for a shared store, which needs both --database and --bucket"
+            ));
+        }
         _ => return Err(invalid!("a shared store needs both --database and --bucket")),
     };
     let max_size = size.unwrap_or(USUAL_SIZE).at_least(ByteSize::mib(1), "bucket-size")?;
@@ -109,6 +114,11 @@ fn bucket_and_prefix(text: &str) -> Result<(String, String), Invalid> {
 }
 
 fn endpoint(text: &str) -> Result<String, Invalid> {
+    if text.contains('@') {
+        return Err(invalid!(
+            "--s3-endpoint must hold no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        ));
+    }
     let (scheme, rest) = text.split_once("://").unwrap_or(("https", text));
     let url = format!("{}://{}", scheme.to_ascii_lowercase(), rest.trim_end_matches('/'));
     let is_sound =
@@ -153,8 +163,13 @@ mod tests {
             ("bucket-size = '1T'", "both --database and --bucket"),
             ("database = 'postgres://db'\nbucket = 'https://host/builds'", "--s3-endpoint"),
             ("s3-endpoint = 'http://a b'", "is no address"),
+            ("s3-endpoint = 'http://me:hunter2@minio'", "no credentials"),
+            ("database = 'postgres://me:hunter2@db", "line 1"),
+            ("database = host=db password=hunter2", "line 1"),
         ] {
-            assert!(parse(text).unwrap_err().0.contains(phrase), "{text}");
+            let error =
+                Table::parse("", text).and_then(|table| read(SharedArgs::default(), table)).unwrap_err().0;
+            assert!(error.contains(phrase) && !error.contains("hunter2"), "{error}");
         }
     }
 }

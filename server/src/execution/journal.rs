@@ -13,7 +13,7 @@ use super::{Action, Farm};
 use crate::{
     activity::Asker,
     history::Signature,
-    scheduler::{Devices, Inherited, JobSpec, Time, WorkerId},
+    scheduler::{Devices, Inherited, Time, WorkerId},
     store::{Store, StoreError, Table},
 };
 
@@ -121,8 +121,8 @@ impl Farm {
         let records = self.store.fold_records(Table::Journal, Vec::new(), Vec::new(), list).await?;
         let (mut adopted, mut dropped) = (Vec::new(), Vec::new());
         for (key, record) in records {
-            match self.restore(&key, record).await {
-                Ok((action, spec, run)) => adopted.push((Arc::new(action), spec, run)),
+            match self.restore(&key, record) {
+                Ok((action, wanted, run)) => adopted.push((Arc::new(action), wanted, run)),
                 Err(_) => dropped.push((key, None::<Record>)),
             }
         }
@@ -136,6 +136,13 @@ impl Farm {
             );
         }
         let actions: Vec<_> = adopted.iter().map(|(action, ..)| Arc::downgrade(action)).collect();
+        let signatures: Vec<_> = adopted.iter().map(|(action, ..)| &action.signature).collect();
+        let estimates = self.history.estimates(&signatures).await;
+        let specified = adopted.into_iter().zip(estimates).map(|((action, wanted, run), estimate)| {
+            let spec = self.job_spec(&action, wanted, estimate, &mut v1::ActionRecord::default());
+            (action, spec, run)
+        });
+        let adopted: Vec<_> = specified.collect();
         _ = self
             .ask(|driver| {
                 for (action, spec, run) in adopted {
@@ -156,7 +163,7 @@ impl Farm {
         Ok(())
     }
 
-    async fn restore(&self, key: &[u8], record: Record) -> Result<(Action, JobSpec, Inherited), Invalid> {
+    fn restore(&self, key: &[u8], record: Record) -> Result<(Action, Requirements, Inherited), Invalid> {
         let Record { lease, pool, label, output, flags, target, tool, priority, .. } = record;
         let function = DigestFunction::from_wire(lease.digest_function)?;
         let (instance, pool) = (lease.instance.parse()?, pool.parse()?);
@@ -195,8 +202,7 @@ impl Farm {
             started: Time(Duration::from_millis(record.started_ms)),
             reserved: ByteSize(record.reserved),
         };
-        let spec = self.job_spec(&action, wanted, &mut v1::ActionRecord::default()).await;
         self.shared.witness.activity.resume(action.id, record.story);
-        Ok((action, spec, run))
+        Ok((action, wanted, run))
     }
 }

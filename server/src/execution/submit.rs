@@ -22,7 +22,7 @@ use super::{Action, Driver, Farm, Operation, witness};
 use crate::{
     activity::{Asker, State},
     history::Signature,
-    scheduler::{Devices, GroupId, JobSpec},
+    scheduler::{Devices, Estimate, GroupId, JobSpec},
     store::StoreError,
 };
 
@@ -137,18 +137,19 @@ impl Farm {
             _visit: self.shared.visits.begin(&signature.pool, &signature.instance),
             signature,
         };
-        let spec = self.job_spec(&action, wanted, &mut record).await;
+        let estimate = self.history.estimate(&action.signature).await;
+        let spec = self.job_spec(&action, wanted, estimate, &mut record);
         Ok((action, spec, record))
     }
 
     /// The estimate goes in `record` too.
-    pub(super) async fn job_spec(
+    pub(super) fn job_spec(
         &self,
         action: &Action,
         wanted: Requirements,
+        (mut estimate, basis): (Estimate, &str),
         record: &mut v1::ActionRecord,
     ) -> JobSpec {
-        let (mut estimate, basis) = self.history.estimate(&action.signature).await;
         record.estimate_bytes = estimate.memory.max(wanted.memory).0;
         record.estimate_basis =
             if wanted.memory > estimate.memory { "its `memory` property" } else { basis }.into();

@@ -22,6 +22,8 @@ use crate::{
     store::{Store, StoreError, Table},
 };
 
+const ESTIMATES_AT_ONCE: usize = 500;
+
 #[derive(Debug, Clone)]
 pub struct HistoryConfig {
     pub estimator: Estimator,
@@ -56,6 +58,19 @@ impl History {
             Tiers::default()
         });
         self.config.estimator.estimate(action, &known)
+    }
+
+    /// As [`Self::estimate`] of each, in few reads.
+    pub async fn estimates(&self, actions: &[&Signature]) -> Vec<(Estimate, &'static str)> {
+        let mut all = Vec::new();
+        for actions in actions.chunks(ESTIMATES_AT_ONCE) {
+            let keys = actions.iter().flat_map(|action| Tiers::of(action).into_array()).collect();
+            let mut found = self.store.records(Table::History, keys).await.unwrap_or_default().into_iter();
+            all.extend(
+                actions.iter().map(|action| self.config.estimator.estimate(action, &in_tiers(&mut found))),
+            );
+        }
+        all
     }
 
     /// A failure is only logged, since the action has its answer without this.
@@ -111,7 +126,7 @@ impl History {
     }
 }
 
-fn in_tiers(found: Vec<Option<Record>>) -> Tiers<Record> {
+fn in_tiers(found: impl IntoIterator<Item = Option<Record>>) -> Tiers<Record> {
     let mut found = found.into_iter();
     Tiers::from_array(std::array::from_fn(|_| found.next().flatten().unwrap_or_default()))
 }

@@ -1,6 +1,10 @@
 //! Taking the scheduler's lease when it is free, and following its holder when it is not.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use headroom_proto::connect::ServerUrl;
 use tokio::time::{sleep, timeout};
@@ -73,6 +77,7 @@ impl Office {
             self.vacate("another server is taking over");
             return self.charter.store.claim(own).await;
         };
+        *self.last_look.lock() = Instant::now();
         if found.url.is_empty() {
             self.vacate("`headroom migrate` is running");
         } else if found.url == own.url {

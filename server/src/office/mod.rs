@@ -7,7 +7,10 @@ mod election;
 mod forward;
 mod notes;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures::FutureExt;
 use headroom_proto::{Digest, Instance, reapi::ActionResult};
@@ -30,6 +33,9 @@ use crate::{
 
 /// A request waits this long for a new scheduler. Bazel's five retries take only three seconds between them.
 const SUCCESSION_WAIT: Duration = Duration::from_secs(8);
+
+/// A server that has not heard from the database for this long is not ready.
+const LOOK_TRUSTED: Duration = Duration::from_secs(4);
 
 /// What it takes to start a farm.
 pub struct Charter {
@@ -58,6 +64,8 @@ struct Term {
 pub struct Office {
     pub charter: Charter,
     holder: watch::Sender<Holder>,
+    /// When the database last said who holds the office.
+    last_look: parking_lot::Mutex<Instant>,
     /// As they are stored, for a server that is not the scheduler.
     pools: watch::Sender<Arc<Pools>>,
     pools_freshness: Freshness,
@@ -86,6 +94,7 @@ impl Office {
         Ok(Self {
             charter,
             holder: watch::Sender::new(holder),
+            last_look: Instant::now().into(),
             pools: watch::Sender::new(Arc::new(pools)),
             pools_freshness: Freshness::default(),
             notes: parking_lot::Mutex::default(),
@@ -105,7 +114,8 @@ impl Office {
     pub async fn check_ready(&self) -> Result<(), Status> {
         match self.holder() {
             Holder::Own(term) => term.farm.check_ready().await,
-            Holder::Other(_) => Ok(()),
+            Holder::Other(_) if self.last_look.lock().elapsed() < LOOK_TRUSTED => Ok(()),
+            Holder::Other(_) => Err(Status::unavailable("this server cannot reach the farm's database")),
             Holder::Vacant(why) => Err(vacancy(&why)),
         }
     }

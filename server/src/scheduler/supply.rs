@@ -137,7 +137,7 @@ impl Scheduler {
             let is_served = !self.is_stranded(pool, job) && self.need_in(pool, job).is_some();
             (!is_served || job.waiting_since + BRIEF_WAIT <= self.now).then_some(Want {
                 capacity: need.least_budget,
-floor: job.floor,
+                floor: job.floor,
                 memory: if need.alone { ByteSize(u64::MAX) } else { need.memory },
                 cpus: need.cpus,
                 gpus: need.devices.gpus,

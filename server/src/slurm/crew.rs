@@ -95,8 +95,14 @@ impl Crew {
         if self.next_poll <= Instant::now() && (!self.is_certain || !self.jobs.is_empty()) {
             self.poll().await?;
         }
-        let demand = self.farm.demand(&self.config.pool).await?;
+        let mut demand = self.farm.demand(&self.config.pool).await?;
+        let offered = self.prospects();
         self.meet(&demand);
+        if offered.iter().zip(self.prospects()).any(|(before, now)| before.capacity != now.capacity) {
+            // Actions that waited for more than a size brings now take what there is.
+            self.offer().await?;
+            demand = self.farm.demand(&self.config.pool).await?;
+        }
         let jobs: Vec<_> = self.jobs.iter().map(|job| (job.size, job.state)).collect();
         let plan = plan::plan(&self.config, &demand.wants, &jobs, &self.prospects());
 
@@ -209,7 +215,9 @@ impl Crew {
         let is_let_down = |want: &&Want| {
             // A guess gives way once the scheduler hears what this size brings.
             let is_guess = want.floor <= hired.budget && hired.budget < want.capacity;
-            !want.is_served && !is_guess && plan::sizes_for(&self.config, want, &prospects).next() == Some(size)
+            !want.is_served
+                && !is_guess
+                && plan::sizes_for(&self.config, want, &prospects).next() == Some(size)
         };
         let needed = wants.iter().filter(is_let_down).map(|want| want.floor).max()?;
         let (job, budget, asked) = (&hired.job, hired.budget, self.config.sizes[size].capacity());

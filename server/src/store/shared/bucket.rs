@@ -1,6 +1,6 @@
 //! The objects in an S3-compatible store.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use futures::{
     StreamExt, TryStreamExt,
@@ -13,7 +13,7 @@ use object_store::{
     path::Path,
 };
 use prost::bytes::Bytes;
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::outage;
 use crate::store::{Reader, Result, StoreError};
@@ -26,6 +26,11 @@ const MOST_PARTS: u64 = 9000;
 /// What uploads may hold in memory together, in units of [`UNIT_BYTES`].
 const UPLOAD_UNITS: u32 = 256;
 const UNIT_BYTES: u64 = 1 << 20;
+/// For an answer, or for more of one.
+const SILENCE: Duration = Duration::from_secs(20);
+/// The HTTP client cannot tell an upload that crawls from one that has stalled, so each has the time that
+/// it would take at this many bytes a second.
+const SLOWEST_UPLOAD: u64 = 32 << 10;
 
 #[derive(Debug, Clone)]
 pub struct BucketConfig {
@@ -39,13 +44,22 @@ pub struct BucketConfig {
 
 pub struct Bucket {
     client: AmazonS3,
+    /// It allows for a long request.
+    uploader: AmazonS3,
     root: Path,
     uploads: Semaphore,
 }
 
+impl fmt::Display for BucketConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "s3://{}/{}", self.name, self.prefix)?;
+        self.endpoint.iter().try_for_each(|endpoint| write!(f, " at {endpoint}"))
+    }
+}
+
 impl BucketConfig {
     /// This blocks, and does not connect yet.
-    pub(super) fn client(&self) -> Result<AmazonS3, Invalid> {
+    pub(super) fn clients(&self) -> Result<[AmazonS3; 2], Invalid> {
         let mut builder = AmazonS3Builder::new();
         // A secret that was read from a file often ends in a newline.
         for (name, value) in std::env::vars_os()
@@ -54,6 +68,9 @@ impl BucketConfig {
             if let (true, Ok(key)) =
                 (name.starts_with("AWS_") && !value.trim().is_empty(), name.to_ascii_lowercase().parse())
             {
+                if value.trim().contains(char::is_control) {
+                    return Err(invalid!("{name} holds more than one line; set it to the value alone"));
+                }
                 builder = builder.with_config(key, value.trim());
             }
         }
@@ -80,23 +97,37 @@ impl BucketConfig {
         // The HTTP client takes the process's provider. It is an error only if there is one already.
         _ = crate::transport::provider().install_default();
         let backoff = BackoffConfig { max_backoff: Duration::from_secs(1), ..BackoffConfig::default() };
-        builder
+        let builder = builder
             .with_bucket_name(&self.name)
             .with_allow_http(true)
             // Every object is checked against its hash when it is read.
             .with_unsigned_payload(true)
-            .with_retry(RetryConfig { backoff, max_retries: 3, retry_timeout: Duration::from_secs(10) })
-            .with_config(Setting::Client(ClientConfigKey::Timeout), "1h")
-            .with_config(Setting::Client(ClientConfigKey::ReadTimeout), "20s")
-            .build()
-            .map_err(|error| invalid!("cannot use --bucket: {error}"))
+            .with_retry(RetryConfig { backoff, max_retries: 3, retry_timeout: Duration::from_secs(10) });
+        let limit = |key, time: Duration| (Setting::Client(key), format!("{}s", time.as_secs()));
+        let build = |limits: &[(Setting, String)]| {
+            let builder =
+                limits.iter().fold(builder.clone(), |builder, (key, time)| builder.with_config(*key, time));
+            builder.build().map_err(|error| invalid!("cannot use --bucket: {error}"))
+        };
+        Ok([
+            build(&[
+                limit(ClientConfigKey::Timeout, Duration::from_hours(1)),
+                limit(ClientConfigKey::ReadTimeout, SILENCE),
+            ])?,
+            build(&[limit(ClientConfigKey::Timeout, time_to_send(PART_BYTES))])?,
+        ])
     }
 }
 
+fn time_to_send(bytes: u64) -> Duration {
+    SILENCE + Duration::from_secs(bytes / SLOWEST_UPLOAD)
+}
+
 impl Bucket {
-    pub fn new(client: AmazonS3, prefix: &str, farm: &str) -> Self {
+    pub fn new([client, uploader]: [AmazonS3; 2], prefix: &str, farm: &str) -> Self {
         Self {
             client,
+            uploader,
             root: Path::from(format!("{prefix}/{farm}")),
             uploads: Semaphore::new(UPLOAD_UNITS as usize),
         }
@@ -137,15 +168,14 @@ impl Bucket {
         let _memory = self.uploads.acquire_many(units.clamp(4, UPLOAD_UNITS)).await;
         let length = |offset: u64| usize::try_from(part.min(size - offset)).unwrap_or(usize::MAX);
         if size <= part {
-            return self
-                .client
-                .put(&path, reader.read_at(0, length(0)).await?.into())
+            let sent = self.uploader.put(&path, reader.read_at(0, length(0)).await?.into());
+            let sent = timeout(time_to_send(size), sent)
                 .await
-                .map(drop)
-                .map_err(failure);
+                .map_err(|_| outage("bucket", "it does not answer"))?;
+            return sent.map(drop).map_err(failure);
         }
         let mut parts = WriteMultipart::new_with_chunk_size(
-            self.client.put_multipart(&path).await.map_err(failure)?,
+            self.uploader.put_multipart(&path).await.map_err(failure)?,
             length(0),
         );
         let sent = async {
@@ -183,5 +213,8 @@ impl Bucket {
 fn failure(error: Error) -> StoreError {
     let causes = std::iter::successors(Some::<&dyn std::error::Error>(&error), |error| error.source());
     let (whole, root) = (error.to_string(), causes.last().map(ToString::to_string).unwrap_or_default());
-    outage("bucket", &if whole.contains(&root) { whole } else { format!("{root}: {whole}") })
+    let whole = if whole.contains(&root) { whole } else { format!("{root}: {whole}") };
+    // Clients see this, and the rest of S3's XML may name the key and what it signed.
+    let code = whole.split_once("<Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default();
+    outage("bucket", &format!("{}{code}", whole.split('<').next().unwrap_or_default()))
 }

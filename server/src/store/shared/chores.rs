@@ -96,7 +96,7 @@ impl Shared {
     /// Drops those that are corrupt, and returns those that are now missing.
     pub async fn verify(&self, instance: &Instance, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
         digests.retain(|digest| !digest.is_empty());
-        self.cache.local_verify(&Instance::default(), digests.clone()).await?;
+        self.cache.local_verify(&Instance::private(), digests.clone()).await?;
         let mut missing = Vec::new();
         for digest in digests {
             match self.blobs(instance, &[digest], true).await?.pop().flatten() {

@@ -11,7 +11,7 @@ const LIFETIME: Duration = Duration::from_secs(5);
 const RENEW_EVERY: Duration = Duration::from_millis(500);
 
 const CLAIM: &str = "
-    UPDATE headroom_scheduler SET (epoch, url, certificate, secret, expires) = (epoch + 1, $1, $2, $3, now() + make_interval(secs => $4))
+    UPDATE headroom_scheduler SET (epoch, url, certificate, secret, expires) = ($5, $1, $2, $3, now() + make_interval(secs => $4))
     WHERE expires <= now() RETURNING epoch";
 const EXTEND: &str = "UPDATE headroom_scheduler SET expires = now() + make_interval(secs => $2) WHERE epoch = $1 AND expires > now() RETURNING 1";
 
@@ -47,9 +47,10 @@ impl Store {
     /// Takes the lease, unless another holds it.
     pub async fn claim(&self, own: &Candidate) -> Result<Option<Lease>> {
         let (Some(shared), asked_at) = (self.shared.clone(), Instant::now()) else { return Ok(None) };
+        let fresh = uuid::Uuid::new_v4().as_u64_pair().0.cast_signed();
         let epoch = shared
             .election
-            .column(CLAIM, &[&own.url, &own.certificate, &own.secret, &LIFETIME.as_secs_f64()])
+            .column(CLAIM, &[&own.url, &own.certificate, &own.secret, &LIFETIME.as_secs_f64(), &fresh])
             .await?
             .pop();
         Ok(epoch.map(|epoch| {

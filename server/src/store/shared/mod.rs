@@ -67,9 +67,9 @@ impl Shared {
     ) -> Result<Self> {
         let settings = config.clone();
         let clients = blocking(move || {
-            Ok((settings.bucket.client()?, Postgres::pools(&settings.database, [16, 4, 1])?))
+            Ok((settings.bucket.clients()?, Postgres::pools(&settings.database, [16, 4, 1])?))
         });
-        let (client, [entries, records, election]) = clients.await?;
+        let (clients, [entries, records, election]) = clients.await?;
         let advise = |advice: &'static str| {
             move |error| match error {
                 StoreError::Unavailable(why) => invalid!("{why}. Check {advice}").into(),
@@ -79,21 +79,11 @@ impl Shared {
         let farm = schema::prepare(&records)
             .await
             .map_err(advise("--database. Its user must be able to create tables"))?;
-        let bucket = Bucket::new(client, &config.bucket.prefix, &farm);
+        let bucket = Bucket::new(clients, &config.bucket.prefix, &farm);
         let about_bucket =
             advise("--bucket, --s3-endpoint, --s3-region and the AWS_ variables. The bucket must exist");
-        let has_objects = "SELECT true FROM headroom_entries WHERE object IS NOT NULL LIMIT 1";
         if !bucket.is_marked().await.map_err(about_bucket)? {
-            // Another server may have begun meanwhile.
-            if !records.rows(has_objects, &[]).await?.is_empty() && !bucket.is_marked().await? {
-                return Err(invalid!(
-                    "the bucket lacks {}, so it is not the one that has this database's blobs. Check --bucket. If those are lost, \
-                     put any file there, and run `headroom cache verify`",
-                    bucket.marker()
-                )
-                .into());
-            }
-            bucket.mark().await.map_err(about_bucket)?;
+            adopt(&bucket, &config.bucket.to_string(), &records).await.map_err(about_bucket)?;
         }
         let cache = cache.await?;
         let (pins, evicting, fetches, evicted, evicted_early) = Default::default();
@@ -112,6 +102,32 @@ impl Shared {
             evicted_early,
         })
     }
+}
+
+/// Marks a bucket as the farm's, unless the farm has another. A server on the wrong one would drop every blob as lost.
+async fn adopt(bucket: &Bucket, name: &str, database: &Postgres) -> Result<()> {
+    let claim = "UPDATE headroom_farm SET bucket = coalesce(bucket, $1)
+        RETURNING bucket, EXISTS (SELECT FROM headroom_entries WHERE object IS NOT NULL)";
+    let found = database
+        .read(claim, &[&name], |row| Ok((row.try_get::<_, String>(0)?, row.try_get::<_, bool>(1)?)))
+        .await?;
+    if let Some((first, _)) = found.iter().find(|(first, has_objects)| first != name || *has_objects) {
+        // Another server may have marked it meanwhile.
+        return if bucket.is_marked().await? {
+            Ok(())
+        } else {
+            Err(invalid!(
+                "{name} lacks {}, so it is not the one that has this database's blobs. The farm began with {first}. Check --bucket. \
+                 If that is lost, put any file at that path, and run `headroom cache verify`",
+                bucket.marker()
+            ).into())
+        };
+    }
+    let marked = bucket.mark().await;
+    if marked.is_err() {
+        database.rows("UPDATE headroom_farm SET bucket = NULL", &[]).await?;
+    }
+    marked
 }
 
 /// The error for a failure of the database or the bucket. A few of them are logged.

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, str::FromStr, time::Duration};
 
-use deadpool_postgres::{Manager, Object, Pool, PoolError};
+use deadpool_postgres::{Hook, HookError, Manager, Object, Pool, PoolError};
 use headroom_proto::{Invalid, invalid, startup::dirs};
 use regex::{Captures, Regex};
 use tokio::time::timeout;
@@ -21,6 +21,8 @@ use crate::{
 
 /// For a connection, and then for an answer.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// PostgreSQL would not notice that a blocked statement's client has gone.
+const GIVE_UP_FIRST: &str = "SET statement_timeout = '9s'";
 
 pub type Values<'a> = &'a [&'a (dyn ToSql + Sync)];
 
@@ -34,8 +36,14 @@ pub struct DatabaseConfig {
 impl FromStr for DatabaseConfig {
     type Err = Invalid;
 
-    /// As libpq reads it. No error repeats the text, which may hold a password.
     fn from_str(text: &str) -> Result<Self, Invalid> {
+        Self::parse(text, |name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+    }
+}
+
+impl DatabaseConfig {
+    /// As libpq reads it. No error repeats the text, which may hold a password.
+    fn parse(text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self, Invalid> {
         let unreadable = |why: &dyn std::fmt::Display| {
             invalid!("--database {why}. Write postgresql://USER:PASSWORD@HOST:PORT/NAME")
         };
@@ -45,21 +53,13 @@ impl FromStr for DatabaseConfig {
             }
             _ => text.trim().into(),
         };
-        // The library knows neither of these, and leaves the checking of certificates to its caller.
-        let tls = Regex::new(r"(^|[?&\s])(?:sslmode=verify-(?:ca|full)|sslrootcert=([^&\s]+))")
-            .map_err(|error| unreadable(&error))?;
-        let mut trust = Trust::Anyone;
+        // The library knows only some modes, and leaves the checking of certificates to its caller.
+        let tls =
+            Regex::new(r"(^|[?&\s])ssl(mode|rootcert)=([^&\s]+)").map_err(|error| unreadable(&error))?;
+        let (mut mode, mut authority) = (variable("PGSSLMODE"), variable("PGSSLROOTCERT"));
         let text = tls.replace_all(&text, |found: &Captures| {
-            match found
-                .get(2)
-                .map(|file| percent_encoding::percent_decode_str(file.as_str()).decode_utf8_lossy())
-            {
-                Some(file) if file != "system" => {
-                    trust = Trust::Authority(dirs::expand_home(PathBuf::from(&*file)));
-                }
-                _ if matches!(trust, Trust::Anyone) => trust = Trust::System,
-                _ => {}
-            }
+            let value = percent_encoding::percent_decode_str(found[3].trim_matches('\'')).decode_utf8_lossy();
+            *if &found[2] == "mode" { &mut mode } else { &mut authority } = Some(value.into());
             format!("{}application_name=headroom", &found[1])
         });
         let mut settings: Config =
@@ -67,13 +67,33 @@ impl FromStr for DatabaseConfig {
         if settings.get_hosts().is_empty() && settings.get_hostaddrs().is_empty() {
             return Err(unreadable(&"names no host"));
         }
-        if !matches!(trust, Trust::Anyone) {
-            settings.ssl_mode(SslMode::Require);
-        }
-        if let (None, Ok(password)) = (settings.get_password(), std::env::var("PGPASSWORD")) {
+        let named = authority.map(|file| match file.trim() {
+            "system" => Trust::System,
+            file => Trust::Authority(dirs::expand_home(PathBuf::from(file))),
+        });
+        let (mode, trust) = match (mode.map(|mode| mode.trim().to_ascii_lowercase()).as_deref(), named) {
+            (Some("disable"), _) => (SslMode::Disable, Trust::Anyone),
+            (None, None) => (settings.get_ssl_mode(), Trust::Anyone),
+            (Some("allow" | "prefer"), None) => (SslMode::Prefer, Trust::Anyone),
+            (None | Some("allow" | "prefer" | "require"), named) => {
+                (SslMode::Require, named.unwrap_or(Trust::Anyone))
+            }
+            (Some("verify-ca" | "verify-full"), named) => (SslMode::Require, named.unwrap_or(Trust::System)),
+            _ => {
+                return Err(unreadable(&"has an sslmode other than disable, prefer, require or verify-full"));
+            }
+        };
+        if let (None, Some(password)) = (settings.get_password(), variable("PGPASSWORD")) {
             settings.password(password.trim_end_matches(['\r', '\n']));
         }
-        settings.application_name("headroom").connect_timeout(Duration::from_secs(3));
+        let connect_timeout = settings.get_connect_timeout().copied().unwrap_or(Duration::from_secs(3));
+        // A NAT forgets a quiet connection.
+        let keepalives_idle = settings.get_keepalives_idle().min(Duration::from_secs(30));
+        settings
+            .ssl_mode(mode)
+            .application_name("headroom")
+            .connect_timeout(connect_timeout)
+            .keepalives_idle(keepalives_idle);
         Ok(Self { settings, trust })
     }
 }
@@ -85,7 +105,14 @@ impl Postgres {
     pub fn pools<const N: usize>(config: &DatabaseConfig, sizes: [usize; N]) -> Result<[Self; N], Invalid> {
         let tls = MakeRustlsConnect::new(client_config(&config.trust, "sslrootcert")?);
         let build = |size| {
-            Pool::builder(Manager::new(config.settings.clone(), tls.clone())).max_size(size).build().map(Self)
+            let set_up = Hook::async_fn(|client, _| {
+                Box::pin(async { client.batch_execute(GIVE_UP_FIRST).await.map_err(HookError::Backend) })
+            });
+            Pool::builder(Manager::new(config.settings.clone(), tls.clone()))
+                .max_size(size)
+                .post_create(set_up)
+                .build()
+                .map(Self)
         };
         let pools: Vec<_> = sizes
             .into_iter()
@@ -107,9 +134,17 @@ impl Postgres {
         let Some(client) = &lent.0 else { return Err(silence()) };
         let answer =
             timeout(PATIENCE, async { client.query(&client.prepare_cached(sql).await?, values).await });
-        let rows = answer.await.map_err(|_| silence())?.map_err(failure)?;
-        drop(lent.0.take());
-        Ok(rows)
+        match (answer.await, lent.0.take()) {
+            (Ok(Ok(rows)), _) => Ok(rows),
+            (answer, client) => {
+                // It may be dead, or lead to what is now a replica. If it is silent, so may the others be.
+                drop(client.map(Object::take));
+                if answer.is_err() {
+                    self.0.retain(|_, _| false);
+                }
+                answer.map_err(|_| silence())?.map_err(failure)
+            }
+        }
     }
 
     pub async fn read<T>(
@@ -127,12 +162,24 @@ impl Postgres {
     }
 }
 
-/// Closes a connection that failed or was left unanswered. It may be dead, or lead to what is now a replica.
+/// A connection whose statement is under way.
 struct Lent(Option<Object>);
 
 impl Drop for Lent {
+    /// If its caller gives up, it keeps its place in the pool until the statement ends, or callers
+    /// that give up would leave ever more of them. A pool of one cannot wait for that.
     fn drop(&mut self) {
-        drop(self.0.take().map(Object::take));
+        let Some(client) = self.0.take() else { return };
+        match tokio::runtime::Handle::try_current() {
+            Ok(runtime) if Object::pool(&client).is_some_and(|pool| pool.status().max_size > 1) => {
+                runtime.spawn(async move {
+                    if !matches!(timeout(PATIENCE, client.batch_execute("")).await, Ok(Ok(()))) {
+                        drop(Object::take(client));
+                    }
+                });
+            }
+            _ => drop(Object::take(client)),
+        }
     }
 }
 
@@ -163,6 +210,8 @@ mod tests {
             (" PostgreSQL://me:p%40ss@db/farm\r\n", SslMode::Prefer, "Anyone"),
             ("postgres://me:p%40ss@db:5432,other/farm?sslmode=require", SslMode::Require, "Anyone"),
             ("postgres://me:p%40ss@db/farm?sslmode=verify-full", SslMode::Require, "System"),
+            ("postgres://me:p%40ss@db/farm?sslmode=Allow", SslMode::Prefer, "Anyone"),
+            ("postgres://me:p%40ss@db/farm?sslmode=disable&sslrootcert=/ca.pem", SslMode::Disable, "Anyone"),
             (
                 "postgres://me:p%40ss@db/farm?sslrootcert=%2Fca.pem&sslmode=verify-ca",
                 SslMode::Require,
@@ -174,13 +223,18 @@ mod tests {
                 "System",
             ),
         ] {
-            let config: DatabaseConfig = text.parse().unwrap();
+            let config = DatabaseConfig::parse(text, |_| None).unwrap();
             assert!(!format!("{config:?}").contains("p@ss"));
             let DatabaseConfig { settings, trust: found } = config;
             assert_eq!((settings.get_ssl_mode(), format!("{found:?}").as_str()), (mode, trust), "{text}");
             assert_eq!((settings.get_password(), settings.get_dbname()), (Some(&b"p@ss"[..]), Some("farm")));
         }
+        let strict = |name: &str| (name == "PGSSLMODE").then(|| "verify-full".into());
+        let modes = ["host=db", "host=db sslmode=disable"]
+            .map(|text| DatabaseConfig::parse(text, strict).unwrap().settings.get_ssl_mode());
+        assert_eq!(modes, [SslMode::Require, SslMode::Disable]);
         for text in [
+            "host=db password=hunter2 sslmode=yes",
             "mysql://me:hunter2@db/farm",
             "postgres://me:hunter2@db:port/farm",
             "dbname=farm password=hunter2",

@@ -114,7 +114,7 @@ impl Shared {
     /// `None` if the object is gone or corrupt.
     async fn fetch(self: &Arc<Self>, object: String, digest: Digest) -> Result<Option<Reader>> {
         let turn = self.fetches.turn(digest).lock_owned().await;
-        if let Some(reader) = self.cache.local_reader(&Instance::default(), digest).await? {
+        if let Some(reader) = self.cache.local_reader(&Instance::private(), digest).await? {
             return Ok(Some(reader));
         }
         let (shared, room) = (self.clone(), self.fetches.room.clone().acquire_owned().await);
@@ -127,7 +127,7 @@ impl Shared {
     }
 
     async fn download(&self, object: &str, digest: Digest) -> Result<Option<Reader>> {
-        let instance = Instance::default();
+        let instance = Instance::private();
         let mut copy =
             self.cache.upload(&instance, digest).map_err(|error| StoreError::Full(error.to_string()))?;
         let _pin = self.cache.pin(&instance, [digest]);
@@ -140,6 +140,9 @@ impl Shared {
         };
         match copied.await {
             Err(StoreError::Invalid(_)) => Ok(None),
+            Err(StoreError::Full(_)) => Err(StoreError::Unavailable(
+                "the server's cache of the bucket is full of blobs that are on their way. Try again, or raise its --max-size".into(),
+            )),
             Err(error) => Err(error),
             Ok(()) => Ok(Some(self.cache.local_reader(&instance, digest).await?.ok_or_else(lost_copy)?)),
         }

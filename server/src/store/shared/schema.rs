@@ -7,7 +7,8 @@ use crate::store::Result;
 
 const MIGRATIONS: [&str; 1] = [include_str!("schema/1.sql")];
 /// Servers that start together take turns. One that stops midway must not keep the turn.
-const BEGIN: &str = "SET LOCAL client_min_messages = warning; SET LOCAL idle_in_transaction_session_timeout = '10s';
+const BEGIN: &str = "SET LOCAL client_min_messages = warning; SET LOCAL statement_timeout = 0;
+    SET LOCAL idle_in_transaction_session_timeout = '10s';
     SELECT pg_advisory_xact_lock(hashtext('headroom'));
     CREATE TABLE IF NOT EXISTS headroom_migrations (version integer PRIMARY KEY, applied timestamptz NOT NULL DEFAULT now())";
 

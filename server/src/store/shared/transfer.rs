@@ -46,6 +46,7 @@ pub async fn transfer(dir: &Path, config: SharedConfig) -> Result<(u64, Reports)
     let ((mut tally, reports), dir) = (Tally::new(), dir.to_owned());
     tokio::spawn(async move {
         let work = async {
+            check_tokens(&lease).await?;
             copy_entries(&lease.shared, &mut tally).await?;
             copy_records(&lease).await?;
             blocking(move || Ok(layout::mark_as_cache(&dir)?)).await
@@ -69,6 +70,18 @@ async fn claim(store: &Store) -> Result<Lease> {
         tokio::time::sleep(Duration::from_millis(500)).await;
     }
     Err(invalid!("a server is using this database. Stop the farm's servers, and run this again").into())
+}
+
+/// Records are only added, so a token that was revoked since an earlier move would work again.
+async fn check_tokens(Lease { shared, store, .. }: &Lease) -> Result<()> {
+    let list = |keys: &mut Vec<Vec<u8>>, key: &[u8], (): ()| keys.push(key.into());
+    let there = store.fold_records(Table::Tokens, Vec::new(), Vec::new(), list).await?;
+    if shared.cache.records::<()>(Table::Tokens, there).await?.contains(&None) {
+        return Err(invalid!(
+            "the database has tokens that this directory lacks, so it is another farm's, or an earlier copy. Give --database a new one"
+        ).into());
+    }
+    Ok(())
 }
 
 async fn copy_entries(shared: &Shared, tally: &mut Tally) -> Result<()> {

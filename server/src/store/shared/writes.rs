@@ -24,7 +24,7 @@ pub struct Arrival {
 impl Shared {
     /// Where the local store keeps an upload on its way here. A blob stays there as the cached copy.
     pub fn staging_key(key: &Key) -> Key {
-        let instance = Instance::default();
+        let instance = Instance::private();
         key.digest(0).map_or_else(
             || Key::value(&instance, &Uuid::new_v4().to_string()),
             |digest| Key::blob(&instance, &digest),
@@ -79,7 +79,7 @@ impl Shared {
             .map(|(digest, data)| (digest, data.clone()))
             .collect();
         if !objects.is_empty() {
-            _ = self.cache.local_write(&Instance::default(), objects).await;
+            _ = self.cache.local_write(&Instance::private(), objects).await;
         }
     }
 

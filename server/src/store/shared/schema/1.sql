@@ -1,10 +1,15 @@
 -- Format 1. A migration that has been released never changes: add another file.
 
 -- One row. Its objects are under this id, so that farms can share a bucket.
-CREATE TABLE headroom_farm (id text NOT NULL);
+CREATE TABLE headroom_farm (
+  id text NOT NULL,
+  -- The first that a server was given.
+  bucket text
+);
 INSERT INTO headroom_farm VALUES (replace(gen_random_uuid()::text, '-', ''));
 
--- One row. The index makes a change of epoch wait for writes that hold it FOR KEY SHARE.
+-- One row. Each term has a random epoch, since a database that loses writes would count to one twice.
+-- The index makes a change of epoch wait for writes that hold it FOR KEY SHARE.
 CREATE TABLE headroom_scheduler (
   epoch bigint PRIMARY KEY,
   url text NOT NULL,
