@@ -6,11 +6,15 @@ mod record;
 mod signature;
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use tokio::sync::Mutex;
+use tokio::sync::{
+    Mutex,
+    oneshot::{self, error::TryRecvError},
+};
 
 pub use catalog::Selection;
 pub use estimator::{Estimator, Observation, learn};
@@ -45,11 +49,15 @@ pub struct History {
     /// Held while records are read, changed and written back. It counts how many more may be
     /// added before the next pruning.
     room: Arc<Mutex<usize>>,
+    /// One for each call of [`Self::record`] that waits for `room`.
+    waiting: Arc<parking_lot::Mutex<Vec<Waiting>>>,
 }
+
+type Waiting = (Signature, Observation, oneshot::Sender<()>);
 
 impl History {
     pub fn new(store: Store, config: HistoryConfig) -> Self {
-        Self { store, config: Arc::new(config), room: Arc::default() }
+        Self { store, config: Arc::new(config), room: Arc::default(), waiting: Arc::default() }
     }
 
     pub async fn estimate(&self, action: &Signature) -> (Estimate, &'static str) {
@@ -73,25 +81,38 @@ impl History {
         all
     }
 
-    /// A failure is only logged, since the action has its answer without this.
+    /// Those that come together are written together. A failure is only logged, since the action has its answer without this.
     pub async fn record(&self, action: &Signature, seen: Observation) {
-        let update = async {
-            let mut room = self.room.lock().await;
-            let (keys, action) = (Tiers::of(action), action.clone());
-            let added =
-                self.store.change_records(Table::History, keys.clone().into_array().into(), move |found| {
-                    let before = in_tiers(found);
-                    let mut after = before.clone();
-                    learn(&action, &mut after, seen, now());
-                    let all = keys.into_array().into_iter().zip(before.into_array()).zip(after.into_array());
-                    let changed: Vec<_> = all.filter(|((_, before), after)| before != after).collect();
-                    let added = changed.iter().filter(|((_, before), _)| before.updated == 0).count();
-                    (changed.into_iter().map(|((key, _), after)| (key, Some(after))).collect(), added)
-                });
-            let added = added.await?;
-            self.count_added(&mut room, added).await
-        };
-        if let Err(error) = update.await {
+        let (written, mut is_written) = oneshot::channel();
+        self.waiting.lock().push((action.clone(), seen, written));
+        let mut room = self.room.lock().await;
+        if is_written.try_recv() != Err(TryRecvError::Empty) {
+            return;
+        }
+        // Dropping a sender tells its caller.
+        let waiting = std::mem::take(&mut *self.waiting.lock());
+        let (batch, _callers): (Vec<_>, Vec<_>) = waiting
+            .into_iter()
+            .map(|(action, seen, written)| ((Tiers::of(&action), action, seen), written))
+            .unzip();
+        let keys: BTreeSet<Key> = batch.iter().flat_map(|(keys, ..)| keys.clone().into_array()).collect();
+        let change =
+            self.store.change_records(Table::History, keys.iter().cloned().collect(), move |found| {
+                let before: BTreeMap<_, Record> =
+                    keys.into_iter().zip(found.into_iter().map(Option::unwrap_or_default)).collect();
+                let mut after = before.clone();
+                for (keys, action, seen) in batch {
+                    let keys = keys.into_array();
+                    let mut tiers = in_tiers(keys.iter().map(|key| after.get(key).cloned()));
+                    learn(&action, &mut tiers, seen, now());
+                    after.extend(keys.into_iter().zip(tiers.into_array()));
+                }
+                let changed: Vec<_> =
+                    before.into_values().zip(after).filter(|(before, (_, after))| before != after).collect();
+                let added = changed.iter().filter(|(before, _)| before.updated == 0).count();
+                (changed.into_iter().map(|(_, (key, after))| (key, Some(after))).collect(), added)
+            });
+        if let Err(error) = async { self.count_added(&mut room, change.await?).await }.await {
             tracing::warn!("cannot record the history of {}: {error}", action.label);
         }
     }

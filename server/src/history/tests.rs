@@ -39,6 +39,22 @@ fn everything() -> Selection {
 }
 
 #[tokio::test]
+async fn runs_that_end_together_teach_what_they_would_one_by_one() {
+    let runs: Vec<_> = (0..40)
+        .map(|n| (unit("target", &format!("unit{}", n % 25)), succeeded(100 + 37 * n % 900)))
+        .collect();
+    let ((apart, _a), (together, _b)) =
+        (open(HistoryConfig::default()).await, open(HistoryConfig::default()).await);
+    for (action, seen) in &runs {
+        apart.record(action, *seen).await;
+    }
+    futures::future::join_all(runs.iter().map(|(action, seen)| together.record(action, *seen))).await;
+    for action in runs.iter().map(|(action, _)| action).chain([&unit("target", "new")]) {
+        assert_eq!(together.estimate(action).await, apart.estimate(action).await);
+    }
+}
+
+#[tokio::test]
 async fn a_peak_survives_flags_configurations_and_repository_names() {
     let (history, _dir) = open(HistoryConfig::default()).await;
     let first = "gcc -O2 -c external/xla/xla/hlo.cc -o bazel-out/k8-opt/bin/external/xla/xla/_objs/hlo/hlo.o";

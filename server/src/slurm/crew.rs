@@ -95,13 +95,16 @@ impl Crew {
         if self.next_poll <= Instant::now() && (!self.is_certain || !self.jobs.is_empty()) {
             self.poll().await?;
         }
-        let mut demand = self.farm.demand(&self.config.pool).await?;
+        let demand = self.farm.demand(&self.config.pool).await?;
         let offered = self.prospects();
         self.meet(&demand);
-        if offered.iter().zip(self.prospects()).any(|(before, now)| before.capacity != now.capacity) {
-            // Actions that waited for more than a size brings now take what there is.
-            self.offer().await?;
-            demand = self.farm.demand(&self.config.pool).await?;
+        if offered
+            .iter()
+            .zip(self.prospects())
+            .any(|(before, now)| now.capacity < before.capacity.percent(90))
+        {
+            // Actions that waited for more than a size brings may now take what there is.
+            return self.offer().await;
         }
         let jobs: Vec<_> = self.jobs.iter().map(|job| (job.size, job.state)).collect();
         let plan = plan::plan(&self.config, &demand.wants, &jobs, &self.prospects());
