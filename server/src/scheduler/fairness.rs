@@ -31,7 +31,7 @@ pub struct Standing {
     turn: u64,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default)]
 struct Amounts {
     seats: Seats,
     memory: ByteSize,
@@ -41,7 +41,8 @@ struct Amounts {
 #[derive(Default)]
 pub struct Holdings {
     total: Amounts,
-    held: BTreeMap<Arc<str>, Amounts>,
+    /// By account number. Every change to a worker goes through all of its runs, which is too often to look up names.
+    held: Vec<Amounts>,
 }
 
 impl Holdings {
@@ -62,23 +63,21 @@ impl Holdings {
     fn apply(&mut self, worker: &Worker, how: impl Fn(Amounts, Amounts) -> Amounts) {
         self.total = how(self.total, Amounts { seats: worker.seats, memory: worker.spec.capacity });
         for run in &worker.runs {
-            let held = self.held.entry(run.user.clone()).or_default();
+            self.held.resize(self.held.len().max(run.account + 1), Amounts::default());
+            let held = &mut self.held[run.account];
             *held = how(*held, Amounts { seats: run.seats, memory: run.reserved });
-            if *held == Amounts::default() {
-                self.held.remove(&run.user);
-            }
         }
     }
 
-    fn share(&self, user: &User) -> u64 {
+    fn share(&self, account: usize, weight: u32) -> u64 {
         let list = |Amounts { seats, memory }| {
             [seats.slots.into(), memory.0, seats.devices.gpus.into(), seats.devices.tpu_chips.into()]
         };
-        let held = self.held.get(&user.name).copied().unwrap_or_default();
+        let held = self.held.get(account).copied().unwrap_or_default();
         let shares = list(held).into_iter().zip(list(self.total));
         let dominant =
             shares.filter_map(|(part, all)| (u128::from(part) * WHOLE).checked_div(all.into())).max();
-        (dominant.unwrap_or(0) / u128::from(user.weight.max(1))).try_into().unwrap_or(u64::MAX)
+        (dominant.unwrap_or(0) / u128::from(weight.max(1))).try_into().unwrap_or(u64::MAX)
     }
 }
 
@@ -86,12 +85,16 @@ impl Holdings {
 #[derive(Default)]
 pub struct Users {
     accounts: BTreeMap<Arc<str>, Account>,
+    /// Those of closed accounts.
+    spare_numbers: Vec<usize>,
     /// Goes up by two at each start, which leaves a turn free just ahead of the latest.
     clock: u64,
 }
 
 #[derive(Clone, Copy)]
 pub struct Account {
+    /// No other open account has it.
+    number: usize,
     pub weight: u32,
     pub jobs: usize,
     pub queued: usize,
@@ -102,15 +105,26 @@ impl Users {
     /// A newcomer goes ahead of whoever was served last, but not of those who have waited longer.
     /// Otherwise two users who send one action at a time could keep a third waiting for ever.
     pub fn join(&mut self, user: &User) {
-        let first = Account { weight: user.weight, jobs: 0, queued: 0, turn: self.clock.saturating_sub(1) };
-        self.accounts.entry(user.name.clone()).or_insert(first).jobs += 1;
+        let (open, turn) = (self.accounts.len(), self.clock.saturating_sub(1));
+        let first = || Account {
+            number: self.spare_numbers.pop().unwrap_or(open),
+            weight: user.weight,
+            jobs: 0,
+            queued: 0,
+            turn,
+        };
+        self.accounts.entry(user.name.clone()).or_insert_with(first).jobs += 1;
     }
 
     pub fn leave(&mut self, user: &User) {
         self.change(user, |account| account.jobs -= 1);
         if self.accounts.get(&user.name).is_some_and(|account| account.jobs == 0) {
-            self.accounts.remove(&user.name);
+            self.spare_numbers.extend(self.accounts.remove(&user.name).map(|account| account.number));
         }
+    }
+
+    pub fn number(&self, user: &User) -> usize {
+        self.accounts.get(&user.name).map_or(0, |account| account.number)
     }
 
     pub fn served(&mut self, user: &User) {
@@ -130,8 +144,11 @@ impl Users {
     }
 
     pub fn standing(&self, user: &User, holdings: &Holdings) -> Standing {
-        let turn = self.accounts.get(&user.name).map_or(0, |account| account.turn);
-        Standing { share: holdings.share(user), turn }
+        let of = |account: &Account| Standing {
+            share: holdings.share(account.number, user.weight),
+            turn: account.turn,
+        };
+        self.accounts.get(&user.name).map(of).unwrap_or_default()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Arc<str>, &Account)> {

@@ -88,11 +88,12 @@ impl Scheduler {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             job.place = Place::Running { worker, lease };
             let JobSpec { user, estimate, devices, .. } = job.spec.clone();
+            let account = self.users.number(&user);
             self.change_worker(worker, |worker| {
                 worker.runs.push(Run {
                     lease,
                     job: id,
-                    user: user.name,
+                    account,
                     started,
                     expected_end: estimate.duration.map(|duration| started + duration),
                     reserved,

@@ -251,12 +251,12 @@ impl Scheduler {
         job.runs += 1;
         job.place = Place::Running { worker, lease };
         self.users.served(&job.spec.user);
-        let user = job.spec.user.name.clone();
+        let account = self.users.number(&job.spec.user);
         self.change_worker(worker, |worker| {
             worker.runs.push(Run {
                 lease,
                 job: id,
-                user,
+                account,
                 started: now,
                 expected_end: need.duration.map(|duration| now + duration),
                 reserved: need.memory,

@@ -1,6 +1,6 @@
 //! What the scheduler knows about one worker, and what it has set aside there.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use headroom_proto::{ByteSize, limits::memory_line};
 
@@ -34,7 +34,8 @@ pub enum Drain {
 pub struct Run {
     pub lease: LeaseId,
     pub job: JobId,
-    pub user: Arc<str>,
+    /// The number of its user's account.
+    pub account: usize,
     pub started: Time,
     pub expected_end: Option<Time>,
     /// Rises as the action grows, and never falls.
