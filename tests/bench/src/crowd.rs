@@ -24,6 +24,8 @@ use crate::{
 
 const CAPACITY: ByteSize = ByteSize::gib(16);
 const SLOTS: u32 = 4;
+/// They share one connection.
+const MOST_AT_ONCE: usize = 8000;
 
 #[derive(clap::Args)]
 pub struct Crowd {
@@ -43,7 +45,7 @@ impl Crowd {
         let (server, other, mut workers) = (connect().await?, connect().await?, JoinSet::new());
         let jobs = actions::prepare(&server, Headers::None, self.actions).await?;
         for number in 0..self.workers {
-            workers.spawn(work(connect().await?.connection, number));
+            workers.spawn(work(server.another_connection().await?, number));
         }
         let execute = |connection, (action, _)| async move {
             let response = actions::respond(connection, action).await?;
@@ -61,7 +63,7 @@ impl Crowd {
             }
         };
         let sample = tokio::select! {
-            sample = server.time(jobs, 2 * self.workers * SLOTS as usize, execute) => sample?,
+            sample = server.time(jobs, MOST_AT_ONCE.min(2 * self.workers * SLOTS as usize), execute) => sample?,
             failure = uploads => return failure,
             Some(ended) = workers.join_next() => return ended?,
         };

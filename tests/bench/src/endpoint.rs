@@ -53,6 +53,7 @@ pub struct Endpoint {
     /// How long one run may go on starting more work.
     pub patience: Duration,
     process: Option<Process>,
+    address: tonic::transport::Endpoint,
 }
 
 pub struct Sample {
@@ -70,9 +71,20 @@ impl Endpoint {
         let address = tonic::transport::Endpoint::from_shared(url.to_string().replacen("grpc", "http", 1))?;
         let is_local = ["localhost", "127.0.0.1", "[::1]"].contains(&url.host());
         let port = address.uri().port_u16().filter(|_| is_local);
-        let channel = tuned(address).connect().await.with_context(|| format!("cannot reach {url}"))?;
+        let address = tuned(address);
+        let channel = address.connect().await.with_context(|| format!("cannot reach {url}"))?;
         let connection = Connection::remote(channel, None);
-        Ok(Self { name: name.into(), connection, patience, process: port.and_then(Process::listening_on) })
+        Ok(Self {
+            name: name.into(),
+            connection,
+            patience,
+            address,
+            process: port.and_then(Process::listening_on),
+        })
+    }
+
+    pub async fn another_connection(&self) -> Result<Connection> {
+        Ok(Connection::remote(self.address.connect().await?, None))
     }
 
     pub fn cas(&self) -> Cas {
