@@ -6,6 +6,8 @@ use std::{
     sync::atomic::{AtomicU16, Ordering::Relaxed},
 };
 
+use rustix::process::Signal;
+
 use super::{Process, output_of, repository};
 
 /// These services cannot pick their own. It is below the ports that the kernel hands out.
@@ -19,7 +21,8 @@ pub fn free_port() -> u16 {
 /// One of the scripts in tests/services, which has said where it listens.
 pub struct Service {
     pub address: String,
-    _process: Process,
+    process: Process,
+    stop: Signal,
     _dir: tempfile::TempDir,
 }
 
@@ -32,7 +35,15 @@ impl Service {
         let mut command = Command::new(repository().join("tests/services").join(name));
         command.arg(dir.path()).args((0..ports).map(|_| free_port().to_string()));
         let mut process = Process::start(&mut command, dir.path().join("log"));
-        Self { address: process.url(), _process: process, _dir: dir }
+        // A script cannot catch SIGINT if the tests run in the background. After SIGTERM, PostgreSQL waits for its clients.
+        let stop = if name == "postgresql" { Signal::INT } else { Signal::TERM };
+        Self { address: process.url(), process, stop, _dir: dir }
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.process.end(self.stop);
     }
 }
 
