@@ -150,7 +150,9 @@ async fn jobs_that_are_cancelled_in_the_queue_suspended_or_killed_are_replaced()
 
     let run = client.start(&Job::sh("mark runs; gate go")).await;
     farm.marked("runs", 1).await;
-    let asleep = slurm.jobs();
+    // Another may be pending, and Slurm cannot suspend that.
+    let running = slurm.run("squeue --noheader --format=%i --states=RUNNING");
+    let asleep: Vec<_> = running.lines().map(String::from).collect();
     slurm.run(&format!("scontrol suspend {}", asleep.join(",")));
     until("they are cancelled", async || !slurm.jobs().iter().any(|job| asleep.contains(job))).await;
     farm.open("go");
