@@ -33,7 +33,7 @@ impl Explain {
         if self.json {
             return print_json(&response);
         }
-        let site = self.client.connect.url().to_string().replacen("grpc", "http", 1);
+        let site = self.client.connect.url().for_http();
         let more =
             (response.more > 0).then(|| format!("{} more match. Name one, or raise --limit.", response.more));
         print(

@@ -56,7 +56,7 @@ impl Serve {
 /// Opens the port and says where it is. That line is all that goes to standard output, for scripts to read.
 pub async fn serve(server: Server) -> Result<(), Invalid> {
     let (url, serving) = server.listen()?;
-    tracing::info!("the pages are at {}/", url.to_string().replacen("grpc", "http", 1));
+    tracing::info!("the pages are at {}/", url.for_http());
     _ = writeln!(std::io::stdout(), "listening on {url}");
     match serving.await {}
 }

@@ -10,7 +10,7 @@ use tonic::{
 
 use crate::{
     Invalid, invalid, quoted,
-    startup::{config_file, dirs},
+    startup::{config_file, dirs, process},
 };
 
 pub use crate::connection::Connection;
@@ -41,6 +41,11 @@ impl ServerUrl {
         &self.host
     }
 
+    /// With the scheme that browsers and HTTP libraries know it by.
+    pub fn for_http(&self) -> String {
+        self.to_string().replacen("grpc", "http", 1)
+    }
+
     pub fn is_loopback(&self) -> bool {
         self.host == "localhost" || self.ip().is_some_and(|ip| ip.is_loopback())
     }
@@ -49,7 +54,7 @@ impl ServerUrl {
     #[must_use]
     pub fn for_others(mut self) -> Self {
         if self.ip().is_some_and(|ip| ip.is_unspecified()) {
-            self.host = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
+            self.host = process::host_name().to_lowercase();
         }
         self
     }
@@ -141,7 +146,7 @@ impl ConnectArgs {
 
     async fn connect_with(&self, tuned: fn(Endpoint) -> Endpoint) -> Result<Connection, Invalid> {
         let url = self.url();
-        let address = url.to_string().replacen("grpc", "http", 1);
+        let address = url.for_http();
         let mut endpoint = tuned(Endpoint::from_shared(address).map_err(|error| invalid!("{url}: {error}"))?);
         if url.tls {
             let mut tls = match &self.ca_cert {

@@ -67,3 +67,7 @@ impl Signals {
         }
     }
 }
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

@@ -95,7 +95,7 @@ pub fn read(
         certificates.push(rule?);
     }
 
-    let own = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let own = headroom_proto::startup::process::host_name();
     let mut hosts: Vec<String> = file.list("hosts")?;
     hosts.extend(["localhost", listen.host(), &own, own.split('.').next().unwrap_or(&own)].map(String::from));
     Ok((

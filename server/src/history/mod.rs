@@ -61,19 +61,14 @@ impl History {
     }
 
     pub async fn estimate(&self, action: &Signature) -> (Estimate, &'static str) {
-        let known = self.read(Tiers::of(action)).await.unwrap_or_else(|error| {
-            tracing::warn!("cannot read the history of {}: {error}", action.label);
-            Tiers::default()
-        });
-        self.config.estimator.estimate(action, &known)
+        self.config.estimator.estimate(action, &in_tiers(self.read(&[action]).await))
     }
 
     /// As [`Self::estimate`] of each, in few reads.
     pub async fn estimates(&self, actions: &[&Signature]) -> Vec<(Estimate, &'static str)> {
         let mut all = Vec::new();
         for actions in actions.chunks(ESTIMATES_AT_ONCE) {
-            let keys = actions.iter().flat_map(|action| Tiers::of(action).into_array()).collect();
-            let mut found = self.store.records(Table::History, keys).await.unwrap_or_default().into_iter();
+            let mut found = self.read(actions).await.into_iter();
             all.extend(
                 actions.iter().map(|action| self.config.estimator.estimate(action, &in_tiers(&mut found))),
             );
@@ -117,8 +112,14 @@ impl History {
         }
     }
 
-    async fn read(&self, keys: Tiers<Key>) -> Result<Tiers<Record>, StoreError> {
-        self.store.records(Table::History, keys.into_array().into()).await.map(in_tiers)
+    /// Each action's tiers in turn. After a failure, which is logged, nothing is known.
+    async fn read(&self, actions: &[&Signature]) -> Vec<Option<Record>> {
+        let keys = actions.iter().flat_map(|action| Tiers::of(action).into_array()).collect();
+        self.store.records(Table::History, keys).await.unwrap_or_else(|error| {
+            let label = actions.first().map_or("", |action| &action.label);
+            tracing::warn!("cannot read the history of {label}: {error}");
+            Vec::new()
+        })
     }
 
     /// Once the room is used up, drops the oldest records so that a tenth of the limit is free.

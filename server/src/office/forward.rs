@@ -49,8 +49,8 @@ impl Leader {
         let failed = |error: &dyn std::fmt::Display| {
             invalid!("cannot use the scheduler's address, {}: {error}", candidate.url)
         };
-        let endpoint = Endpoint::from_shared(candidate.url.replacen("grpc", "http", 1))
-            .map_err(|error| failed(&error))?;
+        let url: connect::ServerUrl = candidate.url.parse().map_err(|error| failed(&error))?;
+        let endpoint = Endpoint::from_shared(url.for_http()).map_err(|error| failed(&error))?;
         let mut endpoint = connect::tuned(endpoint);
         if !candidate.certificate.is_empty() {
             // Its certificate names the farm, and seldom the host.

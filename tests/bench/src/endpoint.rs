@@ -68,7 +68,7 @@ impl Endpoint {
     pub async fn connect(text: &str, patience: Duration) -> Result<Self> {
         let (name, url) = text.split_once('=').unwrap_or((text, text));
         let url: ServerUrl = url.parse()?;
-        let address = tonic::transport::Endpoint::from_shared(url.to_string().replacen("grpc", "http", 1))?;
+        let address = tonic::transport::Endpoint::from_shared(url.for_http())?;
         let is_local = ["localhost", "127.0.0.1", "[::1]"].contains(&url.host());
         let port = address.uri().port_u16().filter(|_| is_local);
         let address = tuned(address);

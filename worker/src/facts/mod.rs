@@ -166,7 +166,7 @@ pub fn own_environment() -> BTreeMap<String, String> {
 }
 
 pub fn host_name() -> String {
-    Some(uname().nodename().to_string_lossy().into_owned())
+    Some(headroom_proto::startup::process::host_name())
         .filter(|name| !name.is_empty())
         .unwrap_or("worker".into())
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use headroom_proto::text;
+use headroom_proto::{startup::process::host_name, text};
 use tokio::time::Instant;
 use tonic::Status;
 
@@ -42,8 +42,7 @@ impl Crew {
 
     /// It tells this server's jobs from those of another that the same Unix user runs.
     fn mark(&self) -> String {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let host = if self.url.is_loopback() { host.as_str() } else { "" };
+        let host = if self.url.is_loopback() { host_name() } else { String::new() };
         hex::encode(&blake3::hash(format!("{host}{}", self.url).as_bytes()).as_bytes()[..3])
     }
 
