@@ -55,10 +55,15 @@ async fn links_lead_from_the_farm_to_an_evicted_compile_during_a_build() {
     assert!(["red.cc", "green.cc", "blue.cc"].contains(&source.as_str()), "{source}");
     assert_says(&browser.text("#verdict").await, &["It succeeded on local", "stopped for memory"]);
     let runs = browser.texts(".run").await;
-    assert_says(&runs[0], &["Run 1 on local", "evicted", "was stopped for memory at", "Reserved 256 MiB"]);
+    // What was set aside depends on which of its siblings had finished by then, and Bazel keeps no order.
+    let record = json_of(&mut farm.command(&format!("explain {source}")))["actions"][0]["action"].take();
+    let size = |bytes: &serde_json::Value| ByteSize(bytes.as_u64().unwrap());
+    let reserved = format!("Reserved {}", size(&record["runs"][0]["reserved_bytes"]));
+    assert_says(&runs[0], &["Run 1 on local", "evicted", "was stopped for memory at", &reserved]);
     let peak = json_of(&mut farm.command(&format!("history {source}")))[0]["peak_bytes"].as_u64().unwrap();
     assert_says(runs.last().unwrap(), &["finished", &format!("Peak {}", ByteSize(peak)), "of CPU"]);
-    assert_says(&browser.text("#runs").await, &["The estimate of 256 MiB is the default"]);
+    let (estimate, basis) = (size(&record["estimate_bytes"]), record["estimate_basis"].as_str().unwrap());
+    assert_says(&browser.text("#runs").await, &[&format!("The estimate of {estimate} is {basis}.")]);
     let height = "return document.querySelector('.run:last-child .plot .usage').getBBox().height";
     assert!(browser.run(height).await.as_f64().unwrap() > 10.0, "the curve must rise");
     assert_says(&browser.text("#command").await, &["-fconstexpr-ops-limit", &format!("-c {source}")]);
@@ -159,7 +164,10 @@ async fn the_farm_shows_pools_devices_bars_and_queues_and_says_when_it_is_stale(
     browser.inspect("busy-action").await;
     farm.open("end");
     browser.shows("#verdict", "It succeeded on node1").await;
-    assert_says(&browser.text("#runs").await, &["its memory property", "for memory."]);
+    assert_says(
+        &browser.text("#runs").await,
+        &["The estimate of 1.86 GiB is its memory property", "for memory.", "Reserved 1.86 GiB"],
+    );
     browser.follow("nightly").await;
     assert_eq!(browser.texts(".timeline .name").await, ["gpu1", "node1", "node2"]);
     browser.inspect("busy-build").await;

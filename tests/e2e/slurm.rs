@@ -42,7 +42,11 @@ async fn a_bazel_build_gets_small_and_large_jobs_outlasts_scancel_and_leaves_non
     assert!(status.actions.unwrap().evicted > 0);
     let sizes = slurm.sizes();
     assert!(sizes[0] == "200M" && sizes.contains(&"3G".into()), "{sizes:?}");
-    assert_says(&output_of(&mut farm.command("explain red.cc")), &["It succeeded", "stopped for memory"]);
+    // One that is late to start learns from its siblings, and need not be stopped itself.
+    let told =
+        ["red", "green", "blue"].map(|name| output_of(&mut farm.command(&format!("explain {name}.cc"))));
+    assert!(told.iter().all(|text| text.contains("It succeeded")), "{told:?}");
+    assert_says(&told.concat(), &["stopped for memory"]);
 
     let busy = status.workers.iter().find(|worker| !worker.running.is_empty()).unwrap();
     slurm.run(&format!("scancel {}", busy.name.strip_prefix("localhost-").unwrap()));
