@@ -8,6 +8,14 @@ say() { echo "setup: $*" >&2; }
 die() { say "$*"; exit 1; }
 have() { command -v "$1" >/dev/null; }
 
+# take_turn NAME: waits for a lock, which this shell or subshell then holds until it ends.
+take_turn() {
+  local lock
+  mkdir -p "$tools"
+  exec {lock}>"$tools/.$1.lock"
+  flock "$lock"
+}
+
 # Prints the first of micromamba, mamba and conda that exists.
 conda_command() {
   local candidate
@@ -24,17 +32,15 @@ conda_env() {
   shift
   [[ -e $prefix/.complete ]] && return
   conda=$(conda_command) || return 1
-  mkdir -p "$tools"
   (
-    # Tests that run side by side ask for the same tool.
-    flock 9
+    take_turn conda-forge
     [[ -e $prefix/.complete ]] && exit
     say "installing $* in $prefix"
     rm -rf "$prefix"
     "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "$@" >&2 || exit 1
     if [[ ${after_create:-} ]]; then "$after_create" "$conda" "$prefix" >&2 || exit 1; fi
     touch "$prefix/.complete"
-  ) 9>"$tools/.lock"
+  )
 }
 
 # apt_in DIR apt-get|apt-cache ARG...: runs it with its lists in DIR, which needs no root.
@@ -44,12 +50,14 @@ apt_in() {
 }
 
 # system_install WHAT 'DEBIAN PACKAGES' 'FEDORA PACKAGES': installs them, or stops and says how to.
-system_install() {
+system_install() (
   local what=$1 sudo=() debian fedora
   read -ra debian <<<"$2"
   read -ra fedora <<<"$3"
   ((EUID == 0)) || sudo=(sudo -n)
   if "${sudo[@]}" true 2>/dev/null; then
+    # A second apt-get would fail, not wait.
+    take_turn system-packages
     say "installing $what from the system's packages"
     if have apt-get; then
       "${sudo[@]}" apt-get -qq update >&2 &&
@@ -63,4 +71,4 @@ system_install() {
     sudo apt-get install $2
     sudo dnf install $3${4:+
   Without root, put micromamba (https://mamba.readthedocs.io) on PATH and it is installed for you.}"
-}
+)

@@ -33,6 +33,7 @@ mod real_platforms;
 mod restart;
 mod roles;
 mod sandbox;
+mod setup;
 mod shared_store;
 mod slurm;
 mod startup;
