@@ -60,15 +60,7 @@ impl Server {
         let tokens = auth::Tokens::load(store.clone()).await.map_err(failed)?;
         let gate = Arc::new(auth::Gate { config: config.auth, tokens });
         let ServerConfig { execution, history, activity, slurm, .. } = config;
-        let charter = office::Charter {
-            store,
-            gate: gate.clone(),
-            metrics: metrics.clone(),
-            execution,
-            history,
-            activity,
-            slurm,
-        };
+        let charter = office::Charter { store, gate, metrics, execution, history, activity, slurm };
         let office = Arc::new(office::Office::open(charter).await.map_err(failed)?);
         let router = api::routes(office.clone(), config.limits.idle_upload)
             .await
@@ -76,7 +68,7 @@ impl Server {
         let seats = transport::Seats::new(config.limits.connections);
         Ok(Self {
             port,
-            door: Arc::new(transport::Door { router, gate, office, tls, seats, metrics }),
+            door: Arc::new(transport::Door { router, office, tls, seats }),
             advertised: config.advertised,
             certificate: certificate.unwrap_or_default(),
             stopping: CancellationToken::new(),
@@ -109,7 +101,7 @@ impl Server {
     /// Opens the port. Returns its address, and the future that serves it.
     pub fn listen(self) -> Result<(ServerUrl, impl Future<Output = Infallible>), Invalid> {
         let (listener, address) = self.port.open()?;
-        let (url, gate) = (ServerUrl::new(address, self.door.tls.is_some()), &self.door.gate);
+        let (url, gate) = (ServerUrl::new(address, self.door.tls.is_some()), &self.door.office.charter.gate);
         if gate.config.mode == Mode::Authenticated {
             if !gate.tokens.has_operator() {
                 tracing::warn!(

@@ -30,8 +30,7 @@ pub use trust::{Expected, Trust, client_config, provider};
 
 use crate::{
     api,
-    auth::{Gate, Grant, Peer},
-    metrics::Metrics,
+    auth::{Grant, Peer},
     office::{self, Office},
 };
 
@@ -41,11 +40,9 @@ const TLS_HANDSHAKE: u8 = 0x16;
 
 pub struct Door {
     pub router: Router,
-    pub gate: Arc<Gate>,
     pub office: Arc<Office>,
     pub tls: Option<TlsAcceptor>,
     pub seats: Arc<Seats>,
-    pub metrics: Arc<Metrics>,
 }
 
 impl Door {
@@ -122,7 +119,7 @@ impl Door {
                 // The server that forwards a request counts it.
                 if !is_forwarded {
                     let (service, code) = api::label_answer(uri.path(), &response);
-                    door.metrics.answered(service, code);
+                    door.office.charter.metrics.answered(service, code);
                 }
                 Ok(response)
             }
@@ -147,9 +144,9 @@ impl Door {
         }
         let grant = if office::is_forwarded(request) {
             self.office.check_peer(request).await?;
-            self.gate.identify_forwarded(request).await?
+            self.office.charter.gate.identify_forwarded(request).await?
         } else {
-            self.gate.identify(peer, request).await?
+            self.office.charter.gate.identify(peer, request).await?
         };
         request.extensions.insert(grant);
         place.sit()
