@@ -99,10 +99,13 @@ pub fn lookup_only_advice(build: &v1::BuildRecord) -> String {
     )
 }
 
+/// What a Slurm job's `state` can be, in the order in which they are shown.
+pub const SLURM_STATES: [&str; 4] = ["working", "starting", "pending", "ending"];
+
 /// Where a pool's Slurm jobs stand, in a sentence or two.
 pub fn slurm_progress(status: &v1::SlurmStatus) -> String {
     let of = |state: &'static str| status.jobs.iter().filter(move |job| job.state == state);
-    let counts = ["working", "starting", "pending", "ending"].into_iter().filter_map(|state| {
+    let counts = SLURM_STATES.into_iter().filter_map(|state| {
         let reason = Some(&of(state).next()?.reason).filter(|reason| !reason.is_empty());
         let reason = reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
         Some(format!("{} {state}{reason}", of(state).count()))

@@ -238,7 +238,7 @@ impl Present {
             is_failing.into(),
         );
         if let Some(slurm) = &pool.slurm {
-            for state in ["pending", "starting", "working", "ending"] {
+            for state in headroom_proto::text::SLURM_STATES {
                 let count = slurm.jobs.iter().filter(|job| job.state == state).count() as u64;
                 self.add("slurm_jobs", "Slurm jobs, by state.", &[own, ("state", state)], count);
             }

@@ -20,11 +20,12 @@ pub enum State {
 
 impl State {
     pub fn name(self) -> &'static str {
+        let [working, starting, pending, ending] = headroom_proto::text::SLURM_STATES;
         match self {
-            Self::Pending => "pending",
-            Self::Starting => "starting",
-            Self::Working { .. } => "working",
-            Self::Ending => "ending",
+            Self::Pending => pending,
+            Self::Starting => starting,
+            Self::Working { .. } => working,
+            Self::Ending => ending,
         }
     }
 }
