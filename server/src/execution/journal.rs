@@ -3,13 +3,15 @@
 
 use std::{
     ops::ControlFlow,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, Weak},
     time::{Duration, UNIX_EPOCH},
 };
 
+use futures::{StreamExt, stream};
 use headroom_proto::{ByteSize, DigestFunction, Invalid, platform::Requirements, reapi, v1, wire};
+use tokio_util::sync::CancellationToken;
 
-use super::{Action, Farm};
+use super::{Action, CHECKS_AT_ONCE, Farm};
 use crate::{
     activity::Asker,
     history::Signature,
@@ -114,6 +116,21 @@ pub async fn insist<T: prost::Message + Clone + 'static>(
     }
 }
 
+/// Pins the inputs of those that are still in progress, and then cancels `done`. A shared store evicts nothing until then.
+async fn repin(store: Store, actions: Vec<Weak<Action>>, done: CancellationToken) {
+    let store = &store;
+    let pin = |action: Weak<Action>| async move {
+        // If some are gone, the worker says so, or has them already.
+        if let Some(action) = action.upgrade()
+            && let Ok(tree) = store.pin_tree(&action.signature.instance, action.input_root).await
+        {
+            _ = action.inputs.set(tree);
+        }
+    };
+    stream::iter(actions).for_each_concurrent(CHECKS_AT_ONCE, pin).await;
+    done.cancel();
+}
+
 impl Farm {
     /// Takes up the stored leases. Their inputs are pinned again in the background.
     pub(super) async fn adopt_journal(&self) -> Result<(), StoreError> {
@@ -150,16 +167,7 @@ impl Farm {
                 }
             })
             .await;
-        let (store, repinned) = (self.store.clone(), self.shared.repinned.clone());
-        tokio::spawn(async move {
-            for action in actions.iter().filter_map(std::sync::Weak::upgrade) {
-                // If some are gone, the worker says so, or has them already.
-                if let Ok(tree) = store.pin_tree(&action.signature.instance, action.input_root).await {
-                    _ = action.inputs.set(tree);
-                }
-            }
-            repinned.cancel();
-        });
+        tokio::spawn(repin(self.store.clone(), actions, self.shared.repinned.clone()));
         Ok(())
     }
 
