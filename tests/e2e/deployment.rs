@@ -126,9 +126,10 @@ fn a_real_api_server_takes_the_chart_and_its_servers_start() {
     let cluster = Cluster(Service::start("kubernetes", 3));
     cluster.add_kind("keda.sh", "v1alpha1", "ScaledObject");
     cluster.add_kind("monitoring.coreos.com", "v1", "PodMonitor");
-    for (release, values, pools) in [
-        ("plain", "helm/values.yaml", "default"),
-        ("large", "examples/helm-values.yaml", "cuda default power9 tpu"),
+    // A server always has the pool `default`, whether or not the chart gives it workers.
+    for (release, values, with_workers, pools) in [
+        ("plain", "helm/values.yaml", "default", "default"),
+        ("large", "examples/helm-values.yaml", "cuda, power9, tpu", "cuda default power9 tpu"),
     ] {
         output_of(&mut cluster.helm(&format!("lint --strict --kube-version 1.34.0 helm -f {values}")));
         let dir = tempfile::tempdir().unwrap();
@@ -146,7 +147,7 @@ fn a_real_api_server_takes_the_chart_and_its_servers_start() {
         ));
         assert_says(
             &output_of(&mut cluster.helm(&format!("install {release} helm -f {values}"))),
-            &["--role worker"],
+            &["--role worker", &format!("Its pools: {with_workers}.")],
         );
 
         fs::write(
@@ -185,6 +186,9 @@ fn a_real_api_server_takes_the_chart_and_its_servers_start() {
             );
         }
     }
+    let notes = output_of(&mut cluster.helm("install cache helm --set pools.default=null"));
+    assert_says(&notes, &["only a cache", "`default: {}`", "--role admin"]);
+    assert!(!notes.contains("--role worker"), "{notes}");
     for (setting, phrase) in [
         ("server.replicas=2", "need shared.database"),
         ("pools.a.memory=1", "'memory' not allowed"),
