@@ -34,6 +34,10 @@ const INPUT_DATE: Duration = Duration::from_hours(11_323 * 24);
 const MOST_FILES: u64 = 200_000;
 const BLOCK_BYTES: u64 = 4096;
 const DOWNLOADS_AT_ONCE: usize = 4;
+/// Creating a file searches its directory under a lock. So the directories are small, and files
+/// that are downloaded together share a few that other batches do not use.
+const DIRECTORIES: u64 = 1024;
+const FILES_IN_A_ROW: u64 = 32;
 
 /// What each copied input holds, by its inode. Size and date alone do not tell two copies apart.
 pub type Copies = HashMap<u64, Digest>;
@@ -108,7 +112,8 @@ impl Blob {
         file.set_modified(SystemTime::UNIX_EPOCH + self.date())
     }
 
-    /// An earlier download may have been given up, and may even be writing still.
+    /// The directory may be missing, or an earlier download may have been given up and even be
+    /// writing still.
     fn create(&self) -> io::Result<File> {
         File::create_new(&self.path).or_else(|_| {
             disk::remove(&self.path)?;
@@ -164,7 +169,8 @@ impl Blobs {
             return blob.clone();
         }
         cache.last_file += 1;
-        let path = cache.dir.join(format!("{:x}", cache.last_file));
+        let directory = cache.last_file / FILES_IN_A_ROW % DIRECTORIES;
+        let path = cache.dir.join(format!("{directory:x}/{:x}", cache.last_file));
         let (inode, download, spoiled) = Default::default();
         let blob = Arc::new(Blob { digest, executable, path, inode, download, spoiled });
         cache.used = cache.used + blob.cost();
