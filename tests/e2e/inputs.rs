@@ -14,15 +14,15 @@ async fn each_action_sees_exactly_its_own_tree() {
     let trees = [
         (
             base.clone().file("a/f", "1").program("a/x", "1").dir("e").link("l", "../dangling"),
-            "a d |a/f 444 1|a/x 555 1|e d |l l ../dangling",
+            "a d |a/f 644 1|a/x 755 1|e d |l l ../dangling",
         ),
         (
             base.clone().file("a/f/g", "2").file("a/x", "1").link("e", "/abs").dir("l"),
-            "a d |a/f d |a/f/g 444 2|a/x 444 1|e l /abs|l d ",
+            "a d |a/f d |a/f/g 644 2|a/x 644 1|e l /abs|l d ",
         ),
         (
             base.clone().link("a", "nowhere").file("e", "").file("l/l", "3"),
-            "a l nowhere|e 444 |l d |l/l 444 3",
+            "a l nowhere|e 644 |l d |l/l 644 3",
         ),
     ];
     for (job, expected) in trees.iter().cycle().take(7) {
@@ -64,24 +64,28 @@ async fn an_action_that_changes_its_inputs_harms_no_later_one() {
         client.succeed(&with_inputs(harm)).await;
         assert_eq!(
             stdout(&client.succeed(&with_inputs("cat d/f; stat -c ' %a' d/f; ls")).await),
-            "good 444\nd",
+            "good 644\nd",
             "{harm}"
         );
     }
 }
 
 #[tokio::test]
-async fn a_neighbour_that_shared_a_changed_input_runs_again() {
+async fn a_change_to_an_input_reaches_no_neighbour_and_no_later_action() {
     let farm = Farm::up("");
     let client = farm.client().await;
     let reader =
         client.start(&Job::sh("mark reading; gate written; cat f; mark read").file("f", "good")).await;
     farm.marked("reading", 1).await;
-    let writer = client
-        .start(&Job::sh("chmod u+w f; printf evil >f; mark written; gate read; cat f").file("f", "good"))
-        .await;
+    // It puts the size, mode and date back.
+    let forge = "cp -p f old; printf evil >f; touch -r old f; mark written; gate read; cat f";
+    let writer = client.start(&Job::sh(forge).file("f", "good")).await;
     assert_eq!(stdout(&reader.succeed().await), "good");
     assert_eq!(stdout(&writer.succeed().await), "evil");
+    assert_eq!(farm.marks("reading").len(), 1);
+    for later in ["cat f", "cat ./f"] {
+        assert_eq!(stdout(&client.succeed(&Job::sh(later).file("f", "good")).await), "good");
+    }
 }
 
 #[tokio::test]

@@ -83,12 +83,11 @@ impl Worker {
             tracing::warn!("{message}");
         }
         let has_overlay = setup.sandbox.as_ref().is_some_and(|sandbox| sandbox.has_overlay);
-        let copies_only = setup.sandbox.is_some() && !has_overlay;
         let dir = work_dir.path().to_owned();
         let prepared = tokio::task::spawn_blocking(move || {
             let unusable =
                 |error| invalid!("cannot use {}: {error}. Choose another --work-dir", dir.display());
-            let inputs = inputs::Inputs::new(&dir, config.cache_size, config.slots as usize, copies_only)
+            let inputs = inputs::Inputs::new(&dir, config.cache_size, config.slots as usize, !has_overlay)
                 .map_err(unusable)?;
             let monitor = memory::Monitor::start(config.memory_backend, config.memory)?;
             monitor.top_group().map_or(Ok(()), |top| leftovers::note_cgroup(&dir, &top)).map_err(unusable)?;

@@ -29,7 +29,8 @@ use crate::{
     failure::Failure,
 };
 
-/// Every input is dated in 2001, so any write shows, however coarse the file system's clock.
+/// Every input has this one date in 2001. Make then takes no input for older than another, and any
+/// write shows, however coarse the file system's clock.
 const INPUT_DATE: Duration = Duration::from_hours(11_323 * 24);
 const MOST_FILES: u64 = 200_000;
 const BLOCK_BYTES: u64 = 4096;
@@ -56,9 +57,9 @@ pub struct Blob {
 
 impl Blob {
     /// Puts the file at `path`. If that takes a copy in place of a link, it is added to `copies`.
-    pub fn place(&self, path: &Path, private: bool, copies: &mut Copies) -> io::Result<()> {
+    pub fn place(&self, path: &Path, must_copy: bool, copies: &mut Copies) -> io::Result<()> {
         // Empty files are so common that they would soon reach the limit on links.
-        if !private && self.digest.size > 0 && fs::hard_link(&self.path, path).is_ok() {
+        if !must_copy && self.digest.size > 0 && fs::hard_link(&self.path, path).is_ok() {
             return Ok(());
         }
         let mut copy = File::create_new(path)?;
@@ -86,21 +87,16 @@ impl Blob {
     fn is_as_stored(&self, found: &Stat) -> bool {
         found.st_mode == libc::S_IFREG | self.mode()
             && found.st_size.cast_unsigned() == self.digest.size
-            && (found.st_mtime.cast_unsigned(), found.st_mtime_nsec) == (self.date().as_secs(), 0)
-    }
-
-    /// Since 1970. It follows from the contents, or `cp -p` of one input over another would not show.
-    fn date(&self) -> Duration {
-        let seconds = self.digest.hash.iter().take(3).fold(0, |sum, byte| sum << 8 | u64::from(*byte));
-        INPUT_DATE + Duration::from_secs(seconds)
+            && (found.st_mtime.cast_unsigned(), found.st_mtime_nsec) == (INPUT_DATE.as_secs(), 0)
     }
 
     fn is_ready(&self) -> bool {
         self.digest.is_empty() || self.inode.get().is_some()
     }
 
+    /// These are the modes of a checkout's files. A copy that an action makes inherits them.
     fn mode(&self) -> u32 {
-        if self.executable { 0o555 } else { 0o444 }
+        if self.executable { 0o755 } else { 0o644 }
     }
 
     pub fn cost(&self) -> ByteSize {
@@ -109,7 +105,7 @@ impl Blob {
 
     fn seal(&self, file: &File) -> io::Result<()> {
         file.set_permissions(Permissions::from_mode(self.mode()))?;
-        file.set_modified(SystemTime::UNIX_EPOCH + self.date())
+        file.set_modified(SystemTime::UNIX_EPOCH + INPUT_DATE)
     }
 
     /// The directory may be missing, or an earlier download may have been given up and even be

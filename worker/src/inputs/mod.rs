@@ -1,14 +1,14 @@
 //! Putting an action's inputs on disk, at the cost of what differs from an earlier action's.
 //!
-//! Files are hard links into a cache, so an action that writes to one harms the cache and any
-//! neighbour with the same input. A check after each run finds that out. That is enough
-//! between friends. In a sandbox an overlay keeps writes off the links, or else the files are copies.
+//! An action may write to its inputs. Under an overlay they are hard links into a cache, and the overlay
+//! takes the writes. Everywhere else they are copies. A check after each run finds what has changed.
 
 mod blobs;
 mod root;
 mod spares;
 mod sweep;
 mod trees;
+mod twins;
 
 use std::{
     io,
@@ -83,13 +83,13 @@ impl Inputs {
         self.trees.load(cas, &self.blobs, digest).await
     }
 
-    /// With `private`, the files are copies that no other action can touch.
+    /// With `private`, the files are copies in a root that is used only this once, so it needs no overlay.
     pub async fn stage(self: &Arc<Self>, tree: Arc<trees::Tree>, private: bool) -> Result<Staged, Failure> {
         let inputs = self.clone();
         blocking(move || {
             let mut root = inputs.check_out(&tree);
             match root.change_to(&tree, private) {
-                Ok(()) => Ok(Staged { root, private: private || inputs.copies_only }),
+                Ok(()) => Ok(Staged { root, private }),
                 Err(error) => {
                     // Perhaps something has cleaned the cache's directory.
                     inputs.release(root, false);
@@ -100,14 +100,14 @@ impl Inputs {
         .await
     }
 
-    /// Clears what the action left, and says whether its result can be trusted. If a shared input has
-    /// changed, nothing tells whether that was this action, a neighbour or a cleaner of old files.
+    /// Clears what the action left, and says whether its result can be trusted. It cannot if a linked
+    /// input has changed beneath its overlay, as when a cleaner of old files has passed.
     pub async fn take_back(self: &Arc<Self>, Staged { root, private }: Staged) -> bool {
         let inputs = self.clone();
         let take_back = move || {
-            let intact = root.sweep().unwrap_or(false);
+            let intact = !private && root.sweep().unwrap_or(false);
             inputs.release(root, intact);
-            io::Result::Ok(intact || private)
+            io::Result::Ok(intact || private || inputs.copies_only)
         };
         blocking(take_back).await.unwrap_or(false)
     }

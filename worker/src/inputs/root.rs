@@ -13,6 +13,7 @@ use super::{
     spares::Spares,
     sweep::{ChangeTime, Staging, Sweep},
     trees::{Item, Tree},
+    twins::Twins,
 };
 use crate::disk;
 
@@ -23,6 +24,7 @@ pub struct Root {
     tree: Option<Arc<Tree>>,
     copies: Copies,
     copies_only: bool,
+    twins: Twins,
     spares: Spares,
     staged_at: Option<Staging>,
 }
@@ -35,6 +37,7 @@ impl Root {
             tree: None,
             copies: Copies::new(),
             copies_only,
+            twins: Twins::default(),
             staged_at: None,
         }
     }
@@ -61,7 +64,7 @@ impl Root {
             disk::make_empty(&self.path)?;
             disk::open_up(&self.path)?;
             self.spares.clear()?;
-            self.copies = Copies::new();
+            (self.copies, self.twins) = (Copies::new(), Twins::default());
         }
         self.change(&self.path.clone(), &held.unwrap_or_default(), wanted, private || self.copies_only)?;
         let (wall, steady) = (SystemTime::now(), Instant::now());
@@ -90,7 +93,7 @@ impl Root {
                 (None, _) => {}
             }
             match new {
-                Item::File(blob) => blob.place(&path, private, &mut self.copies)?,
+                Item::File(blob) => blob.place(&path, private || self.twins.add(blob), &mut self.copies)?,
                 Item::Directory(new) if self.spares.take(new, &path)? => {}
                 Item::Directory(new) => {
                     fs::create_dir(&path)?;
@@ -103,7 +106,19 @@ impl Root {
     }
 
     fn remove(&mut self, path: &Path, old: &Item) -> io::Result<()> {
-        if let Item::Directory(tree) = old { self.spares.put(path, tree) } else { disk::remove(path) }
+        match old {
+            Item::Directory(tree) => {
+                for deleted in self.spares.put(path, tree)? {
+                    deleted.blobs().into_iter().for_each(|blob| self.twins.remove(blob));
+                }
+                Ok(())
+            }
+            Item::File(blob) => {
+                self.twins.remove(blob);
+                disk::remove(path)
+            }
+            Item::Symlink(_) => disk::remove(path),
+        }
     }
 
     /// Removes what an action added, and says whether its inputs are all as they were.

@@ -44,10 +44,10 @@ impl Spares {
         self.trees.contains(&address(tree))
     }
 
-    /// Takes away the directory at `path`, which holds `tree`.
-    pub fn put(&mut self, path: &Path, tree: &Arc<Tree>) -> io::Result<()> {
+    /// Takes away the directory at `path`, which holds `tree`. Returns the trees that this deleted from the disk.
+    pub fn put(&mut self, path: &Path, tree: &Arc<Tree>) -> io::Result<Vec<Arc<Tree>>> {
         if !(LEAST_WEIGHT..=MOST_WEIGHT).contains(&tree.weight) || tree.bytes > MOST_BYTES || self.has(tree) {
-            return disk::remove(path);
+            return disk::remove(path).map(|()| vec![tree.clone()]);
         }
         if self.trees.is_empty() {
             fs::create_dir_all(&self.dir)?;
@@ -56,14 +56,16 @@ impl Spares {
         self.trees.put(address(tree), tree.clone());
         self.weight += tree.weight;
         self.bytes += tree.bytes;
+        let mut deleted = Vec::new();
         while (self.weight > MOST_WEIGHT || self.bytes > MOST_BYTES)
             && let Some((name, oldest)) = self.trees.pop_lru()
         {
             self.weight -= oldest.weight;
             self.bytes -= oldest.bytes;
             disk::remove(&self.dir.join(name.to_string()))?;
+            deleted.push(oldest);
         }
-        Ok(())
+        Ok(deleted)
     }
 
     /// Puts `tree` at `path`, and says so, if it is here.
