@@ -37,7 +37,7 @@ use crate::{
 
 /// A command that fails with less than this free is taken to have failed for that.
 const FULL_DISK: ByteSize = ByteSize::mib(4);
-/// A neighbour that changes an input can make staging fail, or cost an action its first run.
+/// A cleaner of old files can make staging fail, or cost an action its first run.
 const MOST_TRIES: u32 = 4;
 /// Slurm and systemd signal every process of a job, and an action may get its signal before the worker.
 const STOP_SIGNAL_CODES: [i32; 3] = [128 + libc::SIGHUP, 128 + libc::SIGINT, 128 + libc::SIGTERM];
@@ -140,27 +140,35 @@ impl Attempt<'_> {
                     continue;
                 }
             };
-            let outcome = self.run_in(staged.path(), &command, &cas).await;
+            let outcome = self.run_in(staged.path(), private, &command, &cas).await.transpose();
             self.slot.clear().await;
             let trusted = inputs.take_back(staged).await;
-            match outcome {
-                Ok(Outcome::OutOfMemory(_)) => return outcome,
-                _ if trusted => return outcome,
-                _ => tracing::info!(
-                    operation = self.lease.operation,
-                    invocation = self.lease.invocation,
-                    "an input changed while {:?} ran; running it again with copies of its own",
-                    command.arguments[0]
-                ),
-            }
+            let why = match outcome {
+                Some(outcome) if trusted || matches!(outcome, Ok(Outcome::OutOfMemory(_))) => return outcome,
+                Some(_) => "an input changed",
+                None => "its overlay refused a rename",
+            };
+            tracing::info!(
+                operation = self.lease.operation,
+                invocation = self.lease.invocation,
+                "{why} while {:?} ran; running it again with copies of its own",
+                command.arguments[0]
+            );
             private = true;
         }
-        Err(last_failure.unwrap_or_else(|| Failure::Fault("other actions kept changing its inputs".into())))
+        Err(last_failure.unwrap_or_else(|| Failure::Fault("its inputs kept changing".into())))
     }
 
-    async fn run_in(&mut self, root: &Path, command: &Arc<Command>, cas: &Cas) -> Result<Outcome, Failure> {
+    /// Returns `None` if the command failed in a way that only its overlay may have caused.
+    async fn run_in(
+        &mut self,
+        root: &Path,
+        private: bool,
+        command: &Arc<Command>,
+        cas: &Cas,
+    ) -> Result<Option<Outcome>, Failure> {
         let shared = command.clone();
-        let stage = self.slot.prepare(root, move |root| outputs::prepare(root, &shared)).await?;
+        let stage = self.slot.prepare(root, private, move |root| outputs::prepare(root, &shared)).await?;
         let root = stage.for_worker;
         self.times.input_fetch_completed_timestamp = now();
 
@@ -186,7 +194,10 @@ impl Attempt<'_> {
         self.times.execution_completed_timestamp = now();
         self.usage = ran.usage;
         if let Some(kill) = ran.observed.killed {
-            return Ok(Outcome::OutOfMemory(kill));
+            return Ok(Some(Outcome::OutOfMemory(kill)));
+        }
+        if ran.exit.code != 0 && !ran.stopped && self.overlay_refused_a_rename().await? {
+            return Ok(None);
         }
         let is_signalled = STOP_SIGNAL_CODES.contains(&ran.exit.code);
         let pause = async {
@@ -208,7 +219,21 @@ impl Attempt<'_> {
                 Status::deadline_exceeded(format!("it ran for its whole timeout of {timeout:?} on {name}"))
             }
         });
-        self.hand_in(root, command, cas, &ran, stopped).await
+        self.hand_in(root, command, cas, &ran, stopped).await.map(Some)
+    }
+
+    /// An overlay that an ordinary user mounts answers EXDEV to the renaming of an input directory. `mv` then
+    /// copies it, but most other programs fail.
+    async fn overlay_refused_a_rename(&self) -> io::Result<bool> {
+        if !self.slot.is_mounted() {
+            return Ok(false);
+        }
+        let logs = self.slot.logs();
+        blocking(move || {
+            let said = logs::tails(logs.each_ref().map(PathBuf::as_path)).to_ascii_lowercase();
+            Ok(said.contains("cross-device link"))
+        })
+        .await
     }
 
     /// Uploads what a run left. `stopped` says why it did not end by itself.

@@ -1,8 +1,9 @@
-//! The bounds on an action's standard output and error.
+//! An action's standard output and error: their bounds, and reading their ends.
 
 use std::{
     fs::{self, File},
     io::{self, Read, Seek, SeekFrom, Write},
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -13,6 +14,7 @@ use headroom_proto::ByteSize;
 pub const FLOOD: ByteSize = ByteSize::gib(1);
 /// How much is kept of each end of a log.
 const KEPT: ByteSize = ByteSize::mib(32);
+const TAIL_BYTES: u64 = 64 * 1024;
 const LOOK: Duration = Duration::from_millis(500);
 
 /// Ends once `logs` hold a [`FLOOD`].
@@ -40,4 +42,17 @@ pub fn shorten(log: &Path) -> io::Result<()> {
     io::copy(&mut tail.take(KEPT.0), &mut file)?;
     let end = file.stream_position()?;
     file.set_len(end)
+}
+
+/// Reads the end of each log, where a program says why it failed. This blocks.
+pub fn tails(logs: [&Path; 2]) -> String {
+    logs.map(|path| tail(path).unwrap_or_default()).join("\n")
+}
+
+fn tail(path: &Path) -> io::Result<String> {
+    let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path)?;
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
+    let mut bytes = Vec::new();
+    file.take(TAIL_BYTES).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

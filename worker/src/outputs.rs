@@ -49,6 +49,13 @@ pub fn prepare(root: &Path, command: &Command) -> Result<(), Failure> {
             }
         }
     }
+    // Bazel puts a declared output directory among the inputs, where an overlay would refuse to rename it.
+    for output in command.outputs.iter().filter(|output| !output.path.is_empty()) {
+        let path = root.join(&output.path);
+        if fs::remove_dir(&path).is_ok() {
+            fs::create_dir(path)?;
+        }
+    }
     Ok(())
 }
 

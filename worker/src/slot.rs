@@ -57,6 +57,11 @@ impl Slot {
         &self.dir
     }
 
+    /// Says whether the input root that was prepared last lies under an overlay.
+    pub fn is_mounted(&self) -> bool {
+        self.is_mounted
+    }
+
     pub fn temporary_dir(&self) -> PathBuf {
         self.dir.join("tmp")
     }
@@ -67,14 +72,16 @@ impl Slot {
     }
 
     /// Gets ready for a command on the input root `root`, and has `furnish`, which may block, add to that.
+    /// A `private` root gets no overlay.
     pub async fn prepare(
         &mut self,
         root: &Path,
+        private: bool,
         furnish: impl FnOnce(&Path) -> Result<(), Failure> + Send + 'static,
     ) -> Result<Stage, Failure> {
         let (dir, temporary) = (self.dir.clone(), self.temporary_dir());
         let empty = move || disk::make_empty(&dir).and_then(|()| std::fs::create_dir(temporary));
-        if !self.has_overlay {
+        if private || !self.has_overlay {
             let stage = Stage { for_worker: root.into(), for_helper: root.into() };
             return blocking(move || {
                 empty()?;

@@ -1,15 +1,10 @@
 //! Telling a shortage of memory from a real failure, where no counter names the victim.
 
-use std::{
-    fs::File,
-    io::{self, Read, Seek, SeekFrom},
-    os::unix::fs::OpenOptionsExt,
-    path::Path,
-};
+use std::path::Path;
 
 use super::Observed;
+use crate::logs;
 
-const TAIL_BYTES: u64 = 64 * 1024;
 /// The words of compilers, shells and runtimes.
 const KILLED: [&str; 3] = ["Killed", "signal 9", "SIGKILL"];
 const EXHAUSTED: [&str; 6] = [
@@ -32,7 +27,7 @@ pub struct Symptoms {
 impl Symptoms {
     /// Reads the ends of `logs`. This blocks.
     pub fn read(exit_code: i32, logs: [&Path; 2]) -> Self {
-        Self::of(exit_code, &logs.map(|path| tail(path).unwrap_or_default()).join("\n"))
+        Self::of(exit_code, &logs::tails(logs))
     }
 
     fn of(exit_code: i32, output: &str) -> Self {
@@ -54,14 +49,6 @@ impl Symptoms {
         killed
             || (self.failed && self.exhausted && seen.was_tight && !seen.is_counted && !seen.suspicion.alone)
     }
-}
-
-fn tail(path: &Path) -> io::Result<String> {
-    let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path)?;
-    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
-    let mut bytes = Vec::new();
-    file.take(TAIL_BYTES).read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 #[cfg(test)]
