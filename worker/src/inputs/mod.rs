@@ -100,14 +100,15 @@ impl Inputs {
         .await
     }
 
-    /// Clears what the action left, and says whether its result can be trusted. It cannot if a linked
-    /// input has changed beneath its overlay, as when a cleaner of old files has passed.
+    /// Clears what the action left, and says whether its result can be trusted. It cannot if an input has changed
+    /// and the action may not have done that itself, as when a cleaner of old files has passed.
     pub async fn take_back(self: &Arc<Self>, Staged { root, private }: Staged) -> bool {
         let inputs = self.clone();
         let take_back = move || {
             let intact = !private && root.sweep().unwrap_or(false);
+            let is_trusted = intact || private || (inputs.copies_only && root.is_fresh());
             inputs.release(root, intact);
-            io::Result::Ok(intact || private || inputs.copies_only)
+            io::Result::Ok(is_trusted)
         };
         blocking(take_back).await.unwrap_or(false)
     }

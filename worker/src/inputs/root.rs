@@ -27,6 +27,7 @@ pub struct Root {
     twins: Twins,
     spares: Spares,
     staged_at: Option<Staging>,
+    is_fresh: bool,
 }
 
 impl Root {
@@ -39,6 +40,7 @@ impl Root {
             copies_only,
             twins: Twins::default(),
             staged_at: None,
+            is_fresh: true,
         }
     }
 
@@ -48,6 +50,11 @@ impl Root {
 
     pub fn tree(&self) -> Option<&Tree> {
         self.tree.as_deref()
+    }
+
+    /// Says whether the last change made the root from nothing, so that no file of it has lain idle.
+    pub fn is_fresh(&self) -> bool {
+        self.is_fresh
     }
 
     /// How many entries must be added or removed to make this `wanted`.
@@ -60,7 +67,8 @@ impl Root {
         // Copies that have been removed stay on record until the root is made afresh.
         let is_cluttered = self.copies.len() as u64 > 4 * (wanted.weight + self.spares.weight());
         let held = self.tree.replace(wanted.clone()).filter(|_| !private && !is_cluttered);
-        if held.is_none() {
+        self.is_fresh = held.is_none();
+        if self.is_fresh {
             disk::make_empty(&self.path)?;
             disk::open_up(&self.path)?;
             self.spares.clear()?;
