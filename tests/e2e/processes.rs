@@ -10,11 +10,13 @@ async fn programs_are_found_as_the_action_says() {
         let job = Job::new(&[program])
             .program("bin/tool", "#!/bin/sh\necho ran")
             .file("bin/data", "")
-            .program("bin/bare", "echo");
+            .program("bin/bare", "echo ran");
         job.with(|job| job.command.working_directory = directory.into())
     };
     for job in [
         with_tools("bin/tool", "."),
+        with_tools("bin/bare", ""),
+        with_tools("bare", "").env("PATH", "bin"),
         with_tools("../bin/tool", "missing"),
         with_tools("tool", "").env("PATH", "/nowhere:bin"),
     ] {
@@ -37,7 +39,6 @@ async fn programs_are_found_as_the_action_says() {
         ),
         (with_tools("./absent", ""), 127, "neither an input nor on this worker"),
         (with_tools("bin/data", ""), 126, "Permission denied"),
-        (with_tools("bin/bare", ""), 126, "a #! line"),
         (Job::sh("kill -SEGV $$"), 139, ""),
     ] {
         let result = client.run(&job).await.result.unwrap();
@@ -88,4 +89,26 @@ async fn the_workers_path_follows_the_actions_own() {
     let farm = Farm::up("--env PATH=/site/bin:/bin");
     let result = farm.client().await.succeed(&Job::sh("echo $PATH").env("PATH", "/bin:/usr/bin")).await;
     assert_eq!(stdout(&result), "/bin:/usr/bin:/site/bin");
+}
+
+fn timing_out(script: &str) -> Job {
+    let timeout = headroom_proto::google::protobuf::Duration { seconds: 2, nanos: 0 };
+    Job::sh(script).outputs(&["report"]).with(|job| job.action.timeout = Some(timeout))
+}
+
+pub async fn a_timeout_gives_time_to_report(client: &Client) {
+    let script = "trap 'sleep 0.2; echo stacks >report; exit 0' TERM; setsid sleep 600 & sleep 600 & wait";
+    let response = client.run(&timing_out(script)).await;
+    assert_eq!(failure(&response).0, Code::DeadlineExceeded);
+    assert_eq!(client.text(response.result.unwrap().output_files[0].digest.as_ref()).await, "stacks\n");
+}
+
+#[tokio::test]
+async fn a_timeout_sends_sigterm_and_then_sigkill() {
+    let farm = Farm::up("");
+    let client = farm.client().await;
+    let deaf = client.start(&timing_out("trap '' TERM; mark pid $$; gate never")).await;
+    a_timeout_gives_time_to_report(&client).await;
+    assert_eq!(failure(&deaf.finish().await).0, Code::DeadlineExceeded);
+    assert!(!is_alive(&farm.marks("pid")[0]));
 }

@@ -13,7 +13,7 @@ use std::{
     io,
     os::unix::process::{CommandExt, ExitStatusExt},
     path::Path,
-    process::{self, Command, ExitStatus, Stdio},
+    process::{self, Command, ExitStatus},
 };
 
 const PR_SET_DUMPABLE: c_int = 4;
@@ -58,7 +58,7 @@ fn run() -> io::Result<i32> {
     }
 
     let environment: Vec<_> = environment.as_chunks().0.iter().map(|[name, value]| (*name, *value)).collect();
-    match spawn::start(arguments, &environment, Path::new(directory), Stdio::inherit(), Stdio::inherit()) {
+    match spawn::start(arguments, &environment, Path::new(directory), io::stdout(), io::stderr()) {
         Ok(main) => reap(main),
         Err(refusal) => {
             let mut whole = env::args_os().skip(1);

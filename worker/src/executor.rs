@@ -24,7 +24,7 @@ use tonic::Status;
 use crate::{
     devices::{Devices, Held},
     disk::blocking,
-    facts::DEFAULT_PATH,
+    environment,
     failure::{Failure, patiently},
     inputs::Inputs,
     logs,
@@ -175,20 +175,19 @@ impl Attempt<'_> {
         let sandbox = self.executor.sandbox.clone();
         let devices =
             self.unless_cancelled(self.executor.devices.take(self.lease, sandbox.is_some())).await?;
-        let mut launch = self.launch(&root, command, &devices);
+        let mut launch = self.launch(&root, command, &devices).await;
         if let Some(sandbox) = sandbox {
             let (slot, nodes) = (self.slot.dir().clone(), devices.nodes.clone());
             launch.wrapper = Some(blocking(move || sandbox.wrap(&stage.for_helper, &slot, &nodes)).await?);
         }
         let timeout = Duration::from_millis(self.lease.timeout_ms);
         let (logs, mut flooded) = (self.slot.logs(), false);
-        let stop = async {
-            let flood = self.cancel.run_until_cancelled(logs::flood(&logs));
-            flooded = matches!(tokio::time::timeout(timeout, flood).await, Ok(Some(())));
+        let abort = async {
+            flooded = self.cancel.run_until_cancelled(logs::flood(&logs)).await.is_some();
         };
         let files = self.files_in_memory(&root, command);
         self.times.execution_start_timestamp = now();
-        let ran = self.slot.run(self.lease.id.unwrap_or_default(), launch, files, stop).await;
+        let ran = self.slot.run(self.lease.id.unwrap_or_default(), launch, files, timeout, abort).await;
         drop(devices);
         let ran = ran.map_err(|error| Failure::Fault(format!("cannot run the command: {error}")))?;
         self.times.execution_completed_timestamp = now();
@@ -199,7 +198,7 @@ impl Attempt<'_> {
         if ran.exit.code != 0 && !ran.stopped && self.overlay_refused_a_rename().await? {
             return Ok(None);
         }
-        let is_signalled = STOP_SIGNAL_CODES.contains(&ran.exit.code);
+        let is_signalled = !ran.stopped && STOP_SIGNAL_CODES.contains(&ran.exit.code);
         let pause = async {
             if is_signalled {
                 tokio::time::sleep(STOP_SIGNAL_WAIT).await;
@@ -292,33 +291,14 @@ impl Attempt<'_> {
         }))
     }
 
-    fn launch(&self, root: &Path, command: &Command, devices: &Held) -> Launch {
-        let defaults = [
-            ("PATH", DEFAULT_PATH.into()),
-            ("TMPDIR", self.slot.temporary_dir().to_string_lossy().into_owned()),
-        ];
-        let mut environment: BTreeMap<_, _> = defaults.map(|(name, value)| (name.to_owned(), value)).into();
-        environment.extend(self.executor.environment.clone());
-        let root = if self.executor.sandbox.is_some() {
-            // Whatever the site names is not there, or is read-only.
-            environment.retain(|name, _| !["TMP", "TEMP"].contains(&name.as_str()));
-            environment.insert("TMPDIR".into(), "/tmp".into());
-            Path::new(sandbox::ROOT)
-        } else {
-            root
+    async fn launch(&self, root: &Path, command: &Command, devices: &Held) -> Launch {
+        let (root, temporary_dir) = match self.executor.sandbox {
+            Some(_) => (Path::new(sandbox::ROOT), None),
+            None => (root, Some(self.slot.temporary_dir())),
         };
-        environment.extend(command.environment.clone());
-        // Bazel always sets a PATH, which would otherwise hide the site's tools.
-        for name in ["PATH", "LD_LIBRARY_PATH"] {
-            if let (Some(own), Some(site)) =
-                (command.environment.get(name), self.executor.environment.get(name))
-            {
-                let added = site.split(':').filter(|dir| !own.split(':').any(|listed| listed == *dir));
-                let all: Vec<_> =
-                    [own.as_str()].into_iter().chain(added).filter(|dir| !dir.is_empty()).collect();
-                environment.insert(name.into(), all.join(":"));
-            }
-        }
+        let mut environment =
+            environment::merge(&self.executor.environment, &command.environment, temporary_dir.as_deref())
+                .await;
         environment.extend(devices.environment.clone());
         let [stdout, stderr] = self.slot.logs();
         Launch {

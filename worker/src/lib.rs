@@ -5,6 +5,7 @@ mod devices;
 mod disk;
 mod doctor;
 mod drain;
+mod environment;
 mod executor;
 mod facts;
 mod failure;

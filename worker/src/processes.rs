@@ -13,6 +13,7 @@ static HAS_CHILD_LISTS: LazyLock<bool> = LazyLock::new(|| {
 /// The fields of /proc/PID/stat that matter here.
 pub struct Stat {
     pub parent: u32,
+    pub group: u32,
     pub session: u32,
     /// It has forked and not called exec since, so it may share its parent's pages.
     pub is_bare_fork: bool,
@@ -29,6 +30,7 @@ pub fn stat(pid: u32) -> Option<Stat> {
     let ticks: u64 = (11..15).filter_map(number).sum();
     Some(Stat {
         parent: number(1)?.try_into().ok()?,
+        group: number(2)?.try_into().ok()?,
         session: number(3)?.try_into().ok()?,
         is_bare_fork: number(6)? & 0x40 != 0,
         cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),

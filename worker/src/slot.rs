@@ -4,7 +4,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use headroom_proto::v1;
@@ -35,7 +35,7 @@ pub struct Stage {
 /// A command whose processes are all gone.
 pub struct Ran {
     pub exit: Exit,
-    /// The `stop` future ended it.
+    /// Its timeout or the `abort` future ended it.
     pub stopped: bool,
     pub observed: Observed,
     pub usage: v1::Usage,
@@ -121,7 +121,8 @@ impl Slot {
         lease: v1::LeaseId,
         launch: Launch,
         files_in_memory: Vec<PathBuf>,
-        stop: impl Future<Output = ()>,
+        timeout: Duration,
+        abort: impl Future<Output = ()>,
     ) -> io::Result<Ran> {
         let mut runner = self.take_runner().await?;
         let (monitor, slot) = (self.monitor.clone(), self.number);
@@ -132,7 +133,7 @@ impl Slot {
         });
         let monitor = monitor.await?;
         let began = Instant::now();
-        let outcome = runner.run(launch, stop).await;
+        let outcome = runner.run(launch, timeout, abort).await;
         let wall_ms = headroom_proto::wire::millis(began.elapsed());
         let observed =
             blocking(move || monitor.finish(slot).ok_or(io::Error::other("the action was not measured")))

@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io::{self, Write},
-    os::unix::process::ExitStatusExt,
+    os::unix::{fs::OpenOptionsExt, process::ExitStatusExt},
     path::Path,
     process::ExitStatus,
     sync::mpsc,
@@ -12,12 +12,11 @@ use std::{
 };
 
 use rustix::{
-    fs::Mode,
     io::Errno,
-    process::{Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper, setsid, umask, wait},
+    process::{Pid, Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper, setsid, wait},
 };
 
-use super::{Exit, HELPER_FLAG, Launch, Order, Reply, launcher, overlay, refusal, spawn};
+use super::{Exit, HELPER_FLAG, Launch, Order, Reply, inheritance, launcher, overlay, refusal, spawn};
 use crate::processes;
 
 /// If this process was started as a worker's helper, or inside its sandbox, does that job and
@@ -52,18 +51,25 @@ fn serve() -> io::Result<()> {
     setsid()?;
     // An emulator may refuse. Then an orphan is found only while it stays in its process group.
     let adopts = set_child_subreaper(Some(getpid())).is_ok();
-    umask(Mode::from_raw_mode(0o022));
+    inheritance::reset();
     // Commands inherit this. If the kernel must kill, it takes one of them and not the worker.
     processes::set_oom_rank(std::process::id(), processes::OomRank::First);
 
     // It starts with the first command, since a process with threads cannot enter a user namespace.
-    let mut reaper = None;
+    let (mut reaper, mut is_sandboxed) = (None, false);
     for line in io::stdin().lines() {
         let outcome = match line.ok().and_then(|line| serde_json::from_str(&line).ok()) {
-            Some(Order::Run(launch)) => match run(&launch, adopts, &mut reaper) {
-                Ok(()) => continue,
-                Err(error) => Err(error),
-            },
+            Some(Order::Run(launch)) => {
+                is_sandboxed = launch.wrapper.is_some();
+                match run(&launch, adopts, &mut reaper) {
+                    Ok(()) => continue,
+                    Err(error) => Err(error),
+                }
+            }
+            Some(Order::Terminate) => {
+                terminate(is_sandboxed);
+                continue;
+            }
             Some(Order::Kill) => {
                 kill_all();
                 continue;
@@ -98,13 +104,13 @@ fn run(launch: &Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result
         code,
         cpu_ms: headroom_proto::wire::millis(children_cpu().saturating_sub(before)),
     };
-    let (stdout, stderr) = (File::create(&launch.stdout)?, File::create(&launch.stderr)?);
+    let (stdout, stderr) = (create_log(&launch.stdout)?, create_log(&launch.stderr)?);
     let (pid, handover) = if let Some(wrapper) = &launch.wrapper {
         launcher::start(launch, wrapper, stdout, stderr).map(|(pid, handover)| (pid, Some(handover)))?
     } else {
         let arguments: Vec<_> = launch.arguments.iter().map(String::as_str).collect();
         let variables: Vec<_> = launch.environment.iter().map(|(name, value)| (&**name, &**value)).collect();
-        match spawn::start(&arguments, &variables, &launch.directory, stdout.into(), stderr.into()) {
+        match spawn::start(&arguments, &variables, &launch.directory, stdout, stderr) {
             Ok(pid) => (pid, None),
             Err(refused) => {
                 answer(&Ok(exit(refusal::explain(refused, File::create(&launch.stderr)?)?)));
@@ -120,6 +126,27 @@ fn run(launch: &Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result
         .send(Box::new(wait))
         .map_err(|_| io::Error::other("its reaper has ended"))
         .inspect_err(|_| kill_all())
+}
+
+/// Opens a log for appending, so that nothing is overwritten when a command also opens /dev/stderr by name.
+fn create_log(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).custom_flags(libc::O_APPEND).open(path)
+}
+
+/// Sends SIGTERM to the command's process group alone. Bazel's test wrapper passes it on to the test's group.
+fn terminate(is_sandboxed: bool) {
+    let helper = std::process::id();
+    // The command is the first process to lead a group. In a sandbox, it is in the launcher's session.
+    let is_command = |pid: &u32| {
+        processes::stat(*pid).is_some_and(|stat| {
+            stat.group == *pid && stat.session != *pid && (stat.session != helper) == is_sandboxed
+        })
+    };
+    let command = processes::descendants(helper).into_iter().find(is_command);
+    match command.and_then(|pid| Pid::from_raw(pid.cast_signed())) {
+        Some(group) => _ = kill_process_group(group, Signal::TERM),
+        None => kill_all(),
+    }
 }
 
 /// Waits for `main`, then kills and reaps all that it left. Returns its exit code.

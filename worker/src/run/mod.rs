@@ -6,6 +6,7 @@
 //! In a sandbox, a launcher stands between the helper and the command.
 
 pub mod helper;
+mod inheritance;
 pub mod launcher;
 mod overlay;
 pub mod refusal;
@@ -25,7 +26,9 @@ const HELPER_FLAG: &str = "--internal-action-helper";
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     Run(Box<Launch>),
-    /// The only one that gets no reply of its own.
+    /// Sends SIGTERM to the command's process group. This order and the next get no reply of their own.
+    Terminate,
+    /// Sends SIGKILL to every process of the command.
     Kill,
     /// Enter namespaces in which overlays can be mounted. It must come first, if at all.
     Isolate,

@@ -40,9 +40,7 @@ pub fn explain(Refusal { name, path, program, code }: Refusal, mut stderr: impl 
         Some(Errno::NOENT | Errno::NOTDIR) => {
             (127, why_not(&program).unwrap_or(". It is neither an input nor on this worker".into()))
         }
-        Some(Errno::NOEXEC) => {
-            (126, why_not(&program).unwrap_or(". If it is a script, give it a #! line".into()))
-        }
+        Some(Errno::NOEXEC) => (126, why_not(&program).unwrap_or_default()),
         Some(
             Errno::ACCESS
             | Errno::PERM

@@ -18,6 +18,9 @@ use tokio::{
 use super::{Exit, HELPER_FLAG, Launch, Order, Reply};
 use crate::{disk::blocking, processes};
 
+/// A command that has timed out gets this long to dump its stacks and write its report, as under local Bazel.
+const GRACE: Duration = Duration::from_secs(15);
+
 /// How to start this program again. If it was started through a loader or an emulator, that is the
 /// program to run, and its own arguments come first.
 static SELF: LazyLock<(PathBuf, Vec<OsString>)> = LazyLock::new(|| {
@@ -66,23 +69,34 @@ impl Runner {
         Path::new(&format!("/proc/{}/root", self.pid)).join(path.strip_prefix("/").unwrap_or(path))
     }
 
-    /// Runs a command to its end, or kills it when `stop` comes first. Says too whether it did that.
-    /// After an error the runner must be replaced.
-    pub async fn run(&mut self, launch: Launch, stop: impl Future<Output = ()>) -> io::Result<(Exit, bool)> {
+    /// Runs a command, and says too whether it had to be stopped. At `timeout` the command gets SIGTERM and
+    /// [`GRACE`] to end. When `abort` ends, it is killed at once. After an error the runner must be replaced.
+    pub async fn run(
+        &mut self,
+        launch: Launch,
+        timeout: Duration,
+        abort: impl Future<Output = ()>,
+    ) -> io::Result<(Exit, bool)> {
         self.order(&Order::Run(Box::new(launch))).await?;
-        let (line, stopped) = tokio::select! {
-            biased;
-            line = self.replies.next_line() => (line, false),
-            () = stop => {
-                self.order(&Order::Kill).await?;
-                // An action can suspend its parent.
-                if let Some(pid) = rustix::process::Pid::from_raw(self.pid.cast_signed()) {
-                    _ = rustix::process::kill_process(pid, rustix::process::Signal::CONT);
-                }
-                (self.replies.next_line().await, true)
+        let (mut abort, mut stopped) = (std::pin::pin!(abort), false);
+        for (wait, then) in [(timeout, Order::Terminate), (GRACE, Order::Kill)] {
+            let order = tokio::select! {
+                biased;
+                line = self.replies.next_line() => return Ok((parse(line?)?, stopped)),
+                () = &mut abort => Order::Kill,
+                () = tokio::time::sleep(wait) => then,
+            };
+            self.order(&order).await?;
+            stopped = true;
+            // An action can suspend its parent.
+            if let Some(pid) = rustix::process::Pid::from_raw(self.pid.cast_signed()) {
+                _ = rustix::process::kill_process(pid, rustix::process::Signal::CONT);
             }
-        };
-        Ok((parse(line?)?, stopped))
+            if matches!(order, Order::Kill) {
+                break;
+            }
+        }
+        Ok((parse(self.replies.next_line().await?)?, true))
     }
 
     /// Has the helper do something that takes no time.

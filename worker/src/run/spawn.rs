@@ -1,16 +1,23 @@
 //! Starting a command. The sandbox's launcher shares this file, so it uses only the standard library.
 
 use std::{
-    fs, io,
-    os::unix::{
-        fs::PermissionsExt,
-        process::{CommandExt, ExitStatusExt},
+    fs::{self, File},
+    io::{self, Read},
+    os::{
+        fd::AsFd,
+        unix::{
+            fs::PermissionsExt,
+            process::{CommandExt, ExitStatusExt},
+        },
     },
     path::{Path, PathBuf},
     process::{Command, ExitStatus, Stdio},
     thread,
     time::Duration,
 };
+
+/// The error "Exec format error" has this number on every architecture.
+const ENOEXEC: i32 = 8;
 
 /// A command did not start.
 pub struct Refusal {
@@ -33,19 +40,38 @@ pub fn start(
     arguments: &[&str],
     environment: &[(&str, &str)],
     directory: &Path,
-    stdout: Stdio,
-    stderr: Stdio,
+    stdout: impl AsFd,
+    stderr: impl AsFd,
 ) -> Result<u32, Refusal> {
     let (name, arguments) = arguments.split_first().unwrap_or((&"", &[]));
     let path = environment.iter().find(|(name, _)| *name == "PATH").map_or("", |(_, path)| path);
     let refusal = |program, code| Refusal { name: (*name).into(), path: path.into(), program, code };
     let program = locate(name, path, directory).ok_or_else(|| refusal(None, 0))?;
-    let mut command = Command::new(&program);
-    command.arg0(name).args(arguments).env_clear().envs(environment.iter().copied()).current_dir(directory);
-    command.stdin(Stdio::null()).stdout(stdout).stderr(stderr).process_group(0);
+    let (stdout, stderr) = (stdout.as_fd(), stderr.as_fd());
+    let spawn = |command: &mut Command| {
+        command.args(arguments).env_clear().envs(environment.iter().copied()).current_dir(directory);
+        command
+            .stdin(Stdio::null())
+            .stdout(stdout.try_clone_to_owned()?)
+            .stderr(stderr.try_clone_to_owned()?);
+        command.process_group(0).spawn()
+    };
     let mut tries = 0;
     loop {
-        match command.spawn() {
+        let started = spawn(Command::new(&program).arg0(name)).or_else(|error| {
+            // As execvp does, this takes a file with no `#!` line for a shell script.
+            let is_script = error.raw_os_error() == Some(ENOEXEC) && !is_elf(&program);
+            if is_script {
+                spawn(Command::new("/bin/sh").arg(if name.contains('/') {
+                    Path::new(name)
+                } else {
+                    &program
+                }))
+            } else {
+                Err(error)
+            }
+        });
+        match started {
             Ok(child) => return Ok(child.id()),
             // Only while the worker is replacing a helper can another process hold an input open.
             Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy && tries < 100 => tries += 1,
@@ -53,6 +79,11 @@ pub fn start(
         }
         thread::sleep(Duration::from_millis(10));
     }
+}
+
+fn is_elf(program: &Path) -> bool {
+    let mut magic = [0; 4];
+    File::open(program).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *b"\x7fELF"
 }
 
 fn locate(name: &str, path: &str, directory: &Path) -> Option<PathBuf> {

@@ -196,7 +196,7 @@ async fn try_out(
             // Some kernels mount it read-only, where the disk does not suit.
             tokio::fs::create_dir(runner.path_to(&slot.join(OVERLAY)).join("written")).await?;
         }
-        runner.run(launch, tokio::time::sleep(PATIENCE)).await
+        runner.run(launch, PATIENCE, std::future::pending()).await
     };
     let ran = ran.await;
     runner.stop().await;
