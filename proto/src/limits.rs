@@ -8,8 +8,12 @@ const MIB: usize = 1 << 20;
 pub const BATCH_BYTES: usize = 3 * MIB;
 /// The largest request, and the largest Action, Command or Directory.
 pub const MESSAGE_BYTES: usize = 16 * MIB;
-/// The largest reply. Bazel keeps gRPC's limit of 4 MiB; the rest is left for envelopes.
-pub const REPLY_BYTES: usize = 4 * MIB - 64 * 1024;
+/// The largest message that gRPC's clients receive unless they are told otherwise.
+pub const GRPC_DEFAULT_BYTES: usize = 4 * MIB;
+/// The largest reply to a batch call. The rest of gRPC's default is left for envelopes.
+pub const REPLY_BYTES: usize = GRPC_DEFAULT_BYTES - 64 * 1024;
+/// The largest result of an action. It fits in one of [`MESSAGE_BYTES`] with its envelopes.
+pub const RESULT_BYTES: usize = 15 * MIB;
 /// The data in one ByteStream message that Headroom sends.
 pub const CHUNK_BYTES: usize = 256 * 1024;
 /// The largest blob or value, and the most that one action's outputs may take together.

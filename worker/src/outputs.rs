@@ -121,10 +121,11 @@ impl Collected {
                 all.add_output(output, &path, &found, command.directory_format)?;
             }
         }
-        if all.result.encoded_len() > limits::BATCH_BYTES {
+        if all.result.encoded_len() > limits::RESULT_BYTES {
             let size = ByteSize(all.result.encoded_len() as u64);
             return Err(unusable(format!(
-                "the list of its outputs takes {size}, which no client can receive. Declare a directory instead"
+                "the list of its outputs takes {size}, and may take {}. Declare a directory instead",
+                ByteSize(limits::RESULT_BYTES as u64)
             )));
         }
         Ok(all)

@@ -7,7 +7,7 @@ use headroom_proto::{
 use prost::Message;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, metadata_of, open};
+use super::{Api, Reply, metadata_of, open, reply_limit::ReplyLimit};
 use crate::{
     activity::{Asker, Definition},
     auth::Right,
@@ -37,7 +37,10 @@ impl ActionCache for Api {
             files: request.inline_output_files,
         };
         self.store.inline(&instance, function, &mut result, &wanted).await?;
-        Ok(Response::new(result))
+        // After a miss, a client that uses only the cache builds the action itself.
+        ReplyLimit::of(&metadata)
+            .refusal(&result)
+            .map_or(Ok(Response::new(result)), |why| Err(Status::not_found(why)))
     }
 
     async fn update_action_result(
@@ -51,7 +54,10 @@ impl ActionCache for Api {
         let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
         let result = request.action_result.ok_or_else(|| invalid!("action_result is not set"))?;
         let asker = Asker::new(caller.user.clone(), instance, &metadata);
-        Ok(Response::new(self.accept_result(&asker, action, result, &metadata).await?))
+        let accepted = self.accept_result(&asker, action, result, &metadata).await?;
+        // Bazel ignores this reply, but would report one that it cannot receive as a failed upload.
+        let fits = ReplyLimit::of(&metadata).refusal(&accepted).is_none();
+        Ok(Response::new(if fits { accepted } else { ActionResult::default() }))
     }
 }
 

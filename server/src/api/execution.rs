@@ -12,7 +12,7 @@ use headroom_proto::{
 };
 use tonic::{Request, Response, Status};
 
-use super::{Api, Replies, Reply, metadata_of, open};
+use super::{Api, Replies, Reply, metadata_of, open, reply_limit::ReplyLimit};
 use crate::{
     activity::Asker,
     auth::{Grant, Right},
@@ -29,6 +29,7 @@ impl Execution for Api {
 
     async fn execute(&self, request: Request<reapi::ExecuteRequest>) -> Reply<Self::ExecuteStream> {
         let metadata = metadata_of(&request);
+        let limit = ReplyLimit::of(&metadata);
         let (caller, request) = open(request)?;
         let instance = self.instance(&caller, Right::Execute, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
@@ -45,7 +46,7 @@ impl Execution for Api {
             stderr: request.inline_stderr,
             files: request.inline_output_files,
         };
-        Ok(Response::new(follow(self.store.clone(), caller, operation.await?, wanted)))
+        Ok(Response::new(follow(self.store.clone(), caller, operation.await?, wanted, limit)))
     }
 
     type WaitExecutionStream = Replies<longrunning::Operation>;
@@ -54,6 +55,7 @@ impl Execution for Api {
         &self,
         request: Request<reapi::WaitExecutionRequest>,
     ) -> Reply<Self::WaitExecutionStream> {
+        let limit = ReplyLimit::of(&metadata_of(&request));
         let (caller, reapi::WaitExecutionRequest { name }) = open(request)?;
         // The name says whose it is, so the answer does not tell whether another's exists.
         self.instance(
@@ -65,7 +67,7 @@ impl Execution for Api {
         let unknown =
             Status::not_found(format!("there is no operation {}; execute the action again", quoted(&name)));
         let operation = self.office.farm()?.operation(name).await?.ok_or(unknown)?;
-        Ok(Response::new(follow(self.store.clone(), caller, operation, Inline::default())))
+        Ok(Response::new(follow(self.store.clone(), caller, operation, Inline::default(), limit)))
     }
 }
 
@@ -75,9 +77,10 @@ fn follow(
     caller: Arc<Grant>,
     operation: Operation,
     wanted: Inline,
+    limit: ReplyLimit,
 ) -> Replies<longrunning::Operation> {
-    let updates = stream::try_unfold(Some((store, operation, wanted, true)), |state| async move {
-        let Some((store, mut operation, wanted, first)) = state else { return Ok(None) };
+    let updates = stream::try_unfold(Some((store, operation, wanted, limit, true)), |state| async move {
+        let Some((store, mut operation, wanted, limit, first)) = state else { return Ok(None) };
         if !first && let Ok(Err(_)) = tokio::time::timeout(REPEAT, operation.progress.changed()).await {
             return Err(Status::unavailable("the scheduler is stopping. Try again"));
         }
@@ -90,8 +93,13 @@ fn follow(
         if let Some(result) = response.as_mut().and_then(|response| response.result.as_mut()) {
             store.inline(&operation.instance, operation.action.function, result, &wanted).await?;
         }
-        let message = describe(&operation, stage, response.as_ref());
-        Ok(Some((message, response.is_none().then_some((store, operation, wanted, false)))))
+        let mut message = describe(&operation, stage, response.as_ref());
+        if let Some(why) = limit.refusal(&message) {
+            let status = Some(wire::embedded_status(&Status::failed_precondition(why)));
+            message =
+                describe(&operation, stage, Some(&reapi::ExecuteResponse { status, ..Default::default() }));
+        }
+        Ok(Some((message, response.is_none().then_some((store, operation, wanted, limit, false)))))
     });
     updates.map(move |update| caller.check_current().and(update)).boxed()
 }

@@ -174,10 +174,10 @@ async fn receive_result(api: &Api, body: &mut Body) -> Result<ActionResult, Stat
     let (mut encoded, mut pieces) = (Vec::new(), std::mem::take(body).into_data_stream());
     while let Some(piece) = api.uploads.unless_idle(pieces.next()).await? {
         encoded.extend_from_slice(&piece.map_err(cut_short)?);
-        if encoded.len() > limits::REPLY_BYTES {
+        if encoded.len() > limits::RESULT_BYTES {
             return Err(invalid!(
                 "a result may take {}. Refer to blobs by digest",
-                ByteSize(limits::REPLY_BYTES as u64)
+                ByteSize(limits::RESULT_BYTES as u64)
             )
             .into());
         }

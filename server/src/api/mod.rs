@@ -10,6 +10,7 @@ mod compression;
 mod errors;
 mod execution;
 mod http_cache;
+mod reply_limit;
 mod uploads;
 mod workers;
 

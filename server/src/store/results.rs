@@ -2,7 +2,7 @@
 
 use futures::FutureExt;
 use headroom_proto::{
-    Digest, DigestFunction, Instance, Invalid, directory, invalid, limits,
+    ByteSize, Digest, DigestFunction, Instance, Invalid, directory, invalid, limits,
     reapi::{self, ActionResult},
 };
 use prost::Message;
@@ -83,12 +83,13 @@ impl Store {
         origin: Option<Origin>,
     ) -> Result<()> {
         References::of(action.function, &result)?;
-        if result.encoded_len() > limits::REPLY_BYTES {
-            let size = headroom_proto::ByteSize(result.encoded_len() as u64);
-            return Err(invalid!(
-                "the result takes {size}, and clients can receive only 4 MiB. Refer to blobs by digest"
-            )
-            .into());
+        // The server adds a little metadata to a result that a worker has measured.
+        if result.encoded_len() > limits::RESULT_BYTES + 4096 {
+            let [size, most] =
+                [result.encoded_len(), limits::RESULT_BYTES].map(|bytes| ByteSize(bytes as u64));
+            return Err(
+                invalid!("the result takes {size}, and may take {most}. Refer to blobs by digest").into()
+            );
         }
         let stored = StoredResult { result: Some(result), origin };
         let key = Key::result(instance, &action);

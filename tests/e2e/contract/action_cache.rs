@@ -46,8 +46,8 @@ async fn a_result_is_a_hit_only_with_every_blob() {
         ..Default::default()
     };
     assert_refused(client.put_result(action, malformed).await, Code::InvalidArgument, "stdout_digest");
-    let huge = ActionResult { stdout_raw: vec![0; 5 << 20], ..Default::default() };
-    assert_refused(client.put_result(action, huge).await, Code::InvalidArgument, "4 MiB");
+    let huge = ActionResult { stdout_raw: vec![0; 31 << 19], ..Default::default() };
+    assert_refused(client.put_result(action, huge).await, Code::InvalidArgument, "may take 15 MiB");
 }
 
 #[tokio::test]

@@ -42,7 +42,7 @@ async fn http_and_grpc_share_one_store() {
     for (path, body, phrase) in [
         (url("cas", action), vec![1; 300_000], "does not match"),
         (url("ac", action), vec![0xFF; 9], "goes under kv/"),
-        (url("ac", action), vec![0; 5 << 20], "a result may take"),
+        (url("ac", action), vec![0; 16 << 20], "a result may take"),
         ("/cas/abc".into(), vec![], "64 hex digits"),
         ("/kv/".into(), vec![], "a key must follow"),
         ("/kv/huge".into(), vec![0; 17 << 20], BACK_END.limit_flag()),
