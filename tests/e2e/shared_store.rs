@@ -233,13 +233,23 @@ async fn the_databases_certificate_is_checked_if_its_address_says_so() {
     fs::set_permissions(dir.path().join("server.key"), fs::Permissions::from_mode(0o600)).unwrap();
     let database = Service::start_in(dir, "postgresql", 1);
     let url = |address: &str, options: &str| format!("postgresql://headroom@{address}/farm?{options}");
-    let verified = |by: &Authority| format!("sslmode=verify-full&sslrootcert={}", by.path().display());
-    for options in ["sslmode=require".into(), verified(&authority)] {
-        let farm = backing.server(&format!("server --database {}", url(&database.address, &options)), "");
+    let checked = |mode: &str, by: &Authority| format!("sslmode={mode}&sslrootcert={}", by.path().display());
+    // The certificate names only the address.
+    let by_name = database.address.replace("127.0.0.1", "localhost");
+    for url in [
+        url(&database.address, "sslmode=require"),
+        url(&database.address, &checked("verify-full", &authority)),
+        url(&by_name, &checked("verify-ca", &authority)),
+        url(&by_name, &checked("require", &authority)),
+    ] {
+        let farm = backing.server(&format!("server --database {url}"), "");
         assert!(farm.client().await.has(farm.client().await.put("a").await).await);
     }
     for (url, phrase) in [
-        (url(&database.address, &verified(&stranger)), "certificate"),
+        (url(&database.address, &checked("verify-full", &stranger)), "certificate"),
+        (url(&database.address, &checked("verify-ca", &stranger)), "certificate"),
+        (url(&database.address, &checked("require", &stranger)), "certificate"),
+        (url(&by_name, &checked("verify-full", &authority)), "not valid for name"),
         (url(backing.addresses()[0], "sslmode=verify-full"), "TLS"),
     ] {
         assert_says(&complaint_of(server(&backing, &near).args(["--database", &url])), &[phrase]);

@@ -56,7 +56,7 @@ impl Leader {
             // Its certificate names the farm, and seldom the host.
             let (tls, expected) = (
                 ClientTlsConfig::new().domain_name("scheduler"),
-                Expected::new(Some(candidate.certificate.clone())),
+                Expected::new(candidate.certificate.clone()),
             );
             endpoint = endpoint.tls_config_with_verifier(tls, expected).map_err(|error| failed(&error))?;
         }

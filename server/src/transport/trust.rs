@@ -5,17 +5,25 @@ use std::{path::PathBuf, sync::Arc};
 use headroom_proto::{Invalid, invalid};
 use tokio_rustls::rustls::{
     self, CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_cert_signed_by_trust_anchor,
+    },
     crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, ServerName, UnixTime},
+    server::ParsedCertificate,
 };
 
 #[derive(Debug, Clone)]
 pub enum Trust {
     /// What libpq does by default: it encrypts, and checks nothing.
     Anyone,
+    /// The certificate must come from one of the system's authorities, and name the host.
     System,
+    /// The certificate must come from an authority in this file, and name the host.
     Authority(PathBuf),
+    /// The certificate must come from an authority in this file, and may name any host.
+    AuthorityAlone(PathBuf),
 }
 
 /// The workers and commands use ring too, and one library is enough.
@@ -34,25 +42,41 @@ pub fn client_config(trust: &Trust, setting: &str) -> Result<ClientConfig, Inval
         Trust::Anyone => {
             return Ok(builder
                 .dangerous()
-                .with_custom_certificate_verifier(Expected::new(None))
+                .with_custom_certificate_verifier(Expected::with(Rule::Any))
                 .with_no_client_auth());
         }
         Trust::System => rustls_native_certs::load_native_certs().certs,
-        Trust::Authority(path) => super::tls::certificates(path, setting)?,
+        Trust::Authority(path) | Trust::AuthorityAlone(path) => super::tls::certificates(path, setting)?,
     });
+    if matches!(trust, Trust::AuthorityAlone(_)) {
+        let verifier = Expected::with(Rule::IssuedBy(roots));
+        return Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth());
+    }
     Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
-/// Accepts whoever has the key of one certificate, whatever its names, or else of any.
+/// Accepts whoever has the key of a suitable certificate, whatever its names.
 #[derive(Debug)]
 pub struct Expected {
-    certificate: Option<Vec<u8>>,
+    rule: Rule,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
+#[derive(Debug)]
+enum Rule {
+    Any,
+    Exactly(Vec<u8>),
+    IssuedBy(RootCertStore),
+}
+
 impl Expected {
-    pub fn new(certificate: Option<Vec<u8>>) -> Arc<Self> {
-        Arc::new(Self { certificate, algorithms: provider().signature_verification_algorithms })
+    /// Accepts only `certificate`.
+    pub fn new(certificate: Vec<u8>) -> Arc<Self> {
+        Self::with(Rule::Exactly(certificate))
+    }
+
+    fn with(rule: Rule) -> Arc<Self> {
+        Arc::new(Self { rule, algorithms: provider().signature_verification_algorithms })
     }
 }
 
@@ -60,16 +84,28 @@ impl ServerCertVerifier for Expected {
     fn verify_server_cert(
         &self,
         shown: &CertificateDer,
-        _: &[CertificateDer],
+        intermediates: &[CertificateDer],
         _: &ServerName,
         _: &[u8],
-        _: UnixTime,
+        now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        if self.certificate.as_ref().is_none_or(|expected| expected == shown.as_ref()) {
-            Ok(ServerCertVerified::assertion())
-        } else {
-            Err(CertificateError::ApplicationVerificationFailure.into())
+        match &self.rule {
+            Rule::Exactly(expected) if expected != shown.as_ref() => {
+                return Err(CertificateError::ApplicationVerificationFailure.into());
+            }
+            Rule::IssuedBy(roots) => {
+                let parsed = ParsedCertificate::try_from(shown)?;
+                verify_server_cert_signed_by_trust_anchor(
+                    &parsed,
+                    roots,
+                    intermediates,
+                    now,
+                    self.algorithms.all,
+                )?;
+            }
+            Rule::Any | Rule::Exactly(_) => {}
         }
+        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(

@@ -67,11 +67,15 @@ impl DatabaseConfig {
         if settings.get_hosts().is_empty() && settings.get_hostaddrs().is_empty() {
             return Err(unreadable(&"names no host"));
         }
-        let named = authority.map(|file| match file.trim() {
-            "system" => Trust::System,
-            file => Trust::Authority(dirs::expand_home(PathBuf::from(file))),
-        });
-        let (mode, trust) = match (mode.map(|mode| mode.trim().to_ascii_lowercase()).as_deref(), named) {
+        let mode = mode.map(|mode| mode.trim().to_ascii_lowercase());
+        // Anyone can get a certificate from the system's authorities, so with those the name is always checked.
+        let named =
+            authority.map(|file| match (file.trim(), dirs::expand_home(PathBuf::from(file.trim()))) {
+                ("system", _) => Trust::System,
+                (_, path) if mode.as_deref() == Some("verify-full") => Trust::Authority(path),
+                (_, path) => Trust::AuthorityAlone(path),
+            });
+        let (mode, trust) = match (mode.as_deref(), named) {
             (Some("disable"), _) => (SslMode::Disable, Trust::Anyone),
             (None, None) => (settings.get_ssl_mode(), Trust::Anyone),
             (Some("allow" | "prefer"), None) => (SslMode::Prefer, Trust::Anyone),
@@ -80,7 +84,9 @@ impl DatabaseConfig {
             }
             (Some("verify-ca" | "verify-full"), named) => (SslMode::Require, named.unwrap_or(Trust::System)),
             _ => {
-                return Err(unreadable(&"has an sslmode other than disable, prefer, require or verify-full"));
+                return Err(unreadable(
+                    &"has an sslmode other than disable, prefer, require, verify-ca or verify-full",
+                ));
             }
         };
         if let (None, Some(password)) = (settings.get_password(), variable("PGPASSWORD")) {
@@ -214,6 +220,11 @@ mod tests {
             ("postgres://me:p%40ss@db/farm?sslmode=disable&sslrootcert=/ca.pem", SslMode::Disable, "Anyone"),
             (
                 "postgres://me:p%40ss@db/farm?sslrootcert=%2Fca.pem&sslmode=verify-ca",
+                SslMode::Require,
+                "AuthorityAlone(\"/ca.pem\")",
+            ),
+            (
+                "postgres://me:p%40ss@db/farm?sslrootcert=/ca.pem&sslmode=verify-full",
                 SslMode::Require,
                 "Authority(\"/ca.pem\")",
             ),
