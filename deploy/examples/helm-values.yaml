@@ -33,8 +33,6 @@ pools:
     memoryGibibytes: 60
     devices: { nvidia.com/gpu: 1 }
     tolerations: [{ key: nvidia.com/gpu, operator: Exists }]
-    # Device plugins seldom work with user namespaces.
-    sandbox: false
     args: [--env=PATH, --env=LD_LIBRARY_PATH]
   tpu:
     image: example.com/headroom-worker:0.1.0
@@ -42,4 +40,3 @@ pools:
     maxReplicas: 4
     devices: { google.com/tpu: 4 }
     nodeSelector: { cloud.google.com/gke-tpu-accelerator: tpu-v5-lite-podslice, cloud.google.com/gke-tpu-topology: 2x2 }
-    sandbox: false

@@ -51,7 +51,7 @@ poolDefaults:
   nodeSelector: {}
   tolerations: []
   runtimeClassName: ""
-  # It takes user namespaces for pods. Without it, any action can read the workers' token.
+  # It takes user namespaces for pods, or a hostPath volume in a pool with devices. Without it, any action can read the workers' token.
   sandbox: true
   # How long actions have to finish when a pod is deleted. The rest run elsewhere.
   drainSeconds: 600

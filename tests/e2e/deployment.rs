@@ -161,6 +161,13 @@ fn a_real_api_server_takes_the_chart_and_its_servers_start() {
         let backing = (release == "large").then(Backing::new);
         assert_eq!(start_safely(&arguments, backing.as_ref(), dir.path()).1.join(" "), pools);
     }
+    for (pool, has_devices) in [("cuda", true), ("power9", false)] {
+        let pod =
+            cluster.get(&format!("deployment large-headroom-{pool}"))["spec"]["template"]["spec"].take();
+        assert_eq!(pod["hostUsers"], has_devices);
+        assert_eq!(pod["volumes"].to_string().contains("hostPath"), has_devices);
+        assert!(texts(&pod["containers"][0]["args"]).contains(&"--sandbox=bwrap"));
+    }
     let workers = cluster.get("deployments");
     let workers = workers["items"]
         .as_array()

@@ -1,6 +1,9 @@
 {{- $name := include "headroom.name" . }}
 {{- range $poolName, $pool := include "headroom.pools" . | fromYaml }}
 {{- $labels := include "headroom.labels" (list $ (printf "pool-%s" $poolName)) }}
+{{- /* NVIDIA's GPU Operator gives no devices to a pod that has a user namespace of its own. */}}
+{{- $userNamespace := and $pool.sandbox (empty $pool.devices) }}
+{{- $hostProc := and $pool.sandbox (not $userNamespace) }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -29,7 +32,7 @@ spec:
       {{- with $pool.runtimeClassName }}
       runtimeClassName: {{ . | quote }}
       {{- end }}
-      hostUsers: {{ not $pool.sandbox }}
+      hostUsers: {{ not $userNamespace }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
@@ -66,7 +69,9 @@ spec:
             capabilities: { drop: [ALL] }
             {{- if $pool.sandbox }}
             # bubblewrap makes namespaces and mounts /proc, which the usual profiles forbid.
+            {{- if $userNamespace }}
             procMount: Unmasked
+            {{- end }}
             seccompProfile: { type: Unconfined }
             appArmorProfile: { type: Unconfined }
             {{- else }}
@@ -75,11 +80,18 @@ spec:
           volumeMounts:
             - { name: work, mountPath: /work }
             - { name: token, mountPath: /token }
+            {{- if $hostProc }}
+            # The kernel lets bubblewrap mount /proc only where an unmasked, writable one is mounted. No action sees this one.
+            - { name: proc, mountPath: /host-proc }
+            {{- end }}
             {{- if $.Values.server.tlsSecret }}
             - { name: tls, mountPath: /tls }
             {{- end }}
       volumes:
         - { name: work, emptyDir: {} }
+        {{- if $hostProc }}
+        - { name: proc, hostPath: { path: /proc, type: Directory } }
+        {{- end }}
         - { name: token, secret: { secretName: {{ $.Values.workerTokenSecret | quote }} } }
         {{- with $.Values.server.tlsSecret }}
         - { name: tls, secret: { secretName: {{ . | quote }}, items: [{ key: ca.crt, path: ca.crt }] } }
