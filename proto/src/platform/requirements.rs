@@ -11,8 +11,10 @@ use crate::{ByteSize, Invalid, PoolName, invalid, quoted, reapi};
 
 const MAX_PROPERTIES: usize = 128;
 
-/// Hints for other farms, which change nothing about what an action computes.
-const IGNORED: [&str; 12] = [
+/// Hints for other farms, and those that Bazel adds by itself. They change nothing about what an action computes.
+const IGNORED: [&str; 14] = [
+    "persistentworkerkey",
+    "persistentworkerprotocol",
     "dockernetwork",
     "dockeraddcapabilities",
     "dockerdropcapabilities",
@@ -191,6 +193,7 @@ mod tests {
             ("libs=cublas", false),
             ("dockerNetwork=off;dockerRuntime=runc;memory=1G;cpus=2;other=", true),
             ("dockerRuntime=nvidia", false),
+            ("persistentWorkerKey=0f3a;persistentWorkerProtocol=json", true),
         ] {
             assert_eq!(parse(properties).unwrap().constraints.met_by(&facts), expected, "{properties}");
         }

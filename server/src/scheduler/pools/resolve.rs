@@ -11,6 +11,8 @@ use headroom_proto::{
 use super::Pools;
 use crate::scheduler::Time;
 
+const XLA_GPU_POOL: &str = "gpu-pool";
+
 impl Pools {
     /// The action's pool, if that is large enough. An error completes a sentence that begins with
     /// the action's name.
@@ -28,7 +30,14 @@ impl Pools {
 
     /// As [`Self::resolve`], whatever memory the action declares.
     pub fn choose(&self, wanted: &Requirements) -> Result<PoolName, String> {
-        let is_asked_for = |pool: &&PoolName| wanted.pool.as_ref().is_none_or(|name| name == *pool);
+        // JAX's and XLA's test macros name Google's pool, and their users cannot change that.
+        let means_any_gpu_pool = |name: &PoolName| {
+            name.as_str() == XLA_GPU_POOL
+                && !self.known.contains_key(name)
+                && wanted.constraints.iter().any(|pair| pair == ("dockerruntime", "nvidia"))
+        };
+        let required = wanted.pool.as_ref().filter(|name| !means_any_gpu_pool(name));
+        let is_asked_for = |pool: &&PoolName| required.is_none_or(|name| name == *pool);
         let provides_image = |pool: &&PoolName| {
             wanted
                 .image
@@ -38,7 +47,8 @@ impl Pools {
         let possible = || self.names().filter(is_asked_for).filter(provides_image);
         let mut matches: Vec<_> = possible().filter(|pool| self.matches(pool, &wanted.constraints)).collect();
         if matches.is_empty() {
-            matches = possible().filter(|pool| self.may_come_to_match(pool, wanted)).collect();
+            matches =
+                possible().filter(|pool| self.may_come_to_match(pool, wanted, required.is_some())).collect();
         }
 
         let default = matches.iter().copied().find(|pool| **pool == PoolName::default());
@@ -86,12 +96,12 @@ impl Pools {
 
     /// Until its first worker joins, a pool may turn out to have anything that is not declared. That
     /// is worth waiting for only if something points to this pool, or there is no other.
-    fn may_come_to_match(&self, pool: &PoolName, wanted: &Requirements) -> bool {
+    fn may_come_to_match(&self, pool: &PoolName, wanted: &Requirements, is_named: bool) -> bool {
         let none = Facts::default();
         let declared = self.config(pool).map_or(&none, |config| &config.facts);
         let stated: Vec<_> =
             wanted.constraints.iter().filter(|(name, _)| declared.get(name).is_some()).collect();
-        let is_meant = wanted.pool.is_some()
+        let is_meant = is_named
             || wanted.image.is_some()
             || stated.iter().any(|(name, _)| *name != "os")
             || self.platforms().next().is_none();
