@@ -29,7 +29,8 @@ impl Scene<'_> {
             ),
             Symptom::Architecture(file) => format!(
                 "{file} is not built for this pool's architecture ({}). Build it for the pool, with the toolchain that \
-                 `headroom init --pool {}` writes, or send the action to another with the exec property Arch.",
+                 `headroom init --pool {}` writes, or send the action to another with the exec property Arch. If it is a \
+                 script that another program starts, give it a #! line.",
                 self.facts(&["arch"]),
                 self.worker.pool
             ),
@@ -64,6 +65,12 @@ impl Scene<'_> {
                 "it found no GPU, and had asked for none (the worker has {}). Give it the exec property gpus=1.",
                 self.facts(&["gpus"])
             ),
+            Symptom::Network if ["", "none"].contains(&&*self.worker.sandbox) => return None,
+            Symptom::Network => {
+                "it tried to reach the network, and its sandbox has only loopback. Make what it fetches \
+                                 an input, or tag its target no-remote-exec."
+                    .into()
+            }
             Symptom::NoGpu => format!(
                 "it could not use the GPU that it was leased (the worker has {}). Run `headroom doctor` there.",
                 self.facts(&["gpus", "cuda-driver"])
@@ -134,7 +141,9 @@ impl Scene<'_> {
                 "The pool's compiler is {} ({} {}). Run `headroom init --pool {}` to build with that.",
                 compiler.path, compiler.kind, compiler.version, self.worker.pool
             ),
-            None if name.contains('/') => "Install it at that path on the pool's workers, or make it an input of the action.".into(),
+            None if name.contains('/') => "Install it at that path on the pool's workers, or make it an input of the action. If \
+                                           it is there, their sandbox hides it: start them with `--expose DIR`."
+                .into(),
             None => "Install it on the pool's workers. If it is there but outside the action's PATH, start them with \
                      `--env PATH=...` and run `headroom init`, which gives Bazel that PATH."
                 .into(),

@@ -22,12 +22,13 @@ pub enum Symptom {
     /// The text is nvcc's own.
     HostCompiler(String),
     NoGpu,
+    Network,
 }
 
 type Reader = fn(&Captures) -> Symptom;
 
 /// The more particular come first. Each pattern's groups are all that is kept of the output.
-const PATTERNS: [(&str, Reader); 10] = [
+const PATTERNS: [(&str, Reader); 11] = [
     (r"(\S+): version [`']([\w.]+)' not found(?: \(required by ([^)\n]+)\))?", |found| {
         Symptom::SymbolVersion {
             library: group(found, 1),
@@ -58,6 +59,9 @@ const PATTERNS: [(&str, Reader); 10] = [
         |found| Symptom::Tool(first(found)),
     ),
     (r"no CUDA-capable device is detected|CUDA_ERROR_NO_DEVICE", |_| Symptom::NoGpu),
+    (r"Network is unreachable|Temporary failure in name resolution|Could not resolve host", |_| {
+        Symptom::Network
+    }),
     (r"Illegal instruction", |_| Symptom::Instruction),
     (r"Segmentation fault", |_| Symptom::Crash),
 ];
