@@ -20,11 +20,8 @@ impl Up {
         if server.is_shared() {
             return Err(Invalid("`headroom up` keeps its store to itself. With --database, run `headroom server` and `headroom worker`".into()));
         }
-        let worker = WorkerConfig::new(self.worker, &mut ConnectArgs::default(), &mut file)?.beside_server(
-            server.data_dir().join("worker"),
-            server.secrets(),
-            server.is_private(),
-        );
+        let worker = WorkerConfig::new(self.worker, &mut ConnectArgs::default(), &mut file)?
+            .beside_server(server.data_dir().join("worker"), server.secrets());
         file.finish()?;
         process::run_service(logs, async {
             let mut signals = process::Signals::catch()?;

@@ -101,3 +101,52 @@ async fn a_sandbox_numbers_its_gpus_from_zero() {
     let job = Job::sh("echo $CUDA_VISIBLE_DEVICES").property("gpus", "1");
     assert_eq!(stdout(&farm.client().await.succeed(&job).await), "0");
 }
+
+#[tokio::test]
+async fn a_tpu_lease_tells_libtpu_what_the_metadata_server_would() {
+    let (farm, host) = (Farm::server(""), Host::new().tpu_chips(4, "0x0063"));
+    let mut pod = headroom();
+    pod.env("TPU_TOPOLOGY", "4x4").env("VBAR_CONTROL_SERVICE_URL", "10.0.0.1:8353");
+    let _first = farm.worker_from(pod, "first", &format!("--env TPU_WORKER_ID=3 {}", host.flag())).await;
+    let (client, list) = (farm.client().await, Job::sh("env | grep -E 'TPU|BOUNDS|VBAR' | sort"));
+    assert_eq!(
+        stdout(&client.succeed(&list.clone().property("tpu-chips", "4")).await).replace('\n', " "),
+        "ALLOW_MULTIPLE_LIBTPU_LOAD=1 CHIPS_PER_HOST_BOUNDS=2,2,1 HOST_BOUNDS=1,1,1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
+         TPU_CHIPS_PER_HOST_BOUNDS=2,2,1 TPU_CHIPS_PER_PROCESS_BOUNDS=2,2,1 TPU_HOST_BOUNDS=1,1,1 TPU_PROCESS_BOUNDS=1,1,1 \
+         TPU_RUNTIME_METRICS_PORTS=8431,8432,8433,8434 TPU_SKIP_MDS_QUERY=true TPU_TOPOLOGY=4x4 TPU_TOPOLOGY_ALT=false \
+         TPU_TOPOLOGY_WRAP=false,false,false TPU_VISIBLE_CHIPS=0,1,2,3 TPU_WORKER_HOSTNAMES=localhost TPU_WORKER_ID=3 \
+         VBAR_CONTROL_SERVICE_URL=10.0.0.1:8353"
+    );
+    // Its pool takes another host of the slice.
+    let _second = farm.worker("second", &format!("--env TPU_WORKER_ID=2 {}", host.flag())).await;
+}
+
+#[tokio::test]
+async fn locked_memory_is_raised_and_doctor_checks_its_limit() {
+    let host = Host::new().tpu_chips(4, "0x005e");
+    let limited = |limits: &str| {
+        let mut shell = std::process::Command::new("bash");
+        shell.args(["-ec", &format!("{limits}; exec \"$0\" \"$@\""), env!("CARGO_BIN_EXE_headroom")]);
+        shell.env("HEADROOM_SANDBOX", "none");
+        shell
+    };
+    let report = json_of(limited("ulimit -l 64").args(["doctor", &host.flag()]));
+    assert_says(&report["problems"].to_string(), &["may lock only 64 KiB", "LimitMEMLOCK=infinity"]);
+
+    let farm = Farm::server("");
+    let _worker = farm.worker_from(limited("ulimit -l 64; ulimit -Sl 8"), "worker", &host.flag()).await;
+    assert_eq!(stdout(&farm.client().await.succeed(&Job::sh("ulimit -l")).await), "64");
+}
+
+#[test]
+fn the_unified_memory_node_is_brought_up_or_reported() {
+    let booted = || {
+        let host = Host::new().gpus(1);
+        std::fs::remove_file(host.path("/dev/nvidia-uvm")).unwrap();
+        host
+    };
+    let problems = |host: &Host| json_of(headroom().args(["doctor", &host.flag()]))["problems"].to_string();
+    assert_says(&problems(&booted()), &["/dev/nvidia-uvm is missing", "nvidia-modprobe -u -c 0"]);
+    let helper = r#"[ "$*" = '-u -c 0' ] && : >"${0%/usr/bin/*}/dev/nvidia-uvm""#;
+    assert!(!problems(&booted().script("/usr/bin/nvidia-modprobe", helper)).contains("nvidia-uvm"));
+}

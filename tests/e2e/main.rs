@@ -36,6 +36,7 @@ mod sandbox;
 mod setup;
 mod shared_store;
 mod slurm;
+mod software;
 mod startup;
 mod store_faults;
 mod tenants;

@@ -1,12 +1,8 @@
 //! Real bubblewrap and Apptainer, as an ordinary user.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{fs, path::PathBuf, process::Command};
 
-use crate::harness::{host::Host, rig::hog, *};
+use crate::harness::{rig::hog, *};
 
 /// Each sandbox, and both ways of giving it inputs.
 const WAYS: [(&str, bool); 4] =
@@ -118,6 +114,23 @@ async fn no_change_to_an_input_reaches_the_cache_or_the_next_action() {
 }
 
 #[tokio::test]
+async fn directories_of_outputs_and_of_inputs_can_be_renamed() {
+    for way in WAYS {
+        let boxed = Boxed::new(way, "").await;
+        // Unlike mv, perl does not fall back on copying.
+        let rename = |from, to| format!("perl -e 'rename \"{from}\", \"{to}\" or die $!'");
+        let output = format!("touch tree/made && {} && {}", rename("tree", "aside"), rename("aside", "tree"));
+        let input = format!("{} && ls tree", rename("dir", "tree"));
+        for (script, listed) in [(output, ""), (input, "in")] {
+            let job = Job::sh(&script).file("dir/in", "good").dir("tree").outputs(&["tree"]);
+            let result = boxed.client.succeed(&job).await;
+            assert_eq!((stdout(&result).as_str(), result.output_directories.len()), (listed, 1));
+        }
+        assert_eq!(boxed.say(&Job::sh("cat dir/in").file("dir/in", "good").dir("tree")).await, "good");
+    }
+}
+
+#[tokio::test]
 async fn a_command_starts_and_ends_as_it_would_with_no_sandbox() {
     for way in [WAYS[0], WAYS[2]] {
         let boxed = Boxed::new(way, "").await;
@@ -141,10 +154,9 @@ async fn a_command_starts_and_ends_as_it_would_with_no_sandbox() {
         let source = "#include <unistd.h>\n__attribute__((constructor)) void f() { write(1, access(\"/headroom\", 0) ? \"out\" : \"in \", 3); }";
         host::compile(&library, source, "-shared -fPIC");
         assert_eq!(boxed.say(&Job::new(&["true"]).env("LD_PRELOAD", library.to_str().unwrap())).await, "in");
-        let slow = Job::sh("setsid sleep 600 & sleep 600").with(|job| {
-            job.action.timeout = Some(headroom_proto::google::protobuf::Duration { seconds: 1, nanos: 0 });
-        });
-        assert_eq!(failure(&boxed.client.run(&slow).await).0, Code::DeadlineExceeded);
+        crate::processes::a_timeout_gives_time_to_report(&boxed.client).await;
+        let fetch = boxed.client.run(&Job::new(&["bash", "-c", ": >/dev/tcp/192.0.2.1/80"])).await;
+        assert_says(&format!("{fetch:?}"), &["its sandbox has only loopback", "no-remote-exec"]);
     }
 }
 
@@ -180,36 +192,6 @@ async fn a_sandbox_that_stops_working_is_the_workers_fault_and_not_the_actions()
     .await;
     fs::create_dir(extra.path()).unwrap();
     run.succeed().await;
-}
-
-#[tokio::test]
-async fn a_sandbox_shows_a_modules_compiler_and_up_shows_its_owners_home() {
-    let (home, site) = (
-        tempfile::tempdir().unwrap(),
-        Host::new().script("/gcc/bin/gcc", r#"exec "${0%/*}/../libexec/real" "$@""#),
-    );
-    let site = site.script("/gcc/libexec/real", r#"exec /usr/bin/gcc "$@""#).script("/other/bin/tool", "");
-    fs::write(home.path().join("notes"), "mine").unwrap();
-    for flags in ["", "--allow-unauthenticated"] {
-        let mut up = headroom();
-        up.args([
-            "up",
-            "--listen=0",
-            "--sandbox=auto",
-            &format!("--env=PATH={}:/usr/bin", site.path("gcc/bin").display()),
-        ]);
-        up.env("HOME", home.path())
-            .env_remove("XDG_CACHE_HOME")
-            .env("PATH", Path::new(&tool("bwrap")).parent().unwrap());
-        let mut up = Process::start(up.args(flags.split_whitespace()), site.path("log"));
-        let (home, other) = (home.path().display(), site.path("other"));
-        let script = format!(
-            "gcc -dumpversion >/dev/null && ! ls {} && {{ cat {home}/notes; ls {home}/.cache/headroom; true; }}",
-            other.display()
-        );
-        let result = Client::connect(&up.url()).await.succeed(&Job::sh(&format!("{script} # {flags}"))).await;
-        assert_eq!(stdout(&result), if flags.is_empty() { "mine" } else { "" });
-    }
 }
 
 /// A root file system with glibc 2.17, and one program that prints the version that it runs on.

@@ -103,8 +103,6 @@ pub struct WorkerConfig {
     pub(crate) image: Option<PathBuf>,
     /// What no action may see, wherever it is.
     pub(crate) secrets: Vec<PathBuf>,
-    /// The owner's, if actions are to see it.
-    pub(crate) home: Option<PathBuf>,
     pub(crate) drain_timeout: Duration,
     pub(crate) idle_timeout: Option<Duration>,
     pub(crate) time_limit: Option<Duration>,
@@ -174,7 +172,6 @@ impl WorkerConfig {
             overlay: args.overlay.or(table.flag("overlay")?).unwrap_or(true),
             image: args.image.or(table.value("image")?).map(dirs::expand_home),
             secrets: connect.token_file.iter().chain(&connect.client_key).cloned().collect(),
-            home: None,
             // Slurm and Kubernetes kill what is left after 30 seconds.
             drain_timeout: args
                 .drain_timeout
@@ -222,9 +219,9 @@ impl WorkerConfig {
     }
 
     /// For a worker in its server's process. It works in `dir` unless the user chose a directory, and
-    /// hides the server's `secrets`. If the server is `private`, actions are its owner's, and see their home.
+    /// hides the server's `secrets`.
     #[must_use]
-    pub fn beside_server(mut self, dir: PathBuf, secrets: Vec<PathBuf>, private: bool) -> Self {
+    pub fn beside_server(mut self, dir: PathBuf, secrets: Vec<PathBuf>) -> Self {
         self.work_dir.get_or_insert(dir);
         self.secrets.extend(secrets);
         self.secrets.extend(
@@ -233,7 +230,6 @@ impl WorkerConfig {
                 .filter_map(std::env::var_os)
                 .map(PathBuf::from),
         );
-        self.home = std::env::home_dir().filter(|_| private);
         self
     }
 }

@@ -33,6 +33,7 @@ pub struct Devices {
     gpus: Option<Vec<Device>>,
     tpu_chips: Option<Vec<Device>>,
     gpu_nodes: Vec<PathBuf>,
+    tpu_environment: BTreeMap<String, String>,
     /// Serves leases in order, so that one that needs many devices gets its turn.
     turn: Mutex<()>,
 }
@@ -56,6 +57,7 @@ impl Devices {
             gpus: survey.has_gpus.then(|| survey.gpus.clone()),
             tpu_chips: survey.has_tpu_chips.then(|| survey.tpu_chips.clone()),
             gpu_nodes: survey.gpu_nodes.clone(),
+            tpu_environment: survey.tpu_environment.clone(),
             turn: Mutex::new(()),
         }
     }
@@ -109,6 +111,7 @@ impl Devices {
         environment.extend(self.tpu_chips.is_some().then_some(("TPU_VISIBLE_CHIPS", chips.as_str())));
         let bounds = [(1, "1,1,1"), (2, "1,2,1"), (4, "2,2,1"), (8, "2,4,1")];
         if let Some((_, bounds)) = bounds.iter().find(|(count, _)| *count == chip_count) {
+            environment.extend(self.tpu_environment.iter().map(|(name, value)| (&**name, &**value)));
             environment.extend([
                 ("TPU_CHIPS_PER_PROCESS_BOUNDS", *bounds),
                 ("TPU_PROCESS_BOUNDS", "1,1,1"),

@@ -10,6 +10,23 @@ const FACTS: [&str; 9] = ["os", "arch", "glibc", "glibcxx", "cxxabi", "gcc", "cl
 const PASSING_VARIABLES: [&str; 6] =
     ["TMPDIR", "TMP", "TEMP", "CUDA_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"];
 
+/// These tell libtpu about one host, so they differ between the workers of a pool. JAX's CI passes the same list.
+pub const TPU_VARIABLES: [&str; 13] = [
+    "CHIPS_PER_HOST_BOUNDS",
+    "HOST_BOUNDS",
+    "TPU_ACCELERATOR_TYPE",
+    "TPU_CHIPS_PER_HOST_BOUNDS",
+    "TPU_HOST_BOUNDS",
+    "TPU_RUNTIME_METRICS_PORTS",
+    "TPU_SKIP_MDS_QUERY",
+    "TPU_TOPOLOGY",
+    "TPU_TOPOLOGY_ALT",
+    "TPU_TOPOLOGY_WRAP",
+    "TPU_WORKER_HOSTNAMES",
+    "TPU_WORKER_ID",
+    "VBAR_CONTROL_SERVICE_URL",
+];
+
 /// Stored, and hashed into results: a change to how it is made retires them all.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Identity(BTreeMap<String, String>);
@@ -20,8 +37,8 @@ impl Identity {
         let compilers = (toolset.compilers.iter()).map(|compiler| {
             (format!("{} program", compiler.kind), format!("{}: {}", compiler.path, compiler.banner))
         });
-        let variables =
-            toolset.environment.iter().filter(|(name, _)| !PASSING_VARIABLES.contains(&name.as_str()));
+        let counts = |name: &str| !PASSING_VARIABLES.contains(&name) && !TPU_VARIABLES.contains(&name);
+        let variables = toolset.environment.iter().filter(|(name, _)| counts(name));
         let variables = variables.map(|(name, value)| (format!("--env {name}"), value.clone()));
         Self(facts.chain(compilers).chain(variables).collect())
     }

@@ -9,10 +9,23 @@ mod version;
 
 pub use elf::Elf;
 pub use facts::Facts;
-pub use identity::Identity;
+pub use identity::{Identity, TPU_VARIABLES};
 pub use requirements::{Constraints, Requirements};
 pub use spelling::PROPERTIES;
 pub use version::{Version, newest};
 
 /// The programs that a worker looks for beside each compiler. Bazel wants a path for each, used or not.
-pub const TOOLS: [&str; 9] = ["ar", "cpp", "dwp", "gcov", "ld", "nm", "objcopy", "objdump", "strip"];
+pub const TOOLS: [&str; 12] = [
+    "ar",
+    "c++filt",
+    "cpp",
+    "dwp",
+    "gcov",
+    "ld",
+    "llvm-cov",
+    "llvm-profdata",
+    "nm",
+    "objcopy",
+    "objdump",
+    "strip",
+];

@@ -19,7 +19,7 @@ pub use shared::Advertised;
 
 use crate::{
     activity::ActivityConfig,
-    auth::{AuthConfig, Mode, user_name},
+    auth::{AuthConfig, user_name},
     execution::{Allowance, ExecutionConfig},
     history::HistoryConfig,
     pattern,
@@ -139,11 +139,6 @@ impl ServerConfig {
 
     pub fn is_shared(&self) -> bool {
         self.store.shared.is_some()
-    }
-
-    /// Whether it serves only the user who started it.
-    pub fn is_private(&self) -> bool {
-        self.auth.mode == Mode::Owner
     }
 
     /// The files and directories that no action may see.

@@ -38,9 +38,7 @@ impl Host {
     }
 
     pub fn script(self, path: &str, body: &str) -> Self {
-        // Another process writes it, so that no fork of this one has it open when it runs.
-        let write = r#"printf '#!/bin/sh\n%s\n' "$1" >"$0"; chmod +x "$0""#;
-        output_of(Command::new("sh").args(["-c", write]).arg(self.path(path)).arg(body));
+        write_script(&self.path(path), body);
         self
     }
 
@@ -55,6 +53,7 @@ impl Host {
         let row =
             |index| format!("echo '{index}, GPU-{index}{index}-f, 535.104.05, NVIDIA A100-SXM4-40GB, 8.0'");
         self.script("/usr/bin/nvidia-smi", &(0..count).map(row).collect::<Vec<_>>().join("\n"))
+            .file("/dev/nvidia-uvm", "")
     }
 
     pub fn pci(self, address: &str, vendor: &str, device: &str) -> Self {
@@ -65,6 +64,12 @@ impl Host {
     pub fn tpu_chips(self, count: u32, device: &str) -> Self {
         (0..count).fold(self, |host, chip| host.pci(&format!("1{chip}.0"), "0x1ae0", device))
     }
+}
+
+pub fn write_script(path: &Path, body: &str) {
+    // Another process writes it, so that no fork of this one has it open when it runs.
+    let write = r#"printf '#!/bin/sh\n%s\n' "$1" >"$0"; chmod +x "$0""#;
+    output_of(Command::new("sh").args(["-c", write]).arg(path).arg(body));
 }
 
 /// Builds a library that defines the function `f0` at the first of `versions`, `f1` at the second, and so on.

@@ -13,6 +13,7 @@ const NVIDIA: &str = "/proc/driver/nvidia";
 const PCI: &str = "/sys/bus/pci/devices";
 pub const GPU_GRANTS: &[&str] = &["CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"];
 pub const TPU_GRANTS: &[&str] = &["TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"];
+pub const UVM_NODE: &str = "/dev/nvidia-uvm";
 const GOOGLE: &str = "0x1ae0";
 /// Drivers before 510, which POWER9 hosts have, do not report a compute capability.
 const CAPABILITIES: [(&str, &str); 12] = [
@@ -81,6 +82,20 @@ impl Gpus {
         };
         Self { driver, present: present.len(), granted }
     }
+}
+
+/// Has NVIDIA's setuid helper make the unified memory node, and says whether the node is there. CUDA would do
+/// that on first use after a boot, but no setuid program runs in a sandbox.
+pub fn bring_up_unified_memory(probe: &Probe) -> bool {
+    // Under WSL, CUDA uses the second in its place.
+    let is_there = || probe.exists(UVM_NODE) || probe.exists("/dev/dxg");
+    if !is_there()
+        && let Some(helper) =
+            probe.program("nvidia-modprobe").or_else(|| probe.program("/usr/bin/nvidia-modprobe"))
+    {
+        probe.run(&helper, &["-u", "-c", "0"]);
+    }
+    is_there()
 }
 
 /// Those of all GPUs.

@@ -9,13 +9,16 @@ use headroom_proto::{
 
 use super::{
     libraries::Libraries,
-    probe::{Probe, after, version_in_macros},
+    probe::{Probe, Said, after, version_in_macros},
 };
+
+/// These programs stand in for a compiler under its name, and run the next one in PATH.
+const MASQUERADERS: [&str; 4] = ["ccache", "sccache", "distcc", "icecc"];
 
 /// What CC names, then the first gcc and clang in PATH: one of each kind. `broken` gets those that
 /// do not run, and why.
 pub fn find(probe: &Probe, arch: &str, libraries: &Libraries, broken: &mut Vec<String>) -> Vec<Compiler> {
-    let named = probe.env.get("CC").map(|name| (name, probe.program(name.trim())));
+    let named = probe.env.get("CC").map(|name| (name, named_compiler(probe, name)));
     if let Some((name, None)) = named {
         broken.push(format!("CC is {name:?}, which is not a program in the actions' PATH"));
     }
@@ -38,6 +41,24 @@ pub fn find(probe: &Probe, arch: &str, libraries: &Libraries, broken: &mut Vec<S
     found
 }
 
+/// Finds the compiler in a value of CC, such as `gcc`, `/opt/bin/gcc` or `ccache gcc`.
+fn named_compiler(probe: &Probe, value: &str) -> Option<PathBuf> {
+    let after_masquerader =
+        value.trim().split_once(' ').filter(|(first, _)| is_masquerader(Path::new(first)));
+    let name = after_masquerader.map_or(value, |(_, rest)| rest).trim();
+    let link = probe.program(name)?;
+    let in_path = probe.directories("PATH").into_iter().filter_map(|dir| Some(dir.join(link.file_name()?)));
+    [link.clone()].into_iter().chain(in_path).find(|path| is_real_compiler(probe, path))
+}
+
+fn is_masquerader(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| MASQUERADERS.iter().any(|known| name == *known))
+}
+
+fn is_real_compiler(probe: &Probe, path: &Path) -> bool {
+    probe.is_program(path) && !probe.resolve(path).is_some_and(|real| is_masquerader(&real))
+}
+
 /// With its directory's place in PATH. conda's compilers have only names such as
 /// `x86_64-conda-linux-gnu-gcc`, and Debian's clang may have only `clang-16`.
 pub fn first(probe: &Probe, arch: &str, kind: &str) -> Option<(usize, PathBuf)> {
@@ -50,7 +71,7 @@ pub fn first(probe: &Probe, arch: &str, kind: &str) -> Option<(usize, PathBuf)> 
             let numbered = names.iter().filter(|name| number(name).is_some()).max_by_key(|name| number(name));
             prefixed.or(numbered).map(|name| dir.join(name))
         };
-        let runnable = |path: &PathBuf| probe.is_program(path);
+        let runnable = |path: &PathBuf| is_real_compiler(probe, path);
         Some((place, Some(dir.join(kind)).filter(runnable).or_else(other_name).filter(runnable)?))
     })
 }
@@ -66,16 +87,8 @@ fn describe(probe: &Probe, path: &Path, libraries: &Libraries) -> Result<Compile
     let (kind, version) = (clang.map(|version| ("clang", version)).or_else(|| Some(("gcc", gcc()?))))
         .ok_or_else(|| text.lines().last().unwrap_or("it says nothing").to_owned())?;
 
-    let listed = text.split_once("#include <...> search starts here:").map_or("", |(_, rest)| rest);
-    let listed = listed.lines().skip(1).map_while(|line| line.strip_prefix(' '));
-    let mut include_directories = Vec::new();
-    // Bazel compares text, and a compiler may report a header by either path.
-    for dir in listed.flat_map(|dir| [Some(without_dots(Path::new(dir))), probe.resolve(dir)]).flatten() {
-        let dir = dir.display().to_string();
-        if dir.starts_with('/') && !include_directories.contains(&dir) {
-            include_directories.push(dir);
-        }
-    }
+    let include_directories = include_directories(probe, path, kind, &text);
+    let (linker, linker_has_push_state) = linker(probe, path);
     let banner = text.lines().find(|line| line.contains(&format!("{kind} version ")));
     let tools = TOOLS
         .into_iter()
@@ -90,7 +103,54 @@ fn describe(probe: &Probe, path: &Path, libraries: &Libraries) -> Result<Compile
         tools: tools.collect(),
         compiles_cxx,
         unloaded_runtime: unloaded_runtime(probe, path, libraries).unwrap_or_default(),
+        linker: linker.into(),
+        linker_has_push_state,
     })
+}
+
+/// Asks the compiler for every directory whose headers it may read. `verbose` is its output under `-v` alone.
+fn include_directories(probe: &Probe, path: &Path, kind: &str, verbose: &str) -> Vec<String> {
+    // The toolchain passes this option, which changes how the compiler spells its own directories.
+    let literal = if kind == "gcc" { "-fno-canonical-system-headers" } else { "-no-canonical-prefixes" };
+    let mut questions = vec![vec!["-xc", literal], vec!["-xc++", literal]];
+    questions.extend((kind == "clang").then(|| vec!["-xc++", literal, "-stdlib=libc++"]));
+    let ask = |options: Vec<&str>| probe.run(path, &[&options[..], &["-E", "-v", "/dev/null"]].concat());
+    let answers: Vec<_> = questions.into_iter().filter_map(ask).map(|said| said.text).collect();
+
+    let mut listed = Vec::new();
+    for text in [verbose].into_iter().chain(answers.iter().map(String::as_str)) {
+        let list = text.split_once("#include <...> search starts here:").map_or("", |(_, rest)| rest);
+        listed.extend(list.lines().skip(1).map_while(|line| line.strip_prefix(' ')).map(PathBuf::from));
+    }
+    if kind == "clang" {
+        // The sanitizers' lists of what to ignore are there, and clang reports them as it does headers.
+        let printed = probe.run(path, &[literal, "-print-resource-dir"]).and_then(Said::if_succeeded);
+        listed.extend(printed.map(|dir| Path::new(dir.trim()).join("share")));
+    }
+    let mut found = Vec::new();
+    // Bazel compares text, and a compiler may report a header by either path.
+    for dir in listed.iter().flat_map(|dir| [Some(without_dots(dir)), probe.resolve(dir)]).flatten() {
+        let dir = dir.display().to_string();
+        if dir.starts_with('/') && !found.contains(&dir) {
+            found.push(dir);
+        }
+    }
+    found
+}
+
+/// Chooses the linker as Bazel's own toolchain does, and says whether it knows `--push-state`.
+fn linker(probe: &Probe, compiler: &Path) -> (&'static str, bool) {
+    let search = format!("-B{}", compiler.parent().unwrap_or(compiler).display());
+    let links = |name: &str, options: &str| {
+        let choice = format!("-fuse-ld={name}");
+        let mut arguments =
+            vec![&*search, options, "-shared", "-nostdlib", "-xc", "/dev/null", "-o", "/dev/null"];
+        arguments.extend((!name.is_empty()).then_some(&*choice));
+        probe.run(compiler, &arguments).is_some_and(|said| said.succeeded)
+    };
+    let name =
+        ["lld", "gold"].into_iter().find(|name| links(name, "-Wl,--start-lib,--end-lib")).unwrap_or("");
+    (name, links(name, "-Wl,--push-state,--pop-state"))
 }
 
 fn without_dots(path: &Path) -> PathBuf {
@@ -109,9 +169,10 @@ fn tool(probe: &Probe, compiler: &Path, name: &str) -> Option<PathBuf> {
     let own_name = compiler.file_name()?.to_str()?;
     let prefix =
         ["gcc", "clang", "cc"].iter().find_map(|kind| Some(own_name.rsplit_once(kind)?.0)).unwrap_or("");
-    let beside = [format!("{prefix}{name}"), name.into(), format!("llvm-{name}")]
-        .map(|name| compiler.with_file_name(name));
-    beside.into_iter().find(|path| probe.is_program(path)).or_else(|| probe.program(name))
+    let beside = |name: String| Some(compiler.with_file_name(name)).filter(|path| probe.is_program(path));
+    let own = beside(format!("{prefix}{name}")).or_else(|| beside(name.into()));
+    // Bazel's own toolchain takes the one in PATH, even for clang.
+    own.or_else(|| probe.program(name)).or_else(|| beside(format!("llvm-{name}")))
 }
 
 /// What a module's compiler links against is not what the loader finds, unless it is told.

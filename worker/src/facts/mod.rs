@@ -8,7 +8,8 @@ pub mod inside;
 mod libraries;
 mod probe;
 mod problems;
-mod toolchains;
+mod software;
+mod tpu_environment;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,6 +29,7 @@ use cuda::Cuda;
 use libraries::Libraries;
 pub use probe::{DEFAULT_PATH, Probe};
 pub use problems::Problem;
+pub use software::{Roots, Software};
 
 /// All that was found, with the operator's facts on top.
 pub struct Survey {
@@ -40,8 +42,11 @@ pub struct Survey {
     pub has_tpu_chips: bool,
     /// The files under /dev of all the host's GPUs.
     pub gpu_nodes: Vec<PathBuf>,
-    /// The directories that a sandbox must show for all of that to work.
-    pub toolchains: Vec<PathBuf>,
+    /// What an action that leases TPU chips is told of the host.
+    pub tpu_environment: BTreeMap<String, String>,
+    /// Where the search begins for the software that a sandbox must show.
+    pub software: Roots,
+    lacks_unified_memory: bool,
     image_problems: Option<Vec<Problem>>,
     probe: Probe,
     arch: String,
@@ -87,19 +92,23 @@ impl Survey {
             compilers.iter().map(|compiler| (compiler.kind.as_str(), compiler.version.clone()));
         let facts = Facts::parse(detected.into_iter().chain(of_compilers))?.overridden_by(stated)?;
 
+        let lacks_unified_memory = !gpus.granted.is_empty() && !accelerators::bring_up_unified_memory(&probe);
         let granted = gpus.granted.into_iter().map(|gpu| gpu.device).collect();
         let granted_gpus = devices(&probe, &facts, "gpus", granted, gpus.present, GPU_GRANTS)?;
         let tpu_chips = devices(&probe, &facts, "tpu-chips", tpus.granted, tpus.present, TPU_GRANTS)?;
         let listed = |(name, library): (String, libraries::Library)| {
             (name, v1::Library { versions: library.defines.into_iter().collect() })
         };
-        let toolchains = toolchains::find(&probe, &compilers, &cuda, &libraries);
+        let software = Roots::new(&probe, &compilers, &cuda, &libraries);
+        let chips = tpus.present.max(tpu_chips.len());
         let toolset = v1::Toolset {
             compilers,
             libraries: libraries.0.into_iter().map(listed).collect(),
             environment: probe.env.iter().map(|(name, value)| (name.clone(), shown(name, value))).collect(),
+            lacks_python3: probe.program("python3").is_none(),
         };
         Ok(Self {
+            tpu_environment: tpu_environment::describe(&probe, facts.get("tpu").unwrap_or_default(), chips),
             facts,
             toolset,
             has_gpus: gpus.present + granted_gpus.len() > 0,
@@ -107,7 +116,8 @@ impl Survey {
             gpus: granted_gpus,
             gpu_nodes: accelerators::numbered_nodes(&probe),
             tpu_chips,
-            toolchains,
+            software,
+            lacks_unified_memory,
             image_problems: None,
             probe,
             arch,

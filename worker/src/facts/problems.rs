@@ -3,16 +3,20 @@
 use std::path::Path;
 
 use headroom_proto::{
+    ByteSize,
     platform::{PROPERTIES, Version},
     suggestion,
 };
+use rustix::process::{Resource, getrlimit};
 
-use super::{Probe, Survey, compilers};
+use super::{Probe, Survey, accelerators::UVM_NODE, compilers};
 
 /// What jaxlib loads at run time.
 const JAX_LIBRARIES: [&str; 6] = ["cublas", "cudnn", "cufft", "cupti", "cusolver", "cusparse"];
 /// The oldest driver that runs each major version of CUDA.
 const LEAST_DRIVERS: [(u32, u32); 4] = [(10, 410), (11, 450), (12, 525), (13, 580)];
+/// A limit on locked memory that is this high does not hold libtpu back.
+const TPU_LOCKED_MEMORY: ByteSize = ByteSize::gib(64);
 
 #[derive(Debug, Clone, serde::Serialize)]
 pub struct Problem {
@@ -35,7 +39,7 @@ impl Survey {
     /// Those that take no more probing, which a worker logs as it starts.
     pub fn evident_problems(&self) -> Vec<Problem> {
         if let Some(problems) = &self.image_problems {
-            return problems.clone();
+            return [problems.clone(), self.device_problems()].concat();
         }
         let mut problems: Vec<_> = (self.broken_compilers.iter())
             .map(|what| {
@@ -64,20 +68,40 @@ impl Survey {
                     .then(|| Problem::warning(format!("{name:?} is no fact that Headroom knows.{hint}"))),
             );
         }
+        problems.extend(self.device_problems());
+        problems
+    }
+
+    fn device_problems(&self) -> Vec<Problem> {
+        let mut problems = Vec::new();
         if self.has_gpus && self.gpus.is_empty() {
             problems.push(Problem::warning(
                 "this host has GPUs, but the worker may use none. Check CUDA_VISIBLE_DEVICES, or ask Slurm for --gpus.".into(),
             ));
+        }
+        if self.lacks_unified_memory {
+            problems.push(Problem::error(format!(
+                "{UVM_NODE} is missing and nvidia-modprobe did not make it, so CUDA will not start in actions. \
+                 Have root run `nvidia-modprobe -u -c 0` at each boot."
+            )));
+        }
+        let lockable =
+            getrlimit(Resource::Memlock).maximum.map(ByteSize).filter(|most| *most < TPU_LOCKED_MEMORY);
+        if let Some(most) = lockable.filter(|_| !self.tpu_chips.is_empty()) {
+            problems.push(Problem::warning(format!(
+                "actions may lock only {most} of memory, and libtpu pins far more. Raise the hard limit \
+                 (`ulimit -Hl`) to unlimited: with LimitMEMLOCK=infinity under systemd, or in /etc/security/limits.conf."
+            )));
         }
         problems
     }
 
     /// This blocks.
     pub fn all_problems(&self) -> Vec<Problem> {
-        if let Some(problems) = &self.image_problems {
-            return problems.clone();
-        }
         let mut problems = self.evident_problems();
+        if self.image_problems.is_some() {
+            return problems;
+        }
         if self.toolset.compilers.is_empty() {
             problems.push(Problem::warning(
                 "actions find no gcc or clang, so only hermetic toolchains work. Add --env PATH=... or --env CC=...".into(),

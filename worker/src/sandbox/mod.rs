@@ -1,5 +1,6 @@
 //! Isolating actions from the host and from each other, with bubblewrap or Apptainer.
 
+mod account;
 mod kit;
 mod programs;
 mod setup;
@@ -70,6 +71,10 @@ pub struct Sandbox {
     dir: PathBuf,
     kit: kit::Kit,
     view: View,
+    /// Where each action gets an empty home directory, if anywhere.
+    home: Option<PathBuf>,
+    /// Copies of /etc/passwd and the like that name the user and the host, each with its place.
+    account_files: Vec<(PathBuf, PathBuf)>,
     secrets: Vec<PathBuf>,
     /// Those that every action gets.
     devices: Vec<PathBuf>,
@@ -85,10 +90,15 @@ impl Sandbox {
             Step::Writable(slot.join("tmp"), "/var/tmp".into()),
             Step::ReadOnly(self.dir.join("kit"), kit::PLACE.into()),
         ];
+        if let Some(home) = &self.home {
+            std::fs::create_dir(slot.join("home"))?;
+            steps.push(Step::Writable(slot.join("home"), home.clone()));
+        }
         steps.extend(self.view.0.clone().into_iter().map(|(place, mount)| match mount {
             Mount::Bind(source) => Step::ReadOnly(source, place),
             Mount::Symlink(target) => Step::Symlink(target, place),
         }));
+        steps.extend(self.account_files.iter().cloned().map(|(copy, place)| Step::ReadOnly(copy, place)));
         let blank = |is_dir| self.dir.join(if is_dir { "empty" } else { "empty-file" });
         let hidden = self.view.places_of(&self.secrets);
         steps.extend(hidden.into_iter().map(|(place, is_dir)| Step::ReadOnly(blank(is_dir), place)));

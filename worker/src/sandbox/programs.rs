@@ -60,23 +60,27 @@ pub fn apptainer(steps: &[Step], skeleton: &Path) -> io::Result<Vec<OsString>> {
     let within = |root: &Path, place: &Path| root.join(place.strip_prefix("/").unwrap_or(place));
     ["dev", "proc", "run"].iter().try_for_each(|dir| fs::create_dir_all(skeleton.join(dir)))?;
     for (index, step) in steps.iter().enumerate() {
+        // A place within an earlier mount lies in that mount's source.
+        let point = |place: &Path| {
+            let mounted = steps[..index].iter().rev().find_map(|earlier| match earlier {
+                Step::ReadOnly(source, above) | Step::Writable(source, above) => {
+                    Some(source.components().chain(place.strip_prefix(above).ok()?.components()).collect())
+                }
+                _ => None,
+            });
+            mounted.unwrap_or_else(|| within(skeleton, place))
+        };
         let (source, place, mode) = match step {
             Step::ReadOnly(source, place) => (source, place, ",ro"),
             Step::Writable(source, place) => (source, place, ""),
             Step::Device(node) => (node, node, ""),
             Step::Symlink(target, place) => {
-                fs::create_dir_all(within(skeleton, place).with_file_name(""))?;
-                symlink(target, within(skeleton, place))?;
+                fs::create_dir_all(point(place).with_file_name(""))?;
+                symlink(target, point(place))?;
                 continue;
             }
         };
-        let point = steps[..index].iter().rev().find_map(|earlier| match earlier {
-            Step::ReadOnly(source, above) | Step::Writable(source, above) => {
-                Some(source.join(place.strip_prefix(above).ok()?))
-            }
-            _ => None,
-        });
-        let point = point.unwrap_or_else(|| within(skeleton, place));
+        let point = point(place);
         if !point.exists() {
             fs::create_dir_all(point.with_file_name(""))?;
             // An overlay may have yet to be mounted.

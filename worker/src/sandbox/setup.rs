@@ -11,11 +11,11 @@ use std::{
 
 use headroom_proto::{DigestFunction, Invalid, invalid, startup::dirs};
 
-use super::{Choice, Kind, ROOT, Sandbox, View, kit, programs};
+use super::{Choice, Kind, ROOT, Sandbox, View, account::Account, kit, programs};
 use crate::{
     WorkerConfig,
     disk::{self, blocking},
-    facts::{Survey, inside},
+    facts::{Software, Survey, inside},
     run::{Launch, OVERLAY, Order, Runner},
 };
 
@@ -66,11 +66,18 @@ pub async fn set_up(config: &WorkerConfig, survey: &mut Survey, work_dir: &Path)
     let image =
         blocking(move || io::Result::Ok(named.map(|image| open_image(&image, &unpacked)).transpose()));
     let (image, image_name) = image.await.map_err(|error| invalid!("cannot start: {error}"))??.unzip();
+    let roots = image.is_none().then(|| survey.software.clone());
+    let found = blocking(move || {
+        let account = Account::look_up();
+        let homes: Vec<_> = std::env::home_dir().into_iter().chain([account.home.clone()]).collect();
+        io::Result::Ok((roots.map(|roots| roots.find(&homes, &account.user)).unwrap_or_default(), account))
+    });
+    let (software, account) = found.await.map_err(|error| invalid!("cannot start: {error}"))?;
     let (own, mut obstacles) = (work_dir.to_owned(), Vec::new());
     for kind in kinds {
-        let shown = if image.is_some() { Vec::new() } else { survey.toolchains.clone() };
+        let (software, account) = (software.clone(), account.clone());
         let (settings, own, image) = (config.clone(), own.clone(), image.clone());
-        let sandbox = blocking(move || assemble(kind, &settings, &own, image.as_deref(), shown));
+        let sandbox = blocking(move || assemble(kind, &settings, &own, image.as_deref(), software, &account));
         let tried = async {
             let mut sandbox = sandbox.await?;
             if config.overlay {
@@ -141,7 +148,8 @@ fn assemble(
     config: &WorkerConfig,
     work_dir: &Path,
     image: Option<&Path>,
-    mut shown: Vec<PathBuf>,
+    Software { mut shown, mut hidden }: Software,
+    account: &Account,
 ) -> io::Result<Sandbox> {
     let program = programs::find(&[kind.name()]).ok_or_else(|| io::Error::other("it is not in PATH"))?;
     if kind == Kind::Apptainer && rustix::process::geteuid().is_root() {
@@ -155,12 +163,17 @@ fn assemble(
     File::create(dir.join("empty-file"))?;
     let (devices, files): (Vec<_>, Vec<_>) =
         config.expose.iter().cloned().partition(|path| path.starts_with("/dev") && !path.is_dir());
-    shown.extend(files.into_iter().chain(config.home.clone().filter(|_| image.is_none())));
+    // The operator may expose on purpose what would otherwise be hidden.
+    let exposed: Vec<_> = files.iter().filter_map(|path| path.canonicalize().ok()).collect();
+    hidden.retain(|entry| !exposed.iter().any(|path| path.starts_with(entry) || entry.starts_with(path)));
+    shown.extend(files);
     // Other farms' and workers' files are there, if they have not been put elsewhere.
-    let secrets =
-        config.secrets.iter().cloned().chain([work_dir.into()]).chain(dirs::default_base().ok()).collect();
-    let (kit, view) = (kit::assemble(&dir.join("kit"))?, View::new(image, &shown)?);
-    Ok(Sandbox { kind, has_overlay: false, program, dir, kit, view, secrets, devices })
+    let secrets = config.secrets.iter().cloned().chain([work_dir.into()]).chain(dirs::default_base().ok());
+    let secrets = secrets.chain(hidden).collect();
+    let (kit, mut view) = (kit::assemble(&dir.join("kit"))?, View::new(image, &shown)?);
+    let home = view.make_room_for_home(&account.home, image.is_some());
+    let account_files = account.complete_files(&view, &dir)?;
+    Ok(Sandbox { kind, has_overlay: false, program, dir, kit, view, home, account_files, secrets, devices })
 }
 
 /// Has this program look around within the sandbox, as an action, and returns what it printed.

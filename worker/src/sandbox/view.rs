@@ -10,6 +10,8 @@ use headroom_proto::{Invalid, invalid};
 
 /// The sandbox makes these itself.
 const OWN: [&str; 7] = ["/dev", "/headroom", "/proc", "/run", "/sys", "/tmp", "/var/tmp"];
+/// Linux follows this many links in one path.
+const MAX_LINKS: usize = 40;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Mount {
@@ -30,18 +32,27 @@ pub fn is_too_wide(path: &Path) -> bool {
 }
 
 impl View {
-    /// The system's directories: those of `image`, or else the host's.
+    /// Shows the system's directories, which are those of `image` or else the host's, and the paths in `shown`.
     pub fn new(image: Option<&Path>, shown: &[PathBuf]) -> io::Result<Self> {
         let mut view = Self::default();
-        // Each at its own name, and at the one that links lead to.
-        let shown: BTreeMap<_, _> = (shown.iter())
-            .filter_map(|path| Some((std::path::absolute(path).ok()?, path.canonicalize().ok()?)))
-            .flat_map(|(named, real)| [(named, real.clone()), (real.clone(), real)])
-            .filter(|(path, _)| !is_too_wide(path) && path.iter().all(|part| part != ".."))
-            .collect();
+        let mut added = BTreeMap::new();
+        for named in shown.iter().filter_map(|path| std::path::absolute(path).ok()) {
+            let Ok(real) = named.canonicalize() else { continue };
+            if image.is_some() {
+                // The host's links may mean something else in an image, so the path is bound under both names.
+                added.extend(
+                    named.iter().all(|part| part != "..").then(|| (named, Mount::Bind(real.clone()))),
+                );
+            } else {
+                // A compiler reports its headers by the path that it resolves, so links must stay links.
+                added.extend(links_on_the_way(&named));
+            }
+            added.insert(real.clone(), Mount::Bind(real));
+        }
+        added.retain(|path, _| !is_too_wide(path));
         if let Some(image) = image {
             let cut_outs: Vec<_> =
-                OWN.iter().map(Path::new).chain(shown.keys().map(PathBuf::as_path)).collect();
+                OWN.iter().map(Path::new).chain(added.keys().map(PathBuf::as_path)).collect();
             view.graft(image, Path::new("/"), &cut_outs)?;
         } else {
             for entry in fs::read_dir("/")? {
@@ -54,12 +65,47 @@ impl View {
             }
         }
         view.add(Path::new("/sys"), "/sys".into());
-        for (path, real) in shown {
-            if !path.ancestors().any(|above| view.0.contains_key(above)) {
-                view.0.insert(path, Mount::Bind(real));
+        for (path, mount) in added {
+            if !view.holds(&path) {
+                view.0.insert(path, mount);
             }
         }
         Ok(view)
+    }
+
+    /// Makes room for an empty home directory of the action's own, and returns its place. There is none where
+    /// the view shows something already.
+    pub fn make_room_for_home(&mut self, home: &Path, has_image: bool) -> Option<PathBuf> {
+        let real = home.canonicalize().ok().filter(|_| !has_image);
+        let links = if real.is_some() { links_on_the_way(home) } else { Vec::new() };
+        let place = real.unwrap_or(home.into());
+        if self.holds(&place)
+            || is_too_wide(&place)
+            || ["/dev", "/sys"].iter().any(|own| place.starts_with(own))
+        {
+            return None;
+        }
+        for (path, link) in links.into_iter().filter(|(path, _)| !is_too_wide(path)) {
+            if !self.holds(&path) {
+                self.0.insert(path, link);
+            }
+        }
+        Some(place)
+    }
+
+    /// Says whether `path` or a directory above it is in the view.
+    fn holds(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| self.0.contains_key(above))
+    }
+
+    /// Finds the host's file that appears at `place`.
+    pub fn source_of(&self, place: &Path) -> Option<PathBuf> {
+        place.ancestors().find_map(|above| match self.0.get(above)? {
+            Mount::Bind(source) => {
+                Some(source.components().chain(place.strip_prefix(above).ok()?.components()).collect())
+            }
+            Mount::Symlink(_) => None,
+        })
     }
 
     fn add(&mut self, source: &Path, path: PathBuf) {
@@ -106,6 +152,23 @@ impl View {
         places.retain(|path, _| !path.ancestors().skip(1).any(|above| all.contains_key(above)));
         places
     }
+}
+
+/// Lists the symbolic links that the kernel follows to reach the absolute `path`, each at its real place.
+fn links_on_the_way(path: &Path) -> Vec<(PathBuf, Mount)> {
+    let (mut links, mut real) = (Vec::new(), PathBuf::new());
+    let mut ahead: Vec<_> = path.iter().rev().map(PathBuf::from).collect();
+    while let Some(part) = ahead.pop().filter(|_| links.len() < MAX_LINKS) {
+        if part == Path::new("..") {
+            real.pop();
+        } else if let Ok(target) = fs::read_link(real.join(&part)) {
+            ahead.extend(target.iter().rev().map(PathBuf::from));
+            links.push((real.join(part), Mount::Symlink(target)));
+        } else if part != Path::new(".") {
+            real.push(part);
+        }
+    }
+    links
 }
 
 /// Checks a path that the operator wants shown.

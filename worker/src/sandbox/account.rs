@@ -1,0 +1,64 @@
+//! The names of the worker's user, group and host, for a sandbox that can ask no directory service.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use nix::unistd::{Group, User, getegid, geteuid};
+
+use super::view::View;
+
+#[derive(Clone)]
+pub struct Account {
+    pub user: String,
+    group: String,
+    /// The home directory that the user's entry gives.
+    pub home: PathBuf,
+}
+
+impl Account {
+    /// Asks the host's name services, which may be LDAP or sssd. This blocks.
+    pub fn look_up() -> Self {
+        let user = User::from_uid(geteuid()).ok().flatten();
+        let group = Group::from_gid(getegid()).ok().flatten();
+        // A container may run as a user that has no name anywhere.
+        let home = user.as_ref().map(|user| user.dir.clone()).or_else(std::env::home_dir);
+        let user = user.map_or("headroom".into(), |user| user.name);
+        Self {
+            group: group.map_or(user.clone(), |group| group.name),
+            home: home.filter(|home| home.is_absolute()).unwrap_or(Path::new("/home").join(&user)),
+            user,
+        }
+    }
+
+    /// Writes into `dir` a copy of each of the view's files that lacks an entry, with that entry added.
+    /// Returns each copy with the place where the sandbox is to show it. This blocks.
+    pub fn complete_files(&self, view: &View, dir: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+        let (uid, gid, host) = (geteuid().to_string(), getegid().to_string(), crate::facts::host_name());
+        let Self { user, group, home } = self;
+        let is_entry = |name: &str, line: &str| match name {
+            "passwd" => line.split(':').nth(2) == Some(&uid),
+            "group" => line.split(':').nth(2) == Some(&gid),
+            _ => line.starts_with("127.") && line.split_whitespace().any(|word| word == host),
+        };
+        let files = [
+            ("passwd", format!("{user}:x:{uid}:{gid}::{}:/bin/sh", home.display())),
+            ("group", format!("{group}:x:{gid}:")),
+            // The host's real address is not in the sandbox's network.
+            ("hosts", format!("127.0.1.1 {host}")),
+        ];
+        let mut copies = Vec::new();
+        for (name, entry) in files {
+            let place = Path::new("/etc").join(name);
+            let Some(present) = view.source_of(&place).and_then(|source| fs::read(source).ok()) else {
+                continue;
+            };
+            if !String::from_utf8_lossy(&present).lines().any(|line| is_entry(name, line)) {
+                fs::write(dir.join(name), [entry.as_bytes(), b"\n", &present].concat())?;
+                copies.push((dir.join(name), place));
+            }
+        }
+        Ok(copies)
+    }
+}
