@@ -7,7 +7,7 @@ const EXAMPLES: [(&str, &[&str]); 16] = [
     ("status", &["--watch", "--json"]),
     ("explain", &["hlo_evaluator.cc", "//xla/service:hlo_parser", "bazel-bin/xla/libxla.so", "3fa9c1d2"]),
     ("history", &["hlo_*.cc", "export", "import history.json --pool power9"]),
-    ("init", &["", "--jax --pool power9"]),
+    ("init", &["", "--pool power9", "--check"]),
     ("run", &["--pool power9 gcc --version", "--property gpus=1 nvidia-smi"]),
     ("audit", &["dist/jaxlib.whl"]),
     ("doctor", &[""]),

@@ -94,7 +94,7 @@ pub fn awaited(cause: &str) -> &str {
 pub fn lookup_only_advice(build: &v1::BuildRecord) -> String {
     format!(
         "missed the cache {}, but has run nothing here. Unless it is meant to use only the cache, give Bazel \
-         `--spawn_strategy=remote,local` beside `--remote_executor`. JAX's own flags keep them local; `headroom init --jax` overrides those.",
+         `--spawn_strategy=remote,local` beside `--remote_executor`. JAX's and XLA's own flags keep them local; `headroom init` overrides those.",
         times(build.cache_misses),
     )
 }

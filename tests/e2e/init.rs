@@ -31,9 +31,10 @@ async fn a_client_with_no_compiler_builds_with_the_pools() {
 
 #[tokio::test]
 #[ignore = "make test-bazel runs it"]
-async fn so_do_bazel_6_and_8() {
-    builds_with_the_pools_compiler("6.5.0").await;
-    builds_with_the_pools_compiler("8.7.0").await;
+async fn so_do_bazel_4_5_6_and_8() {
+    for version in ["4.2.2", "5.4.1", "6.5.0", "8.7.0"] {
+        builds_with_the_pools_compiler(version).await;
+    }
 }
 
 fn contents(workspace: &Host) -> BTreeMap<PathBuf, (Vec<u8>, std::time::SystemTime)> {
@@ -53,7 +54,7 @@ async fn init_keeps_a_users_lines_and_a_second_run_changes_nothing() {
     assert_says(&complaint_of(&mut init("--pool defaul")), &["Did you mean \"default\"?"]);
     assert_eq!(contents(&workspace).len(), 3);
 
-    assert_says(&json_of(&mut init("")).to_string(), &["bazel_dep(name = \\\"platforms\\\""]);
+    assert_eq!(json_of(&mut init(""))["warnings"], serde_json::json!([]));
     let bazelrc = fs::read_to_string(workspace.path("ws/.bazelrc")).unwrap();
     assert_eq!(bazelrc, format!("{own}\r\n\r\ntry-import %workspace%/.headroom/bazelrc\r\n"));
     let before = contents(&workspace);
@@ -71,65 +72,120 @@ async fn init_keeps_a_users_lines_and_a_second_run_changes_nothing() {
     assert_eq!(contents(&workspace), before);
 }
 
-/// `strategy` is the line of JAX's .bazelrc, and `configured` what its build.py writes.
-async fn jax_runs_remotely(bazel: &'static str, version: &str, strategy: &str, configured: &str) {
-    let farm = Farm::server("");
-    let _workers = [farm.worker("plain", "").await, farm.worker("chosen", "--pool jax --slots 2").await];
-    let workspace = Workspace::of(bazel, "example");
-    fs::create_dir(workspace.path("jax")).unwrap();
-    workspace
-        .append("jax/version.py", &format!("_version = \"{version}\"\n__version__ = _get_version_string()"));
+/// Each kind of strategy is overridden, and `--check` agrees.
+async fn overrides_strategies_and_checks(version: &'static str) {
+    let farm = Farm::guarded("server --allow-unsandboxed", "");
+    let _worker = farm.worker("node", "--slots 2").await;
+    let workspace = Workspace::of(version, "example");
     workspace.append(
         ".bazelrc",
-        &format!(
-            "{strategy}\ntry-import %workspace%/.jax_configure.bazelrc\ntry-import %workspace%/.bazelrc.user"
-        ),
+        "build --spawn_strategy standalone --genrule_strategy=local # A comment.\r\n\
+         build --strategy=CppLink=sandboxed,local \\\r\n  '--strategy_regexp=Compiling greet=local'\r\n\
+         build:macos --strategy=CppCompile=darwin-sandbox\r\n\
+         import %workspace%/more.bazelrc",
     );
-    workspace.append(".jax_configure.bazelrc", configured);
-    let bazelrc = fs::read(workspace.path(".bazelrc")).unwrap();
+    workspace
+        .append("more.bazelrc", "test --strategy=TestRunner=local\nbuild --disk_cache=%workspace%/../disk");
+    workspace
+        .append("more.bazelrc", "build --remote_cache=grpc://127.0.0.1:1 --remote_instance_name=elsewhere");
+    let init = |flags: &str| {
+        let mut command = workspace.init(&farm, flags);
+        command.arg("--bazel").arg(workspace.program());
+        command
+    };
+    assert_says(&output_of(&mut init("--check")), &["wrote", "The check ran on the farm"]);
+    assert!(workspace.with_config("test //... --config=headroom").await.success().all("remote") >= 8);
 
-    Build::start(workspace.command(&format!("build //:hello --remote_executor={}", farm.url)))
-        .await
-        .success()
-        .all("local");
-    assert_says(
-        &output_of(&mut farm.command("status")),
-        &["has run nothing here", "--spawn_strategy=remote,local"],
-    );
-    assert_says(&complaint_of(&mut workspace.init(&farm, "")), &["Add --jax"]);
-    workspace.run("clean");
-    output_of(&mut workspace.init(&farm, "--jax --pool jax"));
-    assert_eq!(fs::read(workspace.path(".bazelrc")).unwrap(), bazelrc);
-    assert!(!fs::read_to_string(workspace.path(".headroom/bazelrc")).unwrap().contains("toolchain"));
-    assert!(workspace.with_config("build //:hello").await.success().all("remote") >= 4);
-    assert!(
-        json_of(&mut farm.command("history")).as_array().unwrap().iter().all(|entry| entry["pool"] == "jax")
-    );
+    for (line, phrase) in [
+        (
+            "build --strategy=CppArchive=local --strategy_regexp=hello=local",
+            "ran with the strategy \"local\"",
+        ),
+        ("build --modify_execution_info=CppCompile=+no-remote", "CppCompile action may not run remotely"),
+        ("build --no_such_flag", "lacks a flag"),
+    ] {
+        workspace.append(".bazelrc", line);
+        let output = init("--check").output().unwrap();
+        assert_eq!(output.status.code(), Some(6));
+        assert_says(&String::from_utf8_lossy(&output.stderr), &["did not run on the farm", phrase]);
+    }
+    assert!(!files_under(&workspace.path(".headroom")).iter().any(|path| path.ends_with("hello.cc")));
 }
 
 #[tokio::test]
-async fn jaxs_present_strategy_is_overridden() {
-    jax_runs_remotely(USUAL, "0.9.0", "common --spawn_strategy=local", "").await;
+async fn a_workspaces_strategies_are_overridden_and_check_says_so() {
+    overrides_strategies_and_checks(USUAL).await;
 }
 
 #[tokio::test]
 #[ignore = "make test-bazel runs it"]
-async fn jaxs_earlier_strategies_are_overridden() {
-    let genrules = "build --strategy=Genrule=standalone";
-    jax_runs_remotely("6.5.0", "0.4.30", "build --spawn_strategy=standalone", genrules).await;
-    jax_runs_remotely("6.5.0", "0.4.35", "build --spawn_strategy=local", genrules).await;
-    jax_runs_remotely(USUAL, "0.6.2", "build --spawn_strategy=local", "").await;
+async fn a_workspaces_strategies_are_overridden_in_bazel_4_5_6_and_8() {
+    for version in ["4.2.2", "5.4.1", "6.5.0", "8.7.0"] {
+        overrides_strategies_and_checks(version).await;
+    }
 }
 
 #[tokio::test]
-async fn jax_is_warned_of_another_architecture() {
-    let farm = Farm::up("--fact arch=s390x");
-    let checkout = Host::new()
-        .file("WORKSPACE", "")
-        .file("jax/version.py", "__version__ = \"0.4.10\"")
-        .file(".bazelversion", "5.1.1");
-    let outcome = json_of(farm.command("init --jax").arg(checkout.path("jax")));
-    assert_says(&outcome["warnings"].to_string(), &["run it on a s390x host", "uses the client's compiler"]);
-    assert_eq!(outcome["command"], "python build/build.py --bazel_options=--config=headroom");
-    assert!(!fs::read_to_string(checkout.path(".headroom/bazelrc")).unwrap().contains("eviction_retries"));
+async fn check_alone_keeps_the_set_up_and_says_that_the_farm_is_gone() {
+    let (mut farm, workspace) = (Farm::up("--pool lab"), Workspace::empty(USUAL));
+    output_of(&mut workspace.init(&farm, "--instance team"));
+    let before = fs::read(workspace.path(".headroom/bazelrc")).unwrap();
+    let check = |bazel: PathBuf| {
+        let mut command = headroom();
+        command
+            .args(["init", "--check", "--bazel-version", USUAL, "--bazel"])
+            .arg(bazel)
+            .arg(workspace.path(""));
+        command
+    };
+    assert_eq!(json_of(&mut check(workspace.program()))["check"]["ran_on_farm"], true);
+    assert_says(&complaint_of(&mut check("/no/bazel".into())), &["Name Bazel's program with --bazel"]);
+    farm.server.end(rustix::process::Signal::TERM);
+    assert_says(&complaint_of(&mut check(workspace.program())), &["Bazel cannot reach the farm"]);
+    assert_eq!(fs::read(workspace.path(".headroom/bazelrc")).unwrap(), before);
+}
+
+#[tokio::test]
+async fn a_workspace_keeps_its_own_toolchain_and_no_other_is_taken_for_one() {
+    let farm = Farm::up("");
+    let llvm = "bazel_dep(name = 'toolchains_llvm')\nregister_toolchains('@llvm_toolchain//:all')";
+    let cuda = "build:cuda --crosstool_top=@local_config_cuda//crosstool:toolchain";
+    for (module, bazelrc, flags, keeps) in [
+        (llvm, "", "", true),
+        (llvm, "", "--toolchain Pool", false),
+        (llvm, "", "--compiler gcc", false),
+        ("register_toolchains(\n  \"//toolchain:cc_linux\",\n)", "", "", true),
+        ("register_toolchains('@rules_ml_toolchain//cc:linux_x86_64_linux_x86_64')", "", "", true),
+        ("", "build --extra_toolchains=//tools:clang-17", "", true),
+        ("", &format!("{cuda}\nbuild --config=cuda"), "", true),
+        ("", "", "--toolchain workspace", true),
+        ("", cuda, "", false),
+        ("", "build --repo_env=CC=gcc-12", "", false),
+        ("# register_toolchains('@llvm_toolchain//:all')", "", "", false),
+        ("register_toolchains('@python_3_11//:all', '@local_config_cc_toolchains//:all')", "", "", false),
+        ("bazel_dep(name = 'toolchains_llvm', dev_dependency = True)", "", "", false),
+    ] {
+        let workspace = Host::new().file("MODULE.bazel", module).file(".bazelrc", bazelrc);
+        let outcome =
+            json_of(farm.command(&format!("init --bazel-version 7 {flags}")).arg(workspace.path("")));
+        assert_eq!(
+            outcome["toolchain"].as_str().unwrap().contains("keeps"),
+            keeps,
+            "{module}{bazelrc}{flags}"
+        );
+        let written = fs::read_to_string(workspace.path(".headroom/bazelrc")).unwrap();
+        assert_eq!(written.contains("--extra_toolchains"), !keeps);
+    }
+}
+
+#[tokio::test]
+async fn xla_and_tensorflow_keep_their_tracked_files() {
+    let farm = Farm::up("");
+    for (marker, name) in [("xla/xla_data.proto", "XLA"), ("tensorflow/tensorflow.bzl", "TensorFlow")] {
+        let bazelrc = "try-import %workspace%/.bazelrc.user\n";
+        let checkout = Host::new().file("WORKSPACE", "").file(marker, "").file(".bazelrc", bazelrc);
+        let said = output_of(farm.command("init --bazel-version 6").arg(checkout.path("")));
+        assert_says(&said, &[&format!("{name} compiles with the pool's gcc"), ".bazelrc.user"]);
+        assert_eq!(fs::read_to_string(checkout.path(".bazelrc")).unwrap(), bazelrc);
+    }
 }

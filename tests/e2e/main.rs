@@ -22,6 +22,7 @@ mod failover;
 mod harness;
 mod init;
 mod inputs;
+mod jax;
 mod limits;
 mod memory;
 mod monitoring;

@@ -1,45 +1,94 @@
-//! How Bazel proves who it is. No secret goes into the workspace.
+//! How Bazel reaches the server and proves who it is. No secret goes into the workspace.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
-use headroom_proto::{connect::ConnectArgs, platform::Version, startup::dirs};
+use anyhow::{Context, Result, bail};
+use headroom_proto::{DigestFunction, connect::ConnectArgs, platform::Version, startup::dirs};
 
-pub const HELPER: &str = "credential-helper";
+use super::{
+    DIRECTORY,
+    files::{self, Changes},
+};
+
+const HELPER: &str = "credential-helper";
+
+pub struct Credentials<'a> {
+    pub connect: &'a ConnectArgs,
+    pub bazel: &'a Version,
+    pub root: &'a Path,
+}
+
+impl Credentials<'_> {
+    pub fn flags(&self) -> Result<Vec<String>> {
+        let mut flags = Vec::new();
+        for (flag, path) in [
+            ("tls_certificate", &self.connect.ca_cert),
+            ("tls_client_certificate", &self.connect.client_cert),
+            ("tls_client_key", &self.connect.client_key),
+        ] {
+            if let Some(path) = path {
+                flags.push(format!("--{flag}={}", absolute(path)?.display()));
+            }
+        }
+        if self.connect.token_file.is_none() {
+            return Ok(flags);
+        }
+        let url = self.connect.url();
+        // With no host before it, Bazel would send the token to every site that it downloads from.
+        if url.host().starts_with('[') {
+            bail!("Bazel cannot keep a token to an IPv6 address. Give --server the host's name");
+        }
+        flags.push(if self.has_helpers() {
+            let flag =
+                if self.bazel.major() < 7 { "experimental_credential_helper" } else { "credential_helper" };
+            format!("--{flag}={}=%workspace%/{DIRECTORY}/{HELPER}", url.host())
+        } else {
+            // `--remote_header` would do, but JAX has Bazel print its flags in every build's log.
+            format!("--client_env=NETRC={}", self.netrc_path()?.display())
+        });
+        Ok(flags)
+    }
+
+    /// Adds the file that gives Bazel the token to `changes`. This blocks.
+    pub fn generate(&self, changes: &mut Changes) -> Result<()> {
+        let Some(token_file) = &self.connect.token_file else { return Ok(()) };
+        let token_file = absolute(token_file)?;
+        if self.has_helpers() {
+            return changes.generate_script(self.root.join(DIRECTORY).join(HELPER), &helper(token_file));
+        }
+        let token =
+            files::read(&token_file)?.with_context(|| format!("{} does not exist", token_file.display()))?;
+        // This file takes the place of the user's own, whose entries Bazel still needs for downloads.
+        let own = std::env::var_os("NETRC")
+            .map(PathBuf::from)
+            .or_else(|| Some(std::env::home_dir()?.join(".netrc")));
+        let own = own.map(|path| files::read(&path)).transpose()?.flatten().unwrap_or_default();
+        let entry =
+            format!("machine {} login headroom password {}\n", self.connect.url().host(), token.trim());
+        changes.generate_secret(self.netrc_path()?, format!("{own}\n{entry}"))
+    }
+
+    /// Credential helpers came in Bazel 5.3.
+    fn has_helpers(&self) -> bool {
+        self.bazel.compare_to(&[5, 3]).is_ge()
+    }
+
+    fn netrc_path(&self) -> Result<PathBuf> {
+        let workspace = DigestFunction::Sha256.digest(self.root.as_os_str().as_encoded_bytes()).short(16);
+        Ok(dirs::default_base()?.join("netrc").join(workspace))
+    }
+}
 
 fn absolute(path: &Path) -> Result<PathBuf> {
     Ok(std::path::absolute(dirs::expand_home(path.into()))?)
 }
 
-pub fn flags(connect: &ConnectArgs, bazel: &Version) -> Result<Vec<String>> {
-    let mut flags = Vec::new();
-    for (flag, path) in [
-        ("tls_certificate", &connect.ca_cert),
-        ("tls_client_certificate", &connect.client_cert),
-        ("tls_client_key", &connect.client_key),
-    ] {
-        if let Some(path) = path {
-            flags.push(format!("--{flag}={}", absolute(path)?.display()));
-        }
-    }
-    if connect.token_file.is_some() {
-        let url = connect.url();
-        // With no host before it, Bazel would send the token to every site that it downloads from.
-        if url.host().starts_with('[') {
-            bail!("Bazel cannot keep a token to an IPv6 address. Give --server the host's name");
-        }
-        let flag = if bazel.major() < 7 { "experimental_credential_helper" } else { "credential_helper" };
-        flags.push(format!("--{flag}={}=%workspace%/{}/{HELPER}", url.host(), super::DIRECTORY));
-    }
-    Ok(flags)
-}
-
-/// A script that needs only a shell, so that it works in CI too. It goes after a `#!` line.
-pub fn helper(token_file: &Path) -> Result<String> {
-    let path = absolute(token_file)?;
+/// Writes a script that needs only a shell, so that it works in CI too. It goes after a `#!` line.
+fn helper(token_file: PathBuf) -> String {
     // Colleagues who share the workspace each have their own.
-    let within_home = std::env::home_dir().and_then(|home| path.strip_prefix(home).ok().map(PathBuf::from));
+    let within_home =
+        std::env::home_dir().and_then(|home| token_file.strip_prefix(home).ok().map(PathBuf::from));
     let start = if within_home.is_some() { "\"$HOME\"/" } else { "" };
-    let quoted = within_home.unwrap_or(path).display().to_string().replace('\'', "'\\''");
-    Ok(format!("default={start}'{quoted}'\n{}", include_str!("credential-helper.sh")))
+    let quoted = within_home.unwrap_or(token_file).display().to_string().replace('\'', "'\\''");
+    format!("default={start}'{quoted}'\n{}", include_str!("credential-helper.sh"))
 }

@@ -1,7 +1,7 @@
 //! Writing into a user's workspace without losing a line of theirs. All of it blocks.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Permissions},
     io::{self, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
@@ -24,7 +24,8 @@ fn stamp(body: &str) -> String {
 pub struct Changes(Vec<(PathBuf, Change)>);
 
 enum Change {
-    Replace(String),
+    /// Holds the text and the mode.
+    Replace(String, u32),
     Append(String),
 }
 
@@ -36,6 +37,14 @@ impl Changes {
 
     pub fn generate_script(&mut self, path: PathBuf, body: &str) -> Result<()> {
         self.replace(path, SCRIPT, body)
+    }
+
+    /// Adds a file outside the workspace that only its owner may read.
+    pub fn generate_secret(&mut self, path: PathBuf, text: String) -> Result<()> {
+        if read(&path)?.as_ref() != Some(&text) {
+            self.0.push((path, Change::Replace(text, 0o600)));
+        }
+        Ok(())
     }
 
     fn replace(&mut self, path: PathBuf, start: &str, body: &str) -> Result<()> {
@@ -54,21 +63,19 @@ impl Changes {
                 path.display()
             );
         }
-        self.0.extend((present.as_ref() != Some(&wanted)).then_some((path, Change::Replace(wanted))));
+        let mode = if start == SCRIPT { 0o777 } else { 0o666 };
+        self.0.extend((present.as_ref() != Some(&wanted)).then_some((path, Change::Replace(wanted, mode))));
         Ok(())
     }
 
-    /// Adds `line` to a file of the user's, unless it is there in some spelling, which ends with `mark`.
-    pub fn add_line(&mut self, path: PathBuf, line: &str, mark: &str) -> Result<()> {
+    /// Adds `line` to the end of a file of the user's.
+    pub fn add_line(&mut self, path: PathBuf, line: &str) -> Result<()> {
         let present = read(&path)?.unwrap_or_default();
-        let mut lines = present.lines().filter_map(|line| line.split('#').next());
-        if !lines.any(|line| line.trim().trim_end_matches(['"', '\'']).ends_with(mark)) {
-            let end = if present.contains("\r\n") { "\r\n" } else { "\n" };
-            // A backslash would join the user's last line to ours.
-            let gap =
-                if present.is_empty() { "" } else { end }.repeat(if present.ends_with('\n') { 1 } else { 2 });
-            self.0.push((path, Change::Append(format!("{gap}{line}{end}"))));
-        }
+        let end = if present.contains("\r\n") { "\r\n" } else { "\n" };
+        // A backslash would join the user's last line to ours.
+        let gap =
+            if present.is_empty() { "" } else { end }.repeat(if present.ends_with('\n') { 1 } else { 2 });
+        self.0.push((path, Change::Append(format!("{gap}{line}{end}"))));
         Ok(())
     }
 
@@ -79,14 +86,14 @@ impl Changes {
                 Change::Append(text) => {
                     File::options().create(true).append(true).open(path)?.write_all(text.as_bytes())
                 }
-                Change::Replace(text) => {
-                    let draft = path.with_extension("draft");
-                    fs::create_dir_all(path.with_file_name(""))?;
-                    fs::write(&draft, text)?;
-                    if text.starts_with(SCRIPT) {
-                        fs::set_permissions(&draft, fs::Permissions::from_mode(0o755))?;
-                    }
-                    fs::rename(draft, path)
+                Change::Replace(text, mode) => {
+                    let dir = path.with_file_name("");
+                    fs::create_dir_all(&dir)?;
+                    let mut draft = tempfile::Builder::new()
+                        .permissions(Permissions::from_mode(*mode))
+                        .tempfile_in(dir)?;
+                    draft.write_all(text.as_bytes())?;
+                    Ok(draft.into_temp_path().persist(path)?)
                 }
             };
             write().with_context(|| format!("cannot write {}", path.display()))?;

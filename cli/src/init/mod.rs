@@ -1,41 +1,66 @@
 //! `headroom init`: sets a Bazel workspace up for a pool.
 
+mod accelerators;
+mod bazelrc;
+mod check;
 mod credentials;
 mod files;
+mod flags;
 mod jax;
+mod plan;
+mod platform;
+mod starlark;
 mod toolchain;
+mod workspace;
 
 use std::{
     env,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::Arc,
 };
 
-use anyhow::{Context, Result, bail};
-use headroom_proto::{PoolName, platform::Version, v1};
+use anyhow::{Result, bail};
+use headroom_proto::{PoolName, platform::Version, startup::dirs, v1};
+use tokio::task::spawn_blocking;
 
-use crate::client::{Client, print, print_json};
+use crate::{
+    client::{Client, print, print_json},
+    exit::Exit,
+};
+use credentials::Credentials;
 use files::Changes;
-use jax::Jax;
+use plan::{Setting, Toolchain, ToolchainChoice};
+use workspace::{Project, Workspace};
 
 const DIRECTORY: &str = ".headroom";
-const ROOT_FILES: [&str; 4] = ["MODULE.bazel", "REPO.bazel", "WORKSPACE", "WORKSPACE.bazel"];
+const OWN_BAZELRC: &str = ".headroom/bazelrc";
 const ASSUMED_BAZEL: &str = "7";
+const OLDEST_BAZEL: [u32; 2] = [4, 2];
 
 #[derive(clap::Args)]
 pub struct Init {
     /// The pool to build for [default: default, or else the only one that has had a worker]
     #[arg(long)]
     pool: Option<PoolName>,
-    /// For a checkout of JAX: override its local strategies, and keep its own toolchains
+    /// Build one tiny target, and say whether it ran on the farm. Alone, this keeps an existing set-up as it is
+    #[arg(long)]
+    check: bool,
+    /// Whose C++ toolchain to build with [default: the workspace's if it has one, and otherwise the pool's]
+    #[arg(long, value_name = "WHOSE", ignore_case = true)]
+    toolchain: Option<ToolchainChoice>,
+    /// Which of the pool's compilers to use [default: the kind that the workspace's CC names, or the first in the pool's PATH]
+    #[arg(long, value_parser = ["gcc", "clang"], ignore_case = true)]
+    compiler: Option<String>,
+    /// Fail unless the workspace is a checkout of JAX, which is recognised without this too
     #[arg(long)]
     jax: bool,
-    /// Which of the pool's compilers to use [default: the first in its PATH]
-    #[arg(long, value_parser = ["gcc", "clang"], ignore_case = true, conflicts_with = "jax")]
-    compiler: Option<String>,
     /// The version of Bazel to write for [default: what .bazelversion or `bazel --version` says]
     #[arg(long, env = "USE_BAZEL_VERSION", value_name = "VERSION")]
     bazel_version: Option<String>,
+    /// Bazel's program, for --check and for its version
+    #[arg(long, value_name = "PROGRAM", default_value = "bazel")]
+    bazel: PathBuf,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -45,192 +70,198 @@ pub struct Init {
     directory: Option<PathBuf>,
 }
 
-/// All that decides what is written.
-struct Setting<'a> {
-    pool: &'a v1::Pool,
-    toolset: &'a v1::Toolset,
-    arch: &'a str,
-    client_arch: &'a str,
+/// A workspace, with what the command line adds to it.
+struct Request {
+    options: Init,
+    workspace: Workspace,
+    /// It is `None` if nothing says which Bazel the workspace uses.
+    known_bazel: Option<Version>,
     bazel: Version,
 }
 
-#[derive(serde::Serialize)]
+#[derive(Default, serde::Serialize)]
 struct Outcome {
     pool: String,
     changed: Vec<PathBuf>,
     warnings: Vec<String>,
+    /// Says which C++ toolchain the build uses, and why.
+    toolchain: String,
     command: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    check: Option<check::Verdict>,
 }
 
 impl Init {
     pub async fn run(self) -> Result<()> {
-        let (pools, json) = (self.client.pools(self.pool.as_ref(), false).await?, self.json);
-        let outcome = tokio::task::spawn_blocking(move || self.write(&choose(pools)?)).await??;
-        if json {
-            return print_json(&outcome);
+        let (request, is_check_alone) = spawn_blocking(move || {
+            let request = Request::new(self)?;
+            request.is_check_alone().map(|is_check_alone| (Arc::new(request), is_check_alone))
+        })
+        .await??;
+        let Init { client, json, pool, check, .. } = &request.options;
+        let mut outcome = Outcome::default();
+        if !is_check_alone {
+            let chosen = choose(client.pools(pool.as_ref(), false).await?)?;
+            let (request, all) = (request.clone(), client.pools(None, false).await?);
+            outcome = spawn_blocking(move || request.write(&chosen, &all)).await??;
+            if !json {
+                outcome.print()?;
+            }
         }
-        for warning in &outcome.warnings {
-            eprintln!("warning: {warning}");
+        if *check {
+            let request = request.clone();
+            outcome.check = Some(spawn_blocking(move || request.check()).await??);
         }
-        for path in &outcome.changed {
-            print(format!("wrote {}", path.display()))?;
+        if *json {
+            print_json(&outcome)?;
         }
-        let state = if outcome.changed.is_empty() { "Nothing had to change. " } else { "" };
-        print(format!("{state}To build on pool \"{}\":\n\n    {}", outcome.pool, outcome.command))
+        match outcome.check {
+            Some(verdict) if !verdict.ran_on_farm => Err(Exit::Finding.error(verdict.message)),
+            Some(verdict) if !json => print(verdict.message),
+            _ => Ok(()),
+        }
     }
 
-    fn write(&self, pool: &v1::Pool) -> Result<Outcome> {
-        let start = self.directory.as_deref().unwrap_or(Path::new("."));
-        let start = start.canonicalize().with_context(|| format!("cannot use {}", start.display()))?;
-        let root = start.ancestors().find(|dir| ROOT_FILES.iter().any(|name| dir.join(name).is_file()));
-        let root = root.with_context(|| {
-            format!(
-                "{} is not in a Bazel workspace: it has no MODULE.bazel or WORKSPACE. Run this in one",
-                start.display()
-            )
-        })?;
+    /// Returns Bazel's program as a path that holds in any directory, unless it is a name to look for in PATH.
+    fn bazel_program(&self) -> Result<PathBuf> {
+        let program = dirs::expand_home(self.bazel.clone());
+        Ok(if program.components().count() > 1 { std::path::absolute(program)? } else { program })
+    }
+
+    /// Finds the version as Bazelisk does, and otherwise asks Bazel. This blocks.
+    fn bazel_version(&self, root: &Path) -> Result<Option<Version>> {
+        let version = |text: &str| Version::leading(text.trim().rsplit(['/', ' ']).next()?);
+        let read = |name| anyhow::Ok(files::read(&root.join(name))?.unwrap_or_default());
+        let chosen =
+            read(".bazeliskrc")?.lines().find_map(|line| version(line.strip_prefix("USE_BAZEL_VERSION=")?));
+        let pinned = read(".bazelversion")?.lines().filter(|line| !line.starts_with('#')).find_map(version);
+        let mut command = Command::new(self.bazel_program()?);
+        let installed = || {
+            let output = command.arg("--version").current_dir(root).stderr(Stdio::null()).output().ok()?;
+            String::from_utf8_lossy(&output.stdout).split_whitespace().find_map(Version::leading)
+        };
+        Ok(self.bazel_version.as_deref().and_then(version).or(chosen).or(pinned).or_else(installed))
+    }
+}
+
+impl Request {
+    /// Reads the workspace. This blocks, as all the methods here do.
+    fn new(options: Init) -> Result<Self> {
+        let workspace = Workspace::find(options.directory.as_deref().unwrap_or(Path::new(".")))?;
+        if options.jax && workspace.jax().is_none() {
+            bail!(
+                "{} is not a checkout of JAX: jax/version.py gives no version. Run this in one, or leave out --jax",
+                workspace.root.display()
+            );
+        }
+        if options.compiler.is_some() && options.toolchain == Some(ToolchainChoice::Workspace) {
+            bail!(
+                "--compiler chooses one of the pool's compilers, so it cannot go with --toolchain workspace"
+            );
+        }
+        let known_bazel = options.bazel_version(&workspace.root)?;
+        let bazel = known_bazel.clone().map_or(ASSUMED_BAZEL.parse(), Ok)?;
+        Ok(Self { options, workspace, known_bazel, bazel })
+    }
+
+    fn credentials(&self) -> Credentials<'_> {
+        Credentials { connect: &self.options.client.connect, bazel: &self.bazel, root: &self.workspace.root }
+    }
+
+    /// Lists the flags that say which server to use, and as whom.
+    fn connection_flags(&self) -> Result<Vec<String>> {
+        let Init { client, .. } = &self.options;
+        let mut flags = vec![format!("--remote_executor={}", client.connect.url())];
+        let instance = client.instance();
+        if !instance.is_empty() || !self.workspace.bazelrc.default_values("remote_instance_name").is_empty() {
+            flags.push(format!("--remote_instance_name={instance}"));
+        }
+        flags.extend(self.credentials().flags()?);
+        Ok(flags)
+    }
+
+    /// Says whether `--check` came with nothing that asks for another set-up than the one that is there.
+    fn is_check_alone(&self) -> Result<bool> {
+        let Init { check, pool, toolchain, compiler, client, .. } = &self.options;
+        if !check || pool.is_some() || toolchain.is_some() || compiler.is_some() {
+            return Ok(false);
+        }
+        let Some(written) = files::read(&self.workspace.root.join(OWN_BAZELRC))? else { return Ok(false) };
+        let is_written = |flag: &String| {
+            bazelrc::quote(flag).is_ok_and(|flag| written.lines().any(|line| line.ends_with(&flag)))
+        };
+        // The first flag names the default server if the user named none.
+        Ok(self.connection_flags()?.iter().skip(client.connect.server.is_none().into()).all(is_written))
+    }
+
+    fn write(&self, pool: &v1::Pool, pools: &[v1::Pool]) -> Result<Outcome> {
         let (Some(toolset), Some(arch)) = (&pool.toolset, pool.facts.get("arch")) else {
             bail!(
                 "pool \"{0}\" has had no worker, so its compiler is unknown. Start one with `headroom worker --pool {0}`",
                 pool.name
             );
         };
-        let mut warnings = Vec::new();
+        let Self { options, workspace, bazel, .. } = self;
         let client_arch = if env::consts::ARCH == "powerpc64" { "ppc64le" } else { env::consts::ARCH };
-        let setting = Setting { pool, toolset, arch, client_arch, bazel: self.bazel(root, &mut warnings)? };
-
-        let (mut changes, own) = (Changes::default(), root.join(DIRECTORY));
-        let mut flags = self.flags(&setting)?;
-        let (users_file, command) = if self.jax {
-            let jax = Jax::read(root)?;
-            flags.extend(jax.flags(&setting));
-            warnings.extend(jax.warnings(&setting));
-            // JAX reads this file last, and git ignores it.
-            (".bazelrc.user", jax.command())
-        } else {
-            let compiler = self.compiler(&setting, &mut warnings)?;
-            flags.extend(setting.toolchain_flags(compiler.is_some()));
-            changes.generate(own.join("BUILD.bazel"), &setting.build_file(compiler))?;
-            changes.generate(own.join("toolchain.bzl"), &setting.toolchain_rules())?;
-            warnings.extend(setting.missing_modules(root)?);
-            if root.join("jax/version.py").exists() {
-                bail!("this is a checkout of JAX, whose own .bazelrc keeps every action local. Add --jax");
-            }
-            (".bazelrc", "bazel build --config=headroom //...".into())
-        };
-        if let Some(path) = &self.client.connect.token_file {
-            changes.generate_script(own.join(credentials::HELPER), &credentials::helper(path)?)?;
+        let setting = Setting { workspace, pool, toolset, arch, client_arch, bazel };
+        let toolchain = setting.toolchain(options.toolchain, options.compiler.as_deref())?;
+        let mut changes = Changes::default();
+        self.credentials().generate(&mut changes)?;
+        let mut warnings = setting.plan(&toolchain, pools, self.connection_flags()?, &mut changes)?;
+        if self.known_bazel.is_none() {
+            warnings.push(format!(
+                "Bazel's version is unknown, so this is for Bazel {ASSUMED_BAZEL}. Name another with --bazel-version."
+            ));
+        } else if bazel.compare_to(&OLDEST_BAZEL).is_lt() {
+            warnings.push(format!("Bazel {bazel} may not know these flags. Use 4.2 or later."));
         }
-        let lines: Vec<_> = flags
-            .iter()
-            .map(|flag| Ok(format!("build:headroom {}\n", word(flag)?)))
-            .collect::<Result<_>>()?;
-        changes.generate(own.join("bazelrc"), &lines.concat())?;
-        let imported = format!("{DIRECTORY}/bazelrc");
-        changes.add_line(root.join(users_file), &format!("try-import %workspace%/{imported}"), &imported)?;
-        Ok(Outcome { pool: pool.name.clone(), changed: changes.apply()?, warnings, command })
+        let owner = match workspace.project {
+            Project::Jax(_) => "JAX",
+            Project::Xla(name) => name,
+            Project::Other => "The workspace",
+        };
+        Ok(Outcome {
+            pool: pool.name.clone(),
+            changed: changes.apply()?,
+            warnings,
+            toolchain: match toolchain {
+                Toolchain::Workspace(reason) => {
+                    format!(
+                        "{owner} keeps its C++ toolchain, since {reason}. `--toolchain pool` replaces it."
+                    )
+                }
+                Toolchain::Pool(v1::Compiler { kind, version, path, .. }) => {
+                    format!("{owner} compiles with the pool's {kind} {version}, {path}.")
+                }
+                Toolchain::Missing => "There is no C++ toolchain.".into(),
+            },
+            command: workspace.jax().map_or("bazel build --config=headroom //...".into(), jax::command),
+            check: None,
+        })
     }
 
-    /// Those that every workspace gets.
-    fn flags(&self, setting: &Setting) -> Result<Vec<String>> {
-        let mut flags = vec![format!("--remote_executor={}", self.client.connect.url())];
-        flags.extend(
-            Some(self.client.instance())
-                .filter(|name| !name.is_empty())
-                .map(|name| format!("--remote_instance_name={name}")),
-        );
-        flags.extend(credentials::flags(&self.client.connect, &setting.bazel)?);
-        let usual = [
-            "--jobs=200",
-            "--remote_timeout=600",
-            "--remote_retries=20",
-            "--grpc_keepalive_time=30s",
-            "--incompatible_strict_action_env",
-        ];
-        flags.extend(usual.map(String::from));
-        if setting.bazel.compare_to(&[6, 5]).is_ge() {
-            flags.push("--experimental_remote_cache_eviction_retries=5".into());
-        }
-        // Bazel gives actions a PATH of its own, which would hide the workers'.
-        if let Some(path) = setting.toolset.environment.get("PATH") {
-            flags.extend(["action_env", "host_action_env"].map(|flag| format!("--{flag}=PATH={path}")));
-        }
-        Ok(flags)
-    }
-
-    fn compiler<'a>(
-        &self,
-        setting: &Setting<'a>,
-        warnings: &mut Vec<String>,
-    ) -> Result<Option<&'a v1::Compiler>> {
-        let (name, mut all) = (&setting.pool.name, setting.toolset.compilers.iter());
-        let compiler = match &self.compiler {
-            Some(kind) => {
-                Some(all.find(|compiler| compiler.kind.eq_ignore_ascii_case(kind)).with_context(|| {
-                    format!("pool \"{name}\" has no {kind}. `headroom pool show {name}` lists its compilers")
-                })?)
-            }
-            None => all.next(),
-        };
-        match compiler {
-            None => warnings.push(format!(
-                "pool \"{name}\" has no compiler, so no C++ toolchain was written. Give its workers one with --env PATH=..."
-            )),
-            Some(v1::Compiler { path, unloaded_runtime, .. }) if !unloaded_runtime.is_empty() => warnings.push(format!(
-                "what {path} builds may not start in pool \"{name}\". Give its workers --env LD_LIBRARY_PATH={unloaded_runtime}"
-            )),
-            Some(_) => {}
-        }
-        Ok(compiler)
-    }
-
-    fn bazel(&self, root: &Path, warnings: &mut Vec<String>) -> Result<Version> {
-        let version = |text: &str| Version::leading(text.trim().rsplit(['/', ' ']).next()?);
-        let pinned =
-            files::read(&root.join(".bazelversion"))?.and_then(|text| text.lines().find_map(version));
-        let installed = || {
-            let output = Command::new("bazel")
-                .arg("--version")
-                .current_dir(root)
-                .stderr(Stdio::null())
-                .output()
-                .ok()?;
-            String::from_utf8_lossy(&output.stdout).split_whitespace().find_map(Version::leading)
-        };
-        let found = self.bazel_version.as_deref().and_then(version).or(pinned).or_else(installed);
-        if found.is_none() {
-            warnings.push(format!("Bazel's version is unknown, so this is for Bazel {ASSUMED_BAZEL}. Name another with --bazel-version."));
-        }
-        Ok(found.map_or(ASSUMED_BAZEL.parse(), Ok)?)
+    fn check(&self) -> Result<check::Verdict> {
+        let root = &self.workspace.root;
+        let written = files::read(&root.join(OWN_BAZELRC))?.unwrap_or_default();
+        // A set-up with the pool's platform and without its toolchain is for a pool that has no compiler.
+        let has_compiler = written.contains("--extra_toolchains") || !written.contains("--host_platform");
+        check::run(root, &self.options.bazel_program()?, &self.bazel, has_compiler)
     }
 }
 
-impl Setting<'_> {
-    /// `default` goes unnamed, so that a target's own properties can still select another pool.
-    fn properties(&self) -> Vec<(&'static str, String)> {
-        let v1::Pool { name, fingerprint, .. } = self.pool;
-        let pool = (name != PoolName::default().as_str()).then(|| ("Pool", name.clone()));
-        pool.into_iter().chain([("pool-fingerprint", format!("{name}:{fingerprint}"))]).collect()
-    }
-
-    /// With bzlmod alone, a workspace sees only the modules that it names.
-    fn missing_modules(&self, root: &Path) -> Result<Vec<String>> {
-        let has_workspace =
-            self.bazel.major() < 8 && ROOT_FILES[2..].iter().any(|name| root.join(name).exists());
-        let Some(module) = files::read(&root.join("MODULE.bazel"))?.filter(|_| !has_workspace) else {
-            return Ok(Vec::new());
-        };
-        let needed =
-            [Some(("platforms", "1.0.0")), (self.bazel.major() >= 9).then_some(("rules_cc", "0.2.14"))];
-        let missing = needed
-            .into_iter()
-            .flatten()
-            .filter(|(name, _)| !module.replace('\'', "\"").contains(&format!("\"{name}\"")));
-        Ok(missing
-            .map(|(name, version)| {
-                format!("MODULE.bazel needs this line: bazel_dep(name = \"{name}\", version = \"{version}\")")
-            })
-            .collect())
+impl Outcome {
+    fn print(&self) -> Result<()> {
+        for warning in &self.warnings {
+            eprintln!("warning: {warning}");
+        }
+        for path in &self.changed {
+            print(format!("wrote {}", path.display()))?;
+        }
+        let state = if self.changed.is_empty() { "Nothing had to change. " } else { "" };
+        print(format!(
+            "{}\n{state}To build on pool \"{}\":\n\n    {}",
+            self.toolchain, self.pool, self.command
+        ))
     }
 }
 
@@ -244,17 +275,4 @@ fn choose(mut pools: Vec<v1::Pool>) -> Result<v1::Pool> {
         bail!("the farm has several pools: {}. Choose one with --pool", names.join(", "));
     };
     Ok(pools.swap_remove(index))
-}
-
-/// One word of a bazelrc, which splits at spaces and knows a shell's quotes.
-fn word(text: &str) -> Result<String> {
-    if text.contains(char::is_control) {
-        bail!(
-            "{text:?} has a control character, which a bazelrc cannot hold. Correct it on the pool's workers"
-        );
-    }
-    if !text.contains([' ', '#', '"', '\'', '\\']) {
-        return Ok(text.into());
-    }
-    Ok(format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"")))
 }

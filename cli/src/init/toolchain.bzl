@@ -1,71 +1,71 @@
 """A C++ toolchain for a compiler that is installed on a pool's workers."""
 
-load("@bazel_tools//tools/cpp:cc_toolchain_config_lib.bzl", "feature", "flag_group", "flag_set", "tool_path")
+load("@bazel_tools//tools/cpp:unix_cc_toolchain_config.bzl", "cc_toolchain_config")
 
-_CXX = ["c++-compile", "c++-header-parsing", "c++-module-codegen", "c++-module-compile", "linkstamp-compile"]
-_COMPILE = _CXX + ["assemble", "c-compile", "lto-backend", "preprocess-assemble"]
-_LINK = ["c++-link-dynamic-library", "c++-link-executable", "c++-link-nodeps-dynamic-library"]
+_LIST_HEADERS = """
+output=$1
+shift
+{
+  echo 'module "crosstool" [system] {'
+  find -L "$@" -type f 2>/dev/null | LC_ALL=C sort -u | sed 's/[\\\\"]/\\\\&/g; s/.*/  textual header "&"/'
+  echo '}'
+} >"$output"
+"""
 
-def _flags(actions, flags):
-    return flag_set(actions = actions, flag_groups = [flag_group(flags = flags)])
-
-def _config(ctx):
-    # With these, the compiler reports its own headers by the paths that it lists for them.
-    literal_paths = "-fno-canonical-system-headers" if ctx.attr.kind == "gcc" else "-Wno-unused-command-line-argument"
-    timeless = ["-Wno-builtin-macro-redefined"] + ['-D__%s__="redacted"' % name for name in ["DATE", "TIME", "TIMESTAMP"]]
-    defaults = [_flags(_COMPILE, [literal_paths, "-fno-omit-frame-pointer"] + timeless)]
-    if ctx.attr.standard:
-        defaults.append(_flags(_CXX, ["-std=" + ctx.attr.standard]))
-    return cc_common.create_cc_toolchain_config_info(
-        ctx = ctx,
-        toolchain_identifier = ctx.label.name,
-        compiler = ctx.attr.kind,
-        target_cpu = ctx.attr.cpu,
-        target_libc = "glibc",
-        target_system_name = ctx.attr.cpu + "-linux-gnu",
-        cxx_builtin_include_directories = ctx.attr.include_directories,
-        tool_paths = [tool_path(name = name, path = path) for name, path in ctx.attr.tools.items()],
-        features = [
-            feature(name = "default_compile_flags", enabled = True, flag_sets = defaults),
-            feature(name = "opt", flag_sets = [
-                _flags(_COMPILE, ["-g0", "-O2", "-DNDEBUG", "-ffunction-sections", "-fdata-sections"]),
-                _flags(_LINK, ["-Wl,--gc-sections"]),
-            ]),
-            feature(name = "dbg", flag_sets = [_flags(_COMPILE, ["-g"])]),
-            feature(name = "supports_pic", enabled = True),
-            feature(name = "supports_dynamic_linker", enabled = True),
-            feature(name = "default_link_libs", enabled = True, flag_sets = [_flags(_LINK, ["-lstdc++", "-lm"])]),
-        ],
+def _module_map(ctx):
+    output = ctx.actions.declare_file(ctx.label.name + ".modulemap")
+    ctx.actions.run_shell(
+        outputs = [output],
+        arguments = [output.path] + ctx.attr.directories,
+        command = _LIST_HEADERS,
+        mnemonic = "SystemModuleMap",
+        use_default_shell_env = True,
     )
+    return [DefaultInfo(files = depset([output]))]
 
-_toolchain_config = rule(
-    implementation = _config,
-    attrs = {
-        "cpu": attr.string(),
-        "include_directories": attr.string_list(),
-        "kind": attr.string(),
-        "standard": attr.string(),
-        "tools": attr.string_dict(),
-    },
-    provides = [CcToolchainConfigInfo],
-)
+# clang's layering check needs a list of the system's headers, which only a worker can make.
+_system_module_map = rule(implementation = _module_map, attrs = {"directories": attr.string_list()})
 
-def pool_toolchain(name, constraints, **compiler):
-    """Its files are on the workers already, so it has no inputs."""
+def pool_toolchain(name, constraints, scripts, has_suite, **config):
+    """Declares Bazel's own Unix toolchain with the pool's facts.
+
+    Args:
+      name: The name of the toolchain.
+      constraints: The pool's CPU and operating system.
+      scripts: The files of this package that `tool_paths` names. The other tools are on the workers.
+      has_suite: Whether to declare a target for --crosstool_top, which Bazel 8 has dropped.
+      **config: The attributes of Bazel's `cc_toolchain_config`.
+    """
     manual = ["manual"]
     native.filegroup(name = name + "_no_files", tags = manual)
-    _toolchain_config(name = name + "_config", tags = manual, **compiler)
+    native.filegroup(name = name + "_scripts", srcs = scripts, tags = manual)
+    cc_toolchain_config(name = name + "_config", tags = manual, **config)
+    is_clang = config["compiler"] == "clang"
+    if is_clang:
+        _system_module_map(name = name + "_headers", directories = config["cxx_builtin_include_directories"], tags = manual)
     native.cc_toolchain(
         name = name + "_cc",
-        toolchain_config = name + "_config",
+        all_files = name + "_scripts",
+        ar_files = name + "_scripts",
+        as_files = name + "_no_files",
+        compiler_files = name + "_scripts",
+        dwp_files = name + "_no_files",
+        linker_files = name + "_no_files",
+        module_map = name + "_headers" if is_clang else None,
+        objcopy_files = name + "_no_files",
+        strip_files = name + "_no_files",
+        supports_header_parsing = "parse_headers" in config["tool_paths"],
         supports_param_files = True,
         tags = manual,
-        **{kind + "_files": name + "_no_files" for kind in ["all", "compiler", "dwp", "linker", "objcopy", "strip"]}
+        toolchain_config = name + "_config",
     )
     native.toolchain(
         name = name,
         exec_compatible_with = constraints,
+        tags = manual,
         target_compatible_with = constraints,
         toolchain = name + "_cc",
         toolchain_type = "@bazel_tools//tools/cpp:toolchain_type",
     )
+    if has_suite:
+        native.cc_toolchain_suite(name = name + "_suite", toolchains = {config["cpu"]: name + "_cc"}, tags = manual)

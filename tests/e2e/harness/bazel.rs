@@ -7,13 +7,29 @@ use std::{
     process::{Command, Stdio},
 };
 
-use super::{Farm, output_of, repository};
+use super::{Farm, output_of, repository, until};
 
 /// The version that `make test` uses.
 pub const USUAL: &str = "7.7.1";
 
 pub fn workload(name: &str) -> PathBuf {
     repository().join("tests/workloads").join(name)
+}
+
+/// Lets two compiles of [`Workspace::hungry`] grow together, and none finish until one has been evicted.
+pub async fn make_compiles_collide(farm: &Farm) {
+    until("two tables are compiling", async || {
+        let running = farm.status().await.workers.swap_remove(0).running;
+        running
+            .iter()
+            .filter(|action| ["red.cc", "green.cc", "blue.cc"].iter().any(|name| action.name.contains(name)))
+            .count()
+            >= 2
+    })
+    .await;
+    farm.open("start");
+    until("one is evicted", async || farm.counts().await.evicted > 0).await;
+    farm.open("finish");
 }
 
 /// A workspace with a Bazel server of its own, which ends when this is dropped.
@@ -30,12 +46,34 @@ impl Workspace {
         workspace
     }
 
+    /// Makes a workspace that has no targets, and that this Bazel builds in without a network.
+    pub fn empty(version: &'static str) -> Self {
+        Self::new(version, |root| {
+            _ = output_of(Command::new(workload("offline/init.sh")).arg(&version[..1]).arg(root))
+        })
+    }
+
     /// A copy of a folder of tests/workloads.
     pub fn of(version: &'static str, name: &str) -> Self {
-        Self::new(version, |root| {
-            output_of(Command::new(workload("offline/init.sh")).arg(&version[..1]).arg(root));
-            output_of(Command::new("cp").arg("-R").arg(workload(name).join(".")).arg(root));
-        })
+        let workspace = Self::empty(version);
+        output_of(Command::new("cp").arg("-R").arg(workload(name).join(".")).arg(workspace.path("")));
+        workspace
+    }
+
+    /// A copy of hungry/ whose compiles wait for [`make_compiles_collide`] on `farm`.
+    pub fn hungry(farm: &Farm) -> Self {
+        let (workspace, library) = (Self::of(USUAL, "hungry"), farm.path("gates.so"));
+        super::host::compile(
+            &library,
+            &fs::read_to_string(workload("compile-gates.c")).unwrap(),
+            "-shared -fPIC",
+        );
+        let (library, gates) = (library.display(), farm.path(""));
+        workspace.append(
+            ".bazelrc",
+            &format!("build --action_env=LD_PRELOAD={library} --action_env=GATES={}", gates.display()),
+        );
+        workspace
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -44,6 +82,7 @@ impl Workspace {
 
     pub fn append(&self, name: &str, text: &str) {
         let before = fs::read_to_string(self.path(name)).unwrap_or_default();
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), format!("{before}\n{text}\n")).unwrap();
     }
 
@@ -78,6 +117,15 @@ impl Workspace {
         command
     }
 
+    /// Writes a program that runs this workspace's Bazel, for `headroom init --bazel`.
+    pub fn program(&self) -> PathBuf {
+        let (path, command) = (self.dir.path().join("bazel"), self.command(""));
+        let words = [command.get_program()].into_iter().chain(command.get_args());
+        let words: Vec<_> = words.map(|word| format!("'{}'", word.display())).collect();
+        super::host::write_script(&path, &format!("exec {} \"$@\"", words.join(" ")));
+        path
+    }
+
     /// A command that must succeed on `farm`.
     pub async fn succeed(&self, farm: &Farm, arguments: &str) -> Build {
         self.start(farm, arguments).await.success()
@@ -93,7 +141,11 @@ impl Drop for Workspace {
 
 pub struct Build {
     pub succeeded: bool,
+    pub code: Option<i32>,
+    /// Standard error.
     pub log: String,
+    /// Standard output, where the results of tests go.
+    pub output: String,
 }
 
 impl Build {
@@ -101,7 +153,9 @@ impl Build {
         let running = tokio::task::spawn_blocking(move || command.output().unwrap());
         async {
             let output = running.await.unwrap();
-            Self { succeeded: output.status.success(), log: String::from_utf8_lossy(&output.stderr).into() }
+            let [log, printed] =
+                [output.stderr, output.stdout].map(|text| String::from_utf8_lossy(&text).into());
+            Self { succeeded: output.status.success(), code: output.status.code(), log, output: printed }
         }
     }
 
@@ -114,13 +168,21 @@ impl Build {
     /// How many actions ran in each way, by Bazel's own count. Bazel's internal ones are left out.
     #[track_caller]
     pub fn ways(&self) -> BTreeMap<&str, u64> {
-        let summary = self.log.lines().find_map(|line| line.split_once(" processes: "));
+        let summary = self
+            .log
+            .lines()
+            .find_map(|line| line.split_once(" processes: ").or(line.split_once(" process: ")));
         let (_, summary) = summary.unwrap_or_else(|| panic!("no summary in:\n{}", self.log));
         let counts = summary.trim_end_matches('.').split(", ").map(|count| count.split_once(' ').unwrap());
         counts
             .filter(|(_, way)| *way != "internal")
             .map(|(count, way)| (way, count.parse().unwrap()))
             .collect()
+    }
+
+    /// Says whether Bazel counts any action that neither ran remotely nor was a hit there.
+    pub fn ran_locally(&self) -> bool {
+        self.ways().keys().any(|way| !way.starts_with("remote"))
     }
 
     /// The number of actions, all of which must have run in this way.

@@ -156,10 +156,28 @@ impl Client {
             target_id: target.into(),
             ..Default::default()
         };
+        self.execute(self.request_with(&metadata, job).await).await.unwrap()
+    }
+
+    /// Starts `job` under the name of this version of Bazel, and receives replies of any size.
+    pub async fn start_as_bazel(&self, version: &str, job: &Job) -> Run {
+        let tool_details =
+            Some(reapi::ToolDetails { tool_name: "bazel".into(), tool_version: version.into() });
+        let request =
+            self.request_with(&reapi::RequestMetadata { tool_details, ..Default::default() }, job).await;
+        let stream = self.execution().max_decoding_message_size(usize::MAX).execute(request).await;
+        Run::new(stream.unwrap().into_inner()).await.unwrap()
+    }
+
+    async fn request_with(
+        &self,
+        metadata: &reapi::RequestMetadata,
+        job: &Job,
+    ) -> tonic::Request<reapi::ExecuteRequest> {
         let mut request = tonic::Request::new(self.upload(job).await);
         let value = tonic::metadata::MetadataValue::from_bytes(&metadata.encode_to_vec());
         request.metadata_mut().insert_bin("build.bazel.remote.execution.v2.requestmetadata-bin", value);
-        self.execute(request).await.unwrap()
+        request
     }
 
     pub async fn try_start(&self, job: &Job) -> Result<Run, Status> {
