@@ -13,6 +13,7 @@ mod commands;
 mod contract;
 mod deployment;
 mod devices;
+mod differential;
 mod drain;
 mod execution;
 mod explain;
