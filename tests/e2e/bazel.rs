@@ -5,7 +5,7 @@ use std::process::Command;
 use rustix::process::Signal;
 
 use crate::harness::{
-    bazel::{USUAL, Workspace},
+    bazel::{USUAL, Workspace, make_compiles_collide},
     *,
 };
 
@@ -60,11 +60,13 @@ async fn version_9() {
 
 #[tokio::test]
 async fn compiles_that_overrun_the_budget_recover_and_are_placed_right_the_next_time() {
-    let (mut farm, workspace) = (Farm::up("--memory 640MiB --slots 2"), Workspace::of(USUAL, "hungry"));
-    let build = workspace.succeed(&farm, "build //:tables").await;
+    let mut farm = Farm::up("--memory 640MiB --slots 2");
+    let workspace = Workspace::hungry(&farm);
+    let build = workspace.start(&farm, "build //:tables");
+    make_compiles_collide(&farm).await;
+    let build = build.await.success();
     assert_eq!(build.all("remote"), 5);
     assert!(!build.log.contains("Killed"), "{}", build.log);
-    assert!(farm.counts().await.evicted > 0, "the workload must overrun the budget");
 
     farm.restart(Signal::TERM);
     workspace.append("table.h", "// Edited.");
@@ -124,4 +126,28 @@ async fn a_blake3_build_outlives_a_restart_of_the_server_on_default_retries() {
     build.await.success();
     assert_eq!(farm.marks("started").len(), 1);
     assert_eq!(std::fs::read_to_string(workspace.path("bazel-bin/slow.txt")).unwrap(), "done\n");
+}
+
+#[tokio::test]
+async fn a_result_over_4_mib_is_explained_to_an_old_bazel_and_served_to_a_new_one() {
+    let (farm, workspace) = (Farm::up(""), Workspace::empty(USUAL));
+    let folder = vec!["d".repeat(250); 8].join("/");
+    let outputs = format!("['{folder}/%d' % number for number in range(2200)]");
+    let script = format!("cd $(RULEDIR)/{folder} && touch $$(seq 0 2199)");
+    workspace.append("BUILD", &format!("genrule(name = 'many', outs = {outputs}, cmd = '{script}')"));
+    let refused = workspace.start(&farm, "build //:many").await;
+    assert_says(&refused.log, &["Bazel 7.7.1 can receive only 4 MiB", "Use Bazel 8.8 or 9.2"]);
+
+    let client = farm.client().await;
+    let paths: Vec<_> = (0..2200).map(|number| format!("{folder}/{number}")).collect();
+    let job = Job::sh(&format!("cd {folder} && touch $(seq 0 2199)"))
+        .outputs(&Vec::from_iter(paths.iter().map(String::as_str)));
+    for (version, is_served) in [("8.8.0", true), ("9.1.0", false), ("9.2.0", true), ("10.0.0-pre.1", true)] {
+        let response = client.start_as_bazel(version, &job).await.finish().await;
+        assert_eq!(
+            response.result.map(|result| result.output_files.len()),
+            is_served.then_some(2200),
+            "{version}"
+        );
+    }
 }
