@@ -2,10 +2,10 @@
 cargo := deploy/setup/with-build-env cargo
 long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --nocapture --test-threads=1 $(1)
 
-.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-backends test-chaos test-gpu fuzz bench screenshots simulate record-trace
+.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-chaos test-gpu fuzz bench screenshots simulate record-trace
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
 
 demo: ## Start a farm, and watch a Bazel build recover from running out of memory
 	@$(cargo) build --locked -p headroom
@@ -30,14 +30,20 @@ dist: ## Build packages that need only glibc 2.17: headroom for x86-64, and head
 test-platforms: ## Test a ppc64le worker under qemu, nvcc, a module's GCC, and real jaxlib wheels
 	$(call long_test,real_platforms::)
 
-test-bazel: ## Build and test an example with Bazel 6.5, 7.7, 8.7 and 9.0
-	$(cargo) test --locked --workspace --test e2e -- --include-ignored --test-threads=1 bazel:: init:: tls::
+test-bazel: ## Build and test an example with Bazel 4.2, 5.4, 6.5, 7.7, 8.7 and 9.0
+	$(cargo) test --locked --workspace --test e2e -- --include-ignored --test-threads=1 bazel:: init:: jax:: tls::
 
 test-abseil: ## Build Abseil on two workers, kill one, and compare with a local build
 	$(call long_test,workloads::abseil)
 
 test-xla: ## Build XLA's heaviest files on a 2.75 GiB worker
 	$(call long_test,workloads::xla,--release)
+
+test-upstream-xla: ## Build XLA from TensorFlow's own BUILD files after `headroom init`, in a sandbox on 3 GiB
+	$(call long_test,workloads::upstream_xla)
+
+test-projects: ## Build cctz and yaml-cpp after `headroom init`, and run their tests
+	$(call long_test,workloads::project)
 
 test-backends: ## Run the memory tests on cgroup v2, cgroup v1 and /proc, in virtual machines
 	$(call long_test,backends::)
