@@ -31,19 +31,28 @@ async fn readable(site: &Host, client: &Client) -> Vec<String> {
 async fn software_in_a_home_directory_is_shown_and_the_rest_of_it_is_not() {
     let shown = [
         "me/.cargo/bin/cargo",
+        "me/.local/bin/history",
         "me/.local/bin/tool",
         "me/.local/lib/python3.11/site-packages/package.py",
         "me/.local/share/tool/data",
         "me/Downloads/program",
         "me/bin/script",
+        "me/dotfiles/bin/alias",
         "me/project/.venv/bin/activate",
         "me/project/.venv/pyvenv.cfg",
-        "me/project/module.py",
+        "me/project/credentials.py",
         "scratch/home/colleague/bin/borrowed",
     ];
     let private = [
         "me/.cargo/credentials.toml",
         "me/.cargo/tokens",
+        "me/.local/bin/deploy.token",
+        "me/.local/share/history/commands",
+        "me/.local/share/tool_keyring/passwords",
+        "me/Documents/letter",
+        "me/backup-linux-2025.tar",
+        "me/dotfiles/aws/credentials",
+        "me/project/deploy/.env",
         "me/.config/gcloud/key",
         "me/.local/share/keyrings/login",
         "me/.local/state/history",
@@ -60,7 +69,19 @@ async fn software_in_a_home_directory_is_shown_and_the_rest_of_it_is_not() {
     let site = site.script("me/Downloads/program", "").link("me/bin/program", "../Downloads/program");
     let site = site.link("me/bin/keys", "../.ssh").link("me/project/home", "..");
     let site = site.script("me/bin/script", "cat $HOME/notes /nowhere");
-    fs::set_permissions(site.path("me/.cargo/tokens"), fs::Permissions::from_mode(0o600)).unwrap();
+    let site = site
+        .script("me/dotfiles/bin/alias", "")
+        .link("me/bin/alias", "../dotfiles/bin/alias")
+        .link("me/bin/documents", "../Documents");
+    for secret in ["me/.cargo/tokens", "me/.local/bin/deploy.token"] {
+        fs::set_permissions(site.path(secret), fs::Permissions::from_mode(0o600)).unwrap();
+    }
+    // The program has written this since it was installed.
+    output_of(
+        std::process::Command::new("touch")
+            .args(["-d", "tomorrow"])
+            .arg(site.path("me/.local/share/history/commands")),
+    );
     let flags = "--env=PATH=$S/me/bin:$S/me/.local/bin:$S/me/.cargo/bin:$S/me/project/.venv/bin:\
                  $S/scratch/home/colleague/bin:$S/me:/usr/bin \
                  --env=PYTHONPATH=$S/me/project:$S/me --env=HOME=$S/me --env=XDG_CONFIG_HOME=$S/me/.config \
@@ -84,7 +105,12 @@ async fn what_a_sites_software_refers_to_is_shown_with_it() {
         "apps/software/zlib/1.3/lib/libz.a",
         "conda/envs/jax/bin/activate",
         "conda/envs/jax/etc/settings",
+        "gcc/bin/report",
         "gcc/bin/wrapper",
+        "headers/extra/extra.h",
+        "report/helper.py",
+        "report/main.py",
+        "tables/v1/table",
         "gcc-real/bin/driver",
         "gcc-real/libexec/cc1",
         "licences/server.lic",
@@ -103,14 +129,17 @@ async fn what_a_sites_software_refers_to_is_shown_with_it() {
     let at = |path| site.path(path).display().to_string();
     let (wrapper, settings) =
         (format!("exec '{}' \"$@\"", at("gcc-real/bin/driver")), format!("home = {}", at("python/bin")));
+    let report = format!("DATA={} python3 {}", at("tables/v1"), at("report/main.py"));
     let finder = format!("MAPPING = {{'package': '{}'}}", at("src/package"));
     let site = (site.script("gcc/bin/wrapper", &wrapper).script("gcc-real/bin/driver", "echo driven"))
         .file("venv/pyvenv.cfg", &settings)
         .file("venv/lib/python3.11/site-packages/__editable___package_finder.py", &finder)
         .file("venv/bin/empty", "")
+        .script("gcc/bin/report", &report)
         .link("view/bin/h5dump", "../../spack/linux/hdf5-abc/bin/h5dump");
     let flags = "--env=PATH=$S/apps/software/CMake/3.27/bin:$S/conda/envs/jax/bin:$S/gcc/bin:$S/venv/bin:$S/view/bin:/usr/bin \
-                 --env=ROCM_HOME=$S/rocm --env=LM_LICENSE_FILE=$S/licences/server.lic --env=DATA=$S/data";
+                 --env=ROCM_HOME=$S/rocm --env=LM_LICENSE_FILE=$S/licences/server.lic --env=DATA=$S/data \
+                 --env=CPPFLAGS=-isystem$S/headers/extra";
     let (_up, client) = up(&site, flags).await;
     let mut expected = shown.to_vec();
     expected.sort_unstable();

@@ -33,6 +33,8 @@ const PLACES: [&str; 7] = ["HOME", "PWD", "OLDPWD", "TMPDIR", "TMP", "TEMP", "CD
 const MAX_FILES: usize = 50_000;
 /// Python's extension modules lie this deep in a directory of packages.
 const PACKAGE_DEPTH: u8 = 2;
+/// A directory in a home is searched this deep for private files.
+const PRIVATE_DEPTH: u8 = 8;
 
 /// Where the search begins.
 #[derive(Clone)]
@@ -88,16 +90,30 @@ impl Roots {
             listed: BTreeSet::new(),
             queue: VecDeque::new(),
         };
+        for dir in self.probe.directories("PYTHONPATH").iter().filter_map(|dir| dir.canonicalize().ok()) {
+            if search.privacy.is_personal(&dir) {
+                tracing::warn!(
+                    "PYTHONPATH has {0}, which actions do not see. To show all of it, add --expose {0}",
+                    dir.display()
+                );
+            }
+        }
         let named = self.probe.env.iter().flat_map(|(name, value)| named_by(name, value));
         let searched = self.compilers.iter().flat_map(|compiler| searched_by(&self.probe, compiler));
         for reference in self.references.iter().cloned().chain(named).chain(searched) {
             search.follow(reference);
         }
         search.list_queued();
-        let Search { shown, mut hidden, .. } = search;
+        let Search { shown, mut hidden, privacy, .. } = search;
         // A private directory stays visible if software lies within it, as in a project's `.venv`.
-        let real: Vec<_> = shown.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let real: BTreeSet<_> = shown.iter().filter_map(|path| path.canonicalize().ok()).collect();
         hidden.retain(|entry| !real.iter().any(|path| path.starts_with(entry)));
+        let is_outermost = |path: &&PathBuf| !path.ancestors().skip(1).any(|above| real.contains(above));
+        let in_homes = real.iter().filter(is_outermost).filter(|path| privacy.is_in_home(path));
+        let in_homes: Vec<_> = in_homes.map(|path| path.display().to_string()).collect();
+        if !in_homes.is_empty() {
+            tracing::info!("in home directories, actions see {:.2000}", in_homes.join(", "));
+        }
         Software { shown: shown.into_iter().collect(), hidden: hidden.into_iter().collect() }
     }
 }
@@ -108,8 +124,9 @@ fn named_by(name: &str, value: &str) -> Vec<Reference> {
         return Vec::new();
     }
     let is_search_path = SEARCH_PATHS.iter().any(|end| name.ends_with(end));
-    let flags =
-        value.split_whitespace().filter_map(|word| word.strip_prefix("-I").or(word.strip_prefix("-L")));
+    // These are the directories of options such as `-I/dir`, `-isystem /dir` and `-Wl,-rpath,/dir`.
+    let words = value.split([' ', ',']).filter(|_| name.ends_with("FLAGS"));
+    let flags = words.filter_map(|word| word.get(word.find('/')?..));
     let reference = |path: PathBuf| {
         if path.is_file() {
             (!privacy::is_for_owner_alone(&path) || is_search_path).then_some(Reference::File(path))
@@ -147,10 +164,13 @@ impl Search {
             }
             return;
         }
-        if let Some(store) = store_of(&real).filter(|store| !self.privacy.is_home(store)) {
+        if let Some(store) = store_of(&real)
+            .filter(|store| !self.privacy.is_personal(store) || !self.privacy.is_in_home(store))
+        {
             self.shown.insert(store);
         }
         match kind {
+            Reference::Mention(_) => self.add_mention(named, &real),
             Reference::File(_) => self.add_file(named, &real),
             Reference::Prefix(_) => self.add_prefix(named, &real),
             Reference::Directory(_) if real.is_dir() => self.add_directory(named, real),
@@ -159,16 +179,32 @@ impl Search {
     }
 
     fn add_file(&mut self, named: PathBuf, real: &Path) {
-        // A program may keep its data beside itself, unless it only lies in a folder such as ~/Downloads.
-        let is_own = |dir: &&Path| {
-            is_prefix_part(dir) || (references::is_program(real) && !self.privacy.is_near_home(dir))
-        };
+        // A program may keep its data beside itself. In a home, what lies beside it may be anything.
+        let is_own =
+            |dir: &&Path| is_prefix_part(dir) || (references::is_code(real) && !self.privacy.is_in_home(dir));
         let directories = [named.parent().filter(|dir| is_prefix_part(dir)), real.parent().filter(is_own)];
         let directories: Vec<_> =
             directories.into_iter().flatten().map(|dir| Reference::Directory(dir.into())).collect();
         self.shown.insert(named);
         for reference in directories.into_iter().chain(references::of_file(real)) {
             self.follow(reference);
+        }
+    }
+
+    /// Follows a path that a link or a script names, if it may be software.
+    fn add_mention(&mut self, named: PathBuf, real: &Path) {
+        let is_in_home = self.privacy.is_in_home(real);
+        if real.is_file() {
+            let is_public = !privacy::is_for_owner_alone(real);
+            if references::is_program(real) || (is_public && (!is_in_home || references::is_code(real))) {
+                self.follow(Reference::File(named));
+            }
+        } else if is_prefix_part(real) || real.join("__init__.py").exists() {
+            self.follow(Reference::Directory(named));
+        } else if real.is_dir()
+            && (privacy::is_installation(real) || !(is_in_home || privacy::is_for_owner_alone(real)))
+        {
+            self.follow(Reference::Prefix(named));
         }
     }
 
@@ -179,35 +215,45 @@ impl Search {
         for prefix in [prefix_of(&named), prefix_of(&real)].into_iter().flatten() {
             self.follow(Reference::Prefix(prefix.into()));
         }
+        let is_in_home = self.privacy.is_in_home(&real);
+        let is_installed =
+            is_package_directory(&real) || real.ancestors().take(2).any(privacy::is_installation);
+        if is_in_home && !is_installed {
+            // Libraries and headers are many, and people keep nothing else among them.
+            let is_plain = is_prefix_part(&real) && !real.ends_with("bin") && !real.ends_with("share");
+            self.hidden.extend(privacy::private_entries(
+                &real,
+                if is_plain { 0 } else { PRIVATE_DEPTH },
+                true,
+            ));
+        }
         if is_prefix_part(&real) || is_package_directory(&real) {
             let depth = if is_package_directory(&real) { PACKAGE_DEPTH } else { 0 };
-            self.shown.insert(named);
             self.enqueue(real, depth);
         } else {
             // An entry of CMAKE_PREFIX_PATH is itself a prefix, and one of PYTHONPATH holds packages.
-            self.add_prefix(named, &real);
+            self.add_prefix(named.clone(), &real);
             self.enqueue(real, 1);
         }
+        self.shown.insert(named);
     }
 
+    /// Shows a prefix whole, or else only its `bin`, `lib` and the like if it may hold a person's own files.
     fn add_prefix(&mut self, named: PathBuf, real: &Path) {
-        let is_personal = self.privacy.is_personal(real);
-        let entries = names_in(real);
-        let parts =
-            entries.iter().filter(|name| PREFIX_PARTS.contains(&name.as_str()) || name.contains("-linux-"));
+        let (is_personal, is_in_home) = (self.privacy.is_personal(real), self.privacy.is_in_home(real));
         let mut references = references::of_prefix(real);
-        for part in parts {
-            if part != "share" {
+        for part in
+            names_in(real).into_iter().filter(|name| is_prefix_part(Path::new(name)) || is_triple(name))
+        {
+            if part == "share" && is_personal {
+                let data = privacy::data_of_programs(real).into_iter();
+                references.extend(data.map(|name| Reference::Directory(named.join(&part).join(name))));
+            } else {
                 references.push(Reference::Directory(named.join(part)));
-            } else if is_personal {
-                let of_programs = privacy::shared_data_of_programs(real).into_iter();
-                references.extend(of_programs.map(|name| Reference::Prefix(named.join(part).join(name))));
             }
         }
-        if !is_personal {
-            self.hidden.extend(
-                entries.iter().map(|name| real.join(name)).filter(|entry| privacy::is_private_entry(entry)),
-            );
+        if !is_personal && (!is_in_home || privacy::is_installation(real)) {
+            self.hidden.extend(privacy::private_entries(real, 0, is_in_home));
             self.shown.insert(named);
         }
         for reference in references {
@@ -261,11 +307,7 @@ impl Search {
         if is_system(dir) && is_system(&real) {
             return;
         }
-        if real.is_file() && (references::is_program(&real) || !privacy::is_for_owner_alone(&real)) {
-            self.follow(Reference::File(link.into()));
-        } else if real.is_dir() && !privacy::is_private_entry(&real) {
-            self.follow(Reference::Directory(link.into()));
-        }
+        self.follow(Reference::Mention(link.into()));
     }
 }
 
@@ -282,6 +324,11 @@ fn is_system(real: &Path) -> bool {
 
 fn is_prefix_part(dir: &Path) -> bool {
     PREFIX_PARTS.iter().any(|part| dir.ends_with(part))
+}
+
+/// Says whether `name` is a GNU target triple, under which a compiler keeps its sysroot.
+fn is_triple(name: &str) -> bool {
+    name.ends_with("-linux-gnu") || name.ends_with("-linux-musl") || name.ends_with("-redhat-linux")
 }
 
 fn is_package_directory(dir: &Path) -> bool {

@@ -2,16 +2,22 @@
 
 use std::{
     fs,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
-use super::{is_prefix_part, names_in};
+use super::{names_in, references::is_program};
 
 /// Beneath a home directory, these hold keys and tokens beside any software.
 const MIXED: [&str; 5] = [".cache", ".config", ".local", ".local/share", ".ssh"];
-/// A directory with one of these is an installation, wherever it is.
-const MARKERS: [&str; 4] = ["pyvenv.cfg", "conda-meta", ".spack", "easybuild"];
+/// A directory with one of these is an installation, wherever it is: of a virtual environment, conda, Spack,
+/// EasyBuild, pyenv, CUDA or a JDK.
+const MARKERS: [&str; 7] =
+    ["pyvenv.cfg", "conda-meta", ".spack", "easybuild", "pyenv.d", "nvvm", "lib/modules"];
+/// A program's data is installed within this many seconds of the program. What is written later is its user's.
+const INSTALL_SECONDS: i64 = 600;
+/// One directory is searched for private files through this many entries at most.
+const MAX_ENTRIES: usize = 20_000;
 
 pub struct Privacy {
     /// Real paths.
@@ -21,56 +27,89 @@ pub struct Privacy {
 
 impl Privacy {
     pub fn new(homes: &[PathBuf], user: &str) -> Self {
-        Self { homes: homes.iter().filter_map(|home| home.canonicalize().ok()).collect(), user: user.into() }
+        let real = homes.iter().filter_map(|home| home.canonicalize().ok());
+        // Some system users have the root directory for a home.
+        Self { homes: real.filter(|home| home.parent().is_some()).collect(), user: user.into() }
     }
 
-    /// Says whether `real` is or holds one of the user's home directories, or its keys.
-    pub fn is_home(&self, real: &Path) -> bool {
-        self.homes
-            .iter()
-            .any(|home| home.starts_with(real) || MIXED.iter().any(|name| home.join(name) == real))
-    }
-
-    /// Says whether `real` holds more than software, so that only its `bin`, `lib` and the like may be shown.
-    /// That is so of homes, of places such as /scratch/USER, and of the top directories that hold those.
+    /// Says whether `real` holds far more than software: it is a home or a place such as /scratch/USER, lies
+    /// above one, or is one of the directories in which programs keep their user's state.
     pub fn is_personal(&self, real: &Path) -> bool {
-        let parent = real.parent().unwrap_or(real);
-        let is_likely = parent.parent().is_none()
-            || real.ends_with(&self.user)
-            || ["home", "homes", "users"].iter().any(|name| parent.ends_with(name))
-            || real.join(".ssh").is_dir();
-        self.is_home(real) || (is_likely && !MARKERS.iter().any(|marker| real.join(marker).exists()))
+        let is_top = real.parent().is_none_or(|parent| parent.parent().is_none());
+        let holds_own =
+            |home: &PathBuf| home.starts_with(real) || MIXED.iter().any(|name| home.join(name) == real);
+        self.homes.iter().any(holds_own) || ((is_top || self.looks_like_home(real)) && !is_installation(real))
     }
 
-    /// Says whether `real` is personal, or is a folder directly in a home directory.
-    pub fn is_near_home(&self, real: &Path) -> bool {
-        self.is_personal(real)
-            || real.parent().is_some_and(|parent| self.homes.iter().any(|home| home == parent))
+    /// Says whether `real` lies beneath someone's home, or a place such as /scratch/USER.
+    pub fn is_in_home(&self, real: &Path) -> bool {
+        real.ancestors().any(|dir| self.homes.iter().any(|home| home == dir) || self.looks_like_home(dir))
     }
+
+    fn looks_like_home(&self, real: &Path) -> bool {
+        let parent = real.parent().unwrap_or(real);
+        real.ends_with(&self.user)
+            || ["home", "homes", "users"].iter().any(|name| parent.ends_with(name))
+            || (parent != real && real.join(".ssh").is_dir())
+    }
+}
+
+pub fn is_installation(dir: &Path) -> bool {
+    MARKERS.iter().any(|marker| dir.join(marker).exists())
 }
 
 pub fn is_for_owner_alone(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| found.permissions().mode() & 0o044 == 0)
 }
 
-/// Says whether an entry of a prefix is its owner's business, as `.git`, `.env` or `credentials.toml` are.
-pub fn is_private_entry(entry: &Path) -> bool {
-    let name = entry.file_name().unwrap_or_default().to_string_lossy();
-    if entry.is_symlink() || is_prefix_part(entry) || MARKERS.contains(&&*name) {
-        return false;
-    }
+/// Lists the entries of `dir`, down to `depth` levels beneath it, that are for their owner alone. If `is_in_home`,
+/// it lists hidden ones too, such as `.git` and `.env`.
+pub fn private_entries(dir: &Path, depth: u8, is_in_home: bool) -> Vec<PathBuf> {
     // Under a umask of 077 all files are for their owner alone, and then only the name can tell.
-    let is_set_apart = is_for_owner_alone(entry) && !entry.parent().is_some_and(is_for_owner_alone);
-    name.starts_with('.') || name.starts_with("credentials") || is_set_apart
+    let modes_tell = !is_for_owner_alone(dir);
+    let is_private = |entry: &Path| {
+        let name = entry.file_name().unwrap_or_default().to_string_lossy();
+        let is_hidden = name.starts_with('.') && ![".libs", ".spack"].contains(&&*name);
+        (is_in_home && is_hidden) || (modes_tell && is_for_owner_alone(entry) && !is_program(entry))
+    };
+    let (mut private, mut pending, mut seen) = (Vec::new(), vec![(dir.to_owned(), depth)], 0);
+    while let Some((dir, depth)) = pending.pop().filter(|_| seen < MAX_ENTRIES) {
+        for entry in names_in(&dir).into_iter().map(|name| dir.join(name)).filter(|entry| !entry.is_symlink())
+        {
+            seen += 1;
+            if is_private(&entry) {
+                private.push(entry);
+            } else if depth > 0 && entry.is_dir() && !is_installation(&entry) {
+                pending.insert(0, (entry, depth - 1));
+            }
+        }
+    }
+    private
 }
 
-/// Lists the entries of `prefix`/share that are named for a program in `prefix`/bin, such as `cmake-3.27`.
-pub fn shared_data_of_programs(prefix: &Path) -> Vec<String> {
-    let programs = names_in(&prefix.join("bin"));
-    let is_named_for = |name: &str, program: &String| {
-        name.strip_prefix(program.as_str()).is_some_and(|rest| !rest.starts_with(char::is_alphabetic))
+/// Lists the entries of `prefix`/share that were installed with a program in `prefix`/bin, such as `cmake-3.27`.
+/// In ~/.local, the others hold the user's histories and keys.
+pub fn data_of_programs(prefix: &Path) -> Vec<String> {
+    let is_data = |name: &String| {
+        let program = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.').trim_end_matches('-');
+        let installed = fs::metadata(prefix.join("bin").join(program)).ok().filter(fs::Metadata::is_file);
+        installed.is_some_and(|program| is_as_installed(&prefix.join("share").join(name), program.ctime()))
     };
-    let mut names = names_in(&prefix.join("share"));
-    names.retain(|name| programs.iter().any(|program| is_named_for(name, program)));
-    names
+    names_in(&prefix.join("share")).into_iter().filter(is_data).collect()
+}
+
+/// Says whether all that is in `dir` is public, and no newer than an installation at the time `installed`.
+fn is_as_installed(dir: &Path, installed: i64) -> bool {
+    let (mut pending, mut seen) = (vec![dir.to_owned()], 0);
+    while let Some(path) = pending.pop() {
+        seen += 1;
+        let Ok(found) = fs::symlink_metadata(&path) else { continue };
+        if seen > MAX_ENTRIES || found.mtime() > installed + INSTALL_SECONDS || found.mode() & 0o044 == 0 {
+            return false;
+        }
+        if found.is_dir() {
+            pending.extend(names_in(&path).into_iter().map(|name| path.join(name)));
+        }
+    }
+    true
 }

@@ -22,17 +22,27 @@ pub enum Reference {
     Directory(PathBuf),
     /// A directory in which something is installed.
     Prefix(PathBuf),
+    /// The target of a link or a path in a script, which may be software or not.
+    Mention(PathBuf),
 }
 
 impl Reference {
     pub fn path(&self) -> &Path {
-        let (Self::File(path) | Self::Directory(path) | Self::Prefix(path)) = self;
+        let (Self::File(path) | Self::Directory(path) | Self::Prefix(path) | Self::Mention(path)) = self;
         path
     }
 }
 
 pub fn is_program(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
+}
+
+/// Says whether a file is a program, a library, or the source of one that an interpreter runs.
+pub fn is_code(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    is_program(path)
+        || name.contains(".so")
+        || [".a", ".jar", ".pl", ".py", ".sh"].iter().any(|end| name.ends_with(end))
 }
 
 /// Says by its name whether a file is worth opening.
@@ -75,14 +85,18 @@ pub fn of_prefix(prefix: &Path) -> Vec<Reference> {
     home.map(|(_, dir)| Reference::Directory(dir.trim().into())).into_iter().collect()
 }
 
-/// Lists a script's interpreter, and the programs that a short shell script names by their paths.
+/// Lists a script's interpreter, and the paths that a short shell script names.
 fn of_script(text: &str) -> Vec<Reference> {
     let first_line = text.lines().next().unwrap_or_default();
     let is_wrapper = first_line.contains("sh") && text.len() as u64 <= MAX_WRAPPER_BYTES;
-    let searched = if is_wrapper { text } else { first_line };
-    let words = searched.split(|c: char| c.is_whitespace() || "!\"'=;()`".contains(c));
+    let code = text.lines().filter(|line| is_wrapper && !line.trim_start().starts_with('#'));
+    let words = code
+        .chain([first_line])
+        .flat_map(|line| line.split(|c: char| c.is_whitespace() || "!\"'=:;()`".contains(c)));
+    // The host's state is no software.
+    let is_state = |path: &PathBuf| ["/dev", "/proc", "/run", "/var"].iter().any(|top| path.starts_with(top));
     let paths = words.filter(|word| word.starts_with('/')).map(PathBuf::from);
-    paths.filter(|path| is_program(path)).map(Reference::File).collect()
+    paths.filter(|path| !is_state(path)).map(Reference::Mention).collect()
 }
 
 /// Lists the loader, and the directories of the rpath that hold a needed library.
