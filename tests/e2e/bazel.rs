@@ -141,7 +141,7 @@ async fn a_result_over_4_mib_is_explained_to_an_old_bazel_and_served_to_a_new_on
     let client = farm.client().await;
     let paths: Vec<_> = (0..2200).map(|number| format!("{folder}/{number}")).collect();
     let job = Job::sh(&format!("cd {folder} && touch $(seq 0 2199)"))
-        .outputs(&Vec::from_iter(paths.iter().map(String::as_str)));
+        .outputs(&paths.iter().map(String::as_str).collect::<Vec<_>>());
     for (version, is_served) in [("8.8.0", true), ("9.1.0", false), ("9.2.0", true), ("10.0.0-pre.1", true)] {
         let response = client.start_as_bazel(version, &job).await.finish().await;
         assert_eq!(

@@ -61,8 +61,8 @@ impl Case {
 
     /// Cases that compile nothing run only once, with gcc.
     fn is_for(&self, compiler: &str) -> bool {
-        let compiles = self.files.iter().any(|(name, text)| name == "BUILD" && text.contains("cc_"));
-        self.key("only", if compiles { compiler } else { "gcc" }) == compiler
+        let has_cpp = self.files.iter().any(|(name, text)| name == "BUILD" && text.contains("cc_"));
+        self.key("only", if has_cpp { compiler } else { "gcc" }) == compiler
     }
 
     fn install(&self, workspace: &Workspace) {

@@ -79,7 +79,8 @@ async fn overrides_strategies_and_checks(version: &'static str) {
     let workspace = Workspace::of(version, "example");
     workspace.append(
         ".bazelrc",
-        "build --spawn_strategy standalone --genrule_strategy=local # A comment.\r\n\
+        "build --spawn_strategy standalone --genrule_strategy=local --define=a=it's\r\n\
+         build --build_tag_filters=-none --execution_log_binary_file=execution.log # A comment.\r\n\
          build --strategy=CppLink=sandboxed,local \\\r\n  '--strategy_regexp=Compiling greet=local'\r\n\
          build:macos --strategy=CppCompile=darwin-sandbox\r\n\
          import %workspace%/more.bazelrc",
@@ -101,7 +102,7 @@ async fn overrides_strategies_and_checks(version: &'static str) {
             "build --strategy=CppArchive=local --strategy_regexp=hello=local",
             "ran with the strategy \"local\"",
         ),
-        ("build --modify_execution_info=CppCompile=+no-remote", "CppCompile action may not run remotely"),
+        ("build --modify_execution_info=CppCompile=+no-remote", "keeps its actions local"),
         ("build --no_such_flag", "lacks a flag"),
     ] {
         workspace.append(".bazelrc", line);
@@ -159,13 +160,32 @@ async fn a_workspace_keeps_its_own_toolchain_and_no_other_is_taken_for_one() {
         ("", "build --extra_toolchains=//tools:clang-17", "", true),
         ("", &format!("{cuda}\nbuild --config=cuda"), "", true),
         ("", "", "--toolchain workspace", true),
+        ("register_toolchains('//own:all')", "", "", true),
+        ("include('//own:llvm.MODULE.bazel')", "", "", true),
+        ("nixpkgs_cc_configure(name = 'nix')", "", "", true),
+        ("", "build --repo_env=CC=/opt/arm/bin/aarch64-linux-gnu-gcc", "", true),
+        ("", "build --client_env=CC=icx", "", true),
         ("", cuda, "", false),
-        ("", "build --repo_env=CC=gcc-12", "", false),
+        (
+            "",
+            "coverage --crosstool_top=//own\nbuild --crosstool_top=@bazel_tools//tools/cpp:toolchain",
+            "",
+            false,
+        ),
+        (
+            "register_toolchains('@rules_foreign_cc//toolchains:all', '@rules_python//python/cc:all')",
+            "",
+            "",
+            false,
+        ),
+        ("", "build --repo_env=CC=gcc", "", false),
         ("# register_toolchains('@llvm_toolchain//:all')", "", "", false),
         ("register_toolchains('@python_3_11//:all', '@local_config_cc_toolchains//:all')", "", "", false),
         ("bazel_dep(name = 'toolchains_llvm', dev_dependency = True)", "", "", false),
     ] {
         let workspace = Host::new().file("MODULE.bazel", module).file(".bazelrc", bazelrc);
+        let workspace =
+            workspace.file("own/BUILD", "cc_toolchain(name = 'mine')").file("own/llvm.MODULE.bazel", llvm);
         let outcome =
             json_of(farm.command(&format!("init --bazel-version 7 {flags}")).arg(workspace.path("")));
         assert_eq!(
@@ -188,4 +208,42 @@ async fn xla_and_tensorflow_keep_their_tracked_files() {
         assert_says(&said, &[&format!("{name} compiles with the pool's gcc"), ".bazelrc.user"]);
         assert_eq!(fs::read_to_string(checkout.path(".bazelrc")).unwrap(), bazelrc);
     }
+}
+
+#[tokio::test]
+async fn init_warns_of_what_it_cannot_tell_and_of_options_that_it_drops() {
+    let (farm, workspace) =
+        (Farm::up(""), Host::new().file("MODULE.bazel", "register_toolchains('@vendor//:all')"));
+    let warnings = |flags: &str| {
+        json_of(farm.command(&format!("init --bazel-version 7 {flags}")).arg(workspace.path("")))["warnings"]
+            .to_string()
+    };
+    assert_says(&warnings(""), &["@vendor//:all", "--toolchain workspace"]);
+    assert_eq!(warnings("--toolchain pool --instance physics"), "[]");
+    assert_says(&warnings("--toolchain pool"), &["had more options", "--instance physics --toolchain pool"]);
+    assert_says(&warnings("--bazel-version banana"), &["is no version of Bazel"]);
+}
+
+#[tokio::test]
+async fn a_workspaces_target_properties_and_repository_rules_are_kept() {
+    let farm = Farm::up("--env PATH=/usr/bin:/bin --fact rack=7");
+    let (workspace, client) = (Workspace::empty(USUAL), Host::new().script("bin/only-on-the-client", ""));
+    workspace.append("WORKSPACE", "load('//:finder.bzl', 'finder')\nfinder(name = 'found')");
+    workspace.append(
+        "finder.bzl",
+        "def _find(ctx):\n    ctx.file('BUILD', 'exports_files([\"tool\"])')\n    ctx.symlink(ctx.which('only-on-the-client'), 'tool')\n\
+         finder = repository_rule(_find)",
+    );
+    workspace.append(
+        "BUILD",
+        "platform(name = 'arm', constraint_values = ['@platforms//cpu:armv7'])\n\
+         genrule(name = 'for_arm', srcs = ['@found//:tool'], outs = ['out'], cmd = select({'@platforms//cpu:armv7': 'touch $@'}))",
+    );
+    workspace
+        .append(".bazelrc", "build:arm --platforms=//:arm\nbuild --remote_default_exec_properties=rack=7");
+    output_of(&mut workspace.init(&farm, ""));
+    let mut command = workspace.command("build :for_arm --config=arm --config=headroom");
+    command.env("PATH", format!("{}:{}", client.path("bin").display(), std::env::var("PATH").unwrap()));
+    assert_eq!(Build::start(command).await.success().all("remote"), 1);
+    assert_says(&fs::read_to_string(workspace.path(".headroom/BUILD.bazel")).unwrap(), &["\"rack\": \"7\""]);
 }

@@ -18,7 +18,7 @@ struct Release {
     bazel: &'static str,
     /// The line of its .bazelrc.
     strategy: &'static str,
-    /// What its build.py writes in .jax_configure.bazelrc, after `init` has run.
+    /// What its build.py writes in `.jax_configure.bazelrc`, after `init` has run.
     configured: &'static [&'static str],
     /// What its build.py puts on Bazel's command line.
     flags: &'static str,
@@ -43,7 +43,8 @@ async fn runs_remotely(Release { version, bazel, strategy, configured, flags }: 
     // conda has no Bazel 5.1, so 5.4 gets the flags that are written for it.
     let written_for = if bazel == "5.4.1" { "5.1.1" } else { bazel };
     let mut init = workspace.init(&farm, &format!("--pool jax --bazel-version {written_for}"));
-    output_of(init.env("XDG_CACHE_HOME", farm.path("cache")));
+    fs::write(farm.path("netrc"), "default login anonymous password none\n").unwrap();
+    output_of(init.env("XDG_CACHE_HOME", farm.path("cache")).env("NETRC", farm.path("netrc")));
     assert_eq!(fs::read(workspace.path(".bazelrc")).unwrap() == bazelrc, reads_personal);
     assert!(!fs::read_to_string(workspace.path(".headroom/bazelrc")).unwrap().contains("toolchain"));
 

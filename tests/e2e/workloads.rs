@@ -180,7 +180,7 @@ async fn upstream_xla_builds_from_its_own_files_after_init_alone() {
 /// Builds one of the projects of `debian-project.sh`, and runs its tests.
 async fn project_passes_its_tests(name: &str, bazel: &'static str, least: u64) {
     let workspace = Workspace::new(bazel, |root| {
-        _ = output_of(Command::new(workload("debian-project.sh")).arg(name).arg(root))
+        _ = output_of(Command::new(workload("debian-project.sh")).arg(name).arg(root));
     });
     let farm = Farm::server("");
     let _worker = farm

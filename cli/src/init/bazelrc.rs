@@ -18,6 +18,8 @@ pub struct Bazelrc {
 }
 
 struct Line {
+    /// The line applies to `bazel build`, and not only to a command such as `coverage`.
+    is_for_build: bool,
     /// The name after the colon in `build:NAME`.
     config: Option<String>,
     words: Vec<String>,
@@ -33,17 +35,21 @@ impl Bazelrc {
 
     fn add_file(&mut self, root: &Path, file: &Path) -> Result<()> {
         let text = files::read(file)?.unwrap_or_default().replace("\r\n", "\n").replace("\\\n", "");
-        for words in text.lines().filter_map(shlex::split) {
+        for words in text.lines().filter_map(split) {
             match &words[..] {
                 [command, path] if command == "import" || command == "try-import" => {
                     let path = root.join(path.strip_prefix("%workspace%/").unwrap_or(path));
                     if self.imports.insert(path.clone()) && path != root.join(OWN_BAZELRC) {
-                        self.add_file(root, &path)?;
+                        // Bazel passes over a file that `try-import` cannot read, and reports any other itself.
+                        _ = self.add_file(root, &path);
                     }
                 }
                 [command, words @ ..] => {
-                    let config = command.split_once(':').map(|(_, config)| config.into());
-                    self.lines.push(Line { config, words: words.into() });
+                    let (command, config) = command
+                        .split_once(':')
+                        .map_or((&**command, None), |(command, config)| (command, Some(config.into())));
+                    let is_for_build = ["always", "build", "common"].contains(&command);
+                    self.lines.push(Line { is_for_build, config, words: words.into() });
                 }
                 [] => {}
             }
@@ -60,7 +66,7 @@ impl Bazelrc {
         self.lines.iter().flat_map(|line| values(&line.words, flag)).collect()
     }
 
-    /// Lists the values of `--flag` that a Linux client has with no `--config` on its command line.
+    /// Lists the values of `--flag` that `bazel build` has on Linux with no `--config` on its command line.
     pub fn default_values(&self, flag: &str) -> Vec<&str> {
         let mut found = Vec::new();
         let mut expanded = BTreeSet::new();
@@ -80,7 +86,7 @@ impl Bazelrc {
         if !expanded.insert(config) {
             return;
         }
-        for line in self.lines.iter().filter(|line| line.config.as_deref() == config) {
+        for line in self.lines.iter().filter(|line| line.is_for_build && line.config.as_deref() == config) {
             for nested in values(&line.words, "config") {
                 self.expand(Some(nested), flag, expanded, found);
             }
@@ -90,9 +96,15 @@ impl Bazelrc {
 
     /// Returns the value that the workspace gives a variable of Bazel's repository rules, such as CC.
     pub fn variable(&self, name: &str) -> Option<&str> {
-        let settings = ["action_env", "repo_env"].into_iter().flat_map(|flag| self.default_values(flag));
+        let settings =
+            ["client_env", "action_env", "repo_env"].into_iter().flat_map(|flag| self.default_values(flag));
         settings.filter_map(|setting| setting.strip_prefix(name)?.strip_prefix('=')).next_back()
     }
+}
+
+/// Splits a line into words. For Bazel, a quote that is never closed ends with its line.
+fn split(line: &str) -> Option<Vec<String>> {
+    ["", "'", "\""].into_iter().find_map(|end| shlex::split(&format!("{line}{end}")))
 }
 
 /// Finds each `--flag=VALUE` and `--flag VALUE`.

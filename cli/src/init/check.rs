@@ -10,10 +10,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use headroom_proto::platform::Version;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::json;
 
-use super::{DIRECTORY, starlark};
+use super::{DIRECTORY, starlark, workspace::Workspace};
 
 /// Only this many of Bazel's last lines are searched for the cause of a failure.
 const MAX_LINES: usize = 500;
@@ -46,7 +46,7 @@ const CAUSES: [(&str, &str); 9] = [
         "Bazel cannot reach the farm. Check that it is up, and that --remote_executor in .headroom/bazelrc names it",
     ),
     ("UNAVAILABLE", "Bazel cannot reach the farm. Check that it is up with `headroom status`"),
-    ("headroom:", "an action failed on the farm, for the reason that its line above gives"),
+    ("headroom: ", "an action failed on the farm, for the reason that its line above gives"),
 ];
 
 #[derive(Serialize)]
@@ -56,33 +56,27 @@ pub struct Verdict {
     pub message: String,
 }
 
-/// One entry of Bazel's execution log.
-#[derive(Deserialize)]
-struct Spawn {
-    #[serde(default)]
-    mnemonic: String,
-    #[serde(default)]
-    runner: String,
-    #[serde(default)]
-    remotable: bool,
-}
-
-/// Builds a new package in the workspace at `root` with the program `bazel`, and deletes it again.
-pub fn run(root: &Path, bazel: &Path, version: &Version, has_compiler: bool) -> Result<Verdict> {
+/// Builds a new package in the workspace with the program `bazel`, and deletes it again.
+pub fn run(workspace: &Workspace, bazel: &Path, version: &Version, has_compiler: bool) -> Result<Verdict> {
+    let root = &workspace.root;
     // The package's random name keeps its actions out of every cache.
     let package = tempfile::Builder::new().prefix("check-").tempdir_in(root.join(DIRECTORY))?;
     fs::write(package.path().join("BUILD.bazel"), build_file(version, has_compiler))?;
     fs::write(package.path().join("hello.cc"), "#include <iostream>\nint main() { std::cout << 42; }\n")?;
-    let log = package.path().join("execution.json");
     let name = package.path().file_name().unwrap_or_default().to_string_lossy();
 
     let mut command = Command::new(bazel);
     command.args(["build", "--config=headroom", "--experimental_convenience_symlinks=ignore"]);
     // An absent farm is then reported at once, and not after a minute or a local build.
     command.args(["--remote_retries=1", "--noremote_local_fallback", "--color=no", "--curses=no"]);
-    command
-        .arg(format!("--execution_log_json_file={}", log.display()))
-        .arg(format!("//{DIRECTORY}/{name}:check"));
+    // The workspace's own filters must not hide the target, or Bazel's count of its actions.
+    command.args([
+        "--build",
+        "--build_tag_filters=",
+        "--nobuild_tests_only",
+        "--ui_event_filters=+info,+error",
+    ]);
+    command.arg(format!("//{DIRECTORY}/{name}:check"));
     let child =
         command.current_dir(root).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
     let mut child = child
@@ -99,9 +93,8 @@ pub fn run(root: &Path, bazel: &Path, version: &Version, has_compiler: bool) -> 
     if !child.wait()?.success() {
         return Ok(failure(&explain_failure(last_lines.make_contiguous())));
     }
-    let log = BufReader::new(fs::File::open(&log).context("Bazel succeeded, but wrote no execution log")?);
-    let spawns = serde_json::Deserializer::from_reader(log).into_iter().collect::<Result<Vec<Spawn>, _>>()?;
-    Ok(judge(&spawns))
+    let counts = last_lines.iter().rev().find_map(|line| line.split_once(" processes: "));
+    Ok(judge(counts.map_or("", |(_, counts)| counts), workspace))
 }
 
 fn build_file(version: &Version, has_compiler: bool) -> String {
@@ -135,23 +128,28 @@ fn explain_failure(lines: &[String]) -> String {
     )
 }
 
-fn judge(spawns: &[Spawn]) -> Verdict {
-    let local = spawns.iter().find(|spawn| spawn.runner != "remote" && !spawn.runner.ends_with("cache hit"));
-    let remote = spawns.iter().filter(|spawn| spawn.runner == "remote").count();
-    match local {
-        Some(Spawn { mnemonic, remotable: false, .. }) => failure(&format!(
-            "its {mnemonic} action may not run remotely. Look for --modify_execution_info, or an empty \
-             --remote_executor, in `bazel build --announce_rc --config=headroom`"
+/// Reads Bazel's count of the ways in which actions ran, such as `5 internal, 3 remote.`
+fn judge(counts: &str, workspace: &Workspace) -> Verdict {
+    let ways = || counts.trim_end_matches('.').split(", ").filter_map(|count| count.split_once(' '));
+    let is_local = |way: &str| !["internal", "remote"].contains(&way) && !way.ends_with("cache hit");
+    let modifiers = workspace.bazelrc.default_values("modify_execution_info");
+    let forbidding =
+        modifiers.iter().find(|modifier| modifier.contains("+no-remote") || modifier.contains("+local"));
+    match (ways().find(|(_, way)| is_local(way)), ways().find(|(_, way)| *way == "remote"), forbidding) {
+        (Some(_), _, Some(modifier)) => {
+            failure(&format!("the workspace keeps its actions local with --modify_execution_info={modifier}"))
+        }
+        (Some((count, way)), ..) => failure(&format!(
+            "{count} of its actions ran with the strategy \"{way}\". If the workspace set that after `headroom init`, \
+             run `headroom init` again. Otherwise remove it from ~/.bazelrc or /etc/bazel.bazelrc"
         )),
-        Some(Spawn { mnemonic, runner, .. }) => failure(&format!(
-            "its {mnemonic} action ran with the strategy \"{runner}\". If the workspace set that after \
-             `headroom init`, run `headroom init` again. Otherwise remove it from ~/.bazelrc or /etc/bazel.bazelrc"
-        )),
-        None if remote == 0 => failure("Bazel ran no action. Look for --nobuild in the workspace's bazelrc"),
-        None => Verdict {
+        (None, None, _) => {
+            failure("Bazel ran no action. Look at the flags that `bazel build --announce_rc` lists")
+        }
+        (None, Some((count, _)), _) => Verdict {
             ran_on_farm: true,
             message: format!(
-                "The check ran on the farm: {remote} of its actions were remote, and none was local."
+                "The check ran on the farm: {count} of its actions were remote, and none was local."
             ),
         },
     }

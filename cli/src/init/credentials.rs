@@ -65,7 +65,8 @@ impl Credentials<'_> {
         let own = own.map(|path| files::read(&path)).transpose()?.flatten().unwrap_or_default();
         let entry =
             format!("machine {} login headroom password {}\n", self.connect.url().host(), token.trim());
-        changes.generate_secret(self.netrc_path()?, format!("{own}\n{entry}"))
+        // Bazel reads no further than a `default` entry.
+        changes.generate_secret(self.netrc_path()?, entry + &own)
     }
 
     /// Credential helpers came in Bazel 5.3.

@@ -21,9 +21,26 @@ pub fn usual(setting: &Setting) -> Vec<String> {
     if setting.bazel.compare_to(&[6, 5]).is_ge() {
         flags.push("--experimental_remote_cache_eviction_retries=5".into());
     }
-    // Bazel gives actions a PATH of its own, which would hide the workers'.
-    if let Some(path) = setting.toolset.environment.get("PATH") {
-        flags.extend(["action_env", "host_action_env"].map(|flag| format!("--{flag}=PATH={path}")));
+    flags.extend(path(setting));
+    flags
+}
+
+/// Gives actions the workers' PATH, which Bazel's own would hide, unless the workspace chooses one itself.
+fn path(setting: &Setting) -> Vec<String> {
+    let Some(path) = setting.toolset.environment.get("PATH") else { return Vec::new() };
+    let is_unset = |flag: &&str| {
+        !setting
+            .workspace
+            .bazelrc
+            .default_values(flag)
+            .iter()
+            .any(|value| value.split('=').next() == Some("PATH"))
+    };
+    let of_actions = ["action_env", "host_action_env"].into_iter().filter(is_unset);
+    let mut flags: Vec<_> = of_actions.map(|flag| format!("--{flag}=PATH={path}")).collect();
+    // Repository rules run on the client, and would get that PATH too. Bazel 4 cannot take a name alone here.
+    if is_unset(&"action_env") && is_unset(&"repo_env") && setting.bazel.major() >= 5 {
+        flags.push("--repo_env=PATH".into());
     }
     flags
 }

@@ -9,6 +9,7 @@ mod flags;
 mod jax;
 mod plan;
 mod platform;
+mod registrations;
 mod starlark;
 mod toolchain;
 mod workspace;
@@ -122,6 +123,26 @@ impl Init {
         }
     }
 
+    /// Spells the options that shape the set-up as a command line would, each after a space.
+    fn choices(&self) -> Result<String> {
+        let connect = &self.client.connect;
+        let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
+        let toolchain = self.toolchain.and_then(|choice| clap::ValueEnum::to_possible_value(&choice));
+        let all = [
+            ("server", connect.server.as_ref().map(ToString::to_string)),
+            ("instance", Some(self.client.instance()).filter(|name| !name.is_empty())),
+            ("pool", self.pool.as_ref().map(ToString::to_string)),
+            ("toolchain", toolchain.map(|value| value.get_name().into())),
+            ("compiler", self.compiler.clone()),
+            ("token-file", path(&connect.token_file)),
+            ("ca-cert", path(&connect.ca_cert)),
+            ("client-cert", path(&connect.client_cert)),
+            ("client-key", path(&connect.client_key)),
+        ];
+        let given = all.into_iter().filter_map(|(flag, value)| Some((flag, value?)));
+        given.map(|(flag, value)| Ok(format!(" --{flag} {}", bazelrc::quote(&value)?))).collect()
+    }
+
     /// Returns Bazel's program as a path that holds in any directory, unless it is a name to look for in PATH.
     fn bazel_program(&self) -> Result<PathBuf> {
         let program = dirs::expand_home(self.bazel.clone());
@@ -130,17 +151,18 @@ impl Init {
 
     /// Finds the version as Bazelisk does, and otherwise asks Bazel. This blocks.
     fn bazel_version(&self, root: &Path) -> Result<Option<Version>> {
-        let version = |text: &str| Version::leading(text.trim().rsplit(['/', ' ']).next()?);
         let read = |name| anyhow::Ok(files::read(&root.join(name))?.unwrap_or_default());
-        let chosen =
-            read(".bazeliskrc")?.lines().find_map(|line| version(line.strip_prefix("USE_BAZEL_VERSION=")?));
-        let pinned = read(".bazelversion")?.lines().filter(|line| !line.starts_with('#')).find_map(version);
+        let chosen = read(".bazeliskrc")?
+            .lines()
+            .find_map(|line| version_in(line.strip_prefix("USE_BAZEL_VERSION=")?));
+        let pinned =
+            read(".bazelversion")?.lines().filter(|line| !line.starts_with('#')).find_map(version_in);
         let mut command = Command::new(self.bazel_program()?);
         let installed = || {
             let output = command.arg("--version").current_dir(root).stderr(Stdio::null()).output().ok()?;
             String::from_utf8_lossy(&output.stdout).split_whitespace().find_map(Version::leading)
         };
-        Ok(self.bazel_version.as_deref().and_then(version).or(chosen).or(pinned).or_else(installed))
+        Ok(self.bazel_version.as_deref().and_then(version_in).or(chosen).or(pinned).or_else(installed))
     }
 }
 
@@ -205,9 +227,14 @@ impl Request {
         let client_arch = if env::consts::ARCH == "powerpc64" { "ppc64le" } else { env::consts::ARCH };
         let setting = Setting { workspace, pool, toolset, arch, client_arch, bazel };
         let toolchain = setting.toolchain(options.toolchain, options.compiler.as_deref())?;
-        let mut changes = Changes::default();
+        let (mut changes, choices) = (Changes::default(), options.choices()?);
         self.credentials().generate(&mut changes)?;
-        let mut warnings = setting.plan(&toolchain, pools, self.connection_flags()?, &mut changes)?;
+        let mut warnings =
+            setting.plan(&toolchain, pools, &choices, self.connection_flags()?, &mut changes)?;
+        warnings.extend(self.dropped_choices(&choices)?);
+        if let Some(text) = options.bazel_version.as_deref().filter(|text| version_in(text).is_none()) {
+            warnings.push(format!("{text:?} is no version of Bazel, so this is for Bazel {bazel}."));
+        }
         if self.known_bazel.is_none() {
             warnings.push(format!(
                 "Bazel's version is unknown, so this is for Bazel {ASSUMED_BAZEL}. Name another with --bazel-version."
@@ -240,12 +267,23 @@ impl Request {
         })
     }
 
+    /// Warns if the set-up that is there was written with an option that this run lacks.
+    fn dropped_choices(&self, choices: &str) -> Result<Option<String>> {
+        let written = files::read(&self.workspace.root.join(OWN_BAZELRC))?.unwrap_or_default();
+        let earlier = written.lines().find_map(|line| line.strip_prefix(plan::RECORD)).unwrap_or_default();
+        let is_dropped = |word: &str| word.starts_with("--") && !choices.split(' ').any(|kept| kept == word);
+        Ok(earlier.split(' ').any(is_dropped).then(|| {
+            format!(
+                "this replaces a set-up that had more options. To have that back, run: headroom init{earlier}"
+            )
+        }))
+    }
+
     fn check(&self) -> Result<check::Verdict> {
-        let root = &self.workspace.root;
-        let written = files::read(&root.join(OWN_BAZELRC))?.unwrap_or_default();
+        let written = files::read(&self.workspace.root.join(OWN_BAZELRC))?.unwrap_or_default();
         // A set-up with the pool's platform and without its toolchain is for a pool that has no compiler.
         let has_compiler = written.contains("--extra_toolchains") || !written.contains("--host_platform");
-        check::run(root, &self.options.bazel_program()?, &self.bazel, has_compiler)
+        check::run(&self.workspace, &self.options.bazel_program()?, &self.bazel, has_compiler)
     }
 }
 
@@ -263,6 +301,11 @@ impl Outcome {
             self.toolchain, self.pool, self.command
         ))
     }
+}
+
+/// Reads a version as Bazelisk takes it, such as `7.4.1`, `7.x` or `fork/7.4.1`.
+fn version_in(text: &str) -> Option<Version> {
+    Version::leading(text.trim().rsplit(['/', ' ']).next()?)
 }
 
 fn choose(mut pools: Vec<v1::Pool>) -> Result<v1::Pool> {

@@ -16,6 +16,9 @@ use super::{
 /// The clang that `rules_ml_toolchain` downloads is linked against this glibc.
 const HERMETIC_GLIBC: [u32; 2] = [2, 27];
 
+/// The line of the generated bazelrc that records the user's options begins with this.
+pub const RECORD: &str = "# To write this again: headroom init";
+
 /// All that decides what is written.
 pub struct Setting<'a> {
     pub workspace: &'a Workspace,
@@ -58,21 +61,23 @@ impl<'a> Setting<'a> {
             return Ok(Toolchain::Workspace(reason));
         }
         let named = self.workspace.bazelrc.variable("CC").filter(|name| !name.is_empty());
-        let kind = named.map(|name| if name.contains("clang") { "clang" } else { "gcc" });
-        Ok(match (kind.and_then(of_kind), named) {
+        let same = named.and_then(|name| compilers.iter().find(|compiler| is_named(compiler, name)));
+        Ok(match (same, named) {
             (Some(compiler), _) => Toolchain::Pool(compiler),
-            (None, Some(name)) if choice.is_none() => {
-                Toolchain::Workspace(format!("its bazelrc sets CC={name}, and the pool has no such compiler"))
-            }
+            (None, Some(name)) if choice.is_none() => Toolchain::Workspace(format!(
+                "its bazelrc sets CC={name}, which is not the pool's. The workers need that compiler at the client's path"
+            )),
             (None, _) => compilers.first().map_or(Toolchain::Missing, Toolchain::Pool),
         })
     }
 
-    /// Adds the workspace's files to `changes`, and returns warnings. `flags` reach the server. This blocks.
+    /// Adds the workspace's files to `changes`, and returns warnings. `choices` are the user's options, which are put
+    /// on record, and `flags` reach the server. This blocks.
     pub fn plan(
         &self,
         toolchain: &Toolchain,
         pools: &[v1::Pool],
+        choices: &str,
         mut flags: Vec<String>,
         changes: &mut Changes,
     ) -> Result<Vec<String>> {
@@ -93,7 +98,7 @@ impl<'a> Setting<'a> {
         let build_file = format!("{load}\npackage(default_visibility = [\"//visibility:public\"])\n{rules}");
         changes.generate(root.join(DIRECTORY).join("BUILD.bazel"), &build_file)?;
 
-        let mut lines = String::new();
+        let mut lines = format!("{RECORD}{choices}\n");
         for flag in &flags {
             writeln!(lines, "build:headroom {}", bazelrc::quote(flag)?)?;
         }
@@ -104,7 +109,16 @@ impl<'a> Setting<'a> {
         if let Some(importer) = self.workspace.importer() {
             changes.add_line(importer, &format!("try-import %workspace%/{OWN_BAZELRC}"))?;
         }
-        Ok([self.toolchain_warnings(toolchain), routes.warnings].concat())
+        let mut warnings = [self.toolchain_warnings(toolchain), routes.warnings].concat();
+        let unknown = &self.workspace.registrations.unknown;
+        if matches!(toolchain, Toolchain::Pool(_)) && !unknown.is_empty() && !choices.contains("--toolchain")
+        {
+            warnings.push(format!(
+                "the workspace registers {}. If that is a C++ toolchain for this host, keep it with --toolchain workspace.",
+                unknown.join(" and ")
+            ));
+        }
+        Ok(warnings)
     }
 
     fn toolchain_warnings(&self, toolchain: &Toolchain) -> Vec<String> {
@@ -147,4 +161,12 @@ impl<'a> Setting<'a> {
         });
         too_old.into_iter().chain(no_python).collect()
     }
+}
+
+/// Says whether a value of CC, such as `clang`, `gcc-12` or `/usr/bin/gcc`, names this compiler.
+fn is_named(compiler: &v1::Compiler, name: &str) -> bool {
+    let major = Version::leading(&compiler.version).map_or(0, |version| version.major());
+    let program =
+        name.strip_prefix("/usr/bin/").filter(|_| compiler.path.starts_with("/usr/bin/")).unwrap_or(name);
+    name == compiler.path || program == compiler.kind || program == format!("{}-{major}", compiler.kind)
 }

@@ -30,10 +30,16 @@ impl Setting<'_> {
 
     /// Lists the exec properties that select the pool. The pool `default` goes unnamed, so that a target's own
     /// properties can still select another.
-    fn properties(&self) -> BTreeMap<&'static str, String> {
+    fn properties(&self) -> BTreeMap<&str, String> {
         let v1::Pool { name, fingerprint, .. } = self.pool;
         let pool = (name != PoolName::default().as_str()).then(|| ("Pool", name.clone()));
-        pool.into_iter().chain([("pool-fingerprint", format!("{name}:{fingerprint}"))]).collect()
+        // Bazel drops this flag once the platform has properties of its own.
+        let defaults = self.workspace.bazelrc.default_values("remote_default_exec_properties").into_iter();
+        let defaults = defaults
+            .filter_map(|pair| pair.split_once('='))
+            .filter(|(key, _)| !key.eq_ignore_ascii_case("pool"));
+        let defaults = defaults.map(|(key, value)| (key, value.into()));
+        defaults.chain(pool).chain([("pool-fingerprint", format!("{name}:{fingerprint}"))]).collect()
     }
 
     /// Finds the platform that a local build runs on, whose constraints the workspace's toolchains may need.
@@ -75,13 +81,17 @@ impl Setting<'_> {
             return flags;
         }
         flags.push(format!("--host_platform={}", label("platform")));
-        if self.workspace.bazelrc.default_values("platforms").is_empty() {
-            flags.push(format!("--platforms={}", label("platform")));
+        // Bazel builds for the host unless it is told otherwise, so a config that cross-compiles keeps working.
+        if self.arch == self.client_arch {
+            return flags;
         }
+        let mut target = vec![("platforms", label("platform"))];
         // Older projects still select on these.
         if self.bazel.major() < 9 {
-            flags.extend(["cpu", "host_cpu"].map(|flag| format!("--{flag}={}", self.legacy_cpu())));
+            target.extend(["cpu", "host_cpu"].map(|flag| (flag, self.legacy_cpu().into())));
         }
+        target.retain(|(flag, _)| self.workspace.bazelrc.default_values(flag).is_empty());
+        flags.extend(target.into_iter().map(|(flag, value)| format!("--{flag}={value}")));
         flags
     }
 }

@@ -144,7 +144,9 @@ impl PoolToolchain<'_> {
     fn link_flags(&self) -> Vec<String> {
         let v1::Compiler { linker, path, .. } = self.compiler;
         let mut flags = Vec::from_iter((!linker.is_empty()).then(|| format!("-fuse-ld={linker}")));
-        flags.extend(Path::new(path).parent().map(|dir| format!("-B{}", dir.display())));
+        // Bazel before 7 does not quote the words of a parameter file.
+        let search = Path::new(path).parent().map(|dir| format!("-B{}", dir.display()));
+        flags.extend(search.filter(|flag| self.bazel() >= 7 || !flag.contains(' ')));
         // Without the first, Debian's GCC drops a library that only registers itself.
         flags.extend(["-Wl,-no-as-needed", "-Wl,-z,relro,-z,now"].map(String::from));
         flags.extend((!self.is_clang()).then(|| "-pass-exit-codes".into()));

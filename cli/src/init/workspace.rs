@@ -1,25 +1,14 @@
 //! What a Bazel workspace is, and what it brings itself. All of it blocks.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::LazyLock,
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use headroom_proto::platform::Version;
-use regex::Regex;
 
-use super::{OWN_BAZELRC, bazelrc::Bazelrc, files};
+use super::{OWN_BAZELRC, bazelrc::Bazelrc, files, registrations::Registrations};
 
 const ROOT_FILES: [&str; 5] =
     ["MODULE.bazel", "REPO.bazel", "WORKSPACE", "WORKSPACE.bazel", "WORKSPACE.bzlmod"];
-
-/// Matches the registration of a toolchain whose label names a C++ compiler, and the macros that register one.
-static OWN_TOOLCHAIN: LazyLock<Option<Regex>> = LazyLock::new(|| {
-    let by_label = r#"register_toolchains\([^)]*[/:@_-](cc|cpp|cxx|gcc|clang|llvm|zig)[\d/:_"'-]"#;
-    let by_macro = r"(llvm_register_toolchains|gcc_register_toolchain|zig_toolchains)\(";
-    Regex::new(&format!("{by_label}|{by_macro}")).ok()
-});
 
 pub enum Project {
     Jax(Version),
@@ -32,8 +21,7 @@ pub struct Workspace {
     pub root: PathBuf,
     pub project: Project,
     pub bazelrc: Bazelrc,
-    /// The text of MODULE.bazel and WORKSPACE, without comments.
-    declarations: String,
+    pub registrations: Registrations,
 }
 
 impl Workspace {
@@ -47,12 +35,9 @@ impl Workspace {
                 start.display()
             )
         })?;
-        let mut declarations = String::new();
-        for path in ROOT_FILES.iter().map(|name| root.join(name)).filter(|path| path.is_file()) {
-            let text = files::read(&path)?.unwrap_or_default();
-            declarations.extend(text.lines().flat_map(|line| [line.split('#').next().unwrap_or(line), "\n"]));
-        }
-        Ok(Self { root: root.into(), project: recognise(root), bazelrc: Bazelrc::read(root)?, declarations })
+        let bazelrc = Bazelrc::read(root)?;
+        let registrations = Registrations::find(root, &ROOT_FILES, &bazelrc)?;
+        Ok(Self { root: root.into(), project: recognise(root), bazelrc, registrations })
     }
 
     pub fn jax(&self) -> Option<&Version> {
@@ -63,24 +48,28 @@ impl Workspace {
     pub fn has_ml_toolchain(&self) -> bool {
         match self.bazelrc.variable("USE_HERMETIC_CC_TOOLCHAIN") {
             Some(value) => value == "1",
-            None => self.jax().is_none() && self.declarations.contains("rules_ml_toolchain//cc"),
+            None => {
+                self.jax().is_none()
+                    && self
+                        .registrations
+                        .cpp
+                        .as_ref()
+                        .is_some_and(|label| label.contains("rules_ml_toolchain"))
+            }
         }
     }
 
     /// Says why the workspace is taken to have a C++ toolchain of its own, if it is.
     pub fn own_toolchain(&self) -> Option<String> {
-        let pattern = OWN_TOOLCHAIN.as_ref()?;
-        let extra = self.bazelrc.default_values("extra_toolchains").join("\"");
+        let crosstool = self.bazelrc.default_values("crosstool_top").pop();
+        let is_bazels =
+            |label: &str| label.starts_with("@bazel_tools") || label.starts_with("@local_config_cc/");
         if self.jax().is_some() {
             Some("JAX's build chooses its own".into())
-        } else if let Some(label) = self.bazelrc.default_values("crosstool_top").last() {
+        } else if let Some(label) = crosstool.filter(|label| !is_bazels(label)) {
             Some(format!("its bazelrc has --crosstool_top={label}"))
-        } else if pattern.is_match(&format!("register_toolchains({extra}\")")) {
-            Some("its bazelrc names one with --extra_toolchains".into())
         } else {
-            // These are Bazel's own detection, which many workspaces name.
-            let text = self.declarations.replace("local_config_cc", "");
-            pattern.is_match(&text).then(|| "its MODULE.bazel or WORKSPACE registers one".into())
+            self.registrations.cpp.as_ref().map(|name| format!("it registers one with {name}"))
         }
     }
 

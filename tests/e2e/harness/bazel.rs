@@ -49,7 +49,7 @@ impl Workspace {
     /// Makes a workspace that has no targets, and that this Bazel builds in without a network.
     pub fn empty(version: &'static str) -> Self {
         Self::new(version, |root| {
-            _ = output_of(Command::new(workload("offline/init.sh")).arg(&version[..1]).arg(root))
+            _ = output_of(Command::new(workload("offline/init.sh")).arg(&version[..1]).arg(root));
         })
     }
 

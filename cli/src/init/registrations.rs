@@ -1,0 +1,77 @@
+//! Finds the C++ toolchains that a workspace registers itself, from its text alone. All of it blocks.
+//!
+//! Bazel could say for certain, but only after it has downloaded the workspace's dependencies.
+
+use std::path::Path;
+
+use anyhow::Result;
+use regex::Regex;
+
+use super::{bazelrc::Bazelrc, files};
+
+/// These macros register a C++ toolchain for the host.
+const MACROS: &str =
+    r"\b(llvm_register_toolchains|gcc_register_toolchain|zig_toolchains|nixpkgs_cc_configure)\(";
+/// A label with one of these words is for another language or for a cross compiler, or is Bazel's own detection.
+const OTHERS: &str = "android|bats|bazel_lib|buf|cuda|emsdk|foreign_cc|go_|_go|java|jdk|kotlin|local_config|ndk|node|\
+                      none.eabi|oci|perl|pkg|proto|py|ruby|rules_zig|rust|scala|shell|skylib|swift|wasm";
+const COMPILERS: &str = r"[/:@_-](cc|cpp|cxx|gcc|clang|llvm|zig)([\d/:_-]|$)";
+
+#[derive(Default)]
+pub struct Registrations {
+    /// Names a label or macro that registers a C++ toolchain.
+    pub cpp: Option<String>,
+    /// The labels of which the text does not tell.
+    pub unknown: Vec<String>,
+}
+
+impl Registrations {
+    /// Reads the workspace's `root_files`, and the files of its own that they include or load.
+    pub fn find(root: &Path, root_files: &[&str], bazelrc: &Bazelrc) -> Result<Self> {
+        let mut text: String = root_files.iter().map(|name| code_of(&root.join(name))).collect();
+        let nested = Regex::new(r#"\b(?:include|load)\(\s*["']@?//([^:"']*):([^"']+)"#)?;
+        text += &nested
+            .captures_iter(&text)
+            .map(|found| code_of(&root.join(&found[1]).join(&found[2])))
+            .collect::<String>();
+
+        let (calls, strings) = (
+            Regex::new(r"(?:^|\s|native\.)register_toolchains\(([^)]*)")?,
+            Regex::new(r#"["']([^"']*//[^"']*)"#)?,
+        );
+        let arguments = calls.captures_iter(&text).filter_map(|call| call.get(1));
+        let registered =
+            arguments.flat_map(|list| strings.captures_iter(list.as_str())).filter_map(|label| label.get(1));
+        let extra = bazelrc.default_values("extra_toolchains").into_iter().flat_map(|list| list.split(','));
+
+        let by_macro = Regex::new(MACROS)?.captures(&text).map(|found| found[1].to_owned());
+        let mut all = Self { cpp: by_macro, unknown: Vec::new() };
+        let (others, compilers) = (Regex::new(OTHERS)?, Regex::new(COMPILERS)?);
+        for label in registered.map(|label| label.as_str()).chain(extra) {
+            let by_name = || {
+                if others.is_match(label) { Some(false) } else { compilers.is_match(label).then_some(true) }
+            };
+            match is_local_cpp(root, label).or_else(by_name) {
+                Some(true) => _ = all.cpp.get_or_insert(label.into()),
+                Some(false) => {}
+                None => all.unknown.push(label.into()),
+            }
+        }
+        Ok(all)
+    }
+}
+
+/// Says whether `label` is in a package of the workspace that declares a C++ toolchain, if its BUILD file tells.
+fn is_local_cpp(root: &Path, label: &str) -> Option<bool> {
+    let package = root.join(label.trim_start_matches('@').strip_prefix("//")?.split(':').next()?);
+    let text = ["BUILD", "BUILD.bazel"].map(|name| code_of(&package.join(name))).concat();
+    let is_cpp =
+        ["cc_toolchain", "cpp:toolchain_type", "cc:toolchain_type"].iter().any(|word| text.contains(word));
+    (is_cpp || text.contains("toolchain_type")).then_some(is_cpp)
+}
+
+/// Reads a Starlark file without its comments. A file that cannot be read declares nothing.
+fn code_of(path: &Path) -> String {
+    let text = files::read(path).ok().flatten().unwrap_or_default();
+    text.lines().flat_map(|line| [line.split('#').next().unwrap_or(line), "\n"]).collect()
+}
