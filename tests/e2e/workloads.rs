@@ -178,11 +178,11 @@ async fn upstream_xla_builds_from_its_own_files_after_init_alone() {
 }
 
 /// Builds one of the projects of `debian-project.sh`, and runs its tests.
-async fn project_passes_its_tests(name: &str, bazel: &'static str, least: u64) {
-    let workspace = Workspace::new(bazel, |root| {
+async fn project_passes_its_tests(name: &str, least: u64) {
+    let workspace = Workspace::new(USUAL, |root| {
         _ = output_of(Command::new(workload("debian-project.sh")).arg(name).arg(root));
     });
-    let farm = Farm::server("");
+    let farm = Farm::server("allow-unauthenticated = true");
     let _worker = farm
         .worker_from(ordinary::headroom(&farm, &["bwrap"]), "one", "--sandbox bwrap --slots 2 --memory 4G")
         .await;
@@ -195,13 +195,13 @@ async fn project_passes_its_tests(name: &str, bazel: &'static str, least: u64) {
 #[tokio::test]
 #[ignore = "make test-projects runs it"]
 async fn project_cctz() {
-    project_passes_its_tests("cctz", USUAL, 30).await;
+    project_passes_its_tests("cctz", 30).await;
 }
 
 #[tokio::test]
 #[ignore = "make test-projects runs it"]
 async fn project_yaml_cpp() {
-    project_passes_its_tests("yaml-cpp", "6.5.0", 50).await;
+    project_passes_its_tests("yaml-cpp", 50).await;
 }
 
 /// Each round has a new flag, so every file is compiled. The first only warms Bazel and the farms.
