@@ -127,3 +127,14 @@ async fn a_worker_hands_its_actions_back_before_its_time_is_up() {
     run.succeed().await;
     assert_eq!(farm.counts().await.lost, 0);
 }
+
+#[tokio::test]
+async fn another_actions_time_does_not_keep_an_action_from_a_brief_worker() {
+    let farm = Farm::server("");
+    // Only its output is the same, so its time is a guess for the action below.
+    let entry = serde_json::json!([{"output": "out", "name": "out", "pool": "default", "flags": "1", "peak_bytes": 1 << 20, "duration_ms": 7_200_000}]);
+    std::fs::write(farm.path("history.json"), entry.to_string()).unwrap();
+    output_of(farm.command("history import").arg(farm.path("history.json")));
+    let _brief = farm.worker("brief", "--time-limit 1h").await;
+    farm.client().await.succeed(&Job::sh("echo >out").outputs(&["out"])).await;
+}

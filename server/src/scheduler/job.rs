@@ -74,6 +74,12 @@ impl Job {
         expected.saturating_add(expected / 10)
     }
 
+    /// Says whether its expected time comes from another action: one with other flags, or another instance's.
+    pub fn has_guessed_time(&self) -> bool {
+        !self.spec.estimate.measured
+            && self.spec.estimate.duration.is_some_and(|guess| guess > self.outlasted)
+    }
+
     pub fn ages_at(&self) -> Time {
         self.submitted + AGE
     }

@@ -7,27 +7,42 @@ use headroom_proto::{platform::Constraints, text, wire};
 use super::{Ending, JobId, Pool, Scheduler, job::Job, recovery::remedy};
 
 impl Scheduler {
-    /// Fails the jobs that have been stranded for as long as they may be.
+    /// Fails the jobs that have been stranded for as long as they may be. A guess of a job's time may hold it
+    /// for a worker that Slurm can start, but is dropped before it would make the job fail.
     pub(super) fn fail_stranded(&mut self) {
         let now = self.now;
         let lanes =
             || self.pools.values().flat_map(|pool| pool.queue.lanes.values().map(move |lane| (pool, lane)));
-        let (mut times, mut overdue) = (Vec::new(), Vec::new());
+        let (mut times, mut overdue, mut guessed) = (Vec::new(), Vec::new(), Vec::new());
         for (pool, lane) in lanes() {
             let jobs = || lane.ranks.iter().filter_map(|rank| Some((rank.job, self.jobs.get(&rank.job)?)));
             let front = jobs().next().filter(|(_, job)| self.is_stranded(pool, job));
             let since = front.map(|_| lane.stranded_since.unwrap_or(now));
             times.push(since);
             let Some(((_, front), since)) = front.zip(since) else { continue };
-            if since + self.patience(pool, front) <= now {
-                let has_waited = |job: &Job| since.max(job.waiting_since) + self.patience(pool, job) <= now;
-                let failing = jobs().filter(|(_, job)| has_waited(job) && self.is_stranded(pool, job));
-                overdue.extend(failing.map(|(id, job)| (id, self.last_word(pool, job))));
+            let has_waited = |job: &Job| since.max(job.waiting_since) + self.patience(pool, job) <= now;
+            let has_workers = pool.fleet.ceiling(&front.spec.constraints).is_some();
+            let awaits_nothing =
+                |job: &Job| has_workers && job.has_guessed_time() && self.hiring_for(pool, job).is_none();
+            if since + self.patience(pool, front) <= now || awaits_nothing(front) {
+                for (id, job) in jobs().filter(|(_, job)| self.is_stranded(pool, job)) {
+                    if job.has_guessed_time() && (has_waited(job) || awaits_nothing(job)) {
+                        guessed.push(id);
+                    } else if has_waited(job) {
+                        overdue.push((id, self.last_word(pool, job)));
+                    }
+                }
             }
         }
         for (lane, since) in self.pools.values_mut().flat_map(|pool| pool.queue.lanes.values_mut()).zip(times)
         {
             lane.stranded_since = since;
+        }
+        for id in guessed {
+            if self.dequeue(id) {
+                self.jobs.entry(id).and_modify(|job| job.spec.estimate.duration = None);
+                self.enqueue(id);
+            }
         }
         self.fail_all(overdue);
     }

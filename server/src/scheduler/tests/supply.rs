@@ -133,3 +133,27 @@ fn without_hiring_a_long_action_waits_as_for_any_worker() {
     farm.pass(3);
     assert!(farm.failure(job).contains("--time-limit"));
 }
+
+fn guessed(label: &str, seconds: u64) -> JobSpec {
+    let mut spec = known(label, 100, seconds);
+    spec.estimate.measured = false;
+    spec
+}
+
+#[test]
+fn a_guess_of_time_may_delay_an_action_but_never_fails_it() {
+    let mut farm = Farm::new(&[]);
+    farm.hire(0, 2000, 500);
+    farm.submit(guessed("a", 600));
+    farm.pass(1);
+    assert_eq!(farm.placed(), "a@0");
+
+    let mut farm = hiring_farm();
+    farm.hire(0, 2000, 1800);
+    farm.submit(guessed("longer-than-any-job", 7200));
+    farm.submit(guessed("worth-a-new-job", 3000));
+    farm.pass(2);
+    assert_eq!((farm.placed().as_str(), farm.wanted()), ("longer-than-any-job@0", vec![100]));
+    farm.pass(20 * 60 + 2);
+    assert_eq!(farm.placed(), "longer-than-any-job@0 worth-a-new-job@0");
+}
