@@ -42,6 +42,7 @@ pub enum OutputKind {
 impl Command {
     #[allow(deprecated, reason = "Bazel 6 and Buck2 still send the old fields")]
     pub fn parse(encoded: &[u8]) -> Result<Self, Invalid> {
+        crate::entries::check("Command", encoded)?;
         let command = reapi::Command::decode(encoded).map_err(|error| invalid!("not a Command: {error}"))?;
         if command.arguments.first().is_none_or(String::is_empty) {
             return Err(invalid!("the command names no program to run"));

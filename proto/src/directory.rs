@@ -92,6 +92,10 @@ fn for_each_field(
 }
 
 fn decode<T: Message + Default>(bytes: &[u8]) -> Result<T, Invalid> {
+    // One entry is a name and a digest, so one this large can only be a list of properties.
+    if crate::entries::may_exceed(bytes.len()) {
+        return Err(malformed("one of its entries is too large"));
+    }
     T::decode(bytes).map_err(malformed)
 }
 

@@ -7,6 +7,7 @@ pub mod connect;
 mod connection;
 mod digest;
 pub mod directory;
+pub mod entries;
 mod error;
 pub mod limits;
 mod names;

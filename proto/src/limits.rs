@@ -8,6 +8,8 @@ const MIB: usize = 1 << 20;
 pub const BATCH_BYTES: usize = 3 * MIB;
 /// The largest request, and the largest Action, Command or Directory.
 pub const MESSAGE_BYTES: usize = 16 * MIB;
+/// The entries of all the repeated fields of one message.
+pub const MESSAGE_ENTRIES: usize = 250_000;
 /// The largest message that gRPC's clients receive unless they are told otherwise.
 pub const GRPC_DEFAULT_BYTES: usize = 4 * MIB;
 /// The largest reply to a batch call. The rest of gRPC's default is left for envelopes.

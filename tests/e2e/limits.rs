@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use futures::{StreamExt, stream};
 use headroom_proto::{cas::CasError, google::bytestream::WriteRequest};
 
-use crate::harness::*;
+use crate::{harness::*, roles::Raw};
 
 #[tokio::test]
 async fn one_connection_too_many_is_told_so_until_another_closes() {
@@ -93,4 +93,58 @@ async fn a_store_that_holds_only_pinned_blobs_says_so() {
     };
     assert_refused(Err::<(), _>(status), Code::ResourceExhausted, "holds only what is pinned");
     client.put(blob(3, 1 << 20).1).await;
+}
+
+/// Encodes `value` as the field `tag`.
+fn field(tag: u8, value: &[u8]) -> Vec<u8> {
+    let mut encoded = vec![tag << 3 | 2];
+    prost::encode_length_delimiter(value.len(), &mut encoded).unwrap();
+    [&encoded, value].concat()
+}
+
+#[tokio::test]
+async fn a_message_of_empty_entries_is_refused_before_it_takes_memory() {
+    let farm = Farm::server("");
+    let client = farm.client().await;
+    let empty_entries = |tag| field(tag, &[]).repeat(7 << 20);
+    for (method, request) in [
+        ("ActionCache/UpdateActionResult", field(3, &empty_entries(2))),
+        ("ActionCache/UpdateActionResult", field(3, &field(2, &field(7, &empty_entries(1))))),
+        ("ActionCache/GetActionResult", empty_entries(5)),
+        ("ContentAddressableStorage/FindMissingBlobs", empty_entries(2)),
+        ("ContentAddressableStorage/BatchUpdateBlobs", empty_entries(2)),
+        ("ContentAddressableStorage/BatchReadBlobs", empty_entries(2)),
+    ] {
+        let mut grpc = tonic::client::Grpc::new(client.connection.clone());
+        grpc.ready().await.unwrap();
+        let path = format!("/build.bazel.remote.execution.v2.{method}").parse().unwrap();
+        let reply = grpc.unary(
+            tonic::Request::new(Raw(request)),
+            path,
+            tonic_prost::ProstCodec::<Raw, Raw>::default(),
+        );
+        assert_refused(reply.await, Code::InvalidArgument, "may list 250000 entries");
+    }
+    let over_http = http::put(&farm, &format!("/ac/{}", blob(1, 1).0.to_wire().hash), &empty_entries(2));
+    assert_says(&over_http.text(), &["may list 250000 entries"]);
+
+    let command_digest = Some(client.put(empty_entries(2)).await.to_wire());
+    let input_root_digest = Some(client.put("").await.to_wire());
+    for action in [
+        reapi::Action { command_digest, input_root_digest, ..Default::default() }.encode_to_vec(),
+        field(10, &empty_entries(1)),
+    ] {
+        let request = client.request(&Job::default(), client.put(action).await);
+        assert_refused(
+            client.execute(request).await.map(drop),
+            Code::InvalidArgument,
+            "may list 250000 entries",
+        );
+    }
+    let status = std::fs::read_to_string(format!("/proc/{}/status", farm.server.pid())).unwrap();
+    let peak_kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok());
+    println!("the server's peak was {} MiB", peak_kib.unwrap() >> 10);
+    assert!(peak_kib.unwrap() < 250 << 10);
 }

@@ -34,7 +34,7 @@ const CLIENTS: &str = "rxwtoA";
 
 /// Any message, encoded already. As a reply it is skipped.
 #[derive(Debug, Default, Clone)]
-struct Raw(Vec<u8>);
+pub struct Raw(pub Vec<u8>);
 
 impl Message for Raw {
     fn encode_raw(&self, buffer: &mut impl BufMut) {

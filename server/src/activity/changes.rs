@@ -6,7 +6,7 @@ use headroom_proto::{
     ByteSize, Digest, DigestFunction, Instance,
     command::Command,
     directory::{self, Entries, Node},
-    limits, reapi, text, v1,
+    entries, limits, reapi, text, v1,
 };
 use prost::Message;
 
@@ -40,7 +40,9 @@ pub struct Definition {
 impl Definition {
     pub async fn read(store: &Store, instance: &Instance, digest: Digest) -> Result<Self, StoreError> {
         let read = |digest, what| store.read_message(instance, digest, limits::MESSAGE_BYTES, what);
-        let action = reapi::Action::decode(read(digest, "the Action").await?.as_slice())?;
+        let encoded = read(digest, "the Action").await?;
+        entries::check("Action", &encoded)?;
+        let action = reapi::Action::decode(encoded.as_slice())?;
         let command = digest.function.parse(action.command_digest.as_ref(), "command_digest")?;
         let input_root = digest.function.parse(action.input_root_digest.as_ref(), "input_root_digest")?;
         Ok(Self { action, command: Command::parse(&read(command, "the Command").await?)?, input_root })

@@ -2,7 +2,7 @@
 
 use futures::{StreamExt, stream};
 use headroom_proto::{
-    ByteSize, Digest, DigestFunction, Invalid,
+    ByteSize, Digest, DigestFunction, Invalid, entries,
     google::rpc,
     invalid, limits, quoted,
     reapi::{
@@ -202,6 +202,7 @@ impl Pager {
             && let Some(encoded) = self.ahead.take_if(|next| bytes == 0 || bytes + next.len() <= PAGE_BYTES)
         {
             bytes += encoded.len() + 8;
+            entries::check("Directory", &encoded)?;
             directories.push(reapi::Directory::decode(encoded.as_slice()).map_err(StoreError::from)?);
             self.position += 1;
             self.ahead = self.walk.next().await?;

@@ -10,7 +10,7 @@ use axum::{
 };
 use futures::{StreamExt, stream};
 use headroom_proto::{
-    ByteSize, Instance, invalid, limits, quoted,
+    ByteSize, Instance, entries, invalid, limits, quoted,
     reapi::{ActionResult, RequestMetadata},
     resource::HttpName,
 };
@@ -182,6 +182,7 @@ async fn receive_result(api: &Api, body: &mut Body) -> Result<ActionResult, Stat
             .into());
         }
     }
+    entries::check("ActionResult", &encoded)?;
     Ok(ActionResult::decode(encoded.as_slice()).map_err(|error| {
         invalid!("the body is not an ActionResult: {error}. Other tools' data goes under kv/")
     })?)

@@ -7,6 +7,7 @@ mod bytestream;
 mod capabilities;
 mod cas;
 mod compression;
+mod entry_limit;
 mod errors;
 mod execution;
 mod http_cache;
@@ -35,6 +36,7 @@ use headroom_proto::{
     },
 };
 use tonic::{Request, Response, Status, service::Routes};
+use tower::util::MapRequestLayer;
 
 pub use errors::{http_code, is_grpc, label_answer, refuse};
 pub use http_cache::send;
@@ -134,8 +136,8 @@ pub async fn routes(
             Err(status) => (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", status.message())),
         }
     };
-    let router =
-        grpc.into_axum_router().route("/healthz", get(|| async { "ok\n" })).route("/readyz", get(ready));
+    let grpc = grpc.into_axum_router().route_layer(MapRequestLayer::new(entry_limit::guard));
+    let router = grpc.route("/healthz", get(|| async { "ok\n" })).route("/readyz", get(ready));
     let router = router.merge(crate::web::routes(api.office.clone()));
     Ok(router.fallback(move |request| http_cache::answer(api, request)))
 }

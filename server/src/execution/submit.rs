@@ -8,6 +8,7 @@ use std::{
 use headroom_proto::{
     Digest, Invalid,
     command::Command,
+    entries,
     google::protobuf,
     invalid, limits,
     platform::Requirements,
@@ -84,6 +85,7 @@ impl Farm {
         let instance = asker.instance.clone();
         let _checking = self.shared.checks.acquire().await;
         let encoded = self.store.read_message(&instance, digest, limits::MESSAGE_BYTES, "the Action").await?;
+        entries::check("Action", &encoded)?;
         let action = reapi::Action::decode(encoded.as_slice())
             .map_err(|error| invalid!("{digest} is not an Action: {error}"))?;
         let command_digest =

@@ -1,0 +1,104 @@
+//! Refuses a gRPC message with too many entries before it is decoded.
+
+use axum::{
+    body::{Body, Bytes},
+    extract::Request,
+};
+use futures::StreamExt;
+use headroom_proto::{
+    entries::{self, MessageType},
+    limits::MESSAGE_BYTES,
+};
+use tonic::Status;
+
+/// A message follows a byte that says whether it is compressed, and four that give its length.
+const PREFIX_BYTES: usize = 5;
+
+/// Makes the body of `request` fail at a message with too many entries.
+pub fn guard(request: Request) -> Request {
+    // These messages have no repeated fields, and carry most of the bytes.
+    if request.uri().path().starts_with("/google.bytestream.") {
+        return request;
+    }
+    let (uri, mut frames) = (request.uri().clone(), Frames::default());
+    let check = move |message: &[u8]| Ok(MessageType::of_request(uri.path()).check(message)?);
+    request.map(|body| {
+        let chunks = body.into_data_stream();
+        Body::from_stream(chunks.map(move |chunk| {
+            frames.pass(chunk.map_err(|error| Status::from_error(error.into_inner()))?, &check)
+        }))
+    })
+}
+
+/// Follows the messages of a body, and holds each large one back until it is whole.
+#[derive(Default)]
+struct Frames {
+    /// This many of the next bytes belong to a message that needs no check.
+    unchecked: usize,
+    held: Vec<u8>,
+    /// How many bytes must be held before there is more to do.
+    wanted: usize,
+}
+
+impl Frames {
+    /// Takes the next chunk, and returns the bytes that may go on to the decoder.
+    fn pass(
+        &mut self,
+        mut chunk: Bytes,
+        check: impl Fn(&[u8]) -> Result<(), Status>,
+    ) -> Result<Bytes, Status> {
+        if !self.held.is_empty() {
+            self.held.extend_from_slice(&chunk);
+            if self.held.len() < self.wanted {
+                return Ok(Bytes::new());
+            }
+            chunk = std::mem::take(&mut self.held).into();
+        }
+        let mut position = self.unchecked;
+        while let Some(rest) = chunk.get(position..).filter(|rest| !rest.is_empty()) {
+            let length = rest
+                .first_chunk()
+                .map(|[_, length @ ..]: &[u8; PREFIX_BYTES]| u32::from_be_bytes(*length) as usize);
+            self.wanted = PREFIX_BYTES + length.unwrap_or(0);
+            // The decoder refuses a message over its limit by the length alone.
+            if length.is_none_or(|length| entries::may_exceed(length) && length <= MESSAGE_BYTES) {
+                let Some(message) = rest.get(PREFIX_BYTES..self.wanted) else {
+                    self.held = chunk.split_off(position).into();
+                    break;
+                };
+                check(message)?;
+            }
+            position += self.wanted;
+        }
+        self.unchecked = position - chunk.len();
+        Ok(chunk)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[test]
+    fn every_large_message_is_checked_whole_however_the_body_is_cut() {
+        let lengths = [0, 600_000_u32, 7, 700_000, 3];
+        let body: Vec<_> = lengths
+            .iter()
+            .flat_map(|length| [&[0][..], &length.to_be_bytes(), &vec![9; *length as usize]].concat())
+            .collect();
+        for size in [1, 3, 16_384, 600_007, body.len()] {
+            let (mut frames, mut passed, checked) = (Frames::default(), Vec::new(), RefCell::new(Vec::new()));
+            let check = |message: &[u8]| {
+                checked.borrow_mut().push(message.len());
+                Ok(())
+            };
+            for chunk in body.chunks(size) {
+                passed.extend(frames.pass(Bytes::copy_from_slice(chunk), check).unwrap());
+            }
+            assert!(passed == body, "in chunks of {size}");
+            assert_eq!(checked.into_inner(), [600_000, 700_000]);
+        }
+    }
+}
