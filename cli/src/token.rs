@@ -40,6 +40,19 @@ enum Action {
         #[arg(long, group = "which")]
         user: Option<String>,
     },
+    /// Make tokens work again after the farm has been restored from a backup
+    #[command(group = clap::ArgGroup::new("which").required(true))]
+    Reinstate {
+        /// As `headroom token list` shows them
+        #[arg(group = "which", value_name = "ID")]
+        ids: Vec<String>,
+        /// Reinstate all of this user's
+        #[arg(long, group = "which")]
+        user: Option<String>,
+        /// Reinstate all. First revoke those that were revoked after the backup was taken
+        #[arg(long, group = "which")]
+        all: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -85,6 +98,22 @@ impl Token {
                 let tokens =
                     client.list(async |admin| admin.list_tokens(v1::ListTokensRequest {}).await).await?;
                 if self.json { print_json(&tokens) } else { print(list(&tokens)) }
+            }
+            Action::Reinstate { ids, user, .. } => {
+                // The server takes no user for all of them.
+                anyhow::ensure!(
+                    user.as_ref().is_none_or(|user| !user.is_empty()),
+                    "--user is empty. Name one, or pass --all"
+                );
+                let request = v1::ReinstateTokensRequest { ids, user: user.unwrap_or_default() };
+                let reply = client.call(async |admin| admin.reinstate_tokens(request).await).await?;
+                match &reply.reinstated[..] {
+                    _ if self.json => print_json(&reply),
+                    [] => print("no such token is suspended"),
+                    tokens => tokens.iter().try_for_each(|token| {
+                        print(format!("reinstated token {} of {}", token.id, token.user))
+                    }),
+                }
             }
             Action::Revoke { ids, user } => {
                 let request = v1::RevokeTokensRequest { ids, user: user.unwrap_or_default() };
@@ -136,7 +165,7 @@ fn list(tokens: &[v1::Token]) -> String {
     let rows = tokens.iter().map(|token| {
         let instances = token.instances.iter().map(|name| if name.is_empty() { "(unnamed)" } else { name });
         let end = UNIX_EPOCH + Duration::from_secs(token.expires_seconds);
-        let expires = match token.expires_seconds {
+        let expires: String = match token.expires_seconds {
             0 => "never".into(),
             _ => format!(
                 "{}{}",
@@ -150,7 +179,7 @@ fn list(tokens: &[v1::Token]) -> String {
             token.roles.join(","),
             instances.collect::<Vec<_>>().join(","),
             token.pools.join(","),
-            expires,
+            expires + if token.suspended { " (suspended)" } else { "" },
         ]
     });
     table(["ID", "USER", "ROLES", "INSTANCES", "POOLS", "EXPIRES"], rows)

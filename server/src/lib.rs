@@ -103,7 +103,13 @@ impl Server {
         let (listener, address) = self.port.open()?;
         let (url, gate) = (ServerUrl::new(address, self.door.tls.is_some()), &self.door.office.charter.gate);
         if gate.config.mode == Mode::Authenticated {
-            if !gate.tokens.has_operator() {
+            let suspended = gate.tokens.list().iter().filter(|token| token.suspended).count();
+            if suspended > 0 {
+                tracing::warn!(
+                    "{suspended} tokens came back with a backup, and are suspended. Revoke any that were revoked after it was \
+                     taken, and then run `headroom token reinstate --all`"
+                );
+            } else if !gate.tokens.has_operator() {
                 tracing::warn!(
                     "there is no admin token, so this Unix user may make tokens without one. Make it now, on this host: \
                      `headroom token create admin --role admin`"

@@ -111,6 +111,7 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
         ("Admin.CreateToken", none(), "A"),
         ("Admin.ListTokens", none(), "A"),
         ("Admin.RevokeTokens", none(), "A"),
+        ("Admin.ReinstateTokens", none(), "A"),
         ("Health.Check", none(), ANYONE),
         ("Health.Watch", none(), ANYONE),
         ("ServerReflection.ServerReflectionInfo", none(), ANY_TOKEN),

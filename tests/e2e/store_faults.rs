@@ -169,3 +169,29 @@ async fn a_lack_of_descriptors_gives_errors_that_pass() {
     drop((stuck, silent));
     until("it recovers", async || client.cas().read(digest).await.is_ok_and(|read| read == data)).await;
 }
+
+#[tokio::test]
+async fn a_restored_backup_brings_no_revoked_token_back() {
+    let mut farm = Farm::guarded("server", "");
+    let [honest, leaver] = ["honest", "leaver"].map(|user| farm.token(&format!("{user} --role read")));
+    output_of(farm.command("cache backup").arg(farm.path("backup")));
+    output_of(&mut farm.command("token revoke --user leaver"));
+    farm.server.end(Signal::TERM);
+    fs::remove_dir_all(farm.path("data")).unwrap();
+    fs::rename(farm.path("backup"), farm.path("data")).unwrap();
+    farm.restart(Signal::TERM);
+
+    let status = |farm: &Farm, token| farm.command("status --token-file").arg(token).output().unwrap();
+    for token in [&honest, &leaver] {
+        assert_says(&String::from_utf8_lossy(&status(&farm, token).stderr), &["tokens are suspended"]);
+    }
+    let as_owner = |arguments| output_of(farm.command(arguments).env_remove("HEADROOM_TOKEN_FILE"));
+    assert_eq!(as_owner("token list").matches("(suspended)").count(), 3);
+    as_owner("token revoke --user leaver");
+    assert_eq!(as_owner("token reinstate --all").lines().count(), 2);
+    for _ in ["before a restart", "after one"] {
+        assert!(status(&farm, &honest).status.success() && !status(&farm, &leaver).status.success());
+        assert!(!output_of(&mut farm.command("token list")).contains("suspended"));
+        farm.restart(Signal::KILL);
+    }
+}

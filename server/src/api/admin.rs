@@ -186,6 +186,19 @@ impl Admin for Api {
         Ok(Response::new(v1::RevokeTokensResponse { revoked }))
     }
 
+    async fn reinstate_tokens(
+        &self,
+        request: Request<v1::ReinstateTokensRequest>,
+    ) -> Reply<v1::ReinstateTokensResponse> {
+        let (caller, request) = open(request)?;
+        check_keeper(&caller)?;
+        let reinstated = self.gate.tokens.reinstate(&request.ids, &request.user).await?;
+        for token in &reinstated {
+            tracing::info!("{} reinstated token {} of {:?}", name(&caller), token.id, token.user);
+        }
+        Ok(Response::new(v1::ReinstateTokensResponse { reinstated }))
+    }
+
     async fn get_cache_stats(&self, request: Request<v1::GetCacheStatsRequest>) -> Reply<v1::CacheStats> {
         let (caller, _) = open(request)?;
         caller.check_client()?;

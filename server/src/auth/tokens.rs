@@ -13,7 +13,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 use tonic::Status;
 
 use super::grant::{Grant, now, user_name};
-use crate::store::{Freshness, Store, StoreError, Table};
+use crate::store::{Freshness, SUSPENDED, Store, StoreError, Table};
 
 const MOST_TOKENS: usize = 50_000;
 const LONGEST_LIFE: Duration = Duration::from_hours(100 * 365 * 24);
@@ -48,6 +48,8 @@ impl Tokens {
 
     async fn read_all(&self) -> Result<(), StoreError> {
         let restore = |known: &mut HashMap<Hash, Known>, key: &[u8], record: v1::Token| {
+            let (key, suspended) = key.strip_prefix(SUSPENDED).map_or((key, false), |hash| (hash, true));
+            let record = v1::Token { suspended, ..record };
             // One that a later version made, with a role that this one lacks, opens nothing.
             if let (Ok(hash), Ok(grant)) =
                 (key.try_into(), Grant::parse(&record.user, &record.roles, &record.instances, &record.pools))
@@ -61,7 +63,7 @@ impl Tokens {
         // Open streams hold the grants that were there before.
         for (hash, old) in std::mem::replace(&mut *known, stored) {
             match known.get_mut(&hash) {
-                Some(kept) => *kept = old,
+                Some(kept) => kept.grant = old.grant,
                 None => old.grant.revoked.store(true, Relaxed),
             }
         }
@@ -70,21 +72,27 @@ impl Tokens {
 
     pub async fn grant(&self, secret: &str) -> Result<Arc<Grant>, Status> {
         let hash = hash(secret);
-        let find = || self.known.read().get(&hash).map(|known| known.grant.clone());
-        let mut grant = find();
-        if grant.is_none() {
+        let find = || self.known.read().get(&hash).map(|known| (known.grant.clone(), known.record.suspended));
+        let mut found = find();
+        if found.as_ref().is_none_or(|(_, is_suspended)| *is_suspended) {
             self.refresh().boxed().await?;
-            grant = find();
+            found = find();
         }
-        let grant = grant.ok_or_else(|| {
+        let (grant, is_suspended) = found.ok_or_else(|| {
             Status::unauthenticated("the token is not one of this farm's, or has been revoked. Check it, or ask the farm's operator for another")
         })?;
+        if is_suspended {
+            return Err(Status::unauthenticated(
+                "the farm has been restored from a backup, and its tokens are suspended. Its operator can run \
+                 `headroom token reinstate`, on the server's host and with no token",
+            ));
+        }
         grant.check_current().map(|()| grant)
     }
 
     /// One that has expired counts, so that the passing of time never opens the farm up.
     pub fn has_operator(&self) -> bool {
-        self.known.read().values().any(|known| known.grant.is_operator())
+        self.known.read().values().any(|known| known.grant.is_operator() && !known.record.suspended)
     }
 
     /// Returns its record and its secret.
@@ -118,18 +126,55 @@ impl Tokens {
         all
     }
 
-    /// Revokes all that are named, or none. A whole secret may stand for its id.
+    /// Revokes all that are named, or none.
     pub async fn revoke(&self, ids: &[String], user: &str) -> Result<Vec<v1::Token>, Status> {
         if ids.is_empty() == user.is_empty() {
             return Err(invalid!("name either the ids of tokens, or a user").into());
         }
+        let (hashes, records) = self.select(ids, user)?;
+        // They stop working at once, even if the disk is full. Then this can be tried again.
+        for hash in &hashes {
+            self.known.read().get(hash).inspect(|known| known.grant.revoked.store(true, Relaxed));
+        }
+        let keys = hashes.iter().flat_map(|hash| [hash.to_vec(), [SUSPENDED, hash].concat()]);
+        let _turn = self.freshness.hold().await;
+        self.store.put_records(Table::Tokens, keys.map(|key| (key, None::<v1::Token>)).collect()).await?;
+        let mut known = self.known.write();
+        for hash in &hashes {
+            known.remove(hash);
+        }
+        Ok(records)
+    }
+
+    /// Makes the suspended tokens that are named work again, or all of them if none is named.
+    pub async fn reinstate(&self, ids: &[String], user: &str) -> Result<Vec<v1::Token>, Status> {
+        let _turn = self.freshness.hold().await;
+        let (hashes, records) = self.select(ids, user)?;
+        let suspended = hashes.into_iter().zip(records).filter(|(_, record)| record.suspended);
+        let chosen: Vec<_> =
+            suspended.map(|(hash, record)| (hash, v1::Token { suspended: false, ..record })).collect();
+        let moves = chosen.iter().flat_map(|(hash, record)| {
+            [(hash.to_vec(), Some(record.clone())), ([SUSPENDED, hash].concat(), None)]
+        });
+        self.store.put_records(Table::Tokens, moves.collect()).await?;
+        let mut known = self.known.write();
+        for (hash, _) in &chosen {
+            known.entry(*hash).and_modify(|known| known.record.suspended = false);
+        }
+        Ok(chosen.into_iter().map(|(_, record)| record).collect())
+    }
+
+    /// Finds the tokens with these ids, or those of `user`, or else all. A whole secret may stand for its id.
+    fn select(&self, ids: &[String], user: &str) -> Result<(Vec<Hash>, Vec<v1::Token>), Status> {
         let user = (!user.is_empty()).then(|| user_name(user)).transpose()?;
         let id = |text: &String| {
             text.trim().split('_').find(|part| *part != PREFIX).unwrap_or_default().to_ascii_lowercase()
         };
         let ids: Vec<_> = ids.iter().map(id).collect();
-        let is_named =
-            |known: &Known| ids.contains(&known.record.id) || user.as_ref() == Some(&known.grant.user);
+        let is_all = ids.is_empty() && user.is_none();
+        let is_named = |known: &Known| {
+            is_all || ids.contains(&known.record.id) || user.as_ref() == Some(&known.grant.user)
+        };
         let (hashes, records): (Vec<Hash>, Vec<_>) = self
             .known
             .read()
@@ -138,7 +183,7 @@ impl Tokens {
             .map(|(hash, known)| (*hash, known.record.clone()))
             .unzip();
         let absent = ids.iter().find(|id| !records.iter().any(|record| record.id == **id));
-        if absent.is_some() || records.is_empty() {
+        if absent.is_some() || (records.is_empty() && !is_all) {
             // It may be a mistyped secret, so no more than an id's length is repeated.
             let name = absent.map_or_else(
                 || format!("of user {}", quoted(&user.unwrap_or_default())),
@@ -148,18 +193,7 @@ impl Tokens {
                 "there is no token {name}. `headroom token list` shows them"
             )));
         }
-        // They stop working at once, even if the disk is full. Then this can be tried again.
-        for hash in &hashes {
-            self.known.read().get(hash).inspect(|known| known.grant.revoked.store(true, Relaxed));
-        }
-        let deletions = hashes.iter().map(|hash| (hash.to_vec(), None::<v1::Token>));
-        let _turn = self.freshness.hold().await;
-        self.store.put_records(Table::Tokens, deletions.collect()).await?;
-        let mut known = self.known.write();
-        for hash in &hashes {
-            known.remove(hash);
-        }
-        Ok(records)
+        Ok((hashes, records))
     }
 }
 

@@ -22,6 +22,7 @@ use super::{
     index::Index,
     layout, packs,
     reader::{self, Reader},
+    records::SUSPENDED,
 };
 
 pub const MOST_INSTANCES_LISTED: usize = 1000;
@@ -233,6 +234,7 @@ fn copy(index: &Index, dir: &Path, lock: &File, tally: &mut Tally) -> Result<()>
     }
     // No worker will report to a restored server.
     snapshot.0.delete_range_cf(snapshot.column(Column::Journal), [].as_slice(), &[0xFF; 32])?;
+    suspend_tokens(&snapshot)?;
     drop(snapshot);
     // Opening it settles the files that are in doubt.
     let config = StoreConfig { max_size: Some(ByteSize(index.bounds.limit)), ..StoreConfig::default() };
@@ -271,4 +273,17 @@ fn copy_record(index: &Index, backup: &Index, key: Key) -> Result<bool> {
         Some(data) => backup.insert_packed(&[(key, data)]).map(|()| true),
         None => backup.remove(&key, |_| true).map(|_| false),
     }
+}
+
+/// Moves each token of a backup beneath [`SUSPENDED`], since it may be revoked before the backup is restored.
+fn suspend_tokens(backup: &Database) -> Result<()> {
+    let (column, mut change) = (backup.column(Column::Tokens), rocksdb::WriteBatch::default());
+    for item in backup.0.iterator_cf(column, IteratorMode::Start) {
+        let (key, value) = item?;
+        if !key.starts_with(SUSPENDED) {
+            change.put_cf(column, [SUSPENDED, &key].concat(), value);
+            change.delete_cf(column, key);
+        }
+    }
+    Ok(backup.0.write(change)?)
 }

@@ -36,7 +36,7 @@ use index::Index;
 pub use maintenance::Reports;
 pub use pins::Pin;
 pub use reader::Reader;
-pub use records::Table;
+pub use records::{SUSPENDED, Table};
 pub use results::{Inline, Origin};
 use shared::Shared;
 pub use shared::{BucketConfig, Candidate, Lease, SharedConfig, transfer};

@@ -7,6 +7,9 @@ use rocksdb::{Direction, IteratorMode, WriteBatch};
 
 use super::{Result, Store, blocking, database::Column, index::Index};
 
+/// The key of a suspended token begins with this. No release takes such a key for a token's hash.
+pub const SUSPENDED: &[u8] = b"suspended token:";
+
 #[derive(Debug, Clone, Copy)]
 pub enum Table {
     Pools,
