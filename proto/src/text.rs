@@ -4,6 +4,9 @@ use std::{borrow::Cow, fmt::Write};
 
 use crate::v1;
 
+/// Stands in for a value that the reader may not see.
+pub const HIDDEN: &str = "(hidden)";
+
 /// Those that move the cursor, or turn the text around them back to front.
 fn is_unsafe(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')

@@ -59,3 +59,48 @@ async fn a_newcomer_goes_next_and_a_full_queue_refuses_only_its_user() {
     newcomer.succeed().await;
     assert_eq!(farm.marks("order")[..2], ["early", "late"]);
 }
+
+#[tokio::test]
+async fn the_values_of_variables_are_for_their_owner_and_admins() {
+    let farm = Farm::guarded("server --allow-unsandboxed", "");
+    let _worker = farm.worker("node", "--env LICENSE_KEY=/licence-secret --env PATH=/usr/bin:/bin").await;
+    assert!(!farm.start_worker(headroom(), "odd", "--env LICENSE_KEY=/odd-secret").exit().await.success());
+    let [ada, bob] = ["ada", "bob"].map(|user| farm.token(&format!("{user} --role execute")));
+    let job = |value| Job::sh("touch out").outputs(&["out"]).env("GITHUB_TOKEN", value);
+    let client = farm.client_with(&ada).await;
+    client.succeed(&job("first-secret")).await;
+    let run = client.start(&job("second-secret")).await;
+    let name = run.latest.name.clone();
+    run.succeed().await;
+    let digest = job("second-secret").blobs(DigestFunction::Sha256).0.to_wire().hash;
+
+    let seen_with = |token: &std::path::Path| {
+        let told = |arguments: &str| output_of(farm.command(&format!("{arguments} --token-file")).arg(token));
+        let mut page = http::curl(&farm, "GET", &format!("/action?id={}", name.rsplit('/').next().unwrap()));
+        let page =
+            http::send(page.args(["-H", &format!("Authorization: Bearer {}", secret(token))]), None).text();
+        [
+            told("explain out"),
+            told("explain out --json"),
+            told("pool show default"),
+            told("pool --json"),
+            page,
+        ]
+        .concat()
+    };
+    let of_actions = ["first-secret", "second-secret", &digest];
+    assert_says(
+        &seen_with(farm.connect.token_file.as_ref().unwrap()),
+        &[&of_actions[..], &["licence-secret", "odd-secret"]].concat(),
+    );
+    assert_says(&seen_with(&ada), &of_actions);
+    let seen = seen_with(&bob);
+    assert_says(&seen, &["GITHUB_TOKEN", "--env LICENSE_KEY differs", "PATH=/usr/bin:/bin", &digest[..12]]);
+    assert!(!seen.contains("-secret") && !seen.contains(&digest[..13]), "{seen}");
+
+    // Neither a search nor the operation gives the rest of the digest away.
+    let wrong_guess = format!("{}{}", &digest[..12], if &digest[12..13] == "0" { "1" } else { "0" });
+    output_of(farm.command(&format!("explain {wrong_guess} --token-file")).arg(&bob));
+    let followed = farm.client_with(&bob).await.wait(&name).await.unwrap().latest.encode_to_vec();
+    assert!(!String::from_utf8_lossy(&followed).contains(&digest));
+}

@@ -27,7 +27,7 @@ pub use book::BuildKey;
 use book::{Book, Limits};
 pub use changes::{Definition, compare, directory};
 pub use row::{Outcome, Row, Span, State};
-pub use search::Match;
+pub use search::{Match, PUBLIC_DIGITS};
 
 use crate::store::{Store, StoreError, Table};
 

@@ -12,6 +12,9 @@ use crate::{history::portable, store::StoreError};
 const LONGEST_QUERY: usize = 1000;
 /// Fewer hex digits than this are more likely a word.
 const LEAST_DIGITS: usize = 6;
+/// Every reader of an instance may know this many digits of an action's digest. A search compares no more, or
+/// it could be asked for the rest one by one.
+pub const PUBLIC_DIGITS: usize = 12;
 /// People switch between a few sets of flags, so the last action is not always the one that a miss grew from.
 const MOST_PREDECESSORS: usize = 4;
 
@@ -36,13 +39,14 @@ pub enum Match {
 
 impl Query {
     pub fn matches(&self, row: &Row) -> Match {
-        let starts = |bytes: &[u8]| {
+        let starts = |bytes: &[u8], compared: usize| {
             let digits = bytes
                 .iter()
                 .flat_map(|byte| [byte >> 4, byte & 15])
                 .map(|digit| char::from_digit(digit.into(), 16));
             self.hex.as_ref().is_some_and(|hex| {
-                hex.len() <= 2 * bytes.len() && hex.chars().zip(digits).all(|(a, b)| Some(a) == b)
+                hex.len() <= 2 * bytes.len()
+                    && hex.chars().zip(digits).take(compared).all(|(a, b)| Some(a) == b)
             })
         };
         // Bazel sends canonical names, such as `@@abseil-cpp+`.
@@ -52,8 +56,8 @@ impl Query {
         let is_path = |own: &str| {
             !own.is_empty() && (ends_with(own, &self.path) || ends_with(&self.path, portable(own)))
         };
-        if starts(&row.hash)
-            || starts(row.id.as_bytes())
+        if starts(&row.hash, PUBLIC_DIGITS)
+            || starts(row.id.as_bytes(), usize::MAX)
             || row.builds.iter().any(|build| self.builds.contains(build))
             || is_target.unwrap_or_else(|| texts().any(|text| is_path(text)))
                 && (self.repository.is_empty() || repositories.any(|name| name == self.repository))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use headroom_proto::{
-    Digest, DigestFunction, PoolName,
+    Digest, DigestFunction, PoolName, text,
     v1::{self, admin_server::Admin},
 };
 use tokio_stream::wrappers::ReceiverStream;
@@ -35,13 +35,9 @@ impl Admin for Api {
         let (caller, request) = open(request)?;
         caller.check_client()?;
         let instance = self.instance(&caller, Right::Read, &request.instance).await?;
-        let mut response = self.office.farm()?.explain_all(&instance, &request.query, request.limit).await?;
-        response
-            .actions
-            .iter_mut()
-            .flat_map(|found| &mut found.action)
-            .for_each(|action| caller.redact(&mut action.user));
-        Ok(Response::new(response))
+        Ok(Response::new(
+            self.office.farm()?.explain_all(&caller, &instance, &request.query, request.limit).await?,
+        ))
     }
 
     async fn delete_result(
@@ -106,6 +102,9 @@ impl Admin for Api {
             pool.toolset = toolset.map(|toolset| v1::Toolset::clone(&toolset));
             if let Some(toolset) = pool.toolset.as_mut().filter(|_| !with_libraries) {
                 toolset.libraries.clear();
+            }
+            if !caller.is_operator() {
+                hide_variables(&mut pool);
             }
             Ok(pool)
         });
@@ -256,6 +255,25 @@ impl Api {
             pool: (!pool.is_empty()).then(|| pool.parse()).transpose()?,
             pattern: (!pattern.is_empty()).then(|| path_glob(&pattern)).transpose()?,
         })
+    }
+}
+
+/// Hides the values of the workers' `--env`, other than the PATH that `headroom init` gives to Bazel.
+fn hide_variables(pool: &mut v1::Pool) {
+    for (_, value) in pool
+        .toolset
+        .iter_mut()
+        .flat_map(|toolset| &mut toolset.environment)
+        .filter(|(name, _)| *name != "PATH")
+    {
+        *value = text::HIDDEN.into();
+    }
+    for difference in pool.refused.iter_mut().flat_map(|worker| &mut worker.differences) {
+        if let Some((variable, _)) =
+            difference.split_once(" is ").filter(|_| difference.starts_with("--env "))
+        {
+            *difference = format!("{variable} differs");
+        }
     }
 }
 

@@ -58,15 +58,20 @@ impl Execution for Api {
         let limit = ReplyLimit::of(&metadata_of(&request));
         let (caller, reapi::WaitExecutionRequest { name }) = open(request)?;
         // The name says whose it is, so the answer does not tell whether another's exists.
-        self.instance(
-            &caller,
-            Right::Execute,
-            name.rsplit_once("operations/").map_or("", |(instance, _)| instance),
-        )
-        .await?;
+        let instance = self
+            .instance(
+                &caller,
+                Right::Execute,
+                name.rsplit_once("operations/").map_or("", |(instance, _)| instance),
+            )
+            .await?;
         let unknown =
             Status::not_found(format!("there is no operation {}; execute the action again", quoted(&name)));
-        let operation = self.office.farm()?.operation(name).await?.ok_or(unknown)?;
+        let mut operation = self.office.farm()?.operation(name).await?.ok_or(unknown)?;
+        // Every reader knows the name, and the digest would fetch the action's variables. Its client has that already.
+        if !caller.may(Right::Manage, instance.as_str()) {
+            operation.action = operation.action.function.digest(&[]);
+        }
         Ok(Response::new(follow(self.store.clone(), caller, operation, Inline::default(), limit)))
     }
 }
@@ -111,7 +116,7 @@ fn describe(
 ) -> longrunning::Operation {
     let metadata = reapi::ExecuteOperationMetadata {
         stage: stage.into(),
-        action_digest: Some(operation.action.to_wire()),
+        action_digest: (operation.action.size > 0).then(|| operation.action.to_wire()),
         digest_function: operation.action.function.to_wire(),
         ..Default::default()
     };

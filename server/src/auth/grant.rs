@@ -218,6 +218,19 @@ impl Grant {
         self.is_operator() || *self.user == *user
     }
 
+    /// Says whether the caller may see the values of an action's variables, which may be secrets.
+    pub fn may_see_values(&self, action: &v1::ActionRecord) -> bool {
+        self.may(Right::Manage, &action.instance) || (!self.is_anonymous && *self.user == *action.user)
+    }
+
+    /// Removes from `action` what the caller may not know. A whole digest would fetch its variables from the store.
+    pub fn redact_action(&self, action: &mut v1::ActionRecord) {
+        if !self.may_see_values(action) {
+            action.digest.truncate(crate::activity::PUBLIC_DIGITS);
+        }
+        self.redact(&mut action.user);
+    }
+
     pub fn redact(&self, user: &mut String) {
         if !self.may_know_of(user) {
             user.clear();

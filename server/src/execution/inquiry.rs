@@ -5,7 +5,10 @@ use tonic::Status;
 use uuid::Uuid;
 
 use super::Farm;
-use crate::activity::{Definition, Outcome, State, compare, now, readable};
+use crate::{
+    activity::{Definition, Outcome, State, compare, now, readable},
+    auth::Grant,
+};
 
 const USUAL_LIMIT: usize = 5;
 const GREATEST_LIMIT: usize = 50;
@@ -16,6 +19,7 @@ impl Farm {
     /// Explains the actions of `instance` that match `query`.
     pub async fn explain_all(
         &self,
+        caller: &Grant,
         instance: &Instance,
         query: &str,
         limit: u32,
@@ -25,7 +29,7 @@ impl Farm {
         let mut actions = Vec::new();
         for id in found.iter().take(limit) {
             if let Some(record) = self.activity().action(*id).await? {
-                actions.push(self.explain_one(*id, record).await?);
+                actions.push(self.explain_one(caller, *id, record).await?);
             }
         }
         if actions.is_empty() {
@@ -39,8 +43,14 @@ impl Farm {
         Ok(v1::ExplainResponse { actions, more: found.len().saturating_sub(limit) as u64 })
     }
 
-    pub async fn explain_one(&self, id: Uuid, record: v1::ActionRecord) -> Result<v1::Explanation, Status> {
-        let mut explanation = self.explain_miss(id, &record).await?;
+    /// Explains one action, with only what `caller` may know.
+    pub async fn explain_one(
+        &self,
+        caller: &Grant,
+        id: Uuid,
+        mut record: v1::ActionRecord,
+    ) -> Result<v1::Explanation, Status> {
+        let mut explanation = self.explain_miss(caller, id, &record).await?;
         let name = super::operations::name(&record.instance.parse()?, id);
         let why =
             move |driver: &mut super::Driver| driver.scheduler().why_waiting(driver.operations.job(&name)?);
@@ -49,10 +59,16 @@ impl Farm {
         if State::of(&record) == State::Failed {
             explanation.last_output = self.last_output(&record).await.unwrap_or_default();
         }
+        caller.redact_action(&mut record);
         Ok(v1::Explanation { action: Some(record), ..explanation })
     }
 
-    async fn explain_miss(&self, id: Uuid, record: &v1::ActionRecord) -> Result<v1::Explanation, Status> {
+    async fn explain_miss(
+        &self,
+        caller: &Grant,
+        id: Uuid,
+        record: &v1::ActionRecord,
+    ) -> Result<v1::Explanation, Status> {
         let say = |cache_miss: &str| v1::Explanation { cache_miss: cache_miss.into(), ..Default::default() };
         let own = Definition::of(&self.store, record).await;
         if own.as_ref().is_some_and(|own| own.action.do_not_cache) {
@@ -97,7 +113,15 @@ impl Farm {
                 "The same action was asked for {gap} before, but did not succeed, and only successes are cached."
             )
         };
-        let (changes, more_changes) = changes.map(|all| (all.first, all.has_more)).unwrap_or_default();
+        let (mut changes, more_changes) = changes.map(|all| (all.first, all.has_more)).unwrap_or_default();
+        for change in changes.iter_mut().filter(|change| change.kind == "variable") {
+            for (value, action) in [(&mut change.before, &earlier), (&mut change.after, record)] {
+                value
+                    .iter_mut()
+                    .filter(|_| !caller.may_see_values(action))
+                    .for_each(|value| *value = text::HIDDEN.into());
+            }
+        }
         Ok(v1::Explanation { cache_miss, previous: earlier.id, changes, more_changes, ..Default::default() })
     }
 

@@ -16,9 +16,13 @@ const ITEMS_SHOWN: usize = 2000;
 const LONGEST_ITEM: usize = 20_000;
 
 pub async fn page(visit: Visit) -> Page {
-    let (id, record) = visit.action().await?;
-    let explanation = visit.farm.explain_one(id, record.clone()).await?;
-    let definition = Definition::of(&visit.store, &record).await;
+    let (id, mut record) = visit.action().await?;
+    let explanation = visit.farm.explain_one(&visit.caller, id, record.clone()).await?;
+    let mut definition = Definition::of(&visit.store, &record).await;
+    if let Some(definition) = definition.as_mut().filter(|_| !visit.caller.may_see_values(&record)) {
+        definition.command.environment.values_mut().for_each(|value| *value = text::HIDDEN.into());
+    }
+    visit.caller.redact_action(&mut record);
     let mut logs = Vec::new();
     for (title, stream) in [("Standard error", "stderr"), ("Standard output", "stdout")] {
         if let Some(digest) = inputs::log(&record, stream) {

@@ -131,15 +131,17 @@ impl Visit {
         move |instance| caller.may(Right::Read, instance)
     }
 
-    /// The one that `id` names. Another tenant's is as if absent.
+    /// The one that `id` names. Another tenant's is as if absent. Redact it before any of it is shown.
     async fn action(&self) -> Result<(Uuid, v1::ActionRecord), Status> {
         let id = self.parameter("id").trim().parse().unwrap_or_default();
         let record =
             self.farm.activity().action(id).await?.filter(|record| self.may_read()(&record.instance));
-        let mut record = record
-            .ok_or_else(|| Status::not_found("there is no record of that action. It may have aged out"))?;
-        self.caller.redact(&mut record.user);
-        Ok((id, record))
+        Ok((
+            id,
+            record.ok_or_else(|| {
+                Status::not_found("there is no record of that action. It may have aged out")
+            })?,
+        ))
     }
 }
 
