@@ -17,7 +17,7 @@ test: ## Run the tests, with real Bazel 7.7 and g++
 lint: ## Run rustfmt, clippy, shellcheck, eslint and tsc
 	$(cargo) fmt --all --check
 	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
-	git grep -lE '^(#!/.*(ba)?sh|# shellcheck shell)' -- ':!*.rs' ':!*.md' | xargs "$$(deploy/setup/tool shellcheck)" -x
+	git grep -lE '^(#!/.*(ba)?sh|# shellcheck shell)' -- ':!*.rs' ':!*.md' ':!*.txt' | xargs "$$(deploy/setup/tool shellcheck)" -x
 	bin=$$(deploy/setup/tool script-checks) && export PATH="$$bin:$$PATH" NODE_PATH="$$bin/.." && \
 	  eslint eslint.config.cjs server/src/web && tsc --noEmit --checkJs --strict --target es2022 server/src/web/live.js
 
