@@ -64,6 +64,7 @@ async fn compiles_that_overrun_the_budget_recover_and_are_placed_right_the_next_
     let workspace = Workspace::hungry(&farm);
     let build = workspace.start(&farm, "build //:tables");
     make_compiles_collide(&farm).await;
+    farm.open("finish");
     let build = build.await.success();
     assert_eq!(build.all("remote"), 5);
     assert!(!build.log.contains("Killed"), "{}", build.log);

@@ -35,9 +35,10 @@ async fn links_lead_from_the_farm_to_an_evicted_compile_during_a_build() {
     let build = workspace.start(&farm, "build //:last --invocation_id=7d1c9f52-4b0e-4c39-9a55-0e6f3a8b21d4");
     browser.shows(".worker .running", ".cc").await;
     assert_says(&browser.text(".pool").await, &["Pool default", "arch", "glibc", "local", "640 MiB budget"]);
+    make_compiles_collide(&farm).await;
     browser.shows(".worker .running", "MiB of").await;
     browser.inspect("build-farm").await;
-    make_compiles_collide(&farm).await;
+    farm.open("finish");
     browser.shows(".worker .running", "Genrule //:last").await;
     let evictions = farm.counts().await.evicted;
 
@@ -224,7 +225,7 @@ async fn users_text_stays_text_and_tenants_see_only_their_own() {
     assert_eq!(run.finish().await.result.unwrap().exit_code, 3);
     check("action", ".log").await;
     assert_eq!(browser.text(".log pre").await, MARKUP);
-    assert_says(&browser.text("#cache").await, &["variable NAME -O1<img", "absent -O2", "a+b #?%41.html"]);
+    assert_says(&browser.text("#cache").await, &["variable NAME (hidden) (hidden)", "absent -O2", "a+b #?%41.html"]);
     let action = browser.url().await.split_once("?id=").unwrap().1.to_owned();
     browser.click(".details a[href^=build]").await;
     check("build", ".actions").await;

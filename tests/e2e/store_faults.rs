@@ -100,6 +100,7 @@ async fn a_backup_that_is_taken_amid_writes_restores() {
     fs::rename(farm.path("data"), farm.path("lost")).unwrap();
     fs::rename(farm.path("backup"), farm.path("data")).unwrap();
     farm.restart(Signal::KILL);
+    output_of(farm.command("token reinstate --all").env_remove("HEADROOM_TOKEN_FILE"));
     assert!(farm.client().await.run(&job).await.cached_result);
     assert_says(&output_of(&mut farm.command("history")), &["made.o"]);
     assert_eq!(json_of(&mut farm.command("cache verify"))["dropped"], 0);

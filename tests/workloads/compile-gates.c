@@ -13,7 +13,8 @@ static int is_gated;
 static void wait_for(const char *gate) {
   char path[4096];
   snprintf(path, sizeof path, "%s/%s", getenv("GATES"), gate);
-  while (is_gated && access(path, F_OK) != 0) usleep(20000);
+  // A test that has failed opens no gate, and its build must still end. This waits ten minutes at most.
+  for (int tries = 0; is_gated && tries < 30000 && access(path, F_OK) != 0; tries++) usleep(20000);
 }
 
 __attribute__((constructor)) static void start(int count, char **words) {

@@ -16,7 +16,8 @@ pub fn workload(name: &str) -> PathBuf {
     repository().join("tests/workloads").join(name)
 }
 
-/// Lets two compiles of [`Workspace::hungry`] grow together, and none finish until one has been evicted.
+/// Lets two compiles of [`Workspace::hungry`] grow together until one has been evicted. None ends until the
+/// gate `finish` is opened.
 pub async fn make_compiles_collide(farm: &Farm) {
     until("two tables are compiling", async || {
         let running = farm.status().await.workers.swap_remove(0).running;
@@ -29,7 +30,6 @@ pub async fn make_compiles_collide(farm: &Farm) {
     .await;
     farm.open("start");
     until("one is evicted", async || farm.counts().await.evicted > 0).await;
-    farm.open("finish");
 }
 
 /// A workspace with a Bazel server of its own, which ends when this is dropped.
