@@ -148,7 +148,7 @@ impl PoolToolchain<'_> {
         let search = Path::new(path).parent().map(|dir| format!("-B{}", dir.display()));
         flags.extend(search.filter(|flag| self.bazel() >= 7 || !flag.contains(' ')));
         // Without the first, Debian's GCC drops a library that only registers itself.
-        flags.extend(["-Wl,-no-as-needed", "-Wl,-z,relro,-z,now"].map(String::from));
+        flags.extend(["-Wl,--no-as-needed", "-Wl,-z,relro,-z,now"].map(String::from));
         flags.extend((!self.is_clang()).then(|| "-pass-exit-codes".into()));
         flags.extend(self.variable("BAZEL_LINKOPTS").unwrap_or_default());
         flags
