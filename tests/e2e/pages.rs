@@ -225,7 +225,10 @@ async fn users_text_stays_text_and_tenants_see_only_their_own() {
     assert_eq!(run.finish().await.result.unwrap().exit_code, 3);
     check("action", ".log").await;
     assert_eq!(browser.text(".log pre").await, MARKUP);
-    assert_says(&browser.text("#cache").await, &["variable NAME (hidden) (hidden)", "absent -O2", "a+b #?%41.html"]);
+    assert_says(
+        &browser.text("#cache").await,
+        &["variable NAME (hidden) (hidden)", "absent -O2", "a+b #?%41.html"],
+    );
     let action = browser.url().await.split_once("?id=").unwrap().1.to_owned();
     browser.click(".details a[href^=build]").await;
     check("build", ".actions").await;
