@@ -18,7 +18,7 @@ use headroom_proto::{DigestFunction, v1};
 use tokio::sync::Mutex;
 
 use crate::{
-    facts::{Device, Survey},
+    facts::{Device, Survey, chip_bounds},
     failure::Failure,
 };
 
@@ -109,11 +109,11 @@ impl Devices {
                 .extend([("CUDA_VISIBLE_DEVICES", gpus.as_str()), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID")]);
         }
         environment.extend(self.tpu_chips.is_some().then_some(("TPU_VISIBLE_CHIPS", chips.as_str())));
-        let bounds = [(1, "1,1,1"), (2, "1,2,1"), (4, "2,2,1"), (8, "2,4,1")];
-        if let Some((_, bounds)) = bounds.iter().find(|(count, _)| *count == chip_count) {
+        let bounds = chip_bounds(chip_count);
+        if let Some(bounds) = bounds.as_deref() {
             environment.extend(self.tpu_environment.iter().map(|(name, value)| (&**name, &**value)));
             environment.extend([
-                ("TPU_CHIPS_PER_PROCESS_BOUNDS", *bounds),
+                ("TPU_CHIPS_PER_PROCESS_BOUNDS", bounds),
                 ("TPU_PROCESS_BOUNDS", "1,1,1"),
                 ("ALLOW_MULTIPLE_LIBTPU_LOAD", "1"),
             ]);

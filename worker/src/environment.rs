@@ -6,8 +6,8 @@ use crate::{facts::DEFAULT_PATH, sandbox};
 
 type Variables = BTreeMap<String, String>;
 
-/// A sandboxed command can write only beneath these.
-const WRITABLE: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", sandbox::ROOT];
+/// A sandboxed command can write in these, which start empty, and beneath its input root.
+const WRITABLE: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
 /// Lays the command's `own` variables over the `site`'s. `temporary_dir` is the slot's, and is `None` in a
 /// sandbox, which has it at /tmp.

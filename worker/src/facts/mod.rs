@@ -30,6 +30,7 @@ use libraries::Libraries;
 pub use probe::{DEFAULT_PATH, Probe};
 pub use problems::Problem;
 pub use software::{Roots, Software};
+pub use tpu_environment::chip_bounds;
 
 /// All that was found, with the operator's facts on top.
 pub struct Survey {

@@ -80,8 +80,7 @@ impl Probe {
     }
 
     pub fn is_program(&self, path: &Path) -> bool {
-        fs::metadata(self.real(path))
-            .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+        is_program(&self.real(path))
     }
 
     /// Looks in PATH, unless `name` is an absolute path.
@@ -116,6 +115,11 @@ impl Said {
     pub fn if_succeeded(self) -> Option<String> {
         self.succeeded.then_some(self.text)
     }
+}
+
+/// Says whether `path` on this host is a plain file that someone may run.
+pub fn is_program(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
 }
 
 fn read_text(source: impl Read) -> io::Result<String> {

@@ -18,8 +18,18 @@ pub fn describe(probe: &Probe, generation: &str, chips: usize) -> BTreeMap<Strin
     all.into_iter().map(|(name, value)| (name.into(), value)).collect()
 }
 
+/// Gives the columns and rows in which this many chips are wired together.
+fn grid(chips: usize) -> Option<(usize, usize)> {
+    [(1, 1), (1, 2), (2, 2), (2, 4)].into_iter().find(|(columns, rows)| columns * rows == chips)
+}
+
+/// Spells the grid of this many chips as libtpu's variables do, such as `2,2,1`.
+pub fn chip_bounds(chips: usize) -> Option<String> {
+    grid(chips).map(|(columns, rows)| format!("{columns},{rows},1"))
+}
+
 fn derive(generation: &str, chips: usize) -> Option<[(&'static str, String); 11]> {
-    let (columns, rows) = [(1, 1), (1, 2), (2, 2), (2, 4)].into_iter().find(|(x, y)| x * y == chips)?;
+    let (columns, rows) = grid(chips)?;
     // A type's number counts cores, and the topology of the larger chips has three dimensions.
     let (family, cores_per_chip, depth) = match generation {
         "v2" | "v3" => (generation, 2, ""),
@@ -29,7 +39,7 @@ fn derive(generation: &str, chips: usize) -> Option<[(&'static str, String); 11]
         "7x" => ("tpu7x", 2, "x1"),
         _ => return None,
     };
-    let bounds = format!("{columns},{rows},1");
+    let bounds = chip_bounds(chips)?;
     let ports: Vec<_> = (0..chips).map(|chip| (8431 + chip).to_string()).collect();
     Some([
         ("TPU_ACCELERATOR_TYPE", format!("{family}-{}", chips * cores_per_chip)),

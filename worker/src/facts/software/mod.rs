@@ -18,7 +18,7 @@ use headroom_proto::v1::Compiler;
 use super::{
     cuda::Cuda,
     libraries::Libraries,
-    probe::{Probe, Said},
+    probe::{Probe, Said, is_program},
 };
 use privacy::Privacy;
 use references::Reference;
@@ -196,7 +196,7 @@ impl Search {
         let is_in_home = self.privacy.is_in_home(real);
         if real.is_file() {
             let is_public = !privacy::is_for_owner_alone(real);
-            if references::is_program(real) || (is_public && (!is_in_home || references::is_code(real))) {
+            if is_program(real) || (is_public && (!is_in_home || references::is_code(real))) {
                 self.follow(Reference::File(named));
             }
         } else if is_prefix_part(real) || real.join("__init__.py").exists() {
@@ -303,11 +303,9 @@ impl Search {
     fn follow_link(&mut self, dir: &Path, link: &Path) {
         // Most links are other names of a library in the same directory.
         let leaves = fs::read_link(link).is_ok_and(|target| target.components().count() > 1);
-        let Some(real) = link.canonicalize().ok().filter(|_| leaves) else { return };
-        if is_system(dir) && is_system(&real) {
-            return;
+        if leaves && link.canonicalize().is_ok_and(|real| !(is_system(dir) && is_system(&real))) {
+            self.follow(Reference::Mention(link.into()));
         }
-        self.follow(Reference::Mention(link.into()));
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{names_in, references::is_program};
+use super::{is_program, names_in};
 
 /// Beneath a home directory, these hold keys and tokens beside any software.
 const MIXED: [&str; 5] = [".cache", ".config", ".local", ".local/share", ".ssh"];

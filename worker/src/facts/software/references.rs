@@ -1,15 +1,14 @@
 //! What a program, a library or a Python installation refers to. All of it blocks.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::Read,
-    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use headroom_proto::platform::Elf;
 
-use super::is_prefix_part;
+use super::{is_prefix_part, is_program};
 
 /// A longer script is a program in its own right, and the paths in it are as likely to be examples.
 const MAX_WRAPPER_BYTES: u64 = 8 * 1024;
@@ -31,10 +30,6 @@ impl Reference {
         let (Self::File(path) | Self::Directory(path) | Self::Prefix(path) | Self::Mention(path)) = self;
         path
     }
-}
-
-pub fn is_program(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
 }
 
 /// Says whether a file is a program, a library, or the source of one that an interpreter runs.
