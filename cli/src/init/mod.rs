@@ -102,8 +102,9 @@ impl Init {
         let Init { client, json, pool, check, .. } = &request.options;
         let mut outcome = Outcome::default();
         if !is_check_alone {
-            let chosen = choose(client.pools(pool.as_ref(), false).await?)?;
-            let (request, all) = (request.clone(), client.pools(None, false).await?);
+            let candidates = client.pools(pool.as_ref(), false).await?;
+            let all = if pool.is_some() { client.pools(None, false).await? } else { candidates.clone() };
+            let (request, chosen) = (request.clone(), choose(candidates)?);
             outcome = spawn_blocking(move || request.write(&chosen, &all)).await??;
             if !json {
                 outcome.print()?;
