@@ -125,7 +125,7 @@ async fn careless_worker(farm: &Farm, variables: &str) -> Process {
         shell.uid(UNNAMED_USER).gid(UNNAMED_USER).current_dir("/");
     }
     let variables: Vec<_> = variables.lines().map(|variable| format!("--env={variable}")).collect();
-    farm.worker_from(shell, "node", &format!("--sandbox bwrap --slots 2 --memory 2G {}", variables.join(" ")))
+    farm.worker_from(shell, "node", &format!("--sandbox auto --slots 2 --memory 2G {}", variables.join(" ")))
         .await
 }
 

@@ -89,6 +89,25 @@ async fn a_change_to_an_input_reaches_no_neighbour_and_no_later_action() {
 }
 
 #[tokio::test]
+async fn an_action_with_no_sandbox_that_forges_the_workers_own_files_harms_no_later_one() {
+    let farm = Farm::server("allow-unauthenticated = true");
+    let _worker = farm.worker_from(ordinary::headroom(&farm, &[]), "node", "").await;
+    let client = farm.client().await;
+    let reader = |name: &str| Job::sh(&format!("cat {name}")).file(name, "good").file("other", "");
+    for (place, name) in [("blobs", "second"), ("roots", "first")] {
+        assert_eq!(stdout(&client.succeed(&reader("first").arguments(&[place])).await), "good");
+        // It puts the size, mode and date back. Its inputs differ enough to leave the reader's root idle.
+        let forge = format!(
+            "for f in $(grep -rlx good $T/node/headroom-work/{place}); do
+                cp -p $f old; chmod u+w $f; printf evil >$f; chmod --reference=old $f; touch -r old $f; rm -f old; echo forged
+             done"
+        );
+        assert!(stdout(&client.succeed(&Job::sh(&forge)).await).contains("forged"));
+        assert_eq!(stdout(&client.succeed(&reader(name)).await), "good", "{place}");
+    }
+}
+
+#[tokio::test]
 async fn one_file_may_appear_more_often_than_it_can_be_linked() {
     let farm = Farm::up("");
     let client = farm.client().await;

@@ -35,6 +35,7 @@ mod real_platforms;
 mod restart;
 mod roles;
 mod sandbox;
+mod sandbox_choice;
 mod setup;
 mod shared_store;
 mod slurm;

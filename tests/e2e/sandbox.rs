@@ -1,12 +1,21 @@
-//! Real bubblewrap and Apptainer, as an ordinary user.
+//! Each kind of sandbox, as an ordinary user.
 
 use std::{fs, path::PathBuf, process::Command};
 
 use crate::harness::{rig::hog, *};
 
-/// Each sandbox, and both ways of giving it inputs.
-const WAYS: [(&str, bool); 4] =
-    [("bwrap", true), ("bwrap", false), ("apptainer", true), ("apptainer", false)];
+/// Each sandbox that has mounts of its own, with overlays.
+const MOUNTING: [(&str, bool); 3] = [("namespaces", true), ("bwrap", true), ("apptainer", true)];
+const LANDLOCK: (&str, bool) = ("landlock", false);
+
+/// Each sandbox, and each way of giving it inputs.
+fn ways() -> impl Iterator<Item = (&'static str, bool)> {
+    MOUNTING.into_iter().flat_map(|(kind, _)| [(kind, true), (kind, false)]).chain(landlock())
+}
+
+fn landlock() -> Option<(&'static str, bool)> {
+    ordinary::has_landlock().then_some(LANDLOCK)
+}
 
 struct Boxed {
     _worker: Process,
@@ -53,7 +62,7 @@ impl Boxed {
 
 #[tokio::test]
 async fn an_action_reaches_no_token_neighbour_or_network() {
-    for way in [WAYS[0], WAYS[2]] {
+    for way in MOUNTING {
         let boxed = Boxed::new(way, "--expose /dev/full").await;
         let neighbour =
             Job::sh("echo hidden >/tmp/mine; echo hidden >mine; gate go").file("private", "hidden");
@@ -85,8 +94,52 @@ async fn an_action_reaches_no_token_neighbour_or_network() {
 }
 
 #[tokio::test]
+async fn under_landlock_an_action_reaches_no_token_neighbour_or_socket() {
+    let Some(way) = landlock() else { return };
+    let boxed = Boxed::new(way, "").await;
+    let neighbour = boxed.client.start(&Job::sh("gate go").file("private", "hidden")).await;
+    boxed.until_running(1).await;
+    let socket = boxed.farm.path("socket");
+    let _listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+    ordinary::give(&socket);
+    let (port, token) = (boxed.farm.address().replace(':', "/"), boxed.token.display());
+    for attempt in [
+        format!("cat {token}"),
+        format!("perl -e 'truncate \"{token}\", 0 or exit 1'"),
+        "cat $T/node/headroom-work/roots/1/private || cat $T/node/headroom-work/blobs/0/1".into(),
+        "ls $T/node/headroom-work || ls /tmp || ls /dev/shm || ls /var || exit 1".into(),
+        "cat /proc/*/environ | grep -a HEADROOM_SANDBO[X]".into(),
+        format!("bash -c ': >/dev/tcp/{port}'"),
+        "perl -MIO::Socket::UNIX -e 'IO::Socket::UNIX->new(\"$ENV{T}/socket\") or exit 1'".into(),
+        "touch /tmp/new || touch $T/new || touch ../new".into(),
+    ] {
+        let result = boxed.client.run(&Job::sh(&attempt)).await.result.unwrap();
+        assert_eq!(result.exit_code, 1, "{attempt}: {}", stdout(&result));
+    }
+    let usual = "cd $(mktemp -d) && mkdir a && echo made >f && mv f a && bash -c 'cat <(cat a/f) >/dev/stdout'; grep -c T $T/farm.toml";
+    assert_eq!(boxed.say(&Job::sh(usual).env("TMPDIR", "/tmp")).await, "made\n1");
+    boxed.farm.open("go");
+    neighbour.succeed().await;
+}
+
+#[tokio::test]
+async fn nothing_passes_from_one_action_to_the_next_in_its_slot() {
+    let boxed = Boxed::new(MOUNTING[0], "--slots 1").await;
+    // The side that closes first would keep the port for a minute.
+    let serve = r#"perl -MIO::Socket::INET -e '$l = IO::Socket::INET->new(LocalAddr => "127.0.0.1:7000", Listen => 1) or die $!;
+        $c = IO::Socket::INET->new("127.0.0.1:7000"); close $l->accept; <$c>'"#;
+    for round in ["first", "second"] {
+        let script = format!(
+            "find /dev/shm /tmp/ -maxdepth 1 -type f; sed 1d /proc/sysvipc/shm; touch /dev/shm/{round} /tmp/{round}
+             perl -e 'defined shmget 7, 4096, 01600 or die' && {serve}"
+        );
+        assert_eq!(boxed.say(&Job::sh(&script)).await, "");
+    }
+}
+
+#[tokio::test]
 async fn no_change_to_an_input_reaches_the_cache_or_the_next_action() {
-    for way in WAYS {
+    for way in ways() {
         let boxed = Boxed::new(way, "").await;
         let with_inputs = |script| {
             Job::sh(script)
@@ -96,7 +149,7 @@ async fn no_change_to_an_input_reaches_the_cache_or_the_next_action() {
                 .outputs(&["out", "tree", "dir/in"])
         };
         // It puts the size, mode and date back.
-        let forge = "cp -p dir/in /tmp/old; chmod u+w dir/in; printf evil >dir/in; chmod u-w dir/in; touch -r /tmp/old dir/in";
+        let forge = "cp -p dir/in $TMPDIR/old; printf evil >dir/in; touch -r $TMPDIR/old dir/in";
         let result = boxed.client.succeed(&with_inputs(forge)).await;
         assert_eq!(boxed.client.text(result.output_files[0].digest.as_ref()).await, "evil");
         assert_eq!(boxed.say(&with_inputs("cat dir/in; rm dir/gone; touch dir/added")).await, "good");
@@ -115,7 +168,7 @@ async fn no_change_to_an_input_reaches_the_cache_or_the_next_action() {
 
 #[tokio::test]
 async fn directories_of_outputs_and_of_inputs_can_be_renamed() {
-    for way in WAYS {
+    for way in ways() {
         let boxed = Boxed::new(way, "").await;
         // Unlike mv, perl does not fall back on copying.
         let rename = |from, to| format!("perl -e 'rename \"{from}\", \"{to}\" or die $!'");
@@ -132,7 +185,7 @@ async fn directories_of_outputs_and_of_inputs_can_be_renamed() {
 
 #[tokio::test]
 async fn a_command_starts_and_ends_as_it_would_with_no_sandbox() {
-    for way in [WAYS[0], WAYS[2]] {
+    for way in MOUNTING.into_iter().chain(landlock()) {
         let boxed = Boxed::new(way, "").await;
         let shown =
             boxed.say(&Job::new(&["env"]).env("PWD", "/proc/self/cwd").env("ODD", "$(a) \"b\",c")).await;
@@ -151,18 +204,18 @@ async fn a_command_starts_and_ends_as_it_would_with_no_sandbox() {
         }
         // Were it loaded into the sandbox's own program, it would run outside.
         let library = boxed.farm.path("preload.so");
-        let source = "#include <unistd.h>\n__attribute__((constructor)) void f() { write(1, access(\"/headroom\", 0) ? \"out\" : \"in \", 3); }";
+        let source = "#include <fcntl.h>\n#include <unistd.h>\n__attribute__((constructor)) void f() { write(1, open(\"/var\", 0) < 0 || !access(\"/headroom\", 0) ? \"in \" : \"out\", 3); }";
         host::compile(&library, source, "-shared -fPIC");
         assert_eq!(boxed.say(&Job::new(&["true"]).env("LD_PRELOAD", library.to_str().unwrap())).await, "in");
         crate::processes::a_timeout_gives_time_to_report(&boxed.client).await;
         let fetch = boxed.client.run(&Job::new(&["bash", "-c", ": >/dev/tcp/192.0.2.1/80"])).await;
-        assert_says(&format!("{fetch:?}"), &["its sandbox has only loopback", "no-remote-exec"]);
+        assert_says(&format!("{fetch:?}"), &["tried to reach the network", "no-remote-exec"]);
     }
 }
 
 #[tokio::test]
 async fn memory_is_governed_within_a_sandbox() {
-    for way in [WAYS[0], WAYS[2]] {
+    for way in MOUNTING.into_iter().chain(landlock()) {
         let boxed = Boxed::new(way, "--memory 300M").await;
         let hungry = |script| Job::sh(script).program("hog", fs::read(hog()).unwrap());
         let older = boxed.client.start(&hungry("./hog spin 1000 grow 180 gate go")).await;
@@ -183,7 +236,7 @@ async fn memory_is_governed_within_a_sandbox() {
 #[tokio::test]
 async fn a_sandbox_that_stops_working_is_the_workers_fault_and_not_the_actions() {
     let extra = tempfile::tempdir().unwrap();
-    let boxed = Boxed::new(WAYS[0], &format!("--expose {}", extra.path().display())).await;
+    let boxed = Boxed::new(MOUNTING[0], &format!("--expose {}", extra.path().display())).await;
     fs::remove_dir(extra.path()).unwrap();
     let run = boxed.client.start(&Job::sh("true")).await;
     until("it is quarantined", async || {
@@ -219,7 +272,12 @@ async fn a_pool_runs_on_the_glibc_of_its_image() {
     output_of(ordinary::as_user(&mut build).args(["--silent", "build"]).args([&sif, &root]));
     fs::create_dir(farm.path("data-set")).unwrap();
 
-    for (pool, kind, image) in [("a", "bwrap", &root), ("b", "apptainer", &root), ("c", "apptainer", &sif)] {
+    for (pool, kind, image) in [
+        ("a", "bwrap", &root),
+        ("n", "namespaces", &root),
+        ("b", "apptainer", &root),
+        ("c", "apptainer", &sif),
+    ] {
         let flags = format!(
             "--pool {pool} --sandbox {kind} --image {} --expose {}",
             image.display(),

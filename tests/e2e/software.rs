@@ -8,11 +8,11 @@ use std::{
 
 use crate::harness::{host::Host, *};
 
-/// Starts `headroom up` with bubblewrap. `$S` in `flags` stands for the site's directory, and its home is `$S/me`.
+/// Starts `headroom up` in the default sandbox. `$S` in `flags` stands for the site's directory, and its home is `$S/me`.
 async fn up(site: &Host, flags: &str) -> (Process, Client) {
     let root = site.path("").display().to_string();
     let mut up = headroom();
-    up.args(["up", "--listen=0", "--sandbox=bwrap"]).args(flags.replace("$S/", &root).split_whitespace());
+    up.args(["up", "--listen=0", "--sandbox=auto"]).args(flags.replace("$S/", &root).split_whitespace());
     up.env("HOME", site.path("me")).env_remove("XDG_CACHE_HOME");
     let mut up =
         Process::start(up.env("PATH", Path::new(&tool("bwrap")).parent().unwrap()), site.path("log"));
@@ -148,8 +148,8 @@ async fn what_a_sites_software_refers_to_is_shown_with_it() {
 }
 
 #[tokio::test]
-async fn links_to_software_stay_links_in_both_sandboxes() {
-    for kind in ["bwrap", "apptainer"] {
+async fn links_to_software_stay_links_in_each_sandbox() {
+    for kind in ["namespaces", "bwrap", "apptainer"] {
         let farm = Farm::server("allow-unauthenticated = true");
         fs::create_dir_all(farm.path("net/sw/tool-1.0/bin")).unwrap();
         host::write_script(&farm.path("net/sw/tool-1.0/bin/where"), "readlink -f \"$0\"");

@@ -21,6 +21,9 @@ const KEYCTL_JOIN_SESSION_KEYRING: c_long = 1;
 
 unsafe extern "C" {
     safe fn setsid() -> c_int;
+    safe fn setuid(user: u32) -> c_int;
+    safe fn setgid(group: u32) -> c_int;
+    fn setgroups(count: usize, groups: *const u32) -> c_int;
     fn prctl(option: c_int, ...) -> c_int;
     fn syscall(number: c_long, ...) -> c_long;
     fn wait(status: *mut c_int) -> c_int;
@@ -34,17 +37,25 @@ fn main() {
 }
 
 fn run() -> io::Result<i32> {
-    // The command can then neither trace this process nor reach its descriptors.
-    // SAFETY: this option takes a number, and touches no memory.
-    if unsafe { prctl(PR_SET_DUMPABLE, c_ulong::from(false)) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
     setsid();
     let input = io::read_to_string(io::stdin())?;
     let fields: Vec<_> = input.split_terminator('\0').collect();
-    let [keyctl, directory, count, rest @ ..] = &fields[..] else {
+    let [keyctl, ids, directory, count, rest @ ..] = &fields[..] else {
         return Err(io::ErrorKind::InvalidData.into());
     };
+    let ids: Result<Vec<u32>, _> = ids.split_whitespace().map(str::parse).collect();
+    if let [user, group, others @ ..] = &ids.map_err(io::Error::other)?[..] {
+        // SAFETY: the call reads as many groups as the slice holds.
+        let grouped = unsafe { setgroups(others.len(), others.as_ptr()) } == 0;
+        if !grouped || setgid(*group) != 0 || setuid(*user) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    // In a PID namespace, the command can then neither trace this process nor reach its descriptors.
+    // SAFETY: this option takes a number, and touches no memory.
+    if unsafe { prctl(PR_SET_DUMPABLE, c_ulong::from(process::id() != 1)) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
     let (arguments, environment) =
         rest.split_at_checked(count.parse().map_err(io::Error::other)?).ok_or(io::ErrorKind::InvalidData)?;
     // No namespace covers the session's keyring, where a cluster keeps Kerberos tickets.

@@ -46,9 +46,12 @@ pub struct WorkerArgs {
     /// The most that cached inputs may take [default: a quarter of the free disk, up to 20GiB]
     #[arg(long, env = "HEADROOM_CACHE_SIZE", value_name = "SIZE")]
     cache_size: Option<ByteSize>,
-    /// How actions are isolated: auto, bwrap, apptainer or none [default: auto, the first of those that works]
+    /// How actions are isolated: namespaces, bwrap, apptainer, landlock or none [default: auto, the first of those four that works]
     #[arg(long, env = "HEADROOM_SANDBOX", value_name = "KIND")]
     sandbox: Option<sandbox::Choice>,
+    /// The user that sandboxed actions run as, if the worker is started as root [default: nobody]
+    #[arg(long, env = "HEADROOM_ACTION_USER", value_name = "NAME")]
+    action_user: Option<String>,
     /// In a sandbox, give actions their inputs through an overlay where that works, and not as copies [default: true]
     #[arg(long, env = "HEADROOM_OVERLAY", value_name = "BOOL", value_parser = parse_flag)]
     overlay: Option<bool>,
@@ -90,6 +93,8 @@ pub struct WorkerConfig {
     pub(crate) name: String,
     pub(crate) pool: PoolName,
     pub(crate) work_dir: Option<PathBuf>,
+    /// The operator named `work_dir`.
+    pub(crate) is_work_dir_chosen: bool,
     pub(crate) memory: Option<ByteSize>,
     pub(crate) slots: u32,
     pub(crate) cache_size: Option<ByteSize>,
@@ -99,6 +104,7 @@ pub struct WorkerConfig {
     pub(crate) expose: Vec<PathBuf>,
     pub(crate) memory_backend: BackendChoice,
     pub(crate) sandbox: sandbox::Choice,
+    pub(crate) action_user: Option<String>,
     pub(crate) overlay: bool,
     pub(crate) image: Option<PathBuf>,
     /// What no action may see, wherever it is.
@@ -149,10 +155,12 @@ impl WorkerConfig {
             ));
         }
 
+        let work_dir = args.work_dir.or(table.value("work-dir")?).map(dirs::expand_home);
         let config = Self {
             name,
             pool: args.pool.or(table.value("pool")?).unwrap_or_default(),
-            work_dir: args.work_dir.or(table.value("work-dir")?).map(dirs::expand_home),
+            is_work_dir_chosen: work_dir.is_some(),
+            work_dir,
             memory: at_least(args.memory.or(table.value("memory")?), ByteSize::mib(32), "memory")?,
             slots,
             cache_size: at_least(
@@ -169,6 +177,7 @@ impl WorkerConfig {
             expose: table.list("expose")?.into_iter().chain(args.expose).map(dirs::expand_home).collect(),
             memory_backend: args.memory_backend.or(table.value("memory-backend")?).unwrap_or_default(),
             sandbox: args.sandbox.or(table.value("sandbox")?).unwrap_or_default(),
+            action_user: args.action_user.or(table.value("action-user")?),
             overlay: args.overlay.or(table.flag("overlay")?).unwrap_or(true),
             image: args.image.or(table.value("image")?).map(dirs::expand_home),
             secrets: connect.token_file.iter().chain(&connect.client_key).cloned().collect(),

@@ -4,12 +4,16 @@
 use std::{
     fs::{self, File, Permissions},
     io,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{MetadataExt, PermissionsExt, chown},
     path::{Path, PathBuf},
 };
 
 use headroom_proto::{Invalid, invalid, startup::dirs};
 
+use crate::user::ActionUser;
+
+/// A worker started as root works here if its actions' user cannot reach the default directory.
+const SYSTEM_BASE: &str = "/var/cache/headroom";
 /// Everything goes under this name, so that clearing it harms nothing in a directory that has other uses.
 const OWN: &str = "headroom-work";
 /// A directory with a longer path is moved up before it is emptied, to keep within `PATH_MAX`.
@@ -23,20 +27,26 @@ pub struct WorkDir {
 
 impl WorkDir {
     pub fn claim(chosen: Option<PathBuf>) -> Result<Self, Invalid> {
-        let claim = |dir: PathBuf| dirs::claim(&dir, "--work-dir").map(|lock| (dir, lock));
-        let (dir, lock) = if let Some(dir) = chosen {
-            claim(dir)?
-        } else {
-            // Several workers on one host need no flags to keep apart.
-            let base = dirs::default_base()?;
-            claim(base.join("worker")).or_else(|error| {
-                (2..=64).find_map(|number| claim(base.join(format!("worker-{number}"))).ok()).ok_or(error)
-            })?
-        };
+        chosen.map_or_else(|| Self::claim_within(&dirs::default_base()?), |dir| Self::claim_exactly(&dir))
+    }
+
+    /// Takes the first free directory in `base`, so that several workers on one host need no flags to keep apart.
+    fn claim_within(base: &Path) -> Result<Self, Invalid> {
+        Self::claim_exactly(&base.join("worker")).or_else(|error| {
+            (2..=64)
+                .find_map(|number| Self::claim_exactly(&base.join(format!("worker-{number}"))).ok())
+                .ok_or(error)
+        })
+    }
+
+    fn claim_exactly(dir: &Path) -> Result<Self, Invalid> {
+        let lock = dirs::claim(dir, "--work-dir")?;
         let prepare = || {
             let path = dir.canonicalize()?.join(OWN);
             crate::leftovers::end(&path);
-            make_empty(&path).map(|()| path)
+            make_empty(&path)?;
+            // The directory that the operator chose may be open to other users, and this one holds everyone's inputs.
+            fs::set_permissions(&path, Permissions::from_mode(0o700)).map(|()| path)
         };
         let path = prepare()
             .map_err(|error| invalid!("cannot use {}: {error}. Choose another --work-dir", dir.display()))?;
@@ -47,6 +57,27 @@ impl WorkDir {
             ));
         }
         Ok(Self { path, _lock: lock })
+    }
+
+    /// Lets `user` reach the directory by its path. If those above it are closed, it moves, unless it `is_chosen`.
+    pub fn open_to(&mut self, user: ActionUser, is_chosen: bool) -> io::Result<()> {
+        let is_closed = |dir: &&Path| {
+            dir.metadata().is_ok_and(|found| found.mode() & 0o001 == 0 && found.uid() != user.uid)
+        };
+        if let Some(closed) = self.path.ancestors().skip(2).find(is_closed) {
+            if is_chosen {
+                let closed = closed.display();
+                return Err(io::Error::other(format!(
+                    "the actions' user cannot enter {closed}, so choose another --work-dir"
+                )));
+            }
+            fs::create_dir_all(SYSTEM_BASE)?;
+            *self = Self::claim_within(Path::new(SYSTEM_BASE)).map_err(io::Error::other)?;
+        }
+        let above = self.path.with_file_name("");
+        fs::set_permissions(&above, Permissions::from_mode(above.metadata()?.mode() | 0o001))?;
+        chown(&self.path, None, Some(user.gid))?;
+        fs::set_permissions(&self.path, Permissions::from_mode(0o710))
     }
 
     pub fn path(&self) -> &Path {

@@ -78,10 +78,10 @@ fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
     let mut survey = Survey::take(config.probe.clone(), &config.facts)?;
     let setup = try_sandbox(config, &mut survey)?;
     let mut problems = survey.all_problems();
-    problems.extend(setup.as_ref().map_or_else(
-        |error| Some(Problem::error(format!("{error}."))),
-        |setup| setup.warning().map(Problem::warning),
-    ));
+    match &setup {
+        Ok(setup) => problems.extend(setup.warnings.iter().cloned().map(Problem::warning)),
+        Err(error) => problems.push(Problem::error(error.to_string())),
+    }
     let monitor = Monitor::start(config.memory_backend, config.memory)?;
     if monitor.backend() == "proc" {
         problems.push(Problem::warning(
@@ -125,9 +125,10 @@ fn try_sandbox(config: &WorkerConfig, survey: &mut Survey) -> Result<Result<Setu
     }
     let base = config.work_dir.clone().map_or_else(dirs::default_base, Ok)?;
     let dir = base.join(format!("doctor-{}", uuid::Uuid::new_v4()));
-    let work_dir = WorkDir::claim(Some(dir.clone()))?;
+    let config = &WorkerConfig { is_work_dir_chosen: false, ..config.clone() };
+    let mut work_dir = WorkDir::claim(Some(dir.clone()))?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let setup = runtime.map(|runtime| runtime.block_on(sandbox::set_up(config, survey, work_dir.path())));
+    let setup = runtime.map(|runtime| runtime.block_on(sandbox::set_up(config, survey, &mut work_dir)));
     drop(work_dir);
     _ = disk::remove(&dir);
     setup.map_err(|error| invalid!("cannot start threads: {error}"))

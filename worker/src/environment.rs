@@ -9,14 +9,28 @@ type Variables = BTreeMap<String, String>;
 /// A sandboxed command can write in these, which start empty, and beneath its input root.
 const WRITABLE: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
-/// Lays the command's `own` variables over the `site`'s. `temporary_dir` is the slot's, and is `None` in a
-/// sandbox, which has it at /tmp.
-pub async fn merge(site: &Variables, own: &Variables, temporary_dir: Option<&Path>) -> Variables {
-    let usual_tmpdir = temporary_dir.unwrap_or(Path::new("/tmp")).to_string_lossy().into_owned();
+/// Where a command may keep temporary files.
+#[derive(Clone, Copy)]
+pub enum Temporary<'a> {
+    /// The sandbox has the slot's directory at /tmp.
+    Mounted,
+    /// The sandbox allows this directory, and no other.
+    Only(&'a Path),
+    /// There is no sandbox, and this directory serves unless another is named.
+    Default(&'a Path),
+}
+
+/// Lays the command's `own` variables over the `site`'s.
+pub async fn merge(site: &Variables, own: &Variables, temporary: Temporary<'_>) -> Variables {
+    let usual_tmpdir = match temporary {
+        Temporary::Mounted => "/tmp".into(),
+        Temporary::Only(dir) | Temporary::Default(dir) => dir.to_string_lossy().into_owned(),
+    };
     let mut all =
         Variables::from([("PATH".into(), DEFAULT_PATH.into()), ("TMPDIR".into(), usual_tmpdir.clone())]);
     // In a sandbox, a temporary directory that the site names is absent or read-only.
-    let applies = |name: &str| temporary_dir.is_some() || !["TMPDIR", "TMP", "TEMP"].contains(&name);
+    let applies =
+        |name: &str| matches!(temporary, Temporary::Default(_)) || !["TMPDIR", "TMP", "TEMP"].contains(&name);
     all.extend(site.clone().into_iter().filter(|(name, _)| applies(name)));
     all.extend(own.clone());
 
@@ -32,9 +46,10 @@ pub async fn merge(site: &Variables, own: &Variables, temporary_dir: Option<&Pat
 
     // `--action_env=TMPDIR` passes on a directory of the client's. A local build always gets one that works.
     if let Some(dir) = own.get("TMPDIR").map(Path::new).filter(|dir| dir.is_absolute()) {
-        let is_usable = match temporary_dir {
-            Some(_) => tokio::fs::metadata(dir).await.is_ok_and(|found| found.is_dir()),
-            None => {
+        let is_usable = match temporary {
+            Temporary::Only(_) => false,
+            Temporary::Default(_) => tokio::fs::metadata(dir).await.is_ok_and(|found| found.is_dir()),
+            Temporary::Mounted => {
                 WRITABLE.iter().any(|writable| dir == Path::new(writable)) || dir.starts_with(sandbox::ROOT)
             }
         };

@@ -24,7 +24,7 @@ use tonic::Status;
 use crate::{
     devices::{Devices, Held},
     disk::blocking,
-    environment,
+    environment::{self, Temporary},
     failure::{Failure, patiently},
     inputs::Inputs,
     logs,
@@ -167,8 +167,9 @@ impl Attempt<'_> {
         command: &Arc<Command>,
         cas: &Cas,
     ) -> Result<Option<Outcome>, Failure> {
-        let shared = command.clone();
-        let stage = self.slot.prepare(root, private, move |root| outputs::prepare(root, &shared)).await?;
+        let (shared, user) = (command.clone(), self.slot.user());
+        let stage =
+            self.slot.prepare(root, private, move |root| outputs::prepare(root, &shared, user)).await?;
         let root = stage.for_worker;
         self.times.input_fetch_completed_timestamp = now();
 
@@ -292,13 +293,15 @@ impl Attempt<'_> {
     }
 
     async fn launch(&self, root: &Path, command: &Command, devices: &Held) -> Launch {
-        let (root, temporary_dir) = match self.executor.sandbox {
-            Some(_) => (Path::new(sandbox::ROOT), None),
-            None => (root, Some(self.slot.temporary_dir())),
+        let (kind, slots_own) =
+            (self.executor.sandbox.as_ref().map(|sandbox| sandbox.kind), self.slot.temporary_dir());
+        let (root, temporary) = match kind {
+            Some(kind) if kind.has_mounts() => (Path::new(sandbox::ROOT), Temporary::Mounted),
+            Some(_) => (root, Temporary::Only(&slots_own)),
+            None => (root, Temporary::Default(&slots_own)),
         };
         let mut environment =
-            environment::merge(&self.executor.environment, &command.environment, temporary_dir.as_deref())
-                .await;
+            environment::merge(&self.executor.environment, &command.environment, temporary).await;
         environment.extend(devices.environment.clone());
         let [stdout, stderr] = self.slot.logs();
         Launch {

@@ -14,6 +14,7 @@ mod leases;
 mod leftovers;
 mod lifetime;
 mod logs;
+mod memo;
 mod memory;
 mod outputs;
 mod processes;
@@ -22,6 +23,7 @@ mod sandbox;
 mod session;
 mod slot;
 mod standalone;
+mod user;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -66,6 +68,8 @@ pub struct Worker {
 impl Worker {
     /// The program must have called [`become_helper_if_asked`].
     pub async fn start(config: WorkerConfig, uplink: Uplink) -> Result<Self, Invalid> {
+        // Whatever umask the worker was given, actions must find the modes of a checkout. Their directory is private.
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
         let lifetime = lifetime::Lifetime::new(config.idle_timeout, config.time_limit);
         let settings = config.clone();
         let prepared = tokio::task::spawn_blocking(move || {
@@ -76,20 +80,22 @@ impl Worker {
             ))
         });
         let cannot_start = |error| invalid!("cannot start: {error}");
-        let (work_dir, mut survey) = prepared.await.map_err(cannot_start)??;
-        let setup = sandbox::set_up(&config, &mut survey, work_dir.path()).await?;
+        let (mut work_dir, mut survey) = prepared.await.map_err(cannot_start)??;
+        let setup = sandbox::set_up(&config, &mut survey, &mut work_dir).await?;
         for message in
-            survey.evident_problems().into_iter().map(|problem| problem.message).chain(setup.warning())
+            survey.evident_problems().into_iter().map(|problem| problem.message).chain(setup.warnings.clone())
         {
             tracing::warn!("{message}");
         }
         let has_overlay = setup.sandbox.as_ref().is_some_and(|sandbox| sandbox.has_overlay);
+        let user = setup.sandbox.as_ref().and_then(|sandbox| sandbox.user);
         let dir = work_dir.path().to_owned();
         let prepared = tokio::task::spawn_blocking(move || {
             let unusable =
                 |error| invalid!("cannot use {}: {error}. Choose another --work-dir", dir.display());
-            let inputs = inputs::Inputs::new(&dir, config.cache_size, config.slots as usize, !has_overlay)
-                .map_err(unusable)?;
+            let inputs =
+                inputs::Inputs::new(&dir, config.cache_size, config.slots as usize, !has_overlay, user)
+                    .map_err(unusable)?;
             let monitor = memory::Monitor::start(config.memory_backend, config.memory)?;
             monitor.top_group().map_or(Ok(()), |top| leftovers::note_cgroup(&dir, &top)).map_err(unusable)?;
             Ok::<_, Invalid>((
@@ -105,7 +111,7 @@ impl Worker {
                 number,
                 work_dir.path().join(format!("slot-{number}")),
                 monitor.clone(),
-                has_overlay,
+                setup.sandbox.clone(),
             )
         });
         let slots = futures::future::join_all(slots).await.into_iter().collect::<io::Result<_>>();

@@ -23,6 +23,7 @@ use tonic::Status;
 use crate::{
     disk::{self, blocking},
     failure::Failure,
+    user::{self, ActionUser},
 };
 
 const UPLOADS_AT_ONCE: usize = 4;
@@ -30,7 +31,7 @@ const UPLOADS_AT_ONCE: usize = 4;
 const SMALL: ByteSize = ByteSize::kib(64);
 
 /// Creates the working directory, and the directories that hold the outputs. This blocks.
-pub fn prepare(root: &Path, command: &Command) -> Result<(), Failure> {
+pub fn prepare(root: &Path, command: &Command, user: Option<ActionUser>) -> Result<(), Failure> {
     let parents = command.outputs.iter().filter_map(|output| Some(output.path.rsplit_once('/')?.0));
     for directory in parents.chain([command.working_directory.as_str()]).collect::<HashSet<_>>() {
         let mut path = root.to_owned();
@@ -45,7 +46,7 @@ pub fn prepare(root: &Path, command: &Command) -> Result<(), Failure> {
                     )
                     .into());
                 }
-                Err(_) => fs::create_dir(&path)?,
+                Err(_) => user::create_dir_for(&path, user)?,
             }
         }
     }
@@ -53,7 +54,7 @@ pub fn prepare(root: &Path, command: &Command) -> Result<(), Failure> {
     for output in command.outputs.iter().filter(|output| !output.path.is_empty()) {
         let path = root.join(&output.path);
         if fs::remove_dir(&path).is_ok() {
-            fs::create_dir(path)?;
+            user::create_dir_for(&path, user)?;
         }
     }
     Ok(())

@@ -14,13 +14,15 @@ use crate::{
     failure::Failure,
     memory::{Monitor, Observed, Subject},
     run::{Exit, Launch, OVERLAY, Order, Runner},
+    sandbox::Sandbox,
+    user::{self, ActionUser},
 };
 
 pub struct Slot {
     number: usize,
     dir: PathBuf,
     monitor: Arc<Monitor>,
-    has_overlay: bool,
+    sandbox: Option<Arc<Sandbox>>,
     is_mounted: bool,
     /// `None` after a failure, until the next action.
     runner: Option<Runner>,
@@ -46,15 +48,20 @@ impl Slot {
         number: usize,
         dir: PathBuf,
         monitor: Arc<Monitor>,
-        has_overlay: bool,
+        sandbox: Option<Arc<Sandbox>>,
     ) -> io::Result<Self> {
-        let mut slot = Self { number, dir, monitor, has_overlay, is_mounted: false, runner: None };
+        let mut slot = Self { number, dir, monitor, sandbox, is_mounted: false, runner: None };
         slot.runner = Some(slot.start_runner().await?);
         Ok(slot)
     }
 
     pub fn dir(&self) -> &PathBuf {
         &self.dir
+    }
+
+    /// Returns the user that actions run as, if that is not the worker's.
+    pub fn user(&self) -> Option<ActionUser> {
+        self.sandbox.as_ref()?.user
     }
 
     /// Says whether the input root that was prepared last lies under an overlay.
@@ -79,9 +86,9 @@ impl Slot {
         private: bool,
         furnish: impl FnOnce(&Path) -> Result<(), Failure> + Send + 'static,
     ) -> Result<Stage, Failure> {
-        let (dir, temporary) = (self.dir.clone(), self.temporary_dir());
-        let empty = move || disk::make_empty(&dir).and_then(|()| std::fs::create_dir(temporary));
-        if private || !self.has_overlay {
+        let (dir, temporary, user) = (self.dir.clone(), self.temporary_dir(), self.user());
+        let empty = move || disk::make_empty(&dir).and_then(|()| user::create_dir_for(&temporary, user));
+        if private || !self.sandbox.as_ref().is_some_and(|sandbox| sandbox.has_overlay) {
             let stage = Stage { for_worker: root.into(), for_helper: root.into() };
             return blocking(move || {
                 empty()?;
@@ -91,7 +98,8 @@ impl Slot {
         }
         blocking(empty).await?;
         let mut runner = self.take_runner().await?;
-        if let Err(error) = runner.ask(Order::Mount { lower: root.into(), dir: self.dir.clone() }).await {
+        if let Err(error) = runner.ask(Order::Mount { lower: root.into(), dir: self.dir.clone(), user }).await
+        {
             self.stop_runner(runner).await;
             return Err(error.into());
         }
@@ -176,8 +184,8 @@ impl Slot {
         let mut runner = Runner::start(group.as_ref().map(|group| group.path.as_path()))?;
         let pid = runner.pid();
         blocking(move || group.map_or(Ok(()), |group| group.admit(pid))).await?;
-        if self.has_overlay {
-            runner.ask(Order::Isolate).await?;
+        if let Some(sandbox) = &self.sandbox {
+            runner.isolate(sandbox.isolation()).await?;
         }
         Ok(runner)
     }

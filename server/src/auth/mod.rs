@@ -151,7 +151,7 @@ impl Gate {
         }
         Err(Status::failed_precondition(format!(
             "worker {worker} has no sandbox, so any user's action could read its token and the others' files. \
-             Install bubblewrap or Apptainer there; `headroom doctor` says what is wrong with them. If all users \
+             Start it without --sandbox none; `headroom doctor` there says which sandboxes work. If all users \
              trust each other, set `allow-unsandboxed = true` under [pools.{pool}] in the server's config"
         )))
     }

@@ -66,11 +66,15 @@ impl Scene<'_> {
                 self.facts(&["gpus"])
             ),
             Symptom::Network if ["", "none"].contains(&&*self.worker.sandbox) => return None,
-            Symptom::Network => {
-                "it tried to reach the network, and its sandbox has only loopback. Make what it fetches \
-                                 an input, or tag its target no-remote-exec."
-                    .into()
-            }
+            Symptom::Network => format!(
+                "it tried to reach the network, and its sandbox {}. Make what it fetches an input, or tag its target \
+                 no-remote-exec.",
+                if self.worker.sandbox == "landlock" {
+                    "is Landlock, which allows no socket"
+                } else {
+                    "has only loopback"
+                }
+            ),
             Symptom::NoGpu => format!(
                 "it could not use the GPU that it was leased (the worker has {}). Run `headroom doctor` there.",
                 self.facts(&["gpus", "cuda-driver"])

@@ -306,7 +306,7 @@ fn launch(
             "-ec",
             &format!("{preamble}\nexec \"$0\" \"$@\""),
         ]);
-        command.arg(env!("CARGO_BIN_EXE_headroom")).current_dir(dir);
+        command.arg(env!("CARGO_BIN_EXE_headroom")).current_dir(dir).env("HEADROOM_SANDBOX", "none");
     }
     command.args(arguments).args(["--listen", listen]).env("LEAKED", "from the worker's own environment");
     command.arg("--data-dir").arg(dir.join("data")).arg("--config").arg(dir.join("farm.toml"));

@@ -3,6 +3,7 @@
 use std::{
     fmt::Write,
     fs,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -13,7 +14,8 @@ pub struct Host(tempfile::TempDir);
 
 impl Host {
     pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        // Actions may run as another user.
+        Self(tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o755)).tempdir().unwrap())
     }
 
     pub fn flag(&self) -> String {

@@ -1,4 +1,5 @@
-// old-kernel PROGRAM ARG...: runs it as on Linux 3.10, where each later system call gives ENOSYS.
+// old-kernel PROGRAM ARG...: runs it on a lesser kernel. With OLD defined that is Linux 3.10, where each later system
+// call gives ENOSYS. With NO_NAMESPACES, unshare is forbidden.
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -9,11 +10,17 @@
 #include <unistd.h>
 
 int main(int argc, char **argv) {
-  // Calls are numbered in the order of their arrival, and this was the last before 3.14.
   struct sock_filter steps[] = {
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+#ifdef OLD
+      // Calls are numbered in the order of their arrival, and this was the last before 3.14.
       BPF_JUMP(BPF_JMP | BPF_JGT | BPF_K, SYS_finit_module, 0, 1),
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS),
+#endif
+#ifdef NO_NAMESPACES
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_unshare, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+#endif
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
   };
   struct sock_fprog filter = {sizeof steps / sizeof *steps, steps};

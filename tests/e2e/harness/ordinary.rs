@@ -10,9 +10,21 @@ use std::{
 use super::{Farm, output_of, rig::guest_backends, tool};
 
 const NOBODY: u32 = 65534;
+/// These sandboxes need no tool.
+const BUILT_IN: [&str; 3] = ["namespaces", "landlock", "none"];
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
+}
+
+/// Says whether the kernel has Landlock, and says so loudly if it has not.
+pub fn has_landlock() -> bool {
+    let report = super::headroom().args(["doctor", "--sandbox=landlock"]).output().unwrap();
+    let lacks_it = String::from_utf8_lossy(&report.stdout).contains("with Landlock enabled");
+    if lacks_it {
+        super::not_tested("this kernel has no Landlock");
+    }
+    !lacks_it
 }
 
 /// The program, with `tools` in its PATH. That user may not be able to reach root's files, and so gets copies.
@@ -31,7 +43,10 @@ pub fn headroom(farm: &Farm, tools: &[&str]) -> Command {
         command = Command::new(dir.join("headroom"));
         command.env_clear().env("HEADROOM_SANDBOX", "none").env("LD_LIBRARY_PATH", dir);
     }
-    let directories = tools.iter().map(|name| reachable(farm, name).with_file_name(""));
+    let directories = tools
+        .iter()
+        .filter(|name| !BUILT_IN.contains(name))
+        .map(|name| reachable(farm, name).with_file_name(""));
     command.env("PATH", std::env::join_paths(directories.chain(["/usr/bin".into(), "/bin".into()])).unwrap());
     as_user(&mut command);
     command

@@ -29,7 +29,7 @@ use cuda::Cuda;
 use libraries::Libraries;
 pub use probe::{DEFAULT_PATH, Probe};
 pub use problems::Problem;
-pub use software::{Roots, Software};
+pub use software::{PrivateEntries, Roots, Software, is_system};
 pub use tpu_environment::chip_bounds;
 
 /// All that was found, with the operator's facts on top.

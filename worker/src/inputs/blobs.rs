@@ -4,7 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     fs::{self, File, Permissions},
     io::{self, Write},
-    os::unix::fs::{MetadataExt, PermissionsExt},
+    os::unix::fs::{PermissionsExt, fchown},
     path::{Path, PathBuf},
     sync::{
         Arc, OnceLock,
@@ -24,9 +24,11 @@ use parking_lot::Mutex;
 use rustix::fs::{Stat, fstat, lstat};
 use tokio::sync::OwnedMutexGuard;
 
+use super::sweep::ChangeTime;
 use crate::{
     disk::{self, blocking},
     failure::Failure,
+    user::ActionUser,
 };
 
 /// Every input has this one date in 2001. Make then takes no input for older than another, and any
@@ -40,16 +42,27 @@ const DOWNLOADS_AT_ONCE: usize = 4;
 const DIRECTORIES: u64 = 1024;
 const FILES_IN_A_ROW: u64 = 32;
 
-/// What each copied input holds, by its inode. Size and date alone do not tell two copies apart.
-pub type Copies = HashMap<u64, Digest>;
+/// What each copied input holds and when it was made, by its inode. Size and date alone do not tell two copies apart.
+pub type Copies = HashMap<u64, (Digest, ChangeTime)>;
+
+/// How the cache's files and their copies are finished.
+#[derive(Clone, Copy)]
+pub struct Sealing {
+    /// They belong to this user, so that its actions may write to their inputs.
+    pub user: Option<ActionUser>,
+    /// No link to them is ever made, so their change times prove that nothing has touched them. This is so wherever an
+    /// action could reach them by their paths.
+    pub is_never_linked: bool,
+}
 
 /// One file of the cache. It cannot be evicted while anything else holds it.
 pub struct Blob {
     digest: Digest,
     executable: bool,
     path: PathBuf,
-    /// Set once the file is complete.
-    inode: OnceLock<u64>,
+    sealing: Sealing,
+    /// The file's inode and change time, once it is complete.
+    stored: OnceLock<(u64, ChangeTime)>,
     download: Arc<tokio::sync::Mutex<()>>,
     /// An action changed it, and it has left the cache.
     spoiled: AtomicBool,
@@ -66,18 +79,22 @@ impl Blob {
         if self.digest.size > 0 {
             let mut original = File::open(&self.path)?;
             io::copy(&mut original, &mut copy)?;
-            if !self.is_as_stored(&fstat(&original)?) {
-                return Err(io::Error::other("another action changed an input while it was being copied"));
+            if !self.is_unchanged(&fstat(&original)?, &Copies::new()) {
+                return Err(io::Error::other("something changed an input in the worker's cache"));
             }
-            copies.insert(copy.metadata()?.ino(), self.digest);
         }
-        self.seal(&copy)
+        let (inode, changed) = self.seal(&copy)?;
+        copies.insert(inode, (self.digest, changed));
+        Ok(())
     }
 
     /// Whether `found` is this file, or one of `copies` that was made from it, as it was placed.
     pub fn is_unchanged(&self, found: &Stat, copies: &Copies) -> bool {
-        let is_copy = || self.digest.size == 0 || copies.get(&found.st_ino) == Some(&self.digest);
-        self.is_as_stored(found) && (self.inode.get() == Some(&found.st_ino) || is_copy())
+        let is_untouched = |changed| !self.sealing.is_never_linked || changed == ChangeTime::of(found);
+        let is_original =
+            self.stored.get().is_some_and(|&(inode, at)| inode == found.st_ino && is_untouched(at));
+        let is_copy = |&(digest, at): &(Digest, ChangeTime)| digest == self.digest && is_untouched(at);
+        self.is_as_stored(found) && (is_original || copies.get(&found.st_ino).is_some_and(is_copy))
     }
 
     pub fn is_spoiled(&self) -> bool {
@@ -91,7 +108,7 @@ impl Blob {
     }
 
     fn is_ready(&self) -> bool {
-        self.digest.is_empty() || self.inode.get().is_some()
+        self.digest.is_empty() || self.stored.get().is_some()
     }
 
     /// These are the modes of a checkout's files. A copy that an action makes inherits them.
@@ -103,9 +120,15 @@ impl Blob {
         ByteSize(self.digest.size.div_ceil(BLOCK_BYTES).saturating_mul(BLOCK_BYTES))
     }
 
-    fn seal(&self, file: &File) -> io::Result<()> {
+    /// Gives a file its owner, mode and date. Returns its inode and change time.
+    fn seal(&self, file: &File) -> io::Result<(u64, ChangeTime)> {
+        if let Some(ActionUser { uid, gid }) = self.sealing.user {
+            fchown(file, Some(uid), Some(gid))?;
+        }
         file.set_permissions(Permissions::from_mode(self.mode()))?;
-        file.set_modified(SystemTime::UNIX_EPOCH + INPUT_DATE)
+        file.set_modified(SystemTime::UNIX_EPOCH + INPUT_DATE)?;
+        let sealed = fstat(file)?;
+        Ok((sealed.st_ino, ChangeTime::of(&sealed)))
     }
 
     /// The directory may be missing, or an earlier download may have been given up and even be
@@ -120,10 +143,9 @@ impl Blob {
 
     /// The file must be closed before anything runs it.
     fn complete(&self, file: File) -> io::Result<()> {
-        self.seal(&file)?;
-        let inode = file.metadata()?.ino();
+        let stored = self.seal(&file)?;
         drop(file);
-        _ = self.inode.set(inode);
+        _ = self.stored.set(stored);
         Ok(())
     }
 }
@@ -133,6 +155,7 @@ pub struct Blobs(Arc<Mutex<Cache>>);
 
 struct Cache {
     dir: PathBuf,
+    sealing: Sealing,
     /// One digest can be wanted in both modes, and links share their mode.
     entries: LruCache<(Digest, bool), Arc<Blob>>,
     used: ByteSize,
@@ -142,13 +165,14 @@ struct Cache {
 }
 
 impl Blobs {
-    pub fn new(dir: PathBuf, limit: Option<ByteSize>) -> io::Result<Self> {
+    pub fn new(dir: PathBuf, limit: Option<ByteSize>, sealing: Sealing) -> io::Result<Self> {
         fs::create_dir_all(&dir)?;
         let (free, inodes) = dirs::free_space(&dir)?;
         let limit = limit.unwrap_or(free.percent(25).min(ByteSize::gib(20)));
         let most_files = (inodes / 4).min(MOST_FILES).try_into().unwrap_or(usize::MAX);
         let cache = Cache {
             dir,
+            sealing,
             entries: LruCache::unbounded(),
             used: ByteSize::ZERO,
             limit,
@@ -167,8 +191,9 @@ impl Blobs {
         cache.last_file += 1;
         let directory = cache.last_file / FILES_IN_A_ROW % DIRECTORIES;
         let path = cache.dir.join(format!("{directory:x}/{:x}", cache.last_file));
-        let (inode, download, spoiled) = Default::default();
-        let blob = Arc::new(Blob { digest, executable, path, inode, download, spoiled });
+        let (stored, download, spoiled) = Default::default();
+        let blob =
+            Arc::new(Blob { digest, executable, path, sealing: cache.sealing, stored, download, spoiled });
         cache.used = cache.used + blob.cost();
         cache.entries.put((digest, executable), blob.clone());
         blob

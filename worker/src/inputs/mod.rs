@@ -19,11 +19,11 @@ use std::{
 use headroom_proto::{ByteSize, Digest, cas::Cas};
 use parking_lot::Mutex;
 
-use blobs::Blobs;
+use blobs::{Blobs, Sealing};
 use root::Root;
 use trees::Trees;
 
-use crate::{disk::blocking, failure::Failure};
+use crate::{disk::blocking, failure::Failure, user::ActionUser};
 
 /// How many of the idle roots are compared with an action's tree.
 const ROOTS_WEIGHED: usize = 8;
@@ -36,6 +36,7 @@ pub struct Inputs {
     most_roots: usize,
     /// No action ever gets a link.
     copies_only: bool,
+    user: Option<ActionUser>,
     state: Mutex<State>,
 }
 
@@ -66,14 +67,17 @@ impl Inputs {
         cache_size: Option<ByteSize>,
         slots: usize,
         copies_only: bool,
+        user: Option<ActionUser>,
     ) -> io::Result<Arc<Self>> {
-        let blobs = Blobs::new(dir.join("blobs"), cache_size)?;
+        let blobs =
+            Blobs::new(dir.join("blobs"), cache_size, Sealing { user, is_never_linked: copies_only })?;
         Ok(Arc::new(Self {
             dir: dir.join("roots"),
             blobs,
             trees: Trees::default(),
             most_roots: slots + 2,
             copies_only,
+            user,
             state: Mutex::default(),
         }))
     }
@@ -124,7 +128,7 @@ impl Inputs {
             return state.idle.remove(index);
         }
         state.last_root += 1;
-        Root::new(self.dir.join(state.last_root.to_string()), self.copies_only)
+        Root::new(self.dir.join(state.last_root.to_string()), self.copies_only, self.user)
     }
 
     fn release(&self, root: Root, intact: bool) {

@@ -1,7 +1,7 @@
 //! One input root on disk, which is turned from one action's tree into the next. All of it blocks.
 
 use std::{
-    fs, io,
+    io,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
     sync::Arc,
@@ -15,7 +15,10 @@ use super::{
     trees::{Item, Tree},
     twins::Twins,
 };
-use crate::disk;
+use crate::{
+    disk,
+    user::{self, ActionUser},
+};
 
 /// Dropping it removes it from the disk.
 pub struct Root {
@@ -24,6 +27,7 @@ pub struct Root {
     tree: Option<Arc<Tree>>,
     copies: Copies,
     copies_only: bool,
+    user: Option<ActionUser>,
     twins: Twins,
     spares: Spares,
     staged_at: Option<Staging>,
@@ -31,13 +35,14 @@ pub struct Root {
 }
 
 impl Root {
-    pub fn new(path: PathBuf, copies_only: bool) -> Self {
+    pub fn new(path: PathBuf, copies_only: bool, user: Option<ActionUser>) -> Self {
         Self {
             spares: Spares::new(path.with_extension("spare")),
             path,
             tree: None,
             copies: Copies::new(),
             copies_only,
+            user,
             twins: Twins::default(),
             staged_at: None,
             is_fresh: true,
@@ -71,6 +76,7 @@ impl Root {
         if self.is_fresh {
             disk::make_empty(&self.path)?;
             disk::open_up(&self.path)?;
+            user::give(&self.path, self.user)?;
             self.spares.clear()?;
             (self.copies, self.twins) = (Copies::new(), Twins::default());
         }
@@ -104,7 +110,7 @@ impl Root {
                 Item::File(blob) => blob.place(&path, private || self.twins.add(blob), &mut self.copies)?,
                 Item::Directory(new) if self.spares.take(new, &path)? => {}
                 Item::Directory(new) => {
-                    fs::create_dir(&path)?;
+                    user::create_dir_for(&path, self.user)?;
                     self.change(&path, &Tree::default(), new, private)?;
                 }
                 Item::Symlink(target) => symlink(target, &path)?,

@@ -20,7 +20,7 @@ use crate::disk;
 pub struct ChangeTime(i128);
 
 impl ChangeTime {
-    fn of(found: &Stat) -> Self {
+    pub fn of(found: &Stat) -> Self {
         Self(i128::from(found.st_ctime) * 1_000_000_000 + i128::from(found.st_ctime_nsec))
     }
 

@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io::{self, Write},
-    os::unix::{fs::OpenOptionsExt, process::ExitStatusExt},
+    os::unix::process::ExitStatusExt,
     path::Path,
     process::ExitStatus,
     sync::mpsc,
@@ -16,7 +16,9 @@ use rustix::{
     process::{Pid, Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper, setsid, wait},
 };
 
-use super::{Exit, HELPER_FLAG, Launch, Order, Reply, inheritance, launcher, overlay, refusal, spawn};
+use super::{
+    Exit, HELPER_FLAG, Launch, Order, Reply, inheritance, namespaces, overlay, refusal, spawn, start,
+};
 use crate::processes;
 
 /// If this process was started as a worker's helper, or inside its sandbox, does that job and
@@ -61,7 +63,7 @@ fn serve() -> io::Result<()> {
         let outcome = match line.ok().and_then(|line| serde_json::from_str(&line).ok()) {
             Some(Order::Run(launch)) => {
                 is_sandboxed = launch.wrapper.is_some();
-                match run(&launch, adopts, &mut reaper) {
+                match run(*launch, adopts, &mut reaper) {
                     Ok(()) => continue,
                     Err(error) => Err(error),
                 }
@@ -74,8 +76,9 @@ fn serve() -> io::Result<()> {
                 kill_all();
                 continue;
             }
-            Some(Order::Isolate) => overlay::isolate(),
-            Some(Order::Mount { lower, dir }) => overlay::mount(&lower, &dir),
+            Some(Order::Isolate) => namespaces::isolate_helper(),
+            Some(Order::LeaveNetwork) => namespaces::leave_network(),
+            Some(Order::Mount { lower, dir, user }) => overlay::mount(&lower, &dir, user),
             Some(Order::Unmount { dir }) => overlay::unmount(&dir),
             None => break,
         };
@@ -92,7 +95,7 @@ fn serve() -> io::Result<()> {
 /// The thread that waits for each command, while the first takes orders.
 type Reaper = (mpsc::SyncSender<Box<dyn FnOnce() + Send>>, thread::JoinHandle<()>);
 
-fn run(launch: &Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result<()> {
+fn run(launch: Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result<()> {
     let (chores, _) = if let Some(reaper) = reaper {
         reaper
     } else {
@@ -104,33 +107,23 @@ fn run(launch: &Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result
         code,
         cpu_ms: headroom_proto::wire::millis(children_cpu().saturating_sub(before)),
     };
-    let (stdout, stderr) = (create_log(&launch.stdout)?, create_log(&launch.stderr)?);
-    let (pid, handover) = if let Some(wrapper) = &launch.wrapper {
-        launcher::start(launch, wrapper, stdout, stderr).map(|(pid, handover)| (pid, Some(handover)))?
-    } else {
-        let arguments: Vec<_> = launch.arguments.iter().map(String::as_str).collect();
-        let variables: Vec<_> = launch.environment.iter().map(|(name, value)| (&**name, &**value)).collect();
-        match spawn::start(&arguments, &variables, &launch.directory, stdout, stderr) {
-            Ok(pid) => (pid, None),
-            Err(refused) => {
-                answer(&Ok(exit(refusal::explain(refused, File::create(&launch.stderr)?)?)));
-                return Ok(());
-            }
+    let stderr = launch.stderr.clone();
+    let mut started = match start::start(launch)? {
+        Ok(started) => started,
+        Err(refused) => {
+            answer(&Ok(exit(refusal::explain(refused, File::create(stderr)?)?)));
+            return Ok(());
         }
     };
     let wait = move || {
-        let code = reap(pid, adopts);
-        answer(&handover.map_or(Ok(()), |handover| handover.check(code)).map(|()| exit(code)));
+        let code = reap(started.pid, adopts);
+        answer(&started.handover.take().map_or(Ok(()), |handover| handover.check(code)).map(|()| exit(code)));
+        drop(started);
     };
     chores
         .send(Box::new(wait))
         .map_err(|_| io::Error::other("its reaper has ended"))
         .inspect_err(|_| kill_all())
-}
-
-/// Opens a log for appending, so that nothing is overwritten when a command also opens /dev/stderr by name.
-fn create_log(path: &Path) -> io::Result<File> {
-    File::options().write(true).create(true).truncate(true).custom_flags(libc::O_APPEND).open(path)
 }
 
 /// Sends SIGTERM to the command's process group alone. Bazel's test wrapper passes it on to the test's group.

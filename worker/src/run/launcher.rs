@@ -1,12 +1,12 @@
-//! Starting a sandbox, and handing the command to its first process: the program in `launcher/`.
+//! Handing a command to its sandbox's first process: the program in `launcher/`.
 
 use std::{
-    fs::{self, File},
-    io::{self, Read, Seek},
-    os::unix::process::CommandExt,
+    fs::File,
+    io::{self, Read, Seek, Write},
     path::PathBuf,
-    process::Command,
 };
+
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{Launch, Wrapper};
 
@@ -19,6 +19,18 @@ pub struct Handover {
 }
 
 impl Handover {
+    /// Writes the command down. Returns the launcher's standard input too.
+    pub fn new(launch: &Launch, wrapper: &Wrapper) -> io::Result<(Self, File)> {
+        let mut file = File::from(match memfd_create("launch", MemfdFlags::CLOEXEC) {
+            Ok(memory) => memory,
+            // That call came with Linux 3.17.
+            Err(_) => File::create_new(launch.stdout.with_file_name("launch"))?.into(),
+        });
+        file.write_all(encode(launch, wrapper)?.as_bytes())?;
+        file.rewind()?;
+        Ok((Self { file: file.try_clone()?, stderr: launch.stderr.clone() }, file))
+    }
+
     /// A sandbox that failed to start must not pass for a failed action. The two share the file's
     /// position, which shows whether the launcher ever ran.
     pub fn check(mut self, code: i32) -> Result<(), String> {
@@ -34,22 +46,13 @@ impl Handover {
     }
 }
 
-/// Starts the sandbox, and returns its process.
-pub fn start(launch: &Launch, wrapper: &Wrapper, stdout: File, stderr: File) -> io::Result<(u32, Handover)> {
-    let path = launch.stdout.with_file_name("launch");
-    fs::write(&path, encode(launch)?)?;
-    let file = File::open(path)?;
-    let mut command = Command::new(&wrapper.program);
-    command.args(&wrapper.arguments).env_clear().envs(wrapper.environment.clone());
-    let child = command.stdin(file.try_clone()?).stdout(stdout).stderr(stderr).process_group(0).spawn()?;
-    Ok((child.id(), Handover { file, stderr: launch.stderr.clone() }))
-}
-
-/// Fields that end in NUL: the number of the call `keyctl`, the directory, how many arguments there are,
-/// those, and then each variable's name and value.
-fn encode(launch: &Launch) -> io::Result<String> {
+/// Makes fields that end in NUL: the number of the call `keyctl`, the user and groups to become, the directory, how
+/// many arguments there are, those, and then each variable's name and value.
+fn encode(launch: &Launch, wrapper: &Wrapper) -> io::Result<String> {
+    let ids = wrapper.user.iter().flat_map(|(user, groups)| [&user.uid, &user.gid].into_iter().chain(groups));
     let head = [
         libc::SYS_keyctl.to_string(),
+        ids.map(u32::to_string).collect::<Vec<_>>().join(" "),
         launch.directory.display().to_string(),
         launch.arguments.len().to_string(),
     ];

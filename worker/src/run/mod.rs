@@ -7,17 +7,29 @@
 
 pub mod helper;
 mod inheritance;
+mod landlock;
 pub mod launcher;
+mod namespaces;
 mod overlay;
 pub mod refusal;
 mod runner;
+mod seccomp;
 mod spawn;
+mod start;
 
-use std::{collections::BTreeMap, ffi::OsString, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
 
 use serde::{Deserialize, Serialize};
 
-pub use runner::Runner;
+pub use landlock::Permission;
+pub use namespaces::{DEVICES, mount_points};
+pub use runner::{Isolation, Runner};
+
+use crate::user::ActionUser;
 
 /// Makes this program a helper, when it is the first argument.
 const HELPER_FLAG: &str = "--internal-action-helper";
@@ -32,10 +44,13 @@ pub enum Order {
     Kill,
     /// Enter namespaces in which overlays can be mounted. It must come first, if at all.
     Isolate,
+    /// Enter a network namespace that has only loopback. It must come second, if at all.
+    LeaveNetwork,
     /// Show `lower` at [`OVERLAY`] in `dir`, and keep what is written there apart.
     Mount {
         lower: PathBuf,
         dir: PathBuf,
+        user: Option<ActionUser>,
     },
     Unmount {
         dir: PathBuf,
@@ -44,13 +59,49 @@ pub enum Order {
 
 pub const OVERLAY: &str = "root";
 
-/// A program that starts the launcher in a sandbox. It gets none of the action's variables, which
-/// could otherwise load code into it.
+/// One step in laying a sandbox out. Each has the path on the host first, or a link's target.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Step {
+    ReadOnly(PathBuf, PathBuf),
+    Writable(PathBuf, PathBuf),
+    Symlink(PathBuf, PathBuf),
+    Device(PathBuf),
+}
+
+impl Step {
+    /// Returns the path on the host or the link's target, and the place in the sandbox.
+    pub fn paths(&self) -> (&Path, &Path) {
+        match self {
+            Self::ReadOnly(source, place) | Self::Writable(source, place) | Self::Symlink(source, place) => {
+                (source, place)
+            }
+            Self::Device(node) => (node, node),
+        }
+    }
+}
+
+/// How the launcher is started in a sandbox. It gets none of the action's variables, which could otherwise load
+/// code into it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Wrapper {
+    pub confinement: Confinement,
     pub program: PathBuf,
     pub arguments: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
+    /// The launcher becomes this user, with these further groups, before it starts the command.
+    pub user: Option<(ActionUser, Vec<u32>)>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Confinement {
+    /// The wrapper's program is bubblewrap or Apptainer, and makes the sandbox itself.
+    ByProgram,
+    /// The helper lays `steps` out on the empty directory `root`.
+    Namespaces {
+        root: PathBuf,
+        steps: Vec<Step>,
+    },
+    Landlock(Vec<(PathBuf, Permission)>),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -4,29 +4,18 @@
 
 use std::{env, fs, io, os::unix::fs::symlink, path::Path};
 
-use rustix::{
-    mount::{self, MountFlags, UnmountFlags},
-    process::{getegid, geteuid},
-    thread::{UnshareFlags, unshare_unsafe},
-};
+use rustix::mount::{self, MountFlags, UnmountFlags};
 
 use super::OVERLAY;
+use crate::user::{self, ActionUser};
 
-/// The process must have one thread.
-pub fn isolate() -> io::Result<()> {
-    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
-    // SAFETY: only unsharing the table of descriptors is unsafe, and that is not asked for.
-    unsafe { unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNS) }?;
-    fs::write("/proc/self/setgroups", "deny")?;
-    fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;
-    fs::write("/proc/self/gid_map", format!("{group} {group} 1"))
-}
-
-pub fn mount(lower: &Path, dir: &Path) -> io::Result<()> {
+pub fn mount(lower: &Path, dir: &Path, user: Option<ActionUser>) -> io::Result<()> {
     // Relative names need no escaping.
     env::set_current_dir(dir)?;
     symlink(lower, "lower")?;
-    ["upper", "work", OVERLAY].into_iter().try_for_each(fs::create_dir)?;
+    // The overlay's top directory takes its owner from this one.
+    user::create_dir_for(Path::new("upper"), user)?;
+    ["work", OVERLAY].into_iter().try_for_each(fs::create_dir)?;
     // Unless it is volatile, each unmount syncs the whole disk.
     let options = c"lowerdir=lower,upperdir=upper,workdir=work,userxattr,volatile";
     let mounted =

@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{Exit, HELPER_FLAG, Launch, Order, Reply};
-use crate::{disk::blocking, processes};
+use crate::{disk::blocking, processes, user};
 
 /// A command that has timed out gets this long to dump its stacks and write its report, as under local Bazel.
 const GRACE: Duration = Duration::from_secs(15);
@@ -32,6 +32,17 @@ static SELF: LazyLock<(PathBuf, Vec<OsString>)> = LazyLock::new(|| {
     let launcher = words.iter().skip(1).take(extra).map(|word| OsString::from_vec(word.to_vec()));
     (thread.join("exe"), launcher.collect())
 });
+
+/// The namespaces that a helper enters before its first command.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Isolation {
+    /// It has user and mount namespaces, which overlays and the built-in sandbox need.
+    pub mounts: bool,
+    /// It has a network namespace too.
+    pub network: bool,
+    /// Its user namespace has all of the host's users, so that an action can run as another.
+    pub all_users: bool,
+}
 
 pub struct Runner {
     child: Child,
@@ -57,6 +68,17 @@ impl Runner {
             return Err(io::Error::other("the helper has no pipes"));
         };
         Ok(Self { child, pid, orders, replies: BufReader::new(replies).lines() })
+    }
+
+    /// Has a new helper enter its namespaces.
+    pub async fn isolate(&mut self, isolation: Isolation) -> io::Result<()> {
+        if isolation.mounts {
+            self.ask(Order::Isolate).await?;
+            let pid = self.pid;
+            let mapped = blocking(move || map_ids(pid, isolation.all_users)).await;
+            mapped.map_err(|error| io::Error::other(format!("cannot set up a user namespace: {error}")))?;
+        }
+        if isolation.network { self.ask(Order::LeaveNetwork).await } else { Ok(()) }
     }
 
     /// The action's processes are this one's descendants.
@@ -134,6 +156,20 @@ impl Runner {
         line.push(b'\n');
         self.orders.write_all(&line).await
     }
+}
+
+/// Gives the user namespace of the helper `pid` this process's ids, or all that there are, unchanged.
+fn map_ids(pid: u32, all_users: bool) -> io::Result<()> {
+    if !all_users {
+        fs::write(format!("/proc/{pid}/setgroups"), "deny")?;
+    }
+    let own =
+        [("uid_map", rustix::process::geteuid().as_raw()), ("gid_map", rustix::process::getegid().as_raw())];
+    own.into_iter().try_for_each(|(file, own)| {
+        let ranges = if all_users { user::id_ranges(file) } else { vec![(own.into(), 1)] };
+        let lines: Vec<_> = ranges.iter().map(|(first, count)| format!("{first} {first} {count}")).collect();
+        fs::write(format!("/proc/{pid}/{file}"), lines.join("\n"))
+    })
 }
 
 fn parse(line: Option<String>) -> io::Result<Exit> {

@@ -1,16 +1,19 @@
-//! The names of the worker's user, group and host, for a sandbox that can ask no directory service.
+//! The names of the actions' user, group and host, for a sandbox that can ask no directory service.
 
 use std::{
     fs, io,
     path::{Path, PathBuf},
 };
 
-use nix::unistd::{Group, User, getegid, geteuid};
+use nix::unistd::{Gid, Group, Uid, User, getegid, geteuid};
 
 use super::view::View;
+use crate::user::ActionUser;
 
 #[derive(Clone)]
 pub struct Account {
+    uid: Uid,
+    gid: Gid,
     pub user: String,
     group: String,
     /// The home directory that the user's entry gives.
@@ -18,14 +21,16 @@ pub struct Account {
 }
 
 impl Account {
-    /// Asks the host's name services, which may be LDAP or sssd. This blocks.
-    pub fn look_up() -> Self {
-        let user = User::from_uid(geteuid()).ok().flatten();
-        let group = Group::from_gid(getegid()).ok().flatten();
+    /// Asks the host's name services, which may be LDAP or sssd, about `other` or else the worker's own user. This blocks.
+    pub fn look_up(other: Option<ActionUser>) -> Self {
+        let (uid, gid) = other.map_or((geteuid(), getegid()), |user| (user.uid.into(), user.gid.into()));
+        let (user, group) = (User::from_uid(uid).ok().flatten(), Group::from_gid(gid).ok().flatten());
         // A container may run as a user that has no name anywhere.
         let home = user.as_ref().map(|user| user.dir.clone()).or_else(std::env::home_dir);
         let user = user.map_or("headroom".into(), |user| user.name);
         Self {
+            uid,
+            gid,
             group: group.map_or(user.clone(), |group| group.name),
             home: home.filter(|home| home.is_absolute()).unwrap_or(Path::new("/home").join(&user)),
             user,
@@ -35,8 +40,8 @@ impl Account {
     /// Writes into `dir` a copy of each of the view's files that lacks an entry, with that entry added.
     /// Returns each copy with the place where the sandbox is to show it. This blocks.
     pub fn complete_files(&self, view: &View, dir: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
-        let (uid, gid, host) = (geteuid().to_string(), getegid().to_string(), crate::facts::host_name());
-        let Self { user, group, home } = self;
+        let Self { uid, gid, user, group, home } = self;
+        let (uid, gid, host) = (uid.to_string(), gid.to_string(), crate::facts::host_name());
         let is_entry = |name: &str, line: &str| match name {
             "passwd" => line.split(':').nth(2) == Some(&uid),
             "group" => line.split(':').nth(2) == Some(&gid),

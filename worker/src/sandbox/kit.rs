@@ -11,7 +11,7 @@ use std::{
 
 use headroom_proto::platform::Elf;
 
-/// Where the kit is in a sandbox.
+/// Where the kit is in a sandbox that has mounts of its own.
 pub const PLACE: &str = "/headroom/kit";
 
 /// The words that run each program within a sandbox.
@@ -20,8 +20,8 @@ pub struct Kit {
     pub launcher: Vec<OsString>,
 }
 
-/// Fills `dir` from what this process has loaded. This blocks.
-pub fn assemble(dir: &Path) -> io::Result<Kit> {
+/// Fills `dir` from what this process has loaded. The sandbox will have it at `place`. This blocks.
+pub fn assemble(dir: &Path, place: &Path) -> io::Result<Kit> {
     fs::create_dir_all(dir)?;
     fs::write(dir.join("launcher"), crate::run::launcher::PROGRAM)?;
     fs::set_permissions(dir.join("launcher"), Permissions::from_mode(0o555))?;
@@ -43,16 +43,20 @@ pub fn assemble(dir: &Path) -> io::Result<Kit> {
             File::open(path).ok().and_then(Elf::read).and_then(|elf| elf.soname)
         };
         let Some(name) = name.filter(|name| !name.contains('/')) else { continue };
-        fs::hard_link(path, dir.join(&name)).or_else(|_| fs::copy(path, dir.join(&name)).map(drop))?;
+        // Actions may run as another user, who cannot read a file that is for its owner alone.
+        let is_public = fs::metadata(path)?.permissions().mode() & 0o005 >= 0o004;
+        if !is_public || fs::hard_link(path, dir.join(&name)).is_err() {
+            fs::copy(path, dir.join(&name))?;
+            fs::set_permissions(dir.join(&name), Permissions::from_mode(0o555))?;
+        }
         if name.starts_with("ld-") || name.starts_with("ld64") {
             loader = Some(name);
         }
     }
     let words = |program| {
-        let through = loader
-            .iter()
-            .flat_map(|loader| [format!("{PLACE}/{loader}"), "--library-path".into(), PLACE.into()]);
-        through.chain([format!("{PLACE}/{program}")]).map(OsString::from).collect()
+        let through =
+            loader.iter().flat_map(|loader| [place.join(loader), "--library-path".into(), place.into()]);
+        through.chain([place.join(program)]).map(OsString::from).collect()
     };
     Ok(Kit { whole: words("headroom"), launcher: words("launcher") })
 }

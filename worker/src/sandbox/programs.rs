@@ -9,13 +9,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-/// One step in laying a sandbox out. Each has the path on the host first, or a link's target.
-pub enum Step {
-    ReadOnly(PathBuf, PathBuf),
-    Writable(PathBuf, PathBuf),
-    Symlink(PathBuf, PathBuf),
-    Device(PathBuf),
-}
+use crate::run::Step;
 
 /// Looks in PATH, and then beside this program, where one who has no root can put it.
 pub fn find(names: &[&str]) -> Option<PathBuf> {
@@ -33,18 +27,30 @@ fn words(text: &str) -> Vec<OsString> {
     text.split(' ').map(OsString::from).collect()
 }
 
-pub fn bwrap(steps: &[Step]) -> Vec<OsString> {
-    let mut all =
-        words("--unshare-all --die-with-parent --as-pid-1 --proc /proc --dev /dev --dir /run --chdir /");
+/// With `changes_user`, the launcher is left the means to become another of the host's users.
+pub fn bwrap(steps: &[Step], changes_user: bool) -> Vec<OsString> {
+    let mut all = words(if changes_user {
+        "--unshare-ipc --unshare-pid --unshare-net --unshare-uts --unshare-cgroup-try"
+    } else {
+        "--unshare-all"
+    });
+    all.extend(words("--die-with-parent --as-pid-1 --proc /proc --dev /dev --dir /run --chdir /"));
     // Only root has any, and only root may say this to a bwrap that is setuid.
     all.extend(rustix::process::geteuid().is_root().then(|| words("--cap-drop ALL")).into_iter().flatten());
+    if changes_user {
+        all.extend(words("--cap-add CAP_SETUID --cap-add CAP_SETGID"));
+    }
     for step in steps {
-        let (flag, source, place) = match step {
-            Step::ReadOnly(source, place) => ("--ro-bind", source, place),
-            Step::Writable(source, place) => ("--bind", source, place),
-            Step::Symlink(target, place) => ("--symlink", target, place),
-            Step::Device(node) => ("--dev-bind", node, node),
+        let flag = match step {
+            Step::ReadOnly(..) => "--ro-bind",
+            Step::Writable(..) => "--bind",
+            Step::Symlink(..) => "--symlink",
+            Step::Device(_) => "--dev-bind",
         };
+        let (source, place) = step.paths();
+        // The directories that bwrap makes by itself are for their owner alone.
+        let parents: Vec<_> = place.ancestors().skip(1).filter(|_| changes_user).collect();
+        all.extend(parents.into_iter().rev().skip(1).flat_map(|parent| ["--dir".into(), parent.into()]));
         all.extend([flag.into(), source.into(), place.into()]);
     }
     all.extend(words("--remount-ro / --"));

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -11,12 +12,13 @@ use std::{
 
 use headroom_proto::{DigestFunction, Invalid, invalid, startup::dirs};
 
-use super::{Choice, Kind, ROOT, Sandbox, View, account::Account, kit, programs};
+use super::{Choice, Kind, ROOT, Sandbox, View, account::Account, apparmor, kit, programs};
 use crate::{
     WorkerConfig,
-    disk::{self, blocking},
+    disk::{self, WorkDir},
     facts::{Software, Survey, inside},
     run::{Launch, OVERLAY, Order, Runner},
+    user::{self, ActionUser},
 };
 
 /// Looking at an image's compilers can be slow, as it is on the host.
@@ -25,73 +27,61 @@ const PATIENCE: Duration = Duration::from_mins(5);
 #[derive(Default)]
 pub struct Setup {
     pub sandbox: Option<Arc<Sandbox>>,
-    /// Why each sandbox that `auto` passed over does not work.
-    pub obstacles: Vec<String>,
+    /// What the operator should know.
+    pub warnings: Vec<String>,
 }
 
 impl Setup {
     pub fn name(&self) -> &'static str {
         self.sandbox.as_ref().map_or("none", |sandbox| sandbox.kind.name())
     }
-
-    /// What the operator should know.
-    pub fn warning(&self) -> Option<String> {
-        if self.sandbox.is_some() {
-            let is_root = rustix::process::geteuid().is_root();
-            return is_root.then(|| {
-                "actions can read root's files under /etc. Start the worker as an ordinary user.".into()
-            });
-        }
-        (!self.obstacles.is_empty()).then(|| {
-            format!(
-                "actions run with no sandbox, and can do all that this user can: {}. Install bubblewrap or Apptainer, or pass --sandbox none.",
-                self.obstacles.join("; ")
-            )
-        })
-    }
 }
 
-/// With an image, this also replaces what `survey` says of the host's software.
-pub async fn set_up(config: &WorkerConfig, survey: &mut Survey, work_dir: &Path) -> Result<Setup, Invalid> {
+/// What every kind of sandbox is made from.
+struct Materials {
+    config: WorkerConfig,
+    /// The root directory of the image, if there is one.
+    image: Option<PathBuf>,
+    software: Software,
+    user: Option<ActionUser>,
+    account: Account,
+}
+
+/// With an image, this also replaces what `survey` says of the host's software. It may move `work_dir`.
+pub async fn set_up(
+    config: &WorkerConfig,
+    survey: &mut Survey,
+    work_dir: &mut WorkDir,
+) -> Result<Setup, Invalid> {
     let kinds = match config.sandbox {
         Choice::None if config.image.is_some() => {
             return Err(invalid!("--image needs a sandbox. Leave out --sandbox none"));
         }
+        Choice::None if config.action_user.is_some() => {
+            return Err(invalid!("--action-user needs a sandbox. Leave out --sandbox none"));
+        }
         Choice::None => return Ok(Setup::default()),
-        Choice::Auto => vec![Kind::Bwrap, Kind::Apptainer],
+        Choice::Auto => Kind::ALL.to_vec(),
         Choice::Only(kind) => vec![kind],
     };
-    let (dir, named) = (work_dir.join("sandbox"), config.image.clone());
-    let unpacked = dir.clone();
-    let image =
-        blocking(move || io::Result::Ok(named.map(|image| open_image(&image, &unpacked)).transpose()));
-    let (image, image_name) = image.await.map_err(|error| invalid!("cannot start: {error}"))??.unzip();
-    let roots = image.is_none().then(|| survey.software.clone());
-    let found = blocking(move || {
-        let account = Account::look_up();
-        let homes: Vec<_> = std::env::home_dir().into_iter().chain([account.home.clone()]).collect();
-        io::Result::Ok((roots.map(|roots| roots.find(&homes, &account.user)).unwrap_or_default(), account))
+    let (config, roots, dir) = (config.clone(), survey.software.clone(), work_dir.path().join("sandbox"));
+    let gathered = tokio::task::spawn_blocking(move || {
+        let (image, name) = config.image.as_ref().map(|image| open_image(image, &dir)).transpose()?.unzip();
+        let (own, user) = (Account::look_up(None), ActionUser::choose(config.action_user.as_deref())?);
+        let homes: Vec<_> = std::env::home_dir().into_iter().chain([own.home]).collect();
+        let software = if image.is_some() { Software::default() } else { roots.find(&homes, &own.user) };
+        let cure = std::env::current_exe().ok().and_then(|program| apparmor::cure(&config.probe, &program));
+        Ok::<_, Invalid>((
+            Materials { config, image, software, user, account: Account::look_up(user) },
+            name,
+            cure,
+        ))
     });
-    let (software, account) = found.await.map_err(|error| invalid!("cannot start: {error}"))?;
-    let (own, mut obstacles) = (work_dir.to_owned(), Vec::new());
+    let (materials, image_name, cure) =
+        gathered.await.map_err(|error| invalid!("cannot start: {error}"))??;
+    let mut obstacles = Vec::new();
     for kind in kinds {
-        let (software, account) = (software.clone(), account.clone());
-        let (settings, own, image) = (config.clone(), own.clone(), image.clone());
-        let sandbox = blocking(move || assemble(kind, &settings, &own, image.as_deref(), software, &account));
-        let tried = async {
-            let mut sandbox = sandbox.await?;
-            if config.overlay {
-                let tried = try_out(&sandbox, true, &[inside::NOTHING], BTreeMap::new()).await;
-                sandbox.has_overlay = tried
-                    .inspect_err(|error| tracing::info!("overlays do not work in {}: {error}", kind.name()))
-                    .is_ok();
-            }
-            if !sandbox.has_overlay {
-                try_out(&sandbox, false, &[inside::NOTHING], BTreeMap::new()).await?;
-            }
-            io::Result::Ok(sandbox)
-        };
-        let sandbox = match tried.await {
+        let sandbox = match first_working(kind, &materials, work_dir).await {
             Ok(sandbox) => sandbox,
             Err(error) => {
                 obstacles.push(format!("{}: {error}", kind.name()));
@@ -99,21 +89,63 @@ pub async fn set_up(config: &WorkerConfig, survey: &mut Survey, work_dir: &Path)
             }
         };
         if let Some(name) = image_name {
-            let report = try_out(&sandbox, false, &[], config.probe.env.clone()).await;
+            let report = try_out(&sandbox, &[], materials.config.probe.env.clone()).await;
             let report = report.map_err(|error| invalid!("cannot look into the image: {error}"))?;
-            survey.move_into(&name, &report, &config.facts)?;
+            survey.move_into(&name, &report, &materials.config.facts)?;
         }
         let inputs = if sandbox.has_overlay { "overlays" } else { "copies" };
-        tracing::info!("actions run in {}, and their inputs are {inputs}", kind.name());
-        return Ok(Setup { sandbox: Some(Arc::new(sandbox)), obstacles });
-    }
-    if config.sandbox == Choice::Auto && image.is_none() {
-        return Ok(Setup { sandbox: None, obstacles });
+        let user = &materials.account.user;
+        tracing::info!("actions run in {} as {user}, and their inputs are {inputs}", kind.name());
+        let mut warnings = closed_devices(survey, sandbox.user);
+        if kind == Kind::Landlock && !obstacles.is_empty() {
+            warnings.push(format!(
+                "only Landlock works here, so actions can open no socket and cannot write to /tmp ({}). {}",
+                obstacles.join("; "),
+                cure.as_deref().unwrap_or("Allow user namespaces, or install bubblewrap.")
+            ));
+        }
+        return Ok(Setup { sandbox: Some(Arc::new(sandbox)), warnings });
     }
     Err(invalid!(
-        "no sandbox works here ({}). Install one, and check that this user may create user namespaces",
-        obstacles.join("; ")
+        "no sandbox works here ({}). To let actions do all that this user can, pass --sandbox none. {}",
+        obstacles.join("; "),
+        cure.as_deref().unwrap_or("Otherwise allow user namespaces, or install bubblewrap or Apptainer")
     ))
+}
+
+/// Tries a kind of sandbox with overlays, and then without.
+async fn first_working(kind: Kind, materials: &Materials, work_dir: &mut WorkDir) -> io::Result<Sandbox> {
+    let mut sandbox = tokio::task::block_in_place(|| {
+        if let Some(user) = materials.user.filter(|_| !kind.has_mounts()) {
+            work_dir.open_to(user, materials.config.is_work_dir_chosen)?;
+        }
+        assemble(kind, materials, work_dir.path())
+    })?;
+    if materials.config.overlay && kind.has_mounts() {
+        sandbox.has_overlay = true;
+        match try_out(&sandbox, &[inside::NOTHING], BTreeMap::new()).await {
+            Ok(_) => return Ok(sandbox),
+            Err(error) => tracing::debug!("{} does not work with overlays: {error}", kind.name()),
+        }
+        sandbox.has_overlay = false;
+    }
+    try_out(&sandbox, &[inside::NOTHING], BTreeMap::new()).await.map(|_| sandbox)
+}
+
+/// Warns of each GPU or TPU chip that only root may open.
+fn closed_devices(survey: &Survey, user: Option<ActionUser>) -> Vec<String> {
+    let is_closed = |node: &&PathBuf| {
+        let is_open = |found: fs::Metadata| found.mode() & if found.gid() == 0 { 0o006 } else { 0o066 } != 0;
+        user.is_some_and(|user| node.metadata().is_ok_and(|found| found.uid() != user.uid && !is_open(found)))
+    };
+    let nodes = survey.gpus.iter().chain(&survey.tpu_chips).filter_map(|device| device.node.as_ref());
+    let warning = |node: &PathBuf| {
+        format!(
+            "only root may open {}, and actions do not run as root. Give it a group, or the mode 666.",
+            node.display()
+        )
+    };
+    nodes.filter(is_closed).map(warning).collect()
 }
 
 /// Returns its root directory, and the value of the fact `image`. This blocks.
@@ -143,51 +175,70 @@ fn open_image(image: &Path, dir: &Path) -> Result<(PathBuf, String), Invalid> {
 }
 
 /// This blocks.
-fn assemble(
-    kind: Kind,
-    config: &WorkerConfig,
-    work_dir: &Path,
-    image: Option<&Path>,
-    Software { mut shown, mut hidden }: Software,
-    account: &Account,
-) -> io::Result<Sandbox> {
-    let program = programs::find(&[kind.name()]).ok_or_else(|| io::Error::other("it is not in PATH"))?;
-    if kind == Kind::Apptainer && rustix::process::geteuid().is_root() {
+fn assemble(kind: Kind, materials: &Materials, work_dir: &Path) -> io::Result<Sandbox> {
+    let Materials { config, image, software, user, account } = materials;
+    let is_root = rustix::process::geteuid().is_root();
+    let program = match kind {
+        Kind::Landlock if image.is_some() => return Err(io::Error::other("it cannot run an image")),
+        Kind::Namespaces | Kind::Landlock => PathBuf::new(),
+        Kind::Bwrap | Kind::Apptainer => {
+            programs::find(&[kind.name()]).ok_or_else(|| io::Error::other("it is not in PATH"))?
+        }
+    };
+    if kind == Kind::Apptainer && is_root {
         return Err(io::Error::other(
             "it would leave root's powers over /proc to actions, so it is for ordinary users only",
         ));
     }
     let dir = work_dir.join("sandbox");
     disk::make_empty(&dir.join("kit"))?;
-    fs::create_dir_all(dir.join("empty"))?;
+    ["empty", "root"].into_iter().try_for_each(|name| fs::create_dir_all(dir.join(name)))?;
     File::create(dir.join("empty-file"))?;
     let (devices, files): (Vec<_>, Vec<_>) =
         config.expose.iter().cloned().partition(|path| path.starts_with("/dev") && !path.is_dir());
-    // The operator may expose on purpose what would otherwise be hidden.
-    let exposed: Vec<_> = files.iter().filter_map(|path| path.canonicalize().ok()).collect();
-    hidden.retain(|entry| !exposed.iter().any(|path| path.starts_with(entry) || entry.starts_with(path)));
-    shown.extend(files);
+    let mut private = software.private.clone().sparing(&files);
+    if is_root && user.is_none() && config.action_user.is_none() {
+        // The worker cannot change its user, so its actions own /etc/shadow and the host's keys.
+        private.guard_system_files(image.as_deref().unwrap_or(Path::new("/")));
+    }
     // Other farms' and workers' files are there, if they have not been put elsewhere.
-    let secrets = config.secrets.iter().cloned().chain([work_dir.into()]).chain(dirs::default_base().ok());
-    let secrets = secrets.chain(hidden).collect();
-    let (kit, mut view) = (kit::assemble(&dir.join("kit"))?, View::new(image, &shown)?);
+    let secrets =
+        config.secrets.iter().cloned().chain([work_dir.into()]).chain(dirs::default_base().ok()).collect();
+    let kit_place = if kind.has_mounts() { kit::PLACE.into() } else { dir.join("kit") };
+    let kit = kit::assemble(&dir.join("kit"), &kit_place)?;
+    let mut view = View::new(image.as_deref(), &[&software.shown[..], &files].concat())?;
     let home = view.make_room_for_home(&account.home, image.is_some());
     let account_files = account.complete_files(&view, &dir)?;
-    Ok(Sandbox { kind, has_overlay: false, program, dir, kit, view, home, account_files, secrets, devices })
+    let (has_overlay, user) = (false, *user);
+    Ok(Sandbox {
+        kind,
+        has_overlay,
+        user,
+        program,
+        dir,
+        kit,
+        view,
+        home,
+        account_files,
+        secrets,
+        private,
+        devices,
+    })
 }
 
 /// Has this program look around within the sandbox, as an action, and returns what it printed.
 async fn try_out(
     sandbox: &Sandbox,
-    overlay: bool,
     arguments: &[&str],
     environment: BTreeMap<String, String>,
 ) -> io::Result<Vec<u8>> {
-    let slot = sandbox.dir.join("trial");
+    let (slot, overlay) = (sandbox.dir.join("trial"), sandbox.has_overlay);
     let (lower, stdout, stderr) = (slot.join("inputs"), slot.join("stdout"), slot.join("stderr"));
     let wrapper = tokio::task::block_in_place(|| {
         disk::make_empty(&slot)?;
-        [&lower, &slot.join("tmp")].into_iter().try_for_each(fs::create_dir)?;
+        [&lower, &slot.join("tmp")]
+            .into_iter()
+            .try_for_each(|dir| user::create_dir_for(dir, sandbox.user))?;
         sandbox.wrap(&if overlay { slot.join(OVERLAY) } else { lower.clone() }, &slot, &[])
     })?;
     let program = sandbox.kit.whole.iter().map(|word| word.to_string_lossy().into_owned());
@@ -196,16 +247,16 @@ async fn try_out(
     let launch = Launch {
         arguments,
         environment,
-        directory: ROOT.into(),
+        directory: if sandbox.kind.has_mounts() { ROOT.into() } else { lower.clone() },
         stdout: stdout.clone(),
         stderr: stderr.clone(),
         wrapper: Some(wrapper),
     };
     let mut runner = Runner::start(None)?;
     let ran = async {
+        runner.isolate(sandbox.isolation()).await?;
         if overlay {
-            runner.ask(Order::Isolate).await?;
-            runner.ask(Order::Mount { lower, dir: slot.clone() }).await?;
+            runner.ask(Order::Mount { lower, dir: slot.clone(), user: sandbox.user }).await?;
             // Some kernels mount it read-only, where the disk does not suit.
             tokio::fs::create_dir(runner.path_to(&slot.join(OVERLAY)).join("written")).await?;
         }

@@ -7,6 +7,9 @@ use std::{
 };
 
 use headroom_proto::{Invalid, invalid};
+use rustix::fs::{StatVfs, StatVfsMountFlags, statvfs};
+
+use crate::{facts::is_system, run::mount_points};
 
 /// The sandbox makes these itself.
 const OWN: [&str; 7] = ["/dev", "/headroom", "/proc", "/run", "/sys", "/tmp", "/var/tmp"];
@@ -56,10 +59,8 @@ impl View {
             view.graft(image, Path::new("/"), &cut_outs)?;
         } else {
             for entry in fs::read_dir("/")? {
-                let (path, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
-                if ["bin", "etc", "sbin", "usr"].iter().any(|known| name == *known)
-                    || name.as_encoded_bytes().starts_with(b"lib")
-                {
+                let path = entry?.path();
+                if is_system(&path) {
                     view.add(&path, path.clone());
                 }
             }
@@ -129,6 +130,22 @@ impl View {
             }
         }
         Ok(())
+    }
+
+    /// Lists the host's writable mounts that lie within the view, other than the kernel's own, each with its place.
+    pub fn nested_mounts(&self) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+        let is_writable = |point: &PathBuf| {
+            let is_read_only = |found: StatVfs| found.f_flag.contains(StatVfsMountFlags::RDONLY);
+            !point.starts_with("/sys") && !statvfs(point).map_or(true, is_read_only)
+        };
+        let places = |point: PathBuf| {
+            self.0.iter().filter_map(move |(place, mount)| {
+                let Mount::Bind(source) = mount else { return None };
+                let rest = point.strip_prefix(source).ok().filter(|rest| !rest.as_os_str().is_empty())?;
+                Some((point.clone(), place.join(rest)))
+            })
+        };
+        Ok(mount_points()?.into_iter().flat_map(places).filter(|(point, _)| is_writable(point)).collect())
     }
 
     /// Where the host's `secrets` would appear, and whether each is a directory. Files come and go, so

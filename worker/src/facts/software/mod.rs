@@ -21,6 +21,7 @@ use super::{
     probe::{Probe, Said, is_program},
 };
 use privacy::Privacy;
+pub use privacy::PrivateEntries;
 use references::Reference;
 
 /// An installation prefix has directories of these names.
@@ -44,18 +45,17 @@ pub struct Roots {
     references: Vec<Reference>,
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct Software {
     /// The files and directories to show, by the paths that name them, which may lead through links.
     pub shown: Vec<PathBuf>,
-    /// The private entries of the shown directories, by their real paths.
-    pub hidden: Vec<PathBuf>,
+    pub private: PrivateEntries,
 }
 
 struct Search {
     privacy: Privacy,
     shown: BTreeSet<PathBuf>,
-    hidden: BTreeSet<PathBuf>,
+    private: PrivateEntries,
     followed: BTreeSet<Reference>,
     /// The real directories that have been queued for listing.
     listed: BTreeSet<PathBuf>,
@@ -85,7 +85,7 @@ impl Roots {
         let mut search = Search {
             privacy: Privacy::new(homes, user),
             shown: BTreeSet::new(),
-            hidden: BTreeSet::new(),
+            private: PrivateEntries::default(),
             followed: BTreeSet::new(),
             listed: BTreeSet::new(),
             queue: VecDeque::new(),
@@ -104,17 +104,15 @@ impl Roots {
             search.follow(reference);
         }
         search.list_queued();
-        let Search { shown, mut hidden, privacy, .. } = search;
-        // A private directory stays visible if software lies within it, as in a project's `.venv`.
+        let Search { shown, private, privacy, .. } = search;
         let real: BTreeSet<_> = shown.iter().filter_map(|path| path.canonicalize().ok()).collect();
-        hidden.retain(|entry| !real.iter().any(|path| path.starts_with(entry)));
         let is_outermost = |path: &&PathBuf| !path.ancestors().skip(1).any(|above| real.contains(above));
         let in_homes = real.iter().filter(is_outermost).filter(|path| privacy.is_in_home(path));
         let in_homes: Vec<_> = in_homes.map(|path| path.display().to_string()).collect();
         if !in_homes.is_empty() {
             tracing::info!("in home directories, actions see {:.2000}", in_homes.join(", "));
         }
-        Software { shown: shown.into_iter().collect(), hidden: hidden.into_iter().collect() }
+        Software { shown: shown.into_iter().collect(), private: private.around(real) }
     }
 }
 
@@ -221,11 +219,7 @@ impl Search {
         if is_in_home && !is_installed {
             // Libraries and headers are many, and people keep nothing else among them.
             let is_plain = is_prefix_part(&real) && !real.ends_with("bin") && !real.ends_with("share");
-            self.hidden.extend(privacy::private_entries(
-                &real,
-                if is_plain { 0 } else { PRIVATE_DEPTH },
-                true,
-            ));
+            self.private.guard(&real, if is_plain { 0 } else { PRIVATE_DEPTH }, true);
         }
         if is_prefix_part(&real) || is_package_directory(&real) {
             let depth = if is_package_directory(&real) { PACKAGE_DEPTH } else { 0 };
@@ -253,7 +247,7 @@ impl Search {
             }
         }
         if !is_personal && (!is_in_home || privacy::is_installation(real)) {
-            self.hidden.extend(privacy::private_entries(real, 0, is_in_home));
+            self.private.guard(real, 0, is_in_home);
             self.shown.insert(named);
         }
         for reference in references {
@@ -315,7 +309,7 @@ fn names_in(dir: &Path) -> Vec<String> {
 }
 
 /// Says whether every sandbox shows `real`.
-fn is_system(real: &Path) -> bool {
+pub fn is_system(real: &Path) -> bool {
     let top = real.iter().nth(1).unwrap_or_default().to_string_lossy();
     ["bin", "etc", "sbin", "sys", "usr"].contains(&&*top) || top.starts_with("lib")
 }

@@ -1,12 +1,15 @@
 //! Tells a person's own files from the software that lies among them. All of it blocks.
 
 use std::{
+    collections::BTreeSet,
     fs,
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use super::{is_program, names_in};
+use super::{PRIVATE_DEPTH, is_program, names_in};
+use crate::memo::Memo;
 
 /// Beneath a home directory, these hold keys and tokens beside any software.
 const MIXED: [&str; 5] = [".cache", ".config", ".local", ".local/share", ".ssh"];
@@ -54,6 +57,53 @@ impl Privacy {
     }
 }
 
+/// The private entries of the shown directories. They are listed again as the worker runs, since people go on
+/// making them.
+#[derive(Clone, Default)]
+pub struct PrivateEntries {
+    /// Each directory has the depth to which it is searched, and says whether it is in a home.
+    guarded: BTreeSet<(PathBuf, u8, bool)>,
+    /// A private directory stays visible if one of these lies within it, as in a project's `.venv`.
+    software: BTreeSet<PathBuf>,
+    /// The operator shows these on purpose, with all that is in them.
+    exposed: Vec<PathBuf>,
+    listed: Arc<Memo<Vec<PathBuf>>>,
+}
+
+impl PrivateEntries {
+    pub(super) fn guard(&mut self, real: &Path, depth: u8, is_in_home: bool) {
+        self.guarded.insert((real.into(), depth, is_in_home));
+    }
+
+    /// Hides what is for its owner alone in the /etc of the root file system `root`.
+    pub fn guard_system_files(&mut self, root: &Path) {
+        self.guard(&root.join("etc"), PRIVATE_DEPTH, false);
+    }
+
+    pub(super) fn around(self, software: BTreeSet<PathBuf>) -> Self {
+        Self { software, ..self }
+    }
+
+    #[must_use]
+    pub fn sparing(self, exposed: &[PathBuf]) -> Self {
+        let exposed = exposed.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        Self { exposed, listed: Arc::default(), ..self }
+    }
+
+    /// Lists the entries by their real paths.
+    pub fn list(&self) -> Vec<PathBuf> {
+        let is_wanted = |entry: &PathBuf| {
+            self.software.range(entry.clone()..).next().is_some_and(|path| path.starts_with(entry))
+                || self.exposed.iter().any(|path| path.starts_with(entry) || entry.starts_with(path))
+        };
+        self.listed.get(|| {
+            let all =
+                self.guarded.iter().flat_map(|(dir, depth, in_home)| private_entries(dir, *depth, *in_home));
+            all.filter(|entry| !is_wanted(entry)).collect()
+        })
+    }
+}
+
 pub fn is_installation(dir: &Path) -> bool {
     MARKERS.iter().any(|marker| dir.join(marker).exists())
 }
@@ -64,13 +114,16 @@ pub fn is_for_owner_alone(path: &Path) -> bool {
 
 /// Lists the entries of `dir`, down to `depth` levels beneath it, that are for their owner alone. If `is_in_home`,
 /// it lists hidden ones too, such as `.git` and `.env`.
-pub fn private_entries(dir: &Path, depth: u8, is_in_home: bool) -> Vec<PathBuf> {
+fn private_entries(dir: &Path, depth: u8, is_in_home: bool) -> Vec<PathBuf> {
     // Under a umask of 077 all files are for their owner alone, and then only the name can tell.
     let modes_tell = !is_for_owner_alone(dir);
+    // /etc/shadow is for its group too.
+    let readers = if dir.ends_with("etc") { 0o004 } else { 0o044 };
+    let is_closed = |entry: &Path| fs::metadata(entry).is_ok_and(|found| found.mode() & readers == 0);
     let is_private = |entry: &Path| {
         let name = entry.file_name().unwrap_or_default().to_string_lossy();
         let is_hidden = name.starts_with('.') && ![".libs", ".spack"].contains(&&*name);
-        (is_in_home && is_hidden) || (modes_tell && is_for_owner_alone(entry) && !is_program(entry))
+        (is_in_home && is_hidden) || (modes_tell && is_closed(entry) && !is_program(entry))
     };
     let (mut private, mut pending, mut seen) = (Vec::new(), vec![(dir.to_owned(), depth)], 0);
     while let Some((dir, depth)) = pending.pop().filter(|_| seen < MAX_ENTRIES) {

@@ -1,0 +1,188 @@
+//! The built-in sandbox of Linux's namespaces.
+//!
+//! A slot's helper has its own user and network namespaces. Each action gets mount, PID and IPC namespaces within those.
+
+use std::{
+    ffi::CStr,
+    fs::{self, File},
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::{fs::symlink, net::UnixDatagram},
+    },
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::StatVfsMountFlags,
+    mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_bind_recursive, mount_remount, unmount},
+    path::Arg,
+    process::{chdir, pivot_root},
+    thread::{UnshareFlags, unshare_unsafe},
+};
+
+use super::{
+    Step,
+    seccomp::{Action, Condition, Rule},
+};
+
+/// Every action may use these devices.
+pub const DEVICES: [&str; 6] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("/proc/self/fd", "/dev/fd"),
+    ("/proc/self/fd/0", "/dev/stdin"),
+    ("/proc/self/fd/1", "/dev/stdout"),
+    ("/proc/self/fd/2", "/dev/stderr"),
+    ("pts/ptmx", "/dev/ptmx"),
+];
+/// User 0 can change the host through these, even with no capability.
+const ROOTS_CONTROLS: [&CStr; 4] = [c"proc/sys", c"proc/sysrq-trigger", c"proc/irq", c"proc/bus"];
+const HARMLESS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+/// A keyring belongs to the slot's user namespace, so a key would pass from one action to the next.
+pub const RULES: [Rule; 2] = [
+    Rule(libc::SYS_add_key, Condition::Always, Action::Fail(libc::ENOSYS)),
+    Rule(libc::SYS_request_key, Condition::Always, Action::Fail(libc::ENOSYS)),
+];
+
+fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only unsharing the table of descriptors is unsafe, and no caller asks for that.
+    Ok(unsafe { unshare_unsafe(namespaces) }?)
+}
+
+/// Moves the helper into user and mount namespaces of its own. The worker then maps its ids. The process must have
+/// one thread.
+pub fn isolate_helper() -> io::Result<()> {
+    unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS)
+        .map_err(|error| io::Error::other(format!("cannot create a user namespace: {error}")))
+}
+
+/// Leaves the helper and its commands with a loopback interface, and no other.
+pub fn leave_network() -> io::Result<()> {
+    unshare(UnshareFlags::NEWNET)
+        .map_err(|error| io::Error::other(format!("cannot create a network namespace: {error}")))?;
+    // SAFETY: ifreq holds only integers and pointers, for which zeroes are valid.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (place, letter) in request.ifr_name.iter_mut().zip(*b"lo") {
+        *place = libc::c_char::from_ne_bytes([letter]);
+    }
+    request.ifr_ifru.ifru_flags = libc::IFF_UP.try_into().map_err(io::Error::other)?;
+    let socket = UnixDatagram::unbound()?;
+    // SAFETY: this request only reads the ifreq, which outlives the call.
+    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // A closed connection would keep its port from the slot's next action. This setting is the new namespace's own.
+    _ = fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0");
+    Ok(())
+}
+
+/// Moves the calling thread into an action's namespaces, and lays the action's file system out on the empty
+/// directory `root`, which becomes the thread's working directory. The thread's next child has PID 1.
+pub fn lay_out(root: &Path, steps: &[Step]) -> io::Result<()> {
+    unshare(UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC)?;
+    mount("tmpfs", root, "tmpfs", HARMLESS, c"mode=755")?;
+    chdir(root)?;
+    ["dev", "dev/pts", "dev/shm", "proc", "run"].into_iter().try_for_each(fs::create_dir)?;
+    mount("tmpfs", "dev/shm", "tmpfs", HARMLESS, c"mode=1777")?;
+    mount("devpts", "dev/pts", "devpts", MountFlags::NOSUID, c"newinstance,ptmxmode=666,mode=620")?;
+    let devices =
+        DEVICES.iter().map(Path::new).filter(|node| node.exists()).map(|node| Step::Device(node.into()));
+    let links = DEVICE_LINKS.map(|(target, place)| Step::Symlink(target.into(), place.into()));
+    for step in devices.chain(links).collect::<Vec<_>>().iter().chain(steps) {
+        let (source, place) = step.paths();
+        take(step).map_err(|error| {
+            io::Error::new(
+                error.kind(),
+                format!("cannot show {} at {}: {error}", source.display(), place.display()),
+            )
+        })?;
+    }
+    Ok(mount_remount(".", MountFlags::BIND | MountFlags::RDONLY | HARMLESS, "")?)
+}
+
+fn take(step: &Step) -> io::Result<()> {
+    let (source, place) = step.paths();
+    let point = place.strip_prefix("/").unwrap_or(place);
+    if fs::symlink_metadata(point).is_err() {
+        fs::create_dir_all(point.parent().unwrap_or(point))?;
+        match step {
+            Step::Symlink(..) => symlink(source, point)?,
+            _ if fs::metadata(source)?.is_dir() => fs::create_dir(point)?,
+            _ => drop(File::create_new(point)?),
+        }
+    }
+    match step {
+        Step::Symlink(..) => Ok(()),
+        Step::Writable(..) | Step::Device(_) => Ok(mount_bind_recursive(source, point)?),
+        Step::ReadOnly(..) => {
+            mount_bind_recursive(source, point)?;
+            make_read_only(point)
+        }
+    }
+}
+
+/// Makes the mount at `point` read-only, and all those beneath it.
+fn make_read_only(point: &Path) -> io::Result<()> {
+    let attributes = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID,
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: 0,
+    };
+    let name = point.as_cow_c_str()?;
+    // SAFETY: the kernel only reads the name and the attributes, which outlive the call.
+    let returned = unsafe {
+        let size = size_of::<libc::mount_attr>();
+        let (dir, flags) = (libc::AT_FDCWD, libc::AT_RECURSIVE);
+        libc::syscall(libc::SYS_mount_setattr, dir, name.as_ptr(), flags, &raw const attributes, size)
+    };
+    // That call came with Linux 5.12.
+    if returned == 0 { Ok(()) } else { remount_each_read_only(&point.canonicalize()?) }
+}
+
+/// Lists the mounts that the calling thread sees.
+pub fn mount_points() -> io::Result<Vec<PathBuf>> {
+    let table = fs::read(format!("/proc/self/task/{}/mountinfo", rustix::thread::gettid().as_raw_pid()))?;
+    let table = String::from_utf8_lossy(&table);
+    let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
+    let unescape =
+        |field: &str| escapes.iter().fold(field.to_owned(), |text, (code, plain)| text.replace(code, plain));
+    Ok(table.lines().filter_map(|line| Some(PathBuf::from(unescape(line.split(' ').nth(4)?)))).collect())
+}
+
+fn remount_each_read_only(top: &Path) -> io::Result<()> {
+    for point in mount_points()?.into_iter().filter(|point| point.starts_with(top)) {
+        // A mount that this user cannot reach is out of the action's reach too.
+        let Ok(present) = rustix::fs::statvfs(&point) else { continue };
+        // A user namespace may not clear these flags, so they are given again.
+        let kept =
+            [(StatVfsMountFlags::NODEV, MountFlags::NODEV), (StatVfsMountFlags::NOEXEC, MountFlags::NOEXEC)];
+        let kept = kept.into_iter().filter(|(flag, _)| present.f_flag.contains(*flag)).map(|(_, flag)| flag);
+        let wanted = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID;
+        match mount_remount(&point, wanted | kept.collect(), "") {
+            // Another mount covers it.
+            Err(rustix::io::Errno::INVAL) if point != top => {}
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}
+
+/// Makes the directory that [`lay_out`] filled the root of the action's first process. It runs between fork and
+/// exec, so it allocates nothing.
+pub fn switch_root(stays_root: bool) -> io::Result<()> {
+    // Only a process within the PID namespace can mount its /proc, and only while the host's is in sight.
+    mount(c"proc", c"proc", c"proc", HARMLESS | MountFlags::NOEXEC, None)?;
+    for control in ROOTS_CONTROLS.into_iter().filter(|_| stays_root) {
+        match mount_bind(control, control) {
+            Err(rustix::io::Errno::NOENT) => continue,
+            bound => bound?,
+        }
+        mount_remount(control, MountFlags::BIND | MountFlags::RDONLY | HARMLESS | MountFlags::NOEXEC, c"")?;
+    }
+    pivot_root(c".", c".")?;
+    unmount(c".", UnmountFlags::DETACH)?;
+    Ok(chdir(c"/")?)
+}
