@@ -20,6 +20,7 @@ use headroom_proto::{
 };
 
 use crate::{
+    bounds::Limits,
     facts::{self, Probe},
     memory::BackendChoice,
     sandbox,
@@ -46,6 +47,12 @@ pub struct WorkerArgs {
     /// The most that cached inputs may take [default: a quarter of the free disk, up to 20GiB]
     #[arg(long, env = "HEADROOM_CACHE_SIZE", value_name = "SIZE")]
     cache_size: Option<ByteSize>,
+    /// The most that one action may write [default: what the disk has free, less a margin]
+    #[arg(long, env = "HEADROOM_ACTION_DISK", value_name = "SIZE")]
+    action_disk: Option<ByteSize>,
+    /// The most processes and threads that one action may have [default: a third of the worker's limit, up to 16384]
+    #[arg(long, env = "HEADROOM_ACTION_PROCESSES", value_name = "N")]
+    action_processes: Option<u64>,
     /// How actions are isolated: namespaces, bwrap, apptainer, landlock or none [default: auto, the first of those four that works]
     #[arg(long, env = "HEADROOM_SANDBOX", value_name = "KIND")]
     sandbox: Option<sandbox::Choice>,
@@ -98,6 +105,7 @@ pub struct WorkerConfig {
     pub(crate) memory: Option<ByteSize>,
     pub(crate) slots: u32,
     pub(crate) cache_size: Option<ByteSize>,
+    pub(crate) limits: Limits,
     /// Those that the operator states.
     pub(crate) facts: Facts,
     pub(crate) probe: Probe,
@@ -155,6 +163,17 @@ impl WorkerConfig {
             ));
         }
 
+        let limits = Limits {
+            disk: at_least(
+                args.action_disk.or(table.value("action-disk")?),
+                ByteSize::mib(1),
+                "action-disk",
+            )?,
+            processes: args.action_processes.or(table.value("action-processes")?),
+        };
+        if let Some(count @ ..16) = limits.processes {
+            return Err(invalid!("action-processes is {count}, but must be at least 16"));
+        }
         let work_dir = args.work_dir.or(table.value("work-dir")?).map(dirs::expand_home);
         let config = Self {
             name,
@@ -168,6 +187,7 @@ impl WorkerConfig {
                 ByteSize::mib(1),
                 "cache-size",
             )?,
+            limits,
             facts: Facts::parse(facts)?,
             probe: Probe {
                 root: args.probe_root.unwrap_or("/".into()),

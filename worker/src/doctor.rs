@@ -49,6 +49,7 @@ struct Report {
     capacity_bytes: u64,
     memory_backend: &'static str,
     sandbox: &'static str,
+    traces_actions: bool,
     problems: Vec<Problem>,
 }
 
@@ -113,6 +114,7 @@ fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
         slots: config.slots,
         capacity_bytes: monitor.capacity().0,
         memory_backend: monitor.backend(),
+        traces_actions: setup.as_ref().is_ok_and(|setup| setup.can_trace),
         sandbox: setup.map_or("none", |setup| setup.name()),
         problems,
     })
@@ -120,9 +122,6 @@ fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
 
 /// It works in a directory of its own, since a worker may be running. The inner error is the sandbox's.
 fn try_sandbox(config: &WorkerConfig, survey: &mut Survey) -> Result<Result<Setup, Invalid>, Invalid> {
-    if config.sandbox == sandbox::Choice::None && config.image.is_none() {
-        return Ok(Ok(Setup::default()));
-    }
     let base = config.work_dir.clone().map_or_else(dirs::default_base, Ok)?;
     let dir = base.join(format!("doctor-{}", uuid::Uuid::new_v4()));
     let config = &WorkerConfig { is_work_dir_chosen: false, ..config.clone() };
@@ -147,11 +146,16 @@ fn render(report: &Report) -> String {
     }
     _ = write!(
         text,
-        "\nSlots        {}\nMemory       {}, measured through {}\nSandbox      {}\nFingerprint  {}\n",
+        "\nSlots        {}\nMemory       {}, measured through {}\nSandbox      {}\nHost files   {}\nFingerprint  {}\n",
         report.slots,
         ByteSize(report.capacity_bytes),
         report.memory_backend,
         report.sandbox,
+        if report.traces_actions {
+            "traced for each action"
+        } else {
+            "not traced, so results depend on all of them"
+        },
         report.fingerprint
     );
     for Problem { severity, message } in &report.problems {

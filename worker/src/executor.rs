@@ -14,7 +14,6 @@ use headroom_proto::{
     command::Command,
     connect::Connection,
     reapi::{ActionResult, ExecutedActionMetadata},
-    startup::dirs,
     v1::{self, finished::Outcome},
     wire,
 };
@@ -22,23 +21,23 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use crate::{
+    bounds::{Bounds, Breach},
     devices::{Devices, Held},
     disk::blocking,
     environment::{self, Temporary},
     failure::{Failure, patiently},
-    inputs::Inputs,
+    host_files::{HostFiles, native},
+    inputs::{Inputs, Staged},
     logs,
     memory::Symptoms,
     outputs::{self, Collected},
-    run::Launch,
+    run::{Exit, Launch, Trace},
     sandbox::{self, Sandbox},
     slot::{Ran, Slot},
 };
 
-/// A command that fails with less than this free is taken to have failed for that.
-const FULL_DISK: ByteSize = ByteSize::mib(4);
-/// A cleaner of old files can make staging fail, or cost an action its first run.
-const MOST_TRIES: u32 = 4;
+/// A cleaner of old files can make staging fail, or cost an action a run. So can its overlay, or its trace.
+const MOST_TRIES: u32 = 5;
 /// Slurm and systemd signal every process of a job, and an action may get its signal before the worker.
 const STOP_SIGNAL_CODES: [i32; 3] = [128 + libc::SIGHUP, 128 + libc::SIGINT, 128 + libc::SIGTERM];
 const STOP_SIGNAL_WAIT: Duration = Duration::from_secs(1);
@@ -47,6 +46,8 @@ pub struct Executor {
     pub name: String,
     pub connection: Connection,
     pub inputs: Arc<Inputs>,
+    pub host_files: Arc<HostFiles>,
+    pub bounds: Arc<Bounds>,
     /// The site's variables, beneath those of each command.
     pub environment: BTreeMap<String, String>,
     pub devices: Devices,
@@ -65,6 +66,17 @@ struct Attempt<'a> {
     cancel: &'a CancellationToken,
     times: ExecutedActionMetadata,
     usage: v1::Usage,
+    /// The next run is to be traced.
+    is_traced: bool,
+}
+
+/// How one run of the command ended.
+enum Verdict {
+    Final(Outcome),
+    /// The command failed in a way that only its overlay may have caused.
+    OverlayRefused,
+    /// The trace may have changed what the command did.
+    Disturbed,
 }
 
 impl Executor {
@@ -80,25 +92,40 @@ impl Executor {
             worker_start_timestamp: now(),
             ..Default::default()
         };
-        let mut attempt = Attempt { executor: self, slot, lease, cancel, times, usage: v1::Usage::default() };
-        let ended = |status: &Status| {
-            Outcome::Completed(v1::Completed { result: None, status: Some(wire::embedded_status(status)) })
+        let mut attempt = Attempt {
+            executor: self,
+            slot,
+            lease,
+            cancel,
+            times,
+            usage: v1::Usage::default(),
+            is_traced: true,
         };
-        let outcome = attempt.carry_out().await.unwrap_or_else(|failure| match failure {
-            Failure::Refused(status) => ended(&status),
-            Failure::Missing(digests) => Outcome::MissingInputs(v1::MissingInputs {
-                digests: digests.iter().map(Digest::to_wire).collect(),
-            }),
-            // Bazel runs the action again on these two codes.
-            Failure::Full(why) => {
-                ended(&Status::resource_exhausted(format!("its outputs cannot be stored: {why}")))
-            }
-            Failure::Outage(why) => ended(&Status::unavailable(why)),
-            Failure::Unreachable(why) | Failure::Fault(why) => Outcome::Fault(why),
-        });
+        let ended = |status: &Status| {
+            Outcome::Completed(v1::Completed {
+                status: Some(wire::embedded_status(status)),
+                ..Default::default()
+            })
+        };
+        let outcome =
+            self.blame_the_disk(attempt.carry_out().await).await.unwrap_or_else(|failure| match failure {
+                Failure::Refused(status) => ended(&status),
+                Failure::Missing(digests) => Outcome::MissingInputs(v1::MissingInputs {
+                    digests: digests.iter().map(Digest::to_wire).collect(),
+                }),
+                // Bazel runs the action again on these two codes.
+                Failure::Full(why) => {
+                    ended(&Status::resource_exhausted(format!("its outputs cannot be stored: {why}")))
+                }
+                Failure::Outage(why) => ended(&Status::unavailable(why)),
+                Failure::DiskFull(full) => Outcome::DiskFull(full),
+                Failure::Unreachable(why) | Failure::Fault(why) => Outcome::Fault(why),
+            });
         let (operation, invocation) = (lease.operation.as_str(), lease.invocation.as_str());
         match &outcome {
-            Outcome::Fault(why) if !cancel.is_cancelled() => {
+            Outcome::Fault(why) | Outcome::DiskFull(v1::DiskFull { message: why, .. })
+                if !cancel.is_cancelled() =>
+            {
                 tracing::warn!(operation, invocation, "an action was given back: {why}");
             }
             Outcome::OutOfMemory(_) => {
@@ -112,6 +139,20 @@ impl Executor {
             _ => tracing::debug!(operation, invocation, "an action ended after {} ms", attempt.usage.wall_ms),
         }
         v1::Finished { lease: lease.id, usage: Some(attempt.usage), outcome: Some(outcome) }
+    }
+
+    /// Takes any fault for a full disk while the disk is full, and then frees what space the worker can.
+    async fn blame_the_disk(&self, outcome: Result<Outcome, Failure>) -> Result<Outcome, Failure> {
+        let (Err(Failure::Fault(_) | Failure::DiskFull(_)), bounds, inputs) =
+            (&outcome, self.bounds.clone(), self.inputs.clone())
+        else {
+            return outcome;
+        };
+        let look = blocking(move || io::Result::Ok(bounds.fullness().inspect(|_| inputs.shed())));
+        match (outcome, look.await?) {
+            (Err(Failure::Fault(_)), Some(full)) => Err(Failure::DiskFull(full)),
+            (outcome, _) => outcome,
+        }
     }
 }
 
@@ -140,36 +181,38 @@ impl Attempt<'_> {
                     continue;
                 }
             };
-            let outcome = self.run_in(staged.path(), private, &command, &cas).await.transpose();
+            let verdict = self.run_in(&staged, &command, &cas).await;
             self.slot.clear().await;
             let trusted = inputs.take_back(staged).await;
-            let why = match outcome {
-                Some(outcome) if trusted || matches!(outcome, Ok(Outcome::OutOfMemory(_))) => return outcome,
-                Some(_) => "an input changed",
-                None => "its overlay refused a rename",
+            private |= !matches!(verdict, Ok(Verdict::Disturbed));
+            let (why, how) = match verdict {
+                Ok(Verdict::Final(outcome)) if trusted || matches!(outcome, Outcome::OutOfMemory(_)) => {
+                    return Ok(outcome);
+                }
+                Err(failure) if trusted || matches!(failure, Failure::DiskFull(_)) => return Err(failure),
+                Ok(Verdict::Disturbed) => ("a signal interrupted its trace", "with none"),
+                Ok(Verdict::OverlayRefused) => ("its overlay refused a rename", "with copies of its own"),
+                _ => ("an input changed", "with copies of its own"),
             };
             tracing::info!(
                 operation = self.lease.operation,
                 invocation = self.lease.invocation,
-                "{why} while {:?} ran; running it again with copies of its own",
+                "{why} while {:?} ran; running it again {how}",
                 command.arguments[0]
             );
-            private = true;
         }
         Err(last_failure.unwrap_or_else(|| Failure::Fault("its inputs kept changing".into())))
     }
 
-    /// Returns `None` if the command failed in a way that only its overlay may have caused.
     async fn run_in(
         &mut self,
-        root: &Path,
-        private: bool,
+        staged: &Staged,
         command: &Arc<Command>,
         cas: &Cas,
-    ) -> Result<Option<Outcome>, Failure> {
+    ) -> Result<Verdict, Failure> {
         let (shared, user) = (command.clone(), self.slot.user());
-        let stage =
-            self.slot.prepare(root, private, move |root| outputs::prepare(root, &shared, user)).await?;
+        let furnish = move |root: &Path| outputs::prepare(root, &shared, user);
+        let stage = self.slot.prepare(staged.path(), staged.is_private(), furnish).await?;
         let root = stage.for_worker;
         self.times.input_fetch_completed_timestamp = now();
 
@@ -177,6 +220,7 @@ impl Attempt<'_> {
         let devices =
             self.unless_cancelled(self.executor.devices.take(self.lease, sandbox.is_some())).await?;
         let mut launch = self.launch(&root, command, &devices).await;
+        launch.tracing = self.executor.host_files.tracing(staged.has_links()).filter(|_| self.is_traced);
         if let Some(sandbox) = sandbox {
             let (slot, nodes) = (self.slot.dir().clone(), devices.nodes.clone());
             launch.wrapper = Some(blocking(move || sandbox.wrap(&stage.for_helper, &slot, &nodes)).await?);
@@ -187,17 +231,31 @@ impl Attempt<'_> {
             flooded = self.cancel.run_until_cancelled(logs::flood(&logs)).await.is_some();
         };
         let files = self.files_in_memory(&root, command);
-        self.times.execution_start_timestamp = now();
-        let ran = self.slot.run(self.lease.id.unwrap_or_default(), launch, files, timeout, abort).await;
+        let began = SystemTime::now();
+        self.times.execution_start_timestamp = Some(wire::timestamp(began));
+        let ran = self
+            .slot
+            .run(self.lease.id.unwrap_or_default(), staged.path(), launch, files, timeout, abort)
+            .await;
         drop(devices);
-        let ran = ran.map_err(|error| Failure::Fault(format!("cannot run the command: {error}")))?;
+        let mut ran = ran.map_err(|error| Failure::Fault(format!("cannot run the command: {error}")))?;
         self.times.execution_completed_timestamp = now();
         self.usage = ran.usage;
-        if let Some(kill) = ran.observed.killed {
-            return Ok(Some(Outcome::OutOfMemory(kill)));
+        let name = &self.executor.name;
+        match (ran.breach.take(), ran.observed.killed) {
+            (Some(Breach::OverLimit(what)), _) => {
+                return Err(Failure::Refused(Status::failed_precondition(format!("on {name} it {what}"))));
+            }
+            (_, Some(kill)) => return Ok(Verdict::Final(Outcome::OutOfMemory(kill))),
+            (Some(Breach::DiskFull(full)), _) => return Err(Failure::DiskFull(full)),
+            (None, None) => {}
+        }
+        if !ran.stopped && ran.exit.trace.as_ref().is_some_and(|trace| trace.is_disturbed) {
+            self.is_traced = false;
+            return Ok(Verdict::Disturbed);
         }
         if ran.exit.code != 0 && !ran.stopped && self.overlay_refused_a_rename().await? {
-            return Ok(None);
+            return Ok(Verdict::OverlayRefused);
         }
         let is_signalled = !ran.stopped && STOP_SIGNAL_CODES.contains(&ran.exit.code);
         let pause = async {
@@ -208,7 +266,6 @@ impl Attempt<'_> {
         };
         self.unless_cancelled(pause).await?;
 
-        let name = &self.executor.name;
         let stopped = ran.stopped.then(|| {
             if flooded {
                 Status::failed_precondition(format!(
@@ -219,7 +276,40 @@ impl Attempt<'_> {
                 Status::deadline_exceeded(format!("it ran for its whole timeout of {timeout:?} on {name}"))
             }
         });
-        self.hand_in(root, command, cas, &ran, stopped).await.map(Some)
+        let succeeded = ran.exit.code == 0 && stopped.is_none();
+        let described = succeeded.then(|| self.describe_host(&root, command, ran.exit.trace.take(), began));
+        let described = futures::future::OptionFuture::from(described);
+        let (outcome, described) = tokio::join!(self.hand_in(root, command, cas, &ran, stopped), described);
+        Ok(Verdict::Final(match (outcome?, described.transpose()?) {
+            (Outcome::Completed(v1::Completed { result, status, .. }), Some(described)) => {
+                Outcome::Completed(v1::Completed { result, status, ..described })
+            }
+            (outcome, _) => outcome,
+        }))
+    }
+
+    /// Says what the result of a run that began at `began` depends on, beside its inputs.
+    fn describe_host(
+        &self,
+        root: &Path,
+        command: &Arc<Command>,
+        trace: Option<Trace>,
+        began: SystemTime,
+    ) -> impl Future<Output = io::Result<v1::Completed>> + use<> {
+        let (host_files, command) = (self.executor.host_files.clone(), command.clone());
+        let (directory, site) = (root.join(&command.working_directory), self.executor.environment.clone());
+        blocking(move || {
+            let words = command.arguments.iter().chain(command.environment.values()).chain(site.values());
+            let targets_own_processor = trace.as_ref().is_some_and(|trace| trace.targets_own_processor)
+                || native::is_asked_for(words.map(String::as_str), &directory);
+            let host_files = host_files.describe(trace, began);
+            Ok(v1::Completed {
+                is_uncacheable: host_files.is_none(),
+                host_files,
+                targets_own_processor,
+                ..Default::default()
+            })
+        })
     }
 
     /// An overlay that an ordinary user mounts answers EXDEV to the renaming of an input directory. `mv` then
@@ -242,7 +332,7 @@ impl Attempt<'_> {
         root: PathBuf,
         command: &Arc<Command>,
         cas: &Cas,
-        &Ran { exit, observed, .. }: &Ran,
+        &Ran { exit: Exit { code, .. }, observed, .. }: &Ran,
         stopped: Option<Status>,
     ) -> Result<Outcome, Failure> {
         self.times.output_upload_start_timestamp = now();
@@ -253,13 +343,8 @@ impl Attempt<'_> {
         let in_doubt = stopped.is_none() && (observed.was_tight || observed.stray_kill == Some(true));
         let collected = blocking(move || {
             let logs = logs.each_ref().map(PathBuf::as_path);
-            if in_doubt && Symptoms::read(exit.code, logs).suggest_shortage(&observed) {
+            if in_doubt && Symptoms::read(code, logs).suggest_shortage(&observed) {
                 return Ok(None);
-            }
-            if exit.code != 0
-                && dirs::free_space(&root).is_ok_and(|(free, inodes)| free < FULL_DISK || inodes < 16)
-            {
-                return Err(io::Error::from(io::ErrorKind::StorageFull).into());
             }
             logs.into_iter().try_for_each(logs::shorten)?;
             let collected = Collected::gather(&root, &shared, logs, function, capacity, cancel)?;
@@ -282,13 +367,14 @@ impl Attempt<'_> {
         self.times.worker_completed_timestamp = now();
 
         let result = ActionResult {
-            exit_code: exit.code,
+            exit_code: code,
             execution_metadata: Some(self.times.clone()),
             ..collected.result
         };
         Ok(Outcome::Completed(v1::Completed {
             result: Some(result),
             status: stopped.as_ref().map(wire::embedded_status),
+            ..Default::default()
         }))
     }
 
@@ -311,6 +397,7 @@ impl Attempt<'_> {
             stdout,
             stderr,
             wrapper: None,
+            tracing: None,
         }
     }
 

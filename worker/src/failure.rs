@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use headroom_proto::{Digest, Invalid, cas::CasError, connect::describe};
+use headroom_proto::{Digest, Invalid, cas::CasError, connect::describe, v1};
 use tonic::{Code, Status};
 
 /// How long a transfer is retried while the server is there, and yet fails it.
@@ -24,6 +24,8 @@ pub enum Failure {
     Outage(String),
     /// The store has no room for now.
     Full(String),
+    /// This worker's disk was full.
+    DiskFull(v1::DiskFull),
     /// This worker's.
     Fault(String),
 }
@@ -36,7 +38,12 @@ impl From<Invalid> for Failure {
 
 impl From<std::io::Error> for Failure {
     fn from(error: std::io::Error) -> Self {
-        Self::Fault(format!("the work directory failed: {error}"))
+        let message = format!("the work directory failed: {error}");
+        if crate::bounds::is_for_lack_of_room(&error) {
+            Self::DiskFull(v1::DiskFull { message, is_own: false })
+        } else {
+            Self::Fault(message)
+        }
     }
 }
 

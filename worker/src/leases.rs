@@ -125,7 +125,7 @@ impl Leases {
 }
 
 fn has_succeeded(report: &v1::Finished) -> bool {
-    matches!(&report.outcome, Some(Outcome::Completed(v1::Completed { result: Some(result), status: None })) if result.exit_code == 0)
+    matches!(&report.outcome, Some(Outcome::Completed(v1::Completed { result: Some(result), status: None, .. })) if result.exit_code == 0)
 }
 
 fn handed_back(lease: Option<v1::LeaseId>) -> v1::Finished {

@@ -1,5 +1,6 @@
 //! Headroom's worker: it takes leases from a server, and runs them within a memory budget.
 
+mod bounds;
 mod config;
 mod devices;
 mod disk;
@@ -9,6 +10,7 @@ mod environment;
 mod executor;
 mod facts;
 mod failure;
+mod host_files;
 mod inputs;
 mod leases;
 mod leftovers;
@@ -100,11 +102,12 @@ impl Worker {
             monitor.top_group().map_or(Ok(()), |top| leftovers::note_cgroup(&dir, &top)).map_err(unusable)?;
             Ok::<_, Invalid>((
                 Arc::new(monitor),
+                bounds::Bounds::start(&dir, config.limits).map_err(unusable)?,
                 inputs,
                 rustix::fs::statfs(&dir).is_ok_and(|found| found.f_type == TMPFS),
             ))
         });
-        let (monitor, inputs, writes_to_memory) = prepared.await.map_err(cannot_start)??;
+        let (monitor, bounds, inputs, writes_to_memory) = prepared.await.map_err(cannot_start)??;
 
         let slots = (0..config.slots as usize).map(|number| {
             slot::Slot::start(
@@ -112,6 +115,7 @@ impl Worker {
                 work_dir.path().join(format!("slot-{number}")),
                 monitor.clone(),
                 setup.sandbox.clone(),
+                bounds.clone(),
             )
         });
         let slots = futures::future::join_all(slots).await.into_iter().collect::<io::Result<_>>();
@@ -131,12 +135,17 @@ impl Worker {
             sandbox: setup.name().into(),
             version: env!("CARGO_PKG_VERSION").into(),
             slurm_job: std::env::var("SLURM_JOB_ID").unwrap_or_default().trim().into(),
+            checks_host_files: true,
             ..Default::default()
         };
+        let host_files = host_files::HostFiles::new(setup.layout, setup.can_trace);
+        let (checks, checked) = host_files.clone().start_checking();
         let executor = executor::Executor {
             name: config.name,
             connection: uplink.blobs,
             inputs,
+            host_files,
+            bounds,
             environment: config.probe.env,
             devices,
             writes_to_memory,
@@ -151,6 +160,8 @@ impl Worker {
             hello,
             samples: monitor.samples(),
             leases,
+            checks,
+            checked,
             lifetime,
             link: None,
             ready_file: config.ready_file,

@@ -20,6 +20,7 @@ pub struct Stat {
     /// Its own, and that of the children that it has reaped.
     pub cpu: Duration,
     pub is_zombie: bool,
+    pub threads: u64,
 }
 
 pub fn stat(pid: u32) -> Option<Stat> {
@@ -34,6 +35,7 @@ pub fn stat(pid: u32) -> Option<Stat> {
         session: number(3)?.try_into().ok()?,
         is_bare_fork: number(6)? & 0x40 != 0,
         cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
+        threads: number(17)?,
         is_zombie: fields.first() == Some(&"Z"),
     })
 }
@@ -53,7 +55,7 @@ pub fn field(text: &str, name: &str) -> Option<u64> {
 
 /// Every process beneath `root`, parents first.
 pub fn descendants(root: u32) -> Vec<u32> {
-    if *HAS_CHILD_LISTS { walk(root, listed_children) } else { scan(root) }
+    if *HAS_CHILD_LISTS { walk(root, children) } else { scan(root) }
 }
 
 fn scan(root: u32) -> Vec<u32> {
@@ -73,7 +75,8 @@ fn walk(root: u32, mut children: impl FnMut(u32) -> Vec<u32>) -> Vec<u32> {
     found
 }
 
-fn listed_children(pid: u32) -> Vec<u32> {
+/// Lists the children of `pid`, if the kernel keeps such lists.
+pub fn children(pid: u32) -> Vec<u32> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let lists = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
     lists.flat_map(|list| parse_pids(&list)).collect()

@@ -38,6 +38,9 @@ pub struct Session {
     pub hello: v1::Hello,
     pub samples: watch::Receiver<v1::Heartbeat>,
     pub leases: Leases,
+    /// These take the server's questions about cached results, and bring the answers.
+    pub checks: mpsc::Sender<v1::Check>,
+    pub checked: mpsc::Receiver<v1::Checked>,
     pub lifetime: Lifetime,
     pub link: Option<Link>,
     /// Whether there is a link, for transfers to see.
@@ -154,7 +157,7 @@ impl Session {
 
     /// Returns why the stream ended, or nothing once the worker has drained.
     async fn converse(&mut self) -> Result<Option<String>, tokio::task::JoinError> {
-        let Self { link: Some(link), leases, samples, .. } = self else { return Ok(None) };
+        let Self { link: Some(link), leases, samples, checks, checked, .. } = self else { return Ok(None) };
         let drain = leases.drain.clone();
         let mut reports = leases.unacknowledged();
         loop {
@@ -181,6 +184,10 @@ impl Session {
                     () = &mut due => break,
                     () = drain.begun(), if !draining => break,
                     report = leases.next_report() => reports.push(report?),
+                    Some(answer) = checked.recv() => {
+                        // If the stream is closed, the next heartbeat finds that out.
+                        _ = link.outbox.send(v1::WorkerMessage { kind: Some(Said::Checked(answer)) }).await;
+                    }
                     message = link.inbox.message() => match message.map(|message| message.map(|message| message.kind)) {
                         Ok(Some(Some(Heard::Lease(lease)))) => reports.extend(leases.accept(lease)),
                         Ok(Some(Some(Heard::Drain(order)))) => {
@@ -188,6 +195,7 @@ impl Session {
                             drain.begin(order.timeout_ms.map(Duration::from_millis), false);
                         }
                         Ok(Some(Some(Heard::Cancel(id) | Heard::Acknowledge(id)))) => leases.drop_lease(id),
+                        Ok(Some(Some(Heard::Check(check)))) => _ = checks.try_send(check),
                         // A later server may send what this worker has never heard of.
                         Ok(Some(_)) => {}
                         Ok(None) => return Ok(Some("the server closed the stream".into())),

@@ -10,6 +10,7 @@ use std::{
 use headroom_proto::v1;
 
 use crate::{
+    bounds::{Bounds, Breach},
     disk::{self, blocking},
     failure::Failure,
     memory::{Monitor, Observed, Subject},
@@ -23,6 +24,7 @@ pub struct Slot {
     dir: PathBuf,
     monitor: Arc<Monitor>,
     sandbox: Option<Arc<Sandbox>>,
+    bounds: Arc<Bounds>,
     is_mounted: bool,
     /// `None` after a failure, until the next action.
     runner: Option<Runner>,
@@ -41,6 +43,7 @@ pub struct Ran {
     pub stopped: bool,
     pub observed: Observed,
     pub usage: v1::Usage,
+    pub breach: Option<Breach>,
 }
 
 impl Slot {
@@ -49,8 +52,9 @@ impl Slot {
         dir: PathBuf,
         monitor: Arc<Monitor>,
         sandbox: Option<Arc<Sandbox>>,
+        bounds: Arc<Bounds>,
     ) -> io::Result<Self> {
-        let mut slot = Self { number, dir, monitor, sandbox, is_mounted: false, runner: None };
+        let mut slot = Self { number, dir, monitor, sandbox, bounds, is_mounted: false, runner: None };
         slot.runner = Some(slot.start_runner().await?);
         Ok(slot)
     }
@@ -123,29 +127,41 @@ impl Slot {
         _ = blocking(move || disk::remove(&dir)).await;
     }
 
-    /// Runs a command under the governor.
+    /// Runs a command on the input root `root`, under the governor and within the bounds.
     pub async fn run(
         &mut self,
         lease: v1::LeaseId,
+        root: &Path,
         launch: Launch,
         files_in_memory: Vec<PathBuf>,
         timeout: Duration,
         abort: impl Future<Output = ()>,
     ) -> io::Result<Ran> {
         let mut runner = self.take_runner().await?;
-        let (monitor, slot) = (self.monitor.clone(), self.number);
-        let subject = Subject { lease, slot, helper: runner.pid(), files_in_memory };
-        let monitor = blocking(move || {
+        let (monitor, bounds, slot, helper) =
+            (self.monitor.clone(), self.bounds.clone(), self.number, runner.pid());
+        let subject = Subject { lease, slot, helper, files_in_memory };
+        // An overlay keeps what is written to it in the slot's directory.
+        let written = [self.dir.clone()].into_iter().chain((!self.is_mounted).then(|| root.into())).collect();
+        let watched = blocking(move || {
             monitor.watch(subject);
-            io::Result::Ok(monitor)
+            io::Result::Ok((bounds.watch(helper, written), monitor, bounds))
         });
-        let monitor = monitor.await?;
+        let (breached, monitor, bounds) = watched.await?;
         let began = Instant::now();
-        let outcome = runner.run(launch, timeout, abort).await;
+        let outcome =
+            runner.run(launch, timeout, async { _ = breached.run_until_cancelled(abort).await }).await;
         let wall_ms = headroom_proto::wire::millis(began.elapsed());
-        let observed =
-            blocking(move || monitor.finish(slot).ok_or(io::Error::other("the action was not measured")))
-                .await?;
+        let failed = outcome.as_ref().is_ok_and(|(exit, _)| exit.code != 0).then(|| self.logs());
+        let finished = blocking(move || {
+            let breach =
+                bounds.finish(helper, failed.as_ref().map(|logs| logs.each_ref().map(PathBuf::as_path)));
+            io::Result::Ok((
+                monitor.finish(slot).ok_or(io::Error::other("the action was not measured"))?,
+                breach,
+            ))
+        });
+        let (observed, breach) = finished.await?;
         let (exit, stopped) = match outcome {
             Ok(outcome) => {
                 self.runner = Some(runner);
@@ -155,15 +171,11 @@ impl Slot {
                 self.stop_runner(runner).await;
                 // The kernel may have taken the helper along with the action.
                 observed.killed.ok_or(error)?;
-                (Exit { code: 137, cpu_ms: 0 }, false)
+                (Exit { code: 137, ..Exit::default() }, false)
             }
         };
-        Ok(Ran {
-            exit,
-            stopped,
-            observed,
-            usage: v1::Usage { peak_bytes: observed.peak.0, cpu_ms: exit.cpu_ms, wall_ms },
-        })
+        let usage = v1::Usage { peak_bytes: observed.peak.0, cpu_ms: exit.cpu_ms, wall_ms };
+        Ok(Ran { exit, stopped, observed, usage, breach })
     }
 
     pub async fn stop(mut self) {
@@ -186,6 +198,10 @@ impl Slot {
         blocking(move || group.map_or(Ok(()), |group| group.admit(pid))).await?;
         if let Some(sandbox) = &self.sandbox {
             runner.isolate(sandbox.isolation()).await?;
+            if sandbox.isolation().mounts {
+                // The worker's own limit comes first, and gives a reason. This one holds a fork bomb until then.
+                runner.ask(Order::LimitProcesses(self.bounds.max_processes.saturating_mul(2))).await?;
+            }
         }
         Ok(runner)
     }

@@ -97,6 +97,7 @@ async fn listen(
                         .map(|done| done.unwrap_or(Ok(()))),
                 );
             }
+            Some(Kind::Checked(answer)) => farm.take_answer(session, answer).await,
             Some(Kind::Goodbye(_)) => break Event::Left { worker },
             // A later worker may send what this server has never heard of.
             Some(Kind::Hello(_)) | None => {}
@@ -141,6 +142,7 @@ fn parse(hello: &v1::Hello) -> Result<(WorkerId, WorkerSpec), Invalid> {
         capacity: ByteSize(hello.capacity_bytes),
         memory_backend: hello.memory_backend.clone(),
         sandbox: hello.sandbox.clone(),
+        checks_host_files: hello.checks_host_files,
         slurm_job: hello.slurm_job.chars().take(64).collect(),
         time_left: hello.time_left_ms.map(Duration::from_millis),
     };

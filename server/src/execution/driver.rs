@@ -53,7 +53,7 @@ pub struct Driver {
     store: Store,
     history: History,
     witness: Witness,
-    links: Links,
+    pub(super) links: Links,
     /// Written before the messages that have been posted are sent. `None` deletes a record.
     journal: Vec<(Vec<u8>, Option<Record>)>,
     journalled: HashSet<JobId>,
@@ -158,6 +158,14 @@ impl Driver {
         }
         self.carry_out(effects, None);
         Ok(accepted)
+    }
+
+    pub fn note_host_change(&mut self, pool: &PoolName) {
+        tracing::info!(
+            "files have changed on the hosts of pool \"{pool}\", so the results that used them are retired"
+        );
+        let effects = self.scheduler.note_host_change(pool, activity::now());
+        self.carry_out(effects, None);
     }
 
     pub fn forget(&mut self, pool: &PoolName) -> Result<(), String> {

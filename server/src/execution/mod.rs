@@ -9,6 +9,7 @@ mod operations;
 mod pools;
 mod reports;
 mod submit;
+mod validity;
 mod visits;
 mod witness;
 
@@ -26,8 +27,9 @@ use tonic::Status;
 use driver::Driver;
 pub use links::Session;
 pub use operations::{Operation, Progress};
-pub use pools::{cached, stored_pools};
+pub use pools::stored_pools;
 pub use submit::Request;
+pub use validity::{cached, was_current};
 use witness::Witness;
 pub use witness::describe_upload;
 
@@ -127,6 +129,7 @@ struct Shared {
     /// A copy of the scheduler's, so that a cache lookup need not wait for it.
     pools: watch::Receiver<Arc<Pools>>,
     checks: Semaphore,
+    host_checks: validity::Checks,
     visits: visits::Visits,
     witness: Witness,
     /// To cancel it ends the driver, and the driver's end cancels it.
@@ -161,6 +164,7 @@ impl Farm {
             config,
             pools,
             checks: Semaphore::new(CHECKS_AT_ONCE),
+            host_checks: validity::Checks::default(),
             visits: visits::Visits::default(),
             witness,
             over,

@@ -1,36 +1,15 @@
-//! The farm's pools as operators see and change them, and the results that a change retires.
+//! The farm's pools as operators see and change them.
 
 use std::{sync::Arc, time::Duration};
 
-use headroom_proto::{Digest, Instance, PoolName, platform::Requirements, reapi::ActionResult, v1};
-use tokio::sync::watch;
+use headroom_proto::{PoolName, v1};
 use tonic::Status;
 
 use super::{ExecutionConfig, Farm};
 use crate::{
     scheduler::{Demand, Event, Offer, PoolRecord, Pools, WorkerId},
-    store::{Origin, Store, StoreError, Table},
+    store::{Store, StoreError, Table},
 };
-
-/// A result that the farm made is a hit only while its action would run in the same pool, and that
-/// pool has the same fingerprint.
-pub async fn cached(
-    store: &Store,
-    pools: &watch::Receiver<Arc<Pools>>,
-    instance: &Instance,
-    action: Digest,
-) -> Result<Option<ActionResult>, StoreError> {
-    let holds = |origin: &Origin| {
-        let pools = pools.borrow().clone();
-        let Ok(wanted) = Requirements::parse(&origin.properties) else { return false };
-        // The result stands even if no worker is large enough to make it again.
-        pools.choose(&wanted).is_ok_and(|pool| {
-            pool.as_str() == origin.pool
-                && pools.platform(&pool).is_some_and(|own| *own.fingerprint == origin.fingerprint)
-        })
-    };
-    store.result(instance, action, holds).await
-}
 
 pub async fn stored_pools(store: &Store, config: &ExecutionConfig) -> Result<Pools, StoreError> {
     let restore = |pools: &mut Vec<(PoolName, PoolRecord)>, name: &[u8], record| {
@@ -43,10 +22,6 @@ pub async fn stored_pools(store: &Store, config: &ExecutionConfig) -> Result<Poo
 }
 
 impl Farm {
-    pub fn known_pools(&self) -> &watch::Receiver<Arc<Pools>> {
-        &self.shared.pools
-    }
-
     /// Each comes with its toolset apart, which is slow to copy.
     pub async fn pools(
         &self,

@@ -60,6 +60,9 @@ impl Farm {
                 (Outcome::OutOfMemory(MemoryKill { alone, budget: ByteSize(budget_bytes), suspected }), None)
             }
             (_, Some(Reported::HandedBack(_))) => (Outcome::HandedBack, None),
+            (_, Some(Reported::DiskFull(v1::DiskFull { message, is_own }))) => {
+                (Outcome::DiskFull { reason: message.chars().take(1024).collect(), is_own }, None)
+            }
             (_, Some(Reported::Fault(why))) => (Outcome::Fault(why.chars().take(1024).collect()), None),
             // The scheduler ignores a stale lease, whatever its outcome.
             _ => (Outcome::Fault("the worker sent an outcome that this server does not know".into()), None),
@@ -107,13 +110,24 @@ impl Farm {
             wall: Duration::from_millis(usage.wall_ms),
             cpu: Duration::from_millis(usage.cpu_ms),
         });
+        // With no trace, nothing shows whether some script compiled for the processor that it ran on.
+        let is_untraced = completed.host_files.as_ref().is_some_and(|files| files.paths.is_empty());
+        let may_target_processor = completed.targets_own_processor || is_untraced;
         let origin = || Origin {
             pool: worker.pool.to_string(),
             fingerprint: worker.platform.fingerprint.to_string(),
             properties: action.properties.clone(),
+            host_files: completed.host_files,
+            processor: if may_target_processor {
+                worker.platform.toolset.processor.clone()
+            } else {
+                String::new()
+            },
+            targets_processor: completed.targets_own_processor,
+            made_at_ms: crate::activity::now(),
         };
         let cache = async {
-            if let Some(result) = success.filter(|_| !action.do_not_cache)
+            if let Some(result) = success.filter(|_| !action.do_not_cache && !completed.is_uncacheable)
                 && let Err(error) = self
                     .store
                     .put_result(&signature.instance, action.digest, result.clone(), Some(origin()))

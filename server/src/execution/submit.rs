@@ -39,8 +39,7 @@ impl Farm {
     pub async fn execute(&self, request: Request) -> Result<Operation, Status> {
         let (asker, digest, priority) = (request.asker.clone(), request.action, request.priority);
         if !request.skip_cache_lookup
-            && let Some(result) =
-                super::cached(&self.store, &self.shared.pools, &asker.instance, digest).await?
+            && let Some(result) = self.cached(&asker.instance, digest).await?
         {
             self.count_lookups(&asker, 1, 0);
             let response =

@@ -127,7 +127,7 @@ impl Office {
     ) -> Result<Option<ActionResult>, StoreError> {
         let store = &self.charter.store;
         if let Some(term) = self.term() {
-            return execution::cached(store, term.farm.known_pools(), instance, action).await;
+            return term.farm.cached(instance, action).await;
         }
         // So that a pool's results are retired on every server at once.
         let reload = async {
@@ -135,7 +135,10 @@ impl Office {
             Ok(())
         };
         self.pools_freshness.ensure(store, Table::Pools, reload).boxed().await?;
-        execution::cached(store, &self.pools.subscribe(), instance, action).await
+        execution::cached(store, &self.pools.subscribe(), instance, action, |origin| {
+            self.is_current(origin).boxed()
+        })
+        .await
     }
 
     fn term(&self) -> Option<Arc<Term>> {

@@ -17,7 +17,7 @@ use prost::Message;
 use tonic::Status;
 
 use super::{Holder, Leader, Office, vacancy};
-use crate::{activity::Asker, auth::Grant};
+use crate::{activity::Asker, auth::Grant, execution, store::Origin};
 
 pub const PATH: &str = "/peer";
 /// Of each kind. More are dropped, which costs only the pages' counts.
@@ -34,7 +34,8 @@ pub struct Notes {
     visits: HashMap<(Vec<PoolName>, Instance), Instant>,
 }
 
-/// Servers of different releases exchange this. The answer is 200 if one of `pools` has work for `instance`, or else 204.
+/// Servers of different releases exchange this. The answer is 200 if one of `pools` has work for `instance`, or if
+/// a result from `origin` still stands, and otherwise 204.
 #[derive(Message)]
 struct Call {
     #[prost(message, repeated, tag = "1")]
@@ -43,6 +44,8 @@ struct Call {
     pools: Vec<String>,
     #[prost(string, tag = "3")]
     instance: String,
+    #[prost(message, optional, tag = "4")]
+    origin: Option<Origin>,
 }
 
 #[derive(Message)]
@@ -113,13 +116,25 @@ impl Office {
         }
         let pools = worker.pools.iter().map(PoolName::to_string).collect();
         let has_work =
-            self.call(&leader, Call { pools, instance: instance.as_str().into(), notes: Vec::new() }).await?;
+            self.call(&leader, Call { pools, instance: instance.as_str().into(), ..Call::default() }).await?;
         let visits = &mut self.notes.lock().visits;
         if visits.len() >= MOST_NOTES {
             visits.clear();
         }
         visits.extend(has_work.then_some((visit, now)));
         Ok(has_work)
+    }
+
+    /// Has the scheduler check a result's host files. While there is none, the pool counts as it was last seen.
+    pub(super) async fn is_current(&self, origin: Origin) -> bool {
+        let answer = match self.settled().await {
+            Holder::Own(term) => return term.farm.is_current(origin).await,
+            Holder::Other(leader) => {
+                self.call(&leader, Call { origin: Some(origin.clone()), ..Call::default() }).await.ok()
+            }
+            Holder::Vacant(_) => None,
+        };
+        answer.unwrap_or_else(|| execution::was_current(&self.pools.borrow(), &origin, 0))
     }
 
     pub(super) async fn send_notes(&self) {
@@ -153,10 +168,15 @@ impl Office {
 
     pub(super) async fn hear_peer(&self, body: Body) -> Response {
         let call = to_bytes(body, CALL_BYTES).await.ok().and_then(|encoded| Call::decode(encoded).ok());
-        call.map_or(StatusCode::BAD_REQUEST, |call| self.answer(call)).into_response()
+        let code = match (call, self.farm()) {
+            (None, _) => StatusCode::BAD_REQUEST,
+            (Some(Call { origin: Some(origin), .. }), Ok(farm)) => yes_or_no(farm.is_current(origin).await),
+            (Some(call), _) => self.answer(call),
+        };
+        code.into_response()
     }
 
-    fn answer(&self, Call { notes, pools, instance }: Call) -> StatusCode {
+    fn answer(&self, Call { notes, pools, instance, .. }: Call) -> StatusCode {
         let Ok(farm) = self.farm() else { return StatusCode::SERVICE_UNAVAILABLE };
         for Note { user, instance, invocation, tool, hits, misses, upload } in notes {
             let Ok(instance) = instance.parse() else { continue };
@@ -169,6 +189,10 @@ impl Office {
         let mut pools = pools.iter().flat_map(|pool| pool.parse());
         let has_work =
             instance.parse().is_ok_and(|instance| pools.any(|pool| farm.is_working_for(&pool, &instance)));
-        if has_work { StatusCode::OK } else { StatusCode::NO_CONTENT }
+        yes_or_no(has_work)
     }
+}
+
+fn yes_or_no(answer: bool) -> StatusCode {
+    if answer { StatusCode::OK } else { StatusCode::NO_CONTENT }
 }

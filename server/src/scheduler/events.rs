@@ -78,6 +78,7 @@ pub struct WorkerSpec {
     pub capacity: ByteSize,
     pub memory_backend: String,
     pub sandbox: String,
+    pub checks_host_files: bool,
     /// Empty if it is in none.
     pub slurm_job: String,
     /// When it joins, if it has a wall time.
@@ -108,6 +109,11 @@ pub enum Outcome {
     OutOfMemory(MemoryKill),
     /// The worker failed for reasons of its own.
     Fault(String),
+    /// The worker's disk was full. If `is_own`, the action itself filled it.
+    DiskFull {
+        reason: String,
+        is_own: bool,
+    },
     /// The worker is stopping.
     HandedBack,
 }

@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use headroom_proto::ByteSize;
 
-use super::{GroupId, JobSpec, LeaseId, Time, WorkerId, queue::Ticket};
+use super::{GroupId, JobSpec, LeaseId, Time, WorkerId, full_disk::FullDisks, queue::Ticket};
 
 /// After this long, an action goes ahead of all newer ones of its priority.
 const AGE: Duration = Duration::from_mins(10);
@@ -30,6 +30,7 @@ pub struct Job {
     pub runs: u32,
     pub evictions: u32,
     pub lost_runs: u32,
+    pub full_disks: FullDisks,
     pub abandon_at: Option<Time>,
     /// The peak, and the worker's name, when it last died alone.
     pub died_alone: Option<(ByteSize, String)>,
@@ -62,6 +63,7 @@ impl Job {
             runs: 0,
             evictions: 0,
             lost_runs: 0,
+            full_disks: FullDisks::default(),
             abandon_at: None,
             died_alone: None,
             spec,

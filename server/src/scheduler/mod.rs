@@ -3,7 +3,9 @@
 
 mod events;
 mod fairness;
+mod full_disk;
 mod hold;
+mod inspection;
 mod job;
 mod membership;
 mod placement;
@@ -27,6 +29,7 @@ use headroom_proto::{ByteSize, PoolName, v1};
 pub use events::*;
 pub use fairness::User;
 use fairness::Users;
+pub use inspection::Inspection;
 use job::{Groups, Job, Place};
 pub use membership::Inherited;
 use placement::Fleet;
@@ -322,6 +325,7 @@ impl Scheduler {
             }
             Outcome::OutOfMemory(kill) => self.set_back(worker, lease, Setback::OutOfMemory { peak, kill }),
             Outcome::HandedBack => self.set_back(worker, lease, Setback::HandedBack),
+            Outcome::DiskFull { reason, is_own } => self.met_full_disk(worker, lease, &reason, is_own),
             Outcome::Fault(reason) => {
                 self.change_worker(worker, |worker| worker.faulted(job, &reason, now));
                 self.set_back(worker, lease, Setback::Lost(reason));

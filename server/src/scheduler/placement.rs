@@ -214,6 +214,7 @@ impl Scheduler {
         // Free memory says nothing of free devices.
         let weighed =
             if need.devices == Devices::default() { WORKERS_WEIGHED + holds.len() } else { usize::MAX };
+        let avoided = self.avoided_by(job, pool);
         // The smallest workers come first, which keeps the large ones for large actions.
         let suitable = || {
             (fleet.meeting(constraints))
@@ -223,7 +224,10 @@ impl Scheduler {
                 .flat_map(|class| {
                     let open =
                         class.by_room.iter().rev().filter_map(|(_, id)| Some((*id, self.workers.get(id)?)));
-                    open.filter(|(_, worker)| worker.lasts(need.least_time, self.now)).take(weighed)
+                    open.filter(|(id, worker)| {
+                        worker.lasts(need.least_time, self.now) && !avoided.contains(id)
+                    })
+                    .take(weighed)
                 })
                 .filter(|(_, worker)| worker.budget >= need.least_budget)
         };

@@ -140,8 +140,9 @@ impl Scheduler {
         {
             return Obstacle::Devices;
         }
+        let avoided = self.avoided_by(job, pool);
         let has_seats = |id| {
-            self.workers.get(&id).filter(|worker| {
+            self.workers.get(&id).filter(|_| !avoided.contains(&id)).filter(|worker| {
                 need.seats_on(worker).fit_in(worker.free_seats()) && worker.lasts(need.least_time, self.now)
             })
         };

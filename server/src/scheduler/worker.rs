@@ -125,6 +125,18 @@ impl Worker {
         if self.last_faulted.replace(job) != Some(job) {
             self.faults_in_a_row = self.faults_in_a_row.saturating_add(1);
         }
+        self.rest(reason, now);
+    }
+
+    /// Rests the worker for a full disk. The runs that one filling ends count once together.
+    pub fn rest_for_disk(&mut self, reason: &str, now: Time) {
+        if self.quarantine.is_none() {
+            self.faults_in_a_row = self.faults_in_a_row.saturating_add(1);
+            self.rest(reason, now);
+        }
+    }
+
+    fn rest(&mut self, reason: &str, now: Time) {
         let rest = Duration::from_secs(1 << (self.faults_in_a_row.clamp(1, 16) - 1)).min(LONGEST_QUARANTINE);
         self.quarantine = Some((now + rest, reason.to_owned()));
     }

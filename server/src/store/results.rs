@@ -4,6 +4,7 @@ use futures::FutureExt;
 use headroom_proto::{
     ByteSize, Digest, DigestFunction, Instance, Invalid, directory, invalid, limits,
     reapi::{self, ActionResult},
+    v1,
 };
 use prost::Message;
 
@@ -28,6 +29,17 @@ pub struct Origin {
     /// The action's, which chose that pool.
     #[prost(message, repeated, tag = "3")]
     pub properties: Vec<reapi::platform::Property>,
+    /// What the action read beside its inputs, if its worker said.
+    #[prost(message, optional, tag = "4")]
+    pub host_files: Option<v1::HostFiles>,
+    /// The kind of processor that it ran on, if the result may depend on that.
+    #[prost(string, tag = "5")]
+    pub processor: String,
+    /// The action is known to have compiled for that processor.
+    #[prost(bool, tag = "6")]
+    pub targets_processor: bool,
+    #[prost(uint64, tag = "7")]
+    pub made_at_ms: u64,
 }
 
 /// The parts of a result that a client would like to have in the reply itself.

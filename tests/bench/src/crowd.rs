@@ -109,7 +109,7 @@ async fn work(connection: Connection, number: usize) -> Result<()> {
         tokio::select! {
             _ = beats.tick() => say(Said::Heartbeat(v1::Heartbeat { budget_bytes: CAPACITY.0, ..Default::default() })).await?,
             Some(lease) = running.next() => {
-                let completed = v1::Completed { result: Some(reapi::ActionResult::default()), status: None };
+                let completed = v1::Completed { result: Some(reapi::ActionResult::default()), ..Default::default() };
                 say(Said::Finished(v1::Finished { lease, usage: None, outcome: Some(v1::finished::Outcome::Completed(completed)) })).await?;
             }
             message = inbox.message() => match message?.map(|message| message.kind) {

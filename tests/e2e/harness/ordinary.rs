@@ -52,6 +52,27 @@ pub fn headroom(farm: &Farm, tools: &[&str]) -> Command {
     command
 }
 
+/// As [`headroom`], with a file system at `dir` that is only its own. `options` are those of tmpfs, such as `size=64m`.
+pub fn with_small_disk(farm: &Farm, dir: &Path, options: &str) -> Command {
+    let (program, mut command) = (headroom(farm, &[]), Command::new("unshare"));
+    let script = format!(r#"mkdir -p "$0" && mount -t tmpfs -o {options} none "$0" && exec "$@""#);
+    command
+        .args(["--user", "--map-root-user", "--mount", "sh", "-c", &script])
+        .arg(dir)
+        .arg(program.get_program());
+    command.env_clear().envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    as_user(&mut command);
+    command
+}
+
+/// Fills the disk that `process` has at `dir`, as another program would. Returns the file to remove.
+pub fn fill_disk(process: &super::Process, dir: &Path) -> PathBuf {
+    let filler = PathBuf::from(format!("/proc/{}/root{}/filler", process.pid(), dir.display()));
+    let said = super::complaint_of(as_user(Command::new("cp").arg("/dev/zero").arg(&filler)));
+    super::assert_says(&said, &["No space left"]);
+    filler
+}
+
 pub fn as_user(command: &mut Command) -> &mut Command {
     if is_root() { command.uid(NOBODY).gid(NOBODY).current_dir("/") } else { command }
 }

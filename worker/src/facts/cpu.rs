@@ -1,4 +1,8 @@
-//! The extensions of the instruction set that every core has.
+//! The kind of processor, and the extensions of the instruction set that every core has.
+
+use std::collections::BTreeSet;
+
+use headroom_proto::DigestFunction;
 
 use super::probe::{Probe, after};
 
@@ -8,6 +12,9 @@ const X86_LEVELS: [(&str, &str); 3] = [
     ("x86-64-v3", "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave"),
     ("x86-64-v4", "avx512f avx512bw avx512cd avx512dq avx512vl"),
 ];
+/// These lines of /proc/cpuinfo tell processors apart, on x86, Arm and POWER.
+const IDENTIFYING: [&str; 8] =
+    ["vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "cpu"];
 const EXTENSIONS: [&str; 19] = [
     "sse4_1",
     "sse4_2",
@@ -47,4 +54,13 @@ pub fn extensions(probe: &Probe, arch: &str) -> Vec<String> {
     let levels = X86_LEVELS.iter().take_while(|(_, flags)| flags.split(' ').all(has)).map(|(name, _)| *name);
     let base = (arch == "aarch64").then_some("armv8");
     levels.chain(base).chain(EXTENSIONS.into_iter().filter(|flag| has(flag))).map(String::from).collect()
+}
+
+/// Gives a hash of all that `-march=native` depends on, and of the `gpus`, on which nvcc's `-arch=native` does.
+pub fn kind(probe: &Probe, gpus: &str) -> String {
+    let info = probe.text("/proc/cpuinfo").unwrap_or_default();
+    let is_kept =
+        |line: &&str| line.split_once(':').is_some_and(|(name, _)| IDENTIFYING.contains(&name.trim()));
+    let lines: BTreeSet<_> = info.lines().filter(is_kept).chain([gpus]).collect();
+    DigestFunction::Blake3.digest(Vec::from_iter(lines).join("\n").as_bytes()).short(16)
 }

@@ -57,7 +57,7 @@ impl Survey {
             .chain(own)
             .chain([("image".into(), name.into())]);
         self.facts = Facts::parse(all)?.overridden_by(stated)?;
-        self.toolset = toolset;
+        self.toolset = v1::Toolset { processor: self.toolset.processor.clone(), ..toolset };
         self.image_problems =
             Some(errors.into_iter().map(|error| Problem::error(format!("in the image, {error}"))).collect());
         Ok(())

@@ -106,6 +106,7 @@ impl Survey {
             compilers,
             libraries: libraries.0.into_iter().map(listed).collect(),
             environment: probe.env.iter().map(|(name, value)| (name.clone(), shown(name, value))).collect(),
+            processor: cpu::kind(&probe, facts.get("compute-capability").unwrap_or_default()),
             lacks_python3: probe.program("python3").is_none(),
         };
         Ok(Self {

@@ -33,7 +33,7 @@ use crate::{
 
 /// Every input has this one date in 2001. Make then takes no input for older than another, and any
 /// write shows, however coarse the file system's clock.
-const INPUT_DATE: Duration = Duration::from_hours(11_323 * 24);
+pub const INPUT_DATE: Duration = Duration::from_hours(11_323 * 24);
 const MOST_FILES: u64 = 200_000;
 const BLOCK_BYTES: u64 = 4096;
 const DOWNLOADS_AT_ONCE: usize = 4;
@@ -153,7 +153,7 @@ impl Blob {
 #[derive(Clone)]
 pub struct Blobs(Arc<Mutex<Cache>>);
 
-struct Cache {
+pub struct Cache {
     dir: PathBuf,
     sealing: Sealing,
     /// One digest can be wanted in both modes, and links share their mode.
@@ -225,10 +225,15 @@ impl Blobs {
 
     /// Evicts what nothing holds, and says whether the cache is now within its limits. This blocks.
     pub fn trim(&self) -> bool {
+        self.evict_while(Cache::is_over)
+    }
+
+    /// As [`Self::trim`], for as long as `goes_on` says.
+    pub fn evict_while(&self, goes_on: impl Fn(&Cache) -> bool) -> bool {
         let mut cache = self.0.lock();
         let mut evicted = Vec::new();
         for _ in 0..cache.entries.len() {
-            let Some((key, blob)) = cache.is_over().then(|| cache.entries.pop_lru()).flatten() else { break };
+            let Some((key, blob)) = goes_on(&cache).then(|| cache.entries.pop_lru()).flatten() else { break };
             if Arc::strong_count(&blob) > 1 {
                 cache.entries.put(key, blob);
             } else {

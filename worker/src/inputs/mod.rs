@@ -19,6 +19,7 @@ use std::{
 use headroom_proto::{ByteSize, Digest, cas::Cas};
 use parking_lot::Mutex;
 
+pub use blobs::INPUT_DATE;
 use blobs::{Blobs, Sealing};
 use root::Root;
 use trees::Trees;
@@ -57,6 +58,14 @@ pub struct Staged {
 impl Staged {
     pub fn path(&self) -> &Path {
         self.root.path()
+    }
+
+    pub fn has_links(&self) -> bool {
+        self.root.tree().is_some_and(|tree| tree.has_links)
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.private
     }
 }
 
@@ -115,6 +124,13 @@ impl Inputs {
             io::Result::Ok(is_trusted)
         };
         blocking(take_back).await.unwrap_or(false)
+    }
+
+    /// Gives back the disk space of all that no action is using. This blocks.
+    pub fn shed(&self) {
+        let idle = std::mem::take(&mut self.state.lock().idle);
+        drop(idle);
+        self.blobs.evict_while(|_| true);
     }
 
     fn check_out(&self, tree: &trees::Tree) -> Root {

@@ -24,6 +24,8 @@ pub struct Tree {
     pub weight: u64,
     /// Those of its files, and of those beneath it.
     pub bytes: u64,
+    /// There is a symbolic link in it or beneath it.
+    pub has_links: bool,
 }
 
 pub enum Item {
@@ -170,6 +172,8 @@ impl Loading<'_> {
                 Item::Symlink(_) => 0,
             };
             tree.bytes = tree.bytes.saturating_add(bytes);
+            tree.has_links |= matches!(&item, Item::Symlink(_))
+                || matches!(&item, Item::Directory(child) if child.has_links);
             tree.entries.insert(name, item);
         }
         let tree = Arc::new(tree);

@@ -6,7 +6,10 @@ use std::{
     os::unix::process::ExitStatusExt,
     path::Path,
     process::ExitStatus,
-    sync::mpsc,
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
@@ -20,6 +23,9 @@ use super::{
     Exit, HELPER_FLAG, Launch, Order, Reply, inheritance, namespaces, overlay, refusal, spawn, start,
 };
 use crate::processes;
+
+/// The command has been sent SIGTERM, and is to have its time to end whatever its trace says.
+static IS_TERMINATING: AtomicBool = AtomicBool::new(false);
 
 /// If this process was started as a worker's helper, or inside its sandbox, does that job and
 /// exits. A program that starts a worker must call this first.
@@ -69,6 +75,7 @@ fn serve() -> io::Result<()> {
                 }
             }
             Some(Order::Terminate) => {
+                IS_TERMINATING.store(true, Relaxed);
                 terminate(is_sandboxed);
                 continue;
             }
@@ -78,6 +85,7 @@ fn serve() -> io::Result<()> {
             }
             Some(Order::Isolate) => namespaces::isolate_helper(),
             Some(Order::LeaveNetwork) => namespaces::leave_network(),
+            Some(Order::LimitProcesses(limit)) => namespaces::limit_processes(limit),
             Some(Order::Mount { lower, dir, user }) => overlay::mount(&lower, &dir, user),
             Some(Order::Unmount { dir }) => overlay::unmount(&dir),
             None => break,
@@ -103,22 +111,28 @@ fn run(launch: Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result<
         reaper.insert((chores, thread::Builder::new().spawn(move || queue.iter().for_each(|chore| chore()))?))
     };
     let before = children_cpu();
-    let exit = move |code| Exit {
+    let exit = move |code, trace| Exit {
         code,
+        trace,
         cpu_ms: headroom_proto::wire::millis(children_cpu().saturating_sub(before)),
     };
     let stderr = launch.stderr.clone();
-    let mut started = match start::start(launch)? {
+    IS_TERMINATING.store(false, Relaxed);
+    let abort = || {
+        if !IS_TERMINATING.load(Relaxed) {
+            kill_all();
+        }
+    };
+    let started = match start::start(launch, abort)? {
         Ok(started) => started,
         Err(refused) => {
-            answer(&Ok(exit(refusal::explain(refused, File::create(stderr)?)?)));
+            answer(&Ok(exit(refusal::explain(refused, File::create(stderr)?)?, None)));
             return Ok(());
         }
     };
     let wait = move || {
         let code = reap(started.pid, adopts);
-        answer(&started.handover.take().map_or(Ok(()), |handover| handover.check(code)).map(|()| exit(code)));
-        drop(started);
+        answer(&started.finish(code).map(|trace| exit(code, trace)));
     };
     chores
         .send(Box::new(wait))
@@ -164,6 +178,12 @@ fn reap(main: u32, adopts: bool) -> i32 {
 }
 
 fn kill_all() {
+    // No process can escape a signal to its group by forking, as it can escape a list.
+    for child in
+        processes::children(std::process::id()).into_iter().filter_map(|pid| Pid::from_raw(pid.cast_signed()))
+    {
+        _ = kill_process_group(child, Signal::KILL);
+    }
     processes::kill(&processes::descendants(std::process::id()));
 }
 

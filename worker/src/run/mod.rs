@@ -16,6 +16,7 @@ mod runner;
 mod seccomp;
 mod spawn;
 mod start;
+mod trace;
 
 use std::{
     collections::BTreeMap,
@@ -28,6 +29,7 @@ use serde::{Deserialize, Serialize};
 pub use landlock::Permission;
 pub use namespaces::{DEVICES, mount_points};
 pub use runner::{Isolation, Runner};
+pub use trace::{Areas, Trace, Tracing, Use};
 
 use crate::user::ActionUser;
 
@@ -46,6 +48,8 @@ pub enum Order {
     Isolate,
     /// Enter a network namespace that has only loopback. It must come second, if at all.
     LeaveNetwork,
+    /// Have the kernel refuse more than this many processes and threads in the helper's user namespace.
+    LimitProcesses(u64),
     /// Show `lower` at [`OVERLAY`] in `dir`, and keep what is written there apart.
     Mount {
         lower: PathBuf,
@@ -112,14 +116,16 @@ pub struct Launch {
     pub stdout: PathBuf,
     pub stderr: PathBuf,
     pub wrapper: Option<Wrapper>,
+    pub tracing: Option<Tracing>,
 }
 
 /// A helper's reply to [`Order::Run`], once every process of the command is gone.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Exit {
     /// As a shell gives it: 128 plus the signal, 127 for no such program, 126 for one that cannot run.
     pub code: i32,
     pub cpu_ms: u64,
+    pub trace: Option<Trace>,
 }
 
 type Reply = Result<Exit, String>;

@@ -13,11 +13,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use headroom_proto::platform::Version;
 use rustix::{
     fs::StatVfsMountFlags,
     mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_bind_recursive, mount_remount, unmount},
     path::Arg,
-    process::{chdir, pivot_root},
+    process::{Resource, Rlimit, chdir, getrlimit, pivot_root, setrlimit},
     thread::{UnshareFlags, unshare_unsafe},
 };
 
@@ -76,6 +77,17 @@ pub fn leave_network() -> io::Result<()> {
     // A closed connection would keep its port from the slot's next action. This setting is the new namespace's own.
     _ = fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0");
     Ok(())
+}
+
+/// Has the kernel refuse more than `limit` processes and threads in this user namespace. Before Linux 5.14 it would
+/// count all of the user's, so there this does nothing.
+pub fn limit_processes(limit: u64) -> io::Result<()> {
+    let kernel = Version::leading(&rustix::system::uname().release().to_string_lossy());
+    if kernel.is_none_or(|kernel| kernel.compare_to(&[5, 14]).is_lt()) {
+        return Ok(());
+    }
+    let limit = Some(limit.min(getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX)));
+    Ok(setrlimit(Resource::Nproc, Rlimit { current: limit, maximum: limit })?)
 }
 
 /// Moves the calling thread into an action's namespaces, and lays the action's file system out on the empty

@@ -13,14 +13,15 @@ use std::{
     thread,
 };
 
-use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
+use rustix::thread::{CapabilitySet, CapabilitySets, gettid, set_capabilities, set_no_new_privs};
 
 use super::{
     Confinement, Launch, Wrapper, landlock,
     launcher::Handover,
     namespaces,
-    seccomp::{Action, Filter},
+    seccomp::{Action, Filter, Rule},
     spawn::{self, Refusal},
+    trace::{self, Listener, Trace},
 };
 use crate::user;
 
@@ -28,26 +29,65 @@ use crate::user;
 pub struct Started {
     /// The command's process, or its sandbox's.
     pub pid: u32,
-    pub handover: Option<Handover>,
+    handover: Option<Handover>,
     /// Dropping this ends the thread, which bubblewrap takes for the death of its parent.
-    _release: mpsc::SyncSender<()>,
+    release: mpsc::SyncSender<()>,
+    tracer: Option<thread::JoinHandle<Option<Trace>>>,
 }
 
-/// The inner error says that the command, which has no sandbox, cannot run.
-pub fn start(launch: Launch) -> io::Result<Result<Started, Refusal>> {
+/// Takes a filter's listener, and the id of the thread that installed it, to the thread that traces.
+type ToTracer = mpsc::SyncSender<(Listener, u32)>;
+
+impl Started {
+    /// Returns the command's trace, if it has one, or else says that its sandbox did not start. The command has
+    /// ended with `code`, and its processes are gone.
+    pub fn finish(self, code: i32) -> Result<Option<Trace>, String> {
+        drop(self.release);
+        let trace = self.tracer.and_then(|tracer| tracer.join().ok().flatten());
+        self.handover.map_or(Ok(()), |handover| handover.check(code)).map(|()| trace)
+    }
+}
+
+/// The inner error says that the command, which has no sandbox, cannot run. `abort` is called if its trace disturbs it.
+pub fn start(mut launch: Launch, abort: impl Fn() + Send + 'static) -> io::Result<Result<Started, Refusal>> {
+    let (to_tracer, listener) = mpsc::sync_channel(1);
+    let spawn_tracer = |tracing| {
+        let record = |(listener, starter)| trace::record(&listener, starter, tracing, abort);
+        thread::Builder::new().spawn(move || listener.recv().ok().map(record))
+    };
+    let tracer = launch.tracing.take().map(spawn_tracer).transpose()?;
+    let to_tracer = tracer.is_some().then_some(to_tracer);
     let (release, released) = mpsc::sync_channel(0);
     let (report, reported) = mpsc::sync_channel(1);
     thread::Builder::new().spawn(move || {
-        _ = report.send(start_here(&launch));
+        _ = report.send(start_here(&launch, to_tracer));
         _ = released.recv();
+        trace::end();
     })?;
     let outcome = reported.recv().map_err(io::Error::other)??;
-    Ok(outcome.map(|(pid, handover)| Started { pid, handover, _release: release }))
+    Ok(outcome.map(|(pid, handover)| Started { pid, handover, release, tracer }))
 }
 
-fn start_here(launch: &Launch) -> io::Result<Result<(u32, Option<Handover>), Refusal>> {
+/// Applies `rules` and `foreign` to this thread, and after them those of the trace if there is a tracer.
+fn filter(rules: &[Rule], foreign: Option<Action>, to_tracer: Option<ToTracer>) -> io::Result<()> {
+    match to_tracer {
+        None if rules.is_empty() => Ok(()),
+        None => Filter::new(rules, foreign).install(0).map(drop),
+        Some(to_tracer) => {
+            let rules: Vec<_> = rules.iter().copied().chain(trace::rules()).collect();
+            let listener = Listener::install(&Filter::new(&rules, foreign.or(Some(Action::Notify))))?;
+            to_tracer.send((listener, gettid().as_raw_pid().cast_unsigned())).map_err(io::Error::other)
+        }
+    }
+}
+
+fn start_here(
+    launch: &Launch,
+    to_tracer: Option<ToTracer>,
+) -> io::Result<Result<(u32, Option<Handover>), Refusal>> {
     let (stdout, stderr) = (create_log(&launch.stdout)?, create_log(&launch.stderr)?);
     let Some(wrapper) = &launch.wrapper else {
+        filter(&[], None, to_tracer)?;
         let arguments: Vec<_> = launch.arguments.iter().map(String::as_str).collect();
         let variables: Vec<_> = launch.environment.iter().map(|(name, value)| (&**name, &**value)).collect();
         return Ok(
@@ -61,20 +101,25 @@ fn start_here(launch: &Launch) -> io::Result<Result<(u32, Option<Handover>), Ref
     let mut command = Command::new(&wrapper.program);
     command.args(&wrapper.arguments).env_clear().envs(wrapper.environment.clone());
     command.stdin(stdin).stdout(stdout).stderr(stderr);
-    let child = confine(wrapper, &mut command).and_then(|()| command.spawn());
+    let child = confine(wrapper, &mut command, to_tracer).and_then(|()| command.spawn());
     let child = child.map_err(|error| io::Error::other(format!("the sandbox did not start: {error}")))?;
     Ok(Ok((child.id(), Some(handover))))
 }
 
 /// Puts this thread in the sandbox as far as it can be, and has `command` do the rest before it runs.
-fn confine(wrapper: &Wrapper, command: &mut Command) -> io::Result<()> {
+fn confine(wrapper: &Wrapper, command: &mut Command, to_tracer: Option<ToTracer>) -> io::Result<()> {
     let changes_user = wrapper.user.is_some();
     match &wrapper.confinement {
-        Confinement::ByProgram => _ = command.process_group(0),
+        Confinement::ByProgram => {
+            command.process_group(0);
+            filter(&[], None, to_tracer)?;
+        }
         Confinement::Namespaces { root, steps } => {
             namespaces::lay_out(root, steps)?;
             // Kernels before 4.17 refuse this. They have no keyring for each user namespace either.
-            _ = Filter::new(&namespaces::RULES, None).install(0);
+            let is_traced = to_tracer.is_some();
+            filter(&namespaces::RULES, None, to_tracer)
+                .or_else(|error| if is_traced { Err(error) } else { Ok(()) })?;
             let stays_root = !changes_user && rustix::process::geteuid().is_root();
             let finish = move || namespaces::switch_root(stays_root).and_then(|()| drop_powers(changes_user));
             // SAFETY: the closure only makes system calls. It takes no lock and allocates nothing.
@@ -82,7 +127,7 @@ fn confine(wrapper: &Wrapper, command: &mut Command) -> io::Result<()> {
         }
         Confinement::Landlock(grants) => {
             let mut ruleset = Some(landlock::ruleset(grants)?);
-            Filter::new(&landlock::rules(), Some(Action::Fail(libc::ENOSYS))).install(0)?;
+            filter(&landlock::rules(), Some(Action::Fail(libc::ENOSYS)), to_tracer)?;
             // The child restricts itself, since a command may trace any thread that is under its own rules.
             let finish = move || {
                 let restricted = ruleset.take().is_some_and(|ruleset| ruleset.restrict_self().is_ok());

@@ -45,7 +45,9 @@ pub fn assemble(dir: &Path, place: &Path) -> io::Result<Kit> {
         let Some(name) = name.filter(|name| !name.contains('/')) else { continue };
         // Actions may run as another user, who cannot read a file that is for its owner alone.
         let is_public = fs::metadata(path)?.permissions().mode() & 0o005 >= 0o004;
-        if !is_public || fs::hard_link(path, dir.join(&name)).is_err() {
+        // A link would move a system library's change time, and running actions would take that for an update.
+        let may_link = is_public && (is_own || !crate::facts::is_system(path));
+        if !may_link || fs::hard_link(path, dir.join(&name)).is_err() {
             fs::copy(path, dir.join(&name))?;
             fs::set_permissions(dir.join(&name), Permissions::from_mode(0o555))?;
         }

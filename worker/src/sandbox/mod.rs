@@ -5,8 +5,10 @@ mod account;
 mod apparmor;
 mod grants;
 mod kit;
+mod layout;
 mod programs;
 mod setup;
+mod trial;
 mod view;
 
 use std::{
@@ -19,6 +21,7 @@ use std::{
 
 use headroom_proto::{Invalid, invalid, quoted};
 
+pub use layout::{Layout, Location};
 pub use setup::{Setup, set_up};
 pub use view::check_exposed;
 use view::{Mount, View};

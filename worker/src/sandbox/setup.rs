@@ -1,32 +1,29 @@
 //! Finding out which sandbox works on this host, by running this program in each.
 
 use std::{
-    collections::BTreeMap,
     fs::{self, File},
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use headroom_proto::{DigestFunction, Invalid, invalid, startup::dirs};
+use tracing::subscriber::{NoSubscriber, with_default};
 
-use super::{Choice, Kind, ROOT, Sandbox, View, account::Account, apparmor, kit, programs};
+use super::{Choice, Kind, Layout, Sandbox, View, account::Account, apparmor, kit, programs, trial};
 use crate::{
     WorkerConfig,
     disk::{self, WorkDir},
-    facts::{Software, Survey, inside},
-    run::{Launch, OVERLAY, Order, Runner},
-    user::{self, ActionUser},
+    facts::{Roots, Software, Survey},
+    user::ActionUser,
 };
 
-/// Looking at an image's compilers can be slow, as it is on the host.
-const PATIENCE: Duration = Duration::from_mins(5);
-
-#[derive(Default)]
 pub struct Setup {
     pub sandbox: Option<Arc<Sandbox>>,
+    pub layout: Layout,
+    /// The files that an action uses can be traced.
+    pub can_trace: bool,
     /// What the operator should know.
     pub warnings: Vec<String>,
 }
@@ -40,11 +37,51 @@ impl Setup {
 /// What every kind of sandbox is made from.
 struct Materials {
     config: WorkerConfig,
-    /// The root directory of the image, if there is one.
-    image: Option<PathBuf>,
+    /// The root directory of the image, if there is one, and its name.
+    image: Option<(PathBuf, String)>,
+    /// Its `shown` includes the exposed paths other than `devices`.
     software: Software,
+    devices: Vec<PathBuf>,
     user: Option<ActionUser>,
     account: Account,
+    /// How to have AppArmor allow user namespaces, if it forbids them.
+    cure: Option<String>,
+}
+
+impl Materials {
+    /// An image that is a file is unpacked in `dir`. This blocks.
+    fn gather(config: WorkerConfig, roots: Roots, dir: &Path) -> Result<Self, Invalid> {
+        let image = config.image.as_ref().map(|image| open_image(image, dir)).transpose()?;
+        let (own, user) = (Account::look_up(None), ActionUser::choose(config.action_user.as_deref())?);
+        let homes: Vec<_> = std::env::home_dir().into_iter().chain([own.home]).collect();
+        let mut software = match config.sandbox {
+            _ if image.is_some() => Software::default(),
+            // The search logs what actions cannot see, and these see everything.
+            Choice::None => with_default(NoSubscriber::new(), || roots.find(&homes, &own.user)),
+            _ => roots.find(&homes, &own.user),
+        };
+        let (devices, files): (Vec<_>, Vec<_>) =
+            config.expose.iter().cloned().partition(|path| path.starts_with("/dev") && !path.is_dir());
+        software.private = software.private.sparing(&files);
+        software.shown.extend(files);
+        let cure = std::env::current_exe().ok().and_then(|program| apparmor::cure(&config.probe, &program));
+        Ok(Self { config, image, software, devices, user, account: Account::look_up(user), cure })
+    }
+
+    fn image_root(&self) -> Option<&Path> {
+        self.image.as_ref().map(|(root, _)| root.as_path())
+    }
+
+    /// Lists the worker's and the server's own files. Other farms' are in the default place, unless they were moved.
+    fn secrets(&self, work_dir: &Path) -> Vec<PathBuf> {
+        self.config
+            .secrets
+            .iter()
+            .cloned()
+            .chain([work_dir.into()])
+            .chain(dirs::default_base().ok())
+            .collect()
+    }
 }
 
 /// With an image, this also replaces what `survey` says of the host's software. It may move `work_dir`.
@@ -53,68 +90,80 @@ pub async fn set_up(
     survey: &mut Survey,
     work_dir: &mut WorkDir,
 ) -> Result<Setup, Invalid> {
-    let kinds = match config.sandbox {
-        Choice::None if config.image.is_some() => {
-            return Err(invalid!("--image needs a sandbox. Leave out --sandbox none"));
-        }
-        Choice::None if config.action_user.is_some() => {
-            return Err(invalid!("--action-user needs a sandbox. Leave out --sandbox none"));
-        }
-        Choice::None => return Ok(Setup::default()),
-        Choice::Auto => Kind::ALL.to_vec(),
-        Choice::Only(kind) => vec![kind],
+    let needs_sandbox =
+        [("--image", config.image.is_some()), ("--action-user", config.action_user.is_some())];
+    if let Some((flag, _)) =
+        needs_sandbox.iter().find(|(_, is_given)| *is_given && config.sandbox == Choice::None)
+    {
+        return Err(invalid!("{flag} needs a sandbox. Leave out --sandbox none"));
+    }
+    let (settings, roots, dir) = (config.clone(), survey.software.clone(), work_dir.path().join("sandbox"));
+    let materials = tokio::task::spawn_blocking(move || Materials::gather(settings, roots, &dir));
+    let materials = materials.await.map_err(|error| invalid!("cannot start: {error}"))??;
+    let mut warnings = Vec::new();
+    let sandbox = match config.sandbox {
+        Choice::None => None,
+        Choice::Auto => Some(choose(&Kind::ALL, &materials, work_dir, &mut warnings).await?),
+        Choice::Only(kind) => Some(choose(&[kind], &materials, work_dir, &mut warnings).await?),
     };
-    let (config, roots, dir) = (config.clone(), survey.software.clone(), work_dir.path().join("sandbox"));
-    let gathered = tokio::task::spawn_blocking(move || {
-        let (image, name) = config.image.as_ref().map(|image| open_image(image, &dir)).transpose()?.unzip();
-        let (own, user) = (Account::look_up(None), ActionUser::choose(config.action_user.as_deref())?);
-        let homes: Vec<_> = std::env::home_dir().into_iter().chain([own.home]).collect();
-        let software = if image.is_some() { Software::default() } else { roots.find(&homes, &own.user) };
-        let cure = std::env::current_exe().ok().and_then(|program| apparmor::cure(&config.probe, &program));
-        Ok::<_, Invalid>((
-            Materials { config, image, software, user, account: Account::look_up(user) },
-            name,
-            cure,
-        ))
+    if let (Some(sandbox), Some((_, name))) = (&sandbox, &materials.image) {
+        let report = trial::survey(sandbox, config.probe.env.clone()).await;
+        let report = report.map_err(|error| invalid!("cannot look into the image: {error}"))?;
+        survey.move_into(name, &report, &config.facts)?;
+    }
+    warnings.extend(closed_devices(survey, sandbox.as_ref().and_then(|sandbox| sandbox.user)));
+    let layout = tokio::task::block_in_place(|| {
+        let own = [&config.secrets[..], &[work_dir.path().into()]].concat();
+        Layout::new(sandbox.clone(), &materials.software, materials.image_root(), &own)
     });
-    let (materials, image_name, cure) =
-        gathered.await.map_err(|error| invalid!("cannot start: {error}"))??;
+    // Apptainer's own processes would be traced too, and their signals would disturb every run.
+    let can_trace = sandbox.as_ref().is_none_or(|sandbox| sandbox.kind != Kind::Apptainer)
+        && trial::can_trace(sandbox.as_deref(), work_dir.path(), layout.tracing(false)).await;
+    if !can_trace {
+        tracing::info!(
+            "actions cannot be traced here, so any change to the worker's software retires its results"
+        );
+    }
+    Ok(Setup { sandbox, layout, can_trace, warnings })
+}
+
+/// Takes the first of `kinds` that works.
+async fn choose(
+    kinds: &[Kind],
+    materials: &Materials,
+    work_dir: &mut WorkDir,
+    warnings: &mut Vec<String>,
+) -> Result<Arc<Sandbox>, Invalid> {
     let mut obstacles = Vec::new();
-    for kind in kinds {
-        let sandbox = match first_working(kind, &materials, work_dir).await {
+    let cure =
+        materials.cure.as_deref().unwrap_or("Allow user namespaces, or install bubblewrap or Apptainer.");
+    for &kind in kinds {
+        let sandbox = match try_kind(kind, materials, work_dir).await {
             Ok(sandbox) => sandbox,
             Err(error) => {
                 obstacles.push(format!("{}: {error}", kind.name()));
                 continue;
             }
         };
-        if let Some(name) = image_name {
-            let report = try_out(&sandbox, &[], materials.config.probe.env.clone()).await;
-            let report = report.map_err(|error| invalid!("cannot look into the image: {error}"))?;
-            survey.move_into(&name, &report, &materials.config.facts)?;
-        }
-        let inputs = if sandbox.has_overlay { "overlays" } else { "copies" };
-        let user = &materials.account.user;
+        let (user, inputs) =
+            (&materials.account.user, if sandbox.has_overlay { "overlays" } else { "copies" });
         tracing::info!("actions run in {} as {user}, and their inputs are {inputs}", kind.name());
-        let mut warnings = closed_devices(survey, sandbox.user);
         if kind == Kind::Landlock && !obstacles.is_empty() {
             warnings.push(format!(
-                "only Landlock works here, so actions can open no socket and cannot write to /tmp ({}). {}",
-                obstacles.join("; "),
-                cure.as_deref().unwrap_or("Allow user namespaces, or install bubblewrap.")
+                "only Landlock works here, so actions can open no socket and cannot write to /tmp ({}). {cure}",
+                obstacles.join("; ")
             ));
         }
-        return Ok(Setup { sandbox: Some(Arc::new(sandbox)), warnings });
+        return Ok(Arc::new(sandbox));
     }
     Err(invalid!(
-        "no sandbox works here ({}). To let actions do all that this user can, pass --sandbox none. {}",
-        obstacles.join("; "),
-        cure.as_deref().unwrap_or("Otherwise allow user namespaces, or install bubblewrap or Apptainer")
+        "no sandbox works here ({}). A worker with --sandbox none would let actions do all that this user can. {cure}",
+        obstacles.join("; ")
     ))
 }
 
 /// Tries a kind of sandbox with overlays, and then without.
-async fn first_working(kind: Kind, materials: &Materials, work_dir: &mut WorkDir) -> io::Result<Sandbox> {
+async fn try_kind(kind: Kind, materials: &Materials, work_dir: &mut WorkDir) -> io::Result<Sandbox> {
     let mut sandbox = tokio::task::block_in_place(|| {
         if let Some(user) = materials.user.filter(|_| !kind.has_mounts()) {
             work_dir.open_to(user, materials.config.is_work_dir_chosen)?;
@@ -123,13 +172,13 @@ async fn first_working(kind: Kind, materials: &Materials, work_dir: &mut WorkDir
     })?;
     if materials.config.overlay && kind.has_mounts() {
         sandbox.has_overlay = true;
-        match try_out(&sandbox, &[inside::NOTHING], BTreeMap::new()).await {
-            Ok(_) => return Ok(sandbox),
+        match trial::check(&sandbox).await {
+            Ok(()) => return Ok(sandbox),
             Err(error) => tracing::debug!("{} does not work with overlays: {error}", kind.name()),
         }
         sandbox.has_overlay = false;
     }
-    try_out(&sandbox, &[inside::NOTHING], BTreeMap::new()).await.map(|_| sandbox)
+    trial::check(&sandbox).await.map(|()| sandbox)
 }
 
 /// Warns of each GPU or TPU chip that only root may open.
@@ -176,7 +225,7 @@ fn open_image(image: &Path, dir: &Path) -> Result<(PathBuf, String), Invalid> {
 
 /// This blocks.
 fn assemble(kind: Kind, materials: &Materials, work_dir: &Path) -> io::Result<Sandbox> {
-    let Materials { config, image, software, user, account } = materials;
+    let (Materials { config, software, user, account, .. }, image) = (materials, materials.image_root());
     let is_root = rustix::process::geteuid().is_root();
     let program = match kind {
         Kind::Landlock if image.is_some() => return Err(io::Error::other("it cannot run an image")),
@@ -194,19 +243,15 @@ fn assemble(kind: Kind, materials: &Materials, work_dir: &Path) -> io::Result<Sa
     disk::make_empty(&dir.join("kit"))?;
     ["empty", "root"].into_iter().try_for_each(|name| fs::create_dir_all(dir.join(name)))?;
     File::create(dir.join("empty-file"))?;
-    let (devices, files): (Vec<_>, Vec<_>) =
-        config.expose.iter().cloned().partition(|path| path.starts_with("/dev") && !path.is_dir());
-    let mut private = software.private.clone().sparing(&files);
+    let mut private = software.private.clone();
     if is_root && user.is_none() && config.action_user.is_none() {
         // The worker cannot change its user, so its actions own /etc/shadow and the host's keys.
-        private.guard_system_files(image.as_deref().unwrap_or(Path::new("/")));
+        private.guard_system_files(image.unwrap_or(Path::new("/")));
     }
-    // Other farms' and workers' files are there, if they have not been put elsewhere.
-    let secrets =
-        config.secrets.iter().cloned().chain([work_dir.into()]).chain(dirs::default_base().ok()).collect();
+    let (secrets, devices) = (materials.secrets(work_dir), materials.devices.clone());
     let kit_place = if kind.has_mounts() { kit::PLACE.into() } else { dir.join("kit") };
     let kit = kit::assemble(&dir.join("kit"), &kit_place)?;
-    let mut view = View::new(image.as_deref(), &[&software.shown[..], &files].concat())?;
+    let mut view = View::new(image, &software.shown)?;
     let home = view.make_room_for_home(&account.home, image.is_some());
     let account_files = account.complete_files(&view, &dir)?;
     let (has_overlay, user) = (false, *user);
@@ -224,54 +269,4 @@ fn assemble(kind: Kind, materials: &Materials, work_dir: &Path) -> io::Result<Sa
         private,
         devices,
     })
-}
-
-/// Has this program look around within the sandbox, as an action, and returns what it printed.
-async fn try_out(
-    sandbox: &Sandbox,
-    arguments: &[&str],
-    environment: BTreeMap<String, String>,
-) -> io::Result<Vec<u8>> {
-    let (slot, overlay) = (sandbox.dir.join("trial"), sandbox.has_overlay);
-    let (lower, stdout, stderr) = (slot.join("inputs"), slot.join("stdout"), slot.join("stderr"));
-    let wrapper = tokio::task::block_in_place(|| {
-        disk::make_empty(&slot)?;
-        [&lower, &slot.join("tmp")]
-            .into_iter()
-            .try_for_each(|dir| user::create_dir_for(dir, sandbox.user))?;
-        sandbox.wrap(&if overlay { slot.join(OVERLAY) } else { lower.clone() }, &slot, &[])
-    })?;
-    let program = sandbox.kit.whole.iter().map(|word| word.to_string_lossy().into_owned());
-    let arguments =
-        program.chain([inside::FLAG].iter().chain(arguments).map(|word| (*word).into())).collect();
-    let launch = Launch {
-        arguments,
-        environment,
-        directory: if sandbox.kind.has_mounts() { ROOT.into() } else { lower.clone() },
-        stdout: stdout.clone(),
-        stderr: stderr.clone(),
-        wrapper: Some(wrapper),
-    };
-    let mut runner = Runner::start(None)?;
-    let ran = async {
-        runner.isolate(sandbox.isolation()).await?;
-        if overlay {
-            runner.ask(Order::Mount { lower, dir: slot.clone(), user: sandbox.user }).await?;
-            // Some kernels mount it read-only, where the disk does not suit.
-            tokio::fs::create_dir(runner.path_to(&slot.join(OVERLAY)).join("written")).await?;
-        }
-        runner.run(launch, PATIENCE, std::future::pending()).await
-    };
-    let ran = ran.await;
-    runner.stop().await;
-    match ran?.0.code {
-        0 => tokio::fs::read(stdout).await,
-        code => {
-            let said = tokio::fs::read(stderr).await?;
-            Err(io::Error::other(format!(
-                "a trial run ended with code {code}: {:.600}",
-                String::from_utf8_lossy(&said).trim()
-            )))
-        }
-    }
 }

@@ -67,6 +67,8 @@ struct Known {
     accepted: Option<Platform>,
     /// One for each fingerprint that was turned away, the latest last.
     refused: Vec<WorkerSpec>,
+    /// When a worker last found that files of its host had changed.
+    host_changed_at_ms: u64,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -100,6 +102,14 @@ impl Pools {
 
     pub fn platform(&self, pool: &PoolName) -> Option<&Platform> {
         self.known.get(pool)?.accepted.as_ref()
+    }
+
+    pub fn host_changed_at_ms(&self, pool: &PoolName) -> u64 {
+        self.known.get(pool).map_or(0, |known| known.host_changed_at_ms)
+    }
+
+    pub(super) fn note_host_change(&mut self, pool: &PoolName, at_ms: u64) {
+        self.known.entry(pool.clone()).and_modify(|known| known.host_changed_at_ms = at_ms);
     }
 
     /// Forgets what a worker of this name was before.

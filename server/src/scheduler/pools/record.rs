@@ -17,6 +17,8 @@ pub struct PoolRecord {
     facts: BTreeMap<String, String>,
     #[prost(message, optional, tag = "3")]
     toolset: Option<v1::Toolset>,
+    #[prost(uint64, tag = "4")]
+    host_changed_at_ms: u64,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -46,6 +48,7 @@ impl From<PoolRecord> for Known {
             kinds: record.kinds.into_iter().filter_map(restore).collect(),
             accepted: accepted.map(|(facts, toolset)| Platform::new(Arc::new(facts), Arc::new(toolset))),
             refused: Vec::new(),
+            host_changed_at_ms: record.host_changed_at_ms,
         }
     }
 }
@@ -61,6 +64,7 @@ impl From<&Known> for PoolRecord {
         let accepted = known.accepted.as_ref();
         Self {
             kinds: kinds.collect(),
+            host_changed_at_ms: known.host_changed_at_ms,
             facts: accepted.map(|platform| platform.facts.as_map().clone()).unwrap_or_default(),
             toolset: accepted.map(|platform| v1::Toolset::clone(&platform.toolset)),
         }

@@ -49,12 +49,15 @@ pub struct Roots {
 pub struct Software {
     /// The files and directories to show, by the paths that name them, which may lead through links.
     pub shown: Vec<PathBuf>,
+    /// Those of `shown` in which Spack, EasyBuild or Nix keeps all of a site's packages.
+    pub stores: BTreeSet<PathBuf>,
     pub private: PrivateEntries,
 }
 
 struct Search {
     privacy: Privacy,
     shown: BTreeSet<PathBuf>,
+    stores: BTreeSet<PathBuf>,
     private: PrivateEntries,
     followed: BTreeSet<Reference>,
     /// The real directories that have been queued for listing.
@@ -85,6 +88,7 @@ impl Roots {
         let mut search = Search {
             privacy: Privacy::new(homes, user),
             shown: BTreeSet::new(),
+            stores: BTreeSet::new(),
             private: PrivateEntries::default(),
             followed: BTreeSet::new(),
             listed: BTreeSet::new(),
@@ -104,7 +108,7 @@ impl Roots {
             search.follow(reference);
         }
         search.list_queued();
-        let Search { shown, private, privacy, .. } = search;
+        let Search { shown, stores, private, privacy, .. } = search;
         let real: BTreeSet<_> = shown.iter().filter_map(|path| path.canonicalize().ok()).collect();
         let is_outermost = |path: &&PathBuf| !path.ancestors().skip(1).any(|above| real.contains(above));
         let in_homes = real.iter().filter(is_outermost).filter(|path| privacy.is_in_home(path));
@@ -112,7 +116,7 @@ impl Roots {
         if !in_homes.is_empty() {
             tracing::info!("in home directories, actions see {:.2000}", in_homes.join(", "));
         }
-        Software { shown: shown.into_iter().collect(), private: private.around(real) }
+        Software { shown: shown.into_iter().collect(), stores, private: private.around(real) }
     }
 }
 
@@ -165,7 +169,8 @@ impl Search {
         if let Some(store) = store_of(&real)
             .filter(|store| !self.privacy.is_personal(store) || !self.privacy.is_in_home(store))
         {
-            self.shown.insert(store);
+            self.shown.insert(store.clone());
+            self.stores.insert(store);
         }
         match kind {
             Reference::Mention(_) => self.add_mention(named, &real),

@@ -1,0 +1,152 @@
+//! Whether a result that the farm made still stands: its pool would give the same today.
+
+use std::{
+    num::NonZeroUsize,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use headroom_proto::{Digest, Instance, PoolName, platform::Requirements, reapi::ActionResult, v1};
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, oneshot, watch};
+
+use super::{Driver, Farm};
+use crate::{
+    activity,
+    scheduler::{Inspection, Pools},
+    store::{Origin, Store, StoreError},
+};
+
+/// A worker that takes longer to check costs the client a miss. Bazel gives up on a call after a minute.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(45);
+/// Workers come back within this time of a server's start, so until then a pool is not taken to have none.
+const WORKERS_RETURN: Duration = Duration::from_secs(3);
+const CHECK_CONCURRENCY: usize = 256;
+const MAX_CONFIRMED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+
+/// The checks of host files that a farm has under way, and those that it remembers.
+pub struct Checks {
+    started: Instant,
+    permits: Semaphore,
+    /// When a worker last found each state of host files unchanged, in milliseconds.
+    confirmed: Mutex<LruCache<(PoolName, Vec<u8>), u64>>,
+}
+
+impl Default for Checks {
+    fn default() -> Self {
+        let confirmed = Mutex::new(LruCache::sparse(MAX_CONFIRMED));
+        Self { started: Instant::now(), permits: Semaphore::new(CHECK_CONCURRENCY), confirmed }
+    }
+}
+
+enum Progress {
+    OtherProcessor,
+    Asked(oneshot::Receiver<bool>),
+    NoWorker,
+}
+
+/// Finds a result that is a hit. One that the farm made is a hit only while its action would run in the same pool,
+/// that pool has the same fingerprint, and `is_current` says that its hosts have not changed.
+pub async fn cached<F: Future<Output = bool>>(
+    store: &Store,
+    pools: &watch::Receiver<Arc<Pools>>,
+    instance: &Instance,
+    action: Digest,
+    is_current: impl FnOnce(Origin) -> F,
+) -> Result<Option<ActionResult>, StoreError> {
+    let mut to_check = None;
+    let holds = |origin: &Origin| {
+        let pools = pools.borrow().clone();
+        let Ok(wanted) = Requirements::parse(&origin.properties) else { return false };
+        to_check = origin.host_files.is_some().then(|| origin.clone());
+        // The result stands even if no worker is large enough to make it again.
+        pools.choose(&wanted).is_ok_and(|pool| {
+            pool.as_str() == origin.pool
+                && pools.platform(&pool).is_some_and(|own| *own.fingerprint == origin.fingerprint)
+        })
+    };
+    let Some(result) = store.result(instance, action, holds).await? else { return Ok(None) };
+    let Some(origin) = to_check else { return Ok(Some(result)) };
+    Ok(is_current(origin).await.then_some(result))
+}
+
+/// Judges a result by its pool as that was last seen. It stands if it was made or `confirmed` after the last change
+/// that a worker noticed, and suits the last worker's processor.
+pub fn was_current(pools: &Pools, origin: &Origin, confirmed_ms: u64) -> bool {
+    let Ok(pool) = origin.pool.parse() else { return false };
+    let suits = |last: &v1::Toolset| origin.processor.is_empty() || origin.processor == last.processor;
+    origin.made_at_ms.max(confirmed_ms) >= pools.host_changed_at_ms(&pool)
+        && pools.platform(&pool).is_some_and(|platform| suits(&platform.toolset))
+}
+
+impl Farm {
+    pub async fn cached(
+        &self,
+        instance: &Instance,
+        action: Digest,
+    ) -> Result<Option<ActionResult>, StoreError> {
+        cached(&self.store, &self.shared.pools, instance, action, |origin| self.is_current(origin)).await
+    }
+
+    /// Has a worker of the result's pool check that the files that the action read are unchanged.
+    pub async fn is_current(&self, origin: Origin) -> bool {
+        let (checks, origin) = (&self.shared.host_checks, Arc::new(origin));
+        let (Ok(pool), Some(files)) = (origin.pool.parse::<PoolName>(), &origin.host_files) else {
+            return true;
+        };
+        let (key, asked_at) = ((pool.clone(), files.state.clone()), activity::now());
+        let was_current = || {
+            let confirmed = checks.confirmed.lock().get(&key).copied().unwrap_or(0);
+            was_current(&self.shared.pools.borrow(), &origin, confirmed)
+        };
+        let decide = async {
+            let _permit = checks.permits.acquire().await;
+            loop {
+                let (pool, origin) = (pool.clone(), origin.clone());
+                match self.ask(move |driver| driver.begin_check(&pool, &origin)).await {
+                    Err(_) | Ok(Progress::OtherProcessor) => return false,
+                    Ok(Progress::NoWorker) if checks.started.elapsed() >= WORKERS_RETURN => {
+                        return was_current();
+                    }
+                    Ok(Progress::NoWorker) => tokio::time::sleep(Duration::from_millis(50)).await,
+                    Ok(Progress::Asked(answer)) => match answer.await {
+                        Ok(true) => {
+                            checks.confirmed.lock().put(key.clone(), asked_at);
+                            return true;
+                        }
+                        Ok(false) => break,
+                        // The worker has gone, and another may answer.
+                        Err(_) => {}
+                    },
+                }
+            }
+            if was_current() {
+                let pool = pool.clone();
+                _ = self.ask(move |driver| driver.note_host_change(&pool)).await;
+            }
+            false
+        };
+        tokio::time::timeout(CHECK_TIMEOUT, decide).await.unwrap_or(false)
+    }
+
+    pub async fn take_answer(&self, session: super::Session, answer: v1::Checked) {
+        _ = self.ask(move |driver| driver.links.answer(session, &answer)).await;
+    }
+}
+
+impl Driver {
+    fn begin_check(&mut self, pool: &PoolName, origin: &Origin) -> Progress {
+        let wanted = Requirements::parse(&origin.properties).unwrap_or_default();
+        match self.scheduler().inspector(
+            pool,
+            &wanted.constraints,
+            &origin.processor,
+            origin.targets_processor,
+        ) {
+            Inspection::OtherProcessor => Progress::OtherProcessor,
+            Inspection::NoWorker => Progress::NoWorker,
+            Inspection::By(worker) => Progress::Asked(self.links.check(worker, origin.host_files.clone())),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Full disks, and the bounds on what one action may take.
+
+use std::fs;
+
+use crate::harness::*;
+
+const SIZE: usize = 2_000_000;
+
+fn farm() -> Farm {
+    Farm::server("allow-unauthenticated = true\n[scheduler]\nmax-lost-runs = 2")
+}
+
+async fn small_worker(farm: &Farm, name: &str, flags: &str) -> Process {
+    let program = ordinary::with_small_disk(farm, &farm.path(name), "size=64m,nr_inodes=4k");
+    farm.worker_from(program, name, flags).await
+}
+
+#[tokio::test]
+async fn a_run_that_met_a_full_disk_is_neither_cached_nor_shown_as_a_failure() {
+    // The first ignores a write error. The second removes its output when it fails, as a compiler does.
+    let source = format!("char data[{SIZE}] = {{1}};");
+    for script in [format!("head -c {SIZE} /dev/zero >out; true"), "gcc -c data.c -o out".into()] {
+        let farm = farm();
+        let worker = small_worker(&farm, "node", "").await;
+        let client = farm.client().await;
+        let job =
+            Job::sh(&format!("mark runs; gate go; {script}; code=$?; mark wrote; gate freed; exit $code"));
+        let job = job.file("data.c", &source).outputs(&["out"]);
+        let run = client.start(&job).await;
+        farm.marked("runs", 1).await;
+        let filler = ordinary::fill_disk(&worker, &farm.path("node"));
+        farm.open("go");
+        until("it has met the full disk", async || {
+            !farm.marks("wrote").is_empty() || farm.counts().await.lost > 0
+        })
+        .await;
+        fs::remove_file(filler).unwrap();
+        farm.open("freed");
+        for result in [run.succeed().await, client.succeed(&job).await] {
+            assert!(result.output_files[0].digest.as_ref().unwrap().size_bytes >= SIZE as i64, "{script}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_action_waits_for_a_sound_worker_that_is_busy_and_spends_no_retries_on_a_full_one() {
+    let farm = farm();
+    let _sound = farm.worker("sound", "").await;
+    let client = farm.client().await;
+    let busy = client.start(&Job::sh("mark busy; gate go")).await;
+    farm.marked("busy", 1).await;
+    let mut full = Vec::new();
+    for name in ["full1", "full2", "full3"] {
+        full.push(small_worker(&farm, name, "").await);
+        ordinary::fill_disk(full.last().unwrap(), &farm.path(name));
+    }
+    let waiting = client.start(&Job::sh("cat in").file("in", "ran")).await;
+    until("each full worker has had it, and has rested", async || {
+        let status = farm.status().await;
+        let counts = status.actions.unwrap();
+        counts.failed > 0
+            || (counts.lost == 3 && status.workers.iter().all(|worker| worker.state != "quarantined"))
+    })
+    .await;
+    farm.open("go");
+    assert_eq!(waiting.succeed().await.execution_metadata.unwrap().worker, "sound");
+    assert_eq!(farm.counts().await.lost, 3);
+    busy.succeed().await;
+}
+
+#[tokio::test]
+async fn an_action_that_fills_the_disk_fails_alone_and_is_told_why() {
+    let farm = farm();
+    let _worker = small_worker(&farm, "node", "--slots 2").await;
+    let client = farm.client().await;
+    for hog in [
+        "while :; do head -c 1M /dev/zero; done >out",
+        "exec 3>gone; rm gone; while :; do head -c 1M /dev/zero >&3; done",
+        "n=0; while n=$((n + 1)); do echo -n >$n; done",
+    ] {
+        let neighbour =
+            client.start(&Job::sh("head -c 100000 /dev/zero | tee out | wc -c").arguments(&[hog])).await;
+        let response = client.run(&Job::new(&["bash", "-c", hog])).await;
+        assert_says(
+            failure(&response).1,
+            &["needs more disk than pool \"default\" has", "after the action wrote"],
+        );
+        assert_eq!(stdout(&neighbour.succeed().await), "100000");
+    }
+}
+
+#[tokio::test]
+async fn an_action_is_held_to_its_limits_of_disk_and_processes() {
+    for sandbox in ["namespaces", "none"] {
+        let farm = farm();
+        let flags = format!("--sandbox {sandbox} --action-disk 4M --action-processes 50");
+        let _worker = farm.worker_from(ordinary::headroom(&farm, &[]), "node", &flags).await;
+        let client = farm.client().await;
+        let within = Job::sh("head -c 3M big >out; for n in $(seq 20); do sleep 0.2 & done; wait");
+        let within = within.file("big", blob(1, 8 << 20).1).with(|job| job.action.do_not_cache = true);
+        for (script, phrase) in [
+            ("head -c 5M /dev/zero >$TMPDIR/big", "may write 4 MiB. Raise the worker's --action-disk"),
+            ("head -c 5M /dev/zero >big", "may write 4 MiB"),
+            ("for n in $(seq 80); do sleep 600 & done; wait", "over 50 processes and threads"),
+        ] {
+            assert_says(failure(&client.run(&Job::sh(script)).await).1, &[phrase]);
+            client.succeed(&within).await;
+        }
+    }
+}

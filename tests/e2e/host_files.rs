@@ -1,0 +1,231 @@
+//! A cached result stands only while its pool's hosts would give the same.
+
+use std::{fs, path::Path, process::Command};
+
+use rustix::process::Signal;
+
+use crate::harness::{host::Host, *};
+
+/// Runs `job`, and returns what it printed and whether that came from the cache.
+async fn ask(farm: &Farm, job: &Job) -> (String, bool) {
+    let response = farm.client().await.run(job).await;
+    let result = response.result.unwrap();
+    assert_eq!(result.exit_code, 0, "{}", String::from_utf8_lossy(&result.stderr_raw));
+    (stdout(&result), response.cached_result)
+}
+
+/// Checks that `job` runs and prints `expected`, and is then a hit.
+async fn runs_once(farm: &Farm, job: &Job, expected: &str) {
+    assert_eq!(ask(farm, job).await, (expected.into(), false), "{:?}", job.command.arguments);
+    assert_eq!(ask(farm, job).await, (expected.into(), true), "{:?}", job.command.arguments);
+}
+
+/// Replaces a file's text, and keeps its date.
+fn edit(path: &Path, text: &str) {
+    let date = path.metadata().unwrap().modified().unwrap();
+    fs::write(path, text).unwrap();
+    fs::File::open(path).unwrap().set_modified(date).unwrap();
+}
+
+fn preprocess(site: &Host) -> Job {
+    let [first, second] = ["first", "second"].map(|dir| format!("-I{}", site.path("sw").join(dir).display()));
+    Job::new(&["gcc", "-E", "-P", &first, &second, "main.c"]).file("main.c", "#include <site.h>\nVALUE\n")
+}
+
+fn site() -> Host {
+    Host::new()
+        .file("sw/second/site.h", "#define VALUE 1")
+        .file("sw/second/other.h", "")
+        .file("sw/first/.keep", "")
+}
+
+async fn worker(farm: &Farm, site: &Host, kind: &str) -> Process {
+    let flags = format!("--sandbox {kind} --expose {}", site.path("sw").display());
+    farm.worker_from(ordinary::headroom(farm, &[kind]), "node", &flags).await
+}
+
+#[tokio::test]
+async fn a_change_to_a_header_retires_the_results_that_used_it_and_no_others() {
+    for kind in
+        ["bwrap", "namespaces", "none"].into_iter().chain(ordinary::has_landlock().then_some("landlock"))
+    {
+        println!("in {kind}");
+        let (farm, site) = (Farm::server("allow-unauthenticated = true"), site());
+        let (mut node, compile, other) =
+            (worker(&farm, &site, kind).await, preprocess(&site), Job::sh("echo other"));
+        runs_once(&farm, &compile, "1").await;
+        runs_once(&farm, &other, "other").await;
+
+        node.end(Signal::TERM);
+        edit(&site.path("sw/second/site.h"), "#define VALUE 2");
+        let _node = worker(&farm, &site, kind).await;
+        runs_once(&farm, &compile, "2").await;
+        edit(&site.path("sw/second/site.h"), "#define VALUE 3");
+        runs_once(&farm, &compile, "3").await;
+        fs::write(site.path("sw/first/site.h"), "#define VALUE 4").unwrap();
+        runs_once(&farm, &compile, "4").await;
+
+        // An unrelated package is updated, and this one is installed again as it was.
+        fs::write(site.path("sw/second/other.h"), "changed").unwrap();
+        fs::write(site.path("sw/first/new.h"), "added").unwrap();
+        fs::write(site.path("sw/first/site.h"), "#define VALUE 4").unwrap();
+        assert_eq!([ask(&farm, &compile).await.1, ask(&farm, &other).await.1], [true, true]);
+    }
+}
+
+#[tokio::test]
+async fn another_build_of_the_same_compiler_retires_its_results() {
+    let (farm, site) = (Farm::server("allow-unauthenticated = true"), Host::new());
+    let build = |value| {
+        let source = format!("#include <unistd.h>\nint main(int n, char **words) {{ words[n] = \"-DVALUE={value}\"; char *all[99] = {{0}};
+            for (int i = 0; i <= n; i++) all[i] = words[i]; all[0] = \"/usr/bin/gcc\"; execv(all[0], all); }}");
+        host::compile(&site.path("gcc/new"), &source, "");
+        fs::rename(site.path("gcc/new"), site.path("gcc/bin/gcc")).unwrap();
+    };
+    build(1);
+    let flags = format!("--sandbox auto --env PATH={}:/usr/bin", site.path("gcc/bin").display());
+    let _worker = farm.worker_from(ordinary::headroom(&farm, &[]), "node", &flags).await;
+    let job = Job::new(&["gcc", "-E", "-P", "main.c"]).file("main.c", "VALUE\n");
+    runs_once(&farm, &job, "1").await;
+    build(2);
+    runs_once(&farm, &job, "2").await;
+}
+
+#[tokio::test]
+async fn every_way_of_reaching_a_file_counts() {
+    let (farm, site) = (Farm::server("allow-unauthenticated = true"), Host::new().file("sw/a/data", "old"));
+    let site = site.link("sw/current", "a").file("sw/b/data", "old").script("sw/a/sh", "echo old");
+    let _node = worker(&farm, &site, "namespaces").await;
+    let sw = site.path("sw").display().to_string();
+    let jobs = [
+        Job::sh("cat through/data").link("through", &format!("{sw}/a")),
+        Job::sh(&format!("ln -s {sw}/a /tmp/link; cat /tmp/link/data; rm /tmp/link")),
+        Job::sh(&format!("cd {sw}/b; cat ../a/data")),
+        Job::sh(&format!("cat /proc/self/cwd/../..{sw}/a/data")),
+        Job::sh(&format!("find {sw}/a -name data -exec cat {{}} +")),
+        Job::sh(&format!("ls {sw}/a | grep -x new || echo old")),
+        Job::sh(&format!("test -e {sw}/a/new && echo new || echo old")),
+        Job::sh(&format!("{sw}/a/sh")),
+        Job::sh(&format!("cat {sw}/current/data")),
+        // The trace cannot follow this one, so it depends on all of the software.
+        Job::sh(&format!("unshare -Urm sh -c 'mount --bind {sw}/a /var/tmp; cat /var/tmp/data'")),
+    ];
+    for job in &jobs {
+        runs_once(&farm, job, "old").await;
+    }
+    fs::write(site.path("sw/a/data"), "new").unwrap();
+    fs::write(site.path("sw/a/new"), "").unwrap();
+    host::write_script(&site.path("sw/a/sh"), "echo new");
+    for job in &jobs {
+        until(&format!("{:?} runs again", job.command.arguments), async || ask(&farm, job).await.0 == "new")
+            .await;
+    }
+    fs::remove_file(site.path("sw/current")).unwrap();
+    std::os::unix::fs::symlink("b", site.path("sw/current")).unwrap();
+    runs_once(&farm, &jobs[8], "old").await;
+}
+
+#[tokio::test]
+async fn a_result_is_not_cached_if_its_files_changed_while_it_ran() {
+    let (farm, site) = (Farm::server("allow-unauthenticated = true"), site());
+    let _node = worker(&farm, &site, "none").await;
+    let job = Job::sh(&format!("cat {}; mark read; gate go", site.path("sw/second/site.h").display()));
+    let run = farm.client().await.start(&job).await;
+    farm.marked("read", 1).await;
+    edit(&site.path("sw/second/site.h"), "new");
+    farm.open("go");
+    assert_eq!(stdout(&run.succeed().await), "#define VALUE 1");
+    runs_once(&farm, &job, "new").await;
+}
+
+#[tokio::test]
+async fn a_pool_with_no_workers_serves_only_what_was_confirmed_since_its_last_change() {
+    let (mut farm, site) = (Farm::server("allow-unauthenticated = true"), site());
+    let mut node = worker(&farm, &site, "namespaces").await;
+    let (asked, unasked) = (preprocess(&site), preprocess(&site).arguments(&["-O2"]));
+    for job in [&asked, &unasked] {
+        runs_once(&farm, job, "1").await;
+    }
+    edit(&site.path("sw/second/site.h"), "#define VALUE 2");
+    runs_once(&farm, &asked, "2").await;
+    node.end(Signal::TERM);
+    farm.restart(Signal::TERM);
+    let client = farm.client().await;
+    let hits = async |job: &Job| client.result(job.blobs(DigestFunction::Sha256).0).await.is_ok();
+    assert_eq!([hits(&asked).await, hits(&unasked).await], [true, false]);
+}
+
+#[tokio::test]
+async fn a_kernel_that_cannot_trace_notices_any_change_to_the_software() {
+    let (farm, site) = (Farm::server(""), site());
+    host::compile(&farm.path("old-kernel"), include_str!("harness/old-kernel.c"), "-DOLD");
+    let mut program = Command::new(farm.path("old-kernel"));
+    program.arg(env!("CARGO_BIN_EXE_headroom"));
+    let node = farm
+        .worker_from(program, "node", &format!("--sandbox none --expose {}", site.path("sw").display()))
+        .await;
+    let compile = preprocess(&site);
+    runs_once(&farm, &compile, "1").await;
+    fs::write(site.path("sw/second/site.h"), "#define VALUE 2").unwrap();
+    until("the change is noticed", async || ask(&farm, &compile).await.0 == "2").await;
+    assert_says(&node.log(), &["actions cannot be traced here"]);
+}
+
+/// Counts the calls that a signal makes fail. Its handler does not ask for them to be restarted, as dash's does not.
+const INTERRUPTED: &str = r#"
+#include <signal.h>
+#include <stdio.h>
+#include <sys/time.h>
+#include <unistd.h>
+void tick(int number) {}
+int main() {
+  sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick}, 0);
+  setitimer(ITIMER_REAL, &(struct itimerval){{0, 50}, {0, 50}}, 0);
+  int failed = 0;
+  for (int i = 0; i < 50000; i++) failed += access("/usr", F_OK) != 0;
+  printf("%d", failed);
+}"#;
+
+#[tokio::test]
+async fn no_call_fails_for_being_traced() {
+    let farm = Farm::up("--sandbox auto");
+    host::compile(&farm.path("program"), INTERRUPTED, "");
+    runs_once(
+        &farm,
+        &Job::new(&["./program"]).program("program", fs::read(farm.path("program")).unwrap()),
+        "0",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_result_that_was_compiled_for_its_own_processor_belongs_to_that_kind() {
+    let farm = Farm::server("");
+    let host =
+        |flags| Host::new().file("/proc/cpuinfo", &format!("model\t: 85\nflags\t\t: sse2 avx2 {flags}\n"));
+    let (wide, narrow) = (host("avx512f"), host(""));
+    let compile = "gcc -E -P -xc /dev/null";
+    let native = [
+        Job::sh(&format!("{compile} -march=native")),
+        Job::new(&["gcc", "@options"]).file("options", "-E -P -xc /dev/null -march=native"),
+        Job::new(&["./cc"]).program("cc", format!("#!/bin/sh\n{compile} -march=native")),
+    ];
+    let (plain, mut first) = (Job::sh(compile), farm.worker("wide", &wide.flag()).await);
+    for job in native.iter().chain([&plain]) {
+        runs_once(&farm, job, "").await;
+    }
+    let _second = farm.worker("narrow", &narrow.flag()).await;
+    let client = farm.client().await;
+    for job in &native {
+        assert!(
+            client.result(job.blobs(DigestFunction::Sha256).0).await.is_err(),
+            "{:?}",
+            job.command.arguments
+        );
+    }
+    first.end(Signal::TERM);
+    for job in &native {
+        runs_once(&farm, job, "").await;
+    }
+    assert!(ask(&farm, &plain).await.1);
+}

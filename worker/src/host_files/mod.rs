@@ -1,0 +1,191 @@
+//! What a result depends on beside its inputs: the files of its host that the action used.
+//!
+//! A result carries their paths and a digest of their state. Before the server gives it out again, a worker of the
+//! pool works that digest out afresh. So a changed header or compiler retires the results that used it, and no others.
+
+pub mod native;
+mod paths;
+mod states;
+mod trees;
+
+use std::{
+    ffi::OsString,
+    fs::{self, Metadata},
+    os::unix::fs::MetadataExt,
+    path::Path,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use headroom_proto::{Digest, DigestFunction, Hasher, v1};
+use tokio::sync::mpsc;
+
+use paths::Paths;
+use states::{Memory, States};
+use trees::Tree;
+
+use crate::{
+    run::{Trace, Tracing},
+    sandbox::Layout,
+};
+
+/// These files describe one host and its users, and most programs read some of them.
+const HOST_IDENTITY: [&str; 9] = [
+    "/etc/group",
+    "/etc/hostname",
+    "/etc/hosts",
+    "/etc/ld.so.cache",
+    "/etc/machine-id",
+    "/etc/mtab",
+    "/etc/nsswitch.conf",
+    "/etc/passwd",
+    "/etc/resolv.conf",
+];
+/// This many of the server's questions may wait. It asks fewer at once.
+const MAX_WAITING_CHECKS: usize = 1024;
+
+pub struct HostFiles {
+    layout: Layout,
+    can_trace: bool,
+    memory: Memory,
+    trees: Vec<Tree>,
+}
+
+impl HostFiles {
+    pub fn new(layout: Layout, can_trace: bool) -> Arc<Self> {
+        let trees = layout.software.iter().cloned().map(Tree::new).collect();
+        Arc::new(Self { layout, can_trace, memory: Memory::default(), trees })
+    }
+
+    /// Says how to trace a command, if that works here.
+    pub fn tracing(&self, has_links: bool) -> Option<Tracing> {
+        self.can_trace.then(|| self.layout.tracing(has_links))
+    }
+
+    /// Describes what an action that began at `began` depends on. Returns `None` if that may have changed since
+    /// then. This blocks.
+    pub fn describe(&self, trace: Option<Trace>, began: SystemTime) -> Option<v1::HostFiles> {
+        let listed = trace.filter(|trace| !trace.is_partial).and_then(|Trace { mut files, .. }| {
+            files.retain(|path, _| !HOST_IDENTITY.contains(&path.as_str()));
+            Some((paths::encode(&files)?, files))
+        });
+        let (state, changed) = match &listed {
+            Some((_, files)) => state_of(files, &mut States::new(&self.layout, &self.memory)),
+            None => self.state_of_all()?,
+        };
+        let paths = listed.map(|(encoded, _)| encoded).unwrap_or_default();
+        if changed > began {
+            tracing::info!(
+                "files of this host changed while an action used them, so its result is not cached"
+            );
+            return None;
+        }
+        Some(v1::HostFiles { paths, state: stored(state) })
+    }
+
+    /// Starts a task that answers the checks that are sent to it.
+    pub fn start_checking(self: Arc<Self>) -> (mpsc::Sender<v1::Check>, mpsc::Receiver<v1::Checked>) {
+        let (checks, mut waiting) = mpsc::channel::<v1::Check>(MAX_WAITING_CHECKS);
+        let (answer, answers) = mpsc::channel(MAX_WAITING_CHECKS);
+        tokio::spawn(async move {
+            let mut batch = Vec::new();
+            while waiting.recv_many(&mut batch, MAX_WAITING_CHECKS).await > 0 {
+                let has_paths = |check: &v1::Check| {
+                    check.host_files.as_ref().is_some_and(|files| !files.paths.is_empty())
+                };
+                let (quick, slow): (Vec<_>, Vec<_>) = batch.drain(..).partition(has_paths);
+                let start = |checks| {
+                    let (host, answer) = (self.clone(), answer.clone());
+                    tokio::task::spawn_blocking(move || host.check(checks, &answer))
+                };
+                // A walk of all the software must not hold the others up. Those that come meanwhile share one look.
+                if !slow.is_empty() {
+                    drop(start(slow));
+                }
+                _ = start(quick).await;
+            }
+        });
+        (checks, answers)
+    }
+
+    /// Answers `checks` from one look at the host, which begins after they were all asked. This blocks.
+    fn check(&self, checks: Vec<v1::Check>, answer: &mpsc::Sender<v1::Checked>) {
+        let mut states = States::new(&self.layout, &self.memory);
+        for v1::Check { id, host_files } in checks {
+            let v1::HostFiles { paths, state } = host_files.unwrap_or_default();
+            let present = if paths.is_empty() {
+                self.state_of_all()
+            } else {
+                paths::decode(&paths).map(|files| state_of(&files, &mut states))
+            };
+            let is_unchanged = present.is_some_and(|(present, _)| stored(present) == state);
+            // If the answers are backed up, the server has gone or has stopped waiting for them.
+            _ = answer.try_send(v1::Checked { id, is_unchanged });
+        }
+    }
+
+    fn state_of_all(&self) -> Option<(Digest, SystemTime)> {
+        let (hidden, mut fields, mut latest) =
+            (self.layout.secrets(), Fields::default(), SystemTime::UNIX_EPOCH);
+        for tree in &self.trees {
+            let (state, changed) = tree.state(&hidden)?;
+            fields.add_digest(state);
+            latest = latest.max(changed);
+        }
+        Some((fields.finish(), latest))
+    }
+}
+
+fn state_of(files: &Paths, states: &mut States) -> (Digest, SystemTime) {
+    let (mut fields, mut latest) = (Fields::default(), SystemTime::UNIX_EPOCH);
+    for (path, used) in files {
+        let (state, changed) = states.of(Path::new(path), *used);
+        fields.add(path.as_bytes());
+        fields.add_digest(state);
+        latest = latest.max(changed);
+    }
+    (fields.finish(), latest)
+}
+
+fn stored(state: Digest) -> Vec<u8> {
+    state.short(32).into_bytes()
+}
+
+/// Hashes a sequence of fields, so that no two sequences run together alike. Results store what this gives: a change
+/// to the fields retires them all.
+struct Fields(Hasher);
+
+impl Default for Fields {
+    fn default() -> Self {
+        Self(DigestFunction::Blake3.hasher())
+    }
+}
+
+impl Fields {
+    fn add(&mut self, field: &[u8]) {
+        self.0.update(&(field.len() as u64).to_le_bytes());
+        self.0.update(field);
+    }
+
+    fn add_digest(&mut self, digest: Digest) {
+        self.add(&digest.hash);
+    }
+
+    fn finish(self) -> Digest {
+        self.0.finish()
+    }
+}
+
+fn changed_at(found: &Metadata) -> SystemTime {
+    let (seconds, nanoseconds) = (found.ctime().try_into(), found.ctime_nsec().try_into());
+    SystemTime::UNIX_EPOCH + Duration::new(seconds.unwrap_or(0), nanoseconds.unwrap_or(0))
+}
+
+/// Lists a directory in order. Python adds its caches to whatever it imports from, so those are left out.
+fn names_in(dir: &Path) -> Vec<OsString> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.map(|entry| entry.file_name()).filter(|name| name != "__pycache__").collect();
+    names.sort_unstable();
+    names
+}

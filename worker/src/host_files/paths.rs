@@ -1,0 +1,31 @@
+//! The list of paths that a result carries. It is stored, so its format stays: zstd over entries that each have a
+//! letter for the use, the path, and a NUL.
+
+use std::{collections::BTreeMap, io::Read};
+
+use crate::run::Use;
+
+/// A longer list would not fit in a report beside the largest result.
+const MAX_ENCODED_BYTES: usize = 512 * 1024;
+const MAX_DECODED_BYTES: u64 = 16 << 20;
+
+pub type Paths = BTreeMap<String, Use>;
+
+/// Returns `None` if the list is too long.
+pub fn encode(paths: &Paths) -> Option<Vec<u8>> {
+    let entries =
+        paths.iter().flat_map(|(path, used)| [if *used == Use::Opened { "o" } else { "l" }, path, "\0"]);
+    let encoded = zstd::bulk::compress(entries.collect::<String>().as_bytes(), 1).ok()?;
+    (encoded.len() <= MAX_ENCODED_BYTES).then_some(encoded)
+}
+
+pub fn decode(encoded: &[u8]) -> Option<Paths> {
+    let mut text = String::new();
+    zstd::Decoder::with_buffer(encoded).ok()?.take(MAX_DECODED_BYTES).read_to_string(&mut text).ok()?;
+    let entry = |entry: &str| match entry.split_at_checked(1)? {
+        ("o", path) => Some((path.into(), Use::Opened)),
+        ("l", path) => Some((path.into(), Use::Looked)),
+        _ => None,
+    };
+    text.split_terminator('\0').map(entry).collect()
+}

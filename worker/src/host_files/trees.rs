@@ -1,0 +1,81 @@
+//! The state of all the software that an action could read, for a run that has no full trace. All of it blocks.
+//!
+//! It rests on the files' sizes and dates, since there are far too many to read.
+
+use std::{
+    fs,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use headroom_proto::{Digest, startup::dirs};
+
+use super::{Fields, changed_at, names_in};
+use crate::memo::Memo;
+
+/// A tree with more entries has no state, so no untraced result is cached.
+const MAX_ENTRIES: usize = 3_000_000;
+/// These differ between the hosts of one cluster or change by themselves, and hold nothing that a build uses.
+const SKIPPED: [&str; 10] = [
+    "lib/debug",
+    "lib/firmware",
+    "usr/lib/modules",
+    "usr/lib/sysimage",
+    "usr/share/doc",
+    "usr/share/info",
+    "usr/share/man",
+    "usr/share/rpm",
+    "usr/src",
+    "usr/tmp",
+];
+
+pub struct Tree {
+    top: PathBuf,
+    state: Memo<Option<(Digest, SystemTime)>>,
+}
+
+impl Tree {
+    pub fn new(top: PathBuf) -> Self {
+        Self { top, state: Memo::default() }
+    }
+
+    /// Returns a digest of the tree without its `hidden` paths, and the time of its last change.
+    pub fn state(&self, hidden: &[PathBuf]) -> Option<(Digest, SystemTime)> {
+        self.state.get(|| walk(&self.top, hidden))
+    }
+}
+
+fn walk(top: &Path, hidden: &[PathBuf]) -> Option<(Digest, SystemTime)> {
+    // A program can set a file's date, but not its change time. That differs between hosts, unless they share the file.
+    let is_shared = dirs::network_file_system(top).is_some();
+    let (mut fields, mut changed, mut pending) =
+        (Fields::default(), SystemTime::UNIX_EPOCH, vec![top.to_owned()]);
+    for _ in 0..MAX_ENTRIES {
+        let Some(path) = pending.pop() else { return Some((fields.finish(), changed)) };
+        let is_skipped = hidden.contains(&path) || SKIPPED.iter().any(|end| path.ends_with(end));
+        let Some(found) = fs::symlink_metadata(&path).ok().filter(|_| !is_skipped) else { continue };
+        changed = changed.max(changed_at(&found));
+        fields.add(path.strip_prefix(top).unwrap_or(&path).as_os_str().as_bytes());
+        if found.is_dir() {
+            pending.extend(names_in(&path).into_iter().map(|name| path.join(name)));
+        } else if found.is_symlink() {
+            fields.add(fs::read_link(&path).unwrap_or_default().as_os_str().as_bytes());
+        } else if found.is_file() {
+            let shared_time = if is_shared { found.ctime() } else { 0 };
+            let numbers = [
+                found.size().cast_signed(),
+                found.mode().into(),
+                found.mtime(),
+                found.mtime_nsec(),
+                shared_time,
+            ];
+            fields.add(numbers.map(i64::to_le_bytes).as_flattened());
+        }
+    }
+    tracing::warn!(
+        "{} has over {MAX_ENTRIES} files, so untraced results are not cached. Show less of it",
+        top.display()
+    );
+    None
+}

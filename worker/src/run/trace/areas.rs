@@ -1,0 +1,96 @@
+//! Tells an action's own files from its host's.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+/// Linux follows this many links in one path.
+const MAX_LINKS: usize = 40;
+
+/// Says for some directories whether they are the action's own. The nearest one above a path decides, and a path
+/// with none above it is the host's.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Areas(BTreeMap<PathBuf, bool>);
+
+impl Areas {
+    pub fn add_own(&mut self, dir: PathBuf) {
+        self.0.insert(dir, true);
+    }
+
+    /// Notes that `path` is the host's, even if it lies within one of the action's own directories.
+    pub fn add_hosts(&mut self, path: PathBuf) {
+        if self.is_own(&path) {
+            self.0.insert(path, false);
+        }
+    }
+
+    fn is_own(&self, path: &Path) -> bool {
+        let above = self.0.iter().rev().find(|(dir, _)| path.starts_with(dir));
+        above.is_some_and(|(_, is_own)| *is_own)
+    }
+
+    /// Follows the absolute `path` through the action's own directories, in which `read_link` gives a link's target.
+    /// Returns the path by which it goes on among the host's files, if it does.
+    pub fn host_path(&self, path: &Path, read_link: impl Fn(&Path) -> Option<PathBuf>) -> Option<PathBuf> {
+        let (mut reached, mut links) = (PathBuf::new(), 0);
+        let mut ahead: Vec<_> = path.iter().rev().map(PathBuf::from).collect();
+        while let Some(part) = ahead.pop().filter(|_| links < MAX_LINKS) {
+            if part == Path::new("..") {
+                reached.pop();
+                continue;
+            }
+            reached.push(part);
+            if self.is_own(&reached) {
+                if let Some(target) = read_link(&reached) {
+                    ahead.extend(target.iter().rev().filter(|part| *part != ".").map(PathBuf::from));
+                    reached.pop();
+                    links += 1;
+                }
+            } else if !self.0.iter().any(|(dir, is_own)| *is_own && dir.starts_with(&reached)) {
+                // The host's links are followed later, so what is left keeps its `..`.
+                return Some(reached.iter().chain(ahead.iter().rev().map(|part| part.as_os_str())).collect());
+            }
+        }
+        // A directory that holds the action's own, such as a work directory, has another name on each worker.
+        self.0.get(&reached).is_some_and(|is_own| !is_own).then_some(reached)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn follows_a_path_until_it_is_among_the_hosts_files() {
+        let mut areas = Areas::default();
+        ["/tmp", "/tmp/sw/work", "/scratch/job/root"].into_iter().for_each(|dir| areas.add_own(dir.into()));
+        areas.add_hosts("/tmp/sw".into());
+        let read_link = |path: &Path| match path.to_str()? {
+            "/scratch/job/root/cuda" => Some("/opt/cuda".into()),
+            "/scratch/job/root/near" => Some("./cuda/bin".into()),
+            "/tmp/loop" => Some("loop".into()),
+            _ => None,
+        };
+        for (path, expected) in [
+            ("/usr/lib/gcc/../x.h", Some("/usr/lib/gcc/../x.h")),
+            ("/scratch/job/root/a/../b.h", None),
+            ("/scratch/job", None),
+            ("/scratch/job/root/../../data", Some("/scratch/data")),
+            ("/scratch/job/root/near/../x.h", Some("/opt/cuda/bin/../x.h")),
+            ("/tmp/cc1.s", None),
+            ("/tmp/loop", None),
+            ("/tmp/sw", Some("/tmp/sw")),
+            ("/tmp/sw/x.h", Some("/tmp/sw/x.h")),
+            ("/tmp/sw/work/x.h", None),
+        ] {
+            assert_eq!(
+                areas.host_path(Path::new(path), read_link).as_deref(),
+                expected.map(Path::new),
+                "{path}"
+            );
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Notes which of its host's files an action uses, through seccomp's notifications.
+//!
+//! Each call that names a file waits while a thread of the helper reads the name. Unlike ptrace, this leaves
+//! debuggers and sanitizers working. But a signal can interrupt the wait, and a call such as `stat` then fails as
+//! it never would in a local build. The trace sees each such interruption, and the worker runs the action again
+//! without one.
+
+mod areas;
+mod calls;
+mod listener;
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    ffi::{CStr, OsString},
+    fs, io,
+    os::unix::{ffi::OsStringExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+pub use areas::Areas;
+pub use calls::rules;
+use calls::{Meaning, PathAt};
+pub use listener::Listener;
+
+use crate::{host_files::native, processes};
+
+/// A look at this path ends the trace. It follows the action's last call, and so shows whether that was interrupted.
+const END: &CStr = c"/headroom/end-of-trace";
+/// A trace holds this many bytes of paths at most.
+const MAX_BYTES: usize = 8 << 20;
+/// This many processes may have called `exec`, and nothing since, before the oldest are forgotten.
+const MAX_NEW_PROGRAMS: usize = 4096;
+
+/// What a helper needs in order to trace a command.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Tracing {
+    pub areas: Areas,
+    /// The inputs hold a symbolic link.
+    pub has_links: bool,
+    /// The trace begins when this program starts, since the calls before that make the sandbox.
+    pub launcher: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Use {
+    /// The action asked whether the file is there, or what kind it is.
+    Looked,
+    /// The action could read the file, or list the directory.
+    Opened,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Trace {
+    /// The host's files, by the paths that the action gave.
+    pub files: BTreeMap<String, Use>,
+    /// The action may have used others too.
+    pub is_partial: bool,
+    /// The trace may have changed what the action did.
+    pub is_disturbed: bool,
+    /// One of the action's programs was told to compile for this very processor.
+    pub targets_own_processor: bool,
+}
+
+struct Tracer {
+    tracing: Tracing,
+    trace: Trace,
+    is_sandboxed: bool,
+    bytes: usize,
+    new_programs: HashSet<u32>,
+}
+
+/// Ends the trace. The thread that installed the filter calls this once the command's processes are gone.
+pub fn end() {
+    // SAFETY: the call only reads the string, which is a constant.
+    unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, END.as_ptr(), libc::F_OK) };
+}
+
+/// Answers the filter's calls until the thread `starter` calls [`end`]. It calls `abort` once a run is of no use.
+pub fn record(listener: &Listener, starter: u32, tracing: Tracing, abort: impl Fn()) -> Trace {
+    let is_sandboxed = tracing.launcher.is_some();
+    let mut tracer =
+        Tracer { tracing, trace: Trace::default(), is_sandboxed, bytes: 0, new_programs: HashSet::new() };
+    let (mut next_id, mut has_aborted) = (None, false);
+    loop {
+        let Ok(call) = listener.receive() else { return Trace { is_disturbed: true, ..tracer.trace } };
+        let is_last = call.pid == starter
+            && listener::read_path(call.pid, call.data.args[1]).is_ok_and(|path| path == END.to_bytes());
+        tracer.trace.is_partial |= !is_last && tracer.note(&call).is_err();
+        let Ok(was_waiting) = listener.resume(call.id) else {
+            return Trace { is_disturbed: true, ..tracer.trace };
+        };
+        let follows_a_gap =
+            next_id.replace(call.id.wrapping_add(1)).is_some_and(|expected| expected != call.id);
+        tracer.trace.is_disturbed |= follows_a_gap || !was_waiting;
+        if is_last {
+            tracer.trace.is_partial |= tracer.tracing.launcher.is_some();
+            return tracer.trace;
+        }
+        if tracer.trace.is_disturbed && !std::mem::replace(&mut has_aborted, true) {
+            abort();
+        }
+    }
+}
+
+impl Tracer {
+    /// An error means that the trace is partial.
+    fn note(&mut self, call: &libc::seccomp_notif) -> io::Result<()> {
+        let meaning = calls::meaning(&call.data);
+        if let Some(launcher) = &self.tracing.launcher {
+            if matches!(meaning, Meaning::Runs(at) if path_of(call, at)?.as_ref() == Some(launcher)) {
+                self.tracing.launcher = None;
+            }
+            return Ok(());
+        }
+        if self.new_programs.remove(&call.pid) {
+            self.note_program(call.pid)?;
+        }
+        let (at, used) = match meaning {
+            Meaning::Names(at, used) => (at, used),
+            Meaning::Runs(at) => (at, Use::Opened),
+            Meaning::Opens(at) => {
+                let only_looks = call.data.args[at as usize + 1] & libc::O_PATH as u64 != 0;
+                (at, if only_looks { Use::Looked } else { Use::Opened })
+            }
+            Meaning::Evades => return Err(io::ErrorKind::Unsupported.into()),
+            Meaning::Links | Meaning::Conflicts => {
+                self.tracing.has_links = true;
+                self.trace.is_disturbed |= matches!(meaning, Meaning::Conflicts);
+                return Ok(());
+            }
+        };
+        let Some(path) = path_of(call, at)? else { return Ok(()) };
+        if matches!(meaning, Meaning::Runs(_)) {
+            if self.new_programs.len() >= MAX_NEW_PROGRAMS {
+                self.new_programs.clear();
+            }
+            self.new_programs.insert(call.pid);
+            // Under a filter, a program such as sudo gains no privilege. In a sandbox it never does.
+            let is_privileged = |found: fs::Metadata| found.mode() & (libc::S_ISUID | libc::S_ISGID) != 0;
+            self.trace.is_disturbed |= !self.is_sandboxed && fs::metadata(&path).is_ok_and(is_privileged);
+        }
+        self.add(call.pid, &path, used)
+    }
+
+    /// Notes what the kernel itself opened to start the program in `pid`: its loader, or a script's interpreter.
+    fn note_program(&mut self, pid: u32) -> io::Result<()> {
+        let maps = processes::read(pid, "maps").unwrap_or_default();
+        let mapped: HashSet<_> = maps.lines().filter_map(|line| line.get(line.find(" /")? + 1..)).collect();
+        mapped.into_iter().try_for_each(|file| self.add(pid, Path::new(file), Use::Opened))?;
+        let line = processes::read(pid, "cmdline").unwrap_or_default();
+        let directory = PathBuf::from(format!("/proc/{pid}/cwd"));
+        self.trace.targets_own_processor |= native::is_asked_for(line.split('\0'), &directory);
+        // An interpreter has its name from the script, and that name may be a link.
+        let name = line.split('\0').next().map(Path::new).filter(|name| name.is_absolute());
+        name.map_or(Ok(()), |name| self.add(pid, name, Use::Looked))
+    }
+
+    fn add(&mut self, pid: u32, path: &Path, used: Use) -> io::Result<()> {
+        let read_link = |link: &Path| match link.to_str() {
+            Some("/proc/self/cwd") => fs::read_link(format!("/proc/{pid}/cwd")).ok(),
+            _ if !self.tracing.has_links || link.starts_with("/proc") || link.starts_with("/dev") => None,
+            _ => {
+                fs::read_link(Path::new(&format!("/proc/{pid}/root")).join(link.strip_prefix("/").ok()?)).ok()
+            }
+        };
+        let Some(path) = self.tracing.areas.host_path(path, read_link) else { return Ok(()) };
+        let path = path.into_os_string().into_string().map_err(|_| io::ErrorKind::InvalidFilename)?;
+        if let Some(earlier) = self.trace.files.get_mut(&path) {
+            *earlier = used.max(*earlier);
+        } else if self.bytes < MAX_BYTES {
+            self.bytes += path.len();
+            self.trace.files.insert(path, used);
+        } else {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        Ok(())
+    }
+}
+
+/// Gives the absolute path that a call names, as its process sees it. There is none if the call cannot succeed.
+fn path_of(call: &libc::seccomp_notif, at: PathAt) -> io::Result<Option<PathBuf>> {
+    let (pid, arguments) = (call.pid, &call.data.args);
+    let path = PathBuf::from(OsString::from_vec(listener::read_path(pid, arguments[at as usize])?));
+    if path.is_absolute() || path.as_os_str().is_empty() {
+        return Ok(path.is_absolute().then_some(path));
+    }
+    #[allow(clippy::cast_possible_truncation, reason = "the kernel too reads only the low half")]
+    let base = match (at, arguments[0] as i32) {
+        (PathAt::First, _) | (_, libc::AT_FDCWD) => format!("/proc/{pid}/cwd"),
+        (PathAt::Second, descriptor) => format!("/proc/{pid}/fd/{descriptor}"),
+    };
+    match fs::read_link(base) {
+        Ok(base) => Ok(base.is_absolute().then(|| base.join(path))),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
+}
