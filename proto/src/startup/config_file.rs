@@ -54,6 +54,14 @@ impl Table {
         self.take(key, |value| parse_duration(&scalar(&value)?))
     }
 
+    /// Reads how long something is kept, which may be `forever`.
+    pub fn retention(&mut self, key: &'static str) -> Result<Option<Duration>, Invalid> {
+        self.take(key, |value| match scalar(&value)? {
+            text if text.trim().eq_ignore_ascii_case("forever") => Ok(Duration::MAX),
+            text => parse_duration(&text),
+        })
+    }
+
     /// A list, or one value alone.
     pub fn list<T: FromStr<Err: Display>>(&mut self, key: &'static str) -> Result<Vec<T>, Invalid> {
         let list = self.take(key, |value| match value {

@@ -217,7 +217,7 @@ fn history(mut table: Table) -> Result<HistoryConfig, Invalid> {
 }
 
 fn activity(mut table: Table) -> Result<ActivityConfig, Invalid> {
-    let max_age = table.duration("max-age")?.unwrap_or(ActivityConfig::default().max_age);
+    let max_age = table.retention("max-age")?.unwrap_or(ActivityConfig::default().max_age);
     let config = ActivityConfig { max_age, max_size: size(&mut table, "max-size")? };
     table.finish().map(|()| config)
 }
