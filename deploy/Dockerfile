@@ -14,7 +14,7 @@ COPY --from=build /usr/local/bin/headroom /usr/local/bin/
 
 # Actions use this image's compilers. For others, start from it, or copy `headroom-worker` from `make dist` into your own.
 FROM base AS worker
-RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap g++ python3 unzip zip && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install -y --no-install-recommends g++ python3 unzip zip && rm -rf /var/lib/apt/lists/*
 USER 1000
 ENV HEADROOM_WORK_DIR=/work/headroom
 ENTRYPOINT ["headroom", "worker"]

@@ -13,10 +13,10 @@ services:
   worker:
     image: headroom-worker:0.1.0
     build: { context: .., dockerfile: deploy/Dockerfile, target: worker }
-    command: ["--server=grpc://server:8980", --token-file=/run/secrets/worker-token, --sandbox=bwrap, --slots=4, --drain-timeout=5m]
+    command: ["--server=grpcs://server:8980", --token-file=/run/secrets/worker-token, --slots=4, --drain-timeout=5m]
     secrets: [worker-token]
     volumes: [/work]
-    # bubblewrap makes namespaces and mounts /proc, which the usual profiles forbid.
+    # The sandbox makes namespaces and mounts /proc, which the usual profiles forbid.
     security_opt: [seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
     stop_grace_period: 5m15s
     restart: on-failure

@@ -1,6 +1,7 @@
 //! The `headroom` program. Each subcommand has a file.
 
 mod audit;
+mod ca_cert;
 mod cache;
 mod client;
 mod drain;
@@ -64,6 +65,8 @@ enum Command {
     Drain(drain::Drain),
     /// Make, list or revoke tokens
     Token(token::Token),
+    /// Print the certificate that other programs need in order to trust a farm that made its own
+    CaCert(ca_cert::CaCert),
     /// Print a script that completes commands and flags. In ~/.bashrc, put `source <(headroom completions bash)`
     Completions {
         #[arg(ignore_case = true)]
@@ -77,6 +80,7 @@ impl Command {
             Self::Up(command) => command.run()?,
             Self::Server(command) => command.run()?,
             Self::Migrate(command) => command.run()?,
+            Self::CaCert(command) => client::run(command.run())?,
             Self::Worker(command) => command.run()?,
             Self::Doctor(command) => return Ok(command.run()?),
             Self::Status(command) => client::run(command.run())?,

@@ -12,7 +12,10 @@ server:
   # The store, or with `shared` each server's cache. Headroom fills four fifths of it.
   storage: { gibibytes: 100, className: "" }
   # A Secret of type kubernetes.io/tls. Its certificate must name the Service and localhost, and ca.crt must hold its signer.
+  # With none, the farm makes its own certificates.
   tlsSecret: ""
+  # Take tokens with no TLS, as behind an ingress or in a mesh that does the encrypting.
+  allowPlaintext: false
   # More of the config file, as TOML. Pools are added from `pools`.
   config: |
     [scheduler]
@@ -70,5 +73,6 @@ prometheus:
   # Where KEDA reads the farm's metrics.
   url: ""
   # With the Prometheus Operator: a Secret whose key `token` has the role read. It adds a PodMonitor.
+  # If the farm makes its own certificates, the key `ca.crt` must hold what `headroom ca-cert` prints.
   tokenSecret: ""
   labels: {}

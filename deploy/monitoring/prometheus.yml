@@ -6,6 +6,7 @@ scrape_configs:
     scrape_interval: 15s
     scheme: https
     tls_config:
+      # headroom ca-cert >farm-ca.pem
       ca_file: farm-ca.pem
     authorization:
       # headroom token create prometheus --role read --output prometheus.token

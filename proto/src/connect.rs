@@ -1,6 +1,6 @@
 //! Reaching a server: its address, TLS and a token.
 
-use std::{fmt, net::SocketAddr, path::PathBuf, str::FromStr, time::Duration};
+use std::{fmt, net::SocketAddr, path::PathBuf, str::FromStr, sync::Arc, time::Duration};
 
 use tonic::{
     Status,
@@ -9,7 +9,9 @@ use tonic::{
 };
 
 use crate::{
-    Invalid, invalid, quoted,
+    Invalid, invalid,
+    pin::{self, Expected, Verifier},
+    quoted,
     startup::{config_file, dirs, process},
 };
 
@@ -20,21 +22,22 @@ pub const DEFAULT_PORT: u16 = 8980;
 /// `grpc://HOST:PORT`, or `grpcs://` for TLS. The scheme and the port may be left out.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ServerUrl {
-    tls: bool,
+    /// `None` if the scheme was left out.
+    tls: Option<bool>,
     host: String,
     port: u16,
 }
 
 impl Default for ServerUrl {
     fn default() -> Self {
-        Self { tls: false, host: "127.0.0.1".into(), port: DEFAULT_PORT }
+        Self { tls: None, host: "127.0.0.1".into(), port: DEFAULT_PORT }
     }
 }
 
 impl ServerUrl {
     pub fn new(address: SocketAddr, tls: bool) -> Self {
         let host = if address.is_ipv6() { format!("[{}]", address.ip()) } else { address.ip().to_string() };
-        Self { tls, host, port: address.port() }
+        Self { tls: Some(tls), host, port: address.port() }
     }
 
     pub fn host(&self) -> &str {
@@ -48,6 +51,31 @@ impl ServerUrl {
 
     pub fn is_loopback(&self) -> bool {
         self.host == "localhost" || self.ip().is_some_and(|ip| ip.is_loopback())
+    }
+
+    pub fn uses_tls(&self) -> bool {
+        self.tls == Some(true)
+    }
+
+    #[must_use]
+    pub fn with_tls(self) -> Self {
+        Self { tls: Some(true), ..self }
+    }
+
+    /// Gives an address that has no scheme the one for `tls`.
+    #[must_use]
+    pub fn with_default_scheme(self, tls: bool) -> Self {
+        Self { tls: self.tls.or(Some(tls)), ..self }
+    }
+
+    /// Says whether what is sent to this address stays on this host.
+    fn is_local(&self) -> bool {
+        self.is_loopback() || self.ip().is_some_and(|ip| ip.is_unspecified())
+    }
+
+    /// Says whether TLS clients send this host in their greeting. Java sends no name that lacks a dot.
+    pub fn is_domain_name(&self) -> bool {
+        self.ip().is_none() && self.host.contains('.')
     }
 
     /// With this host's name in place of an address that stands for all of its own.
@@ -81,9 +109,9 @@ impl FromStr for ServerUrl {
         };
         let lower = text.trim().to_ascii_lowercase();
         let (tls, authority) = match lower.split_once("://") {
-            None => (false, lower.as_str()),
-            Some(("grpc" | "http", rest)) => (false, rest),
-            Some(("grpcs" | "https", rest)) => (true, rest),
+            None => (None, lower.as_str()),
+            Some(("grpc" | "http", rest)) => (Some(false), rest),
+            Some(("grpcs" | "https", rest)) => (Some(true), rest),
             Some(_) => return Err(error()),
         };
         let authority = authority.trim_end_matches('/');
@@ -99,7 +127,7 @@ impl FromStr for ServerUrl {
 
 impl fmt::Display for ServerUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "grpc{}://{}:{}", if self.tls { "s" } else { "" }, self.host, self.port)
+        write!(f, "grpc{}://{}:{}", if self.uses_tls() { "s" } else { "" }, self.host, self.port)
     }
 }
 
@@ -122,11 +150,49 @@ pub struct ConnectArgs {
     /// That certificate's PEM private key
     #[arg(long, env = "HEADROOM_CLIENT_KEY", value_name = "FILE", global = true)]
     pub client_key: Option<PathBuf>,
+    /// Send the token to another host even without TLS, as to a server that has --allow-plaintext
+    #[arg(long, env = "HEADROOM_ALLOW_PLAINTEXT", value_name = "BOOL", value_parser = config_file::parse_flag)]
+    #[arg(global = true, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub allow_plaintext: Option<bool>,
 }
 
 impl ConnectArgs {
+    /// An address with no scheme means TLS if a token would otherwise cross the network.
     pub fn url(&self) -> ServerUrl {
-        self.server.clone().unwrap_or_default()
+        let url = self.server.clone().unwrap_or_default();
+        let tls = self.needs_tls(&url);
+        url.with_default_scheme(tls)
+    }
+
+    fn needs_tls(&self, url: &ServerUrl) -> bool {
+        self.token_file.is_some() && !url.is_local() && self.allow_plaintext != Some(true)
+    }
+
+    /// Reads the token, if there is one.
+    pub async fn token(&self) -> Result<Option<String>, Invalid> {
+        let Some(path) = &self.token_file else { return Ok(None) };
+        let token = read(path, "--token-file").await?.trim().to_owned();
+        if token.is_empty() || HeaderValue::from_str(&token).is_err() {
+            return Err(invalid!("--token-file {} must hold one token, on one line", path.display()));
+        }
+        Ok(Some(token))
+    }
+
+    /// Fetches the certificate authority that the farm made for itself, as PEM. There is none if the server has no TLS,
+    /// or has a certificate that this host or `--ca-cert` trusts.
+    pub async fn farm_authority(&self) -> Result<Option<String>, Invalid> {
+        let (endpoint, Some(verifier)) = self.endpoint(tuned, self.token().await?.as_deref()).await? else {
+            return Ok(None);
+        };
+        endpoint
+            .connect()
+            .await
+            .map_err(|error| invalid!("cannot reach {}: {}", self.url(), causes(&error)))?;
+        let encode = |der: &Vec<u8>| {
+            let plain = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+            pem::encode_config(&pem::Pem::new("CERTIFICATE", &**der), plain)
+        };
+        Ok(verifier.found.get().map(encode))
     }
 
     /// A connection that dials on first use, and again whenever it is lost.
@@ -145,42 +211,60 @@ impl ConnectArgs {
     }
 
     async fn connect_with(&self, tuned: fn(Endpoint) -> Endpoint) -> Result<Connection, Invalid> {
+        let token = self.token().await?;
+        let (endpoint, _) = self.endpoint(tuned, token.as_deref()).await?;
+        let mut header = token.and_then(|token| HeaderValue::try_from(format!("Bearer {token}")).ok());
+        header.iter_mut().for_each(|header| header.set_sensitive(true));
+        Ok(Connection::remote(endpoint.connect_lazy(), header))
+    }
+
+    /// Returns the verifier of the server's certificate too, unless `--ca-cert` does that job or there is no TLS.
+    async fn endpoint(
+        &self,
+        tuned: fn(Endpoint) -> Endpoint,
+        token: Option<&str>,
+    ) -> Result<(Endpoint, Option<Arc<Verifier>>), Invalid> {
         let url = self.url();
-        let address = url.for_http();
-        let mut endpoint = tuned(Endpoint::from_shared(address).map_err(|error| invalid!("{url}: {error}"))?);
-        if url.tls {
-            let mut tls = match &self.ca_cert {
-                Some(path) => ClientTlsConfig::new()
-                    .ca_certificate(Certificate::from_pem(read(path, "--ca-cert").await?)),
-                None => ClientTlsConfig::new().with_native_roots(),
-            };
-            match (&self.client_cert, &self.client_key) {
-                (Some(cert), Some(key)) => {
-                    let (cert, key) = (read(cert, "--client-cert").await?, read(key, "--client-key").await?);
-                    tls = tls.identity(Identity::from_pem(cert, key));
-                }
-                (None, None) => {}
-                _ => return Err(invalid!("give both --client-cert and --client-key")),
+        let endpoint =
+            tuned(Endpoint::from_shared(url.for_http()).map_err(|error| invalid!("{url}: {error}"))?);
+        if !url.uses_tls() {
+            if self.ca_cert.is_some() || self.client_cert.is_some() {
+                return Err(invalid!("a certificate is given, but {url} does not use TLS; write grpcs://"));
             }
-            endpoint = endpoint
-                .tls_config(tls)
-                .map_err(|error| invalid!("cannot set up TLS: {}", causes(&error)))?;
-        } else if self.ca_cert.is_some() || self.client_cert.is_some() {
-            return Err(invalid!("a certificate is given, but {url} does not use TLS; write grpcs://"));
+            if self.needs_tls(&url) {
+                return Err(invalid!(
+                    "{url} would get the token in plain text, so it was not sent. Write grpcs://, or pass \
+                     --allow-plaintext if you trust the network"
+                ));
+            }
+            return Ok((endpoint, None));
         }
-        let mut token = None;
-        if let Some(path) = &self.token_file {
-            let text = read(path, "--token-file").await?;
-            let text = text.trim();
-            let mut value = (format!("Bearer {text}").parse::<HeaderValue>().ok())
-                .filter(|_| !text.is_empty())
-                .ok_or_else(|| {
-                    invalid!("--token-file {} must hold one token, on one line", path.display())
-                })?;
-            value.set_sensitive(true);
-            token = Some(value);
+        let mut tls = ClientTlsConfig::new();
+        match (&self.client_cert, &self.client_key) {
+            (Some(cert), Some(key)) => {
+                let (cert, key) = (read(cert, "--client-cert").await?, read(key, "--client-key").await?);
+                tls = tls.identity(Identity::from_pem(cert, key));
+            }
+            (None, None) => {}
+            _ => return Err(invalid!("give both --client-cert and --client-key")),
         }
-        Ok(Connection::remote(endpoint.connect_lazy(), token))
+        let failed = |error: &dyn std::error::Error| invalid!("cannot set up TLS: {}", causes(error));
+        if let Some(path) = &self.ca_cert {
+            let tls = tls.ca_certificate(Certificate::from_pem(read(path, "--ca-cert").await?));
+            return Ok((endpoint.tls_config(tls).map_err(|error| failed(&error))?, None));
+        }
+        let expected = match token.map(pin::split) {
+            Some((_, Some(pin))) => Expected::Pinned(pin.into()),
+            _ if url.is_local() => Expected::Any,
+            // The server's owner makes the first token so, and sends no secret.
+            None if url.host.eq_ignore_ascii_case(&process::host_name()) => Expected::Any,
+            _ => Expected::None,
+        };
+        let verifier =
+            tokio::task::spawn_blocking(|| Verifier::new(expected)).await.map_err(|error| failed(&error))?;
+        let endpoint =
+            endpoint.tls_config_with_verifier(tls, verifier.clone()).map_err(|error| failed(&error))?;
+        Ok((endpoint, Some(verifier)))
     }
 }
 
@@ -215,7 +299,9 @@ fn causes(mut error: &dyn std::error::Error) -> String {
             "it does not use TLS, so try grpc:// in place of grpcs://".into()
         }
         text if text.contains("UnknownIssuer") => {
-            "its certificate is signed by no one that this host trusts. Name the signer's certificate with --ca-cert".into()
+            "its certificate is signed by no one that this host or the token trusts. Use a token that this farm made while it \
+             had its present certificate, or name the signer's certificate with --ca-cert"
+                .into()
         }
         text if text.contains("CaUsedAsEndEntity") => {
             "its certificate is an authority's. Make it again with `-addext basicConstraints=CA:FALSE`".into()

@@ -11,6 +11,7 @@ pub mod entries;
 mod error;
 pub mod limits;
 mod names;
+pub mod pin;
 pub mod platform;
 pub mod resource;
 mod size;

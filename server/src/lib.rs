@@ -28,6 +28,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use auth::Mode;
 pub use config::{ServerArgs, ServerConfig};
 use store::StoreError;
+use transport::{Authority, Tls};
 
 /// The pure cores, for the simulator. They are no stable interface.
 #[doc(hidden)]
@@ -43,7 +44,6 @@ pub struct Server {
     port: transport::Port,
     door: Arc<transport::Door>,
     advertised: Option<config::Advertised>,
-    certificate: Vec<u8>,
     stopping: CancellationToken,
     duties: TaskTracker,
 }
@@ -51,13 +51,22 @@ pub struct Server {
 impl Server {
     pub async fn open(config: ServerConfig) -> Result<Self, Invalid> {
         let port = transport::Port::take(config.listen, config.auth.mode != Mode::Owner).await?;
-        let tls = tokio::task::spawn_blocking(move || config.tls.map(|tls| tls.acceptor()).transpose());
-        let (tls, certificate) = tls.await.map_err(|error| invalid!("cannot start: {error}"))??.unzip();
+        let given = tokio::task::spawn_blocking(move || config.tls.map(|tls| tls.load()).transpose());
+        let mut tls = given.await.map_err(|error| invalid!("cannot start: {error}"))??;
         let failed = |error| cannot_open(&config.data_dir, error);
         let store = store::Store::open(&config.data_dir, config.store).await.map_err(failed)?;
+        let (allows_plaintext, mut pin) = (config.auth.allows_plaintext, None);
+        if tls.is_none() && config.auth.mode == Mode::Authenticated && !port.is_loopback && !allows_plaintext
+        {
+            let stored = store.authority(Authority::generate()?).await.map_err(failed)?;
+            let authority = Authority::load(&stored, config.auth.hosts.clone())?;
+            pin = Some(authority.pin());
+            tracing::info!("this farm's certificate authority has the pin {}", authority.pin());
+            tls = Some(Tls::Own(authority.into()));
+        }
         let metrics =
             Arc::new(metrics::Metrics::new().map_err(|error| invalid!("cannot set up metrics: {error}"))?);
-        let tokens = auth::Tokens::load(store.clone()).await.map_err(failed)?;
+        let tokens = auth::Tokens::load(store.clone(), pin).await.map_err(failed)?;
         let gate = Arc::new(auth::Gate { config: config.auth, tokens });
         let ServerConfig { execution, history, activity, slurm, .. } = config;
         let charter = office::Charter { store, gate, metrics, execution, history, activity, slurm };
@@ -68,9 +77,8 @@ impl Server {
         let seats = transport::Seats::new(config.limits.connections);
         Ok(Self {
             port,
-            door: Arc::new(transport::Door { router, office, tls, seats }),
+            door: Arc::new(transport::Door { router, office, tls, allows_plaintext, seats }),
             advertised: config.advertised,
-            certificate: certificate.unwrap_or_default(),
             stopping: CancellationToken::new(),
             duties: TaskTracker::new(),
         })
@@ -115,14 +123,13 @@ impl Server {
                      `headroom token create admin --role admin`"
                 );
             }
-            if self.door.tls.is_none() && !address.ip().is_loopback() {
-                tracing::warn!("tokens will cross the network in plain text. Give --tls-cert and --tls-key");
-            }
         }
         let own =
             self.advertised.map_or_else(|| url.clone().for_others(), |address| address.in_place_of(&url));
         let office = self.door.office.clone();
-        self.duties.spawn(async move { office.serve(own, self.certificate, self.stopping).await });
+        let certificate =
+            self.door.tls.as_ref().map(|tls| tls.peer_certificate().to_vec()).unwrap_or_default();
+        self.duties.spawn(async move { office.serve(own, certificate, self.stopping).await });
         Ok((url, self.door.serve(listener)))
     }
 }

@@ -166,7 +166,7 @@ fn a_real_api_server_takes_the_chart_and_its_servers_start() {
             cluster.get(&format!("deployment large-headroom-{pool}"))["spec"]["template"]["spec"].take();
         assert_eq!(pod["hostUsers"], has_devices);
         assert_eq!(pod["volumes"].to_string().contains("hostPath"), has_devices);
-        assert!(texts(&pod["containers"][0]["args"]).contains(&"--sandbox=bwrap"));
+        assert!(texts(&pod["containers"][0]["args"]).contains(&"--sandbox=auto"));
     }
     let workers = cluster.get("deployments");
     let workers = workers["items"]

@@ -160,7 +160,7 @@ async fn a_kernel_that_cannot_trace_notices_any_change_to_the_software() {
     let (farm, site) = (Farm::server(""), site());
     host::compile(&farm.path("old-kernel"), include_str!("harness/old-kernel.c"), "-DOLD");
     let mut program = Command::new(farm.path("old-kernel"));
-    program.arg(env!("CARGO_BIN_EXE_headroom"));
+    program.arg(program_under_test());
     let node = farm
         .worker_from(program, "node", &format!("--sandbox none --expose {}", site.path("sw").display()))
         .await;

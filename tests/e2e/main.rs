@@ -30,6 +30,7 @@ mod limits;
 mod memory;
 mod monitoring;
 mod outputs;
+mod own_tls;
 mod pages;
 mod pools;
 mod processes;

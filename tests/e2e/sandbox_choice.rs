@@ -27,7 +27,7 @@ fn restricted(farm: &Farm, kernel: &str) -> Command {
         &format!("-Wall -Werror -DNO_NAMESPACES -D{kernel}"),
     );
     let mut command = Command::new(wrapper);
-    command.arg(env!("CARGO_BIN_EXE_headroom")).env("PATH", "").env("HOME", farm.path(""));
+    command.arg(program_under_test()).env("PATH", "").env("HOME", farm.path(""));
     command
 }
 
@@ -51,9 +51,7 @@ async fn a_kernel_with_no_call_since_linux_3_10_still_shows_the_host_read_only()
     let mut program = Command::new("/usr/bin/unshare");
     let script =
         r#"/usr/bin/mount -t tmpfs -o nodev,mode=777 none "shown/a mount" && exec ./old-kernel "$0" "$@""#;
-    program
-        .args(["-Urm", "/bin/sh", "-c", script, env!("CARGO_BIN_EXE_headroom")])
-        .current_dir(home.path(""));
+    program.args(["-Urm", "/bin/sh", "-c", script, program_under_test()]).current_dir(home.path(""));
     let shown = home.path("shown").display().to_string();
     let (_up, client, sandbox) = up(program, &home, &format!("--expose {shown}")).await;
     let job = Job::sh(&format!(
@@ -80,7 +78,7 @@ async fn a_host_that_forbids_user_namespaces_gets_landlock_and_the_cure() {
     doctor.args(["doctor", &ubuntu.flag(), "--work-dir"]).arg(home.path("doctor"));
     let profile = format!(
         "echo 'abi <abi/4.0>, profile headroom \"{}\" flags=(unconfined) {{ userns, }}' | sudo tee /etc/apparmor.d/headroom",
-        fs::canonicalize(env!("CARGO_BIN_EXE_headroom")).unwrap().display()
+        fs::canonicalize(program_under_test()).unwrap().display()
     );
     assert_says(
         &output_of(&mut doctor),

@@ -165,7 +165,7 @@ async fn a_worker_needs_no_system_call_that_linux_3_10_lacks() {
     let farm = Farm::server("");
     host::compile(&farm.path("old-kernel"), include_str!("harness/old-kernel.c"), "-Wall -Werror -DOLD");
     let mut program = std::process::Command::new(farm.path("old-kernel"));
-    program.arg(env!("CARGO_BIN_EXE_headroom"));
+    program.arg(program_under_test());
     let mut worker = farm.worker_from(program, "old", "--sandbox none").await;
     let client = farm.client().await;
     // The change to an input has the worker copy files too.

@@ -134,6 +134,7 @@ impl WorkerConfig {
         connect.client_cert =
             connect.client_cert.take().or(table.value("client-cert")?).map(dirs::expand_home);
         connect.client_key = connect.client_key.take().or(table.value("client-key")?).map(dirs::expand_home);
+        connect.allow_plaintext = connect.allow_plaintext.or(table.flag("allow-plaintext")?);
 
         let name =
             args.name.or(table.value("name")?).map_or_else(facts::host_name, |name| name.trim().into());
@@ -228,6 +229,7 @@ impl WorkerConfig {
             "max-size",
             "auth",
             "allow-unauthenticated",
+            "allow-plaintext",
             "allow-unsandboxed",
             "tls-cert",
             "tls-key",

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use headroom_proto::{DigestFunction, connect::ConnectArgs, platform::Version, startup::dirs};
 
 use super::{
@@ -11,9 +11,21 @@ use super::{
 };
 
 const HELPER: &str = "credential-helper";
+const AUTHORITY: &str = "farm-ca.pem";
+/// Bazel asks for a certificate under this name if it would send none. A farm's own authority issues one for any.
+const STAND_IN_NAME: &str = "farm.headroom.invalid";
+
+/// What reaching the server has shown.
+#[derive(Default)]
+pub struct Access {
+    pub token: Option<String>,
+    /// The certificate of the farm's own authority, if it has one.
+    pub authority: Option<String>,
+}
 
 pub struct Credentials<'a> {
     pub connect: &'a ConnectArgs,
+    pub access: &'a Access,
     pub bazel: &'a Version,
     pub root: &'a Path,
 }
@@ -30,18 +42,23 @@ impl Credentials<'_> {
                 flags.push(format!("--{flag}={}", absolute(path)?.display()));
             }
         }
+        let host = self.host();
+        if self.access.authority.is_some() {
+            // Bazel's server works in the workspace's root.
+            flags.push(format!("--tls_certificate={DIRECTORY}/{AUTHORITY}"));
+            flags.extend((host == STAND_IN_NAME).then(|| format!("--tls_authority_override={host}")));
+        }
         if self.connect.token_file.is_none() {
             return Ok(flags);
         }
-        let url = self.connect.url();
         // With no host before it, Bazel would send the token to every site that it downloads from.
-        if url.host().starts_with('[') {
+        if host.starts_with('[') {
             bail!("Bazel cannot keep a token to an IPv6 address. Give --server the host's name");
         }
         flags.push(if self.has_helpers() {
             let flag =
                 if self.bazel.major() < 7 { "experimental_credential_helper" } else { "credential_helper" };
-            format!("--{flag}={}=%workspace%/{DIRECTORY}/{HELPER}", url.host())
+            format!("--{flag}={host}=%workspace%/{DIRECTORY}/{HELPER}")
         } else {
             // `--remote_header` would do, but JAX has Bazel print its flags in every build's log.
             format!("--client_env=NETRC={}", self.netrc_path()?.display())
@@ -49,22 +66,31 @@ impl Credentials<'_> {
         Ok(flags)
     }
 
-    /// Adds the file that gives Bazel the token to `changes`. This blocks.
+    /// Returns the name by which Bazel knows the server.
+    fn host(&self) -> String {
+        let url = self.connect.url();
+        if self.access.authority.is_some() && !url.is_domain_name() { STAND_IN_NAME } else { url.host() }
+            .into()
+    }
+
+    /// Adds the files that give Bazel the farm's authority and the token to `changes`. This blocks.
     pub fn generate(&self, changes: &mut Changes) -> Result<()> {
-        let Some(token_file) = &self.connect.token_file else { return Ok(()) };
+        if let Some(authority) = &self.access.authority {
+            changes.generate(self.root.join(DIRECTORY).join(AUTHORITY), authority)?;
+        }
+        let (Some(token_file), Some(token)) = (&self.connect.token_file, &self.access.token) else {
+            return Ok(());
+        };
         let token_file = absolute(token_file)?;
         if self.has_helpers() {
             return changes.generate_script(self.root.join(DIRECTORY).join(HELPER), &helper(token_file));
         }
-        let token =
-            files::read(&token_file)?.with_context(|| format!("{} does not exist", token_file.display()))?;
         // This file takes the place of the user's own, whose entries Bazel still needs for downloads.
         let own = std::env::var_os("NETRC")
             .map(PathBuf::from)
             .or_else(|| Some(std::env::home_dir()?.join(".netrc")));
         let own = own.map(|path| files::read(&path)).transpose()?.flatten().unwrap_or_default();
-        let entry =
-            format!("machine {} login headroom password {}\n", self.connect.url().host(), token.trim());
+        let entry = format!("machine {} login headroom password {token}\n", self.host());
         // Bazel reads no further than a `default` entry.
         changes.generate_secret(self.netrc_path()?, entry + &own)
     }

@@ -29,7 +29,7 @@ use crate::{
     client::{Client, print, print_json},
     exit::Exit,
 };
-use credentials::Credentials;
+use credentials::{Access, Credentials};
 use files::Changes;
 use plan::{Setting, Toolchain, ToolchainChoice};
 use workspace::{Project, Workspace};
@@ -75,6 +75,7 @@ pub struct Init {
 struct Request {
     options: Init,
     workspace: Workspace,
+    access: Access,
     /// It is `None` if nothing says which Bazel the workspace uses.
     known_bazel: Option<Version>,
     bazel: Version,
@@ -94,8 +95,12 @@ struct Outcome {
 
 impl Init {
     pub async fn run(self) -> Result<()> {
+        let mut request = spawn_blocking(move || Request::new(self)).await??;
+        let connect = &request.options.client.connect;
+        let token = connect.token().await?;
+        let authority = connect.farm_authority().await.map_err(|error| Exit::Unreachable.error(error.0))?;
+        request.access = Access { token, authority };
         let (request, is_check_alone) = spawn_blocking(move || {
-            let request = Request::new(self)?;
             request.is_check_alone().map(|is_check_alone| (Arc::new(request), is_check_alone))
         })
         .await??;
@@ -130,7 +135,7 @@ impl Init {
         let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
         let toolchain = self.toolchain.and_then(|choice| clap::ValueEnum::to_possible_value(&choice));
         let all = [
-            ("server", connect.server.as_ref().map(ToString::to_string)),
+            ("server", connect.server.as_ref().map(|_| connect.url().to_string())),
             ("instance", Some(self.client.instance()).filter(|name| !name.is_empty())),
             ("pool", self.pool.as_ref().map(ToString::to_string)),
             ("toolchain", toolchain.map(|value| value.get_name().into())),
@@ -141,7 +146,11 @@ impl Init {
             ("client-key", path(&connect.client_key)),
         ];
         let given = all.into_iter().filter_map(|(flag, value)| Some((flag, value?)));
-        given.map(|(flag, value)| Ok(format!(" --{flag} {}", bazelrc::quote(&value)?))).collect()
+        let plaintext = (connect.allow_plaintext == Some(true)).then(|| Ok(" --allow-plaintext".into()));
+        given
+            .map(|(flag, value)| Ok(format!(" --{flag} {}", bazelrc::quote(&value)?)))
+            .chain(plaintext)
+            .collect()
     }
 
     /// Returns Bazel's program as a path that holds in any directory, unless it is a name to look for in PATH.
@@ -184,11 +193,16 @@ impl Request {
         }
         let known_bazel = options.bazel_version(&workspace.root)?;
         let bazel = known_bazel.clone().map_or(ASSUMED_BAZEL.parse(), Ok)?;
-        Ok(Self { options, workspace, known_bazel, bazel })
+        Ok(Self { options, workspace, access: Access::default(), known_bazel, bazel })
     }
 
     fn credentials(&self) -> Credentials<'_> {
-        Credentials { connect: &self.options.client.connect, bazel: &self.bazel, root: &self.workspace.root }
+        Credentials {
+            connect: &self.options.client.connect,
+            access: &self.access,
+            bazel: &self.bazel,
+            root: &self.workspace.root,
+        }
     }
 
     /// Lists the flags that say which server to use, and as whom.

@@ -10,7 +10,7 @@ app.kubernetes.io/component: {{ last . | quote }}
 {{- end }}
 
 {{- define "headroom.url" -}}
-grpc{{ if .Values.server.tlsSecret }}s{{ end }}://{{ include "headroom.name" . }}:{{ .Values.server.service.port }}
+grpc{{ if or .Values.server.tlsSecret (not .Values.server.allowPlaintext) }}s{{ end }}://{{ include "headroom.name" . }}:{{ .Values.server.service.port }}
 {{- end }}
 
 {{/* Each pool with its defaults, as YAML. Helm's own merge would lose a false or a 0. */}}

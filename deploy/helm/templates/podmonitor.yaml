@@ -14,11 +14,11 @@ spec:
       interval: 15s
       authorization:
         credentials: { name: {{ . | quote }}, key: token }
-      {{- with $.Values.server.tlsSecret }}
+      {{- if or $.Values.server.tlsSecret (not $.Values.server.allowPlaintext) }}
       scheme: https
       tlsConfig:
         serverName: {{ include "headroom.name" $ }}
         ca:
-          secret: { name: {{ . | quote }}, key: ca.crt }
+          secret: { name: {{ $.Values.server.tlsSecret | default . | quote }}, key: ca.crt }
       {{- end }}
 {{- end }}

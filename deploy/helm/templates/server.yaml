@@ -80,6 +80,7 @@ spec:
             - --data-dir=/data/headroom
             - --max-size={{ div (mul $server.storage.gibibytes 1024 4) 5 }}MiB
             - --log-format=json
+            - --allow-plaintext={{ $server.allowPlaintext }}
             {{- if $server.tlsSecret }}
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key

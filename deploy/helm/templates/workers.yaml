@@ -49,9 +49,10 @@ spec:
             - --work-dir=/work/headroom
             - --cache-size={{ div (mul $pool.diskGibibytes 1024) 2 }}MiB
             - --drain-timeout={{ $pool.drainSeconds }}s
-            - --sandbox={{ ternary "bwrap" "none" $pool.sandbox }}
+            - --sandbox={{ ternary "auto" "none" $pool.sandbox }}
             - --ready-file=/work/ready
             - --log-format=json
+            - --allow-plaintext={{ $.Values.server.allowPlaintext }}
             {{- if $.Values.server.tlsSecret }}
             - --ca-cert=/tls/ca.crt
             {{- end }}
@@ -68,7 +69,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
             {{- if $pool.sandbox }}
-            # bubblewrap makes namespaces and mounts /proc, which the usual profiles forbid.
+            # The sandbox makes namespaces and mounts /proc, which the usual profiles forbid.
             {{- if $userNamespace }}
             procMount: Unmasked
             {{- end }}
@@ -81,7 +82,7 @@ spec:
             - { name: work, mountPath: /work }
             - { name: token, mountPath: /token }
             {{- if $hostProc }}
-            # The kernel lets bubblewrap mount /proc only where an unmasked, writable one is mounted. No action sees this one.
+            # The kernel lets the sandbox mount /proc only where an unmasked, writable one is mounted. No action sees this one.
             - { name: proc, mountPath: /host-proc }
             {{- end }}
             {{- if $.Values.server.tlsSecret }}

@@ -34,6 +34,8 @@ pub enum Mode {
 #[derive(Debug, Clone, Default)]
 pub struct AuthConfig {
     pub mode: Mode,
+    /// Tokens may cross the network with no TLS.
+    pub allows_plaintext: bool,
     /// Every caller must show a certificate from the configured authority.
     pub needs_certificate: bool,
     /// For a caller with no token: a glob for its certificate's common name, and what it may do.
@@ -61,10 +63,14 @@ impl Peer {
         Self { address, own_address, is_encrypted: false, certificate: None, unix_user: OnceCell::new() }
     }
 
+    pub fn is_on_loopback(&self) -> bool {
+        self.address.ip().to_canonical().is_loopback()
+    }
+
     /// What comes through a proxy is not from whoever runs the proxy.
     async fn is_owner(&self, headers: &HeaderMap) -> bool {
         let (peer, own) = (self.address, self.own_address);
-        let is_local = peer.ip().to_canonical().is_loopback() || peer.ip() == own.ip();
+        let is_local = self.is_on_loopback() || peer.ip() == own.ip();
         let is_forwarded =
             ["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|name| headers.contains_key(*name));
         let look = async || tokio::task::spawn_blocking(move || owner::of(peer, own)).await.ok()?;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures::FutureExt;
-use headroom_proto::{DigestFunction, invalid, quoted, v1};
+use headroom_proto::{DigestFunction, invalid, pin, quoted, v1};
 use parking_lot::RwLock;
 use ring::rand::{SecureRandom, SystemRandom};
 use tonic::Status;
@@ -33,11 +33,13 @@ pub struct Tokens {
     store: Store,
     known: RwLock<HashMap<Hash, Known>>,
     freshness: Freshness,
+    /// The pin of the farm's own certificate authority, with which each new token ends.
+    pin: Option<String>,
 }
 
 impl Tokens {
-    pub async fn load(store: Store) -> Result<Self, StoreError> {
-        let tokens = Self { store, known: RwLock::default(), freshness: Freshness::default() };
+    pub async fn load(store: Store, pin: Option<String>) -> Result<Self, StoreError> {
+        let tokens = Self { store, known: RwLock::default(), freshness: Freshness::default(), pin };
         tokens.refresh().await.map(|()| tokens)
     }
 
@@ -111,7 +113,8 @@ impl Tokens {
             .fill(&mut random)
             .map_err(|_| Status::internal("the system gave no random bytes"))?;
         let id = hex::encode(&random[..4]);
-        let secret = format!("{PREFIX}_{id}_{}", hex::encode(&random[4..]));
+        let parts = [PREFIX.into(), id.clone(), hex::encode(&random[4..])];
+        let secret = parts.into_iter().chain(self.pin.clone()).collect::<Vec<_>>().join("_");
         grant.expires = lifetime.map(|lifetime| now() + lifetime.min(LONGEST_LIFE).as_secs());
         let record = v1::Token { id, created_seconds: now(), ..grant.describe() };
         let _turn = self.freshness.hold().await;
@@ -197,6 +200,7 @@ impl Tokens {
     }
 }
 
+/// The pin is no part of the secret, so a token outlives a change of certificate.
 fn hash(secret: &str) -> Hash {
-    DigestFunction::Sha256.digest(secret.as_bytes()).hash
+    DigestFunction::Sha256.digest(pin::split(secret).0.as_bytes()).hash
 }

@@ -30,7 +30,11 @@ pub struct AccessArgs {
     #[arg(long, env = "HEADROOM_ALLOW_UNSANDBOXED", value_name = "BOOL", value_parser = parse_flag)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     allow_unsandboxed: Option<bool>,
-    /// The server's PEM certificate and its chain, for TLS
+    /// With --auth, take tokens in plain text from other hosts, as behind a proxy that ends TLS
+    #[arg(long, env = "HEADROOM_ALLOW_PLAINTEXT", value_name = "BOOL", value_parser = parse_flag)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    allow_plaintext: Option<bool>,
+    /// The server's PEM certificate and its chain, for TLS [default: off loopback with --auth, the farm makes its own]
     #[arg(long, env = "HEADROOM_TLS_CERT", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
     /// That certificate's PEM private key
@@ -73,6 +77,7 @@ pub fn read(
         }
     };
     let unsandboxed_pools = (!flag(args.allow_unsandboxed, "allow-unsandboxed")?).then(Vec::new);
+    let allows_plaintext = flag(args.allow_plaintext, "allow-plaintext")?;
     let public_instances = file.list("public-instances")?;
     if !public_instances.is_empty() && mode != Mode::Authenticated {
         return Err(file.locate(invalid!("public-instances has no effect without `auth = true`")));
@@ -99,7 +104,15 @@ pub fn read(
     let mut hosts: Vec<String> = file.list("hosts")?;
     hosts.extend(["localhost", listen.host(), &own, own.split('.').next().unwrap_or(&own)].map(String::from));
     Ok((
-        AuthConfig { mode, needs_certificate, certificates, public_instances, hosts, unsandboxed_pools },
+        AuthConfig {
+            mode,
+            allows_plaintext,
+            needs_certificate,
+            certificates,
+            public_instances,
+            hosts,
+            unsandboxed_pools,
+        },
         tls,
     ))
 }

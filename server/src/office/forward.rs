@@ -55,7 +55,7 @@ impl Leader {
         if !candidate.certificate.is_empty() {
             // Its certificate names the farm, and seldom the host.
             let (tls, expected) = (
-                ClientTlsConfig::new().domain_name("scheduler"),
+                ClientTlsConfig::new().domain_name(crate::transport::PEER_NAME),
                 Expected::new(candidate.certificate.clone()),
             );
             endpoint = endpoint.tls_config_with_verifier(tls, expected).map_err(|error| failed(&error))?;

@@ -84,8 +84,11 @@ impl SlurmConfig {
 /// Keeps the pools in workers until the farm stops. They reach it at `url`, unless their config names another.
 pub async fn supply(farm: Farm, gate: Arc<Gate>, pools: Vec<SlurmConfig>, url: ServerUrl) {
     let retiring = retire(&farm, &gate, pools.iter().map(|config| config.pool.to_string()).collect());
+    let own_uses_tls = url.uses_tls();
     let crews = pools.into_iter().map(|config| {
         let url = config.server.clone().unwrap_or_else(|| url.clone());
+        // Unless the config spells out otherwise, a job uses TLS if its server does.
+        let url = url.with_default_scheme(own_uses_tls);
         if url.is_loopback() {
             tracing::warn!(
                 "the Slurm jobs of pool \"{}\" will look for {url}, which works only on this host. Give --auth and --listen 0.0.0.0",

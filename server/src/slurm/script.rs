@@ -27,7 +27,13 @@ pub fn arguments(config: &SlurmConfig, size: &Size, name: &str) -> Vec<String> {
     all
 }
 
-pub fn script(config: &SlurmConfig, program: &Path, url: &ServerUrl, token: &str) -> String {
+pub fn script(
+    config: &SlurmConfig,
+    program: &Path,
+    url: &ServerUrl,
+    token: &str,
+    allows_plaintext: bool,
+) -> String {
     let quote = |word: &str| shlex::try_quote(word).unwrap_or_default().into_owned();
     let is_whole_program =
         program.file_name().is_none_or(|name| !name.as_encoded_bytes().starts_with(b"headroom-worker"));
@@ -41,6 +47,9 @@ pub fn script(config: &SlurmConfig, program: &Path, url: &ServerUrl, token: &str
         config.idle_timeout.as_millis(),
         config.time.as_secs(),
     );
+    if allows_plaintext {
+        command += " --allow-plaintext";
+    }
     for argument in &config.worker_args {
         _ = write!(command, " {}", quote(argument));
     }

@@ -99,6 +99,10 @@ impl Index {
             ledger: Mutex::new(Ledger { totals, ..Ledger::default() }),
             _lock: lock,
         };
+        // The directory that the operator chose may be open to other users.
+        for part in super::PARTS.map(|part| dir.join(part)).into_iter().filter(|part| part.is_dir()) {
+            std::fs::set_permissions(part, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+        }
         for key in index.torn_records()?.into_iter().chain(index.files.recover()?) {
             tracing::warn!("dropped a blob that had not been written whole");
             index.remove(&key, |_| true)?;

@@ -247,6 +247,7 @@ fn copy(index: &Index, dir: &Path, lock: &File, tally: &mut Tally) -> Result<()>
         tally.count(entry.size, is_lost)?;
     }
     drop(backup);
+    index.authority()?.map_or(Ok(()), |authority| super::authority::write(dir, &authority))?;
     rustix::fs::syncfs(lock).map_err(io::Error::from)?;
     Ok(layout::write_format(dir)?)
 }

@@ -3,6 +3,7 @@
 //! [`Store`] is async, and works in batches. Everything beneath it blocks, but for the functions that
 //! end in `_now`, which answer from memory or not at all.
 
+mod authority;
 mod bounds;
 mod change;
 mod checksums;
@@ -46,8 +47,8 @@ pub use upload::Upload;
 
 use crate::pattern::InstancePattern;
 
-/// The directories, within the data directory, that hold what is stored.
-pub const PARTS: [&str; 3] = [layout::DATABASE, layout::BLOBS, layout::PACKS];
+/// The entries of the data directory that hold what is stored.
+pub const PARTS: [&str; 4] = [layout::DATABASE, layout::BLOBS, layout::PACKS, authority::AUTHORITY];
 /// Blobs up to this size go in packs; larger ones are files. It takes 50 µs to hash, which an async thread can spare.
 const PACKED_BYTES: u64 = 64 * 1024;
 /// The most entries that one call looks for on an async thread.

@@ -1,5 +1,6 @@
 //! From a connection to requests whose sender is known: TLS, HTTP, and the gate.
 
+mod authority;
 mod port;
 mod seats;
 mod tls;
@@ -19,14 +20,14 @@ use tokio::{
     net::{TcpListener, TcpStream},
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
-use tokio_rustls::TlsAcceptor;
 use tonic::Status;
 use tower::ServiceExt;
 
+pub use authority::{Authority, PEER_NAME};
 pub use port::{ListenAddress, Port};
 pub use seats::Seats;
-pub use tls::TlsConfig;
-pub use trust::{Expected, Trust, client_config, provider};
+pub use tls::{Tls, TlsConfig};
+pub use trust::{Expected, Trust, client_config};
 
 use crate::{
     api,
@@ -41,7 +42,9 @@ const TLS_HANDSHAKE: u8 = 0x16;
 pub struct Door {
     pub router: Router,
     pub office: Arc<Office>,
-    pub tls: Option<TlsAcceptor>,
+    pub tls: Option<Tls>,
+    /// Requests in plain text are served even though there is TLS.
+    pub allows_plaintext: bool,
     pub seats: Arc<Seats>,
 }
 
@@ -137,7 +140,10 @@ impl Door {
         if api::is_health_check(request.uri.path()) {
             return Ok(());
         }
-        if self.tls.is_some() && !peer.is_encrypted {
+        // Loopback stays open on a server that chose TLS by itself, so that its owner's commands need no address.
+        let is_excused =
+            self.allows_plaintext || (matches!(self.tls, Some(Tls::Own(_))) && peer.is_on_loopback());
+        if self.tls.is_some() && !peer.is_encrypted && !is_excused {
             return Err(Status::unauthenticated(
                 "this server uses TLS. Write its address with grpcs:// or https://",
             ));

@@ -59,6 +59,7 @@ impl fmt::Display for ListenAddress {
 pub struct Port {
     socket: TcpSocket,
     address: ListenAddress,
+    pub is_loopback: bool,
 }
 
 impl Port {
@@ -67,7 +68,8 @@ impl Port {
         // Clients that are given "localhost" mostly try IPv4 first.
         let resolved = (found.map_err(|error| failure(&address, &error))?.min_by_key(SocketAddr::is_ipv6))
             .ok_or_else(|| invalid!("{} has no address. Choose another with --listen", address.host))?;
-        if !resolved.ip().to_canonical().is_loopback() && !beyond_loopback {
+        let is_loopback = resolved.ip().to_canonical().is_loopback();
+        if !is_loopback && !beyond_loopback {
             return Err(invalid!(
                 "listening on {address} would let anyone who can reach it run programs on the workers and write to the cache. \
                  Listen on 127.0.0.1, pass --auth to require tokens, or pass --allow-unauthenticated if you trust the network"
@@ -78,7 +80,7 @@ impl Port {
             socket.set_reuseaddr(true)?;
             socket.bind(resolved).map(|()| socket)
         };
-        Ok(Self { socket: bind().map_err(|error| failure(&address, &error))?, address })
+        Ok(Self { socket: bind().map_err(|error| failure(&address, &error))?, address, is_loopback })
     }
 
     pub fn open(self) -> Result<(TcpListener, SocketAddr), Invalid> {

@@ -1,19 +1,64 @@
 //! The server's certificate, and those of its clients.
 
 use std::{
+    io,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use headroom_proto::{Invalid, invalid};
+use headroom_proto::{Invalid, invalid, pin::provider};
+use tokio::net::TcpStream;
 use tokio_rustls::{
-    TlsAcceptor,
+    LazyConfigAcceptor,
     rustls::{
-        self, RootCertStore, ServerConfig,
+        self, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier,
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-        server::WebPkiClientVerifier,
+        server::{Acceptor, WebPkiClientVerifier},
     },
+    server::TlsStream,
 };
+
+use super::Authority;
+
+/// Where the server's certificate comes from.
+pub enum Tls {
+    /// The operator gave it. These are the settings, and the certificate itself.
+    Given(Arc<ServerConfig>, Vec<u8>),
+    Own(Box<Authority>),
+}
+
+impl Tls {
+    pub async fn accept(&self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+        let address = stream.local_addr()?.ip();
+        let greeted = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
+        let settings = match self {
+            Self::Given(settings, _) => settings.clone(),
+            Self::Own(authority) => authority
+                .settings_for(greeted.client_hello().server_name(), address)
+                .map_err(io::Error::other)?,
+        };
+        greeted.into_stream(settings).await
+    }
+
+    /// Returns the certificate that the farm's other servers are shown.
+    pub fn peer_certificate(&self) -> &[u8] {
+        match self {
+            Self::Given(_, certificate) => certificate,
+            Self::Own(authority) => authority.peer_certificate(),
+        }
+    }
+}
+
+pub(super) fn builder() -> Result<ConfigBuilder<ServerConfig, WantsVerifier>, Invalid> {
+    let builder =
+        ServerConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions();
+    builder.map_err(|error| invalid!("cannot set up TLS: {error}"))
+}
+
+pub(super) fn with_http(mut settings: ServerConfig) -> Arc<ServerConfig> {
+    settings.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    Arc::new(settings)
+}
 
 #[derive(Debug, Clone)]
 pub struct TlsConfig {
@@ -23,12 +68,9 @@ pub struct TlsConfig {
 }
 
 impl TlsConfig {
-    /// Gives the server's own certificate too. This blocks.
-    pub fn acceptor(&self) -> Result<(TlsAcceptor, Vec<u8>), Invalid> {
-        let provider = Arc::new(super::provider());
-        let builder = (ServerConfig::builder_with_provider(provider.clone())
-            .with_safe_default_protocol_versions())
-        .map_err(|error| invalid!("cannot set up TLS: {error}"))?;
+    /// This blocks.
+    pub fn load(&self) -> Result<Tls, Invalid> {
+        let (builder, provider) = (builder()?, Arc::new(provider()));
         let builder = if let Some(path) = &self.client_ca {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(certificates(path, "--client-ca")?);
@@ -48,14 +90,13 @@ impl TlsConfig {
         let secret = PrivateKeyDer::from_pem_slice(&read(&self.key, "--tls-key")?).map_err(|_| {
             invalid!("--tls-key {key} holds no private key. It must be PEM, with no passphrase")
         })?;
-        let mut config = builder.with_single_cert(chain, secret).map_err(|error| match error {
+        let settings = builder.with_single_cert(chain, secret).map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => {
                 invalid!("--tls-key {key} is not the key of the first certificate in {cert}")
             }
             error => invalid!("cannot use --tls-cert {cert} with --tls-key {key}: {error}"),
         })?;
-        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Ok((Arc::new(config).into(), own))
+        Ok(Tls::Given(with_http(settings), own))
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use headroom_proto::{Invalid, invalid};
+use headroom_proto::{Invalid, invalid, pin::provider};
 use tokio_rustls::rustls::{
     self, CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
     client::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor,
     },
-    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
 };
@@ -24,12 +24,6 @@ pub enum Trust {
     Authority(PathBuf),
     /// The certificate must come from an authority in this file, and may name any host.
     AuthorityAlone(PathBuf),
-}
-
-/// The workers and commands use ring too, and one library is enough.
-pub fn provider() -> CryptoProvider {
-    #[allow(deprecated, reason = "see above")]
-    crypto::ring::default_provider()
 }
 
 /// This blocks. `setting` is what names the authority's file.

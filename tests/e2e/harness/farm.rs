@@ -6,6 +6,7 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
+    sync::LazyLock,
 };
 
 use headroom_proto::{connect::ConnectArgs, v1};
@@ -13,9 +14,17 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Client, output_of, until};
 
+/// Gives the path of the program. `PROGRAM_UNDER_TEST` names another, such as an earlier release.
+pub fn program_under_test() -> &'static str {
+    static PATH: LazyLock<String> = LazyLock::new(|| {
+        std::env::var("PROGRAM_UNDER_TEST").unwrap_or(env!("CARGO_BIN_EXE_headroom").into())
+    });
+    &PATH
+}
+
 /// The program, with none of the caller's settings.
 pub fn headroom() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_headroom"));
+    let mut command = Command::new(program_under_test());
     for (name, _) in std::env::vars().filter(|(name, _)| {
         ["HEADROOM_", "AWS_", "PG", "SLURM_", "CUDA_", "TPU_", "USE_BAZEL_"]
             .iter()
@@ -306,7 +315,7 @@ fn launch(
             "-ec",
             &format!("{preamble}\nexec \"$0\" \"$@\""),
         ]);
-        command.arg(env!("CARGO_BIN_EXE_headroom")).current_dir(dir).env("HEADROOM_SANDBOX", "none");
+        command.arg(program_under_test()).current_dir(dir).env("HEADROOM_SANDBOX", "none");
     }
     command.args(arguments).args(["--listen", listen]).env("LEAKED", "from the worker's own environment");
     command.arg("--data-dir").arg(dir.join("data")).arg("--config").arg(dir.join("farm.toml"));

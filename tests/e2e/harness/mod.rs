@@ -8,6 +8,7 @@ mod farm;
 pub mod host;
 pub mod http;
 mod job;
+pub mod namespace;
 pub mod ordinary;
 pub mod proxy;
 pub mod rig;
@@ -21,7 +22,7 @@ use std::{
 
 pub use back_end::{BackEnd, Backing};
 pub use client::{Client, Run, blob, failure, stdout};
-pub use farm::{Farm, Process, headroom};
+pub use farm::{Farm, Process, headroom, program_under_test};
 pub use headroom_proto::{ByteSize, Digest, DigestFunction, reapi};
 pub use job::Job;
 pub use prost::Message;

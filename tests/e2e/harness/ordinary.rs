@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use super::{Farm, output_of, rig::guest_backends, tool};
+use super::{Farm, output_of, program_under_test, rig::guest_backends, tool};
 
 const NOBODY: u32 = 65534;
 /// These sandboxes need no tool.
@@ -31,7 +31,7 @@ pub fn has_landlock() -> bool {
 pub fn headroom(farm: &Farm, tools: &[&str]) -> Command {
     let mut command = super::headroom();
     if is_root() && guest_backends().is_none() {
-        let (program, dir) = (Path::new(env!("CARGO_BIN_EXE_headroom")), farm.path("program"));
+        let (program, dir) = (Path::new(program_under_test()), farm.path("program"));
         if fs::create_dir(&dir).is_ok() {
             let libraries = output_of(Command::new("ldd").arg(program));
             let private = libraries

@@ -163,7 +163,9 @@ impl Crew {
             Failure::passing(format!("The server cannot make a job's token: {}", status.message()))
         })?;
         let name = format!("{}{}:{}:{}", self.prefix(), size.name, self.mark(), token.id);
-        let script = script::script(config, &program, &self.url, &secret);
+        let access = &self.gate.config;
+        let allows_plaintext = access.allows_plaintext || access.mode == crate::auth::Mode::Anyone;
+        let script = script::script(config, &program, &self.url, &secret, allows_plaintext);
         let id = commands::submit(&script::arguments(config, size, &name), &script, &config.log_dir).await?;
         tracing::info!(
             "submitted Slurm job {id} for pool \"{}\", with {} and {} cores",

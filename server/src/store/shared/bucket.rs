@@ -20,6 +20,9 @@ use crate::store::{Reader, Result, StoreError};
 
 /// An object of its own, which shows that a 404 comes from the right bucket.
 const MARKER: &str = "FORMAT";
+/// An object that says which database owns the others.
+const OWNER: &str = "OWNER";
+const MAX_OWNER_BYTES: usize = 64 * 1024;
 const PART_BYTES: u64 = 8 << 20;
 /// S3 allows 10,000.
 const MOST_PARTS: u64 = 9000;
@@ -95,7 +98,7 @@ impl BucketConfig {
             }
         }
         // The HTTP client takes the process's provider. It is an error only if there is one already.
-        _ = crate::transport::provider().install_default();
+        _ = headroom_proto::pin::provider().install_default();
         let backoff = BackoffConfig { max_backoff: Duration::from_secs(1), ..BackoffConfig::default() };
         let builder = builder
             .with_bucket_name(&self.name)
@@ -146,6 +149,18 @@ impl Bucket {
 
     pub async fn mark(&self) -> Result<()> {
         self.put(MARKER, &Reader::of_bytes("1\n".into())).await
+    }
+
+    pub async fn owner(&self) -> Result<Option<Vec<u8>>> {
+        let (Some(mut pieces), mut all) = (self.get(OWNER).await?, Vec::new()) else { return Ok(None) };
+        while let Some(piece) = pieces.try_next().await?.filter(|_| all.len() < MAX_OWNER_BYTES) {
+            all.extend(piece);
+        }
+        Ok(Some(all))
+    }
+
+    pub async fn set_owner(&self, record: Vec<u8>) -> Result<()> {
+        self.put(OWNER, &Reader::of_bytes(record)).await
     }
 
     /// `None` if it is certainly gone.

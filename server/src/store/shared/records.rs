@@ -53,6 +53,13 @@ impl Shared {
         Ok(())
     }
 
+    /// Stores one of the farm's own values unless it has one already, and returns whichever it now has.
+    pub async fn keep_first(&self, key: &[u8], value: &[u8]) -> Result<Vec<u8>> {
+        let sql = "INSERT INTO headroom_records AS old VALUES ('farm', $1, $2)
+            ON CONFLICT (kind, key) DO UPDATE SET value = old.value RETURNING value";
+        Ok(self.records.column(sql, &[&key, &value]).await?.pop().unwrap_or_default())
+    }
+
     /// The next few that start with `prefix`, from the key `from` on.
     pub async fn page_of_records(
         &self,

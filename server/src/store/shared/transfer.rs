@@ -114,6 +114,9 @@ async fn copy_entries(shared: &Shared, tally: &mut Tally) -> Result<()> {
 }
 
 async fn copy_records(Lease { shared, store, .. }: &Lease) -> Result<()> {
+    if let Some(authority) = shared.cache.run(|index| Ok(index.authority()?)).await? {
+        store.authority(authority).await?;
+    }
     for table in Table::ALL {
         let mut from = Vec::new();
         loop {

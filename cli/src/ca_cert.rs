@@ -1,0 +1,23 @@
+//! `headroom ca-cert`.
+
+use anyhow::{Context, Result};
+use headroom_proto::connect::ConnectArgs;
+
+use crate::{client::print, exit::Exit};
+
+#[derive(clap::Args)]
+pub struct CaCert {
+    #[command(flatten)]
+    connect: ConnectArgs,
+}
+
+impl CaCert {
+    pub async fn run(self) -> Result<()> {
+        let url = self.connect.url().with_tls();
+        let connect = ConnectArgs { server: Some(url.clone()), ca_cert: None, ..self.connect };
+        let authority = connect.farm_authority().await.map_err(|error| Exit::Unreachable.error(error.0))?;
+        let why =
+            || format!("{url} has a certificate that this host trusts already, so clients need no other");
+        print(authority.with_context(why)?.trim_end())
+    }
+}

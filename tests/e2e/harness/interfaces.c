@@ -1,0 +1,11 @@
+// Brings up loopback in a new network namespace, with 10.9.8.7 as an address that is not a loopback one.
+#include <arpa/inet.h>
+#include <net/if.h>
+#include <sys/ioctl.h>
+
+int main(void) {
+  int control = socket(AF_INET, SOCK_DGRAM, 0);
+  struct ifreq up = {.ifr_name = "lo", .ifr_flags = IFF_UP}, alias = {.ifr_name = "lo:1"};
+  *(struct sockaddr_in *)&alias.ifr_addr = (struct sockaddr_in){AF_INET, 0, {inet_addr("10.9.8.7")}};
+  return ioctl(control, SIOCSIFFLAGS, &up) || ioctl(control, SIOCSIFADDR, &alias);
+}
