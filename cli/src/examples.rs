@@ -1,6 +1,6 @@
 //! The examples that end each subcommand's `--help`.
 
-const EXAMPLES: [(&str, &[&str]); 17] = [
+const EXAMPLES: [(&str, &[&str]); 18] = [
     ("up", &["", "--memory 12G --slots 4"]),
     ("server", &["--max-size 200G", "--auth --listen 0.0.0.0"]),
     ("worker", &["--server grpcs://head-node:8980 --token-file nodes.token", "--pool power9 --memory 60G"]),
@@ -14,6 +14,7 @@ const EXAMPLES: [(&str, &[&str]); 17] = [
     ("pool", &["", "accept power9"]),
     ("cache", &["", "verify", "backup /backups/headroom"]),
     ("migrate", &["--database postgresql://headroom@db/farm --bucket s3://builds", "--config farm.toml"]),
+    ("adopt", &["restored --config farm.toml", "copy --config staging.toml"]),
     ("ca-cert", &["--server head-node --token-file my.token"]),
     ("drain", &["node12 --wait", "--pool power9 --timeout 10m"]),
     ("token", &["create admin --role admin", "create nodes --role worker --pool power9"]),

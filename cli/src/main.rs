@@ -1,5 +1,6 @@
 //! The `headroom` program. Each subcommand has a file.
 
+mod adopt;
 mod audit;
 mod ca_cert;
 mod cache;
@@ -61,6 +62,8 @@ enum Command {
     Cache(cache::Cache),
     /// Move a stopped server's data directory to PostgreSQL and a bucket
     Migrate(migrate::Migrate),
+    /// Say whether a shared store's database is the original, a restored one or a copy
+    Adopt(adopt::Adopt),
     /// Have workers finish their actions and exit
     Drain(drain::Drain),
     /// Make, list or revoke tokens
@@ -80,6 +83,7 @@ impl Command {
             Self::Up(command) => command.run()?,
             Self::Server(command) => command.run()?,
             Self::Migrate(command) => command.run()?,
+            Self::Adopt(command) => command.run()?,
             Self::CaCert(command) => client::run(command.run())?,
             Self::Worker(command) => command.run()?,
             Self::Doctor(command) => return Ok(command.run()?),

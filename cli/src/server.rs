@@ -58,5 +58,5 @@ pub async fn serve(server: Server) -> Result<(), Invalid> {
     let (url, serving) = server.listen()?;
     tracing::info!("the pages are at {}/", url.for_http());
     _ = writeln!(std::io::stdout(), "listening on {url}");
-    match serving.await {}
+    Err(serving.await)
 }

@@ -16,7 +16,7 @@ mod store;
 mod transport;
 mod web;
 
-use std::{convert::Infallible, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 use headroom_proto::{
     Invalid,
@@ -27,6 +27,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use auth::Mode;
 pub use config::{ServerArgs, ServerConfig};
+pub use store::Provenance;
 use store::StoreError;
 use transport::{Authority, Tls};
 
@@ -106,8 +107,8 @@ impl Server {
         self.door.for_own_worker()
     }
 
-    /// Opens the port. Returns its address, and the future that serves it.
-    pub fn listen(self) -> Result<(ServerUrl, impl Future<Output = Infallible>), Invalid> {
+    /// Opens the port. Returns its address, and the future that serves it, which ends only if the server must not go on.
+    pub fn listen(self) -> Result<(ServerUrl, impl Future<Output = Invalid>), Invalid> {
         let (listener, address) = self.port.open()?;
         let (url, gate) = (ServerUrl::new(address, self.door.tls.is_some()), &self.door.office.charter.gate);
         if gate.config.mode == Mode::Authenticated {
@@ -130,7 +131,14 @@ impl Server {
         let certificate =
             self.door.tls.as_ref().map(|tls| tls.peer_certificate().to_vec()).unwrap_or_default();
         self.duties.spawn(async move { office.serve(own, certificate, self.stopping).await });
-        Ok((url, self.door.serve(listener)))
+        let mut disowned = self.door.office.disowned.subscribe();
+        let serving = async move {
+            tokio::select! {
+                never = self.door.serve(listener) => match never {},
+                Ok(why) = disowned.wait_for(Option::is_some) => Invalid(why.clone().unwrap_or_default()),
+            }
+        };
+        Ok((url, serving))
     }
 }
 
@@ -150,6 +158,13 @@ pub async fn migrate(
         report(latest, entries);
     }
     Ok(latest)
+}
+
+/// Records what the shared store's database is, so that servers may use it. Returns how many tokens that suspended.
+pub async fn adopt_database(config: ServerConfig, provenance: Provenance) -> Result<u64, Invalid> {
+    let shared =
+        config.store.shared.ok_or_else(|| invalid!("say which database, with --database and --bucket"))?;
+    store::adopt(shared, provenance).await.map_err(|error| cannot_open(&config.data_dir, error))
 }
 
 fn cannot_open(dir: &Path, error: StoreError) -> Invalid {

@@ -31,6 +31,7 @@ mod memory;
 mod monitoring;
 mod outputs;
 mod own_tls;
+mod ownership;
 mod pages;
 mod pools;
 mod processes;

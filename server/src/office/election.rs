@@ -119,6 +119,10 @@ impl Office {
         };
         tokio::select! {
             never = duties => match never {},
+            why = lease.keep_ownership() => {
+                self.disowned.send_replace(Some(why));
+                return Ok("its database does not own the bucket");
+            }
             () = farm.over().cancelled() => return Ok("another has taken over"),
             () = stopping.cancelled() => {}
         }

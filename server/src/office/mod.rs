@@ -70,6 +70,8 @@ pub struct Office {
     pools: watch::Sender<Arc<Pools>>,
     pools_freshness: Freshness,
     notes: parking_lot::Mutex<notes::Notes>,
+    /// Why this server must stop, once its database has turned out to be a copy.
+    pub disowned: watch::Sender<Option<String>>,
 }
 
 impl Charter {
@@ -98,6 +100,7 @@ impl Office {
             pools: watch::Sender::new(Arc::new(pools)),
             pools_freshness: Freshness::default(),
             notes: parking_lot::Mutex::default(),
+            disowned: watch::Sender::default(),
         })
     }
 

@@ -40,7 +40,7 @@ pub use reader::Reader;
 pub use records::{SUSPENDED, Table};
 pub use results::{Inline, Origin};
 use shared::Shared;
-pub use shared::{BucketConfig, Candidate, Lease, SharedConfig, transfer};
+pub use shared::{BucketConfig, Candidate, Lease, Provenance, SharedConfig, adopt, transfer};
 pub use trees::{InputTree, TreeWalk};
 use upload::Expected;
 pub use upload::Upload;

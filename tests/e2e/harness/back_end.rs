@@ -14,7 +14,11 @@ use super::{Client, Farm, output_of, services::Service, tool, until};
 #[derive(Clone)]
 pub struct Backing {
     services: Arc<(Service, Service)>,
+    /// The name of the database, and the prefix in the bucket.
     name: String,
+    prefix: String,
+    /// Another PostgreSQL, which has the database in place of the usual one.
+    snapshot: Option<Arc<Service>>,
 }
 
 impl Backing {
@@ -28,13 +32,50 @@ impl Backing {
         });
         *running = Arc::downgrade(&services);
         let name = format!("farm{}", NEXT.fetch_add(1, Relaxed));
-        Self { services: services.clone(), name: "farm".into() }.sql(&format!("CREATE DATABASE {name}"));
-        Self { services, name }
+        let first = Self { services, name: "farm".into(), prefix: name.clone(), snapshot: None };
+        first.sql(&format!("CREATE DATABASE {name}"));
+        Self { name, ..first }
+    }
+
+    pub fn dump(&self) -> String {
+        output_of(
+            Command::new(format!("{}/bin/pg_dump", tool("postgresql"))).args(["--no-owner", &self.url()]),
+        )
+    }
+
+    /// Makes a new database from `dump`, which names the same place in the bucket.
+    pub fn restore(&self, dump: &str) -> Self {
+        let (restored, file) =
+            (Self { prefix: self.prefix.clone(), ..Self::new() }, tempfile::NamedTempFile::new().unwrap());
+        std::fs::write(&file, dump).unwrap();
+        let mut psql = Command::new(format!("{}/bin/psql", tool("postgresql")));
+        output_of(psql.args(["-X", "-vON_ERROR_STOP=1", &restored.url(), "-f"]).arg(file.path()));
+        restored
+    }
+
+    /// Starts another PostgreSQL on a copy of this one's files.
+    pub fn snapshot(&self) -> Self {
+        let (dir, mut copy) =
+            (tempfile::tempdir().unwrap(), Command::new(format!("{}/bin/pg_basebackup", tool("postgresql"))));
+        output_of(
+            copy.args(["--checkpoint=fast", "--no-sync", "-d", &self.url(), "-D"])
+                .arg(dir.path().join("data")),
+        );
+        Self { snapshot: Some(Arc::new(Service::start_in(dir, "postgresql", 1))), ..self.clone() }
+    }
+
+    /// Gives the path in the bucket of the farm's object `name`.
+    pub fn object(&self, name: &str) -> String {
+        format!("/{}/{}/{name}", self.prefix, self.sql("SELECT id FROM headroom_farm"))
+    }
+
+    fn url(&self) -> String {
+        format!("postgresql://headroom:secret@{}/{}", self.addresses()[0], self.name)
     }
 
     /// Of the database, and of the bucket.
     pub fn addresses(&self) -> [&str; 2] {
-        [&self.services.0.address, &self.services.1.address]
+        [&self.snapshot.as_deref().unwrap_or(&self.services.0).address, &self.services.1.address]
     }
 
     /// What a server needs, if it reaches the services at these addresses.
@@ -42,7 +83,7 @@ impl Backing {
         let all = [
             ("HEADROOM_DATABASE", format!("postgresql://headroom@{database}/{}", self.name)),
             ("PGPASSWORD", "secret".into()),
-            ("HEADROOM_BUCKET", format!("s3://farm/{}", self.name)),
+            ("HEADROOM_BUCKET", format!("s3://farm/{}", self.prefix)),
             ("HEADROOM_S3_ENDPOINT", format!("http://{bucket}")),
             ("AWS_ACCESS_KEY_ID", "headroom".into()),
             ("AWS_SECRET_ACCESS_KEY", "secret".into()),
@@ -86,8 +127,11 @@ impl Backing {
     }
 
     pub fn sql(&self, statement: &str) -> String {
-        let url = format!("postgresql://headroom:secret@{}/{}", self.addresses()[0], self.name);
-        output_of(Command::new(format!("{}/bin/psql", tool("postgresql"))).args(["-XAtc", statement, &url]))
+        output_of(Command::new(format!("{}/bin/psql", tool("postgresql"))).args([
+            "-XAtc",
+            statement,
+            &self.url(),
+        ]))
     }
 
     /// A request to the bucket, with curl's arguments.
@@ -97,11 +141,11 @@ impl Backing {
         output_of(curl.args(arguments).arg(format!("http://{}/farm{path}", self.addresses()[1])))
     }
 
-    /// The paths of the farm's objects, less its marker.
+    /// The paths of the farm's objects, less its marker and the record of its owner.
     pub fn objects(&self) -> Vec<String> {
-        let listing = self.s3(&format!("?list-type=2&prefix={}%2F", self.name), &[]);
+        let listing = self.s3(&format!("?list-type=2&prefix={}%2F", self.prefix), &[]);
         let keys = listing.split("<Key>").skip(1).map(|rest| format!("/{}", rest.split_once('<').unwrap().0));
-        keys.filter(|key| !key.ends_with("FORMAT")).collect()
+        keys.filter(|key| !key.ends_with("FORMAT") && !key.ends_with("OWNER")).collect()
     }
 }
 

@@ -10,7 +10,11 @@ use std::{
 
 use tokio::time::{Instant, sleep};
 
-use super::{Lease, catalog::raw};
+use super::{
+    Lease,
+    catalog::raw,
+    ownership::{Deletable, OBJECT_PREFIX},
+};
 use crate::store::{Result, StoreError, bounds::EXPECTED_LIFETIME, database::Key};
 
 const ROUND: Duration = Duration::from_millis(500);
@@ -21,6 +25,8 @@ const WARNING_GAP: Duration = Duration::from_mins(10);
 const FOLD_TALLIES: &str = "
     WITH old AS (DELETE FROM headroom_tallies WHERE scope IN (SELECT scope FROM headroom_tallies GROUP BY scope HAVING count(*) > 1) RETURNING *)
     INSERT INTO headroom_tallies SELECT scope, sum(bytes), sum(entries) FROM old GROUP BY scope HAVING sum(entries) <> 0 OR sum(bytes) <> 0";
+const DUE: &str =
+    "SELECT object FROM headroom_strays WHERE due <= now() AND starts_with(object, $1) LIMIT 1000";
 const OLDEST: &str = "SELECT key, cost, used FROM headroom_entries WHERE used < $1 ORDER BY used LIMIT 1000";
 const OLDEST_IN_SCOPE: &str =
     "SELECT key, cost, used FROM headroom_entries WHERE used < $1 AND scope = $2 ORDER BY used LIMIT 1000";
@@ -54,11 +60,21 @@ impl Lease {
         tokio::select! { never = evicting => never, never = collecting => never }
     }
 
+    /// Keeps the bucket's record of its database fresh. It ends, with the reason, if another database owns the bucket.
+    pub async fn keep_ownership(&self) -> String {
+        self.shared.ownership().keep().await
+    }
+
     /// Says whether there were any. No entry can come to name one that is due, so this needs no fence.
     async fn delete_strays(&self) -> Result<bool> {
         let records = &self.shared.records;
-        let due: Vec<String> =
-            records.column("SELECT object FROM headroom_strays WHERE due <= now() LIMIT 1000", &[]).await?;
+        let is_any_due = !records.rows(DUE, &[&""]).await?.is_empty();
+        let prefix = match if is_any_due { self.shared.ownership().check().await? } else { Deletable::None } {
+            Deletable::None => return Ok(false),
+            Deletable::Newer => OBJECT_PREFIX,
+            Deletable::All => "",
+        };
+        let due: Vec<String> = records.column(DUE, &[&prefix]).await?;
         if !due.is_empty() {
             self.shared.bucket.delete(&due).await?;
             records.rows("DELETE FROM headroom_strays WHERE object = ANY($1)", &[&due]).await?;

@@ -8,6 +8,7 @@ mod catalog;
 mod chores;
 mod janitor;
 mod lease;
+mod ownership;
 mod postgres;
 mod reads;
 mod records;
@@ -26,6 +27,8 @@ use tokio::sync::RwLock;
 use bucket::Bucket;
 pub use bucket::BucketConfig;
 pub use lease::{Candidate, Lease};
+use ownership::{Deletable, Ownership};
+pub use ownership::{Provenance, adopt};
 use postgres::{DatabaseConfig, Postgres};
 pub use transfer::transfer;
 
@@ -65,25 +68,12 @@ impl Shared {
         config: SharedConfig,
         quotas: Vec<(InstancePattern, ByteSize)>,
     ) -> Result<Self> {
-        let settings = config.clone();
-        let clients = blocking(move || {
-            Ok((settings.bucket.clients()?, Postgres::pools(&settings.database, [16, 4, 1])?))
-        });
-        let (clients, [entries, records, election]) = clients.await?;
-        let advise = |advice: &'static str| {
-            move |error| match error {
-                StoreError::Unavailable(why) => invalid!("{why}. Check {advice}").into(),
-                error => error,
-            }
-        };
-        let farm = schema::prepare(&records)
-            .await
-            .map_err(advise("--database. Its user must be able to create tables"))?;
-        let bucket = Bucket::new(clients, &config.bucket.prefix, &farm);
-        let about_bucket =
-            advise("--bucket, --s3-endpoint, --s3-region and the AWS_ variables. The bucket must exist");
-        if !bucket.is_marked().await.map_err(about_bucket)? {
-            adopt(&bucket, &config.bucket.to_string(), &records).await.map_err(about_bucket)?;
+        let (bucket, [entries, records, election]) = connect(&config).await?;
+        if (Ownership { database: &records, bucket: &bucket }).check().await? == Deletable::Newer {
+            tracing::warn!(
+                "the bucket has objects from before it knew its database, and they are never deleted. If this is the \
+                 farm's own database and not a copy, run `headroom adopt original` once, with this server's flags"
+            );
         }
         let cache = cache.await?;
         let (pins, evicting, fetches, evicted, evicted_early) = Default::default();
@@ -102,10 +92,39 @@ impl Shared {
             evicted_early,
         })
     }
+
+    fn ownership(&self) -> Ownership<'_> {
+        Ownership { database: &self.records, bucket: &self.bucket }
+    }
+}
+
+/// Connects to the bucket and the database, and sets them up if they are new. The pools are for entries, records and
+/// the election.
+async fn connect(config: &SharedConfig) -> Result<(Bucket, [Postgres; 3])> {
+    let settings = config.clone();
+    let clients =
+        blocking(move || Ok((settings.bucket.clients()?, Postgres::pools(&settings.database, [16, 4, 1])?)));
+    let (clients, pools) = clients.await?;
+    let advise = |advice: &'static str| {
+        move |error| match error {
+            StoreError::Unavailable(why) => invalid!("{why}. Check {advice}").into(),
+            error => error,
+        }
+    };
+    let farm = schema::prepare(&pools[1])
+        .await
+        .map_err(advise("--database. Its user must be able to create tables"))?;
+    let bucket = Bucket::new(clients, &config.bucket.prefix, &farm);
+    let about_bucket =
+        advise("--bucket, --s3-endpoint, --s3-region and the AWS_ variables. The bucket must exist");
+    if !bucket.is_marked().await.map_err(about_bucket)? {
+        mark(&bucket, &config.bucket.to_string(), &pools[1]).await.map_err(about_bucket)?;
+    }
+    Ok((bucket, pools))
 }
 
 /// Marks a bucket as the farm's, unless the farm has another. A server on the wrong one would drop every blob as lost.
-async fn adopt(bucket: &Bucket, name: &str, database: &Postgres) -> Result<()> {
+async fn mark(bucket: &Bucket, name: &str, database: &Postgres) -> Result<()> {
     let claim = "UPDATE headroom_farm SET bucket = coalesce(bucket, $1)
         RETURNING bucket, EXISTS (SELECT FROM headroom_entries WHERE object IS NOT NULL)";
     let found = database

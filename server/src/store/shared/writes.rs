@@ -96,7 +96,7 @@ impl Shared {
         }
         let name = |it: &Arrival| {
             (it.bytes.size() > INLINE_BYTES && !it.key.is_result())
-                .then(|| Uuid::new_v4().simple().to_string())
+                .then(|| format!("{}{}", super::ownership::OBJECT_PREFIX, Uuid::new_v4().simple()))
         };
         let objects: Vec<_> = arrivals.iter().map(name).collect();
         self.announce(objects.iter().flatten().map(String::as_str).collect()).await?;

@@ -1,0 +1,86 @@
+//! A bucket knows which database owns it, and a copy of that database is refused until someone says what it is.
+
+use std::process::Command;
+
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+/// A command for a server of `backing`, with a data directory in `farm`'s.
+fn on(backing: &Backing, farm: &Farm, arguments: &str) -> Command {
+    let mut command = headroom();
+    command.args(arguments.split(' ')).args(["--listen=127.0.0.1:0", "--data-dir"]).arg(farm.path("other"));
+    command.envs(backing.variables());
+    command
+}
+
+/// Starts a server that must end with a refusal, and returns that. If it serves, it is made to evict everything.
+async fn refusal_of(copy: &Backing, farm: &Farm, original: &Backing) -> String {
+    let (mut server, objects) = (
+        Process::start(&mut on(copy, farm, "server --bucket-size 1M"), farm.path("other.log")),
+        original.objects(),
+    );
+    until("it is refused", async || {
+        assert_eq!(original.objects(), objects);
+        !is_alive(&server.pid().to_string())
+    })
+    .await;
+    assert!(!server.exit().await.success());
+    assert_eq!(original.objects(), objects);
+    server.log()
+}
+
+#[tokio::test]
+async fn a_copy_of_the_database_deletes_nothing_and_can_become_a_farm_of_its_own() {
+    let backing = Backing::new();
+    let (live, (digest, data)) = (backing.server("server", ""), blob(1, 3 << 20));
+    live.client().await.put(data.clone()).await;
+    let small = live.client().await.put("small").await;
+    let staging = backing.restore(&backing.dump());
+    assert_says(
+        &refusal_of(&staging, &live, &backing).await,
+        &["does not own the farm's objects", "headroom adopt copy"],
+    );
+    assert_says(&complaint_of(&mut on(&backing, &live, "adopt copy")), &["is no copy"]);
+
+    output_of(&mut on(&staging, &live, "adopt Copy"));
+    let other = staging.server("server", "");
+    let client = other.client().await;
+    assert_eq!([client.has(small).await, client.has(digest).await], [true, false]);
+    client.put(data.clone()).await;
+    output_of(&mut other.command("cache delete --all"));
+    until("its own object is deleted", async || backing.objects().len() == 1).await;
+    assert_eq!(json_of(&mut live.command("cache verify"))["dropped"], 0);
+    assert!(live.client().await.cas().read(digest).await.unwrap() == data);
+}
+
+#[tokio::test]
+async fn a_restored_database_takes_the_bucket_over_and_brings_no_revoked_token_back() {
+    let backing = Backing::new();
+    let mut farm = backing.server("server --auth", "");
+    farm.connect.token_file = Some(farm.token("admin --role admin"));
+    let (leaver, digest) =
+        (farm.token("leaver --role read"), farm.client().await.put(blob(1, 3 << 20).1).await);
+    let restored = backing.restore(&backing.dump());
+    output_of(&mut farm.command("token revoke --user leaver"));
+    farm.server.end(Signal::TERM);
+    assert_says(&refusal_of(&restored, &farm, &backing).await, &["headroom adopt restored"]);
+
+    assert_says(&output_of(&mut on(&restored, &farm, "adopt restored")), &["suspended 2 tokens"]);
+    farm.variables = restored.variables();
+    farm.restart(Signal::TERM);
+    assert_says(&complaint_of(farm.command("status --token-file").arg(&leaver)), &["suspended"]);
+    output_of(farm.command("token reinstate --user admin").env_remove("HEADROOM_TOKEN_FILE"));
+    assert!(farm.client().await.has(digest).await);
+    assert_says(&refusal_of(&backing, &farm, &restored).await, &["does not own"]);
+}
+
+#[tokio::test]
+async fn a_snapshot_of_the_databases_disk_is_found_out_before_it_deletes_anything() {
+    let backing = Backing::new();
+    let live = backing.server("server", "");
+    live.client().await.put(blob(1, 3 << 20).1).await;
+    let snapshot = backing.snapshot();
+    assert_says(&refusal_of(&snapshot, &live, &backing).await, &["a later state of"]);
+    assert_eq!(json_of(&mut live.command("cache verify"))["dropped"], 0);
+}
