@@ -49,5 +49,6 @@ mod store_faults;
 mod tenants;
 mod terminal;
 mod tls;
+mod upgrade;
 mod workers;
 mod workloads;

@@ -1,0 +1,136 @@
+//! What a released Headroom stored opens whole. tests/formats/1 holds what the release of format 1 wrote.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use rustix::process::Signal;
+
+use crate::harness::{host::Host, *};
+
+const CONFIG: &str = "[builds]\nmax-age = 'forever'";
+/// These sizes are kept in the index or the database, in a pack, and in a file or an object.
+const SIZES: [usize; 3] = [50, 5000, 70_000];
+
+fn fixture(name: &str) -> PathBuf {
+    repository().join("tests/formats/1").join(name)
+}
+
+/// The contents compress, so that the fixtures stay small.
+fn contents(size: usize) -> Vec<u8> {
+    size.to_string().into_bytes().into_iter().cycle().take(size).collect()
+}
+
+fn compile() -> Job {
+    Job::compile("kept.cc", "echo made")
+}
+
+fn uploaded() -> Digest {
+    DigestFunction::Sha256.digest(b"an action that a client ran")
+}
+
+fn value(farm: &Farm, method: &str, body: Option<&[u8]>) -> Vec<u8> {
+    let bearer = format!("Authorization: Bearer {}", secret(farm.connect.token_file.as_ref().unwrap()));
+    http::send(http::curl(farm, method, "/kv/key").args(["-H", &bearer]), body).body
+}
+
+fn tar(dir: &Path, arguments: &str, archive: &str) {
+    output_of(
+        Command::new("tar").arg("-C").arg(dir).arg("-f").arg(fixture(archive)).args(arguments.split(' ')),
+    );
+}
+
+/// Stores one of everything, and stops the farm.
+async fn fill(farm: &mut Farm, name: &str) {
+    farm.connect.token_file = Some(farm.token("admin --role admin --expires never"));
+    fs::copy(farm.connect.token_file.as_ref().unwrap(), fixture(&format!("{name}.token"))).unwrap();
+    let (host, nodes) = (Host::new(), farm.token("nodes --role worker --pool power9 --expires never"));
+    let flags = format!("--pool power9 --fact site=kept --token-file {} {}", nodes.display(), host.flag());
+    let worker = farm.worker("node", &flags).await;
+    let client = farm.client().await.of("lab");
+    client.start_for("build-1", "//:kept", &compile().property("Pool", "power9")).await.succeed().await;
+    let mut result = reapi::ActionResult::default();
+    for size in SIZES {
+        let digest = Some(client.put(contents(size)).await.to_wire());
+        result.output_files.push(reapi::OutputFile { path: size.to_string(), digest, ..Default::default() });
+    }
+    client.put_result(uploaded(), result).await.unwrap();
+    value(farm, "PUT", Some(&contents(9000)));
+    drop(worker);
+    farm.server.end(Signal::TERM);
+}
+
+async fn assert_whole(farm: &mut Farm, name: &str) {
+    farm.connect.token_file = Some(fixture(&format!("{name}.token")));
+    let client = farm.client().await.of("lab");
+    let result = client.result(uploaded()).await.unwrap();
+    assert_eq!(result.output_files.len(), SIZES.len());
+    for (file, size) in result.output_files.iter().zip(SIZES) {
+        assert!(client.get(file.digest.as_ref()).await == contents(size));
+    }
+    assert!(value(farm, "GET", None) == contents(9000));
+    let response = client.run(&compile().property("Pool", "power9")).await;
+    assert!(response.cached_result && stdout(&response.result.unwrap()) == "made");
+    for (command, phrases) in [
+        ("history --instance lab", ["kept.cc", "power9"]),
+        ("token list", ["admin", "nodes"]),
+        ("pool show power9", ["site", "kept"]),
+        ("explain kept.cc --instance lab", ["succeeded on node", "build-1"]),
+    ] {
+        assert_says(&output_of(&mut farm.command(command)), &phrases);
+    }
+    assert_eq!(json_of(&mut farm.command("cache verify"))["dropped"], 0);
+}
+
+#[tokio::test]
+async fn a_data_directory_of_format_1_opens_whole() {
+    let mut farm = Farm::start("server --auth", CONFIG);
+    farm.server.end(Signal::TERM);
+    fs::remove_dir_all(farm.path("data")).unwrap();
+    tar(&farm.path(""), "-xzo", "data.tar.gz");
+    farm.restart(Signal::TERM);
+    assert_whole(&mut farm, "data").await;
+}
+
+#[tokio::test]
+async fn a_shared_store_of_format_1_opens_whole_and_loses_no_object_until_it_is_known_for_the_original() {
+    let dir = tempfile::tempdir().unwrap();
+    tar(dir.path(), "-xzo", "shared.tar.gz");
+    let backing = Backing::new().restore(&fs::read_to_string(dir.path().join("dump.sql")).unwrap());
+    for object in files_under(&dir.path().join("objects")) {
+        let name = object.file_name().unwrap().to_str().unwrap();
+        backing.s3(&backing.object(name), &["-T", object.to_str().unwrap()]);
+    }
+    let (older, mut farm) = (backing.objects(), backing.server("server --auth", CONFIG));
+    assert_whole(&mut farm, "shared").await;
+
+    farm.client().await.of("lab").put(blob(1, 100_000).1).await;
+    output_of(&mut farm.command("cache delete --all --instance lab"));
+    until("the newer object is deleted", async || backing.objects() == older).await;
+    assert_says(&farm.server.log(), &["headroom adopt original"]);
+    output_of(headroom().args(["adopt", "original"]).envs(backing.variables()));
+    until("only the value is left", async || backing.objects().len() == 1).await;
+}
+
+#[tokio::test]
+#[ignore = "it writes tests/formats/1 again, and PROGRAM_UNDER_TEST must name the release of that format"]
+async fn write_the_fixtures() {
+    assert!(std::env::var_os("PROGRAM_UNDER_TEST").is_some());
+    let pack = "-cz --owner=0 --group=0 --exclude=LOG*";
+    let mut farm = Farm::start("server --auth --allow-unsandboxed", "");
+    fill(&mut farm, "data").await;
+    tar(&farm.path(""), &format!("{pack} data"), "data.tar.gz");
+
+    let backing = Backing::new();
+    let mut farm = backing.server("server --auth --allow-unsandboxed", "");
+    fill(&mut farm, "shared").await;
+    fs::write(farm.path("dump.sql"), backing.dump()).unwrap();
+    fs::create_dir(farm.path("objects")).unwrap();
+    for object in backing.objects().into_iter().chain([backing.object("FORMAT")]) {
+        let copy = farm.path("objects").join(object.rsplit('/').next().unwrap());
+        backing.s3(&object, &["-o", copy.to_str().unwrap()]);
+    }
+    tar(&farm.path(""), &format!("{pack} dump.sql objects"), "shared.tar.gz");
+}
