@@ -48,7 +48,7 @@ test-projects: ## Build cctz and yaml-cpp after `headroom init`, and run their t
 test-backends: ## Run the memory tests on cgroup v2, cgroup v1 and /proc, in virtual machines
 	$(call long_test,backends::)
 
-test-chaos: ## Repeat Bazel builds through 200 kills, freezes and cuts; SEED and FAULTS change that
+test-chaos: ## Repeat Bazel builds through 200 kills, freezes, cuts and full disks; SEED and FAULTS change that
 	$(call long_test,chaos::many)
 
 test-gpu: ## On a host with an NVIDIA GPU and nvcc, check detection and leasing

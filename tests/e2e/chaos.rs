@@ -19,6 +19,7 @@ use tokio::time::sleep;
 
 use crate::harness::{
     bazel::{Build, USUAL, Workspace},
+    namespace::Namespace,
     proxy::{Link, Proxy},
     *,
 };
@@ -82,23 +83,25 @@ struct Chaos {
     clients: Proxy,
     token: PathBuf,
     farm: Farm,
+    /// Those of the two workers, and then the server's.
+    disks: [Namespace; 3],
 }
 
 impl Chaos {
     fn start_worker(&self, number: usize, link: &Proxy) -> Process {
-        let mut program = headroom();
-        program.env("PATH", Path::new(&tool("bwrap")).parent().unwrap());
+        let (disk, work) = (&self.disks[number], self.farm.path(&format!("node{number}")));
+        _ = std::os::unix::fs::symlink(disk.path("disk"), work);
         let flags = format!(
-            "--sandbox bwrap --slots 2 --drain-timeout 1s --server {} --token-file {}",
+            "--sandbox auto --slots 2 --drain-timeout 1s --server {} --token-file {}",
             link.url,
             self.token.display()
         );
-        self.farm.start_worker(program, &format!("node{number}"), &flags)
+        self.farm.start_worker(disk.enter(&headroom()), &format!("node{number}"), &flags)
     }
 
     /// Does one kind of harm for a while, undoes it, and returns its name.
     async fn strike(&mut self, random: &mut Random) -> &'static str {
-        let (number, kind) = (random.random_range(0..self.workers.len()), random.random_range(0..9));
+        let (number, kind) = (random.random_range(0..self.workers.len()), random.random_range(0..11));
         // The longer ones outlast the server's patience with a worker.
         let length = Duration::from_millis(if [5, 8].contains(&kind) {
             random.random_range(100..4500)
@@ -124,6 +127,12 @@ impl Chaos {
                 sleep(length).await;
                 process.signal(Signal::CONT);
             }
+            9 | 10 => {
+                let disk = &self.disks[if kind == 9 { number } else { 2 }];
+                tokio::task::block_in_place(|| disk.fill_disk());
+                sleep(length).await;
+                disk.free_disk();
+            }
             _ => {
                 let link = if kind == 6 { &self.clients } else { link };
                 link.set(if kind == 8 { Link::Stalled } else { Link::Down });
@@ -141,14 +150,22 @@ impl Chaos {
             "clients cut",
             "worker cut",
             "worker stalled",
+            "worker's disk full",
+            "server's disk full",
         ][kind]
     }
 }
 
 async fn builds_survive(seed: u64, least_faults: usize) {
-    let (farm, workspace) = (Farm::guarded("server", "[scheduler]\nworker-timeout = '3s'"), workload());
+    let (disks, workspace) = ([(); 3].map(|()| Namespace::with_disk()), workload());
+    let mut farm = Farm::start("server --auth", "[scheduler]\nworker-timeout = '3s'");
+    farm.server.end(Signal::TERM);
+    fs::remove_dir_all(farm.path("data")).unwrap();
+    std::os::unix::fs::symlink(disks[2].disk_from_outside(), farm.path("data")).unwrap();
+    farm.restart(Signal::TERM);
+    farm.connect.token_file = Some(farm.token("admin --role admin"));
     let (clients, token) = (Proxy::to(&farm.url).await, farm.token("nodes --role worker"));
-    let mut chaos = Chaos { workers: Vec::new(), clients, token, farm };
+    let mut chaos = Chaos { workers: Vec::new(), clients, token, farm, disks };
     for number in 0..2 {
         let link = Proxy::to(&chaos.farm.url).await;
         chaos.workers.push((chaos.start_worker(number, &link), link));
@@ -169,7 +186,7 @@ async fn builds_survive(seed: u64, least_faults: usize) {
             for seed in (0..).take_while(|_| !done.load(Relaxed)) {
                 acknowledged
                     .extend(writer.cas().write(vec![blob(seed, size(seed))]).await.ok().map(|()| seed));
-                sleep(Duration::from_millis(50)).await;
+                sleep(Duration::from_millis(200)).await;
             }
             acknowledged
         }
