@@ -199,6 +199,23 @@ async fn no_call_fails_for_being_traced() {
 }
 
 #[tokio::test]
+async fn killing_what_an_action_left_running_costs_no_second_run() {
+    for sandbox in ["namespaces", "none"] {
+        let farm = Farm::up(&format!("--sandbox {sandbox}"));
+        for round in 0..20 {
+            let job = Job::new(&[
+                "bash",
+                "-c",
+                "for n in 1 2 3; do while [ -e / ]; do :; done & done; echo $0",
+                &round.to_string(),
+            ]);
+            farm.client().await.succeed(&job).await;
+        }
+        assert!(!farm.server.log().contains("running it again"), "{}", farm.server.log());
+    }
+}
+
+#[tokio::test]
 async fn a_result_that_was_compiled_for_its_own_processor_belongs_to_that_kind() {
     let farm = Farm::server("");
     let host =

@@ -70,7 +70,7 @@ fn run() -> io::Result<i32> {
 
     let environment: Vec<_> = environment.as_chunks().0.iter().map(|[name, value]| (*name, *value)).collect();
     match spawn::start(arguments, &environment, Path::new(directory), io::stdout(), io::stderr()) {
-        Ok(main) => reap(main),
+        Ok(main) => reap(main).inspect(|_| spawn::announce_end()),
         Err(refusal) => {
             let mut whole = env::args_os().skip(1);
             let mut explain = Command::new(whole.next().unwrap_or_default());

@@ -131,7 +131,7 @@ fn run(launch: Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result<
         }
     };
     let wait = move || {
-        let code = reap(started.pid, adopts);
+        let code = reap(&started, adopts);
         answer(&started.finish(code).map(|trace| exit(code, trace)));
     };
     chores
@@ -156,19 +156,21 @@ fn terminate(is_sandboxed: bool) {
     }
 }
 
-/// Waits for `main`, then kills and reaps all that it left. Returns its exit code.
-fn reap(main: u32, adopts: bool) -> i32 {
+/// Waits for the command, then kills and reaps all that it left. Returns its exit code.
+fn reap(started: &start::Started, adopts: bool) -> i32 {
     let mut code = None;
     loop {
         match wait(if code.is_some() { WaitOptions::NOHANG } else { WaitOptions::empty() }) {
-            Ok(Some((pid, status))) if pid.as_raw_pid() == main.cast_signed() => {
+            Ok(Some((pid, status))) if pid.as_raw_pid() == started.pid.cast_signed() => {
                 code = Some(spawn::exit_code(ExitStatus::from_raw(status.as_raw())));
                 if !adopts {
+                    started.announce_end();
                     _ = kill_process_group(pid, Signal::KILL);
                 }
             }
             Ok(Some(_)) | Err(Errno::INTR) => {}
             Ok(None) => {
+                started.announce_end();
                 kill_all();
                 thread::sleep(Duration::from_millis(1));
             }

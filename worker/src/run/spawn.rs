@@ -19,6 +19,9 @@ use std::{
 /// The error "Exec format error" has this number on every architecture.
 const ENOEXEC: i32 = 8;
 
+/// A look at this path tells a trace that the command has ended.
+pub const ENDED: &str = "/headroom/command-ended";
+
 /// A command did not start.
 pub struct Refusal {
     pub name: String,
@@ -28,6 +31,12 @@ pub struct Refusal {
     pub program: Option<PathBuf>,
     /// The system's number for the error.
     pub code: i32,
+}
+
+/// Tells the trace, if there is one, that the command has ended. To kill what it left running interrupts calls too,
+/// and that does no harm.
+pub fn announce_end() {
+    _ = fs::symlink_metadata(ENDED);
 }
 
 /// As a shell gives it.

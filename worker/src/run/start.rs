@@ -30,7 +30,7 @@ pub struct Started {
     /// The command's process, or its sandbox's.
     pub pid: u32,
     handover: Option<Handover>,
-    /// Dropping this ends the thread, which bubblewrap takes for the death of its parent.
+    /// Each message has the thread announce the end. Dropping this ends the thread, which bubblewrap takes for the death of its parent.
     release: mpsc::SyncSender<()>,
     tracer: Option<thread::JoinHandle<Option<Trace>>>,
 }
@@ -39,6 +39,12 @@ pub struct Started {
 type ToTracer = mpsc::SyncSender<(Listener, u32)>;
 
 impl Started {
+    /// Tells the trace that the command has ended, as a launcher would.
+    pub fn announce_end(&self) {
+        // The thread takes the second request only once it has dealt with the first.
+        _ = self.release.send(()).and_then(|()| self.release.send(()));
+    }
+
     /// Returns the command's trace, if it has one, or else says that its sandbox did not start. The command has
     /// ended with `code`, and its processes are gone.
     pub fn finish(self, code: i32) -> Result<Option<Trace>, String> {
@@ -61,7 +67,7 @@ pub fn start(mut launch: Launch, abort: impl Fn() + Send + 'static) -> io::Resul
     let (report, reported) = mpsc::sync_channel(1);
     thread::Builder::new().spawn(move || {
         _ = report.send(start_here(&launch, to_tracer));
-        _ = released.recv();
+        released.iter().for_each(|()| spawn::announce_end());
         trace::end();
     })?;
     let outcome = reported.recv().map_err(io::Error::other)??;

@@ -67,6 +67,7 @@ struct Tracer {
     tracing: Tracing,
     trace: Trace,
     is_sandboxed: bool,
+    has_ended: bool,
     bytes: usize,
     new_programs: HashSet<u32>,
 }
@@ -80,20 +81,27 @@ pub fn end() {
 /// Answers the filter's calls until the thread `starter` calls [`end`]. It calls `abort` once a run is of no use.
 pub fn record(listener: &Listener, starter: u32, tracing: Tracing, abort: impl Fn()) -> Trace {
     let is_sandboxed = tracing.launcher.is_some();
-    let mut tracer =
-        Tracer { tracing, trace: Trace::default(), is_sandboxed, bytes: 0, new_programs: HashSet::new() };
+    let mut tracer = Tracer {
+        tracing,
+        trace: Trace::default(),
+        is_sandboxed,
+        has_ended: false,
+        bytes: 0,
+        new_programs: HashSet::new(),
+    };
     let (mut next_id, mut has_aborted) = (None, false);
     loop {
         let Ok(call) = listener.receive() else { return Trace { is_disturbed: true, ..tracer.trace } };
         let is_last = call.pid == starter
             && listener::read_path(call.pid, call.data.args[1]).is_ok_and(|path| path == END.to_bytes());
+        let was_running = !tracer.has_ended;
         tracer.trace.is_partial |= !is_last && tracer.note(&call).is_err();
         let Ok(was_waiting) = listener.resume(call.id) else {
             return Trace { is_disturbed: true, ..tracer.trace };
         };
         let follows_a_gap =
             next_id.replace(call.id.wrapping_add(1)).is_some_and(|expected| expected != call.id);
-        tracer.trace.is_disturbed |= follows_a_gap || !was_waiting;
+        tracer.trace.is_disturbed |= was_running && (follows_a_gap || !was_waiting);
         if is_last {
             tracer.trace.is_partial |= tracer.tracing.launcher.is_some();
             return tracer.trace;
@@ -132,6 +140,7 @@ impl Tracer {
             }
         };
         let Some(path) = path_of(call, at)? else { return Ok(()) };
+        self.has_ended |= path == Path::new(super::spawn::ENDED);
         if matches!(meaning, Meaning::Runs(_)) {
             if self.new_programs.len() >= MAX_NEW_PROGRAMS {
                 self.new_programs.clear();
