@@ -104,3 +104,19 @@ async fn the_values_of_variables_are_for_their_owner_and_admins() {
     let followed = farm.client_with(&bob).await.wait(&name).await.unwrap().latest.encode_to_vec();
     assert!(!String::from_utf8_lossy(&followed).contains(&digest));
 }
+
+#[tokio::test]
+async fn no_estimate_shows_a_tenant_what_another_has_built() {
+    for (config, is_shared) in [("", false), ("[history]\nshare-between-instances = true", true)] {
+        let farm = Farm::guarded("up --allow-unsandboxed", config);
+        for instance in ["physics", "chemistry"] {
+            farm.client().await.of(instance).succeed(&Job::compile("invention.cc", "true")).await;
+        }
+        let explained = output_of(&mut farm.command("explain invention.cc --instance chemistry"));
+        assert_eq!(
+            explained.contains("the default, since nothing like it has run"),
+            !is_shared,
+            "{explained}"
+        );
+    }
+}

@@ -19,7 +19,7 @@ pub use shared::Advertised;
 
 use crate::{
     activity::ActivityConfig,
-    auth::{AuthConfig, user_name},
+    auth::{AuthConfig, Mode, user_name},
     execution::{Allowance, ExecutionConfig},
     history::HistoryConfig,
     pattern,
@@ -119,6 +119,7 @@ impl ServerConfig {
             table.finish()?;
         }
         Ok(Self {
+            history: history(file.table("history")?, &auth)?,
             listen,
             advertised,
             auth,
@@ -127,7 +128,6 @@ impl ServerConfig {
             store: StoreConfig { max_size, quotas, shared },
             limits: limits(file.table("limits")?)?,
             execution,
-            history: history(file.table("history")?)?,
             activity: activity(file.table("builds")?)?,
             slurm,
         })
@@ -202,9 +202,12 @@ fn pool(name: &str, mut table: Table) -> Result<PoolConfig, Invalid> {
     Ok(PoolConfig { name, facts, images, capacity, hiring: None })
 }
 
-fn history(mut table: Table) -> Result<HistoryConfig, Invalid> {
+fn history(mut table: Table, auth: &AuthConfig) -> Result<HistoryConfig, Invalid> {
     let mut config = HistoryConfig::default();
     config.estimator.default = size(&mut table, "default-memory")?.unwrap_or(config.estimator.default);
+    // Without tokens there are no tenants, and every caller can read every instance.
+    let has_tenants = auth.mode == Mode::Authenticated;
+    config.estimator.crosses_instances = table.flag("share-between-instances")?.unwrap_or(!has_tenants);
     config.max_records =
         count(&mut table, "max-records", 10)?.map_or(config.max_records, |most| most as usize);
     for (glob, memory) in table.pairs::<ByteSize>("rules")? {

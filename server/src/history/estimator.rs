@@ -40,11 +40,13 @@ pub struct Estimator {
     /// The first glob that matches an action's name or its primary output applies.
     pub rules: Vec<(GlobMatcher, ByteSize)>,
     pub default: ByteSize,
+    /// Another instance's peak may serve as a guess, which shows that someone there has built that output.
+    pub crosses_instances: bool,
 }
 
 impl Default for Estimator {
     fn default() -> Self {
-        Self { rules: Vec::new(), default: ByteSize::mib(256) }
+        Self { rules: Vec::new(), default: ByteSize::mib(256), crosses_instances: true }
     }
 }
 
@@ -69,10 +71,10 @@ impl Estimator {
                 (from(variant, false), "its last peak with other flags, plus 2%")
             }
         });
-        let shared = || closest(&known.shared_output, action.flags).map(|variant| from(variant, false));
+        let shared = closest(&known.shared_output, action.flags).filter(|_| self.crosses_instances);
         let (mut estimate, mut basis) = own
             .or_else(|| Some((guess(rule()?.1), "a rule in the server's config")))
-            .or_else(|| Some((shared()?, "the same output's peak in another instance, plus 2%")))
+            .or_else(|| Some((from(shared?, false), "the same output's peak in another instance, plus 2%")))
             .or_else(|| {
                 Some((
                     guess(ninetieth(&known.target.peaks, 1)?),
