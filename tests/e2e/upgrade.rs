@@ -85,12 +85,21 @@ async fn assert_whole(farm: &mut Farm, name: &str) {
 }
 
 #[tokio::test]
-async fn a_data_directory_of_format_1_opens_whole() {
+async fn a_data_directory_of_format_1_opens_whole_and_so_does_a_backup_with_its_tokens_suspended() {
     let mut farm = Farm::start("server --auth", CONFIG);
     farm.server.end(Signal::TERM);
     fs::remove_dir_all(farm.path("data")).unwrap();
     tar(&farm.path(""), "-xzo", "data.tar.gz");
     farm.restart(Signal::TERM);
+    assert_whole(&mut farm, "data").await;
+
+    farm.server.end(Signal::TERM);
+    fs::remove_dir_all(farm.path("data")).unwrap();
+    fs::rename(farm.path("backup"), farm.path("data")).unwrap();
+    farm.restart(Signal::TERM);
+    assert_says(&complaint_of(&mut farm.command("status")), &["suspended"]);
+    output_of(farm.command("token reinstate --all").env_remove("HEADROOM_TOKEN_FILE"));
+    farm.restart(Signal::KILL);
     assert_whole(&mut farm, "data").await;
 }
 
@@ -121,7 +130,10 @@ async fn write_the_fixtures() {
     let pack = "-cz --owner=0 --group=0 --exclude=LOG*";
     let mut farm = Farm::start("server --auth --allow-unsandboxed", "");
     fill(&mut farm, "data").await;
-    tar(&farm.path(""), &format!("{pack} data"), "data.tar.gz");
+    farm.restart(Signal::TERM);
+    output_of(farm.command("cache backup").arg(farm.path("backup")));
+    farm.server.end(Signal::TERM);
+    tar(&farm.path(""), &format!("{pack} data backup"), "data.tar.gz");
 
     let backing = Backing::new();
     let mut farm = backing.server("server --auth --allow-unsandboxed", "");

@@ -36,7 +36,7 @@ pub fn check_use(dir: &Path, as_cache: bool) -> Result<()> {
     if is_cache && !as_cache {
         Err(invalid!(
             "{shown} has been moved to a shared store, or is the cache of one. Start `headroom server` with --database and --bucket, or choose \
-             another --data-dir. To use what it held before the move, with the tokens of that time, delete {shown}/{CACHE_FILE}"
+             another --data-dir. To use what it held before the move, with its tokens suspended, delete {shown}/{CACHE_FILE}"
         )
         .into())
     } else if as_cache && !is_cache && dir.join(DATABASE).exists() {

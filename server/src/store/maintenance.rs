@@ -26,6 +26,8 @@ use super::{
 };
 
 pub const MOST_INSTANCES_LISTED: usize = 1000;
+/// A backup deletes the journal up to this key. Nothing else deletes a range there.
+const JOURNAL_END: [u8; 32] = [0xFF; 32];
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 /// The progress of a chore. The last message has its totals or its error. Dropping this stops it.
@@ -233,7 +235,7 @@ fn copy(index: &Index, dir: &Path, lock: &File, tally: &mut Tally) -> Result<()>
         }
     }
     // No worker will report to a restored server.
-    snapshot.0.delete_range_cf(snapshot.column(Column::Journal), [].as_slice(), &[0xFF; 32])?;
+    snapshot.0.delete_range_cf(snapshot.column(Column::Journal), [].as_slice(), &JOURNAL_END)?;
     suspend_tokens(&snapshot)?;
     drop(snapshot);
     // Opening it settles the files that are in doubt.
@@ -276,8 +278,30 @@ fn copy_record(index: &Index, backup: &Index, key: Key) -> Result<bool> {
     }
 }
 
+/// Suspends the tokens of a backup that has just been restored, since the release of format 1 left them working.
+/// The deletion of the journal marks a backup until that is compacted.
+pub(super) fn suspend_if_restored(database: &Database) -> Result<()> {
+    let files = database.0.live_files()?;
+    if files
+        .iter()
+        .any(|file| file.column_family_name == "journal" && file.end_key == Some(JOURNAL_END.into()))
+    {
+        suspend_tokens(database)?;
+        database.0.flush_wal(true)?;
+        let mut options = rocksdb::CompactOptions::default();
+        options.set_bottommost_level_compaction(rocksdb::BottommostLevelCompaction::Force);
+        database.0.compact_range_cf_opt(
+            database.column(Column::Journal),
+            None::<&[u8]>,
+            None::<&[u8]>,
+            &options,
+        );
+    }
+    Ok(())
+}
+
 /// Moves each token of a backup beneath [`SUSPENDED`], since it may be revoked before the backup is restored.
-fn suspend_tokens(backup: &Database) -> Result<()> {
+pub(super) fn suspend_tokens(backup: &Database) -> Result<()> {
     let (column, mut change) = (backup.column(Column::Tokens), rocksdb::WriteBatch::default());
     for item in backup.0.iterator_cf(column, IteratorMode::Start) {
         let (key, value) = item?;

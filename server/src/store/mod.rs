@@ -136,7 +136,8 @@ impl Store {
         let index = blocking(move || {
             let (lock, is_cache) = (layout::prepare(&dir)?, config.shared.is_some());
             layout::check_use(&dir, is_cache)?;
-            Index::open(&dir, lock, config)
+            let index = Index::open(&dir, lock, config)?;
+            maintenance::suspend_if_restored(&index.database).map(|()| index)
         });
         let store = Self {
             index: Arc::new(index.await?),

@@ -11,11 +11,11 @@ use rocksdb::{Direction, IteratorMode};
 
 use super::{Candidate, Lease, Shared, SharedConfig, writes::Arrival};
 use crate::store::{
-    Reader, Reports, Result, Store, StoreConfig, StoreError, Table, blocking,
+    Reader, Reports, Result, Store, StoreConfig, StoreError, Table,
     database::{Column, Entry, Key},
     index::Index,
     layout,
-    maintenance::Tally,
+    maintenance::{Tally, suspend_tokens},
 };
 
 /// Each of a batch's files is open, and each of its other entries is in memory.
@@ -49,7 +49,12 @@ pub async fn transfer(dir: &Path, config: SharedConfig) -> Result<(u64, Reports)
             check_tokens(&lease).await?;
             copy_entries(&lease.shared, &mut tally).await?;
             copy_records(&lease).await?;
-            blocking(move || Ok(layout::mark_as_cache(&dir)?)).await
+            // Someone may go back to this directory, after tokens have been revoked in the shared store.
+            let retire = move |index: &Arc<Index>| {
+                layout::mark_as_cache(&dir)?;
+                suspend_tokens(&index.database)
+            };
+            lease.shared.cache.run(retire).await
         };
         let outcome = tokio::select! {
             outcome = work => outcome,
