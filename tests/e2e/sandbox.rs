@@ -123,6 +123,24 @@ async fn under_landlock_an_action_reaches_no_token_neighbour_or_socket() {
 }
 
 #[tokio::test]
+async fn a_mount_beneath_an_exposed_directory_is_read_only_too() {
+    for (kind, _) in MOUNTING {
+        let farm = Farm::server("allow-unauthenticated = true");
+        let (program, mut nested) = (ordinary::headroom(&farm, &[kind]), Command::new("unshare"));
+        let script = r#"mkdir -p "$0/sub" && mount -t tmpfs none "$0/sub" && exec unshare --map-user=65534 --map-group=65534 "$@""#;
+        nested.args(["-Urm", "sh", "-c", script]).arg(farm.path("shown")).arg(program.get_program());
+        nested.env_clear().envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        ordinary::as_user(&mut nested);
+        let flags = format!("--sandbox {kind} --expose {}", farm.path("shown").display());
+        let _worker = farm.worker_from(nested, "node", &flags).await;
+        assert_says(
+            &stdout(&farm.client().await.succeed(&Job::sh("! touch $T/shown/sub/new 2>&1")).await),
+            &["Read-only"],
+        );
+    }
+}
+
+#[tokio::test]
 async fn nothing_passes_from_one_action_to_the_next_in_its_slot() {
     let boxed = Boxed::new(MOUNTING[0], "--slots 1").await;
     // The side that closes first would keep the port for a minute.

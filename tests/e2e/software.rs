@@ -189,3 +189,13 @@ async fn a_user_from_a_directory_service_has_a_name_and_an_empty_home() {
         assert_eq!(said, "from-ldap\n/net/home/from-ldap\n0");
     }
 }
+
+#[tokio::test]
+async fn a_private_file_that_is_made_later_is_hidden_too() {
+    let site = Host::new().file("me/project/module.py", "public");
+    let (_up, client) = up(&site, "--env=PYTHONPATH=$S/me/project").await;
+    assert_eq!(readable(&site, &client).await, ["me/project/module.py"]);
+    fs::write(site.path("me/project/.env"), "secret").unwrap();
+    let job = Job::sh("cat $0/*.py $0/.env").arguments(&[site.path("me/project").to_str().unwrap()]);
+    assert_eq!(stdout(&client.succeed(&job).await), "public");
+}
