@@ -10,9 +10,10 @@ use tonic::{
 
 use crate::{
     Invalid, invalid,
-    pin::{self, Expected, Verifier},
+    pin::{self, Expected, FarmRule},
     quoted,
     startup::{config_file, dirs, process},
+    verifier::Verifier,
 };
 
 pub use crate::connection::Connection;
@@ -192,7 +193,7 @@ impl ConnectArgs {
             let plain = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
             pem::encode_config(&pem::Pem::new("CERTIFICATE", &**der), plain)
         };
-        Ok(verifier.found.get().map(encode))
+        Ok(verifier.rule.found.get().map(encode))
     }
 
     /// A connection that dials on first use, and again whenever it is lost.
@@ -214,7 +215,9 @@ impl ConnectArgs {
         let token = self.token().await?;
         let (endpoint, _) = self.endpoint(tuned, token.as_deref()).await?;
         let mut header = token.and_then(|token| HeaderValue::try_from(format!("Bearer {token}")).ok());
-        header.iter_mut().for_each(|header| header.set_sensitive(true));
+        if let Some(header) = &mut header {
+            header.set_sensitive(true);
+        }
         Ok(Connection::remote(endpoint.connect_lazy(), header))
     }
 
@@ -223,7 +226,7 @@ impl ConnectArgs {
         &self,
         tuned: fn(Endpoint) -> Endpoint,
         token: Option<&str>,
-    ) -> Result<(Endpoint, Option<Arc<Verifier>>), Invalid> {
+    ) -> Result<(Endpoint, Option<Arc<Verifier<FarmRule>>>), Invalid> {
         let url = self.url();
         let endpoint =
             tuned(Endpoint::from_shared(url.for_http()).map_err(|error| invalid!("{url}: {error}"))?);
@@ -260,8 +263,9 @@ impl ConnectArgs {
             None if url.host.eq_ignore_ascii_case(&process::host_name()) => Expected::Any,
             _ => Expected::None,
         };
-        let verifier =
-            tokio::task::spawn_blocking(|| Verifier::new(expected)).await.map_err(|error| failed(&error))?;
+        let verifier = tokio::task::spawn_blocking(|| Verifier::new(FarmRule::new(expected)))
+            .await
+            .map_err(|error| failed(&error))?;
         let endpoint =
             endpoint.tls_config_with_verifier(tls, verifier.clone()).map_err(|error| failed(&error))?;
         Ok((endpoint, Some(verifier)))

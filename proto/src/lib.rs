@@ -17,6 +17,7 @@ pub mod resource;
 mod size;
 pub mod startup;
 pub mod text;
+pub mod verifier;
 pub mod wire;
 
 pub use bazel_remote_apis::build::bazel::remote::execution::v2 as reapi;

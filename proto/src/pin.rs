@@ -1,19 +1,13 @@
 //! Trusting a farm that made its own certificate authority. Each of its tokens ends in that authority's pin.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
-use tokio_rustls::rustls::{
-    self, CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    client::{
-        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-        verify_server_cert_signed_by_trust_anchor, verify_server_name,
-    },
-    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
-    pki_types::{CertificateDer, ServerName, UnixTime},
-    server::ParsedCertificate,
+use tokio_rustls::rustls::{self, CertificateError, RootCertStore};
+
+use crate::{
+    DigestFunction,
+    verifier::{Chain, Rule},
 };
-
-use crate::DigestFunction;
 
 /// The name of every authority that a farm makes begins with this.
 pub const AUTHORITY_NAME: &str = "Headroom farm";
@@ -34,12 +28,6 @@ pub fn split(token: &str) -> (&str, Option<&str>) {
     }
 }
 
-/// One library of cryptography serves all of Headroom.
-pub fn provider() -> CryptoProvider {
-    #[allow(deprecated, reason = "the other provider needs a C toolchain that old hosts lack")]
-    crypto::ring::default_provider()
-}
-
 /// Which farm's own authority a client accepts.
 #[derive(Debug)]
 pub enum Expected {
@@ -52,21 +40,19 @@ pub enum Expected {
 /// Accepts a certificate from the expected authority under any name, or one from the system's authorities that
 /// names the server.
 #[derive(Debug)]
-pub struct Verifier {
+pub struct FarmRule {
     expected: Expected,
     system: RootCertStore,
-    algorithms: WebPkiSupportedAlgorithms,
     /// The farm's own authority, once a server has proved to have it.
     pub found: OnceLock<Vec<u8>>,
 }
 
-impl Verifier {
+impl FarmRule {
     /// This blocks, to read the system's authorities.
-    pub fn new(expected: Expected) -> Arc<Self> {
+    pub fn new(expected: Expected) -> Self {
         let mut system = RootCertStore::empty();
         system.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        let algorithms = provider().signature_verification_algorithms;
-        Arc::new(Self { expected, system, algorithms, found: OnceLock::new() })
+        Self { expected, system, found: OnceLock::new() }
     }
 
     fn expects(&self, authority: &[u8]) -> bool {
@@ -80,52 +66,16 @@ impl Verifier {
     }
 }
 
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        shown: &CertificateDer,
-        others: &[CertificateDer],
-        name: &ServerName,
-        _: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        let parsed = ParsedCertificate::try_from(shown)?;
-        let signed_by = |roots| {
-            verify_server_cert_signed_by_trust_anchor(&parsed, roots, others, now, self.algorithms.all)
+impl Rule for FarmRule {
+    fn check(&self, chain: &Chain) -> Result<(), rustls::Error> {
+        let Some(authority) = chain.others.iter().find(|other| self.expects(other)) else {
+            if self.system.is_empty() {
+                return Err(CertificateError::UnknownIssuer.into());
+            }
+            return chain.check_signed_by(&self.system).and_then(|()| chain.check_name());
         };
-        if let Some(authority) = others.iter().find(|other| self.expects(other)) {
-            let mut roots = RootCertStore::empty();
-            roots.add(authority.clone())?;
-            signed_by(&roots)?;
-            _ = self.found.set(authority.to_vec());
-        } else if self.system.is_empty() {
-            return Err(CertificateError::UnknownIssuer.into());
-        } else {
-            signed_by(&self.system)?;
-            verify_server_name(&parsed, name)?;
-        }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        shown: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, shown, signed, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        shown: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, shown, signed, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        let mut roots = RootCertStore::empty();
+        roots.add(authority.clone())?;
+        chain.check_signed_by(&roots).map(|()| _ = self.found.set(authority.to_vec()))
     }
 }

@@ -56,7 +56,7 @@ impl Leader {
             // Its certificate names the farm, and seldom the host.
             let (tls, expected) = (
                 ClientTlsConfig::new().domain_name(crate::transport::PEER_NAME),
-                Expected::new(candidate.certificate.clone()),
+                headroom_proto::verifier::Verifier::new(Expected::Exactly(candidate.certificate.clone())),
             );
             endpoint = endpoint.tls_config_with_verifier(tls, expected).map_err(|error| failed(&error))?;
         }

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use headroom_proto::{Invalid, invalid, pin::provider};
+use headroom_proto::{Invalid, invalid, verifier::provider};
 use tokio::net::TcpStream;
 use tokio_rustls::{
     LazyConfigAcceptor,

@@ -1,18 +1,12 @@
 //! Whom the server trusts when it is the client: of PostgreSQL, or of another server.
 
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
 
-use headroom_proto::{Invalid, invalid, pin::provider};
-use tokio_rustls::rustls::{
-    self, CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    client::{
-        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-        verify_server_cert_signed_by_trust_anchor,
-    },
-    crypto::{self, WebPkiSupportedAlgorithms},
-    pki_types::{CertificateDer, ServerName, UnixTime},
-    server::ParsedCertificate,
+use headroom_proto::{
+    Invalid, invalid,
+    verifier::{Chain, Rule, Verifier, provider},
 };
+use tokio_rustls::rustls::{self, CertificateError, ClientConfig, RootCertStore};
 
 #[derive(Debug, Clone)]
 pub enum Trust {
@@ -36,14 +30,14 @@ pub fn client_config(trust: &Trust, setting: &str) -> Result<ClientConfig, Inval
         Trust::Anyone => {
             return Ok(builder
                 .dangerous()
-                .with_custom_certificate_verifier(Expected::with(Rule::Any))
+                .with_custom_certificate_verifier(Verifier::new(Expected::Any))
                 .with_no_client_auth());
         }
         Trust::System => rustls_native_certs::load_native_certs().certs,
         Trust::Authority(path) | Trust::AuthorityAlone(path) => super::tls::certificates(path, setting)?,
     });
     if matches!(trust, Trust::AuthorityAlone(_)) {
-        let verifier = Expected::with(Rule::IssuedBy(roots));
+        let verifier = Verifier::new(Expected::IssuedBy(roots));
         return Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth());
     }
     Ok(builder.with_root_certificates(roots).with_no_client_auth())
@@ -51,76 +45,20 @@ pub fn client_config(trust: &Trust, setting: &str) -> Result<ClientConfig, Inval
 
 /// Accepts whoever has the key of a suitable certificate, whatever its names.
 #[derive(Debug)]
-pub struct Expected {
-    rule: Rule,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-#[derive(Debug)]
-enum Rule {
+pub enum Expected {
     Any,
     Exactly(Vec<u8>),
     IssuedBy(RootCertStore),
 }
 
-impl Expected {
-    /// Accepts only `certificate`.
-    pub fn new(certificate: Vec<u8>) -> Arc<Self> {
-        Self::with(Rule::Exactly(certificate))
-    }
-
-    fn with(rule: Rule) -> Arc<Self> {
-        Arc::new(Self { rule, algorithms: provider().signature_verification_algorithms })
-    }
-}
-
-impl ServerCertVerifier for Expected {
-    fn verify_server_cert(
-        &self,
-        shown: &CertificateDer,
-        intermediates: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        match &self.rule {
-            Rule::Exactly(expected) if expected != shown.as_ref() => {
-                return Err(CertificateError::ApplicationVerificationFailure.into());
+impl Rule for Expected {
+    fn check(&self, chain: &Chain) -> Result<(), rustls::Error> {
+        match self {
+            Self::Exactly(expected) if expected != chain.own.as_ref() => {
+                Err(CertificateError::ApplicationVerificationFailure.into())
             }
-            Rule::IssuedBy(roots) => {
-                let parsed = ParsedCertificate::try_from(shown)?;
-                verify_server_cert_signed_by_trust_anchor(
-                    &parsed,
-                    roots,
-                    intermediates,
-                    now,
-                    self.algorithms.all,
-                )?;
-            }
-            Rule::Any | Rule::Exactly(_) => {}
+            Self::IssuedBy(roots) => chain.check_signed_by(roots),
+            Self::Any | Self::Exactly(_) => Ok(()),
         }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        shown: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, shown, signed, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        shown: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, shown, signed, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
     }
 }

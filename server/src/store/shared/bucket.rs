@@ -98,7 +98,7 @@ impl BucketConfig {
             }
         }
         // The HTTP client takes the process's provider. It is an error only if there is one already.
-        _ = headroom_proto::pin::provider().install_default();
+        _ = headroom_proto::verifier::provider().install_default();
         let backoff = BackoffConfig { max_backoff: Duration::from_secs(1), ..BackoffConfig::default() };
         let builder = builder
             .with_bucket_name(&self.name)
