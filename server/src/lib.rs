@@ -130,7 +130,7 @@ impl Server {
         let office = self.door.office.clone();
         let certificate =
             self.door.tls.as_ref().map(|tls| tls.peer_certificate().to_vec()).unwrap_or_default();
-        self.duties.spawn(async move { office.serve(own, certificate, self.stopping).await });
+        self.duties.spawn(async move { Box::pin(office.serve(own, certificate, self.stopping)).await });
         let mut disowned = self.door.office.disowned.subscribe();
         let serving = async move {
             tokio::select! {

@@ -30,7 +30,9 @@ impl ActionUser {
         let of = |user: User| Self { uid: user.uid.as_raw(), gid: user.gid.as_raw() };
         let Some(name) = name.map(str::trim) else {
             let nobody = User::from_name("nobody").ok().flatten().map(of);
-            return Ok(Some(nobody.unwrap_or(Self { uid: NOBODY, gid: NOBODY })).filter(Self::is_possible));
+            return Ok(
+                Some(nobody.unwrap_or(Self { uid: NOBODY, gid: NOBODY })).filter(|user| user.is_possible())
+            );
         };
         let user = match name.parse() {
             Ok(uid) => {
@@ -52,7 +54,7 @@ impl ActionUser {
         }
     }
 
-    fn is_possible(&self) -> bool {
+    fn is_possible(self) -> bool {
         let is_mapped =
             |file, id| id_ranges(file).iter().any(|(first, count)| (*first..first + count).contains(&id));
         geteuid().is_root()

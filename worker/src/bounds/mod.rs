@@ -181,8 +181,10 @@ impl Bounds {
                     free,
                     before.bytes > Space::total(&self.dir).unwrap_or_default().bytes.percent(25),
                 );
-                full.message +=
-                    &format!(", after the action wrote {} in {} files", written.bytes, written.inodes);
+                full.message = format!(
+                    "{}, after the action wrote {} in {} files",
+                    full.message, written.bytes, written.inodes
+                );
                 Breach::DiskFull(full)
             } else if let Some(breach) = run.breach {
                 breach

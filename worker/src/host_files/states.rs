@@ -73,20 +73,20 @@ pub struct States<'a> {
     hidden: Vec<PathBuf>,
     memory: &'a Memory,
     found: HashMap<PathBuf, Found>,
-    states: HashMap<(PathBuf, bool), (Digest, SystemTime)>,
+    known: HashMap<(PathBuf, bool), (Digest, SystemTime)>,
     loader_cache: Option<Vec<u8>>,
 }
 
 impl<'a> States<'a> {
     pub fn new(layout: &'a Layout, memory: &'a Memory) -> Self {
-        let (found, states) = Default::default();
-        Self { layout, hidden: layout.hidden(), memory, found, states, loader_cache: None }
+        let (found, known) = Default::default();
+        Self { layout, hidden: layout.hidden(), memory, found, known, loader_cache: None }
     }
 
     /// Returns a digest of all that `used` reveals of `path`, and the last time at which that may have changed.
     pub fn of(&mut self, path: &Path, used: Use) -> (Digest, SystemTime) {
         let key = (path.to_owned(), used == Use::Opened);
-        if let Some(known) = self.states.get(&key) {
+        if let Some(known) = self.known.get(&key) {
             return *known;
         }
         let Found { place, kind, redirected_at: mut changed } = self.find(path, 0);
@@ -108,11 +108,13 @@ impl<'a> States<'a> {
                     self.add_namesakes(&mut fields, path);
                 } else if found.is_dir() && used == Use::Opened {
                     changed = changed.max(changed_at(found));
-                    super::names_in(source).iter().for_each(|name| fields.add(name.as_bytes()));
+                    for name in super::names_in(source) {
+                        fields.add(name.as_bytes());
+                    }
                 }
             }
         }
-        *self.states.entry(key).or_insert((fields.finish(), changed))
+        *self.known.entry(key).or_insert((fields.finish(), changed))
     }
 
     fn add_file(&self, fields: &mut Fields, source: &Path, found: &Metadata, used: Use) {
@@ -152,7 +154,9 @@ impl<'a> States<'a> {
         let mut namesakes: Vec<_> =
             strings.filter(|text| text.starts_with(b"/") && text.ends_with(name)).collect();
         namesakes.sort_unstable();
-        namesakes.into_iter().for_each(|namesake| fields.add(namesake));
+        for namesake in namesakes {
+            fields.add(namesake);
+        }
     }
 
     /// Follows the absolute `path` as the kernel would in the sandbox. `links` have been followed to get this far.

@@ -67,7 +67,9 @@ pub fn start(mut launch: Launch, abort: impl Fn() + Send + 'static) -> io::Resul
     let (report, reported) = mpsc::sync_channel(1);
     thread::Builder::new().spawn(move || {
         _ = report.send(start_here(&launch, to_tracer));
-        released.iter().for_each(|()| spawn::announce_end());
+        for () in released {
+            spawn::announce_end();
+        }
         trace::end();
     })?;
     let outcome = reported.recv().map_err(io::Error::other)??;

@@ -53,7 +53,9 @@ impl Layout {
         let shown = View::new(image, &software.shown).unwrap_or_default().0;
         let places = shown.keys().filter(|place| !place.starts_with("/sys"));
         places.for_each(|place| areas.add_hosts(place.clone()));
-        own.iter().for_each(|path| areas.add_own(path.clone()));
+        for path in &own {
+            areas.add_own(path.clone());
+        }
 
         let system =
             shown.keys().filter(|place| image.is_none() && is_system(place) && !place.starts_with("/sys"));
@@ -63,7 +65,7 @@ impl Layout {
         let given = software.shown.iter().filter(|path| !software.stores.contains(*path));
         let given = given.filter_map(|path| path.canonicalize().ok());
         let given =
-            given.filter(|real| !(image.is_none() && is_system(real)) && !super::view::is_too_wide(real));
+            given.filter(|real| (image.is_some() || !is_system(real)) && !super::view::is_too_wide(real));
         let all: BTreeSet<_> = system.chain(given).chain(image.map(PathBuf::from)).collect();
         let software = all.iter().filter(|path| !path.ancestors().skip(1).any(|above| all.contains(above)));
         Self { sandbox, own, areas, software: software.cloned().collect() }

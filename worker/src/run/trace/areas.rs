@@ -66,7 +66,9 @@ mod tests {
     #[test]
     fn follows_a_path_until_it_is_among_the_hosts_files() {
         let mut areas = Areas::default();
-        ["/tmp", "/tmp/sw/work", "/scratch/job/root"].into_iter().for_each(|dir| areas.add_own(dir.into()));
+        for dir in ["/tmp", "/tmp/sw/work", "/scratch/job/root"] {
+            areas.add_own(dir.into());
+        }
         areas.add_hosts("/tmp/sw".into());
         let read_link = |path: &Path| match path.to_str()? {
             "/scratch/job/root/cuda" => Some("/opt/cuda".into()),
