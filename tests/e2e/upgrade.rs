@@ -11,6 +11,8 @@ use rustix::process::Signal;
 use crate::harness::{host::Host, *};
 
 const CONFIG: &str = "[builds]\nmax-age = 'forever'";
+/// Each archive holds the admin token of its farm in this file.
+const ADMIN_SECRET: &str = "admin-secret";
 /// These sizes are kept in the index or the database, in a pack, and in a file or an object.
 const SIZES: [usize; 3] = [50, 5000, 70_000];
 
@@ -43,9 +45,9 @@ fn tar(dir: &Path, arguments: &str, archive: &str) {
 }
 
 /// Stores one of everything, and stops the farm.
-async fn fill(farm: &mut Farm, name: &str) {
+async fn fill(farm: &mut Farm) {
     farm.connect.token_file = Some(farm.token("admin --role admin --expires never"));
-    fs::copy(farm.connect.token_file.as_ref().unwrap(), fixture(&format!("{name}.token"))).unwrap();
+    fs::copy(farm.connect.token_file.as_ref().unwrap(), farm.path(ADMIN_SECRET)).unwrap();
     let (host, nodes) = (Host::new(), farm.token("nodes --role worker --pool power9 --expires never"));
     let flags = format!("--pool power9 --fact site=kept --token-file {} {}", nodes.display(), host.flag());
     let worker = farm.worker("node", &flags).await;
@@ -62,8 +64,8 @@ async fn fill(farm: &mut Farm, name: &str) {
     farm.server.end(Signal::TERM);
 }
 
-async fn assert_whole(farm: &mut Farm, name: &str) {
-    farm.connect.token_file = Some(fixture(&format!("{name}.token")));
+async fn assert_whole(farm: &mut Farm) {
+    farm.connect.token_file = Some(farm.path(ADMIN_SECRET));
     let client = farm.client().await.of("lab");
     let result = client.result(uploaded()).await.unwrap();
     assert_eq!(result.output_files.len(), SIZES.len());
@@ -91,7 +93,7 @@ async fn a_data_directory_of_format_1_opens_whole_and_so_does_a_backup_with_its_
     fs::remove_dir_all(farm.path("data")).unwrap();
     tar(&farm.path(""), "-xzo", "data.tar.gz");
     farm.restart(Signal::TERM);
-    assert_whole(&mut farm, "data").await;
+    assert_whole(&mut farm).await;
 
     farm.server.end(Signal::TERM);
     fs::remove_dir_all(farm.path("data")).unwrap();
@@ -100,7 +102,7 @@ async fn a_data_directory_of_format_1_opens_whole_and_so_does_a_backup_with_its_
     assert_says(&complaint_of(&mut farm.command("status")), &["suspended"]);
     output_of(farm.command("token reinstate --all").env_remove("HEADROOM_TOKEN_FILE"));
     farm.restart(Signal::KILL);
-    assert_whole(&mut farm, "data").await;
+    assert_whole(&mut farm).await;
 }
 
 #[tokio::test]
@@ -113,7 +115,8 @@ async fn a_shared_store_of_format_1_opens_whole_and_loses_no_object_until_it_is_
         backing.s3(&backing.object(name), &["-T", object.to_str().unwrap()]);
     }
     let (older, mut farm) = (backing.objects(), backing.server("server --auth", CONFIG));
-    assert_whole(&mut farm, "shared").await;
+    fs::copy(dir.path().join(ADMIN_SECRET), farm.path(ADMIN_SECRET)).unwrap();
+    assert_whole(&mut farm).await;
 
     farm.client().await.of("lab").put(blob(1, 100_000).1).await;
     output_of(&mut farm.command("cache delete --all --instance lab"));
@@ -129,20 +132,20 @@ async fn write_the_fixtures() {
     assert!(std::env::var_os("PROGRAM_UNDER_TEST").is_some());
     let pack = "-cz --owner=0 --group=0 --exclude=LOG*";
     let mut farm = Farm::start("server --auth --allow-unsandboxed", "");
-    fill(&mut farm, "data").await;
+    fill(&mut farm).await;
     farm.restart(Signal::TERM);
     output_of(farm.command("cache backup").arg(farm.path("backup")));
     farm.server.end(Signal::TERM);
-    tar(&farm.path(""), &format!("{pack} data backup"), "data.tar.gz");
+    tar(&farm.path(""), &format!("{pack} data backup {ADMIN_SECRET}"), "data.tar.gz");
 
     let backing = Backing::new();
     let mut farm = backing.server("server --auth --allow-unsandboxed", "");
-    fill(&mut farm, "shared").await;
+    fill(&mut farm).await;
     fs::write(farm.path("dump.sql"), backing.dump()).unwrap();
     fs::create_dir(farm.path("objects")).unwrap();
     for object in backing.objects().into_iter().chain([backing.object("FORMAT")]) {
         let copy = farm.path("objects").join(object.rsplit('/').next().unwrap());
         backing.s3(&object, &["-o", copy.to_str().unwrap()]);
     }
-    tar(&farm.path(""), &format!("{pack} dump.sql objects"), "shared.tar.gz");
+    tar(&farm.path(""), &format!("{pack} dump.sql objects {ADMIN_SECRET}"), "shared.tar.gz");
 }
