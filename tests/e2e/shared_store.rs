@@ -152,16 +152,21 @@ async fn requests_that_give_up_on_a_blocked_database_leave_no_more_connections()
          CREATE TRIGGER hang BEFORE INSERT ON headroom_entries EXECUTE FUNCTION hang()",
     );
     let client = farm.client().await;
-    for round in 0..4 {
-        let writes = (0..16).map(|_| async {
-            let cas = client.cas();
-            tokio::time::timeout(Duration::from_millis(500), cas.write(vec![blob(round, 10)])).await.is_err()
-        });
-        assert!(futures::future::join_all(writes).await.iter().all(|gave_up| *gave_up));
-    }
     let blocked =
         "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'";
-    assert!((1..=16).contains(&backing.sql(blocked).parse().unwrap()), "{}", backing.sql(blocked));
+    for round in 0..4 {
+        let writes = (0..16).map(|_| async { client.cas().write(vec![blob(round, 10)]).await });
+        // The client gives up on its writes once the database has begun one, and they have had time to queue.
+        let patience = async {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            until("a write is blocked", async || backing.sql(blocked) != "0").await;
+        };
+        tokio::select! {
+            outcomes = futures::future::join_all(writes) => panic!("the writes ended: {outcomes:?}"),
+            () = patience => {}
+        }
+        assert!(backing.sql(blocked).parse::<u32>().unwrap() <= 16, "{}", backing.sql(blocked));
+    }
     until("the database gives them up", async || backing.sql(blocked) == "0").await;
 }
 
