@@ -43,6 +43,11 @@ async fn a_copy_of_the_database_deletes_nothing_and_can_become_a_farm_of_its_own
     );
     assert_says(&complaint_of(&mut on(&backing, &live, "adopt copy")), &["is no copy"]);
 
+    assert_says(
+        &complaint_of(&mut on(&staging, &live, "adopt restored")),
+        &["a server is using these objects"],
+    );
+
     output_of(&mut on(&staging, &live, "adopt Copy"));
     let other = staging.server("server", "");
     let client = other.client().await;

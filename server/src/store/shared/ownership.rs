@@ -160,6 +160,40 @@ impl Ownership<'_> {
         .into())
     }
 
+    /// Fails if what the operator says of the database would take a live farm's objects from it.
+    async fn check_claim(&self, own: &Identity, provenance: Provenance) -> Result<()> {
+        let recorded = async || {
+            let stored = self.bucket.owner().await?;
+            Ok::<_, crate::store::StoreError>(
+                stored.and_then(|stored| serde_json::from_slice::<Owner>(&stored).ok()),
+            )
+        };
+        let mut other = recorded().await?;
+        if let Some(owner) = other.as_ref().filter(|owner| owner.database.id == own.id)
+            && self.has_stamp(&owner.stamp).await?
+        {
+            other = None;
+        }
+        match (other, provenance) {
+            (None, Provenance::Copy) => Err(invalid!(
+                "the database \"{}\" owns its objects, so it is no copy. Check --database. If it is one all the same, run \
+                 `headroom adopt original` on the farm's own database, start that farm's server, and try again in a minute",
+                own.name
+            )
+            .into()),
+            (Some(owner), Provenance::Original | Provenance::Restored) => {
+                let age = Duration::from_secs(now().saturating_sub(owner.stamped_at_seconds));
+                tokio::time::sleep((ROUND + ROUND / 2).saturating_sub(age)).await;
+                if recorded().await?.is_some_and(|later| later.stamp == owner.stamp) {
+                    return Ok(());
+                }
+                let name = owner.database.name;
+                Err(invalid!("a server is using these objects with the database \"{name}\". Stop it, and try again").into())
+            }
+            _ => Ok(()),
+        }
+    }
+
     async fn identity(&self) -> Result<Identity> {
         let parse = |row: &tokio_postgres::Row| {
             Ok(Identity { id: row.try_get(0)?, name: row.try_get(1)?, started: row.try_get(2)? })
@@ -196,17 +230,7 @@ pub async fn adopt(config: SharedConfig, provenance: Provenance) -> Result<u64> 
     let (bucket, [_, database, _]) = connect(&config).await?;
     let (ownership, mut suspended) = (Ownership { database: &database, bucket: &bucket }, 0);
     let own = ownership.identity().await?;
-    if provenance == Provenance::Copy
-        && let Some(stored) = bucket.owner().await?
-        && let Ok(owner) = serde_json::from_slice::<Owner>(&stored)
-        && owner.owns_older_objects
-        && (&owner.database.id, &owner.database.started) == (&own.id, &own.started)
-    {
-        let name = own.name;
-        return Err(
-            invalid!("the database \"{name}\" owns its objects, so it is no copy. Check --database").into()
-        );
-    }
+    ownership.check_claim(&own, provenance).await?;
     if provenance != Provenance::Original {
         let mut client = database.connection().await?;
         let change = client.transaction().await.map_err(failure)?;
