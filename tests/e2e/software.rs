@@ -110,7 +110,6 @@ async fn what_a_sites_software_refers_to_is_shown_with_it() {
         "headers/extra/extra.h",
         "report/helper.py",
         "report/main.py",
-        "tables/v1/table",
         "gcc-real/bin/driver",
         "gcc-real/libexec/cc1",
         "licences/server.lic",
@@ -124,7 +123,7 @@ async fn what_a_sites_software_refers_to_is_shown_with_it() {
         "venv/lib/python3.11/site-packages/__editable___package_finder.py",
         "venv/pyvenv.cfg",
     ];
-    let others = ["conda/envs/other/bin/tool", "data/set", "src/notes", "unused/bin/tool"];
+    let others = ["conda/envs/other/bin/tool", "data/set", "src/notes", "tables/v1/table", "unused/bin/tool"];
     let site = shown.iter().chain(&others).fold(Host::new(), |site, path| site.file(path, "text"));
     let at = |path| site.path(path).display().to_string();
     let (wrapper, settings) =
@@ -198,4 +197,14 @@ async fn a_private_file_that_is_made_later_is_hidden_too() {
     fs::write(site.path("me/project/.env"), "secret").unwrap();
     let job = Job::sh("cat $0/*.py $0/.env").arguments(&[site.path("me/project").to_str().unwrap()]);
     assert_eq!(stdout(&client.succeed(&job).await), "public");
+}
+
+#[tokio::test]
+async fn the_data_that_a_script_names_is_not_shown() {
+    let site = Host::new().file("data/payroll/2026.csv", "private").file("data/keys.txt", "private");
+    let backup =
+        format!("cp -r {} {} .", site.path("data/payroll").display(), site.path("data/keys.txt").display());
+    let site = site.script("tools/bin/backup", &backup);
+    let (_up, client) = up(&site, "--env=PATH=$S/tools/bin:/usr/bin").await;
+    assert_eq!(readable(&site, &client).await, ["tools/bin/backup"]);
 }

@@ -196,17 +196,20 @@ impl Search {
 
     /// Follows a path that a link or a script names, if it may be software.
     fn add_mention(&mut self, named: PathBuf, real: &Path) {
-        let is_in_home = self.privacy.is_in_home(real);
+        // A script may as well name data, such as the files that it backs up.
+        let is_prefix = |dir: &Path| {
+            !self.privacy.is_personal(dir)
+                && ["bin", "include", "lib", "lib64"].iter().any(|part| dir.join(part).is_dir())
+        };
+        let is_installed = !self.privacy.is_in_home(real) && real.ancestors().any(is_prefix);
+        let is_public = !privacy::is_for_owner_alone(real);
         if real.is_file() {
-            let is_public = !privacy::is_for_owner_alone(real);
-            if is_program(real) || (is_public && (!is_in_home || references::is_code(real))) {
+            if is_program(real) || (is_public && (is_installed || references::is_code(real))) {
                 self.follow(Reference::File(named));
             }
         } else if is_prefix_part(real) || real.join("__init__.py").exists() {
             self.follow(Reference::Directory(named));
-        } else if real.is_dir()
-            && (privacy::is_installation(real) || !(is_in_home || privacy::is_for_owner_alone(real)))
-        {
+        } else if real.is_dir() && (privacy::is_installation(real) || (is_installed && is_public)) {
             self.follow(Reference::Prefix(named));
         }
     }
