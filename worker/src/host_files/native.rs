@@ -1,26 +1,51 @@
 //! Recognises a command that compiles for the very processor that it runs on.
 
-use std::{fs::File, io::Read, os::unix::fs::OpenOptionsExt, path::Path};
+use std::{fs::File, io::Read, path::Path};
 
 /// GCC, clang, rustc, nvcc and Intel's compilers have options that hold one of these.
 const OPTIONS: [&str; 5] = ["arch=native", "cpu=native", "tune=native", "-arch native", "-xHost"];
-/// This much of a file of arguments is read.
+/// This much of a file of arguments is read, and this many such files.
 const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_FILES: usize = 64;
 
-/// Says whether `words`, or a file of arguments that one of them names with `@`, hold such an option. Those files are
-/// relative to `directory`. This blocks.
-pub fn is_asked_for<'a>(words: impl IntoIterator<Item = &'a str>, directory: &Path) -> bool {
+/// Says whether `words`, or the files of arguments that they name with `@`, hold such an option. A relative name is in
+/// `directory`, and an absolute one beneath `root` if there is one. This blocks.
+pub fn is_asked_for<'a>(
+    words: impl IntoIterator<Item = &'a str>,
+    root: Option<&Path>,
+    directory: &Path,
+) -> bool {
     let has_option = |text: &str| OPTIONS.iter().any(|option| text.contains(option));
-    let read = |name: &str| {
-        let file =
-            File::options().read(true).custom_flags(libc::O_NONBLOCK).open(directory.join(name)).ok()?;
-        // To read a pipe would take its contents from the command.
-        let mut bytes = Vec::new();
-        file.metadata().ok()?.is_file().then(|| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes))?.ok()?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
+    let file_in = |word: &str| {
+        let name = word.strip_prefix('@')?;
+        name.strip_prefix('/').map_or(Some(directory.join(name)), |rest| Some(root?.join(rest)))
     };
-    words.into_iter().any(|word| {
-        let file = word.strip_prefix('@').filter(|name| !name.starts_with('/')).and_then(read);
-        has_option(word) || file.is_some_and(|text| has_option(&text))
-    })
+    let mut files = Vec::new();
+    for word in words {
+        if has_option(word) {
+            return true;
+        }
+        files.extend(file_in(word));
+    }
+    for _ in 0..MAX_FILES {
+        let Some(file) = files.pop() else { break };
+        let text = read(&file).unwrap_or_default();
+        if has_option(&text) {
+            return true;
+        }
+        files.extend(
+            text.split_whitespace()
+                .filter_map(|word| file_in(word.trim_matches(['"', '\''])))
+                .take(MAX_FILES),
+        );
+    }
+    false
+}
+
+fn read(path: &Path) -> Option<String> {
+    // To open a pipe would disturb the command.
+    let file = path.is_file().then(|| File::open(path))?.ok()?;
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
 }

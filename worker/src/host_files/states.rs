@@ -55,6 +55,8 @@ struct Found {
     /// The path in the sandbox, with no link in it.
     place: PathBuf,
     kind: Kind,
+    /// The target of the path's last part, if that is a link.
+    link: Option<PathBuf>,
     /// When what it leads to may last have become another file.
     redirected_at: SystemTime,
 }
@@ -62,8 +64,7 @@ struct Found {
 #[derive(Clone)]
 enum Kind {
     Absent,
-    /// A directory that the sandbox makes.
-    Directory,
+    Opaque,
     Host(Rc<(PathBuf, Metadata)>),
 }
 
@@ -74,13 +75,14 @@ pub struct States<'a> {
     memory: &'a Memory,
     found: HashMap<PathBuf, Found>,
     known: HashMap<(PathBuf, bool), (Digest, SystemTime)>,
-    loader_cache: Option<Vec<u8>>,
+    /// The paths in the loader's cache, once it has been read.
+    libraries: Option<Vec<Vec<u8>>>,
 }
 
 impl<'a> States<'a> {
     pub fn new(layout: &'a Layout, memory: &'a Memory) -> Self {
         let (found, known) = Default::default();
-        Self { layout, hidden: layout.hidden(), memory, found, known, loader_cache: None }
+        Self { layout, hidden: layout.hidden(), memory, found, known, libraries: None }
     }
 
     /// Returns a digest of all that `used` reveals of `path`, and the last time at which that may have changed.
@@ -89,23 +91,26 @@ impl<'a> States<'a> {
         if let Some(known) = self.known.get(&key) {
             return *known;
         }
-        let Found { place, kind, redirected_at: mut changed } = self.find(path, 0);
+        let Found { place, kind, link, redirected_at: mut changed } = self.find(path, 0);
         let mut fields = Fields::default();
+        fields.add(link.unwrap_or_default().as_os_str().as_bytes());
+        self.add_namesakes(&mut fields, path);
         match kind {
             Kind::Absent => {
                 // Any new entry beside it moves its directory's change time, so an earlier absence is better evidence.
                 let mut absences = self.memory.absent_since.lock();
                 changed = changed.min(*absences.get_or_insert_ref(path, SystemTime::now));
             }
-            Kind::Directory => fields.add(place.as_os_str().as_bytes()),
+            Kind::Opaque => fields.add(place.as_os_str().as_bytes()),
             Kind::Host(host) => {
                 let (source, found) = &*host;
                 self.memory.absent_since.lock().pop(path);
                 fields.add(place.as_os_str().as_bytes());
-                if found.is_file() {
+                if self.layout.is_closed(found, 4) {
+                    changed = changed.max(changed_at(found));
+                } else if found.is_file() {
                     changed = changed.max(changed_at(found));
                     self.add_file(&mut fields, source, found, used);
-                    self.add_namesakes(&mut fields, path);
                 } else if found.is_dir() && used == Use::Opened {
                     changed = changed.max(changed_at(found));
                     for name in super::names_in(source) {
@@ -143,16 +148,20 @@ impl<'a> States<'a> {
     /// The loader's cache as a whole changes with every library that is installed.
     fn add_namesakes(&mut self, fields: &mut Fields, path: &Path) {
         let name = path.file_name().unwrap_or_default().as_bytes();
-        if !name.starts_with(b"lib") || !name.windows(4).any(|part| part == b".so.") {
+        if !name.starts_with(b"lib") || !name.windows(3).any(|part| part == b".so") {
             return;
         }
-        if self.loader_cache.is_none() {
-            let Kind::Host(host) = self.find(Path::new(LOADER_CACHE), 0).kind else { return };
-            self.loader_cache = Some(fs::read(&host.0).unwrap_or_default());
+        if self.libraries.is_none() {
+            let cache = match self.find(Path::new(LOADER_CACHE), 0).kind {
+                Kind::Host(host) => fs::read(&host.0).unwrap_or_default(),
+                _ => Vec::new(),
+            };
+            self.libraries = Some(
+                cache.split(|byte| *byte == 0).filter(|text| text.starts_with(b"/")).map(Vec::from).collect(),
+            );
         }
-        let strings = self.loader_cache.iter().flat_map(|cache| cache.split(|byte| *byte == 0));
         let mut namesakes: Vec<_> =
-            strings.filter(|text| text.starts_with(b"/") && text.ends_with(name)).collect();
+            self.libraries.iter().flatten().filter(|known| known.ends_with(name)).collect();
         namesakes.sort_unstable();
         for namesake in namesakes {
             fields.add(namesake);
@@ -167,13 +176,17 @@ impl<'a> States<'a> {
         let (Some(parent), Some(name)) = (path.parent(), path.iter().next_back()) else {
             return Found {
                 place: path.into(),
-                kind: Kind::Directory,
+                kind: Kind::Opaque,
+                link: None,
                 redirected_at: SystemTime::UNIX_EPOCH,
             };
         };
         let parent = self.find(parent, links);
         let mut found = match parent.kind {
             Kind::Absent => parent.clone(),
+            Kind::Host(ref host) if self.layout.is_closed(&host.1, 1) => {
+                Found { kind: Kind::Absent, ..parent.clone() }
+            }
             _ if name == ".." => self.find(parent.place.parent().unwrap_or(&parent.place), links),
             _ => self.enter(&parent, name, links),
         };
@@ -184,12 +197,12 @@ impl<'a> States<'a> {
 
     fn enter(&mut self, parent: &Found, name: &OsStr, links: u32) -> Found {
         let place = parent.place.join(name);
-        let at = |kind, redirected_at| Found { place: place.clone(), kind, redirected_at };
+        let at = |kind, redirected_at| Found { place: place.clone(), kind, link: None, redirected_at };
         let location =
             if self.hidden.contains(&place) { Location::Absent } else { self.layout.locate(&place) };
         let (target, linked_at) = match location {
             Location::Absent => return at(Kind::Absent, SystemTime::UNIX_EPOCH),
-            Location::Directory => return at(Kind::Directory, SystemTime::UNIX_EPOCH),
+            Location::Opaque => return at(Kind::Opaque, SystemTime::UNIX_EPOCH),
             Location::Link(target) => (target, SystemTime::UNIX_EPOCH),
             Location::Host(source) => match fs::symlink_metadata(&source) {
                 Ok(found) if found.is_symlink() => {
@@ -212,7 +225,7 @@ impl<'a> States<'a> {
         if links >= MAX_LINKS {
             return at(Kind::Absent, linked_at);
         }
-        let found = self.find(&parent.place.join(target).components().collect::<PathBuf>(), links + 1);
-        Found { redirected_at: found.redirected_at.max(linked_at), ..found }
+        let found = self.find(&parent.place.join(&target).components().collect::<PathBuf>(), links + 1);
+        Found { redirected_at: found.redirected_at.max(linked_at), link: Some(target), ..found }
     }
 }

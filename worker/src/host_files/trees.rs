@@ -1,34 +1,47 @@
 //! The state of all the software that an action could read, for a run that has no full trace. All of it blocks.
 //!
-//! It rests on the files' sizes and dates, since there are far too many to read.
+//! It rests mostly on the files' sizes and dates, since there are far too many to read.
 
 use std::{
+    collections::HashSet,
     fs,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
     time::SystemTime,
 };
 
-use headroom_proto::{Digest, startup::dirs};
+use headroom_proto::{ByteSize, Digest, startup::dirs};
 
-use super::{Fields, changed_at, names_in};
-use crate::memo::Memo;
+use super::{Fields, HOST_IDENTITY, changed_at, names_in};
+use crate::{facts::is_system, memo::Memo};
 
 /// A tree with more entries has no state, so no untraced result is cached.
 const MAX_ENTRIES: usize = 3_000_000;
 /// These differ between the hosts of one cluster or change by themselves, and hold nothing that a build uses.
-const SKIPPED: [&str; 10] = [
-    "lib/debug",
-    "lib/firmware",
+const SKIPPED: [&str; 19] = [
+    "etc/NetworkManager",
+    "etc/adjtime",
+    "etc/fstab",
+    "etc/group-",
+    "etc/lvm",
+    "etc/netplan",
+    "etc/network",
+    "etc/passwd-",
+    "etc/ssh",
+    "etc/sysconfig",
+    "etc/udev",
+    "usr/lib/debug",
+    "usr/lib/firmware",
     "usr/lib/modules",
     "usr/lib/sysimage",
     "usr/share/doc",
-    "usr/share/info",
     "usr/share/man",
     "usr/share/rpm",
-    "usr/src",
     "usr/tmp",
 ];
+/// Outside the system's packages, files of up to this size are known by their contents, until [`MAX_READ`] is spent.
+const MAX_READ_FILE: ByteSize = ByteSize::mib(1);
+const MAX_READ: ByteSize = ByteSize::mib(64);
 
 pub struct Tree {
     top: PathBuf,
@@ -49,27 +62,36 @@ impl Tree {
 fn walk(top: &Path, hidden: &[PathBuf]) -> Option<(Digest, SystemTime)> {
     // A program can set a file's date, but not its change time. That differs between hosts, unless they share the file.
     let is_shared = dirs::network_file_system(top).is_some();
+    let is_packaged = is_system(top) && top != "/etc";
+    let mut may_read = if is_shared || is_packaged { 0 } else { MAX_READ.0 };
+    let skipped =
+        SKIPPED.iter().map(|path| Path::new("/").join(path)).chain(HOST_IDENTITY.map(PathBuf::from));
+    let skipped: HashSet<_> = skipped.chain(hidden.iter().cloned()).collect();
     let (mut fields, mut changed, mut pending) =
         (Fields::default(), SystemTime::UNIX_EPOCH, vec![top.to_owned()]);
     for _ in 0..MAX_ENTRIES {
         let Some(path) = pending.pop() else { return Some((fields.finish(), changed)) };
-        let is_skipped = hidden.contains(&path) || SKIPPED.iter().any(|end| path.ends_with(end));
-        let Some(found) = fs::symlink_metadata(&path).ok().filter(|_| !is_skipped) else { continue };
+        let Some(found) = fs::symlink_metadata(&path).ok().filter(|_| !skipped.contains(&path)) else {
+            continue;
+        };
+        // The host's keys and passwords are closed to actions.
+        if top == "/etc" && found.mode() & 0o004 == 0 {
+            continue;
+        }
         changed = changed.max(changed_at(&found));
         fields.add(path.strip_prefix(top).unwrap_or(&path).as_os_str().as_bytes());
+        fields.add(&found.mode().to_le_bytes());
         if found.is_dir() {
             pending.extend(names_in(&path).into_iter().map(|name| path.join(name)));
         } else if found.is_symlink() {
             fields.add(fs::read_link(&path).unwrap_or_default().as_os_str().as_bytes());
+        } else if found.is_file() && found.len() < may_read.min(MAX_READ_FILE.0) {
+            // A tiny file takes as long to read as a block does.
+            may_read = may_read.saturating_sub(found.len().max(4096));
+            fields.add(&fs::read(&path).unwrap_or_default());
         } else if found.is_file() {
             let shared_time = if is_shared { found.ctime() } else { 0 };
-            let numbers = [
-                found.size().cast_signed(),
-                found.mode().into(),
-                found.mtime(),
-                found.mtime_nsec(),
-                shared_time,
-            ];
+            let numbers = [found.size().cast_signed(), found.mtime(), found.mtime_nsec(), shared_time];
             fields.add(numbers.map(i64::to_le_bytes).as_flattened());
         }
     }

@@ -2,6 +2,8 @@
 
 use std::{
     collections::BTreeSet,
+    fs::Metadata,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -27,8 +29,8 @@ pub struct Layout {
 /// What is at a path whose parent has no link in it.
 pub enum Location {
     Absent,
-    /// The sandbox makes a directory there.
-    Directory,
+    /// Something is there, but nothing of the host can be read from it, as with a directory that the sandbox makes.
+    Opaque,
     /// The sandbox makes a link there, with this target.
     Link(PathBuf),
     /// It is whatever is at this path on the host.
@@ -53,20 +55,22 @@ impl Layout {
         let shown = View::new(image, &software.shown).unwrap_or_default().0;
         let places = shown.keys().filter(|place| !place.starts_with("/sys"));
         places.for_each(|place| areas.add_hosts(place.clone()));
+        if sandbox.as_ref().is_none_or(|sandbox| !sandbox.kind.has_mounts()) {
+            // What one action leaves there, the next can read.
+            areas.add_hosts("/dev/shm".into());
+        }
         for path in &own {
             areas.add_own(path.clone());
         }
 
         let system =
             shown.keys().filter(|place| image.is_none() && is_system(place) && !place.starts_with("/sys"));
-        // Of /etc, only these links choose software. A store is shown whole, but its other packages go unused.
-        let system =
-            system.map(|place| if place == "/etc" { "/etc/alternatives".into() } else { place.clone() });
+        // A store is shown whole, but its other packages go unused.
         let given = software.shown.iter().filter(|path| !software.stores.contains(*path));
         let given = given.filter_map(|path| path.canonicalize().ok());
         let given =
             given.filter(|real| (image.is_some() || !is_system(real)) && !super::view::is_too_wide(real));
-        let all: BTreeSet<_> = system.chain(given).chain(image.map(PathBuf::from)).collect();
+        let all: BTreeSet<_> = system.cloned().chain(given).chain(image.map(PathBuf::from)).collect();
         let software = all.iter().filter(|path| !path.ancestors().skip(1).any(|above| all.contains(above)));
         Self { sandbox, own, areas, software: software.cloned().collect() }
     }
@@ -91,6 +95,20 @@ impl Layout {
         }
     }
 
+    /// Says whether actions lack the permission `bit`, which is 4 to read or 1 to enter, where the worker has it.
+    pub fn is_closed(&self, found: &Metadata, bit: u32) -> bool {
+        self.sandbox.as_ref().and_then(|sandbox| sandbox.user).is_some_and(|user| {
+            let class = if found.uid() == user.uid {
+                6
+            } else if found.gid() == user.gid {
+                3
+            } else {
+                0
+            };
+            (found.mode() >> class) & bit == 0
+        })
+    }
+
     pub fn locate(&self, place: &Path) -> Location {
         let Some(sandbox) = &self.sandbox else { return Location::Host(place.into()) };
         let view = &sandbox.view;
@@ -98,11 +116,13 @@ impl Layout {
             Location::Link(target.clone())
         } else if let Some(source) = view.source_of(place) {
             Location::Host(source)
-        } else if !sandbox.kind.has_mounts() && !place.symlink_metadata().is_ok_and(|found| found.is_file()) {
-            // Landlock lets an action pass through any directory and link.
-            Location::Host(place.into())
+        } else if !sandbox.kind.has_mounts() {
+            // Landlock lets an action pass through any directory and link, and see that a file is there.
+            let is_closed =
+                !place.starts_with("/dev/shm") && place.symlink_metadata().is_ok_and(|found| found.is_file());
+            if is_closed { Location::Opaque } else { Location::Host(place.into()) }
         } else if view.0.range(place.to_owned()..).next().is_some_and(|(shown, _)| shown.starts_with(place)) {
-            Location::Directory
+            Location::Opaque
         } else {
             Location::Absent
         }

@@ -10,8 +10,9 @@ mod calls;
 mod listener;
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, HashSet},
-    ffi::{CStr, OsString},
+    ffi::{CStr, OsStr, OsString},
     fs, io,
     os::unix::{ffi::OsStringExt, fs::MetadataExt},
     path::{Path, PathBuf},
@@ -159,22 +160,33 @@ impl Tracer {
         let mapped: HashSet<_> = maps.lines().filter_map(|line| line.get(line.find(" /")? + 1..)).collect();
         mapped.into_iter().try_for_each(|file| self.add(pid, Path::new(file), Use::Opened))?;
         let line = processes::read(pid, "cmdline").unwrap_or_default();
-        let directory = PathBuf::from(format!("/proc/{pid}/cwd"));
-        self.trace.targets_own_processor |= native::is_asked_for(line.split('\0'), &directory);
+        let [root, directory] = ["root", "cwd"].map(|link| PathBuf::from(format!("/proc/{pid}/{link}")));
+        self.trace.targets_own_processor |= native::is_asked_for(line.split('\0'), Some(&root), &directory);
         // An interpreter has its name from the script, and that name may be a link.
         let name = line.split('\0').next().map(Path::new).filter(|name| name.is_absolute());
         name.map_or(Ok(()), |name| self.add(pid, name, Use::Looked))
     }
 
     fn add(&mut self, pid: u32, path: &Path, used: Use) -> io::Result<()> {
-        let read_link = |link: &Path| match link.to_str() {
-            Some("/proc/self/cwd") => fs::read_link(format!("/proc/{pid}/cwd")).ok(),
-            _ if !self.tracing.has_links || link.starts_with("/proc") || link.starts_with("/dev") => None,
+        let is_lost = Cell::new(false);
+        let read_link = |link: &Path| match link.iter().skip(1).filter_map(OsStr::to_str).collect::<Vec<_>>()
+            [..]
+        {
+            ["dev", "fd"] => Some("/proc/self/fd".into()),
+            ["proc", process, ref rest @ ..] if matches!(rest, ["cwd" | "root"] | ["fd", _]) => {
+                // Within a PID namespace, a number names another process than it does here.
+                is_lost.set(is_lost.get() || !process.ends_with("self"));
+                fs::read_link(format!("/proc/{pid}/{}", rest.join("/"))).ok()
+            }
+            ["proc" | "dev", ..] => None,
+            _ if !self.tracing.has_links => None,
             _ => {
                 fs::read_link(Path::new(&format!("/proc/{pid}/root")).join(link.strip_prefix("/").ok()?)).ok()
             }
         };
-        let Some(path) = self.tracing.areas.host_path(path, read_link) else { return Ok(()) };
+        let path = self.tracing.areas.host_path(path, read_link);
+        self.trace.is_partial |= is_lost.get();
+        let Some(path) = path else { return Ok(()) };
         let path = path.into_os_string().into_string().map_err(|_| io::ErrorKind::InvalidFilename)?;
         if let Some(earlier) = self.trace.files.get_mut(&path) {
             *earlier = used.max(*earlier);
