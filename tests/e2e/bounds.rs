@@ -43,6 +43,23 @@ async fn a_run_that_met_a_full_disk_is_neither_cached_nor_shown_as_a_failure() {
 }
 
 #[tokio::test]
+async fn an_action_that_only_says_that_the_disk_is_full_runs_twice_and_is_then_believed_but_not_cached() {
+    let farm = farm();
+    let _worker = small_worker(&farm, "node", "").await;
+    let client = farm.client().await;
+    for (name, script, code) in [
+        ("test", "echo 'FAIL: expected Disk quota exceeded'; exit 1", 1),
+        ("large", "fallocate -l 1G out; true", 0),
+    ] {
+        for runs in [2, 4] {
+            let result = client.run(&Job::sh(&format!("mark {name}; {script}"))).await.result.unwrap();
+            assert_eq!((result.exit_code, farm.marks(name).len()), (code, runs));
+            assert_eq!(farm.status().await.workers[0].state, "ready");
+        }
+    }
+}
+
+#[tokio::test]
 async fn an_action_waits_for_a_sound_worker_that_is_busy_and_spends_no_retries_on_a_full_one() {
     let farm = farm();
     let _sound = farm.worker("sound", "").await;

@@ -1,6 +1,6 @@
 //! A cached result stands only while its pool's hosts would give the same.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use rustix::process::Signal;
 
@@ -94,7 +94,11 @@ async fn another_build_of_the_same_compiler_retires_its_results() {
 #[tokio::test]
 async fn every_way_of_reaching_a_file_counts() {
     let (farm, site) = (Farm::server("allow-unauthenticated = true"), Host::new().file("sw/a/data", "old"));
-    let site = site.link("sw/current", "a").file("sw/b/data", "old").script("sw/a/sh", "echo old");
+    let site = site
+        .link("sw/current", "a")
+        .link("sw/dangling", "old")
+        .file("sw/b/data", "old")
+        .script("sw/a/sh", "echo old");
     let _node = worker(&farm, &site, "namespaces").await;
     let sw = site.path("sw").display().to_string();
     let jobs = [
@@ -107,13 +111,19 @@ async fn every_way_of_reaching_a_file_counts() {
         Job::sh(&format!("test -e {sw}/a/new && echo new || echo old")),
         Job::sh(&format!("{sw}/a/sh")),
         Job::sh(&format!("cat {sw}/current/data")),
+        Job::sh(&format!("cat /proc/self/root{sw}/a/data")),
+        Job::sh(&format!("cd {sw}/a; cat /proc/$$/cwd/data")),
+        Job::sh(&format!("exec 5<{sw}/b; cat /dev/fd/5/../a/data")),
+        Job::sh(&format!("readlink {sw}/dangling")),
         // The trace cannot follow this one, so it depends on all of the software.
         Job::sh(&format!("unshare -Urm sh -c 'mount --bind {sw}/a /var/tmp; cat /var/tmp/data'")),
     ];
     for job in &jobs {
         runs_once(&farm, job, "old").await;
     }
-    fs::write(site.path("sw/a/data"), "new").unwrap();
+    edit(&site.path("sw/a/data"), "new");
+    fs::remove_file(site.path("sw/dangling")).unwrap();
+    let site = site.link("sw/dangling", "new");
     fs::write(site.path("sw/a/new"), "").unwrap();
     host::write_script(&site.path("sw/a/sh"), "echo new");
     for job in &jobs {
@@ -139,8 +149,66 @@ async fn a_result_is_not_cached_if_its_files_changed_while_it_ran() {
 }
 
 #[tokio::test]
-async fn a_pool_with_no_workers_serves_only_what_was_confirmed_since_its_last_change() {
-    let (mut farm, site) = (Farm::server("allow-unauthenticated = true"), site());
+async fn a_result_waits_for_a_worker_to_check_it_and_runs_again_only_if_it_must() {
+    let (farm, site) = (Farm::server("allow-unauthenticated = true"), site());
+    let mut node = worker(&farm, &site, "namespaces").await;
+    let (compile, other, client) = (preprocess(&site), Job::sh("echo other"), farm.client().await);
+    runs_once(&farm, &compile, "1").await;
+    runs_once(&farm, &other, "other").await;
+    node.end(Signal::TERM);
+    edit(&site.path("sw/second/site.h"), "#define VALUE 2");
+    assert!(client.result(compile.blobs(DigestFunction::Sha256).0).await.is_err());
+    let runs = [client.start(&compile).await, client.start(&other).await];
+    let _node = worker(&farm, &site, "namespaces").await;
+    for (run, expected) in runs.into_iter().zip([("2", false), ("other", true)]) {
+        let response = run.finish().await;
+        assert_eq!((stdout(&response.result.unwrap()).as_str(), response.cached_result), expected);
+    }
+}
+
+#[tokio::test]
+async fn a_library_that_is_installed_and_a_file_that_is_opened_up_retire_what_went_without_them() {
+    if !ordinary::is_root() {
+        return not_tested("only root has a worker whose actions run as another user");
+    }
+    let (farm, site) =
+        (Farm::server(""), Host::new().file("sw/data", "opened").library("sw/lib/libsite.so.1", &[]));
+    host::compile(
+        &site.path("sw/load"),
+        "#include <dlfcn.h>\nint main() { return !dlopen(\"libsite.so.1\", RTLD_NOW); }",
+        "",
+    );
+    let (cache, sw) = (site.path("ld.so.cache"), site.path("sw").display().to_string());
+    let configure = |directories: &[&str]| {
+        output_of(
+            Command::new("/sbin/ldconfig").args(["-X", "-i", "-C"]).arg(farm.path("cache")).args(directories),
+        );
+        fs::write(&cache, fs::read(farm.path("cache")).unwrap()).unwrap();
+    };
+    configure(&[]);
+    let mut program = Command::new("unshare");
+    program
+        .args(["-m", "sh", "-c", r#"mount --bind "$0" /etc/ld.so.cache && exec "$@""#])
+        .arg(&cache)
+        .arg(program_under_test());
+    let _node = farm.worker_from(program, "node", &format!("--sandbox auto --expose {sw}")).await;
+    let set_mode =
+        |mode| fs::set_permissions(site.path("sw/data"), fs::Permissions::from_mode(mode)).unwrap();
+    set_mode(0o600);
+    let jobs = [format!("{sw}/load && echo opened || echo closed"), format!("cat {sw}/data || echo closed")];
+    for expected in ["closed", "opened"] {
+        for job in &jobs {
+            runs_once(&farm, &Job::sh(job), expected).await;
+        }
+        configure(&[&format!("{sw}/lib")]);
+        set_mode(0o644);
+    }
+}
+
+#[tokio::test]
+async fn a_pool_that_allows_unchecked_hits_serves_only_what_was_confirmed_since_its_last_change() {
+    let config = "allow-unauthenticated = true\n[pools.default]\nallow-unchecked-hits = true";
+    let (mut farm, site) = (Farm::server(config), site());
     let mut node = worker(&farm, &site, "namespaces").await;
     let (asked, unasked) = (preprocess(&site), preprocess(&site).arguments(&["-O2"]));
     for job in [&asked, &unasked] {
@@ -166,7 +234,7 @@ async fn a_kernel_that_cannot_trace_notices_any_change_to_the_software() {
         .await;
     let compile = preprocess(&site);
     runs_once(&farm, &compile, "1").await;
-    fs::write(site.path("sw/second/site.h"), "#define VALUE 2").unwrap();
+    edit(&site.path("sw/second/site.h"), "#define VALUE 2");
     until("the change is noticed", async || ask(&farm, &compile).await.0 == "2").await;
     assert_says(&node.log(), &["actions cannot be traced here"]);
 }
@@ -225,6 +293,7 @@ async fn a_result_that_was_compiled_for_its_own_processor_belongs_to_that_kind()
     let native = [
         Job::sh(&format!("{compile} -march=native")),
         Job::new(&["gcc", "@options"]).file("options", "-E -P -xc /dev/null -march=native"),
+        Job::sh(&format!("echo -march=nat'ive' >f; echo @f >g; {compile} @$PWD/g")),
         Job::new(&["./cc"]).program("cc", format!("#!/bin/sh\n{compile} -march=native")),
     ];
     let (plain, mut first) = (Job::sh(compile), farm.worker("wide", &wide.flag()).await);

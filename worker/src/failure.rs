@@ -40,7 +40,7 @@ impl From<std::io::Error> for Failure {
     fn from(error: std::io::Error) -> Self {
         let message = format!("the work directory failed: {error}");
         if crate::bounds::is_for_lack_of_room(&error) {
-            Self::DiskFull(v1::DiskFull { message, is_own: false })
+            Self::DiskFull(v1::DiskFull { message, ..Default::default() })
         } else {
             Self::Fault(message)
         }

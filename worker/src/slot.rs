@@ -152,10 +152,9 @@ impl Slot {
         let outcome =
             runner.run(launch, timeout, async { _ = breached.run_until_cancelled(abort).await }).await;
         let wall_ms = headroom_proto::wire::millis(began.elapsed());
-        let failed = outcome.as_ref().is_ok_and(|(exit, _)| exit.code != 0).then(|| self.logs());
+        let (has_failed, logs) = (outcome.as_ref().is_ok_and(|(exit, _)| exit.code != 0), self.logs());
         let finished = blocking(move || {
-            let breach =
-                bounds.finish(helper, failed.as_ref().map(|logs| logs.each_ref().map(PathBuf::as_path)));
+            let breach = bounds.finish(helper, logs.each_ref().map(PathBuf::as_path), has_failed);
             io::Result::Ok((
                 monitor.finish(slot).ok_or(io::Error::other("the action was not measured"))?,
                 breach,

@@ -86,8 +86,9 @@ impl ServerConfig {
         let mut slurm = Vec::new();
         for (name, mut table) in file.tables("pools")? {
             let takes_unsandboxed = table.flag("allow-unsandboxed")?.unwrap_or(false);
+            let allows_unchecked_hits = table.flag("allow-unchecked-hits")?.unwrap_or(false);
             let jobs = table.optional_table("slurm")?;
-            let mut pool = pool(&name, table)?;
+            let mut pool = PoolConfig { allows_unchecked_hits, ..pool(&name, table)? };
             let jobs = jobs.map(|jobs| slurm::read(&pool.name, jobs)).transpose()?;
             if shared.is_some() && jobs.as_ref().is_some_and(|jobs| jobs.server.is_none()) {
                 return Err(file.locate(invalid!(
@@ -199,7 +200,7 @@ fn pool(name: &str, mut table: Table) -> Result<PoolConfig, Invalid> {
     let images = images.collect::<Result<_, _>>().map_err(|error| table.locate(error))?;
     let capacity = size(&mut table, "capacity")?;
     table.finish()?;
-    Ok(PoolConfig { name, facts, images, capacity, hiring: None })
+    Ok(PoolConfig { name, facts, images, capacity, ..PoolConfig::default() })
 }
 
 fn history(mut table: Table, auth: &AuthConfig) -> Result<HistoryConfig, Invalid> {

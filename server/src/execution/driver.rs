@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeSet, HashSet},
     ops::ControlFlow,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
@@ -344,6 +344,15 @@ impl Driver {
             ..Default::default()
         };
         self.witness.started(action, record);
+        let to_confirm = action.to_confirm.lock().take();
+        match to_confirm {
+            Some(farm) => drop(tokio::spawn(farm.confirm(job, *run, action.clone()))),
+            None => self.send_lease(job, run),
+        }
+    }
+
+    pub(super) fn send_lease(&mut self, job: JobId, run: &Inherited) {
+        let Some(action) = self.operations.action(job) else { return };
         let lease = v1::Lease {
             id: Some(run.lease.into()),
             instance: action.signature.instance.as_str().into(),
@@ -356,6 +365,7 @@ impl Driver {
             max_output_bytes: self.store.largest(&action.signature.instance),
             operation: action.id.to_string(),
             invocation: action.asker.invocation.to_string(),
+            had_suspect_run: action.had_suspect_run.load(Relaxed),
         };
         // The worker of `up` ends with the server, so its runs are not worth waiting for.
         if self.own_worker.is_none_or(|(own, _)| own != run.worker) {

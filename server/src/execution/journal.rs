@@ -200,6 +200,8 @@ impl Farm {
             priority,
             queued_at: UNIX_EPOCH + Duration::from_millis(record.queued_ms),
             inputs: OnceLock::new(),
+            to_confirm: None.into(),
+            had_suspect_run: false.into(),
             _pin: self.store.pin(&signature.instance, [digest, command]),
             _visit: self.shared.visits.begin(&signature.pool, &signature.instance),
             signature,

@@ -15,11 +15,12 @@ mod witness;
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
     time::{Duration, SystemTime},
 };
 
 use headroom_proto::{Digest, Instance, PoolName, reapi, v1};
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
@@ -109,6 +110,10 @@ struct Action {
     priority: i32,
     /// Set from the start, unless the action comes from the journal.
     inputs: OnceLock<Arc<InputTree>>,
+    /// Set while the action has a cached result that no worker has been there to check.
+    to_confirm: Mutex<Option<Farm>>,
+    /// An earlier run only seemed to have met a full disk, so the next one's word stands.
+    had_suspect_run: AtomicBool,
     _pin: Pin,
     _visit: visits::Visit,
 }

@@ -1,6 +1,6 @@
 //! What workers tell the farm: that they are there, and how each run ended.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use headroom_proto::{
     ByteSize,
@@ -15,7 +15,7 @@ use super::{Action, Farm, Session, driver::refusal};
 use crate::{
     explain::{Scene, Symptom},
     history::Observation,
-    scheduler::{Event, LeaseId, MemoryKill, Outcome, WorkerId, WorkerSpec},
+    scheduler::{DiskCause, Event, LeaseId, MemoryKill, Outcome, WorkerId, WorkerSpec},
     store::{Origin, StoreError},
 };
 
@@ -60,8 +60,13 @@ impl Farm {
                 (Outcome::OutOfMemory(MemoryKill { alone, budget: ByteSize(budget_bytes), suspected }), None)
             }
             (_, Some(Reported::HandedBack(_))) => (Outcome::HandedBack, None),
-            (_, Some(Reported::DiskFull(v1::DiskFull { message, is_own }))) => {
-                (Outcome::DiskFull { reason: message.chars().take(1024).collect(), is_own }, None)
+            (leased, Some(Reported::DiskFull(v1::DiskFull { message, is_own, is_suspected }))) => {
+                let cause = match leased.filter(|_| is_suspected) {
+                    Some((action, _)) if !action.had_suspect_run.swap(true, Relaxed) => DiskCause::Suspected,
+                    _ if is_own => DiskCause::Own,
+                    _ => DiskCause::Other,
+                };
+                (Outcome::DiskFull { reason: message.chars().take(1024).collect(), cause }, None)
             }
             (_, Some(Reported::Fault(why))) => (Outcome::Fault(why.chars().take(1024).collect()), None),
             // The scheduler ignores a stale lease, whatever its outcome.

@@ -38,9 +38,12 @@ pub struct Request {
 impl Farm {
     pub async fn execute(&self, request: Request) -> Result<Operation, Status> {
         let (asker, digest, priority) = (request.asker.clone(), request.action, request.priority);
-        if !request.skip_cache_lookup
-            && let Some(result) = self.cached(&asker.instance, digest).await?
-        {
+        let (result, is_unchecked) = if request.skip_cache_lookup {
+            (None, false)
+        } else {
+            self.look_up(&asker.instance, digest).await?
+        };
+        if let Some(result) = result {
             self.count_lookups(&asker, 1, 0);
             let response =
                 ExecuteResponse { result: Some(result), cached_result: true, ..Default::default() };
@@ -73,6 +76,7 @@ impl Farm {
         }
 
         let (action, spec, record) = self.prepare(request).await?;
+        *action.to_confirm.lock() = is_unchecked.then(|| self.clone());
         // Other requests may have been prepared alongside this one.
         self.ask(move |driver| Ok(merge(driver)?.unwrap_or_else(|| driver.submit(action, spec, record))))
             .await?
@@ -134,6 +138,8 @@ impl Farm {
             priority,
             queued_at: SystemTime::now(),
             inputs: inputs.into(),
+            to_confirm: None.into(),
+            had_suspect_run: false.into(),
             _pin: pin,
             _visit: self.shared.visits.begin(&signature.pool, &signature.instance),
             signature,

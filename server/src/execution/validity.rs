@@ -2,19 +2,27 @@
 
 use std::{
     num::NonZeroUsize,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
-use headroom_proto::{Digest, Instance, PoolName, platform::Requirements, reapi::ActionResult, v1};
+use headroom_proto::{
+    ByteSize, Digest, Instance, PoolName,
+    platform::Requirements,
+    reapi::{ActionResult, ExecuteResponse},
+    v1,
+};
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot, watch};
 
-use super::{Driver, Farm};
+use super::{Action, Driver, Farm};
 use crate::{
     activity,
-    scheduler::{Inspection, Pools},
+    scheduler::{Event, Inherited, Inspection, JobId, Outcome, Pools},
     store::{Origin, Store, StoreError},
 };
 
@@ -38,6 +46,14 @@ impl Default for Checks {
         let confirmed = Mutex::new(LruCache::sparse(MAX_CONFIRMED));
         Self { started: Instant::now(), permits: Semaphore::new(CHECK_CONCURRENCY), confirmed }
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Validity {
+    Current,
+    Retired,
+    /// No worker is there to say.
+    Unchecked,
 }
 
 enum Progress {
@@ -71,12 +87,13 @@ pub async fn cached<F: Future<Output = bool>>(
     Ok(is_current(origin).await.then_some(result))
 }
 
-/// Judges a result by its pool as that was last seen. It stands if it was made or `confirmed` after the last change
-/// that a worker noticed, and suits the last worker's processor.
+/// Judges a result by its pool as that was last seen, if the operator allows that. It stands if it was made or
+/// `confirmed` after the last change that a worker noticed, and suits the last worker's processor.
 pub fn was_current(pools: &Pools, origin: &Origin, confirmed_ms: u64) -> bool {
     let Ok(pool) = origin.pool.parse() else { return false };
     let suits = |last: &v1::Toolset| origin.processor.is_empty() || origin.processor == last.processor;
-    origin.made_at_ms.max(confirmed_ms) >= pools.host_changed_at_ms(&pool)
+    pools.allows_unchecked_hits(&pool)
+        && origin.made_at_ms.max(confirmed_ms) >= pools.host_changed_at_ms(&pool)
         && pools.platform(&pool).is_some_and(|platform| suits(&platform.toolset))
 }
 
@@ -86,14 +103,54 @@ impl Farm {
         instance: &Instance,
         action: Digest,
     ) -> Result<Option<ActionResult>, StoreError> {
-        cached(&self.store, &self.shared.pools, instance, action, |origin| self.is_current(origin)).await
+        Ok(self.look_up(instance, action).await?.0)
+    }
+
+    /// As [`Self::cached`]. After a miss, it says too whether there is a result that a worker may yet confirm.
+    pub(super) async fn look_up(
+        &self,
+        instance: &Instance,
+        action: Digest,
+    ) -> Result<(Option<ActionResult>, bool), StoreError> {
+        let is_unchecked = AtomicBool::new(false);
+        let is_current = |origin| async {
+            let validity = self.validity(origin).await;
+            is_unchecked.store(validity == Validity::Unchecked, Ordering::Relaxed);
+            validity == Validity::Current
+        };
+        let result = cached(&self.store, &self.shared.pools, instance, action, is_current).await?;
+        Ok((result, is_unchecked.into_inner()))
+    }
+
+    /// Looks an action up again, now that it has been given a worker. It sends the lease only if that is a miss too.
+    pub(super) async fn confirm(self, job: JobId, run: Inherited, action: Arc<Action>) {
+        let result = self.cached(&action.signature.instance, action.digest).await.ok().flatten();
+        let Inherited { worker, lease, .. } = run;
+        let go_on = move |driver: &mut Driver| {
+            if result.is_some() {
+                let event =
+                    Event::Finished { worker, lease, peak: ByteSize::ZERO, outcome: Outcome::Answered };
+                driver.handle(
+                    event,
+                    Some(ExecuteResponse { result, cached_result: true, ..Default::default() }),
+                );
+            } else if driver.scheduler().job_of(worker, lease) == Some(job) {
+                driver.send_lease(job, &run);
+            }
+        };
+        _ = self.ask(go_on).await;
+    }
+
+    /// Says whether a result from `origin` is a hit.
+    pub async fn is_current(&self, origin: Origin) -> bool {
+        self.validity(origin).await == Validity::Current
     }
 
     /// Has a worker of the result's pool check that the files that the action read are unchanged.
-    pub async fn is_current(&self, origin: Origin) -> bool {
+    async fn validity(&self, origin: Origin) -> Validity {
         let (checks, origin) = (&self.shared.host_checks, Arc::new(origin));
         let (Ok(pool), Some(files)) = (origin.pool.parse::<PoolName>(), &origin.host_files) else {
-            return true;
+            return Validity::Current;
         };
         let (key, asked_at) = ((pool.clone(), files.state.clone()), activity::now());
         let was_current = || {
@@ -105,15 +162,16 @@ impl Farm {
             loop {
                 let (pool, origin) = (pool.clone(), origin.clone());
                 match self.ask(move |driver| driver.begin_check(&pool, &origin)).await {
-                    Err(_) | Ok(Progress::OtherProcessor) => return false,
-                    Ok(Progress::NoWorker) if checks.started.elapsed() >= WORKERS_RETURN => {
-                        return was_current();
+                    Err(_) | Ok(Progress::OtherProcessor) => return Validity::Retired,
+                    Ok(Progress::NoWorker) if checks.started.elapsed() < WORKERS_RETURN => {
+                        tokio::time::sleep(Duration::from_millis(50)).await;
                     }
-                    Ok(Progress::NoWorker) => tokio::time::sleep(Duration::from_millis(50)).await,
+                    Ok(Progress::NoWorker) if was_current() => return Validity::Current,
+                    Ok(Progress::NoWorker) => return Validity::Unchecked,
                     Ok(Progress::Asked(answer)) => match answer.await {
                         Ok(true) => {
                             checks.confirmed.lock().put(key.clone(), asked_at);
-                            return true;
+                            return Validity::Current;
                         }
                         Ok(false) => break,
                         // The worker has gone, and another may answer.
@@ -125,9 +183,9 @@ impl Farm {
                 let pool = pool.clone();
                 _ = self.ask(move |driver| driver.note_host_change(&pool)).await;
             }
-            false
+            Validity::Retired
         };
-        tokio::time::timeout(CHECK_TIMEOUT, decide).await.unwrap_or(false)
+        tokio::time::timeout(CHECK_TIMEOUT, decide).await.unwrap_or(Validity::Unchecked)
     }
 
     pub async fn take_answer(&self, session: super::Session, answer: v1::Checked) {

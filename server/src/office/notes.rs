@@ -125,7 +125,7 @@ impl Office {
         Ok(has_work)
     }
 
-    /// Has the scheduler check a result's host files. While there is none, the pool counts as it was last seen.
+    /// Has the scheduler check a result's host files. While there is none, the pool counts as having no workers.
     pub(super) async fn is_current(&self, origin: Origin) -> bool {
         let answer = match self.settled().await {
             Holder::Own(term) => return term.farm.is_current(origin).await,

@@ -102,6 +102,16 @@ pub struct MemoryKill {
     pub suspected: bool,
 }
 
+/// Why a run met a full disk.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DiskCause {
+    /// The action filled the disk itself.
+    Own,
+    Other,
+    /// Only the action's output says that the disk was full.
+    Suspected,
+}
+
 #[derive(Debug, Clone)]
 pub enum Outcome {
     /// There is something to tell the client, whatever the exit code.
@@ -109,10 +119,10 @@ pub enum Outcome {
     OutOfMemory(MemoryKill),
     /// The worker failed for reasons of its own.
     Fault(String),
-    /// The worker's disk was full. If `is_own`, the action itself filled it.
+    /// The worker's disk was full.
     DiskFull {
         reason: String,
-        is_own: bool,
+        cause: DiskCause,
     },
     /// The worker is stopping.
     HandedBack,

@@ -1,6 +1,6 @@
 //! What becomes of a job that met a full disk. It goes to another worker if there is one, however long that is busy.
 
-use super::{Ending, LeaseId, Pool, Scheduler, WorkerId, job::Job};
+use super::{DiskCause, Ending, LeaseId, Pool, Scheduler, WorkerId, job::Job};
 
 /// A job that has found every disk full this often fails. The workers' rests between add up to about a minute.
 const MAX_ROUNDS: u32 = 7;
@@ -19,10 +19,10 @@ pub struct FullDisks {
 }
 
 impl Scheduler {
-    pub(super) fn met_full_disk(&mut self, worker: WorkerId, lease: LeaseId, reason: &str, is_own: bool) {
+    pub(super) fn met_full_disk(&mut self, worker: WorkerId, lease: LeaseId, reason: &str, cause: DiskCause) {
         let now = self.now;
         let name = self.change_worker(worker, |host| {
-            if !is_own {
+            if cause == DiskCause::Other {
                 host.rest_for_disk(reason, now);
             }
             host.spec.name.clone()
@@ -34,7 +34,7 @@ impl Scheduler {
             self.pools.get(&job.spec.pool).is_none_or(|pool| self.avoided_by(job, pool).is_empty());
         let Some(Job { full_disks, spec, .. }) = self.jobs.get_mut(&id) else { return };
         self.counts.lost += 1;
-        full_disks.fillings += u32::from(is_own);
+        full_disks.fillings += u32::from(cause == DiskCause::Own);
         if has_tried_all {
             full_disks.workers.clear();
             full_disks.rounds += 1;

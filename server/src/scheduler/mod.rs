@@ -325,7 +325,7 @@ impl Scheduler {
             }
             Outcome::OutOfMemory(kill) => self.set_back(worker, lease, Setback::OutOfMemory { peak, kill }),
             Outcome::HandedBack => self.set_back(worker, lease, Setback::HandedBack),
-            Outcome::DiskFull { reason, is_own } => self.met_full_disk(worker, lease, &reason, is_own),
+            Outcome::DiskFull { reason, cause } => self.met_full_disk(worker, lease, &reason, cause),
             Outcome::Fault(reason) => {
                 self.change_worker(worker, |worker| worker.faulted(job, &reason, now));
                 self.set_back(worker, lease, Setback::Lost(reason));

@@ -33,7 +33,6 @@ const MAX_RESERVE: Space = Space { bytes: ByteSize::mib(64), inodes: 256 };
 const MAX_LOW_WATER: Space = Space { bytes: ByteSize::gib(1), inodes: 8192 };
 /// A linker asks for all of its output's space at once, and so can be refused while this much is free.
 const LARGEST_REQUEST: ByteSize = ByteSize::gib(4);
-const COMPLAINTS: [&str; 2] = ["no space left on device", "disk quota exceeded"];
 
 /// The operator's limits for one action.
 #[derive(Debug, Clone, Copy, Default)]
@@ -109,18 +108,25 @@ impl Bounds {
         stop
     }
 
-    /// Stops watching an action that has ended, and whose files are still there. `failed` has its logs if it did not
-    /// succeed. This blocks.
-    pub fn finish(&self, helper: u32, failed: Option<[&Path; 2]>) -> Option<Breach> {
+    /// Stops watching an action that has ended, and whose files and `logs` are still there. This blocks.
+    pub fn finish(&self, helper: u32, logs: [&Path; 2], has_failed: bool) -> Option<Breach> {
         // This action may have filled the disk since the last look, and its neighbours must hear of that.
         self.look_at_disk(true, |measured| measured == helper);
         let Watched { breach, least_free, .. } = self.watched.lock().remove(&helper)?;
-        breach.or_else(|| {
-            let said = logs::tails(failed?).to_ascii_lowercase();
-            let is_likely =
-                said.contains(COMPLAINTS[1]) || said.contains(COMPLAINTS[0]) && least_free < LARGEST_REQUEST;
-            is_likely.then(|| Breach::DiskFull(self.describe(Space::free(&self.dir), false)))
-        })
+        let was_short = least_free < LARGEST_REQUEST;
+        if breach.is_some() || !(was_short || has_failed) {
+            return breach;
+        }
+        let said = logs::tails(logs).to_ascii_lowercase();
+        (said.contains("disk quota exceeded") || was_short && said.contains("no space left on device")).then(
+            || {
+                let message = format!(
+                    "it said that the disk was full, though {} had {least_free} free",
+                    self.dir.display()
+                );
+                Breach::DiskFull(v1::DiskFull { message, is_own: false, is_suspected: true })
+            },
+        )
     }
 
     /// Describes the disk if it is full now. This blocks.
@@ -142,7 +148,11 @@ impl Bounds {
             _ if free.is_short_of(self.low_water) => format!("{} free", free.bytes),
             _ => format!("{} free, but refused a write", free.bytes),
         };
-        v1::DiskFull { message: format!("the disk of {} had {left}", self.dir.display()), is_own }
+        v1::DiskFull {
+            message: format!("the disk of {} had {left}", self.dir.display()),
+            is_own,
+            is_suspected: false,
+        }
     }
 
     /// Stops the actions that the state of the disk condemns. Unless the disk is full, it measures only those

@@ -162,6 +162,9 @@ impl<'a> Attempt<'a> {
         self.times.execution_completed_timestamp = now();
         self.usage = ran.usage;
         let name = &self.executor.name;
+        // A test may well print such a complaint. The second time its result stands, though it is not cached.
+        let is_excused = |breach: &mut Breach| matches!(breach, Breach::DiskFull(full) if full.is_suspected);
+        let is_in_doubt = self.lease.had_suspect_run && ran.breach.take_if(is_excused).is_some();
         match (ran.breach.take(), ran.observed.killed) {
             (Some(Breach::OverLimit(what)), _) => {
                 return Err(Failure::Refused(Status::failed_precondition(format!("on {name} it {what}"))));
@@ -202,7 +205,8 @@ impl<'a> Attempt<'a> {
         let (outcome, described) = tokio::join!(self.hand_in(root, command, cas, &ran, stopped), described);
         Ok(Verdict::Final(Box::new(match (outcome?, described.transpose()?) {
             (Outcome::Completed(v1::Completed { result, status, .. }), Some(described)) => {
-                Outcome::Completed(v1::Completed { result, status, ..described })
+                let is_uncacheable = described.is_uncacheable || is_in_doubt;
+                Outcome::Completed(v1::Completed { result, status, is_uncacheable, ..described })
             }
             (outcome, _) => outcome,
         })))
@@ -221,7 +225,7 @@ impl<'a> Attempt<'a> {
         blocking(move || {
             let words = command.arguments.iter().chain(command.environment.values()).chain(site.values());
             let targets_own_processor = trace.as_ref().is_some_and(|trace| trace.targets_own_processor)
-                || native::is_asked_for(words.map(String::as_str), &directory);
+                || native::is_asked_for(words.map(String::as_str), None, &directory);
             let host_files = host_files.describe(trace, began);
             Ok(v1::Completed {
                 is_uncacheable: host_files.is_none(),

@@ -30,6 +30,8 @@ pub struct PoolConfig {
     pub images: Vec<globset::GlobMatcher>,
     /// Its largest worker's capacity, whether or not that one is running.
     pub capacity: Option<ByteSize>,
+    /// While it has no worker to check a cached result, its hosts are taken to be as they were last seen.
+    pub allows_unchecked_hits: bool,
     /// Set if its workers are started when actions wait.
     pub hiring: Option<Hiring>,
 }
@@ -102,6 +104,10 @@ impl Pools {
 
     pub fn platform(&self, pool: &PoolName) -> Option<&Platform> {
         self.known.get(pool)?.accepted.as_ref()
+    }
+
+    pub fn allows_unchecked_hits(&self, pool: &PoolName) -> bool {
+        self.config(pool).is_some_and(|config| config.allows_unchecked_hits)
     }
 
     pub fn host_changed_at_ms(&self, pool: &PoolName) -> u64 {

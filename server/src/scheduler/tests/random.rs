@@ -89,7 +89,12 @@ fn take(farm: &mut Farm, step: &Step, granted: &[(WorkerId, LeaseId)]) -> Option
             let kill = MemoryKill { alone: false, budget: ByteSize::mib(1000), suspected: true };
             farm.report(running(job)?, 100, Outcome::OutOfMemory(kill));
         }
-        Step::Fault(job) => farm.report(running(job)?, 0, Outcome::Fault("the disk is full".into())),
+        Step::Fault(job) => {
+            let full = |cause| Outcome::DiskFull { reason: "the disk is full".into(), cause };
+            let causes = [crate::scheduler::DiskCause::Own, crate::scheduler::DiskCause::Other];
+            let outcome = causes.get(job % 3).copied().map_or(Outcome::Fault("it broke".into()), full);
+            farm.report(running(job)?, 0, outcome);
+        }
         Step::Repeat(lease) => {
             let (worker, lease) = *granted.get(lease % granted.len().max(1))?;
             farm.handle(Event::Finished { worker, lease, peak: ByteSize(1), outcome: Outcome::Answered });
