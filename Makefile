@@ -1,5 +1,5 @@
 # Each target installs what it needs. Tools and build products go in ~/.cache/headroom-dev.
-cargo := deploy/setup/with-build-env cargo
+cargo := tests/setup/with-build-env cargo
 long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --nocapture --test-threads=1 $(1)
 
 .PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-chaos test-gpu fuzz bench screenshots simulate record-trace
@@ -9,7 +9,7 @@ help: ## List these targets
 
 demo: ## Start a farm, and watch a Bazel build recover from running out of memory
 	@$(cargo) build --locked -p headroom
-	@deploy/setup/with-build-env deploy/demo
+	@tests/setup/with-build-env tests/demo
 
 test: ## Run the tests, with real Bazel 7.7 and g++
 	$(cargo) test --locked --workspace
@@ -17,8 +17,8 @@ test: ## Run the tests, with real Bazel 7.7 and g++
 lint: ## Run rustfmt, clippy, shellcheck, eslint and tsc
 	$(cargo) fmt --all --check
 	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
-	git grep -lE '^(#!/.*(ba)?sh|# shellcheck shell)' -- ':!*.rs' ':!*.md' ':!*.txt' | xargs "$$(deploy/setup/tool shellcheck)" -x
-	bin=$$(deploy/setup/tool script-checks) && export PATH="$$bin:$$PATH" NODE_PATH="$$bin/.." && \
+	git grep -lE '^(#!/.*(ba)?sh|# shellcheck shell)' -- ':!*.rs' ':!*.md' ':!*.txt' | xargs "$$(tests/setup/tool shellcheck)" -x
+	bin=$$(tests/setup/tool script-checks) && export PATH="$$bin:$$PATH" NODE_PATH="$$bin/.." && \
 	  eslint eslint.config.cjs server/src/web && tsc --noEmit --checkJs --strict --target es2022 server/src/web/live.js
 
 install: ## Install headroom, with RocksDB compiled in, in PREFIX/bin (default ~/.cargo/bin)
@@ -53,14 +53,14 @@ test-chaos: ## Repeat Bazel builds through 200 kills, freezes, cuts and full dis
 
 test-gpu: ## On a host with an NVIDIA GPU and nvcc, check detection and leasing
 	$(cargo) build --locked -p headroom
-	deploy/setup/with-build-env sh -c 'tests/gpu "$$CARGO_TARGET_DIR/debug/headroom"'
+	tests/setup/with-build-env sh -c 'tests/gpu "$$CARGO_TARGET_DIR/debug/headroom"'
 
 fuzz: ## Fuzz the parsers of names, requirements, sizes and trees, for SECONDS each (default 120)
 	tests/fuzz/run $(SECONDS)
 
 bench: ## Time transfers, look-ups and actions; PEER=grpc://HOST:PORT compares another server. See docs/performance.md
 	$(cargo) build --locked --release -p headroom -p headroom-bench
-	deploy/setup/with-build-env tests/bench/run $(or $(PART),speed) $(if $(PEER),peer=$(PEER)) $(ARGS)
+	tests/setup/with-build-env tests/bench/run $(or $(PART),speed) $(if $(PEER),peer=$(PEER)) $(ARGS)
 
 screenshots: ## Save pictures of every page, in light, dark and narrow, in DIR (default /tmp/headroom-screenshots)
 	SCREENSHOTS=$(abspath $(or $(DIR),/tmp/headroom-screenshots)) $(cargo) test --locked --workspace --test e2e -- --test-threads=1 pages::

@@ -30,7 +30,7 @@ fn tools_asked_for_at_once_are_each_installed_once_and_whole() {
     thread::scope(|scope| {
         for name in ["chromedriver", "systemd-analyze"].repeat(3) {
             scope.spawn(move || {
-                let mut tool = Command::new(repository().join("deploy/setup/tool"));
+                let mut tool = Command::new(repository().join("tests/setup/tool"));
                 let path = output_of(tool.arg(name).env_clear().env("PATH", bin).env("HOME", bin));
                 assert_eq!(output_of(&mut Command::new(path)), "whole");
             });

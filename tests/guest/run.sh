@@ -4,8 +4,8 @@
 # It needs no root and no KVM, but takes qemu, the kernel and BusyBox from Debian's packages.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-# shellcheck source=deploy/setup/common.sh
-source "$here/../../deploy/setup/common.sh"
+# shellcheck source=tests/setup/common.sh
+source "$here/../../tests/setup/common.sh"
 [[ $# == 3 && $1 == [12] ]] || die "usage: run.sh 1|2 'FILE...' COMMAND"
 { have apt-get && [[ $(dpkg --print-architecture) == amd64 ]]; } || die "the guest needs an x86-64 Debian host"
 guest=$tools/guest

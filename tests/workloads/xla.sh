@@ -26,10 +26,10 @@ rm -rf include lib runtime src visitors tensorflow
 echo downloads >>.bazelignore
 
 wheel=$downloads/tensorflow_cpu-$version-cp311-cp311-manylinux_2_17_x86_64.manylinux2014_x86_64.whl
-[[ -f $wheel ]] || "$("$offline/../../../deploy/setup/tool" pip)" -m pip download -q --no-deps --only-binary :all: --python-version 3.11 \
+[[ -f $wheel ]] || "$("$offline/../../../tests/setup/tool" pip)" -m pip download -q --no-deps --only-binary :all: --python-version 3.11 \
   --platform manylinux2014_x86_64 -d "$downloads" "tensorflow-cpu==$version"
 sha256sum --quiet -c <<<"$wheel_sha256  $wheel"
-"$("$offline/../../../deploy/setup/tool" unzip)" -q "$wheel" 'tensorflow/include/*' 'tensorflow/xla_aot_runtime_src/*' 'tensorflow/libtensorflow_*'
+"$("$offline/../../../tests/setup/tool" unzip)" -q "$wheel" 'tensorflow/include/*' 'tensorflow/xla_aot_runtime_src/*' 'tensorflow/libtensorflow_*'
 mkdir lib visitors src
 mv tensorflow/include include
 mv tensorflow/xla_aot_runtime_src runtime

@@ -76,7 +76,7 @@ pub fn json_of(command: &mut Command) -> serde_json::Value {
 
 /// The path of a program, which is installed if need be.
 pub fn tool(name: &str) -> String {
-    output_of(Command::new(repository().join("deploy/setup/tool")).arg(name))
+    output_of(Command::new(repository().join("tests/setup/tool")).arg(name))
 }
 
 pub fn is_alive(pid: &str) -> bool {

@@ -2,8 +2,8 @@
 # bazel.sh VERSION ARG...: run that version of Bazel, and install it first if need be.
 # It calls conda's bazel-real because bin/bazel there splits arguments at spaces and, in 9.0.0, forces --batch.
 set -euo pipefail
-setup=$(cd "$(dirname "$0")/../../../deploy/setup" && pwd)
-# shellcheck source=deploy/setup/common.sh
+setup=$(cd "$(dirname "$0")/../../../tests/setup" && pwd)
+# shellcheck source=tests/setup/common.sh
 source "$setup/common.sh"
 bazel=$("$setup/tool" bazel "$1")
 export USE_BAZEL_VERSION=$1
