@@ -1,8 +1,8 @@
 //! `headroom adopt`.
 
 use anyhow::Result;
-use headroom_proto::text;
 use headroom_server::Provenance;
+use headroom_support::text;
 
 use crate::{client::print, server::Serve};
 

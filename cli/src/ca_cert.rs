@@ -1,7 +1,7 @@
 //! `headroom ca-cert`.
 
 use anyhow::{Context, Result};
-use headroom_proto::connect::ConnectArgs;
+use headroom_client::connect::ConnectArgs;
 
 use crate::{client::print, exit::Exit};
 

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use headroom_client::connect::Connection;
 use headroom_proto::{
     ByteSize,
-    connect::Connection,
     v1::{self, admin_client::AdminClient},
 };
 use tonic::{Response, Status, Streaming};

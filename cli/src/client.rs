@@ -7,12 +7,12 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use comfy_table::{Table, presets::NOTHING};
+use headroom_client::connect::{ConnectArgs, Connection, describe};
 use headroom_proto::{
     Instance, PoolName,
-    connect::{ConnectArgs, Connection, describe},
-    text,
     v1::{self, admin_client::AdminClient},
 };
+use headroom_support::text;
 use tonic::{Code, Response, Status, Streaming};
 
 use crate::{

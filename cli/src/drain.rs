@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use headroom_proto::{PoolName, startup::config_file::parse_duration, text, v1, wire};
+use headroom_proto::{PoolName, v1, wire};
+use headroom_support::{config_file::parse_duration, text};
 
 use crate::client::{Client, print, print_json};
 

@@ -1,9 +1,8 @@
 //! `headroom explain`.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use anyhow::Result;
-use headroom_proto::{ByteSize, text, v1, wire};
+use headroom_proto::{ByteSize, v1};
+use headroom_support::{clock, text};
 
 use crate::{
     client::{Client, print, print_json},
@@ -84,7 +83,7 @@ fn render(explanation: v1::Explanation, site: &str) -> String {
         "queued" | "cancelled" => WARNING,
         _ => GOOD,
     };
-    let now = wire::millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+    let now = clock::now_ms();
     let age = text::duration(now.saturating_sub(action.queued_at_ms));
     let mut lines = vec![format!(
         "{}: {}, asked for {age} ago",

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use headroom_proto::{ByteSize, PoolName, v1};
+use headroom_support::blocking;
 
 use crate::client::{Client, print, print_json, seconds, table};
 
@@ -114,9 +115,8 @@ impl History {
                 std::fs::read(source)
             }
         };
-        let bytes =
-            tokio::task::spawn_blocking(read).await?.with_context(|| format!("cannot read {name}"))?;
-        let text = headroom_proto::startup::config_file::decode(&bytes)
+        let bytes = blocking(read).await?.with_context(|| format!("cannot read {name}"))?;
+        let text = headroom_support::config_file::decode(&bytes)
             .with_context(|| format!("{name} is not UTF-8 text"))?;
         let mut entries: Vec<v1::HistoryEntry> = serde_json::from_str(&text)
             .with_context(|| format!("{name} is not what `headroom history export` prints"))?;

@@ -23,7 +23,7 @@ mod up;
 use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser};
-use headroom_proto::text;
+use headroom_support::text;
 
 use exit::Exit;
 

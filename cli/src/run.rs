@@ -8,18 +8,20 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use headroom_proto::{
-    DigestFunction, PoolName,
+use headroom_client::{
     cas::{Cas, CasError},
     connect::{Connection, describe},
+};
+use headroom_proto::{
+    DigestFunction, PoolName,
     google::{
         longrunning::{Operation, operation},
         protobuf,
     },
     limits, quoted,
     reapi::{self, execution_client::ExecutionClient},
-    text,
 };
+use headroom_support::text;
 use prost::Message;
 use tonic::{Code, Status, Streaming};
 

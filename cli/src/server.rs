@@ -2,15 +2,13 @@
 
 use std::{io::Write, path::PathBuf};
 
-use headroom_proto::{
-    Invalid,
-    startup::{
-        config_file::Table,
-        logging::{LogArgs, LogFormat},
-        process,
-    },
-};
+use headroom_proto::Invalid;
 use headroom_server::{Server, ServerArgs, ServerConfig};
+use headroom_support::{
+    config_file::Table,
+    logging::{LogArgs, LogFormat},
+    process,
+};
 
 #[derive(clap::Args)]
 pub struct Serve {

@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::Result;
-use headroom_proto::{ByteSize, text, v1};
+use headroom_proto::{ByteSize, v1};
+use headroom_support::text;
 
 use crate::{
     client::{Client, print, print_json, seconds, table},

@@ -3,7 +3,7 @@
 use std::{io, time::Duration};
 
 use clap::builder::styling::{AnsiColor, Style};
-use headroom_proto::{startup::logging::has_colour, text};
+use headroom_support::{logging::has_colour, text};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub const STRONG: Style = Style::new().bold();

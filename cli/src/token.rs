@@ -9,7 +9,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use headroom_proto::{connect::ConnectArgs, startup::dirs, v1};
+use headroom_client::connect::ConnectArgs;
+use headroom_proto::v1;
+use headroom_support::dirs;
 
 use crate::client::{Client, print, print_json, table};
 

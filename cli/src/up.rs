@@ -1,7 +1,9 @@
 //! `headroom up`: a whole farm in one process.
 
-use headroom_proto::{Invalid, connect::ConnectArgs, startup::process};
+use headroom_client::connect::ConnectArgs;
+use headroom_proto::Invalid;
 use headroom_server::Server;
+use headroom_support::process;
 use headroom_worker::{Uplink, Worker, WorkerArgs, WorkerConfig};
 
 use crate::server::{Serve, serve};

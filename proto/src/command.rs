@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
+use reapi::command::OutputDirectoryFormat;
 
 use crate::{Invalid, directory::check_name, invalid, limits, quoted, reapi};
-use reapi::command::OutputDirectoryFormat;
 
 /// What to run, and what to collect afterwards.
 #[derive(Debug, Clone, PartialEq)]

@@ -1,31 +1,29 @@
 //! The contract between Headroom's server, workers and clients: wire types, and the checked types
 //! that they are parsed into at the edge.
 
-pub mod cas;
+pub mod batch;
 pub mod command;
-pub mod connect;
-mod connection;
 mod digest;
 pub mod directory;
 pub mod entries;
 mod error;
 pub mod limits;
 mod names;
-pub mod pin;
+mod pattern;
 pub mod platform;
 pub mod resource;
 mod size;
-pub mod startup;
-pub mod text;
-pub mod verifier;
 pub mod wire;
 
-pub use bazel_remote_apis::build::bazel::remote::execution::v2 as reapi;
-pub use bazel_remote_apis::build::bazel::semver;
-pub use bazel_remote_apis::google;
+pub use bazel_remote_apis::{
+    build::bazel::{remote::execution::v2 as reapi, semver},
+    google,
+};
+
 pub use digest::{Digest, DigestFunction, Hasher};
 pub use error::{Invalid, quoted, suggestion};
 pub use names::{Instance, PoolName};
+pub use pattern::InstancePattern;
 pub use size::ByteSize;
 
 /// Headroom's own worker and admin protocols.

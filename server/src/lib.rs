@@ -9,36 +9,22 @@ mod explain;
 mod history;
 mod metrics;
 mod office;
-mod pattern;
-mod scheduler;
 mod slurm;
-mod store;
 mod transport;
 mod web;
 
 use std::{path::Path, sync::Arc};
 
-use headroom_proto::{
-    Invalid,
-    connect::{Connection, ServerUrl},
-    invalid, v1,
-};
+use headroom_client::connect::{Connection, ServerUrl};
+use headroom_proto::{Invalid, invalid, v1};
+pub use headroom_store::Provenance;
+use headroom_store::StoreError;
+use headroom_support::blocking;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use auth::Mode;
 pub use config::{ServerArgs, ServerConfig};
-pub use store::Provenance;
-use store::StoreError;
 use transport::{Authority, Tls};
-
-/// The pure cores, for the simulator. They are no stable interface.
-#[doc(hidden)]
-pub mod internals {
-    pub use crate::{
-        history::{Estimator, Key, Observation, Record, Signature, Tiers, learn},
-        scheduler::*,
-    };
-}
 
 /// A server that has its port and its data directory, but takes no connections yet.
 pub struct Server {
@@ -52,10 +38,10 @@ pub struct Server {
 impl Server {
     pub async fn open(config: ServerConfig) -> Result<Self, Invalid> {
         let port = transport::Port::take(config.listen, config.auth.mode != Mode::Owner).await?;
-        let given = tokio::task::spawn_blocking(move || config.tls.map(|tls| tls.load()).transpose());
+        let given = blocking(move || config.tls.map(|tls| tls.load()).transpose());
         let mut tls = given.await.map_err(|error| invalid!("cannot start: {error}"))??;
         let failed = |error| cannot_open(&config.data_dir, error);
-        let store = store::Store::open(&config.data_dir, config.store).await.map_err(failed)?;
+        let store = headroom_store::Store::open(&config.data_dir, config.store).await.map_err(failed)?;
         let (allows_plaintext, mut pin) = (config.auth.allows_plaintext, None);
         if tls.is_none() && config.auth.mode == Mode::Authenticated && !port.is_loopback && !allows_plaintext
         {
@@ -88,7 +74,7 @@ impl Server {
     /// Has the pool of the worker with this id take its fingerprint, when it first joins.
     pub async fn vouch_for(&self, worker: &str) {
         if let (Ok(id), Ok(farm)) = (uuid::Uuid::parse_str(worker), self.door.office.farm()) {
-            farm.vouch_for(scheduler::WorkerId(id.as_u128())).await;
+            farm.vouch_for(headroom_scheduler::WorkerId(id.as_u128())).await;
         }
     }
 
@@ -149,7 +135,7 @@ pub async fn migrate(
 ) -> Result<v1::CacheProgress, Invalid> {
     let shared =
         config.store.shared.ok_or_else(|| invalid!("say where to move it, with --database and --bucket"))?;
-    let (entries, mut reports) = store::transfer(&config.data_dir, shared)
+    let (entries, mut reports) = headroom_store::transfer(&config.data_dir, shared)
         .await
         .map_err(|error| cannot_open(&config.data_dir, error))?;
     let mut latest = v1::CacheProgress::default();
@@ -164,7 +150,7 @@ pub async fn migrate(
 pub async fn adopt_database(config: ServerConfig, provenance: Provenance) -> Result<u64, Invalid> {
     let shared =
         config.store.shared.ok_or_else(|| invalid!("say which database, with --database and --bucket"))?;
-    store::adopt(shared, provenance).await.map_err(|error| cannot_open(&config.data_dir, error))
+    headroom_store::adopt(shared, provenance).await.map_err(|error| cannot_open(&config.data_dir, error))
 }
 
 fn cannot_open(dir: &Path, error: StoreError) -> Invalid {
@@ -172,7 +158,7 @@ fn cannot_open(dir: &Path, error: StoreError) -> Invalid {
     match error {
         StoreError::Invalid(invalid) => invalid,
         StoreError::Unavailable(why) => Invalid(why),
-        error if error.is_for_lack_of_room() => invalid!(
+        StoreError::DiskFull(_) => invalid!(
             "cannot open {dir}, since its disk is full. Free 50 MiB. Files under blobs/ there may be deleted, if you then run `headroom cache verify`"
         ),
         error => invalid!("cannot open {dir}: {error}"),

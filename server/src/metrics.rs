@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use headroom_proto::v1;
+use headroom_scheduler::{Cause, Waits};
 use prometheus::{
     CounterVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder,
     core::Collector,
@@ -10,10 +11,7 @@ use prometheus::{
     proto::{self, MetricFamily, MetricType},
 };
 
-use crate::{
-    activity::{Outcome, State},
-    scheduler::{Cause, Waits},
-};
+use crate::activity::{Outcome, State};
 
 const WORKER_STATES: [&str; 4] = ["ready", "draining", "disconnected", "quarantined"];
 
@@ -238,7 +236,7 @@ impl Present {
             is_failing.into(),
         );
         if let Some(slurm) = &pool.slurm {
-            for state in headroom_proto::text::SLURM_STATES {
+            for state in headroom_support::text::SLURM_STATES {
                 let count = slurm.jobs.iter().filter(|job| job.state == state).count() as u64;
                 self.add("slurm_jobs", "Slurm jobs, by state.", &[own, ("state", state)], count);
             }

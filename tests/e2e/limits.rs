@@ -3,7 +3,8 @@
 use std::io::{Read, Write};
 
 use futures::{StreamExt, stream};
-use headroom_proto::{cas::CasError, google::bytestream::WriteRequest};
+use headroom_client::cas::CasError;
+use headroom_proto::google::bytestream::WriteRequest;
 
 use crate::{harness::*, roles::Raw};
 

@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeSet, path::PathBuf, process::Command};
 
-use headroom_proto::{connect::ConnectArgs, google::bytestream, v1};
+use headroom_client::connect::ConnectArgs;
+use headroom_proto::{google::bytestream, v1};
 use prost::{
     DecodeError,
     bytes::{Buf, BufMut},

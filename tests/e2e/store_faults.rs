@@ -2,7 +2,8 @@
 
 use std::{fs, os::unix::fs::FileExt, path::PathBuf};
 
-use headroom_proto::{cas::CasError, google::bytestream::ReadRequest};
+use headroom_client::cas::CasError;
+use headroom_proto::google::bytestream::ReadRequest;
 use rustix::process::Signal;
 
 use crate::harness::*;

@@ -7,16 +7,11 @@ use std::{
     time::Duration,
 };
 
-use headroom_proto::{
-    ByteSize, Invalid, PoolName,
-    connect::ConnectArgs,
-    invalid, limits,
-    platform::Facts,
-    quoted,
-    startup::{
-        config_file::{Table, parse_duration, parse_flag},
-        dirs,
-    },
+use headroom_client::connect::ConnectArgs;
+use headroom_proto::{ByteSize, Invalid, PoolName, invalid, limits, platform::Facts, quoted};
+use headroom_support::{
+    config_file::{Table, parse_duration, parse_flag},
+    dirs,
 };
 
 use crate::{

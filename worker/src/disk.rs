@@ -8,7 +8,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use headroom_proto::{Invalid, invalid, startup::dirs};
+use headroom_proto::{Invalid, invalid};
+use headroom_support::dirs;
 
 use crate::user::ActionUser;
 
@@ -143,13 +144,6 @@ pub fn remove(path: &Path) -> io::Result<()> {
 /// Lets this process list and change the directory `dir`.
 pub fn open_up(dir: &Path) -> io::Result<()> {
     fs::set_permissions(dir, Permissions::from_mode(0o755))
-}
-
-/// Runs file operations off the async threads.
-pub async fn blocking<T: Send + 'static, E: From<io::Error> + Send + 'static>(
-    work: impl FnOnce() -> Result<T, E> + Send + 'static,
-) -> Result<T, E> {
-    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
 }
 
 #[cfg(test)]

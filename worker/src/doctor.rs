@@ -7,14 +7,13 @@ use std::{
     process::ExitCode,
 };
 
+use headroom_client::connect::ConnectArgs;
 use headroom_proto::{
-    ByteSize, Invalid,
-    connect::ConnectArgs,
-    invalid,
+    ByteSize, Invalid, invalid,
     platform::{Facts, Identity},
-    startup::dirs,
     v1,
 };
+use headroom_support::dirs;
 
 use crate::{
     WorkerArgs, WorkerConfig,

@@ -6,7 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use headroom_proto::{Digest, Invalid, cas::CasError, connect::describe, v1};
+use headroom_client::{cas::CasError, connect::describe};
+use headroom_proto::{Digest, Invalid, v1};
 use tonic::{Code, Status};
 
 /// How long a transfer is retried while the server is there, and yet fails it.

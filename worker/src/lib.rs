@@ -29,12 +29,11 @@ mod user;
 
 use std::{io, sync::Arc, time::Duration};
 
-use headroom_proto::{
-    Invalid,
-    connect::Connection,
-    invalid,
-    startup::process::{Signals, Stop},
-    v1,
+use headroom_client::connect::Connection;
+use headroom_proto::{Invalid, invalid, v1};
+use headroom_support::{
+    blocking,
+    process::{Signals, Stop},
 };
 
 pub use config::{WorkerArgs, WorkerConfig};
@@ -74,7 +73,7 @@ impl Worker {
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
         let lifetime = lifetime::Lifetime::new(config.idle_timeout, config.time_limit);
         let settings = config.clone();
-        let prepared = tokio::task::spawn_blocking(move || {
+        let prepared = blocking(move || {
             settings.expose.iter().try_for_each(|path| sandbox::check_exposed(path))?;
             Ok::<_, Invalid>((
                 disk::WorkDir::claim(settings.work_dir)?,
@@ -92,7 +91,7 @@ impl Worker {
         let has_overlay = setup.sandbox.as_ref().is_some_and(|sandbox| sandbox.has_overlay);
         let user = setup.sandbox.as_ref().and_then(|sandbox| sandbox.user);
         let dir = work_dir.path().to_owned();
-        let prepared = tokio::task::spawn_blocking(move || {
+        let prepared = blocking(move || {
             let unusable =
                 |error| invalid!("cannot use {}: {error}. Choose another --work-dir", dir.display());
             let inputs =
@@ -209,6 +208,6 @@ impl Worker {
     pub async fn stop(self) {
         let Self { session, monitor, work_dir, .. } = self;
         session.leave().await;
-        _ = tokio::task::spawn_blocking(move || drop((monitor, work_dir))).await;
+        _ = blocking(move || drop((monitor, work_dir))).await;
     }
 }

@@ -9,19 +9,20 @@ use std::{
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
+use headroom_client::cas::Cas;
 use headroom_proto::{
-    ByteSize, Digest, DigestFunction,
-    cas::{self, Cas},
+    ByteSize, Digest, DigestFunction, batch,
     command::{Command, Output, OutputKind},
     invalid, limits, quoted,
     reapi::{self, ActionResult, command::OutputDirectoryFormat},
 };
+use headroom_support::try_blocking;
 use prost::Message;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use crate::{
-    disk::{self, blocking},
+    disk,
     failure::Failure,
     user::{self, ActionUser},
 };
@@ -137,12 +138,12 @@ impl Collected {
         let digests: Vec<_> = self.blobs.keys().filter(|digest| !digest.is_empty()).copied().collect();
         let is_small = digests.iter().map(|digest| ByteSize(digest.size)).sum::<ByteSize>() <= SMALL;
         let wanted = if is_small { digests } else { cas.find_missing(&digests).await? };
-        let batches = cas::batches(wanted, |digest| digest.size);
+        let batches = batch::batches(wanted, |digest| digest.size);
         let upload = |batch: Vec<Digest>| async move {
             let sources: Vec<_> =
                 batch.iter().filter_map(|digest| Some((*digest, self.blobs.get(digest)?.clone()))).collect();
             if let [(digest, Source::File(path))] = sources.as_slice()
-                && digest.size > cas::BATCHED_BYTES
+                && digest.size > batch::BATCHED_BYTES
             {
                 return Ok(cas.write_file(*digest, path).await?);
             }
@@ -152,7 +153,7 @@ impl Collected {
                 Source::Memory(data) => Ok((digest, data)),
             };
             let read_all = move || sources.into_iter().map(read).collect::<io::Result<_>>();
-            Ok(cas.write(if is_in_memory { read_all() } else { blocking(read_all).await }?).await?)
+            Ok(cas.write(if is_in_memory { read_all() } else { try_blocking(read_all).await }?).await?)
         };
         stream::iter(batches).map(Ok).try_for_each_concurrent(UPLOADS_AT_ONCE, upload).await
     }

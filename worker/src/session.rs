@@ -9,10 +9,9 @@ use std::{
     time::Duration,
 };
 
+use headroom_client::connect::{Connection, describe};
 use headroom_proto::{
-    Invalid,
-    connect::{Connection, describe},
-    invalid, limits,
+    Invalid, invalid, limits,
     v1::{self, server_message::Kind as Heard, worker_message::Kind as Said, workers_client::WorkersClient},
     wire,
 };

@@ -8,10 +8,11 @@ use std::{
 };
 
 use headroom_proto::v1;
+use headroom_support::try_blocking;
 
 use crate::{
     bounds::{Bounds, Breach},
-    disk::{self, blocking},
+    disk,
     failure::Failure,
     memory::{Monitor, Observed, Subject},
     run::{Exit, Launch, OVERLAY, Order, Runner},
@@ -94,13 +95,13 @@ impl Slot {
         let empty = move || disk::make_empty(&dir).and_then(|()| user::create_dir_for(&temporary, user));
         if private || !self.sandbox.as_ref().is_some_and(|sandbox| sandbox.has_overlay) {
             let stage = Stage { for_worker: root.into(), for_helper: root.into() };
-            return blocking(move || {
+            return try_blocking(move || {
                 empty()?;
                 furnish(&stage.for_worker).map(|()| stage)
             })
             .await;
         }
-        blocking(empty).await?;
+        try_blocking(empty).await?;
         let mut runner = self.take_runner().await?;
         if let Err(error) = runner.ask(Order::Mount { lower: root.into(), dir: self.dir.clone(), user }).await
         {
@@ -110,7 +111,7 @@ impl Slot {
         let for_helper = self.dir.join(OVERLAY);
         let for_worker = runner.path_to(&for_helper);
         (self.runner, self.is_mounted) = (Some(runner), true);
-        blocking(move || furnish(&for_worker).map(|()| Stage { for_worker, for_helper })).await
+        try_blocking(move || furnish(&for_worker).map(|()| Stage { for_worker, for_helper })).await
     }
 
     /// Removes what the last action left. If that fails, so does the next [`Self::prepare`].
@@ -124,7 +125,7 @@ impl Slot {
             }
         }
         let dir = self.dir.clone();
-        _ = blocking(move || disk::remove(&dir)).await;
+        _ = try_blocking(move || disk::remove(&dir)).await;
     }
 
     /// Runs a command on the input root `root`, under the governor and within the bounds.
@@ -143,7 +144,7 @@ impl Slot {
         let subject = Subject { lease, slot, helper, files_in_memory };
         // An overlay keeps what is written to it in the slot's directory.
         let written = [self.dir.clone()].into_iter().chain((!self.is_mounted).then(|| root.into())).collect();
-        let watched = blocking(move || {
+        let watched = try_blocking(move || {
             monitor.watch(subject);
             io::Result::Ok((bounds.watch(helper, written), monitor, bounds))
         });
@@ -153,7 +154,7 @@ impl Slot {
             runner.run(launch, timeout, async { _ = breached.run_until_cancelled(abort).await }).await;
         let wall_ms = headroom_proto::wire::millis(began.elapsed());
         let (has_failed, logs) = (outcome.as_ref().is_ok_and(|(exit, _)| exit.code != 0), self.logs());
-        let finished = blocking(move || {
+        let finished = try_blocking(move || {
             let breach = bounds.finish(helper, logs.each_ref().map(PathBuf::as_path), has_failed);
             io::Result::Ok((
                 monitor.finish(slot).ok_or(io::Error::other("the action was not measured"))?,
@@ -194,7 +195,7 @@ impl Slot {
         let group = self.monitor.group(self.number);
         let mut runner = Runner::start(group.as_ref().map(|group| group.path.as_path()))?;
         let pid = runner.pid();
-        blocking(move || group.map_or(Ok(()), |group| group.admit(pid))).await?;
+        try_blocking(move || group.map_or(Ok(()), |group| group.admit(pid))).await?;
         if let Some(sandbox) = &self.sandbox {
             runner.isolate(sandbox.isolation()).await?;
             if sandbox.isolation().mounts {
@@ -209,7 +210,7 @@ impl Slot {
         runner.stop().await;
         // A cgroup also holds the processes that left the helper's session.
         let group = self.monitor.group(self.number);
-        _ = blocking(move || io::Result::Ok(group.map(|group| crate::processes::kill(&group.members()))))
+        _ = try_blocking(move || io::Result::Ok(group.map(|group| crate::processes::kill(&group.members()))))
             .await;
     }
 }

@@ -2,11 +2,9 @@
 
 use std::path::PathBuf;
 
-use headroom_proto::{
-    Invalid,
-    connect::ConnectArgs,
-    startup::{logging::LogArgs, process},
-};
+use headroom_client::connect::ConnectArgs;
+use headroom_proto::Invalid;
+use headroom_support::{logging::LogArgs, process};
 
 use crate::{Uplink, Worker, WorkerArgs, WorkerConfig};
 

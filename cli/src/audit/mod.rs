@@ -10,9 +10,11 @@ use headroom_proto::{
     platform::{Version, newest},
     v1,
 };
+use headroom_support::blocking;
+
+use contents::Binaries;
 
 use crate::client::{Client, print, print_json};
-use contents::Binaries;
 
 #[derive(clap::Args)]
 pub struct Audit {
@@ -55,7 +57,7 @@ impl Audit {
     pub async fn run(self) -> Result<ExitCode> {
         let path = self.file.clone();
         let spinner = crate::terminal::progress(&format!("reading {}", path.display()), None);
-        let binaries = tokio::task::spawn_blocking(move || contents::read(&path)).await?;
+        let binaries = blocking(move || contents::read(&path)).await?;
         drop(spinner);
         let binaries = binaries.with_context(|| self.file.display().to_string())?;
         let pools = self.client.pools(self.pool.as_ref(), true).await?;
@@ -68,7 +70,7 @@ impl Audit {
                 &serde_json::json!({ "binaries": binaries.keys().collect::<Vec<_>>(), "pools": verdicts }),
             )?;
         } else {
-            print(headroom_proto::text::lines(&format!(
+            print(headroom_support::text::lines(&format!(
                 "{}: {}\n{}",
                 self.file.display(),
                 summary(&binaries),

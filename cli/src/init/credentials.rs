@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use headroom_proto::{DigestFunction, connect::ConnectArgs, platform::Version, startup::dirs};
+use headroom_client::connect::ConnectArgs;
+use headroom_proto::{DigestFunction, platform::Version};
+use headroom_support::dirs;
 
 use super::{
     DIRECTORY,

@@ -22,17 +22,18 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use headroom_proto::{PoolName, platform::Version, startup::dirs, v1};
-use tokio::task::spawn_blocking;
+use headroom_proto::{PoolName, platform::Version, v1};
+use headroom_support::{blocking, dirs};
+
+use credentials::{Access, Credentials};
+use files::Changes;
+use plan::{Setting, Toolchain, ToolchainChoice};
+use workspace::{Project, Workspace};
 
 use crate::{
     client::{Client, print, print_json},
     exit::Exit,
 };
-use credentials::{Access, Credentials};
-use files::Changes;
-use plan::{Setting, Toolchain, ToolchainChoice};
-use workspace::{Project, Workspace};
 
 const DIRECTORY: &str = ".headroom";
 const OWN_BAZELRC: &str = ".headroom/bazelrc";
@@ -95,12 +96,12 @@ struct Outcome {
 
 impl Init {
     pub async fn run(self) -> Result<()> {
-        let mut request = spawn_blocking(move || Request::new(self)).await??;
+        let mut request = blocking(move || Request::new(self)).await??;
         let connect = &request.options.client.connect;
         let token = connect.token().await?;
         let authority = connect.farm_authority().await.map_err(|error| Exit::Unreachable.error(error.0))?;
         request.access = Access { token, authority };
-        let (request, is_check_alone) = spawn_blocking(move || {
+        let (request, is_check_alone) = blocking(move || {
             request.is_check_alone().map(|is_check_alone| (Arc::new(request), is_check_alone))
         })
         .await??;
@@ -110,14 +111,14 @@ impl Init {
             let candidates = client.pools(pool.as_ref(), false).await?;
             let all = if pool.is_some() { client.pools(None, false).await? } else { candidates.clone() };
             let (request, chosen) = (request.clone(), choose(candidates)?);
-            outcome = spawn_blocking(move || request.write(&chosen, &all)).await??;
+            outcome = blocking(move || request.write(&chosen, &all)).await??;
             if !json {
                 outcome.print()?;
             }
         }
         if *check {
             let request = request.clone();
-            outcome.check = Some(spawn_blocking(move || request.check()).await??);
+            outcome.check = Some(blocking(move || request.check()).await??);
         }
         if *json {
             print_json(&outcome)?;

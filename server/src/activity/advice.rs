@@ -6,9 +6,10 @@ use std::{
 };
 
 use headroom_proto::{ByteSize, limits::memory_line};
+use headroom_scheduler::Cause;
+use headroom_store::StoreError;
 
 use super::{Activity, Outcome, Row};
-use crate::{scheduler::Cause, store::StoreError};
 
 #[derive(Default)]
 pub struct Demand {

@@ -6,11 +6,11 @@ use headroom_proto::{
     ByteSize, Digest, DigestFunction, Instance,
     command::Command,
     directory::{self, Entries, Node},
-    entries, limits, reapi, text, v1,
+    entries, limits, reapi, v1,
 };
+use headroom_store::{Store, StoreError};
+use headroom_support::{blocking, text};
 use prost::Message;
-
-use crate::store::{Store, StoreError};
 
 const MOST_CHANGES: usize = 50;
 const MOST_DIRECTORIES: usize = 500;
@@ -85,7 +85,7 @@ impl Definition {
 /// `None` if the store lacks it.
 pub async fn directory(store: &Store, instance: &Instance, digest: Digest) -> Option<Entries> {
     let encoded = store.read_message(instance, digest, limits::MESSAGE_BYTES, "the Directory").await.ok()?;
-    tokio::task::spawn_blocking(move || directory::parse(digest.function, &encoded).ok()).await.ok()?
+    blocking(move || directory::parse(digest.function, &encoded).ok()).await.ok()?
 }
 
 /// The first differences.

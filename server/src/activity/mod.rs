@@ -10,14 +10,11 @@ mod curve;
 mod row;
 mod search;
 
-use std::{
-    collections::HashSet,
-    ops::Bound,
-    sync::Arc,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::{collections::HashSet, ops::Bound, sync::Arc, time::Duration};
 
-use headroom_proto::{ByteSize, Instance, reapi::RequestMetadata, text, v1, wire};
+use headroom_proto::{ByteSize, Instance, reapi::RequestMetadata, v1, wire};
+use headroom_store::{Store, StoreError, Table};
+use headroom_support::{blocking, clock, text};
 use parking_lot::Mutex;
 use prost::Message;
 use uuid::Uuid;
@@ -28,8 +25,6 @@ use book::{Book, Limits};
 pub use changes::{Definition, compare, directory};
 pub use row::{Outcome, Row, Span, State};
 pub use search::{Match, PUBLIC_DIGITS};
-
-use crate::store::{Store, StoreError, Table};
 
 /// Start the keys of the two kinds of record: part of data format 1. A UUID or a [`BuildKey`] follows.
 const ACTION: u8 = b'a';
@@ -116,7 +111,8 @@ impl Activity {
     pub async fn save(&self) {
         let _turn = self.turn.lock().await;
         loop {
-            let book::Unsaved { actions, builds, is_all } = self.book.lock().take_unsaved(self.limits, now());
+            let book::Unsaved { actions, builds, is_all } =
+                self.book.lock().take_unsaved(self.limits, clock::now_ms());
             let ids: Vec<_> = actions.iter().map(|(id, _)| *id).collect();
             let actions = actions.into_iter().map(|(id, record)| (key(ACTION, id.as_bytes()), record));
             let builds = builds.into_iter().map(|(name, record)| (key(BUILD, &name.0), record));
@@ -136,7 +132,7 @@ impl Activity {
 
     pub fn looked_up(&self, asker: &Asker, hits: u64, misses: u64) {
         if let Some(name) = BuildKey::of(asker)
-            && let Some(build) = self.book.lock().touch(name, asker, now())
+            && let Some(build) = self.book.lock().touch(name, asker, clock::now_ms())
         {
             build.cache_hits += hits;
             build.cache_misses += misses;
@@ -144,22 +140,22 @@ impl Activity {
     }
 
     pub fn add(&self, id: Uuid, record: v1::ActionRecord, asker: &Asker) {
-        self.book.lock().add(id, record, asker, now());
+        self.book.lock().add(id, record, asker, clock::now_ms());
     }
 
     /// Takes up an action that was running when the server stopped.
     pub fn resume(&self, id: Uuid, record: v1::ActionRecord) {
-        self.book.lock().resume(id, record, now());
+        self.book.lock().resume(id, record, clock::now_ms());
     }
 
     /// Another build wants the action too.
     pub fn join(&self, id: Uuid, asker: &Asker) {
-        self.book.lock().join(id, asker, now());
+        self.book.lock().join(id, asker, clock::now_ms());
     }
 
     /// Only an action in progress can be changed.
     pub fn change<T>(&self, id: Uuid, change: impl FnOnce(&mut v1::ActionRecord) -> T) -> Option<T> {
-        self.book.lock().change(id, change, now())
+        self.book.lock().change(id, change, clock::now_ms())
     }
 
     /// Adds to the memory curve of the action's latest run.
@@ -168,7 +164,7 @@ impl Activity {
             run.peak_bytes = run.peak_bytes.max(peak.0);
             // A run that is still fetching its inputs, or has just ended, reports none.
             if let Some(usage) = usage.filter(|usage| *usage > ByteSize::ZERO) {
-                curve::add(run, now().saturating_sub(run.started_at_ms), usage);
+                curve::add(run, clock::now_ms().saturating_sub(run.started_at_ms), usage);
             }
         }
     }
@@ -250,7 +246,7 @@ impl Activity {
                 parking_lot::MutexGuard::unlock_fair(book);
             }
         };
-        Ok(tokio::task::spawn_blocking(walk).await.map_err(std::io::Error::other)?)
+        Ok(blocking(walk).await?)
     }
 }
 
@@ -262,7 +258,7 @@ fn has_executed(build: &v1::BuildRecord) -> bool {
 pub fn is_lookup_only(build: &v1::BuildRecord) -> bool {
     build.cache_misses > 0
         && !has_executed(build)
-        && (build.uploaded > 0 || now() > build.last_at_ms + EXECUTES_WITHIN_MS)
+        && (build.uploaded > 0 || clock::now_ms() > build.last_at_ms + EXECUTES_WITHIN_MS)
 }
 
 /// What a command printed, less its colours. An escape that never ends takes only its own line with it.
@@ -273,11 +269,6 @@ pub fn readable(output: &[u8]) -> String {
         .map(|line| anstream::adapter::strip_str(line.trim_end_matches('\r')).to_string())
         .collect();
     text::lines(&lines.join("\n")).into_owned()
-}
-
-/// Milliseconds since 1970.
-pub fn now() -> u64 {
-    wire::millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
 }
 
 fn key(kind: u8, name: &[u8; 16]) -> Vec<u8> {

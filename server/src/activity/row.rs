@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use headroom_proto::{DigestFunction, v1};
+use headroom_scheduler::Cause;
 use uuid::Uuid;
 
 use super::BuildKey;
-use crate::scheduler::Cause;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use headroom_proto::{Invalid, invalid};
+use headroom_scheduler::estimator::portable;
+use headroom_store::StoreError;
 use regex::{Regex, RegexBuilder};
 use uuid::Uuid;
 
 use super::{Activity, BuildKey, Row, State};
-use crate::{history::portable, store::StoreError};
 
 const LONGEST_QUERY: usize = 1000;
 /// Fewer hex digits than this are more likely a word.

@@ -1,7 +1,8 @@
+use headroom_store::StoreConfig;
+use headroom_support::clock;
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::store::StoreConfig;
 
 fn asker(invocation: &str) -> Asker {
     let metadata = RequestMetadata { tool_invocation_id: invocation.into(), ..Default::default() };
@@ -31,7 +32,7 @@ async fn the_oldest_records_go_at_the_size_limit_but_none_in_progress() {
     activity.add(running, record(State::Running, 0), &asker("long"));
     for number in 0..20_000 {
         ended.push(Uuid::now_v7());
-        activity.add(ended[number], record(State::Succeeded, now()), &asker(&number.to_string()));
+        activity.add(ended[number], record(State::Succeeded, clock::now_ms()), &asker(&number.to_string()));
     }
     activity.save().await;
 
@@ -86,9 +87,13 @@ fn an_action_that_two_builds_want_counts_once_in_each() {
 async fn the_advised_size_holds_the_heaviest_outputs_at_once() {
     let dir = tempfile::tempdir().unwrap();
     let activity = open(&dir, ByteSize::mib(1)).await;
-    for (name, peak, ended) in
-        [("old", 90, 1), ("a", 10, now()), ("a", 9, now()), ("b", 4, now()), ("c", 1, now())]
-    {
+    for (name, peak, ended) in [
+        ("old", 90, 1),
+        ("a", 10, clock::now_ms()),
+        ("a", 9, clock::now_ms()),
+        ("b", 4, clock::now_ms()),
+        ("c", 1, clock::now_ms()),
+    ] {
         let runs = vec![v1::RunRecord { peak_bytes: ByteSize::gib(peak).0, ..Default::default() }];
         activity.add(
             Uuid::now_v7(),

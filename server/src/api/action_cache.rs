@@ -4,15 +4,16 @@ use headroom_proto::{
     Digest, DigestFunction, Instance, invalid,
     reapi::{self, ActionResult, action_cache_server::ActionCache},
 };
+use headroom_store::Inline;
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::{Api, Reply, metadata_of, open, reply_limit::ReplyLimit};
 use crate::{
     activity::{Asker, Definition},
+    api::OrStatus,
     auth::Right,
     execution::describe_upload,
-    store::Inline,
 };
 
 /// An Action holds a few digests and properties. A blob larger than this is not read to check it.
@@ -36,7 +37,7 @@ impl ActionCache for Api {
             stderr: request.inline_stderr,
             files: request.inline_output_files,
         };
-        self.store.inline(&instance, function, &mut result, &wanted).await?;
+        self.store.inline(&instance, function, &mut result, &wanted).await.or_status()?;
         // After a miss, a client that uses only the cache builds the action itself.
         ReplyLimit::of(&metadata)
             .refusal(&result)
@@ -63,7 +64,7 @@ impl ActionCache for Api {
 
 impl Api {
     pub(super) async fn look_up(&self, asker: &Asker, action: Digest) -> Result<ActionResult, Status> {
-        let result = self.office.cached(&asker.instance, action).await?;
+        let result = self.office.cached(&asker.instance, action).await.or_status()?;
         self.office.count_lookup(asker, result.is_some());
         result.ok_or_else(|| Status::not_found("the action has no cached result"))
     }
@@ -79,7 +80,7 @@ impl Api {
         result.execution_metadata.get_or_insert_default();
         // A cached failure would be served to everyone, and no client needs to hear that it was dropped.
         if result.exit_code == 0 && !self.forbids_caching(&asker.instance, action).await {
-            self.store.put_result(&asker.instance, action, result.clone(), None).await?;
+            self.store.put_result(&asker.instance, action, result.clone(), None).await.or_status()?;
             if action.size <= ACTION_BYTES as u64
                 && let Ok(definition) = Definition::read(&self.store, &asker.instance, action).await
             {

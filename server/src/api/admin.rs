@@ -4,18 +4,19 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use headroom_proto::{
-    Digest, DigestFunction, PoolName, text,
+    Digest, DigestFunction, PoolName,
     v1::{self, admin_server::Admin},
 };
+use headroom_store::Reports;
+use headroom_support::{glob::path_glob, text};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
 use super::{Api, Replies, Reply, open};
 use crate::{
+    api::OrStatus,
     auth::{Grant, Mode, Right},
     history::Selection,
-    pattern::path_glob,
-    store::Reports,
 };
 
 #[tonic::async_trait]
@@ -47,8 +48,11 @@ impl Admin for Api {
         let (caller, request) = open(request)?;
         let (instance, mut deleted) = (self.instance(&caller, Right::Write, &request.instance).await?, false);
         for function in DigestFunction::ALL {
-            deleted |=
-                self.store.delete_result(&instance, Digest::new(function, &request.action_hash, 0)?).await?;
+            deleted |= self
+                .store
+                .delete_result(&instance, Digest::new(function, &request.action_hash, 0)?)
+                .await
+                .or_status()?;
         }
         Ok(Response::new(v1::DeleteResultResponse { deleted }))
     }
@@ -64,7 +68,8 @@ impl Admin for Api {
             .farm()?
             .history()
             .list(self.selection(&caller, Right::Read, request.selection).await?, limit)
-            .await?;
+            .await
+            .or_status()?;
         Ok(Response::new(stream::iter(entries).map(Ok).boxed()))
     }
 
@@ -74,7 +79,7 @@ impl Admin for Api {
     ) -> Reply<v1::ImportHistoryResponse> {
         let (caller, request) = open(request)?;
         let instance = self.instance(&caller, Right::Manage, &request.instance).await?;
-        let imported = self.office.farm()?.history().import(&instance, &request.entries).await?;
+        let imported = self.office.farm()?.history().import(&instance, &request.entries).await.or_status()?;
         Ok(Response::new(v1::ImportHistoryResponse { imported }))
     }
 
@@ -88,7 +93,8 @@ impl Admin for Api {
             .farm()?
             .history()
             .forget(self.selection(&caller, Right::Manage, request.selection).await?)
-            .await?;
+            .await
+            .or_status()?;
         Ok(Response::new(v1::ForgetHistoryResponse { forgotten }))
     }
 
@@ -201,7 +207,9 @@ impl Admin for Api {
     async fn get_cache_stats(&self, request: Request<v1::GetCacheStatsRequest>) -> Reply<v1::CacheStats> {
         let (caller, _) = open(request)?;
         caller.check_client()?;
-        Ok(Response::new(self.store.stats(move |instance| caller.may(Right::Read, instance)).await?))
+        Ok(Response::new(
+            self.store.stats(move |instance| caller.may(Right::Read, instance)).await.or_status()?,
+        ))
     }
 
     async fn delete_value(
@@ -210,7 +218,7 @@ impl Admin for Api {
     ) -> Reply<v1::DeleteResultResponse> {
         let (caller, request) = open(request)?;
         let instance = self.instance(&caller, Right::Write, &request.instance).await?;
-        let deleted = self.store.delete_value(&instance, request.key.trim_matches('/')).await?;
+        let deleted = self.store.delete_value(&instance, request.key.trim_matches('/')).await.or_status()?;
         Ok(Response::new(v1::DeleteResultResponse { deleted }))
     }
 
@@ -218,7 +226,8 @@ impl Admin for Api {
 
     async fn clear_cache(&self, request: Request<v1::ClearCacheRequest>) -> Reply<Self::ClearCacheStream> {
         let (caller, request) = open(request)?;
-        let reports = self.store.clear(&self.instance(&caller, Right::Manage, &request.instance).await?)?;
+        let reports =
+            self.store.clear(&self.instance(&caller, Right::Manage, &request.instance).await?).or_status()?;
         tracing::info!("{} is clearing instance {:?}", name(&caller), request.instance);
         Ok(relay(reports))
     }
@@ -227,7 +236,7 @@ impl Admin for Api {
 
     async fn verify_cache(&self, request: Request<v1::VerifyCacheRequest>) -> Reply<Self::VerifyCacheStream> {
         open(request)?.0.check_operator("verify the store")?;
-        Ok(relay(self.store.verify_all()?))
+        Ok(relay(self.store.verify_all().or_status()?))
     }
 
     type BackUpCacheStream = Replies<v1::CacheProgress>;
@@ -238,7 +247,7 @@ impl Admin for Api {
     ) -> Reply<Self::BackUpCacheStream> {
         let (caller, request) = open(request)?;
         caller.check_operator("back the store up")?;
-        Ok(relay(self.store.back_up(request.directory.into())?))
+        Ok(relay(self.store.back_up(request.directory.into()).or_status()?))
     }
 }
 
@@ -286,5 +295,5 @@ fn name(caller: &Grant) -> String {
 }
 
 fn relay(reports: Reports) -> Response<Replies<v1::CacheProgress>> {
-    Response::new(ReceiverStream::new(reports).map(|report| Ok(report?)).boxed())
+    Response::new(ReceiverStream::new(reports).map(OrStatus::or_status).boxed())
 }

@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, stream};
 use headroom_proto::{
+    batch::BATCHED_BYTES,
     bytestream::{
         QueryWriteStatusRequest, QueryWriteStatusResponse, ReadRequest, ReadResponse, WriteRequest,
         WriteResponse, byte_stream_server::ByteStream,
     },
-    cas::BATCHED_BYTES,
     invalid, quoted,
     resource::{BlobName, UploadName},
 };
+use headroom_store::{Reader, StoreError, Upload};
 use prost::bytes::Bytes;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -23,8 +24,8 @@ use super::{
     uploads::{Claim, Uploads},
 };
 use crate::{
+    api::{OrStatus, store_status},
     auth::Right,
-    store::{Reader, StoreError, Upload},
 };
 
 /// Less than this is compressed sooner than it is handed to another thread.
@@ -44,7 +45,7 @@ impl ByteStream for Api {
             Ok(limit) => limit,
             Err(_) => return Err(invalid!("read_limit {} is negative", request.read_limit).into()),
         };
-        let reader = self.store.reader(&instance, digest).await?;
+        let reader = self.store.reader(&instance, digest).await.or_status()?;
         let reader = reader.ok_or_else(|| Status::not_found(format!("the store has no blob {digest}")))?;
         let offset = (u64::try_from(request.read_offset).ok().filter(|offset| *offset <= digest.size))
             .ok_or_else(|| {
@@ -76,7 +77,7 @@ impl ByteStream for Api {
             .map_err(|_| invalid!("write_offset {} is negative", first.write_offset))?;
         // A small upload is read to its end even so, since answering early resets the stream.
         let may_skip = (digest.size > BATCHED_BYTES && !first.finish_write) || start > 0;
-        if may_skip && self.store.contains(instance, *digest).await? {
+        if may_skip && self.store.contains(instance, *digest).await.or_status()? {
             return Ok(Response::new(WriteResponse {
                 committed_size: if *compressed { -1 } else { digest.wire_size() },
             }));
@@ -84,13 +85,13 @@ impl ByteStream for Api {
 
         // Bazel sends most blobs in one message, which leaves nothing to resume.
         if first.finish_write && start == 0 && !compressed && first.data.len() as u64 == digest.size {
-            self.store.write_one(instance, *digest, first.data.into()).await?;
+            self.store.write_one(instance, *digest, first.data.into()).await.or_status()?;
             return Ok(committed(digest.wire_size(), messages));
         }
 
         let mut claim = self.uploads.claim(&name).await?;
         if start == 0 {
-            *claim.upload = Some(self.store.upload(instance, *digest)?);
+            *claim.upload = Some(self.store.upload(instance, *digest).or_status()?);
         }
         let received = claim.upload.as_ref().map_or(0, Upload::received);
         // Bazel retries on this code, and asks first how much is here.
@@ -115,7 +116,7 @@ impl ByteStream for Api {
         let name = UploadName::parse(&request.resource_name)?;
         self.check(&caller, Right::Upload, &name.blob.instance).await?;
         let digest = name.blob.digest;
-        let complete = self.store.contains(&name.blob.instance, digest).await?;
+        let complete = self.store.contains(&name.blob.instance, digest).await.or_status()?;
         let size =
             if complete { digest.size } else { resume_offset(self.uploads.received(&name), digest.size) };
         Ok(Response::new(QueryWriteStatusResponse { committed_size: size.cast_signed(), complete }))
@@ -147,7 +148,7 @@ impl Download {
     async fn next(&mut self) -> Result<Option<Vec<u8>>, Status> {
         while self.left > 0 || self.compressor.is_some() {
             let length = self.reader.next_length(self.offset, self.left);
-            let data = self.reader.read_at(self.offset, length).await?;
+            let data = self.reader.read_at(self.offset, length).await.or_status()?;
             self.offset += length as u64;
             self.left -= length as u64;
             let Some(mut compressor) = self.compressor.take() else { return Ok(Some(data)) };
@@ -203,11 +204,11 @@ impl Transfer {
             }
             if let Err(error) = self.append(message.data).await {
                 *self.claim.upload = None;
-                return Err(error.into());
+                return Err(store_status(error));
             }
             self.claim.publish();
             if let Some(upload) = self.claim.upload.take_if(|_| message.finish_write) {
-                upload.commit().await?;
+                upload.commit().await.or_status()?;
                 return Ok(self.offset);
             }
             next = tokio::select! {

@@ -11,14 +11,13 @@ use headroom_proto::{
     },
     wire,
 };
+use headroom_store::{StoreError, TreeWalk};
+use headroom_support::blocking;
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Api, Replies, Reply, compression, open};
-use crate::{
-    auth::Right,
-    store::{StoreError, TreeWalk},
-};
+use crate::{api::OrStatus, auth::Right};
 
 /// The most that a digest, a status and their framing add to one blob of a reply.
 const ENTRY_OVERHEAD: usize = 128;
@@ -35,7 +34,8 @@ impl ContentAddressableStorage for Api {
         let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let digests = request.blob_digests.iter().map(|digest| function.parse(Some(digest), "blob_digests"));
-        let missing = self.store.find_missing(&instance, digests.collect::<Result<_, _>>()?).await?;
+        let missing =
+            self.store.find_missing(&instance, digests.collect::<Result<_, _>>()?).await.or_status()?;
         if missing.len() > MOST_MISSING {
             return Err(invalid!(
                 "the reply would list {} blobs, and be too large. Ask about at most {MOST_MISSING} at once",
@@ -73,13 +73,10 @@ impl ContentAddressableStorage for Api {
         let unpacked = if is_compressed { off_thread(unpack_all).await? } else { unpack_all() };
         let mut sound = Vec::new();
         let checked: Vec<_> = unpacked.into_iter().map(|blob| blob.map(|blob| sound.push(blob))).collect();
-        let mut written = self.store.write(&instance, sound).await?.into_iter();
+        let mut written = self.store.write(&instance, sound).await.or_status()?.into_iter();
         let responses = names.into_iter().zip(checked).map(|(digest, checked)| {
             let outcome = checked.map_err(StoreError::from).and_then(|()| written.next().unwrap_or(Ok(())));
-            batch_update_blobs_response::Response {
-                digest,
-                status: Some(embed(outcome.map_err(Status::from))),
-            }
+            batch_update_blobs_response::Response { digest, status: Some(embed(outcome.or_status())) }
         });
         Ok(Response::new(reapi::BatchUpdateBlobsResponse { responses: responses.collect() }))
     }
@@ -102,8 +99,12 @@ impl ContentAddressableStorage for Api {
             )
             .into());
         }
-        let mut found =
-            self.store.read(&instance, parsed.iter().flatten().copied().collect()).await?.into_iter();
+        let mut found = self
+            .store
+            .read(&instance, parsed.iter().flatten().copied().collect())
+            .await
+            .or_status()?
+            .into_iter();
         let zstd = request.acceptable_compressors.contains(&Compressor::Zstd.into());
         let respond = move |(digest, parsed): (reapi::Digest, Result<Digest, Invalid>)| {
             let mut blob = batch_read_blobs_response::Response { digest: Some(digest), ..Default::default() };
@@ -145,14 +146,14 @@ impl ContentAddressableStorage for Api {
             Err(StoreError::Missing(_)) => {
                 return Err(Status::not_found(format!("the store has no directory {root}")));
             }
-            walk => walk?,
+            walk => walk.or_status()?,
         };
-        let mut ahead = walk.next().await?;
+        let mut ahead = walk.next().await.or_status()?;
         for _ in 0..position {
             if ahead.is_none() {
                 break;
             }
-            ahead = walk.next().await?;
+            ahead = walk.next().await.or_status()?;
         }
         let pages = stream::try_unfold(Some(Pager { walk, ahead, position, size }), |pager| async move {
             let Some(mut pager) = pager else { return Ok(None) };
@@ -203,9 +204,10 @@ impl Pager {
         {
             bytes += encoded.len() + 8;
             entries::check("Directory", &encoded)?;
-            directories.push(reapi::Directory::decode(encoded.as_slice()).map_err(StoreError::from)?);
+            directories
+                .push(reapi::Directory::decode(encoded.as_slice()).map_err(StoreError::from).or_status()?);
             self.position += 1;
-            self.ahead = self.walk.next().await?;
+            self.ahead = self.walk.next().await.or_status()?;
         }
         let next_page_token = self.ahead.as_ref().map(|_| self.position.to_string()).unwrap_or_default();
         Ok(reapi::GetTreeResponse { directories, next_page_token })
@@ -238,7 +240,7 @@ fn embed(outcome: Result<(), Status>) -> rpc::Status {
 pub(super) async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Status> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))
+    blocking(work).await.map_err(|error| Status::internal(error.to_string()))
 }
 
 fn no_chunking() -> Status {

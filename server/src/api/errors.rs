@@ -1,6 +1,6 @@
 //! How failures reach clients. The code decides whether Bazel retries, uploads again or gives up.
 
-use std::{io, time::Duration};
+use std::time::Duration;
 
 use axum::{
     body::Body,
@@ -8,63 +8,54 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures::StreamExt;
-use rustix::io::Errno;
+use headroom_store::StoreError;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, PreconditionViolation, StatusExt};
-
-use crate::store::StoreError;
 
 /// Clients cap trailers near 8 KiB. Bazel asks which blobs are missing anyway.
 const VIOLATIONS: usize = 32;
 
-impl From<StoreError> for Status {
-    fn from(error: StoreError) -> Self {
-        match error {
-            StoreError::Invalid(invalid) => invalid.into(),
-            // Bazel uploads again only if there is no other kind of detail.
-            StoreError::Missing(digests) => {
-                let violations = (digests.iter().take(VIOLATIONS))
-                    .map(|digest| PreconditionViolation::new("MISSING", format!("blobs/{digest}"), ""));
-                let details = ErrorDetails::with_precondition_failure(violations.collect::<Vec<_>>());
-                let first = digests.first().map(ToString::to_string).unwrap_or_default();
-                let message = format!(
-                    "the store lacks {} of the action's blobs, such as {first}; upload them",
-                    digests.len()
-                );
-                Self::with_error_details(Code::FailedPrecondition, message, details)
-            }
-            StoreError::Unavailable(_) | StoreError::Deposed => Self::unavailable(error.to_string()),
-            StoreError::Full(why) => Self::resource_exhausted(why),
-            // Bazel takes it as an eviction, and makes the blob again.
-            StoreError::Corrupt => Self::not_found(error.to_string()),
-            error if error.is_for_lack_of_room() => Self::resource_exhausted(
-                "the server's disk is full. Free some of it, or lower the server's --max-size",
-            ),
-            error
-                if error.is_caused_by(&[Errno::MFILE, Errno::NFILE])
-                    || matches!(error, StoreError::TooManyFiles) =>
-            {
-                Self::unavailable(StoreError::TooManyFiles.to_string())
-            }
-            error => {
-                tracing::error!("{error}");
-                Self::internal(error.to_string())
-            }
+/// Returns the status with which a client is told of `error`.
+pub fn store_status(error: StoreError) -> Status {
+    match error {
+        StoreError::Invalid(invalid) => invalid.into(),
+        // Bazel uploads again only if there is no other kind of detail.
+        StoreError::Missing(digests) => {
+            let violations = (digests.iter().take(VIOLATIONS))
+                .map(|digest| PreconditionViolation::new("MISSING", format!("blobs/{digest}"), ""));
+            let details = ErrorDetails::with_precondition_failure(violations.collect::<Vec<_>>());
+            let first = digests.first().map(ToString::to_string).unwrap_or_default();
+            let message = format!(
+                "the store lacks {} of the action's blobs, such as {first}; upload them",
+                digests.len()
+            );
+            Status::with_error_details(Code::FailedPrecondition, message, details)
+        }
+        StoreError::Unavailable(_) | StoreError::NotLeader | StoreError::TooManyFiles => {
+            Status::unavailable(error.to_string())
+        }
+        StoreError::Full(why) => Status::resource_exhausted(why),
+        // Bazel takes it as an eviction, and makes the blob again.
+        StoreError::Corrupt => Status::not_found(error.to_string()),
+        StoreError::DiskFull(_) => Status::resource_exhausted(
+            "the server's disk is full. Free some of it, or lower the server's --max-size",
+        ),
+        StoreError::Io(_) | StoreError::Database(_) | StoreError::Damaged(_) => {
+            tracing::error!("{error}");
+            Status::internal(error.to_string())
         }
     }
 }
 
-impl StoreError {
-    pub fn is_for_lack_of_room(&self) -> bool {
-        self.is_caused_by(&[Errno::NOSPC, Errno::DQUOT])
-    }
+/// Lets a handler write `.or_status()?` after a call to the store. `From` cannot do this, since neither type is this
+/// crate's.
+pub trait OrStatus<T> {
+    fn or_status(self) -> Result<T, Status>;
+}
 
-    /// RocksDB gives the system's words for an error, and not its number.
-    fn is_caused_by(&self, codes: &[Errno]) -> bool {
-        let text = self.to_string();
-        codes.iter().any(|code| {
-            io::Error::from(*code).to_string().split(" (").next().is_some_and(|words| text.contains(words))
-        })
+impl<T> OrStatus<T> for Result<T, StoreError> {
+    fn or_status(self) -> Result<T, Status> {
+        self.map_err(store_status)
     }
 }
 

@@ -10,14 +10,15 @@ use headroom_proto::{
     reapi::{self, execution_server::Execution, execution_stage::Value as Stage},
     wire,
 };
+use headroom_store::{Inline, Store};
 use tonic::{Request, Response, Status};
 
 use super::{Api, Replies, Reply, metadata_of, open, reply_limit::ReplyLimit};
 use crate::{
     activity::Asker,
+    api::OrStatus,
     auth::{Grant, Right},
     execution::{self, Operation, Progress},
-    store::{Inline, Store},
 };
 
 /// The state is repeated this often, for clients and proxies that give up on a silent stream.
@@ -96,7 +97,10 @@ fn follow(
             Progress::Done(response) => (Stage::Completed, Some(reapi::ExecuteResponse::clone(&response))),
         };
         if let Some(result) = response.as_mut().and_then(|response| response.result.as_mut()) {
-            store.inline(&operation.instance, operation.action.function, result, &wanted).await?;
+            store
+                .inline(&operation.instance, operation.action.function, result, &wanted)
+                .await
+                .or_status()?;
         }
         let mut message = describe(&operation, stage, response.as_ref());
         if let Some(why) = limit.refusal(&message) {

@@ -14,6 +14,7 @@ use headroom_proto::{
     reapi::{ActionResult, RequestMetadata},
     resource::HttpName,
 };
+use headroom_store::{Item, Reader, StoreError};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use prost::Message;
 use tonic::Status;
@@ -21,8 +22,8 @@ use tonic::Status;
 use super::{Api, errors};
 use crate::{
     activity::Asker,
+    api::{OrStatus, store_status},
     auth::{Grant, Right},
-    store::{Item, Reader, StoreError},
 };
 
 /// What is left of a path after this is safe in XML too.
@@ -91,7 +92,7 @@ async fn route(api: &Api, head: &Parts, body: &mut Body) -> Result<Response, Sta
         }
         ("DELETE", HttpName::Value(key)) => {
             check(Right::Write).await?;
-            let deleted = api.store.delete_value(&instance, &key).await?;
+            let deleted = api.store.delete_value(&instance, &key).await.or_status()?;
             Ok(if deleted { StatusCode::NO_CONTENT } else { StatusCode::NOT_FOUND }.into_response())
         }
         // sccache speaks WebDAV. Every directory exists for it, and none is ever listed.
@@ -119,13 +120,17 @@ fn is_directory(key: &str) -> bool {
 }
 
 async fn find(api: &Api, instance: &Instance, item: &Item) -> Result<Reader, Status> {
-    api.store.item_reader(instance, item).await?.ok_or_else(|| Status::not_found("it is not in the cache"))
+    api.store
+        .item_reader(instance, item)
+        .await
+        .or_status()?
+        .ok_or_else(|| Status::not_found("it is not in the cache"))
 }
 
 /// The first block is read at once, so that damage there is a miss. Later damage cuts the reply short.
 pub async fn send(reader: Reader) -> Result<Response, Status> {
     let (size, length) = (reader.size(), reader.next_length(0, u64::MAX));
-    let first = reader.read_at(0, length).await?;
+    let first = reader.read_at(0, length).await.or_status()?;
     let rest = stream::try_unfold((reader, length as u64), |(reader, offset)| async move {
         let length = reader.next_length(offset, u64::MAX);
         if length == 0 {
@@ -159,15 +164,15 @@ async fn receive(
         return Err(invalid!("send the whole of it, with no Content-Range or Content-Encoding").into());
     }
     let size = head.headers.get(header::CONTENT_LENGTH).and_then(|size| size.to_str().ok()?.parse().ok());
-    let mut upload = api.store.upload_item(instance, item, size)?;
+    let mut upload = api.store.upload_item(instance, item, size).or_status()?;
     let mut pieces = std::mem::take(body).into_data_stream();
     while let Some(piece) = api.uploads.unless_idle(pieces.next()).await? {
         if let Err(error) = upload.append(piece.map_err(cut_short)?).await {
             *body = Body::from_stream(pieces);
-            return Err(error.into());
+            return Err(store_status(error));
         }
     }
-    Ok(upload.commit().await?)
+    upload.commit().await.or_status()
 }
 
 async fn receive_result(api: &Api, body: &mut Body) -> Result<ActionResult, Status> {

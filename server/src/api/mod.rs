@@ -35,16 +35,16 @@ use headroom_proto::{
         workers_server::{self, WorkersServer},
     },
 };
+use headroom_store::Store;
 use tonic::{Request, Response, Status, service::Routes};
 use tower::util::MapRequestLayer;
 
-pub use errors::{http_code, is_grpc, label_answer, refuse};
+pub use errors::{OrStatus, http_code, is_grpc, label_answer, refuse, store_status};
 pub use http_cache::send;
 
 use crate::{
     auth::{Gate, Grant, Right},
     office::Office,
-    store::Store,
 };
 
 type Reply<T> = Result<Response<T>, Status>;

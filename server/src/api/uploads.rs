@@ -10,13 +10,12 @@ use std::{
 };
 
 use headroom_proto::resource::UploadName;
+use headroom_store::Upload;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
-
-use crate::store::Upload;
 
 const MOST_OPEN: usize = 32_768;
 const MOST_PARKED: usize = 128;

@@ -9,6 +9,7 @@ use headroom_proto::{
     quoted,
     v1::{self, worker_message::Kind, workers_server::Workers},
 };
+use headroom_scheduler::{Event, LeaseUsage, Platform, WorkerId, WorkerSpec};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -16,7 +17,6 @@ use super::{Api, Replies, Reply, open};
 use crate::{
     auth::Grant,
     execution::{Farm, Session},
-    scheduler::{Event, LeaseUsage, Platform, WorkerId, WorkerSpec},
 };
 
 const HELLO_WAIT: Duration = Duration::from_secs(30);

@@ -6,13 +6,12 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::{Duration, UNIX_EPOCH},
 };
 
-use headroom_proto::{Instance, Invalid, PoolName, invalid, quoted, suggestion, v1};
+use headroom_proto::{Instance, InstancePattern, Invalid, PoolName, invalid, quoted, suggestion, v1};
+use headroom_support::clock;
 use tonic::Status;
-
-use crate::pattern::InstancePattern;
 
 const MOST_NAMES: usize = 64;
 
@@ -171,7 +170,7 @@ impl Grant {
     pub fn check_current(&self) -> Result<(), Status> {
         let why = match self.expires {
             _ if self.revoked.load(Relaxed) => "has been revoked".into(),
-            Some(end) if end <= now() => {
+            Some(end) if end <= clock::now_seconds() => {
                 format!(
                     "expired at {}",
                     humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(end))
@@ -290,8 +289,4 @@ pub fn user_name(text: &str) -> Result<Arc<str>, Invalid> {
         return Err(invalid!("{} is not a user's name; use 1 to 128 printable bytes", quoted(text)));
     }
     Ok(name.into())
-}
-
-pub fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }

@@ -11,14 +11,13 @@ use std::{net::SocketAddr, sync::Arc};
 use axum::http::{HeaderMap, Version, header, request::Parts};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use globset::GlobMatcher;
-use headroom_proto::{PoolName, quoted};
+use headroom_proto::{InstancePattern, PoolName, quoted};
+use headroom_support::blocking;
 use tokio::sync::OnceCell;
 use tonic::Status;
 
 pub use grant::{Grant, Right, Role, user_name};
 pub use tokens::Tokens;
-
-use crate::pattern::InstancePattern;
 
 /// Whom the server serves.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -73,7 +72,7 @@ impl Peer {
         let is_local = self.is_on_loopback() || peer.ip() == own.ip();
         let is_forwarded =
             ["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|name| headers.contains_key(*name));
-        let look = async || tokio::task::spawn_blocking(move || owner::of(peer, own)).await.ok()?;
+        let look = async || blocking(move || owner::of(peer, own)).await.ok()?;
         is_local
             && !is_forwarded
             && *self.unix_user.get_or_init(look).await == Some(rustix::process::geteuid().as_raw())

@@ -7,13 +7,16 @@ use std::{
 };
 
 use futures::FutureExt;
-use headroom_proto::{DigestFunction, invalid, pin, quoted, v1};
+use headroom_client::pin;
+use headroom_proto::{DigestFunction, invalid, quoted, v1};
+use headroom_store::{Freshness, SUSPENDED, Store, StoreError, Table};
+use headroom_support::clock;
 use parking_lot::RwLock;
 use ring::rand::{SecureRandom, SystemRandom};
 use tonic::Status;
 
-use super::grant::{Grant, now, user_name};
-use crate::store::{Freshness, SUSPENDED, Store, StoreError, Table};
+use super::grant::{Grant, user_name};
+use crate::api::OrStatus;
 
 const MOST_TOKENS: usize = 50_000;
 const LONGEST_LIFE: Duration = Duration::from_hours(100 * 365 * 24);
@@ -77,7 +80,7 @@ impl Tokens {
         let find = || self.known.read().get(&hash).map(|known| (known.grant.clone(), known.record.suspended));
         let mut found = find();
         if found.as_ref().is_none_or(|(_, is_suspended)| *is_suspended) {
-            self.refresh().boxed().await?;
+            self.refresh().boxed().await.or_status()?;
             found = find();
         }
         let (grant, is_suspended) = found.ok_or_else(|| {
@@ -115,10 +118,13 @@ impl Tokens {
         let id = hex::encode(&random[..4]);
         let parts = [PREFIX.into(), id.clone(), hex::encode(&random[4..])];
         let secret = parts.into_iter().chain(self.pin.clone()).collect::<Vec<_>>().join("_");
-        grant.expires = lifetime.map(|lifetime| now() + lifetime.min(LONGEST_LIFE).as_secs());
-        let record = v1::Token { id, created_seconds: now(), ..grant.describe() };
+        grant.expires = lifetime.map(|lifetime| clock::now_seconds() + lifetime.min(LONGEST_LIFE).as_secs());
+        let record = v1::Token { id, created_seconds: clock::now_seconds(), ..grant.describe() };
         let _turn = self.freshness.hold().await;
-        self.store.put_records(Table::Tokens, vec![(hash(&secret).into(), Some(record.clone()))]).await?;
+        self.store
+            .put_records(Table::Tokens, vec![(hash(&secret).into(), Some(record.clone()))])
+            .await
+            .or_status()?;
         self.known.write().insert(hash(&secret), Known { record: record.clone(), grant: Arc::new(grant) });
         Ok((record, secret))
     }
@@ -141,7 +147,10 @@ impl Tokens {
         }
         let keys = hashes.iter().flat_map(|hash| [hash.to_vec(), [SUSPENDED, hash].concat()]);
         let _turn = self.freshness.hold().await;
-        self.store.put_records(Table::Tokens, keys.map(|key| (key, None::<v1::Token>)).collect()).await?;
+        self.store
+            .put_records(Table::Tokens, keys.map(|key| (key, None::<v1::Token>)).collect())
+            .await
+            .or_status()?;
         let mut known = self.known.write();
         for hash in &hashes {
             known.remove(hash);
@@ -159,7 +168,7 @@ impl Tokens {
         let moves = chosen.iter().flat_map(|(hash, record)| {
             [(hash.to_vec(), Some(record.clone())), ([SUSPENDED, hash].concat(), None)]
         });
-        self.store.put_records(Table::Tokens, moves.collect()).await?;
+        self.store.put_records(Table::Tokens, moves.collect()).await.or_status()?;
         let mut known = self.known.write();
         for (hash, _) in &chosen {
             known.entry(*hash).and_modify(|known| known.record.suspended = false);

@@ -2,17 +2,14 @@
 
 use std::path::PathBuf;
 
-use headroom_proto::{
-    Invalid, invalid,
-    startup::{
-        config_file::{Table, parse_flag},
-        dirs,
-    },
+use headroom_proto::{Invalid, invalid};
+use headroom_support::{
+    config_file::{Table, parse_flag},
+    dirs, glob,
 };
 
 use crate::{
     auth::{AuthConfig, Grant, Mode},
-    pattern,
     transport::{ListenAddress, TlsConfig},
 };
 
@@ -90,17 +87,14 @@ pub fn read(
             if !needs_certificate {
                 return Err(invalid!("it has no effect without `client-ca`"));
             }
-            Ok((
-                pattern::glob(&name.trim().to_lowercase())?,
-                Grant::parse(&name, &roles, &instances, &pools)?,
-            ))
+            Ok((glob::glob(&name.trim().to_lowercase())?, Grant::parse(&name, &roles, &instances, &pools)?))
         };
         let rule = rule().map_err(|error| table.locate(error));
         table.finish()?;
         certificates.push(rule?);
     }
 
-    let own = headroom_proto::startup::process::host_name();
+    let own = headroom_support::process::host_name();
     let mut hosts: Vec<String> = file.list("hosts")?;
     hosts.extend(["localhost", listen.host(), &own, own.split('.').next().unwrap_or(&own)].map(String::from));
     Ok((

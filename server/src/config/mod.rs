@@ -9,11 +9,10 @@ use std::{
     time::Duration,
 };
 
-use headroom_proto::{
-    ByteSize, Invalid, PoolName, invalid,
-    platform::Facts,
-    startup::{config_file::Table, dirs},
-};
+use headroom_proto::{ByteSize, Invalid, PoolName, invalid, platform::Facts};
+use headroom_scheduler::PoolConfig;
+use headroom_store::StoreConfig;
+use headroom_support::{config_file::Table, dirs, glob};
 
 pub use shared::Advertised;
 
@@ -22,10 +21,7 @@ use crate::{
     auth::{AuthConfig, Mode, user_name},
     execution::{Allowance, ExecutionConfig},
     history::HistoryConfig,
-    pattern,
-    scheduler::PoolConfig,
     slurm::SlurmConfig,
-    store::StoreConfig,
     transport::{ListenAddress, TlsConfig},
 };
 
@@ -147,7 +143,7 @@ impl ServerConfig {
         self.tls
             .iter()
             .map(|tls| tls.key.clone())
-            .chain(crate::store::PARTS.map(|part| self.data_dir.join(part)))
+            .chain(headroom_store::PARTS.map(|part| self.data_dir.join(part)))
             .collect()
     }
 }
@@ -196,7 +192,7 @@ fn pool(name: &str, mut table: Table) -> Result<PoolConfig, Invalid> {
     let name: PoolName = name.parse().map_err(|error| table.locate(error))?;
     let facts = Facts::parse(table.pairs::<String>("facts")?).map_err(|error| table.locate(error))?;
     let images = table.list::<String>("images")?;
-    let images = images.iter().map(|image| pattern::glob(image.trim_start_matches("docker://")));
+    let images = images.iter().map(|image| glob::glob(image.trim_start_matches("docker://")));
     let images = images.collect::<Result<_, _>>().map_err(|error| table.locate(error))?;
     let capacity = size(&mut table, "capacity")?;
     table.finish()?;
@@ -212,7 +208,7 @@ fn history(mut table: Table, auth: &AuthConfig) -> Result<HistoryConfig, Invalid
     config.max_records =
         count(&mut table, "max-records", 10)?.map_or(config.max_records, |most| most as usize);
     for (glob, memory) in table.pairs::<ByteSize>("rules")? {
-        let rule = pattern::path_glob(&glob)
+        let rule = glob::path_glob(&glob)
             .and_then(|matcher| Ok((matcher, memory.at_least(ByteSize::mib(1), &glob)?)));
         config.estimator.rules.push(rule.map_err(|error| table.locate(error))?);
     }

@@ -1,13 +1,9 @@
 //! The settings of a store that several servers share.
 
-use headroom_proto::{
-    ByteSize, Invalid,
-    connect::ServerUrl,
-    invalid, quoted,
-    startup::config_file::{Table, parse_flag},
-};
-
-use crate::store::{BucketConfig, SharedConfig};
+use headroom_client::connect::ServerUrl;
+use headroom_proto::{ByteSize, Invalid, invalid, quoted};
+use headroom_store::{BucketConfig, SharedConfig};
+use headroom_support::config_file::{Table, parse_flag};
 
 const USUAL_SIZE: ByteSize = ByteSize::gib(1024);
 
@@ -123,7 +119,7 @@ fn endpoint(text: &str) -> Result<String, Invalid> {
     let url = format!("{}://{}", scheme.to_ascii_lowercase(), rest.trim_end_matches('/'));
     let is_sound =
         url.parse::<axum::http::Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
-            && reqwest::Url::parse(&url).is_ok();
+            && url::Url::parse(&url).is_ok();
     is_sound.then_some(url).ok_or_else(|| {
         invalid!("--s3-endpoint {} is no address; write https://HOST or http://HOST:PORT", quoted(text))
     })

@@ -2,12 +2,10 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use headroom_proto::{
-    ByteSize, Invalid, PoolName, invalid, limits, quoted,
-    startup::{
-        config_file::{Table, parse_duration},
-        dirs,
-    },
+use headroom_proto::{ByteSize, Invalid, PoolName, invalid, limits, quoted};
+use headroom_support::{
+    config_file::{Table, parse_duration},
+    dirs,
 };
 
 use super::count;

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeSet, HashSet},
     ops::ControlFlow,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
+    time::{Duration, Instant},
 };
 
 use headroom_proto::{
@@ -14,6 +14,12 @@ use headroom_proto::{
     v1::{self, server_message::Kind},
     wire,
 };
+use headroom_scheduler::{
+    Effect, Ending, Event, Inherited, JobId, JobSpec, LeaseId, Pools, Scheduler, Time, User, WorkerId,
+    WorkerSpec, estimator::Observation,
+};
+use headroom_store::{Store, Table};
+use headroom_support::clock;
 use tokio::{
     sync::{mpsc, watch},
     task::JoinHandle,
@@ -28,15 +34,7 @@ use super::{
     operations::Operations,
     witness::Witness,
 };
-use crate::{
-    activity::{self, Asker},
-    history::{History, Observation},
-    scheduler::{
-        Effect, Ending, Event, Inherited, JobId, JobSpec, LeaseId, Pools, Scheduler, Time, User, WorkerId,
-        WorkerSpec,
-    },
-    store::{Store, Table},
-};
+use crate::{activity::Asker, history::History};
 
 const TICK: Duration = Duration::from_millis(250);
 /// A longer gap between ticks means that the server itself stood still, and could hear no one.
@@ -66,7 +64,7 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(scheduler: Scheduler, store: Store, history: History, witness: Witness) -> Self {
-        let wall_clock = Time(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+        let wall_clock = Time(clock::now());
         Self {
             operations: Operations::default(),
             published_pools: watch::Sender::new(Arc::new(scheduler.pools().clone())),
@@ -164,7 +162,7 @@ impl Driver {
         tracing::info!(
             "files have changed on the hosts of pool \"{pool}\", so the results that used them are retired"
         );
-        let effects = self.scheduler.note_host_change(pool, activity::now());
+        let effects = self.scheduler.note_host_change(pool, clock::now_ms());
         self.carry_out(effects, None);
     }
 
@@ -338,7 +336,7 @@ impl Driver {
         let Some(action) = self.operations.action(job) else { return };
         let record = v1::RunRecord {
             worker: self.scheduler.worker(run.worker).map(|spec| spec.name.clone()).unwrap_or_default(),
-            started_at_ms: activity::now(),
+            started_at_ms: clock::now_ms(),
             reserved_bytes: run.reserved.0,
             budget_bytes: self.scheduler.budget_of(run.worker).unwrap_or_default().0,
             ..Default::default()
@@ -404,16 +402,4 @@ impl Driver {
 /// An answer with no result.
 pub fn refusal(status: &Status) -> ExecuteResponse {
     ExecuteResponse { status: Some(wire::embedded_status(status)), ..Default::default() }
-}
-
-impl From<LeaseId> for v1::LeaseId {
-    fn from(LeaseId { epoch, serial }: LeaseId) -> Self {
-        Self { epoch, serial }
-    }
-}
-
-impl From<v1::LeaseId> for LeaseId {
-    fn from(v1::LeaseId { epoch, serial }: v1::LeaseId) -> Self {
-        Self { epoch, serial }
-    }
 }

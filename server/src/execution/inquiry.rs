@@ -1,12 +1,14 @@
 //! Putting into words why an action waits, how it ended, and why the cache did not have it.
 
-use headroom_proto::{ByteSize, DigestFunction, Instance, quoted, text, v1};
+use headroom_proto::{ByteSize, DigestFunction, Instance, quoted, v1};
+use headroom_support::{clock, text};
 use tonic::Status;
 use uuid::Uuid;
 
 use super::Farm;
 use crate::{
-    activity::{Definition, Outcome, State, compare, now, readable},
+    activity::{Definition, Outcome, State, compare, readable},
+    api::OrStatus,
     auth::Grant,
 };
 
@@ -24,11 +26,12 @@ impl Farm {
         query: &str,
         limit: u32,
     ) -> Result<v1::ExplainResponse, Status> {
-        let found = self.activity().find(instance.as_str(), self.activity().query(query)?).await?;
+        let found =
+            self.activity().find(instance.as_str(), self.activity().query(query)?).await.or_status()?;
         let limit = if limit == 0 { USUAL_LIMIT } else { GREATEST_LIMIT.min(limit as usize) };
         let mut actions = Vec::new();
         for id in found.iter().take(limit) {
-            if let Some(record) = self.activity().action(*id).await? {
+            if let Some(record) = self.activity().action(*id).await.or_status()? {
                 actions.push(self.explain_one(caller, *id, record).await?);
             }
         }
@@ -77,8 +80,8 @@ impl Farm {
             ));
         }
         let (instance, mut compared) = (record.instance.parse()?, Vec::new());
-        for row in self.activity().predecessors(id).await? {
-            let Some(earlier) = self.activity().action(row.id).await? else { continue };
+        for row in self.activity().predecessors(id).await.or_status()? {
+            let Some(earlier) = self.activity().action(row.id).await.or_status()? else { continue };
             let changes = match Definition::of(&self.store, &earlier).await.zip(own.as_ref()) {
                 Some((before, after)) => Some(compare(&self.store, &instance, &before, after).await),
                 None => None,
@@ -149,7 +152,7 @@ fn verdict(record: &v1::ActionRecord) -> String {
         (State::Running, _) => {
             format!(
                 "It has been running on {worker} for {}{using}.",
-                text::duration(now().saturating_sub(last.started_at_ms))
+                text::duration(clock::now_ms().saturating_sub(last.started_at_ms))
             )
         }
         (State::Succeeded, _) => format!("It succeeded on {worker} in {took}{using}."),

@@ -9,15 +9,13 @@ use std::{
 
 use futures::{StreamExt, stream};
 use headroom_proto::{ByteSize, DigestFunction, Invalid, platform::Requirements, reapi, v1, wire};
+use headroom_scheduler::{Devices, Inherited, Time, WorkerId, estimator::Signature};
+use headroom_store::{Store, StoreError, Table};
+use headroom_support::clock;
 use tokio_util::sync::CancellationToken;
 
 use super::{Action, CHECKS_AT_ONCE, Farm};
-use crate::{
-    activity::Asker,
-    history::Signature,
-    scheduler::{Devices, Inherited, Time, WorkerId},
-    store::{Store, StoreError, Table},
-};
+use crate::activity::Asker;
 
 /// Stored under its operation's UUID. It has all that a report needs, so that start-up reads no blob.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -73,7 +71,7 @@ impl Record {
             properties: action.properties.clone(),
             user: action.asker.user.to_string(),
             priority: action.priority,
-            queued_ms: wire::millis(action.queued_at.duration_since(UNIX_EPOCH).unwrap_or_default()),
+            queued_ms: wire::millis(clock::since_epoch(action.queued_at)),
             started_ms: wire::millis(run.started.0),
             reserved: run.reserved.0,
             pool: pool.to_string(),
@@ -90,7 +88,7 @@ impl Record {
 /// Breaks if another server is the scheduler now, so that nothing more reaches a worker.
 pub async fn write_journal(store: &Store, records: Vec<(Vec<u8>, Option<Record>)>) -> ControlFlow<()> {
     match if records.is_empty() { Ok(()) } else { insist(store, Table::Journal, records).await } {
-        Err(StoreError::Deposed) => return ControlFlow::Break(()),
+        Err(StoreError::NotLeader) => return ControlFlow::Break(()),
         Err(error) => {
             tracing::warn!("cannot write the journal, so a restart would run some actions again: {error}");
         }

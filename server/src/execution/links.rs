@@ -6,9 +6,8 @@ use headroom_proto::{
     limits,
     v1::{self, server_message::Kind},
 };
+use headroom_scheduler::WorkerId;
 use tokio::sync::{mpsc, oneshot};
-
-use crate::scheduler::WorkerId;
 
 /// A worker that falls this far behind in reading is cut off, and rejoins.
 const OUTBOX: usize = 8 * limits::SLOTS as usize;

@@ -20,6 +20,9 @@ use std::{
 };
 
 use headroom_proto::{Digest, Instance, PoolName, reapi, v1};
+use headroom_scheduler::{Devices, Policy, PoolConfig, Pools, Scheduler, User, estimator::Signature};
+use headroom_store::{InputTree, Pin, Store, StoreError};
+use headroom_support::clock;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
@@ -35,11 +38,10 @@ use witness::Witness;
 pub use witness::describe_upload;
 
 use crate::{
-    activity::{self, Activity, Asker, State},
-    history::{History, Signature},
+    activity::{Activity, Asker, State},
+    api::OrStatus,
+    history::History,
     metrics::Metrics,
-    scheduler::{Devices, Policy, PoolConfig, Pools, Scheduler, User},
-    store::{InputTree, Pin, Store, StoreError},
 };
 
 /// How many actions have their inputs checked at once. Each check holds a tree in memory, and
@@ -243,9 +245,9 @@ impl Farm {
         let counts = status.actions.get_or_insert_default();
         (counts.cache_hits, counts.cache_misses) =
             (self.metrics().lookups(true), self.metrics().lookups(false));
-        status.store = Some(self.store.status().await?);
+        status.store = Some(self.store.status().await.or_status()?);
         if self.has_had_workers() {
-            let since = activity::now().saturating_sub(LOOKUP_ONLY_SHOWN_MS);
+            let since = clock::now_ms().saturating_sub(LOOKUP_ONLY_SHOWN_MS);
             let wanted = |build: &v1::BuildRecord| build.last_at_ms > since && shown(&build.instance);
             status.lookup_only_builds = self.activity().lookup_only_builds(wanted, 100);
         }

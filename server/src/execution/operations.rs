@@ -7,12 +7,12 @@ use std::{
 };
 
 use headroom_proto::{Digest, Instance, reapi::ExecuteResponse};
+use headroom_scheduler::{JobId, Time};
 use prost::Message;
 use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::Action;
-use crate::scheduler::{JobId, Time};
 
 /// A client that lost its stream can collect the answer for this long, unless newer ones crowd it out.
 const KEPT_FOR: Duration = Duration::from_mins(5);

@@ -3,13 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use headroom_proto::{PoolName, v1};
+use headroom_scheduler::{Demand, Event, Offer, PoolRecord, Pools, WorkerId};
+use headroom_store::{Store, StoreError, Table};
 use tonic::Status;
 
 use super::{ExecutionConfig, Farm};
-use crate::{
-    scheduler::{Demand, Event, Offer, PoolRecord, Pools, WorkerId},
-    store::{Store, StoreError, Table},
-};
 
 pub async fn stored_pools(store: &Store, config: &ExecutionConfig) -> Result<Pools, StoreError> {
     let restore = |pools: &mut Vec<(PoolName, PoolRecord)>, name: &[u8], record| {

@@ -8,16 +8,16 @@ use headroom_proto::{
     v1::{self, finished::Outcome as Reported},
     wire,
 };
+use headroom_scheduler::{
+    DiskCause, Event, LeaseId, MemoryKill, Outcome, WorkerId, WorkerSpec, estimator::Observation,
+};
+use headroom_store::{Origin, StoreError};
+use headroom_support::{blocking, clock};
 use tokio::sync::mpsc;
 use tonic::Status;
 
 use super::{Action, Farm, Session, driver::refusal};
-use crate::{
-    explain::{Scene, Symptom},
-    history::Observation,
-    scheduler::{DiskCause, Event, LeaseId, MemoryKill, Outcome, WorkerId, WorkerSpec},
-    store::{Origin, StoreError},
-};
+use crate::explain::{Scene, Symptom};
 
 /// How much of each end of a log is searched for the cause of a failure.
 const LOG_END_BYTES: u64 = 32 * 1024;
@@ -129,7 +129,7 @@ impl Farm {
                 String::new()
             },
             targets_processor: completed.targets_own_processor,
-            made_at_ms: crate::activity::now(),
+            made_at_ms: clock::now_ms(),
         };
         let cache = async {
             if let Some(result) = success.filter(|_| !action.do_not_cache && !completed.is_uncacheable)
@@ -166,8 +166,7 @@ impl Farm {
             output.push(b'\n');
         }
         let code = result.exit_code;
-        let symptom =
-            tokio::task::spawn_blocking(move || Symptom::find(code, &String::from_utf8_lossy(&output)));
+        let symptom = blocking(move || Symptom::find(code, &String::from_utf8_lossy(&output)));
         let symptom = symptom.await.ok()??;
         let pools = self.shared.pools.borrow().clone();
         let scene = Scene { worker, leased_gpus: action.devices.gpus, pools: &pools };
@@ -188,7 +187,7 @@ impl Farm {
             Ok(gone) if gone.is_empty() => {
                 Err("inputs that are sound in the store reached the worker damaged".into())
             }
-            Ok(gone) => Ok(refusal(&StoreError::Missing(gone).into())),
+            Ok(gone) => Ok(refusal(&crate::api::store_status(StoreError::Missing(gone)))),
             Err(error) => Err(error.to_string()),
         }
     }

@@ -16,15 +16,15 @@ use headroom_proto::{
     reapi::{self, ExecuteResponse, RequestMetadata},
     v1,
 };
+use headroom_scheduler::{Devices, Estimate, GroupId, JobSpec, estimator::Signature};
+use headroom_store::StoreError;
 use prost::Message;
 use tonic::Status;
 
 use super::{Action, Driver, Farm, Operation, witness};
 use crate::{
     activity::{Asker, State},
-    history::Signature,
-    scheduler::{Devices, Estimate, GroupId, JobSpec},
-    store::StoreError,
+    api::OrStatus,
 };
 
 pub struct Request {
@@ -41,7 +41,7 @@ impl Farm {
         let (result, is_unchecked) = if request.skip_cache_lookup {
             (None, false)
         } else {
-            self.look_up(&asker.instance, digest).await?
+            self.look_up(&asker.instance, digest).await.or_status()?
         };
         if let Some(result) = result {
             self.count_lookups(&asker, 1, 0);
@@ -87,7 +87,11 @@ impl Farm {
         let Request { asker, action: digest, priority, metadata, .. } = request;
         let instance = asker.instance.clone();
         let _checking = self.shared.checks.acquire().await;
-        let encoded = self.store.read_message(&instance, digest, limits::MESSAGE_BYTES, "the Action").await?;
+        let encoded = self
+            .store
+            .read_message(&instance, digest, limits::MESSAGE_BYTES, "the Action")
+            .await
+            .or_status()?;
         entries::check("Action", &encoded)?;
         let action = reapi::Action::decode(encoded.as_slice())
             .map_err(|error| invalid!("{digest} is not an Action: {error}"))?;
@@ -101,9 +105,9 @@ impl Farm {
             self.store.read_message(&instance, command_digest, limits::MESSAGE_BYTES, "the Command").await;
         let (command, inputs) = match (command, self.store.pin_tree(&instance, input_root).await) {
             (Err(StoreError::Missing(first)), Err(StoreError::Missing(second))) => {
-                return Err(StoreError::Missing([first, second].concat()).into());
+                return Err(crate::api::store_status(StoreError::Missing([first, second].concat())));
             }
-            (command, inputs) => (Command::parse(&command?)?, inputs?),
+            (command, inputs) => (Command::parse(&command.or_status()?)?, inputs.or_status()?),
         };
 
         self.store.linger(inputs.clone());

@@ -15,16 +15,14 @@ use headroom_proto::{
     reapi::{ActionResult, ExecuteResponse},
     v1,
 };
+use headroom_scheduler::{Event, Inherited, Inspection, JobId, Outcome, Pools};
+use headroom_store::{Origin, Store, StoreError};
+use headroom_support::clock;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot, watch};
 
 use super::{Action, Driver, Farm};
-use crate::{
-    activity,
-    scheduler::{Event, Inherited, Inspection, JobId, Outcome, Pools},
-    store::{Origin, Store, StoreError},
-};
 
 /// A worker that takes longer to check costs the client a miss. Bazel gives up on a call after a minute.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(45);
@@ -152,7 +150,7 @@ impl Farm {
         let (Ok(pool), Some(files)) = (origin.pool.parse::<PoolName>(), &origin.host_files) else {
             return Validity::Current;
         };
-        let (key, asked_at) = ((pool.clone(), files.state.clone()), activity::now());
+        let (key, asked_at) = ((pool.clone(), files.state.clone()), clock::now_ms());
         let was_current = || {
             let confirmed = checks.confirmed.lock().get(&key).copied().unwrap_or(0);
             was_current(&self.shared.pools.borrow(), &origin, confirmed)

@@ -1,22 +1,25 @@
 //! Telling the records, the metrics and the log what happens to each action.
 
-use std::{sync::Arc, time::UNIX_EPOCH};
+use std::sync::Arc;
 
 use headroom_proto::{
     ByteSize, Digest, PoolName,
     command::Command,
     reapi::{ExecuteResponse, RequestMetadata},
-    text, v1, wire,
+    v1, wire,
 };
+use headroom_scheduler::{
+    Cause, Ending, Waits,
+    estimator::{Signature, primary_output},
+};
+use headroom_support::{clock, text};
 use prost::Message;
 use uuid::Uuid;
 
 use super::Action;
 use crate::{
-    activity::{Activity, Asker, Outcome, State, now},
-    history::{Signature, primary_output},
+    activity::{Activity, Asker, Outcome, State},
     metrics::Metrics,
-    scheduler::{Cause, Ending, Waits},
 };
 
 const MOST_RUNS: usize = 24;
@@ -48,7 +51,7 @@ pub fn describe(digest: Digest, asker: &Asker, signature: &Signature) -> v1::Act
         output: signature.output.clone(),
         target: signature.target.clone(),
         mnemonic: signature.tool.clone(),
-        queued_at_ms: now(),
+        queued_at_ms: clock::now_ms(),
         ..Default::default()
     }
 }
@@ -86,7 +89,12 @@ impl Witness {
         self.metrics.ended("", state);
         self.activity.add(
             id,
-            v1::ActionRecord { state: state.name().into(), ended_at_ms: now(), diagnosis, ..record },
+            v1::ActionRecord {
+                state: state.name().into(),
+                ended_at_ms: clock::now_ms(),
+                diagnosis,
+                ..record
+            },
             asker,
         );
     }
@@ -96,7 +104,7 @@ impl Witness {
         let record = v1::ActionRecord {
             state: State::Queued.name().into(),
             pool: action.signature.pool.to_string(),
-            queued_at_ms: wire::millis(action.queued_at.duration_since(UNIX_EPOCH).unwrap_or_default()),
+            queued_at_ms: wire::millis(clock::since_epoch(action.queued_at)),
             ..record
         };
         self.activity.add(action.id, record, &action.asker);
@@ -176,14 +184,14 @@ impl Witness {
             record.exit_code = result.filter(|_| answer.status.is_none()).map(|result| result.exit_code);
             record.stdout_digest = log(result.and_then(|result| result.stdout_digest.as_ref()));
             record.stderr_digest = log(result.and_then(|result| result.stderr_digest.as_ref()));
-            (record.state, record.ended_at_ms) = (state.name().into(), now());
+            (record.state, record.ended_at_ms) = (state.name().into(), clock::now_ms());
         });
     }
 
     /// Unless it has ended already.
     fn end_run(&self, record: &mut v1::ActionRecord, outcome: Outcome) {
         if let Some(run) = record.runs.last_mut().filter(|run| Outcome::of(run) == Outcome::Running) {
-            (run.outcome, run.ended_at_ms) = (outcome.name().into(), now());
+            (run.outcome, run.ended_at_ms) = (outcome.name().into(), clock::now_ms());
             self.metrics.ran(&record.pool, outcome, run);
         }
     }

@@ -3,10 +3,9 @@
 mod symptom;
 
 use headroom_proto::platform::{Version, newest};
+use headroom_scheduler::{Platform, Pools, WorkerSpec};
 
 pub use symptom::Symptom;
-
-use crate::scheduler::{Platform, Pools, WorkerSpec};
 
 /// Where an action ran.
 pub struct Scene<'a> {

@@ -4,15 +4,12 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use globset::GlobMatcher;
 use headroom_proto::{ByteSize, Instance, Invalid, PoolName, invalid, quoted, v1};
-
-use super::{
-    History, Key, Record, Signature, Tiers,
-    estimator::put_first,
-    now,
-    record::{Variant, output_key, scope},
-    signature::printable,
+use headroom_scheduler::estimator::{
+    Key, Record, Signature, Tiers, Variant, output_key, printable, put_first, scope,
 };
-use crate::store::{StoreError, Table};
+use headroom_store::{StoreError, Table};
+
+use super::{History, now};
 
 /// Some of one instance's outputs.
 #[derive(Debug, Clone)]

@@ -1,30 +1,24 @@
 //! What earlier runs say about the memory, time and cores that an action will take.
 
 mod catalog;
-mod estimator;
-mod record;
-mod signature;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
 };
 
+use headroom_scheduler::{
+    Estimate,
+    estimator::{Estimator, Key, Observation, Record, Signature, Tiers, learn},
+};
+use headroom_store::{Store, StoreError, Table};
+use headroom_support::clock;
 use tokio::sync::{
     Mutex,
     oneshot::{self, error::TryRecvError},
 };
 
 pub use catalog::Selection;
-pub use estimator::{Estimator, Observation, learn};
-pub use record::{Key, Record, Tiers};
-pub use signature::{Signature, portable, primary_output};
-
-use crate::{
-    scheduler::Estimate,
-    store::{Store, StoreError, Table},
-};
 
 const ESTIMATES_AT_ONCE: usize = 500;
 
@@ -154,7 +148,7 @@ fn in_tiers(found: impl IntoIterator<Item = Option<Record>>) -> Tiers<Record> {
 }
 
 fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().max(1)
+    clock::now_seconds().max(1)
 }
 
 #[cfg(test)]

@@ -1,10 +1,10 @@
 use std::time::Duration;
 
 use headroom_proto::{ByteSize, Instance, PoolName, command::Command, reapi};
+use headroom_support::glob::path_glob;
 use prost::Message;
 
 use super::*;
-use crate::pattern::path_glob;
 
 /// The compile that `line` runs, as a client that sends no RequestMetadata gives it.
 fn compile(line: &str) -> Signature {
@@ -27,7 +27,10 @@ fn succeeded(mib: u64) -> Observation {
 
 async fn open(config: HistoryConfig) -> (History, tempfile::TempDir) {
     let dir = tempfile::tempdir().unwrap();
-    (History::new(Store::open(dir.path(), crate::store::StoreConfig::default()).await.unwrap(), config), dir)
+    (
+        History::new(Store::open(dir.path(), headroom_store::StoreConfig::default()).await.unwrap(), config),
+        dir,
+    )
 }
 
 async fn mib(history: &History, action: &Signature) -> u64 {

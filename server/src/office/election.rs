@@ -6,15 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use headroom_proto::connect::ServerUrl;
+use headroom_client::connect::ServerUrl;
+use headroom_store::{Candidate, Lease, StoreError};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Holder, Leader, Office, Term};
-use crate::{
-    slurm,
-    store::{Candidate, Lease, StoreError},
-};
+use crate::slurm;
 
 const POLL: Duration = Duration::from_millis(400);
 const ANSWER_WAIT: Duration = Duration::from_secs(4);

@@ -13,9 +13,13 @@ use axum::{
     response::Response,
 };
 use futures::{StreamExt, stream};
-use headroom_proto::{Invalid, connect, invalid};
+use headroom_client::connect;
+use headroom_proto::{Invalid, invalid};
+use headroom_store::Candidate;
+use headroom_support::tls::{Chain, Rule, Verifier};
 use http_body_util::{BodyStream, StreamBody};
 use hyper::body::Frame;
+use tokio_rustls::rustls::{self, CertificateError};
 use tonic::{
     Code, Status,
     transport::{Channel, ClientTlsConfig, Endpoint},
@@ -23,7 +27,7 @@ use tonic::{
 use tower::ServiceExt;
 
 use super::{Holder, Office, notes, vacancy};
-use crate::{api, store::Candidate, transport::Expected, web};
+use crate::{api, web};
 
 /// It holds the term's secret, which only those who can read the database know.
 const HEADER: &str = "x-headroom-peer";
@@ -56,7 +60,7 @@ impl Leader {
             // Its certificate names the farm, and seldom the host.
             let (tls, expected) = (
                 ClientTlsConfig::new().domain_name(crate::transport::PEER_NAME),
-                headroom_proto::verifier::Verifier::new(Expected::Exactly(candidate.certificate.clone())),
+                Verifier::new(ExactCertificate(candidate.certificate.clone())),
             );
             endpoint = endpoint.tls_config_with_verifier(tls, expected).map_err(|error| failed(&error))?;
         }
@@ -81,6 +85,20 @@ impl Leader {
             "cannot reach the scheduler at {}: {why}. If this lasts, check its --advertise",
             self.candidate.url
         ))
+    }
+}
+
+/// Accepts only the certificate that the leader has written in the database.
+#[derive(Debug)]
+struct ExactCertificate(Vec<u8>);
+
+impl Rule for ExactCertificate {
+    fn check(&self, chain: &Chain) -> Result<(), rustls::Error> {
+        if self.0 == chain.own.as_ref() {
+            Ok(())
+        } else {
+            Err(CertificateError::ApplicationVerificationFailure.into())
+        }
     }
 }
 

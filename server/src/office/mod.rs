@@ -14,6 +14,8 @@ use std::{
 
 use futures::FutureExt;
 use headroom_proto::{Digest, Instance, reapi::ActionResult};
+use headroom_scheduler::Pools;
+use headroom_store::{Candidate, Freshness, Store, StoreError, Table};
 use tokio::{sync::watch, time::timeout};
 use tonic::Status;
 
@@ -22,13 +24,12 @@ pub use forward::is_forwarded;
 
 use crate::{
     activity::{Activity, ActivityConfig},
+    api::OrStatus,
     auth::Gate,
     execution::{self, ExecutionConfig, Farm},
     history::{History, HistoryConfig},
     metrics::Metrics,
-    scheduler::Pools,
     slurm::SlurmConfig,
-    store::{Candidate, Freshness, Store, StoreError, Table},
 };
 
 /// A request waits this long for a new scheduler. Bazel's five retries take only three seconds between them.
@@ -106,7 +107,7 @@ impl Office {
 
     /// Fails unless this server is the scheduler.
     pub fn farm(&self) -> Result<Farm, Status> {
-        Ok(self.term().ok_or(StoreError::Deposed)?.farm.clone())
+        Ok(self.term().ok_or(StoreError::NotLeader).or_status()?.farm.clone())
     }
 
     /// Where this server is, if it is the scheduler of a shared store.

@@ -13,11 +13,12 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use headroom_proto::{Instance, PoolName, v1};
+use headroom_store::Origin;
 use prost::Message;
 use tonic::Status;
 
 use super::{Holder, Leader, Office, vacancy};
-use crate::{activity::Asker, auth::Grant, execution, store::Origin};
+use crate::{activity::Asker, auth::Grant, execution};
 
 pub const PATH: &str = "/peer";
 /// Of each kind. More are dropped, which costs only the pages' counts.

@@ -2,7 +2,7 @@
 
 use std::{path::Path, process::Stdio, time::Duration};
 
-use headroom_proto::text;
+use headroom_support::text;
 use tokio::{io::AsyncWriteExt, process::Command};
 
 const PATIENCE: Duration = Duration::from_mins(1);

@@ -7,6 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use headroom_support::blocking;
+
 use super::commands::{Failure, brief};
 
 const KEPT: usize = 1000;
@@ -19,7 +21,7 @@ pub fn file_name(job: &str) -> String {
 /// Makes the directory, and removes all but the logs that were written to last.
 pub async fn prepare(dir: PathBuf) -> Result<(), Failure> {
     let shown = dir.display().to_string();
-    let tidied = tokio::task::spawn_blocking(move || {
+    let tidied = blocking(move || {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
         let is_log =
             |name: &str| Some(name.strip_prefix("headroom-")?.strip_suffix(".log")?.parse::<u64>().is_ok());
@@ -45,7 +47,7 @@ pub async fn prepare(dir: PathBuf) -> Result<(), Failure> {
 pub async fn post_mortem(dir: &Path, job: &str) -> Failure {
     let path = dir.join(file_name(job));
     let shown = path.display().to_string();
-    let tail = tokio::task::spawn_blocking(move || {
+    let tail = blocking(move || {
         let (mut file, mut tail) = (File::open(path)?, Vec::new());
         file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
         file.take(TAIL_BYTES).read_to_end(&mut tail)?;

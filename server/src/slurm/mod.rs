@@ -12,9 +12,11 @@ mod standing;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use headroom_proto::{ByteSize, PoolName, connect::ServerUrl, limits::memory_margin};
+use headroom_client::connect::ServerUrl;
+use headroom_proto::{ByteSize, PoolName, limits::memory_margin};
+use headroom_scheduler::Hiring;
 
-use crate::{auth::Gate, execution::Farm, scheduler::Hiring};
+use crate::{auth::Gate, execution::Farm};
 
 /// Whom the jobs' tokens belong to.
 pub const USER: &str = "(slurm)";

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 
 use headroom_proto::{ByteSize, limits::memory_line};
+use headroom_scheduler::Want;
 
 use super::{Size, SlurmConfig};
-use crate::scheduler::Want;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -20,7 +20,7 @@ pub enum State {
 
 impl State {
     pub fn name(self) -> &'static str {
-        let [working, starting, pending, ending] = headroom_proto::text::SLURM_STATES;
+        let [working, starting, pending, ending] = headroom_support::text::SLURM_STATES;
         match self {
             Self::Pending => pending,
             Self::Starting => starting,
@@ -153,7 +153,8 @@ fn jobs_for(wants: &mut [Want], size: &Size, gpus: u32) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use headroom_proto::{PoolName, startup::config_file::Table};
+    use headroom_proto::PoolName;
+    use headroom_support::config_file::Table;
 
     use super::{Health::*, State::*, *};
 

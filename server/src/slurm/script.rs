@@ -2,7 +2,7 @@
 
 use std::{fmt::Write, path::Path};
 
-use headroom_proto::connect::ServerUrl;
+use headroom_client::connect::ServerUrl;
 
 use super::{Size, SlurmConfig};
 

@@ -5,7 +5,8 @@
 
 use std::{net::IpAddr, num::NonZeroUsize, sync::Arc};
 
-use headroom_proto::{Invalid, invalid, pin};
+use headroom_client::pin;
+use headroom_proto::{Invalid, invalid};
 use lru::LruCache;
 use parking_lot::Mutex;
 use prost::Message;

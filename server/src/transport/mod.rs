@@ -4,13 +4,12 @@ mod authority;
 mod port;
 mod seats;
 mod tls;
-mod trust;
 
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
 use axum::{Router, body::Body, extract::Request, http::request::Parts, response::Response};
 use futures::FutureExt;
-use headroom_proto::connect::Connection;
+use headroom_client::connect::Connection;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto::Builder,
@@ -27,7 +26,6 @@ pub use authority::{Authority, PEER_NAME};
 pub use port::{ListenAddress, Port};
 pub use seats::Seats;
 pub use tls::{Tls, TlsConfig};
-pub use trust::{Expected, Trust, client_config};
 
 use crate::{
     api,

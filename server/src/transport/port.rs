@@ -2,7 +2,8 @@
 
 use std::{fmt, io, net::SocketAddr, str::FromStr};
 
-use headroom_proto::{Invalid, connect::DEFAULT_PORT, invalid, quoted};
+use headroom_client::connect::DEFAULT_PORT;
+use headroom_proto::{Invalid, invalid, quoted};
 use tokio::net::{TcpListener, TcpSocket};
 
 /// `HOST:PORT`, or either alone.

@@ -1,12 +1,9 @@
 //! The server's certificate, and those of its clients.
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{io, path::PathBuf, sync::Arc};
 
-use headroom_proto::{Invalid, invalid, verifier::provider};
+use headroom_proto::{Invalid, invalid};
+use headroom_support::tls::{certificates, provider, read_pem};
 use tokio::net::TcpStream;
 use tokio_rustls::{
     LazyConfigAcceptor,
@@ -87,7 +84,7 @@ impl TlsConfig {
         let (cert, key) = (self.cert.display(), self.key.display());
         let chain = certificates(&self.cert, "--tls-cert")?;
         let own = chain.first().map(|own| own.to_vec()).unwrap_or_default();
-        let secret = PrivateKeyDer::from_pem_slice(&read(&self.key, "--tls-key")?).map_err(|_| {
+        let secret = PrivateKeyDer::from_pem_slice(&read_pem(&self.key, "--tls-key")?).map_err(|_| {
             invalid!("--tls-key {key} holds no private key. It must be PEM, with no passphrase")
         })?;
         let settings = builder.with_single_cert(chain, secret).map_err(|error| match error {
@@ -106,17 +103,4 @@ pub fn common_name(certificate: &CertificateDer) -> String {
     let name =
         parsed.as_ref().and_then(|(_, parsed)| parsed.subject().iter_common_name().last()?.as_str().ok());
     name.unwrap_or_default().into()
-}
-
-pub fn certificates(path: &Path, flag: &str) -> Result<Vec<CertificateDer<'static>>, Invalid> {
-    let all = CertificateDer::pem_slice_iter(&read(path, flag)?).collect::<Result<Vec<_>, _>>();
-    all.ok()
-        .filter(|all| !all.is_empty())
-        .ok_or_else(|| invalid!("{flag} {} holds no certificate. It must be PEM", path.display()))
-}
-
-fn read(path: &Path, flag: &str) -> Result<Vec<u8>, Invalid> {
-    let bytes =
-        std::fs::read(path).map_err(|error| invalid!("cannot read {flag} {}: {error}", path.display()))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into())
 }

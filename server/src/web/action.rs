@@ -1,6 +1,7 @@
 //! One action: how it stands, its runs, its output and its command.
 
-use headroom_proto::{ByteSize, text, v1};
+use headroom_proto::{ByteSize, v1};
+use headroom_support::{clock, text};
 use maud::{Markup, html};
 
 use super::{
@@ -10,7 +11,7 @@ use super::{
     layout::{self, Refresh},
     parts::{action_link, ago, badge, build_link, figures, legend, link, number, path, prose, size},
 };
-use crate::activity::{Definition, State, now};
+use crate::activity::{Definition, State};
 
 const ITEMS_SHOWN: usize = 2000;
 const LONGEST_ITEM: usize = 20_000;
@@ -61,7 +62,7 @@ pub async fn page(visit: Visit) -> Page {
 }
 
 fn memory(record: &v1::ActionRecord) -> Markup {
-    let end = if State::of(record).is_in_progress() { now() } else { record.ended_at_ms };
+    let end = if State::of(record).is_in_progress() { clock::now_ms() } else { record.ended_at_ms };
     let waited =
         end.saturating_sub(record.queued_at_ms).saturating_sub(record.runs.iter().map(length_ms).sum());
     let causes = record.waited_ms.iter().filter(|(_, ms)| **ms >= 500);

@@ -1,6 +1,8 @@
 //! What each pool is short of, and the heaviest compiles.
 
-use headroom_proto::{ByteSize, text, v1};
+use headroom_proto::{ByteSize, v1};
+use headroom_scheduler::Cause;
+use headroom_support::{clock, text};
 use maud::{Markup, html};
 use tonic::Status;
 
@@ -9,11 +11,7 @@ use super::{
     layout::{self, Refresh},
     parts::{ago, legend, link, number, path, percent, size, stacked},
 };
-use crate::{
-    activity::{Demand, now},
-    history::Selection,
-    scheduler::Cause,
-};
+use crate::{activity::Demand, api::OrStatus, history::Selection};
 
 const SPAN_MS: u64 = 24 * 3_600_000;
 const HEAVIEST: usize = 30;
@@ -23,7 +21,7 @@ const NEGLIGIBLE_MS: u64 = 2000;
 
 pub async fn page(visit: Visit) -> Page {
     let status = visit.farm.status(|_| false).await?;
-    let demand = visit.farm.activity().demand(now().saturating_sub(SPAN_MS)).await?;
+    let demand = visit.farm.activity().demand(clock::now_ms().saturating_sub(SPAN_MS)).await.or_status()?;
     let heaviest = heaviest(&visit).await?;
     let most = heaviest.first().map_or(0, weight);
     let body = html! {
@@ -68,11 +66,11 @@ fn weight(entry: &v1::HistoryEntry) -> u64 {
 
 /// From the history, which outlasts the records of builds. Each file appears once for a pool.
 async fn heaviest(visit: &Visit) -> Result<Vec<v1::HistoryEntry>, Status> {
-    let stats = visit.store.stats(visit.may_read()).await?;
+    let stats = visit.store.stats(visit.may_read()).await.or_status()?;
     let mut all = Vec::new();
     for instance in stats.instances.iter().take(INSTANCES_SEARCHED) {
         let selection = Selection { instance: instance.name.parse()?, pool: None, pattern: None };
-        all.extend(visit.farm.history().list(selection, HEAVIEST).await?);
+        all.extend(visit.farm.history().list(selection, HEAVIEST).await.or_status()?);
     }
     all.sort_by_key(|entry| std::cmp::Reverse(weight(entry)));
     let mut seen = std::collections::HashSet::new();

@@ -1,6 +1,7 @@
 //! Builds, by Bazel's invocation id.
 
-use headroom_proto::{Instance, text, v1};
+use headroom_proto::{Instance, v1};
+use headroom_support::{clock, text};
 use maud::{Markup, html};
 use tonic::Status;
 
@@ -11,7 +12,10 @@ use super::{
     parts::{ago, badge, build_link, figures, hit_rate, legend, number, pager, prose, stacked},
     timeline::Timeline,
 };
-use crate::activity::{BuildKey, Row, is_lookup_only, now};
+use crate::{
+    activity::{BuildKey, Row, is_lookup_only},
+    api::OrStatus,
+};
 
 const EACH: usize = 50;
 /// Bazel does not say when a build ends.
@@ -84,7 +88,7 @@ pub async fn one(visit: Visit) -> Page {
     visit.caller.redact(&mut build.user);
     let key = BuildKey::new(&build.instance, &build.invocation);
     let list = List::gather(&visit, move |row| row.builds.contains(&key), Row::interest).await?;
-    let timeline = Timeline::gather(visit.farm.activity(), &build).await?;
+    let timeline = Timeline::gather(visit.farm.activity(), &build).await.or_status()?;
     let (parts, state) = (parts(&build), state(&build, visit.farm.has_had_workers()));
     let total: u64 = parts.iter().map(|(.., count)| count).sum();
     let keys = parts
@@ -114,7 +118,7 @@ pub async fn one(visit: Visit) -> Page {
             }
         }
     };
-    let is_recent = build.queued + build.running > 0 || now() < build.last_at_ms + 120_000;
+    let is_recent = build.queued + build.running > 0 || clock::now_ms() < build.last_at_ms + 120_000;
     Ok(layout::page("Builds", &title, if is_recent { Refresh::Often } else { Refresh::Seldom }, &body))
 }
 
@@ -144,7 +148,7 @@ fn origin(build: &v1::BuildRecord) -> String {
 fn state(build: &v1::BuildRecord, has_workers: bool) -> &'static str {
     if has_workers && is_lookup_only(build) {
         "local"
-    } else if build.queued + build.running > 0 || now() < build.last_at_ms + ACTIVE_FOR_MS {
+    } else if build.queued + build.running > 0 || clock::now_ms() < build.last_at_ms + ACTIVE_FOR_MS {
         "active"
     } else if build.failed > 0 {
         "failed"
@@ -178,7 +182,7 @@ fn cached(build: &v1::BuildRecord) -> String {
 
 fn took(build: &v1::BuildRecord) -> String {
     text::duration(
-        (if build.queued + build.running > 0 { now() } else { build.last_at_ms })
+        (if build.queued + build.running > 0 { clock::now_ms() } else { build.last_at_ms })
             .saturating_sub(build.first_at_ms),
     )
 }

@@ -3,13 +3,14 @@
 use std::fmt::Write;
 
 use headroom_proto::{ByteSize, v1};
+use headroom_support::clock;
 use maud::{Markup, html};
 
 use super::{
     parts::{percent, share},
     timeline::time_axis,
 };
-use crate::activity::{Outcome, now};
+use crate::activity::Outcome;
 
 /// How long a run may take to die.
 const KILL_MS: u64 = 500;
@@ -22,7 +23,7 @@ pub struct Scale {
 }
 
 pub fn length_ms(run: &v1::RunRecord) -> u64 {
-    (if Outcome::of(run) == Outcome::Running { now() } else { run.ended_at_ms })
+    (if Outcome::of(run) == Outcome::Running { clock::now_ms() } else { run.ended_at_ms })
         .saturating_sub(run.started_at_ms)
 }
 

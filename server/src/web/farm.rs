@@ -1,6 +1,7 @@
 //! The farm now: each pool's facts and queue, and each worker's memory.
 
-use headroom_proto::{ByteSize, text, v1};
+use headroom_proto::{ByteSize, v1};
+use headroom_support::{clock, text};
 use maud::{Markup, html};
 
 use super::{
@@ -8,7 +9,6 @@ use super::{
     layout::{self, Refresh},
     parts::{action_link, ago, badge, figures, hit_rate, legend, number, pager, path, percent, size},
 };
-use crate::activity::now;
 
 const WORKERS_SHOWN: usize = 24;
 /// Beyond these, a worker's actions are only in its bar.
@@ -26,7 +26,7 @@ pub async fn page(visit: Visit) -> Page {
         h1 { "Farm" }
         p.dim {
             "Headroom " (status.version) ", with a store of " (ByteSize(store.max_bytes)) ". "
-            "Counts are since it started, " (ago(now().saturating_sub(status.uptime_seconds * 1000))) "."
+            "Counts are since it started, " (ago(clock::now_ms().saturating_sub(status.uptime_seconds * 1000))) "."
         }
         div { @for build in status.lookup_only_builds.iter().take(3) { (builds::lookup_only_notice(build)) } }
         (figures(&[

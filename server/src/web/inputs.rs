@@ -1,6 +1,7 @@
 //! A browser for an action's inputs, and the contents of its files and logs.
 
-use headroom_proto::{ByteSize, Digest, DigestFunction, directory::Node, limits, quoted, text, v1};
+use headroom_proto::{ByteSize, Digest, DigestFunction, directory::Node, limits, quoted, v1};
+use headroom_support::text;
 use maud::{Markup, html};
 use tonic::Status;
 
@@ -12,6 +13,7 @@ use super::{
 use crate::{
     activity::{Definition, directory, readable},
     api,
+    api::OrStatus,
 };
 
 const EACH: usize = 200;
@@ -87,7 +89,8 @@ pub async fn download(visit: Visit) -> Page {
             _ => return Err(Status::not_found("that is not a file")),
         },
     };
-    api::send(visit.store.reader(&record.instance.parse()?, digest).await?.ok_or_else(gone)?).await
+    api::send(visit.store.reader(&record.instance.parse()?, digest).await.or_status()?.ok_or_else(gone)?)
+        .await
 }
 
 /// `None` if the action printed nothing to `stream`.
@@ -105,7 +108,7 @@ pub async fn preview(
     digest: Digest,
     download: &str,
 ) -> Result<Markup, Status> {
-    let Some(reader) = visit.store.reader(&record.instance.parse()?, digest).await? else {
+    let Some(reader) = visit.store.reader(&record.instance.parse()?, digest).await.or_status()? else {
         return Ok(html! { p.empty { "It is no longer in the store." } });
     };
     let (head, tail) = if digest.size > 2 * END_BYTES { (END_BYTES, END_BYTES) } else { (digest.size, 0) };
@@ -113,7 +116,7 @@ pub async fn preview(
     for (offset, length) in
         [(0, head), (digest.size - tail, tail)].into_iter().filter(|(_, length)| *length > 0)
     {
-        ends.push(reader.read_at(offset, length.try_into().unwrap_or(0)).await?);
+        ends.push(reader.read_at(offset, length.try_into().unwrap_or(0)).await.or_status()?);
     }
     Ok(html! {
         @if ends.iter().any(|end| end.contains(&0)) {

@@ -2,7 +2,7 @@
 
 use std::collections::BinaryHeap;
 
-use headroom_proto::text;
+use headroom_support::{clock, text};
 use maud::{Markup, html};
 use tonic::Status;
 
@@ -11,7 +11,10 @@ use super::{
     layout::{self, Refresh},
     parts::{action_link, ago, badge, link, number, pager, path, size},
 };
-use crate::activity::{Match, Row, State, now};
+use crate::{
+    activity::{Match, Row, State},
+    api::OrStatus,
+};
 
 const EACH: usize = 50;
 /// Paging ends here, which bounds a page's memory. A search finds the rest.
@@ -75,7 +78,7 @@ impl List {
                 }
             }
         };
-        let (list, first) = visit.farm.activity().fold((list, BinaryHeap::new()), keep).await?;
+        let (list, first) = visit.farm.activity().fold((list, BinaryHeap::new()), keep).await.or_status()?;
         let ids = first.into_sorted_vec().into_iter().skip(skipped).map(|(_, id)| id);
         Ok(Self { rows: ids.filter_map(|id| visit.farm.activity().row(id)).collect(), ..list })
     }
@@ -113,7 +116,7 @@ impl List {
 }
 
 fn line(row: &Row) -> Markup {
-    let (now, last) = (now(), row.runs.last());
+    let (now, last) = (clock::now_ms(), row.runs.last());
     let end = if row.state.is_in_progress() { now } else { row.ended_at_ms };
     let waited = end
         .saturating_sub(row.queued_at_ms)

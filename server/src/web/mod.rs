@@ -25,16 +25,17 @@ use axum::{
 };
 use futures::future::BoxFuture;
 use headroom_proto::v1;
+use headroom_store::Store;
 use tokio::sync::Semaphore;
 use tonic::{Code, Status};
 use uuid::Uuid;
 
 use crate::{
     api,
+    api::OrStatus,
     auth::{Grant, Right},
     execution::Farm,
     office::Office,
-    store::Store,
 };
 
 /// A page may go through every record, and builds must not wait for that.
@@ -134,8 +135,13 @@ impl Visit {
     /// The one that `id` names. Another tenant's is as if absent. Redact it before any of it is shown.
     async fn action(&self) -> Result<(Uuid, v1::ActionRecord), Status> {
         let id = self.parameter("id").trim().parse().unwrap_or_default();
-        let record =
-            self.farm.activity().action(id).await?.filter(|record| self.may_read()(&record.instance));
+        let record = self
+            .farm
+            .activity()
+            .action(id)
+            .await
+            .or_status()?
+            .filter(|record| self.may_read()(&record.instance));
         Ok((
             id,
             record.ok_or_else(|| {

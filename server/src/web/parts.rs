@@ -2,10 +2,9 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use headroom_proto::{ByteSize, text};
+use headroom_proto::ByteSize;
+use headroom_support::{clock, text};
 use maud::{Markup, html};
-
-use crate::activity::now;
 
 /// A relative link. Empty parameters are left out.
 pub fn link(path: &str, parameters: &[(&str, &str)]) -> String {
@@ -79,7 +78,7 @@ pub fn hit_rate(hits: u64, misses: u64) -> String {
 pub fn ago(at_ms: u64) -> Markup {
     let date =
         humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(at_ms.min(1 << 46))).to_string();
-    let age = now().saturating_sub(at_ms);
+    let age = clock::now_ms().saturating_sub(at_ms);
     let rounded = age - age % if age < 60_000 { 1000 } else { 60_000 };
     html! { time datetime=(date) title=(date) { @if age < 10_000 { "just now" } @else { (text::duration(rounded)) " ago" } } }
 }

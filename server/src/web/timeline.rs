@@ -7,15 +7,14 @@ use std::{
     sync::Arc,
 };
 
-use headroom_proto::{ByteSize, text, v1};
+use headroom_proto::{ByteSize, v1};
+use headroom_store::StoreError;
+use headroom_support::{clock, text};
 use maud::{Markup, html};
 use uuid::Uuid;
 
 use super::parts::{action_link, legend, number, percent};
-use crate::{
-    activity::{Activity, BuildKey, Outcome, Row, Span, State, now},
-    store::StoreError,
-};
+use crate::activity::{Activity, BuildKey, Outcome, Row, Span, State};
 
 /// The evicted, the failed and the longest are drawn. All of them shade a band.
 const RUNS_DRAWN: usize = 1000;
@@ -44,7 +43,7 @@ struct Bar {
 
 impl Timeline {
     pub async fn gather(activity: &Activity, build: &v1::BuildRecord) -> Result<Self, StoreError> {
-        let (key, now) = (BuildKey::new(&build.instance, &build.invocation), now());
+        let (key, now) = (BuildKey::new(&build.instance, &build.invocation), clock::now_ms());
         let end = if build.queued + build.running > 0 { now } else { build.last_at_ms };
         let length_ms = end.saturating_sub(build.first_at_ms).max(COLUMNS);
         let empty = Self {

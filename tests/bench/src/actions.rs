@@ -6,9 +6,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use headroom_client::connect::Connection;
 use headroom_proto::{
-    Digest, cas,
-    connect::Connection,
+    Digest, batch,
     google::longrunning::operation,
     reapi::{self, execution_client::ExecutionClient},
 };
@@ -185,7 +185,7 @@ pub async fn run(
     let timed: Vec<_> = jobs.by_ref().take(count).collect();
     let sample = server.time(timed.clone(), at_once, execute).await?;
     let outputs: Vec<_> = timed[..sample.count].iter().map(|(_, output)| *output).collect();
-    for batch in cas::batches(outputs, |output| output.size) {
+    for batch in batch::batches(outputs, |output| output.size) {
         server.cas().read_batch(&batch).await?;
     }
     futures::future::try_join_all(jobs.map(untimed)).await?;

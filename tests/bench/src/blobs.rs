@@ -52,7 +52,7 @@ impl Blobs {
         let mut stored = 0;
         for &count in &self.counts {
             let write = |connection, first: u64| async move {
-                let cas = headroom_proto::cas::Cas::new(
+                let cas = headroom_client::cas::Cas::new(
                     connection,
                     headroom_proto::Instance::default(),
                     crate::endpoint::FUNCTION,

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, stream::FuturesUnordered};
+use headroom_client::connect::Connection;
 use headroom_proto::{
-    ByteSize,
-    connect::Connection,
-    reapi,
+    ByteSize, reapi,
     v1::{
         self, admin_client::AdminClient, server_message::Kind as Heard, worker_message::Kind as Said,
         workers_client::WorkersClient,

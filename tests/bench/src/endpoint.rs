@@ -10,13 +10,12 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
-use headroom_proto::{
-    ByteSize, Digest, DigestFunction, Instance,
+use headroom_client::{
     cas::Cas,
     connect::{Connection, ServerUrl, tuned},
 };
+use headroom_proto::{ByteSize, Digest, DigestFunction, Instance};
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus as Random};
-
 use tokio::time::timeout;
 
 use crate::host::Process;

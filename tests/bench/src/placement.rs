@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use headroom_proto::{ByteSize, PoolName};
-use headroom_server::internals::{
+use headroom_scheduler::{
     Devices, Effect, Estimate, Event, GroupId, JobId, JobSpec, LeaseId, Outcome, Platform, Policy, Pools,
     Scheduler, Time, User, WorkerId, WorkerSpec,
 };

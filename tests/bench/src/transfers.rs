@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use futures::stream;
+use headroom_client::connect::Connection;
 use headroom_proto::{
     Digest,
     bytestream::{ReadRequest, WriteRequest, byte_stream_client::ByteStreamClient},
-    connect::Connection,
     reapi::{
         self, action_cache_client::ActionCacheClient, capabilities_client::CapabilitiesClient,
         content_addressable_storage_client::ContentAddressableStorageClient,

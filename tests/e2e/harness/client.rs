@@ -1,8 +1,10 @@
 //! A REAPI client that keeps gRPC's default limit of 4 MiB, as Bazel does.
 
-use headroom_proto::{
+use headroom_client::{
     cas::Cas,
     connect::{ConnectArgs, Connection},
+};
+use headroom_proto::{
     google::{
         bytestream::byte_stream_client::ByteStreamClient,
         longrunning::{Operation, operation},

@@ -9,7 +9,8 @@ use std::{
     sync::LazyLock,
 };
 
-use headroom_proto::{connect::ConnectArgs, v1};
+use headroom_client::connect::ConnectArgs;
+use headroom_proto::v1;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Client, output_of, until};

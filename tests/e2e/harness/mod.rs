@@ -20,13 +20,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use headroom_proto::{ByteSize, Digest, DigestFunction, reapi};
+pub use prost::Message;
+pub use tonic::Code;
+
 pub use back_end::{BackEnd, Backing};
 pub use client::{Client, Run, blob, failure, stdout};
 pub use farm::{Farm, Process, headroom, program_under_test};
-pub use headroom_proto::{ByteSize, Digest, DigestFunction, reapi};
 pub use job::Job;
-pub use prost::Message;
-pub use tonic::Code;
 
 /// Only a hung test waits this long.
 pub const PATIENCE: Duration = Duration::from_mins(3);

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use headroom_proto::ByteSize;
-use headroom_server::internals::{Effect, Ending, Event, JobId, LeaseId, Outcome, Time, WorkerId};
+use headroom_scheduler::{Effect, Ending, Event, JobId, LeaseId, Outcome, Time, WorkerId};
 use headroom_worker::internals::governor::Contender;
 
 use crate::{trace::Action, world::Strategy};

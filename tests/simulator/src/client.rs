@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use headroom_server::internals::JobId;
+use headroom_scheduler::JobId;
 
 use crate::trace::{Action, Trace};
 

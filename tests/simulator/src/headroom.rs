@@ -3,9 +3,9 @@
 use std::{collections::HashMap, sync::Arc};
 
 use headroom_proto::{ByteSize, PoolName};
-use headroom_server::internals::{
-    Devices, Effect, Estimate, Estimator, Event, GroupId, JobId, JobSpec, Key, Observation, Policy, Pools,
-    Record, Scheduler, Tiers, Time, User, learn,
+use headroom_scheduler::{
+    Devices, Effect, Estimate, Event, GroupId, JobId, JobSpec, Policy, Pools, Scheduler, Time, User,
+    estimator::{Estimator, Key, Observation, Record, Tiers, learn},
 };
 use headroom_worker::internals::governor::{self, Contender};
 

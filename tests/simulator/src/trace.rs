@@ -8,7 +8,7 @@ use headroom_proto::{
     command::{Command, Output, OutputKind},
     reapi::{RequestMetadata, command::OutputDirectoryFormat},
 };
-use headroom_server::internals::Signature;
+use headroom_scheduler::estimator::Signature;
 use rand::{RngExt, seq::SliceRandom};
 
 pub type Random = rand::rngs::Xoshiro256PlusPlus;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use headroom_proto::{ByteSize, PoolName};
-use headroom_server::internals::{
+use headroom_scheduler::{
     Effect, Ending, Event, JobId, LeaseId, LeaseUsage, MemoryKill, Outcome, Platform, Time, WorkerId,
     WorkerSpec,
 };

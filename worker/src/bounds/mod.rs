@@ -14,7 +14,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use headroom_proto::{ByteSize, startup::dirs, v1};
+use headroom_proto::{ByteSize, v1};
+use headroom_support::dirs;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 

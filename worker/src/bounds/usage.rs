@@ -34,7 +34,7 @@ impl Space {
     /// A disk that cannot be asked is taken to have room, and then fails its actions in other ways.
     pub fn free(dir: &Path) -> Self {
         let (bytes, inodes) =
-            headroom_proto::startup::dirs::free_space(dir).unwrap_or((ByteSize(u64::MAX), u64::MAX));
+            headroom_support::dirs::free_space(dir).unwrap_or((ByteSize(u64::MAX), u64::MAX));
         Self { bytes, inodes }
     }
 

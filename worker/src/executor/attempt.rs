@@ -7,14 +7,15 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use headroom_client::cas::Cas;
 use headroom_proto::{
     ByteSize, DigestFunction,
-    cas::Cas,
     command::Command,
     reapi::{ActionResult, ExecutedActionMetadata},
     v1::{self, finished::Outcome},
     wire,
 };
+use headroom_support::try_blocking;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
@@ -22,7 +23,6 @@ use super::Executor;
 use crate::{
     bounds::Breach,
     devices::Held,
-    disk::blocking,
     environment::{self, Temporary},
     failure::{Failure, patiently},
     host_files::native,
@@ -143,7 +143,8 @@ impl<'a> Attempt<'a> {
         launch.tracing = self.executor.host_files.tracing(staged.has_links()).filter(|_| self.is_traced);
         if let Some(sandbox) = sandbox {
             let (slot, nodes) = (self.slot.dir().clone(), devices.nodes.clone());
-            launch.wrapper = Some(blocking(move || sandbox.wrap(&stage.for_helper, &slot, &nodes)).await?);
+            launch.wrapper =
+                Some(try_blocking(move || sandbox.wrap(&stage.for_helper, &slot, &nodes)).await?);
         }
         let timeout = Duration::from_millis(self.lease.timeout_ms);
         let (logs, mut flooded) = (self.slot.logs(), false);
@@ -222,7 +223,7 @@ impl<'a> Attempt<'a> {
     ) -> impl Future<Output = io::Result<v1::Completed>> + use<> {
         let (host_files, command) = (self.executor.host_files.clone(), command.clone());
         let (directory, site) = (root.join(&command.working_directory), self.executor.environment.clone());
-        blocking(move || {
+        try_blocking(move || {
             let words = command.arguments.iter().chain(command.environment.values()).chain(site.values());
             let targets_own_processor = trace.as_ref().is_some_and(|trace| trace.targets_own_processor)
                 || native::is_asked_for(words.map(String::as_str), None, &directory);
@@ -243,7 +244,7 @@ impl<'a> Attempt<'a> {
             return Ok(false);
         }
         let logs = self.slot.logs();
-        blocking(move || {
+        try_blocking(move || {
             let said = logs::tails(logs.each_ref().map(PathBuf::as_path)).to_ascii_lowercase();
             Ok(said.contains("cross-device link"))
         })
@@ -265,7 +266,7 @@ impl<'a> Attempt<'a> {
         let capacity =
             ByteSize(Some(self.lease.max_output_bytes).filter(|most| *most > 0).unwrap_or(u64::MAX));
         let in_doubt = stopped.is_none() && (observed.was_tight || observed.stray_kill == Some(true));
-        let collected = blocking(move || {
+        let collected = try_blocking(move || {
             let logs = logs.each_ref().map(PathBuf::as_path);
             if in_doubt && Symptoms::read(code, logs).suggest_shortage(&observed) {
                 return Ok(None);

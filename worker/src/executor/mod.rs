@@ -8,20 +8,21 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
+use headroom_client::connect::Connection;
 use headroom_proto::{
     ByteSize, Digest,
-    connect::Connection,
     v1::{self, finished::Outcome},
     wire,
 };
+use headroom_support::try_blocking;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use attempt::Attempt;
 
 use crate::{
-    bounds::Bounds, devices::Devices, disk::blocking, failure::Failure, host_files::HostFiles,
-    inputs::Inputs, sandbox::Sandbox, slot::Slot,
+    bounds::Bounds, devices::Devices, failure::Failure, host_files::HostFiles, inputs::Inputs,
+    sandbox::Sandbox, slot::Slot,
 };
 
 pub struct Executor {
@@ -96,7 +97,7 @@ impl Executor {
         else {
             return outcome;
         };
-        let look = blocking(move || io::Result::Ok(bounds.fullness().inspect(|_| inputs.shed())));
+        let look = try_blocking(move || io::Result::Ok(bounds.fullness().inspect(|_| inputs.shed())));
         match (outcome, look.await?) {
             (Err(Failure::Fault(_)), Some(full)) => Err(Failure::DiskFull(full)),
             (outcome, _) => outcome,

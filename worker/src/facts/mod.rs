@@ -178,9 +178,7 @@ pub fn own_environment() -> BTreeMap<String, String> {
 }
 
 pub fn host_name() -> String {
-    Some(headroom_proto::startup::process::host_name())
-        .filter(|name| !name.is_empty())
-        .unwrap_or("worker".into())
+    Some(headroom_support::process::host_name()).filter(|name| !name.is_empty()).unwrap_or("worker".into())
 }
 
 /// The cores that affinity, the cgroup and Slurm allow.

@@ -18,6 +18,7 @@ use std::{
 };
 
 use headroom_proto::{Digest, DigestFunction, Hasher, v1};
+use headroom_support::blocking;
 use tokio::sync::mpsc;
 
 use paths::Paths;
@@ -96,7 +97,7 @@ impl HostFiles {
                 let (quick, slow): (Vec<_>, Vec<_>) = batch.drain(..).partition(has_paths);
                 let start = |checks| {
                     let (host, answer) = (self.clone(), answer.clone());
-                    tokio::task::spawn_blocking(move || host.check(checks, &answer))
+                    blocking(move || host.check(checks, &answer))
                 };
                 // A walk of all the software must not hold the others up. Those that come meanwhile share one look.
                 if !slow.is_empty() {

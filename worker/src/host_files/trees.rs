@@ -10,7 +10,8 @@ use std::{
     time::SystemTime,
 };
 
-use headroom_proto::{ByteSize, Digest, startup::dirs};
+use headroom_proto::{ByteSize, Digest};
+use headroom_support::dirs;
 
 use super::{Fields, HOST_IDENTITY, changed_at, names_in};
 use crate::{facts::is_system, memo::Memo};

@@ -14,22 +14,16 @@ use std::{
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
-use headroom_proto::{
-    ByteSize, Digest,
-    cas::{self, Cas},
-    startup::dirs,
-};
+use headroom_client::cas::Cas;
+use headroom_proto::{ByteSize, Digest, batch};
+use headroom_support::{dirs, try_blocking};
 use lru::LruCache;
 use parking_lot::Mutex;
 use rustix::fs::{Stat, fstat, lstat};
 use tokio::sync::OwnedMutexGuard;
 
 use super::sweep::ChangeTime;
-use crate::{
-    disk::{self, blocking},
-    failure::Failure,
-    user::ActionUser,
-};
+use crate::{disk, failure::Failure, user::ActionUser};
 
 /// Every input has this one date in 2001. Make then takes no input for older than another, and any
 /// write shows, however coarse the file system's clock.
@@ -213,9 +207,9 @@ impl Blobs {
             }
             if self.0.lock().is_over() {
                 let cache = self.clone();
-                blocking(move || io::Result::Ok(cache.trim())).await?;
+                try_blocking(move || io::Result::Ok(cache.trim())).await?;
             }
-            let batches = stream::iter(cas::batches(claimed, |(blob, _)| blob.digest.size));
+            let batches = stream::iter(batch::batches(claimed, |(blob, _)| blob.digest.size));
             batches
                 .map(Ok)
                 .try_for_each_concurrent(DOWNLOADS_AT_ONCE, |batch| download_batch(cas, batch))
@@ -277,15 +271,15 @@ impl Cache {
 
 async fn download_batch(cas: &Cas, mut batch: Vec<(Arc<Blob>, OwnedMutexGuard<()>)>) -> Result<(), Failure> {
     // Each claim goes along to the blocking thread, which runs on if this future is dropped.
-    if let Some((blob, claim)) = batch.pop_if(|(blob, _)| blob.digest.size > cas::BATCHED_BYTES) {
-        let (file, blob, claim) = blocking(move || blob.create().map(|file| (file, blob, claim))).await?;
+    if let Some((blob, claim)) = batch.pop_if(|(blob, _)| blob.digest.size > batch::BATCHED_BYTES) {
+        let (file, blob, claim) = try_blocking(move || blob.create().map(|file| (file, blob, claim))).await?;
         let mut file = tokio::fs::File::from_std(file);
         cas.read_into(blob.digest, &mut file).await?;
         let file = file.into_std().await;
-        return Ok(blocking(move || blob.complete(file).map(|()| drop(claim))).await?);
+        return Ok(try_blocking(move || blob.complete(file).map(|()| drop(claim))).await?);
     }
     let contents = cas.read_batch(&batch.iter().map(|(blob, _)| blob.digest).collect::<Vec<_>>()).await?;
-    blocking(move || {
+    try_blocking(move || {
         for ((blob, _claim), data) in batch.into_iter().zip(contents) {
             let mut file = blob.create()?;
             file.write_all(&data)?;

@@ -16,7 +16,9 @@ use std::{
     sync::Arc,
 };
 
-use headroom_proto::{ByteSize, Digest, cas::Cas};
+use headroom_client::cas::Cas;
+use headroom_proto::{ByteSize, Digest};
+use headroom_support::try_blocking;
 use parking_lot::Mutex;
 
 pub use blobs::INPUT_DATE;
@@ -24,7 +26,7 @@ use blobs::{Blobs, Sealing};
 use root::Root;
 use trees::Trees;
 
-use crate::{disk::blocking, failure::Failure, user::ActionUser};
+use crate::{failure::Failure, user::ActionUser};
 
 /// How many of the idle roots are compared with an action's tree.
 const ROOTS_WEIGHED: usize = 8;
@@ -99,7 +101,7 @@ impl Inputs {
     /// With `private`, the files are copies in a root that is used only this once, so it needs no overlay.
     pub async fn stage(self: &Arc<Self>, tree: Arc<trees::Tree>, private: bool) -> Result<Staged, Failure> {
         let inputs = self.clone();
-        blocking(move || {
+        try_blocking(move || {
             let mut root = inputs.check_out(&tree);
             match root.change_to(&tree, private) {
                 Ok(()) => Ok(Staged { root, private }),
@@ -123,7 +125,7 @@ impl Inputs {
             inputs.release(root, intact);
             io::Result::Ok(is_trusted)
         };
-        blocking(take_back).await.unwrap_or(false)
+        try_blocking(take_back).await.unwrap_or(false)
     }
 
     /// Gives back the disk space of all that no action is using. This blocks.

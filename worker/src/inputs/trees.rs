@@ -5,9 +5,9 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use headroom_client::cas::Cas;
 use headroom_proto::{
-    Digest,
-    cas::{self, Cas},
+    Digest, batch,
     directory::{self, Entries, Node},
     invalid, limits,
 };
@@ -131,7 +131,7 @@ impl Trees {
                 };
                 known.map(|tree| loading.built.insert(*digest, tree)).is_none()
             });
-            for batch in cas::batches(std::mem::take(&mut level), |digest| digest.size) {
+            for batch in batch::batches(std::mem::take(&mut level), |digest| digest.size) {
                 for (digest, encoded) in batch.iter().zip(cas.read_batch(&batch).await?) {
                     let entries = directory::parse(digest.function, &encoded)?;
                     for node in entries.values() {

@@ -10,13 +10,14 @@ use std::{
     time::Duration,
 };
 
+use headroom_support::try_blocking;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
     process::{Child, ChildStdin, ChildStdout, Command},
 };
 
 use super::{Exit, HELPER_FLAG, Launch, Order, Reply};
-use crate::{disk::blocking, processes, user};
+use crate::{processes, user};
 
 /// A command that has timed out gets this long to dump its stacks and write its report, as under local Bazel.
 const GRACE: Duration = Duration::from_secs(15);
@@ -75,7 +76,7 @@ impl Runner {
         if isolation.mounts {
             self.ask(Order::Isolate).await?;
             let pid = self.pid;
-            let mapped = blocking(move || map_ids(pid, isolation.all_users)).await;
+            let mapped = try_blocking(move || map_ids(pid, isolation.all_users)).await;
             mapped.map_err(|error| io::Error::other(format!("cannot set up a user namespace: {error}")))?;
         }
         if isolation.network { self.ask(Order::LeaveNetwork).await } else { Ok(()) }
@@ -147,7 +148,7 @@ impl Runner {
             }
             io::Result::Ok(())
         };
-        _ = blocking(sweep).await;
+        _ = try_blocking(sweep).await;
         _ = child.wait().await;
     }
 

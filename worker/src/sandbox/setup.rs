@@ -8,7 +8,8 @@ use std::{
     sync::Arc,
 };
 
-use headroom_proto::{DigestFunction, Invalid, invalid, startup::dirs};
+use headroom_proto::{DigestFunction, Invalid, invalid};
+use headroom_support::{blocking, dirs};
 use tracing::subscriber::{NoSubscriber, with_default};
 
 use super::{Choice, Kind, Layout, Sandbox, View, account::Account, apparmor, kit, programs, trial};
@@ -98,7 +99,7 @@ pub async fn set_up(
         return Err(invalid!("{flag} needs a sandbox. Leave out --sandbox none"));
     }
     let (settings, roots, dir) = (config.clone(), survey.software.clone(), work_dir.path().join("sandbox"));
-    let materials = tokio::task::spawn_blocking(move || Materials::gather(settings, roots, &dir));
+    let materials = blocking(move || Materials::gather(settings, roots, &dir));
     let materials = materials.await.map_err(|error| invalid!("cannot start: {error}"))??;
     let mut warnings = Vec::new();
     let sandbox = match config.sandbox {

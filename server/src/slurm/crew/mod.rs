@@ -4,7 +4,9 @@ mod roster;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use headroom_proto::{connect::ServerUrl, v1};
+use headroom_client::connect::ServerUrl;
+use headroom_proto::v1;
+use headroom_scheduler::{Demand, Hired, Offer, Want, WorkerId};
 use tokio::time::Instant;
 use tonic::Status;
 
@@ -14,11 +16,7 @@ use super::{
     plan::{self, Health, Prospect, State},
     standing::Standing,
 };
-use crate::{
-    auth::Gate,
-    execution::Farm,
-    scheduler::{Demand, Hired, Offer, Want, WorkerId},
-};
+use crate::{auth::Gate, execution::Farm};
 
 const ROUND: Duration = Duration::from_millis(500);
 

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use headroom_proto::{startup::process::host_name, text};
+use headroom_support::{process::host_name, text};
 use tokio::time::Instant;
 use tonic::Status;
 

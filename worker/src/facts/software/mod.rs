@@ -15,14 +15,15 @@ use std::{
 
 use headroom_proto::v1::Compiler;
 
+use privacy::Privacy;
+pub use privacy::PrivateEntries;
+use references::Reference;
+
 use super::{
     cuda::Cuda,
     libraries::Libraries,
     probe::{Probe, Said, is_program},
 };
-use privacy::Privacy;
-pub use privacy::PrivateEntries;
-use references::Reference;
 
 /// An installation prefix has directories of these names.
 const PREFIX_PARTS: [&str; 8] = ["bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share"];

@@ -1,0 +1,214 @@
+//! A client of the content-addressed store. It checks every byte that it reads against its digest.
+
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+};
+
+use futures::{Stream, StreamExt, stream};
+use headroom_proto::{
+    Digest, DigestFunction, Instance,
+    batch::{BATCHED_BYTES, batches},
+    bytestream::{ReadRequest, WriteRequest, byte_stream_client::ByteStreamClient},
+    limits,
+    reapi::{self, content_addressable_storage_client::ContentAddressableStorageClient},
+    resource::BlobName,
+};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tonic::{Code, Status};
+
+use crate::connect::{Connection, describe};
+
+#[derive(Debug, thiserror::Error)]
+pub enum CasError {
+    /// The server lacks these blobs, or sent wrong bytes for them.
+    #[error("{} blobs are missing from the store", .0.len())]
+    Missing(Vec<Digest>),
+    #[error("{}", describe(.0))]
+    Rpc(#[from] Status),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+/// The blobs of one instance, under one digest function.
+#[derive(Clone)]
+pub struct Cas {
+    connection: Connection,
+    instance: Instance,
+    function: DigestFunction,
+}
+
+impl Cas {
+    pub fn new(connection: Connection, instance: Instance, function: DigestFunction) -> Self {
+        Self { connection, instance, function }
+    }
+
+    pub fn function(&self) -> DigestFunction {
+        self.function
+    }
+
+    /// Which of `digests` the server lacks.
+    pub async fn find_missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, CasError> {
+        let mut missing = Vec::new();
+        for chunk in digests.chunks(10_000) {
+            let request = reapi::FindMissingBlobsRequest {
+                instance_name: self.instance.as_str().into(),
+                blob_digests: chunk.iter().map(Digest::to_wire).collect(),
+                digest_function: self.function.to_wire(),
+            };
+            for digest in
+                self.batch_client().find_missing_blobs(request).await?.into_inner().missing_blob_digests
+            {
+                missing.push(self.function.parse(Some(&digest), "missing digest").map_err(Status::from)?);
+            }
+        }
+        Ok(missing)
+    }
+
+    /// Reads one blob into memory. The caller bounds its size.
+    pub async fn read(&self, digest: Digest) -> Result<Vec<u8>, CasError> {
+        let mut data = Vec::new();
+        self.read_into(digest, &mut data).await?;
+        Ok(data)
+    }
+
+    /// Reads one of the groups that [`batches`] makes, in its order.
+    pub async fn read_batch(&self, digests: &[Digest]) -> Result<Vec<Vec<u8>>, CasError> {
+        if let [digest] = digests {
+            return Ok(vec![self.read(*digest).await?]);
+        }
+        let request = reapi::BatchReadBlobsRequest {
+            instance_name: self.instance.as_str().into(),
+            digests: digests.iter().map(Digest::to_wire).collect(),
+            digest_function: self.function.to_wire(),
+            ..Default::default()
+        };
+        let mut received = HashMap::new();
+        for blob in self.batch_client().batch_read_blobs(request).await?.into_inner().responses {
+            match embedded_error(blob.status) {
+                Some(status) if status.code() == Code::NotFound => {}
+                Some(status) => return Err(status.into()),
+                None => _ = received.insert(self.function.digest(&blob.data), blob.data),
+            }
+        }
+        let missing: Vec<_> =
+            digests.iter().filter(|digest| !received.contains_key(digest)).copied().collect();
+        if !missing.is_empty() {
+            return Err(CasError::Missing(missing));
+        }
+        let has_repeats = digests.iter().collect::<HashSet<_>>().len() < digests.len();
+        let take = |digest| if has_repeats { received.get(digest).cloned() } else { received.remove(digest) };
+        Ok(digests.iter().filter_map(take).collect())
+    }
+
+    /// Streams a blob to `sink`. After an error, what `sink` holds must not be used.
+    pub async fn read_into(
+        &self,
+        digest: Digest,
+        sink: &mut (impl AsyncWrite + Unpin),
+    ) -> Result<(), CasError> {
+        let classify = |status: Status| match status.code() {
+            Code::NotFound | Code::DataLoss => CasError::Missing(vec![digest]),
+            _ => status.into(),
+        };
+        let request = ReadRequest { resource_name: self.name(digest).to_read(), ..Default::default() };
+        let mut client = ByteStreamClient::new(self.connection.clone());
+        let mut chunks = client.read(request).await.map_err(classify)?.into_inner();
+        let mut hasher = self.function.hasher();
+        while hasher.size() <= digest.size
+            && let Some(chunk) = chunks.message().await.map_err(classify)?
+        {
+            hasher.update(&chunk.data);
+            sink.write_all(&chunk.data).await?;
+        }
+        sink.flush().await?;
+        digest.verify(&hasher.finish()).map_err(|_| CasError::Missing(vec![digest]))
+    }
+
+    /// Stores blobs that are in memory.
+    pub async fn write(&self, blobs: Vec<(Digest, Vec<u8>)>) -> Result<(), CasError> {
+        for batch in batches(blobs, |(digest, _)| digest.size) {
+            if let [(digest, data)] = batch.as_slice()
+                && digest.size > BATCHED_BYTES
+            {
+                let chunks: Vec<_> = data.chunks(limits::CHUNK_BYTES).map(<[u8]>::to_vec).collect();
+                self.write_stream(*digest, stream::iter(chunks)).await?;
+                continue;
+            }
+            let requests =
+                batch.into_iter().map(|(digest, data)| reapi::batch_update_blobs_request::Request {
+                    digest: Some(digest.to_wire()),
+                    data,
+                    ..Default::default()
+                });
+            let request = reapi::BatchUpdateBlobsRequest {
+                instance_name: self.instance.as_str().into(),
+                requests: requests.collect(),
+                digest_function: self.function.to_wire(),
+            };
+            let responses = self.batch_client().batch_update_blobs(request).await?.into_inner().responses;
+            if let Some(status) = responses.into_iter().find_map(|blob| embedded_error(blob.status)) {
+                return Err(status.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores a file, in bounded memory.
+    pub async fn write_file(&self, digest: Digest, path: &Path) -> Result<(), CasError> {
+        let mut file = tokio::fs::File::open(path).await?;
+        let (sender, mut receiver) = tokio::sync::mpsc::channel(2);
+        let read = async move {
+            loop {
+                let mut chunk = Vec::with_capacity(limits::CHUNK_BYTES);
+                // The server stops listening once it finds that it has the blob.
+                if file.read_buf(&mut chunk).await? == 0 || sender.send(chunk).await.is_err() {
+                    return Ok::<(), CasError>(());
+                }
+            }
+        };
+        let write = self.write_stream(digest, stream::poll_fn(move |context| receiver.poll_recv(context)));
+        tokio::pin!(read, write);
+        tokio::select! {
+            biased;
+            result = &mut read => { result?; write.await }
+            result = &mut write => result,
+        }
+    }
+
+    async fn write_stream(
+        &self,
+        digest: Digest,
+        chunks: impl Stream<Item = Vec<u8>> + Send + 'static,
+    ) -> Result<(), CasError> {
+        let mut name = self.name(digest).to_write(&uuid::Uuid::new_v4().to_string());
+        let mut offset = 0;
+        let requests = chunks.map(move |data| {
+            let write_offset = offset;
+            offset += i64::try_from(data.len()).unwrap_or_default();
+            WriteRequest {
+                resource_name: std::mem::take(&mut name),
+                write_offset,
+                finish_write: offset >= digest.wire_size(),
+                data: data.into(),
+            }
+        });
+        let reply = ByteStreamClient::new(self.connection.clone()).write(requests).await?;
+        match reply.into_inner().committed_size {
+            size if size == digest.wire_size() => Ok(()),
+            size => Err(Status::data_loss(format!("the server took only {size} bytes of {digest}")).into()),
+        }
+    }
+
+    fn batch_client(&self) -> ContentAddressableStorageClient<Connection> {
+        ContentAddressableStorageClient::new(self.connection.clone())
+    }
+
+    fn name(&self, digest: Digest) -> BlobName {
+        BlobName { instance: self.instance.clone(), digest, compressed: false }
+    }
+}
+
+fn embedded_error(status: Option<headroom_proto::google::rpc::Status>) -> Option<Status> {
+    status.filter(|status| status.code != 0).map(|status| Status::new(status.code.into(), status.message))
+}

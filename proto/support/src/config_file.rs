@@ -1,0 +1,259 @@
+//! Reads the TOML config file, forgiving in spelling and strict about unknown keys.
+
+use std::{collections::BTreeMap, fmt::Display, path::Path, str::FromStr, time::Duration};
+
+use headroom_proto::{Invalid, invalid, quoted, suggestion};
+use toml::Value;
+
+/// One table of the file. Take each known key from it, then call [`Table::finish`].
+#[derive(Debug, Default)]
+pub struct Table {
+    /// Such as `farm.toml: pools.gpu.`, to put before a key in an error.
+    place: String,
+    /// In the file's order, with keys as typed.
+    entries: Vec<(String, Value)>,
+    known: Vec<&'static str>,
+}
+
+impl Table {
+    /// Reads `path`. With no path the table is empty.
+    pub fn read(path: Option<&Path>) -> Result<Self, Invalid> {
+        let Some(path) = path else { return Ok(Self::default()) };
+        let name = path.display().to_string();
+        let bytes =
+            std::fs::read(path).map_err(|error| invalid!("cannot read the config file {name}: {error}"))?;
+        let text = decode(&bytes).ok_or_else(|| invalid!("{name} is not UTF-8 text; save it as UTF-8"))?;
+        Self::parse(&name, &text)
+    }
+
+    /// Reads `text`, which errors will call `name`.
+    pub fn parse(name: &str, text: &str) -> Result<Self, Invalid> {
+        let table: toml::Table =
+            (text.replace("\r\n", "\n").replace('\r', "\n").parse()).map_err(|error: toml::de::Error| {
+                // It quotes the line, which may hold a password.
+                let whole = error.to_string();
+                match whole.lines().next().filter(|_| whole.contains('@') || whole.contains("password")) {
+                    Some(place) => invalid!("{name}: {place}: {}", error.message()),
+                    None => invalid!("{name}: {}", whole.trim_end()),
+                }
+            })?;
+        Ok(Self { place: format!("{name}: "), entries: table.into_iter().collect(), known: Vec::new() })
+    }
+
+    /// A value that reads as it would on the command line. Numbers may be quoted or not.
+    pub fn value<T: FromStr<Err: Display>>(&mut self, key: &'static str) -> Result<Option<T>, Invalid> {
+        self.take(key, |value| parse_scalar(&value))
+    }
+
+    pub fn flag(&mut self, key: &'static str) -> Result<Option<bool>, Invalid> {
+        self.take(key, |value| parse_flag(&scalar(&value)?))
+    }
+
+    pub fn duration(&mut self, key: &'static str) -> Result<Option<Duration>, Invalid> {
+        self.take(key, |value| parse_duration(&scalar(&value)?))
+    }
+
+    /// Reads how long something is kept, which may be `forever`.
+    pub fn retention(&mut self, key: &'static str) -> Result<Option<Duration>, Invalid> {
+        self.take(key, |value| match scalar(&value)? {
+            text if text.trim().eq_ignore_ascii_case("forever") => Ok(Duration::MAX),
+            text => parse_duration(&text),
+        })
+    }
+
+    /// A list, or one value alone.
+    pub fn list<T: FromStr<Err: Display>>(&mut self, key: &'static str) -> Result<Vec<T>, Invalid> {
+        let list = self.take(key, |value| match value {
+            Value::Array(items) => items.iter().map(parse_scalar).collect(),
+            single => Ok(vec![parse_scalar(&single)?]),
+        });
+        Ok(list?.unwrap_or_default())
+    }
+
+    /// A table whose keys are the user's own, in the file's order.
+    pub fn pairs<T: FromStr<Err: Display>>(
+        &mut self,
+        key: &'static str,
+    ) -> Result<Vec<(String, T)>, Invalid> {
+        let Self { place, entries, .. } = self.table(key)?;
+        (entries.into_iter())
+            .map(|(name, value)| match parse_scalar(&value) {
+                Ok(value) => Ok((name, value)),
+                Err(error) => Err(error.within(format!("{place}{name}"))),
+            })
+            .collect()
+    }
+
+    /// A table of settings. It is empty if the file lacks it.
+    pub fn table(&mut self, key: &'static str) -> Result<Self, Invalid> {
+        let value = self.take(key, Ok)?.unwrap_or_else(|| Value::Table(toml::Table::new()));
+        self.child(key, value)
+    }
+
+    /// As [`Self::table`], for one whose presence means something.
+    pub fn optional_table(&mut self, key: &'static str) -> Result<Option<Self>, Invalid> {
+        self.take(key, Ok)?.map(|value| self.child(key, value)).transpose()
+    }
+
+    /// A table of tables whose names are the user's own, in the file's order.
+    pub fn tables(&mut self, key: &'static str) -> Result<Vec<(String, Self)>, Invalid> {
+        let mut outer = self.table(key)?;
+        (std::mem::take(&mut outer.entries).into_iter())
+            .map(|(name, value)| Ok((name.clone(), outer.child(&name, value)?)))
+            .collect()
+    }
+
+    /// Says where in the file `error` arose.
+    pub fn locate(&self, error: Invalid) -> Invalid {
+        error.within(self.place.trim_end_matches(['.', ':', ' ']))
+    }
+
+    /// As [`Self::finish`], but allows `others`: the keys of another program that reads the same file.
+    pub fn finish_beside(mut self, others: &[&'static str]) -> Result<(), Invalid> {
+        self.entries.retain(|(typed, _)| !others.contains(&spelling(typed).as_str()));
+        self.known.extend(others);
+        self.finish()
+    }
+
+    /// Refuses any key that was not taken.
+    pub fn finish(self) -> Result<(), Invalid> {
+        let Some((key, _)) = self.entries.first() else { return Ok(()) };
+        let hint = suggestion(&spelling(key), self.known.iter().copied());
+        Err(self.locate(invalid!(
+            "unknown key {}.{hint} The keys here are: {}",
+            quoted(key),
+            self.known.join(", ")
+        )))
+    }
+
+    fn child(&self, key: &str, value: Value) -> Result<Self, Invalid> {
+        let place = format!("{}{key}", self.place);
+        match value {
+            Value::Table(table) => {
+                Ok(Self { place: place + ".", entries: table.into_iter().collect(), known: Vec::new() })
+            }
+            other => {
+                Err(invalid!("{place}: expected a table, such as [{key}], but found {}", other.type_str()))
+            }
+        }
+    }
+
+    fn take<T>(
+        &mut self,
+        key: &'static str,
+        read: impl FnOnce(Value) -> Result<T, Invalid>,
+    ) -> Result<Option<T>, Invalid> {
+        self.known.push(key);
+        let mut found: BTreeMap<_, _> =
+            self.entries.extract_if(.., |(typed, _)| spelling(typed) == key).collect();
+        let place = format!("{}{key}", self.place);
+        if found.len() > 1 {
+            return Err(invalid!(
+                "{place} is set twice, as {:?}; keep one",
+                found.keys().collect::<Vec<_>>()
+            ));
+        }
+        found.pop_first().map(|(_, value)| read(value).map_err(|error| error.within(place))).transpose()
+    }
+}
+
+/// Reads `true`, `Yes`, `on`, `0` and the like.
+pub fn parse_flag(text: &str) -> Result<bool, Invalid> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" | "" => Ok(false),
+        _ => Err(invalid!("{} is neither true nor false", quoted(text))),
+    }
+}
+
+/// Reads `90s`, `10 min` or `1h 30m`. A bare number counts seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
+    const YEAR: Duration = Duration::from_hours(365 * 24);
+    let lower = text.trim().to_ascii_lowercase();
+    let seconds = lower.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    (seconds.or_else(|| humantime::parse_duration(&lower).ok()))
+        .filter(|duration| !duration.is_zero() && *duration <= YEAR)
+        .ok_or_else(|| {
+            invalid!(
+                "{} is not a duration above zero and within a year; write one like 30s or 10m",
+                quoted(text)
+            )
+        })
+}
+
+fn spelling(key: &str) -> String {
+    key.trim().to_ascii_lowercase().replace(['_', ' '], "-")
+}
+
+fn scalar(value: &Value) -> Result<String, Invalid> {
+    match value {
+        Value::String(text) => Ok(text.trim().to_owned()),
+        Value::Integer(number) => Ok(number.to_string()),
+        Value::Boolean(flag) => Ok(flag.to_string()),
+        Value::Datetime(time) => Ok(time.to_string()),
+        // A version such as 11.10 would silently become 11.1.
+        Value::Float(_) => Err(invalid!("put a number that has a decimal point in quotes")),
+        other => Err(invalid!("expected one value, but found {}", other.type_str())),
+    }
+}
+
+fn parse_scalar<T: FromStr<Err: Display>>(value: &Value) -> Result<T, Invalid> {
+    scalar(value)?.parse().map_err(|error: T::Err| Invalid(error.to_string()))
+}
+
+/// Decodes a text file as its byte order mark says, and as UTF-8 if it has none. Returns `None` if it is malformed.
+pub fn decode(bytes: &[u8]) -> Option<String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    (!is_malformed).then(|| text.into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use headroom_proto::ByteSize;
+
+    use super::*;
+
+    fn read(bytes: &[u8]) -> Result<(Option<ByteSize>, Option<Duration>), Invalid> {
+        let mut table = Table::parse("farm.toml", &decode(bytes).unwrap())?;
+        let size = table.value("max-size")?;
+        let mut inner = table.table("scheduler")?;
+        let wait = inner.duration("pool-wait")?;
+        inner.finish()?;
+        table.finish()?;
+        Ok((size, wait))
+    }
+
+    #[test]
+    fn reads_files_as_people_save_them() {
+        let plain = "max-size = \"2G\"\n[scheduler]\npool-wait = \"2m\"\n";
+        let utf16 = [0xFEFF].into_iter().chain(plain.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+        for bytes in [
+            plain.into(),
+            format!("\u{feff}{}", plain.replace('\n', "\r\n")).into_bytes(),
+            "MAX_SIZE=' 2 gb '\n[Scheduler]\nPool_Wait=120".into(),
+            "max-size=2147483648\nscheduler.pool-wait='2 Min'".into(),
+            utf16,
+        ] {
+            assert_eq!(read(&bytes), Ok((Some(ByteSize::gib(2)), Some(Duration::from_mins(2)))));
+        }
+    }
+
+    #[test]
+    fn errors_name_the_key_and_the_fix() {
+        for (text, expected) in [
+            ("max-sise = '1G'", "farm.toml: unknown key \"max-sise\". Did you mean \"max-size\"?"),
+            (
+                "[scheduler]\nfoo = 1",
+                "farm.toml: scheduler: unknown key \"foo\". The keys here are: pool-wait",
+            ),
+            ("max-size = 'big'", "farm.toml: max-size: \"big\" is not a size"),
+            ("max-size = 1\nmax_size = 2", "set twice"),
+            ("scheduler = 3", "expected a table"),
+            ("scheduler.pool-wait = -1", "scheduler.pool-wait: \"-1\" is not a duration"),
+            ("max-size = 8G", "line 1"),
+        ] {
+            let error = read(text.as_bytes()).unwrap_err();
+            assert!(error.0.contains(expected), "{error}");
+        }
+    }
+}

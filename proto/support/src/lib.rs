@@ -1,0 +1,14 @@
+//! What each of Headroom's programs needs: its config file, log, signals, directories, clock and TLS, and the
+//! formatting of text for people.
+
+mod blocking;
+pub mod clock;
+pub mod config_file;
+pub mod dirs;
+pub mod glob;
+pub mod logging;
+pub mod process;
+pub mod text;
+pub mod tls;
+
+pub use blocking::{blocking, try_blocking};

@@ -1,0 +1,116 @@
+//! What identifies an action across source edits, checkouts and Bazel versions, and its name for people.
+
+use std::sync::Arc;
+
+use headroom_proto::{Instance, PoolName, command::Command, reapi::RequestMetadata};
+
+const SOURCE_SUFFIXES: [&str; 10] = ["c", "cc", "cpp", "cxx", "c++", "C", "cu", "m", "mm", "S"];
+const LONGEST_NAME: usize = 240;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Signature {
+    pub instance: Instance,
+    pub pool: PoolName,
+    /// The source file of a compile, or else the best name to be had.
+    pub label: Arc<str>,
+    /// The primary output, without configuration or repository.
+    pub output: String,
+    /// A hash of the arguments.
+    pub flags: u64,
+    pub target: String,
+    pub tool: String,
+}
+
+impl Signature {
+    /// `metadata` only improves the names: some clients send none.
+    pub fn new(instance: Instance, pool: PoolName, command: &Command, metadata: &RequestMetadata) -> Self {
+        let flags = hash(command.arguments.iter().map(String::as_str));
+        let program = command.arguments.first().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
+        let output = match primary_output(command) {
+            Some(path) => portable(path).replace(".pic.", "."),
+            None => format!("{program}#{flags:016x}"),
+        };
+        let target = match metadata.target_id.split_once("//") {
+            Some((_repository, target)) => format!("//{target}"),
+            // Bazel keeps each target's objects in a directory of their own.
+            None => output.rsplit_once('/').map(|(directory, _)| directory.to_owned()).unwrap_or_default(),
+        };
+        let tool = if metadata.action_mnemonic.is_empty() { program } else { &metadata.action_mnemonic };
+        let label = match source_file(command) {
+            Some(source) => portable(source).to_owned(),
+            None if !metadata.target_id.is_empty() => format!("{tool} {}", metadata.target_id),
+            None if command.outputs.is_empty() => program.to_owned(),
+            None => output.clone(),
+        };
+        Self {
+            instance,
+            pool,
+            label: printable(&label).into(),
+            output: printable(&output),
+            flags,
+            target: printable(&target),
+            tool: printable(tool),
+        }
+    }
+
+    /// Equal for the actions of one target. There is none if the target is unknown.
+    pub fn group(&self) -> Option<u64> {
+        let parts = [self.instance.as_str(), self.pool.as_str(), &self.target, &self.tool];
+        (!self.target.is_empty()).then(|| hash(parts))
+    }
+}
+
+/// What follows `-o`, or else the first output that is not a compile's list of dependencies.
+pub fn primary_output(command: &Command) -> Option<&str> {
+    let named = command.arguments.windows(2).find(|pair| pair[0] == "-o").map(|pair| &pair[1]);
+    let outputs = || command.outputs.iter();
+    (outputs().find(|output| Some(&output.declared) == named))
+        .or_else(|| outputs().find(|output| suffix(&output.path) != "d"))
+        .or_else(|| outputs().next())
+        .map(|output| output.path.as_str())
+}
+
+fn source_file(command: &Command) -> Option<&str> {
+    let arguments = || command.arguments.iter().map(String::as_str);
+    let is_source = |argument: &&str| {
+        SOURCE_SUFFIXES.contains(&suffix(argument)) && !argument.starts_with('-') && !argument.contains(' ')
+    };
+    let flag = arguments().position(|argument| argument == "-c")?;
+    arguments().skip(flag).find(is_source).or_else(|| arguments().find(is_source))
+}
+
+fn suffix(path: &str) -> &str {
+    path.rsplit_once('.').map_or("", |(_, suffix)| suffix)
+}
+
+/// Drops the parts of a path that depend on the configuration, and on how a repository is named.
+pub fn portable(path: &str) -> &str {
+    fn skip(path: &str, segments: usize) -> &str {
+        path.splitn(segments + 1, '/').nth(segments).unwrap_or(path)
+    }
+    let path = match path.split('/').next() {
+        Some("bazel-out") => skip(path, 3),
+        Some("buck-out") => skip(path, 5),
+        _ => path,
+    };
+    if path.starts_with("external/") { skip(path, 2) } else { path }
+}
+
+/// Fit for one line of a message or a table. A path's end says most, so that is what is kept.
+pub fn printable(text: &str) -> String {
+    let excess = text.chars().count().saturating_sub(LONGEST_NAME);
+    text.chars().skip(excess).map(|c| if c.is_control() { '?' } else { c }).collect()
+}
+
+fn hash<'a>(parts: impl IntoIterator<Item = &'a str>) -> u64 {
+    u64::from_le_bytes(*fingerprint(parts).first_chunk().unwrap_or(&[0; 8]))
+}
+
+/// Stored keys are made of this, so it must never change.
+pub(super) fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a str>) -> [u8; 32] {
+    let mut hasher = blake3::Hasher::new();
+    for part in parts {
+        hasher.update(&(part.len() as u64).to_le_bytes()).update(part.as_bytes());
+    }
+    hasher.finalize().into()
+}
