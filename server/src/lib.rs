@@ -135,7 +135,7 @@ pub async fn migrate(
 ) -> Result<v1::CacheProgress, Invalid> {
     let shared =
         config.store.shared.ok_or_else(|| invalid!("say where to move it, with --database and --bucket"))?;
-    let (entries, mut reports) = headroom_store::transfer(&config.data_dir, shared)
+    let (entries, mut reports) = headroom_store::migrate(&config.data_dir, shared)
         .await
         .map_err(|error| cannot_open(&config.data_dir, error))?;
     let mut latest = v1::CacheProgress::default();

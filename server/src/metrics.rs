@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use headroom_proto::v1;
-use headroom_scheduler::{Cause, Waits};
+use headroom_scheduler::{WaitCause, Waits};
 use prometheus::{
     CounterVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder,
     core::Collector,
@@ -102,7 +102,7 @@ impl Metrics {
     }
 
     pub fn waited(&self, pool: &str, waits: Waits) {
-        for (cause, wait) in Cause::ALL.into_iter().zip(waits).filter(|(_, wait)| !wait.is_zero()) {
+        for (cause, wait) in WaitCause::ALL.into_iter().zip(waits).filter(|(_, wait)| !wait.is_zero()) {
             self.waits.with_label_values(&[pool, cause.name()]).inc_by(wait.as_secs_f64());
         }
     }
@@ -140,7 +140,7 @@ impl Metrics {
                 self.runs.with_label_values(&[pool, outcome.name()]);
                 self.run_time.with_label_values(&[pool, outcome.name()]);
             }
-            for cause in Cause::ALL {
+            for cause in WaitCause::ALL {
                 self.waits.with_label_values(&[pool, cause.name()]);
             }
         }
@@ -224,7 +224,7 @@ impl Present {
         ] {
             self.add(name, help, &[own], value);
         }
-        for cause in Cause::ALL.map(Cause::name) {
+        for cause in WaitCause::ALL.map(WaitCause::name) {
             let count = pool.waiting_for.get(cause).copied().unwrap_or(0);
             self.add("queued_actions", "Actions that wait, by what for.", &[own, ("cause", cause)], count);
         }

@@ -14,9 +14,9 @@ use crate::drain::Drain;
 
 /// An action that has never been timed may turn out to be long, so the last tenth of a worker's time
 /// goes to finishing, up to this.
-const LONGEST_WIND_DOWN: Duration = Duration::from_mins(5);
+const MAX_WIND_DOWN: Duration = Duration::from_mins(5);
 /// For handing actions back and removing files, out of a twentieth of its time.
-const LONGEST_CLEAN_UP: Duration = Duration::from_secs(30);
+const MAX_CLEAN_UP: Duration = Duration::from_secs(30);
 /// For the server to acknowledge an idle worker's last reports.
 const LAST_REPORTS: Duration = Duration::from_secs(5);
 
@@ -34,8 +34,8 @@ impl Lifetime {
         let limit = time_limit.into_iter().chain(left_of_slurm_job()).min();
         let before =
             |limit: Duration, share, most| now.checked_add(limit.saturating_sub((limit / share).min(most)));
-        let end = limit
-            .and_then(|limit| before(limit, 10, LONGEST_WIND_DOWN).zip(before(limit, 20, LONGEST_CLEAN_UP)));
+        let end =
+            limit.and_then(|limit| before(limit, 10, MAX_WIND_DOWN).zip(before(limit, 20, MAX_CLEAN_UP)));
         Self { idle_timeout, end }
     }
 

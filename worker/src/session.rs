@@ -28,7 +28,7 @@ const HEARTBEAT: Duration = Duration::from_millis(500);
 /// A large change in usage is sent early, but no more often than this.
 const EARLY_HEARTBEAT: Duration = Duration::from_millis(50);
 const JOIN_WAIT: Duration = Duration::from_secs(15);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Session {
     pub connection: Connection,
@@ -83,7 +83,7 @@ impl Session {
                         last_complaint = complaint;
                     }
                     sleep(pause).await;
-                    pause = (2 * pause).min(LONGEST_PAUSE);
+                    pause = (2 * pause).min(MAX_PAUSE);
                 }
             }
         }

@@ -13,8 +13,8 @@ use headroom_proto::{ByteSize, platform::Elf};
 const ELF: &[u8] = b"\x7fELF";
 const ZIP: &[u8] = b"PK\x03\x04";
 /// Each is unpacked into a temporary file.
-const LARGEST_MEMBER: ByteSize = ByteSize::gib(8);
-const MOST_BINARIES: usize = 10_000;
+const MAX_MEMBER: ByteSize = ByteSize::gib(8);
+const MAX_BINARIES: usize = 10_000;
 
 /// By name.
 pub type Binaries = BTreeMap<String, Elf>;
@@ -83,12 +83,12 @@ fn in_wheel(file: File) -> Result<Binaries> {
             continue;
         }
         let mut copy = tempfile::tempfile().context("cannot make a temporary file. Set TMPDIR")?;
-        let size = io::copy(&mut ELF.chain(member).take(LARGEST_MEMBER.0), &mut copy);
-        if size.with_context(|| format!("cannot unpack {name}"))? == LARGEST_MEMBER.0
-            || binaries.len() == MOST_BINARIES
+        let size = io::copy(&mut ELF.chain(member).take(MAX_MEMBER.0), &mut copy);
+        if size.with_context(|| format!("cannot unpack {name}"))? == MAX_MEMBER.0
+            || binaries.len() == MAX_BINARIES
         {
             bail!(
-                "a wheel may hold {MOST_BINARIES} binaries of up to {LARGEST_MEMBER} each, and {name} is beyond that"
+                "a wheel may hold {MAX_BINARIES} binaries of up to {MAX_MEMBER} each, and {name} is beyond that"
             );
         }
         copy.rewind()?;
@@ -104,7 +104,7 @@ fn with_neighbours(path: &Path) -> Result<Binaries> {
     let (mut binaries, mut pending) = (Binaries::new(), vec![PathBuf::from(path)]);
     while let Some(path) = pending.pop() {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        if binaries.contains_key(&name) || binaries.len() == MOST_BINARIES {
+        if binaries.contains_key(&name) || binaries.len() == MAX_BINARIES {
             continue;
         }
         let elf = Elf::read_with_symbols(File::open(&path)?)

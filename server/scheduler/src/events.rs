@@ -4,7 +4,7 @@ use std::{ops::Add, sync::Arc, time::Duration};
 
 use headroom_proto::{ByteSize, PoolName, platform::Constraints, v1};
 
-use super::{Devices, Inherited, Offer, Platform, User, Waits};
+use super::{Devices, Platform, ProvisioningOffer, RunningLease, User, Waits};
 
 /// Time since 1970, from a clock that never goes back.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -139,7 +139,7 @@ pub enum Event {
     Adopt {
         job: JobId,
         spec: JobSpec,
-        run: Inherited,
+        run: RunningLease,
     },
     /// The job's first waiter came, or its last one went.
     Watched {
@@ -147,7 +147,7 @@ pub enum Event {
         watched: bool,
     },
     /// Another client wants the same job, at this priority.
-    Hurry {
+    Reprioritize {
         job: JobId,
         priority: i32,
         user: User,
@@ -190,7 +190,7 @@ pub enum Event {
     /// What can be had for a pool that hires its workers.
     Offered {
         pool: PoolName,
-        offer: Offer,
+        offer: ProvisioningOffer,
     },
     /// Time has passed. Send at least one a second.
     Tick,

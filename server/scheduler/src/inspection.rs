@@ -9,7 +9,7 @@ use super::{Effect, Scheduler, WorkerId, worker::Worker};
 /// A worker that has been silent for longer may be frozen, and is asked only if there is no other.
 const PROMPT: Duration = Duration::from_secs(2);
 
-pub enum Inspection {
+pub enum HostFileChecker {
     By(WorkerId),
     /// The pool's workers do not have the processor that the result needs.
     OtherProcessor,
@@ -19,13 +19,13 @@ pub enum Inspection {
 impl Scheduler {
     /// Chooses among the workers that could run the action. Unless `processor` is empty, the one that is chosen has
     /// it. If the result `targets` that processor, all must have it, since any of them may run what was compiled.
-    pub fn inspector(
+    pub fn host_file_checker(
         &self,
         pool: &PoolName,
         constraints: &Constraints,
         processor: &str,
         targets: bool,
-    ) -> Inspection {
+    ) -> HostFileChecker {
         let workers = || {
             let ids = self.pools.get(pool).into_iter().flat_map(|pool| pool.fleet.all(constraints));
             ids.filter_map(|id| {
@@ -39,9 +39,9 @@ impl Scheduler {
         // The same worker is asked each time, since it knows the digests of the files already.
         let chosen = workers().filter(suits).find(is_prompt).or_else(|| workers().find(suits));
         match chosen {
-            Some((id, _)) if !targets || workers().all(|worker| suits(&worker)) => Inspection::By(id),
-            _ if workers().next().is_none() => Inspection::NoWorker,
-            _ => Inspection::OtherProcessor,
+            Some((id, _)) if !targets || workers().all(|worker| suits(&worker)) => HostFileChecker::By(id),
+            _ if workers().next().is_none() => HostFileChecker::NoWorker,
+            _ => HostFileChecker::OtherProcessor,
         }
     }
 

@@ -30,17 +30,17 @@ use headroom_proto::{ByteSize, PoolName, v1};
 pub use events::*;
 pub use fairness::User;
 use fairness::Users;
-pub use inspection::Inspection;
+pub use inspection::HostFileChecker;
 use job::{Groups, Job, Place};
-pub use membership::Inherited;
+pub use membership::RunningLease;
 use placement::Fleet;
 pub use pools::{Platform, PoolConfig, PoolRecord, Pools};
 use queue::Queue;
 use recovery::Setback;
 pub use seats::Devices;
 use supply::Supply;
-pub use supply::{Demand, Hired, Hiring, Offer, Want};
-pub use waiting::{Cause, Waits};
+pub use supply::{Demand, ProvisionedWorker, ProvisioningLimits, ProvisioningOffer, WorkerRequest};
+pub use waiting::{WaitCause, Waits};
 use worker::{Drain, Worker};
 
 /// How long the scheduler waits for things, and how often it tries.
@@ -94,7 +94,7 @@ pub struct Scheduler {
     groups: Groups,
     users: Users,
     /// The runs from before a restart whose workers have yet to come back, and how long they have.
-    awaited: BTreeMap<(WorkerId, JobId), Inherited>,
+    awaited: BTreeMap<(WorkerId, JobId), RunningLease>,
     awaited_until: Time,
     timers: BTreeSet<(Time, JobId, Timer)>,
     last_lease: LeaseId,
@@ -171,7 +171,7 @@ impl Scheduler {
             }
             Event::Adopt { job, spec, run } => self.adopt(job, spec, run),
             Event::Watched { job, watched } => self.set_watched(job, watched),
-            Event::Hurry { job, priority, user } => self.hurry(job, priority, user),
+            Event::Reprioritize { job, priority, user } => self.reprioritize(job, priority, user),
             Event::Joined { worker, spec, budget, leases } => self.join(worker, spec, budget, &leases),
             Event::Disconnected { worker } => {
                 _ = self.change_worker(worker, |worker| worker.connected = false);
@@ -231,7 +231,7 @@ impl Scheduler {
 
     /// A waiting job goes to whichever of its users has fewer waiting, so that no one is held up by
     /// wanting what is deep in another's queue.
-    fn hurry(&mut self, id: JobId, priority: i32, user: User) {
+    fn reprioritize(&mut self, id: JobId, priority: i32, user: User) {
         let was_queued = self.dequeue(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.spec.priority = job.spec.priority.min(priority);

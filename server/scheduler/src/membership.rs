@@ -17,7 +17,7 @@ const CLIENTS_RETURN: Duration = Duration::from_mins(2);
 
 /// A run that an earlier scheduler started.
 #[derive(Debug, Clone, Copy)]
-pub struct Inherited {
+pub struct RunningLease {
     pub worker: WorkerId,
     pub lease: LeaseId,
     pub started: Time,
@@ -25,7 +25,7 @@ pub struct Inherited {
 }
 
 impl Scheduler {
-    pub(super) fn adopt(&mut self, id: JobId, spec: JobSpec, run: Inherited) {
+    pub(super) fn adopt(&mut self, id: JobId, spec: JobSpec, run: RunningLease) {
         let abandon_at = self.now + self.policy.abandon_after.max(CLIENTS_RETURN);
         let job = self.add_job(id, spec, run.started.min(self.now));
         (job.place, job.runs, job.abandon_at) = (Place::Awaited(run.worker), 1, Some(abandon_at));
@@ -84,7 +84,7 @@ impl Scheduler {
     fn reclaim(&mut self, worker: WorkerId) {
         let own: Vec<_> =
             self.awaited.extract_if((worker, JobId(0))..=(worker, JobId(u64::MAX)), |_, _| true).collect();
-        for ((_, id), Inherited { lease, started, reserved, .. }) in own {
+        for ((_, id), RunningLease { lease, started, reserved, .. }) in own {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             job.place = Place::Running { worker, lease };
             let JobSpec { user, estimate, devices, .. } = job.spec.clone();

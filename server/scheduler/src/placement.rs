@@ -26,9 +26,9 @@ use super::{
 const WORKERS_WEIGHED: usize = 4;
 /// How many jobs of one lane may be passed over in one dispatch, beside those that hold a worker.
 const PASSED_OVER: usize = 2;
-const MOST_HOLDS: usize = 16;
+const MAX_HOLDS: usize = 16;
 /// How far into a lane a dispatch can look without starting anything.
-pub const LANE_DEPTH: usize = MOST_HOLDS + PASSED_OVER;
+pub const LANE_DEPTH: usize = MAX_HOLDS + PASSED_OVER;
 /// An action that takes no longer than this, and no more than this share of a worker, may borrow.
 const BORROWER_TIME: Duration = Duration::from_mins(2);
 const BORROWER_PERCENT: u64 = 20;
@@ -238,7 +238,7 @@ impl Scheduler {
         if let Some((id, _)) = free {
             return Decision::Start(id, need);
         }
-        if holds.len() >= MOST_HOLDS {
+        if holds.len() >= MAX_HOLDS {
             return Decision::Wait;
         }
         (suitable().filter(|(id, _)| !holds.contains_key(id)))

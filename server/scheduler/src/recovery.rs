@@ -19,7 +19,7 @@ const LARGE_FACTOR: u64 = 4;
 const MOVE_SIZE: ByteSize = ByteSize::gib(2);
 const MOVE_AGE: Duration = Duration::from_mins(3);
 const EVICTIONS_BEFORE_ALONE: u32 = 8;
-const MOST_EVICTIONS: u32 = 16;
+const MAX_EVICTIONS: u32 = 16;
 
 pub enum Setback {
     OutOfMemory {
@@ -118,7 +118,7 @@ impl Scheduler {
             job.floor = job.floor.max(peak.max(budget + ByteSize(1)).min(largest));
             job.died_alone = Some((peak, worker.to_owned()));
         }
-        if job.evictions >= MOST_EVICTIONS {
+        if job.evictions >= MAX_EVICTIONS {
             return Some(Err(format!(
                 "{label} was stopped for memory {} times, even with a worker to itself, last at {peak} on {worker} \
                  (the largest in pool \"{pool}\" has {largest}). Look for other programs that take memory there.",

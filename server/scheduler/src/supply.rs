@@ -9,14 +9,14 @@ use super::{Pool, Scheduler, WorkerId, WorkerSpec, job::Job, placement::Need};
 
 /// How much of a queue is looked at: of each lane, and in all.
 const WANTS_OF_A_LANE: usize = 2048;
-const MOST_WANTS: usize = 20_000;
-const MOST_KINDS: usize = 16;
+const MAX_WANTS: usize = 20_000;
+const MAX_KINDS: usize = 16;
 /// A worker that is already there will often be free within this.
 const BRIEF_WAIT: Duration = Duration::from_secs(2);
 
 /// What the config promises of a pool's hired workers.
 #[derive(Debug, Clone, Copy)]
-pub struct Hiring {
+pub struct ProvisioningLimits {
     pub largest: ByteSize,
     /// The longest action that a new one is sure to take.
     pub lasts: Duration,
@@ -26,7 +26,7 @@ pub struct Hiring {
 
 /// How the hiring goes.
 #[derive(Debug, Clone, Default)]
-pub struct Offer {
+pub struct ProvisioningOffer {
     /// The greatest capacity that can be had now. `None` if nothing can.
     pub largest: Option<ByteSize>,
     /// An attempt has just failed for good, so it is no use waiting for more than that.
@@ -36,7 +36,7 @@ pub struct Offer {
 
 /// What one waiting action needs of a worker that is yet to start.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Want {
+pub struct WorkerRequest {
     pub capacity: ByteSize,
     /// As much of that as is no guess.
     pub floor: ByteSize,
@@ -48,7 +48,7 @@ pub struct Want {
 }
 
 #[derive(Debug, Clone)]
-pub struct Hired {
+pub struct ProvisionedWorker {
     pub worker: WorkerId,
     pub job: String,
     pub budget: ByteSize,
@@ -58,13 +58,13 @@ pub struct Hired {
 
 #[derive(Debug, Clone, Default)]
 pub struct Demand {
-    pub wants: Vec<Want>,
-    pub workers: Vec<Hired>,
+    pub wants: Vec<WorkerRequest>,
+    pub workers: Vec<ProvisionedWorker>,
 }
 
 #[derive(Default)]
 pub struct Supply {
-    offer: Option<Offer>,
+    offer: Option<ProvisioningOffer>,
     /// The facts of the latest hired workers. A pool may have others too, which no job would bring.
     kinds: VecDeque<Arc<Facts>>,
 }
@@ -72,7 +72,7 @@ pub struct Supply {
 impl Supply {
     pub fn note(&mut self, worker: &WorkerSpec) {
         if !worker.slurm_job.is_empty() && !self.kinds.contains(&worker.platform.facts) {
-            self.kinds.truncate(MOST_KINDS - 1);
+            self.kinds.truncate(MAX_KINDS - 1);
             self.kinds.push_front(worker.platform.facts.clone());
         }
     }
@@ -88,7 +88,7 @@ impl Supply {
 }
 
 impl Scheduler {
-    pub(super) fn offered(&mut self, name: &PoolName, offer: Offer) {
+    pub(super) fn offered(&mut self, name: &PoolName, offer: ProvisioningOffer) {
         let (largest, gave_up) = (offer.largest, offer.gave_up);
         self.pools.entry(name.clone()).or_default().supply.offer = Some(offer);
         let Some(pool) = self.pools.get(name).filter(|_| gave_up) else { return };
@@ -108,7 +108,7 @@ impl Scheduler {
     }
 
     /// Set if a worker could be hired that would run `job`.
-    pub(super) fn hiring_for(&self, pool: &Pool, job: &Job) -> Option<Hiring> {
+    pub(super) fn hiring_for(&self, pool: &Pool, job: &Job) -> Option<ProvisioningLimits> {
         let kinds = &pool.supply.kinds;
         self.known.hiring(&job.spec.pool).filter(|hiring| {
             job.floor <= hiring.largest
@@ -136,7 +136,7 @@ impl Scheduler {
         let want = |job: &Job| {
             let need = Need::of(job, self.groups.memory_for(job), self.hiring_for(pool, job)?.largest)?;
             let is_served = !self.is_stranded(pool, job) && self.need_in(pool, job).is_some();
-            (!is_served || job.waiting_since + BRIEF_WAIT <= self.now).then_some(Want {
+            (!is_served || job.waiting_since + BRIEF_WAIT <= self.now).then_some(WorkerRequest {
                 capacity: need.least_budget,
                 floor: job.floor,
                 memory: if need.alone { ByteSize(u64::MAX) } else { need.memory },
@@ -145,12 +145,12 @@ impl Scheduler {
                 is_served,
             })
         };
-        let depth = (MOST_WANTS / pool.queue.lanes.len().max(1)).clamp(1, WANTS_OF_A_LANE);
+        let depth = (MAX_WANTS / pool.queue.lanes.len().max(1)).clamp(1, WANTS_OF_A_LANE);
         let queued = pool.queue.lanes.values().flat_map(|lane| lane.ranks.iter().take(depth));
         let hired = self.workers.iter().filter(|(_, worker)| {
             worker.spec.pool == *name && worker.connected && !worker.spec.slurm_job.is_empty()
         });
-        let workers = hired.map(|(id, worker)| Hired {
+        let workers = hired.map(|(id, worker)| ProvisionedWorker {
             worker: *id,
             job: worker.spec.slurm_job.clone(),
             budget: worker.budget,

@@ -16,7 +16,7 @@ use super::{
 };
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Cause {
+pub enum WaitCause {
     /// A slot is free, but too little memory is.
     Memory,
     #[default]
@@ -27,7 +27,7 @@ pub enum Cause {
     Worker,
 }
 
-impl Cause {
+impl WaitCause {
     pub const ALL: [Self; 4] = [Self::Memory, Self::Cores, Self::Devices, Self::Worker];
 
     pub fn name(self) -> &'static str {
@@ -35,13 +35,13 @@ impl Cause {
     }
 }
 
-/// A time for each of [`Cause::ALL`].
+/// A time for each of [`WaitCause::ALL`].
 pub type Waits = [Duration; 4];
 
 /// How long a lane has waited since it was made.
 #[derive(Default)]
 pub struct Stopwatch {
-    pub cause: Cause,
+    pub cause: WaitCause,
     since: Time,
     before: Waits,
 }
@@ -53,7 +53,7 @@ impl Stopwatch {
         waits
     }
 
-    fn switch(&mut self, cause: Cause, now: Time) {
+    fn switch(&mut self, cause: WaitCause, now: Time) {
         *self = Self { cause, since: now, before: self.read(now) };
     }
 }
@@ -61,7 +61,7 @@ impl Stopwatch {
 enum Obstacle<'a> {
     NoWorker,
     /// None that is connected will do, but one can be hired.
-    Hiring,
+    ProvisioningLimits,
     /// It would outlast those that are connected.
     TooLong,
     /// Those that are connected are draining or quarantined.
@@ -77,12 +77,14 @@ enum Obstacle<'a> {
 }
 
 impl Obstacle<'_> {
-    fn cause(&self) -> Option<Cause> {
+    fn cause(&self) -> Option<WaitCause> {
         match self {
-            Self::NoWorker | Self::Hiring | Self::TooLong | Self::NoneAtWork => Some(Cause::Worker),
-            Self::TooLarge(_) | Self::Room(..) => Some(Cause::Memory),
-            Self::Devices => Some(Cause::Devices),
-            Self::Slots => Some(Cause::Cores),
+            Self::NoWorker | Self::ProvisioningLimits | Self::TooLong | Self::NoneAtWork => {
+                Some(WaitCause::Worker)
+            }
+            Self::TooLarge(_) | Self::Room(..) => Some(WaitCause::Memory),
+            Self::Devices => Some(WaitCause::Devices),
+            Self::Slots => Some(WaitCause::Cores),
             Self::Held(_) => None,
         }
     }
@@ -94,7 +96,8 @@ impl Scheduler {
             let fronts = pool.queue.fronts().map(|(_, rank)| self.jobs.get(&rank.job));
             let causes: Vec<_> = fronts.map(|job| self.obstacle(job?, pool).cause()).collect();
             // A job behind a hold waits for what the holder does.
-            let held = if causes.contains(&Some(Cause::Memory)) { Cause::Memory } else { Cause::Cores };
+            let held =
+                if causes.contains(&Some(WaitCause::Memory)) { WaitCause::Memory } else { WaitCause::Cores };
             causes.into_iter().map(move |cause| cause.unwrap_or(held))
         };
         let causes: Vec<_> = self.pools.values().flat_map(causes_in).collect();
@@ -113,7 +116,7 @@ impl Scheduler {
             if let Some(lane) =
                 self.pools.get_mut(&job.spec.pool).and_then(|pool| pool.queue.lanes.get_mut(&ticket.lane))
             {
-                lane.stopwatch.switch(cause.unwrap_or(Cause::Memory), self.now);
+                lane.stopwatch.switch(cause.unwrap_or(WaitCause::Memory), self.now);
             }
         }
     }
@@ -123,7 +126,7 @@ impl Scheduler {
         let need = self.need_in(pool, job);
         let Some(need) = need.filter(|_| !self.is_stranded(pool, job)) else {
             return match pool.fleet.ceiling(constraints) {
-                _ if self.hiring_for(pool, job).is_some() => Obstacle::Hiring,
+                _ if self.hiring_for(pool, job).is_some() => Obstacle::ProvisioningLimits,
                 None => Obstacle::NoWorker,
                 Some(_) if need.is_some() => Obstacle::TooLong,
                 Some(ceiling) => Obstacle::TooLarge(ceiling),
@@ -173,7 +176,7 @@ impl Scheduler {
                      Start one with `headroom worker --server URL --pool {name}`."
                 ));
             }
-            Obstacle::Hiring => format!(
+            Obstacle::ProvisioningLimits => format!(
                 "a worker: Slurm is to start one with {} for it in pool \"{name}\". {}",
                 self.groups.memory_for(job).max(job.floor),
                 pool.supply.progress()

@@ -6,7 +6,7 @@ use headroom_proto::{ByteSize, limits::memory_line};
 
 use super::{Devices, JobId, LeaseId, LeaseUsage, Time, WorkerSpec, seats::Seats};
 
-const LONGEST_QUARANTINE: Duration = Duration::from_mins(1);
+const MAX_QUARANTINE: Duration = Duration::from_mins(1);
 
 pub struct Worker {
     pub spec: WorkerSpec,
@@ -137,7 +137,7 @@ impl Worker {
     }
 
     fn rest(&mut self, reason: &str, now: Time) {
-        let rest = Duration::from_secs(1 << (self.faults_in_a_row.clamp(1, 16) - 1)).min(LONGEST_QUARANTINE);
+        let rest = Duration::from_secs(1 << (self.faults_in_a_row.clamp(1, 16) - 1)).min(MAX_QUARANTINE);
         self.quarantine = Some((now + rest, reason.to_owned()));
     }
 }

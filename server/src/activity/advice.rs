@@ -6,7 +6,7 @@ use std::{
 };
 
 use headroom_proto::{ByteSize, limits::memory_line};
-use headroom_scheduler::Cause;
+use headroom_scheduler::WaitCause;
 use headroom_store::StoreError;
 
 use super::{Activity, Outcome, Row};
@@ -14,7 +14,7 @@ use super::{Activity, Outcome, Row};
 #[derive(Default)]
 pub struct Demand {
     pub actions: u64,
-    /// Summed over the actions, for each of [`Cause::ALL`].
+    /// Summed over the actions, for each of [`WaitCause::ALL`].
     pub waited_ms: [u64; 4],
     pub evictions: u64,
     /// What the evicted runs had lasted.
@@ -40,7 +40,7 @@ impl Demand {
         *need = row.peak_bytes().max(last.map_or(0, |run| run.reserved_bytes)).max(*need);
     }
 
-    pub fn waited_for(&self, cause: Cause) -> u64 {
+    pub fn waited_for(&self, cause: WaitCause) -> u64 {
         self.waited_ms[cause as usize]
     }
 

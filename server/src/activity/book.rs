@@ -11,10 +11,10 @@ use uuid::Uuid;
 
 use super::{Asker, Row, State};
 
-const MOST_BUILDS: usize = 10_000;
-const MOST_INVOCATIONS: usize = 8;
+const MAX_BUILDS: usize = 10_000;
+const MAX_INVOCATIONS: usize = 8;
 /// Past this many, an action that ends is counted in its build, but not kept.
-const MOST_UNSAVED: usize = 50_000;
+const MAX_UNSAVED: usize = 50_000;
 /// How many records are written, and how many dropped, under one hold of the lock.
 const AT_ONCE: usize = 1024;
 /// What a record takes beside its encoding, roughly.
@@ -89,7 +89,7 @@ impl Book {
 
     /// The asker's build, unless builds are arriving faster than old ones can be dropped.
     pub fn touch(&mut self, name: BuildKey, asker: &Asker, now: u64) -> Option<&mut v1::BuildRecord> {
-        if self.builds.len() >= 2 * MOST_BUILDS && !self.builds.contains_key(&name) {
+        if self.builds.len() >= 2 * MAX_BUILDS && !self.builds.contains_key(&name) {
             return None;
         }
         self.changed_builds.insert(name);
@@ -139,7 +139,7 @@ impl Book {
         self.touch(name, asker, now);
         let join = |record: &mut v1::ActionRecord| {
             let builds = &mut record.invocations;
-            if builds.len() < MOST_INVOCATIONS && !builds.iter().any(|build| *build == *asker.invocation) {
+            if builds.len() < MAX_INVOCATIONS && !builds.iter().any(|build| *build == *asker.invocation) {
                 builds.push(asker.invocation.to_string());
             }
         };
@@ -164,7 +164,7 @@ impl Book {
         let row = self.row_of(id, &record);
         self.tally(&row, u64::saturating_add, now);
         if !row.state.is_in_progress() {
-            if self.ended.len() >= MOST_UNSAVED {
+            if self.ended.len() >= MAX_UNSAVED {
                 return;
             }
             self.ended.push(id);
@@ -236,7 +236,7 @@ impl Book {
 
     /// They may take a quarter of the size.
     fn drop_builds(&mut self, oldest: u64, bytes: u64) -> Vec<BuildKey> {
-        let most = usize::try_from(bytes / 4 / BUILD_BYTES).unwrap_or(usize::MAX).min(MOST_BUILDS);
+        let most = usize::try_from(bytes / 4 / BUILD_BYTES).unwrap_or(usize::MAX).min(MAX_BUILDS);
         let excess = self.builds.len().saturating_sub(most);
         let may_go = |build: &v1::BuildRecord| {
             build.queued + build.running == 0 && (excess > 0 || build.last_at_ms < oldest)

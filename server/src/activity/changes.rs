@@ -12,9 +12,9 @@ use headroom_store::{Store, StoreError};
 use headroom_support::{blocking, text};
 use prost::Message;
 
-const MOST_CHANGES: usize = 50;
-const MOST_DIRECTORIES: usize = 500;
-const LONGEST_VALUE: usize = 400;
+const MAX_CHANGES: usize = 50;
+const MAX_DIRECTORIES: usize = 500;
+const MAX_VALUE: usize = 400;
 /// Options whose value is the next argument.
 const PAIRED: [&str; 12] = [
     "-D",
@@ -121,18 +121,18 @@ pub struct Changes {
 impl Changes {
     fn add(&mut self, kind: &str, name: &str, before: Option<&str>, after: Option<&str>) {
         // Two long scripts are shown from just before where they part.
-        let shared = before.zip(after).filter(|(a, b)| a.len().max(b.len()) > LONGEST_VALUE);
+        let shared = before.zip(after).filter(|(a, b)| a.len().max(b.len()) > MAX_VALUE);
         let skipped = shared.map_or(0, |(a, b)| {
             a.chars().zip(b.chars()).take_while(|(a, b)| a == b).count().saturating_sub(40)
         });
         let short = |value: &str| {
             let rest: String =
                 (skipped > 0).then_some('…').into_iter().chain(value.chars().skip(skipped)).collect();
-            text::shortened(&rest, LONGEST_VALUE).into_owned()
+            text::shortened(&rest, MAX_VALUE).into_owned()
         };
-        self.has_more |= self.first.len() >= MOST_CHANGES;
-        if self.first.len() < MOST_CHANGES {
-            let name = text::shortened(name, LONGEST_VALUE).into();
+        self.has_more |= self.first.len() >= MAX_CHANGES;
+        if self.first.len() < MAX_CHANGES {
+            let name = text::shortened(name, MAX_VALUE).into();
             self.first.push(v1::Change {
                 kind: kind.into(),
                 name,
@@ -160,19 +160,19 @@ impl Changes {
             }
             ([old], [new]) => self.add(kind, "", Some(old), Some(new)),
             (removed, added) => {
-                self.has_more |= removed.len().max(added.len()) > MOST_CHANGES / 4;
+                self.has_more |= removed.len().max(added.len()) > MAX_CHANGES / 4;
                 // Neither may crowd out the other, or the inputs.
-                removed.iter().take(MOST_CHANGES / 4).for_each(|old| self.add(kind, "", Some(old), None));
-                added.iter().take(MOST_CHANGES / 4).for_each(|new| self.add(kind, "", None, Some(new)));
+                removed.iter().take(MAX_CHANGES / 4).for_each(|old| self.add(kind, "", Some(old), None));
+                added.iter().take(MAX_CHANGES / 4).for_each(|new| self.add(kind, "", None, Some(new)));
             }
         }
     }
 
     async fn of_trees(&mut self, store: &Store, instance: &Instance, before: Digest, after: Digest) {
         let mut pending = Vec::from_iter((before != after).then_some((String::new(), before, after)));
-        let mut allowance = MOST_DIRECTORIES;
+        let mut allowance = MAX_DIRECTORIES;
         while let Some((path, before, after)) =
-            pending.pop().filter(|_| !self.has_more || self.first.len() < MOST_CHANGES)
+            pending.pop().filter(|_| !self.has_more || self.first.len() < MAX_CHANGES)
         {
             allowance = allowance.saturating_sub(1);
             let read =

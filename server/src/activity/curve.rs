@@ -2,16 +2,16 @@
 
 use headroom_proto::{ByteSize, v1};
 
-pub const MOST_POINTS: usize = 64;
+pub const MAX_POINTS: usize = 64;
 
 pub fn add(run: &mut v1::RunRecord, at_ms: u64, usage: ByteSize) {
     let (times, sizes) = (&mut run.curve_ms, &mut run.curve_kib);
     times.push(at_ms.max(times.last().copied().unwrap_or(0)));
     sizes.push(usage.0 >> 10);
-    if times.len() > MOST_POINTS {
+    if times.len() > MAX_POINTS {
         // The one whose neighbours are closest goes, which keeps the rest evenly spread.
         let gap = |index: &usize| times[index + 1] - index.checked_sub(1).map_or(0, |before| times[before]);
-        let index = (0..MOST_POINTS).min_by_key(gap).unwrap_or(0);
+        let index = (0..MAX_POINTS).min_by_key(gap).unwrap_or(0);
         times.remove(index);
         let size = sizes.remove(index);
         sizes[index] = sizes[index].max(size);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use headroom_proto::{DigestFunction, v1};
-use headroom_scheduler::Cause;
+use headroom_scheduler::WaitCause;
 use uuid::Uuid;
 
 use super::BuildKey;
@@ -73,7 +73,7 @@ pub struct Row {
     pub state: State,
     pub queued_at_ms: u64,
     pub ended_at_ms: u64,
-    /// For each of [`Cause::ALL`].
+    /// For each of [`WaitCause::ALL`].
     pub waited_ms: [u64; 4],
     pub runs: Box<[Span]>,
     /// What it counts for against the limit.
@@ -129,7 +129,7 @@ impl Row {
             state: State::of(record),
             queued_at_ms: record.queued_at_ms,
             ended_at_ms: record.ended_at_ms,
-            waited_ms: Cause::ALL.map(|cause| record.waited_ms.get(cause.name()).copied().unwrap_or(0)),
+            waited_ms: WaitCause::ALL.map(|cause| record.waited_ms.get(cause.name()).copied().unwrap_or(0)),
             bytes: 0,
         }
     }

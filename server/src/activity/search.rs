@@ -10,14 +10,14 @@ use uuid::Uuid;
 
 use super::{Activity, BuildKey, Row, State};
 
-const LONGEST_QUERY: usize = 1000;
+const MAX_QUERY: usize = 1000;
 /// Fewer hex digits than this are more likely a word.
-const LEAST_DIGITS: usize = 6;
+const MIN_DIGITS: usize = 6;
 /// Every reader of an instance may know this many digits of an action's digest. A search compares no more, or
 /// it could be asked for the rest one by one.
 pub const PUBLIC_DIGITS: usize = 12;
 /// People switch between a few sets of flags, so the last action is not always the one that a miss grew from.
-const MOST_PREDECESSORS: usize = 4;
+const MAX_PREDECESSORS: usize = 4;
 
 pub struct Query {
     /// With no repository, and with its name spelt out.
@@ -82,9 +82,9 @@ fn ends_with(path: &str, end: &str) -> bool {
 impl Activity {
     pub fn query(&self, typed: &str) -> Result<Query, Invalid> {
         let typed = typed.trim().trim_matches(['"', '\'']);
-        if typed.is_empty() || typed.len() > LONGEST_QUERY {
+        if typed.is_empty() || typed.len() > MAX_QUERY {
             return Err(invalid!(
-                "name an output, a source file, a target or a digest, in at most {LONGEST_QUERY} bytes"
+                "name an output, a source file, a target or a digest, in at most {MAX_QUERY} bytes"
             ));
         }
         let target = match typed.split_once("//") {
@@ -107,7 +107,7 @@ impl Activity {
             .map_or(id, |(hash, _)| hash)
             .to_ascii_lowercase();
         let hex = Some(id.replace('-', ""))
-            .filter(|hex| hex.len() >= LEAST_DIGITS && hex.chars().all(|c| c.is_ascii_hexdigit()));
+            .filter(|hex| hex.len() >= MIN_DIGITS && hex.chars().all(|c| c.is_ascii_hexdigit()));
         let builds = self.builds(
             |build| build.invocation == typed || hex.is_some() && build.invocation.starts_with(&id),
             16,
@@ -173,7 +173,7 @@ impl Activity {
             }
             let is_new =
                 (is_same || row.hash != own.hash) && found.iter().all(|other| other.hash != row.hash);
-            if !is_twin && is_new && closeness == *closest && found.len() < MOST_PREDECESSORS {
+            if !is_twin && is_new && closeness == *closest && found.len() < MAX_PREDECESSORS {
                 found.push(row.clone());
             }
         };

@@ -114,7 +114,7 @@ proptest! {
         for (second, kib) in (1..).zip(&sizes) {
             curve::add(&mut run, second * 1000, ByteSize::kib(*kib));
         }
-        prop_assert_eq!((run.curve_ms.len(), run.curve_kib.len()), (sizes.len().min(curve::MOST_POINTS), run.curve_ms.len()));
+        prop_assert_eq!((run.curve_ms.len(), run.curve_kib.len()), (sizes.len().min(curve::MAX_POINTS), run.curve_ms.len()));
         prop_assert_eq!(run.curve_kib.iter().max(), sizes.iter().max());
         let widest = run.curve_ms.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
         prop_assert!(widest <= 1000 + sizes.len() as u64 * 1000 / 16);

@@ -7,7 +7,7 @@ use headroom_proto::{
     Digest, DigestFunction, PoolName,
     v1::{self, admin_server::Admin},
 };
-use headroom_store::Reports;
+use headroom_store::ProgressReports;
 use headroom_support::{glob::path_glob, text};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
@@ -294,6 +294,6 @@ fn name(caller: &Grant) -> String {
     if caller.is_anonymous { "the server's owner".into() } else { format!("{:?}", caller.user) }
 }
 
-fn relay(reports: Reports) -> Response<Replies<v1::CacheProgress>> {
+fn relay(reports: ProgressReports) -> Response<Replies<v1::CacheProgress>> {
     Response::new(ReceiverStream::new(reports).map(OrStatus::or_status).boxed())
 }

@@ -35,7 +35,7 @@ impl Capabilities for Api {
                 }),
                 cache_priority_capabilities: Some(any_priority.clone()),
                 max_batch_total_size_bytes: limits::BATCH_BYTES.try_into().unwrap_or_default(),
-                max_cas_blob_size_bytes: self.store.largest(&instance).cast_signed(),
+                max_cas_blob_size_bytes: self.store.max_blob_size(&instance).cast_signed(),
                 symlink_absolute_path_strategy: symlink_absolute_path_strategy::Value::Allowed.into(),
                 supported_compressors: zstd.clone(),
                 supported_batch_update_compressors: zstd,

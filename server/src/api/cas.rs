@@ -21,7 +21,7 @@ use crate::{api::OrStatus, auth::Right};
 
 /// The most that a digest, a status and their framing add to one blob of a reply.
 const ENTRY_OVERHEAD: usize = 128;
-const MOST_MISSING: usize = 50_000;
+const MAX_MISSING: usize = 50_000;
 const PAGE_BYTES: usize = 1 << 20;
 
 #[tonic::async_trait]
@@ -36,9 +36,9 @@ impl ContentAddressableStorage for Api {
         let digests = request.blob_digests.iter().map(|digest| function.parse(Some(digest), "blob_digests"));
         let missing =
             self.store.find_missing(&instance, digests.collect::<Result<_, _>>()?).await.or_status()?;
-        if missing.len() > MOST_MISSING {
+        if missing.len() > MAX_MISSING {
             return Err(invalid!(
-                "the reply would list {} blobs, and be too large. Ask about at most {MOST_MISSING} at once",
+                "the reply would list {} blobs, and be too large. Ask about at most {MAX_MISSING} at once",
                 missing.len()
             )
             .into());

@@ -17,8 +17,8 @@ use tokio::sync::OwnedMutexGuard;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-const MOST_OPEN: usize = 32_768;
-const MOST_PARKED: usize = 128;
+const MAX_OPEN: usize = 32_768;
+const MAX_PARKED: usize = 128;
 const PARKED_FOR: Duration = Duration::from_mins(10);
 
 pub struct Uploads {
@@ -83,9 +83,9 @@ impl Uploads {
     pub async fn claim(self: &Arc<Self>, name: &UploadName) -> Result<Claim, Status> {
         let turn = {
             let mut table = self.table.lock();
-            if table.open.len() >= MOST_OPEN {
+            if table.open.len() >= MAX_OPEN {
                 return Err(Status::resource_exhausted(format!(
-                    "the server has {MOST_OPEN} uploads in progress. Try again"
+                    "the server has {MAX_OPEN} uploads in progress. Try again"
                 )));
             }
             let open = table.open.remove(name).inspect(|(_, earlier)| earlier.cancel()).map(|(slot, _)| slot);
@@ -114,7 +114,7 @@ impl Table {
     }
 
     fn trim(&mut self) {
-        while self.parked.len() > MOST_PARKED
+        while self.parked.len() > MAX_PARKED
             || self.parked_bytes() > self.most_bytes * if self.parked.len() > 1 { 1 } else { 4 }
             || self.parked.peek_lru().is_some_and(|(_, (_, since))| since.elapsed() > PARKED_FOR)
         {

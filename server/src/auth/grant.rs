@@ -13,7 +13,7 @@ use headroom_proto::{Instance, InstancePattern, Invalid, PoolName, invalid, quot
 use headroom_support::clock;
 use tonic::Status;
 
-const MOST_NAMES: usize = 64;
+const MAX_NAMES: usize = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
@@ -114,8 +114,8 @@ impl Grant {
             let mut all = Vec::new();
             for name in texts.iter().flat_map(|text| text.split(',')) {
                 all.extend(Some(name.parse()?).filter(|name| !all.contains(name)));
-                if all.len() > MOST_NAMES {
-                    return Err(invalid!("a token can name {MOST_NAMES} instances and as many pools"));
+                if all.len() > MAX_NAMES {
+                    return Err(invalid!("a token can name {MAX_NAMES} instances and as many pools"));
                 }
             }
             Ok(all)

@@ -9,7 +9,7 @@ use std::{
 use futures::FutureExt;
 use headroom_client::pin;
 use headroom_proto::{DigestFunction, invalid, quoted, v1};
-use headroom_store::{Freshness, SUSPENDED, Store, StoreError, Table};
+use headroom_store::{RevisionTracker, SUSPENDED, Store, StoreError, Table};
 use headroom_support::clock;
 use parking_lot::RwLock;
 use ring::rand::{SecureRandom, SystemRandom};
@@ -18,8 +18,8 @@ use tonic::Status;
 use super::grant::{Grant, user_name};
 use crate::api::OrStatus;
 
-const MOST_TOKENS: usize = 50_000;
-const LONGEST_LIFE: Duration = Duration::from_hours(100 * 365 * 24);
+const MAX_TOKENS: usize = 50_000;
+const MAX_LIFE: Duration = Duration::from_hours(100 * 365 * 24);
 /// Lets secret scanners find one that has leaked.
 const PREFIX: &str = "headroom";
 
@@ -35,14 +35,14 @@ struct Known {
 pub struct Tokens {
     store: Store,
     known: RwLock<HashMap<Hash, Known>>,
-    freshness: Freshness,
+    freshness: RevisionTracker,
     /// The pin of the farm's own certificate authority, with which each new token ends.
     pin: Option<String>,
 }
 
 impl Tokens {
     pub async fn load(store: Store, pin: Option<String>) -> Result<Self, StoreError> {
-        let tokens = Self { store, known: RwLock::default(), freshness: Freshness::default(), pin };
+        let tokens = Self { store, known: RwLock::default(), freshness: RevisionTracker::default(), pin };
         tokens.refresh().await.map(|()| tokens)
     }
 
@@ -106,9 +106,9 @@ impl Tokens {
         mut grant: Grant,
         lifetime: Option<Duration>,
     ) -> Result<(v1::Token, String), Status> {
-        if self.known.read().len() >= MOST_TOKENS {
+        if self.known.read().len() >= MAX_TOKENS {
             return Err(Status::resource_exhausted(format!(
-                "the farm has {MOST_TOKENS} tokens. Revoke those that have expired"
+                "the farm has {MAX_TOKENS} tokens. Revoke those that have expired"
             )));
         }
         let mut random = [0; 4 + 24];
@@ -118,7 +118,7 @@ impl Tokens {
         let id = hex::encode(&random[..4]);
         let parts = [PREFIX.into(), id.clone(), hex::encode(&random[4..])];
         let secret = parts.into_iter().chain(self.pin.clone()).collect::<Vec<_>>().join("_");
-        grant.expires = lifetime.map(|lifetime| clock::now_seconds() + lifetime.min(LONGEST_LIFE).as_secs());
+        grant.expires = lifetime.map(|lifetime| clock::now_seconds() + lifetime.min(MAX_LIFE).as_secs());
         let record = v1::Token { id, created_seconds: clock::now_seconds(), ..grant.describe() };
         let _turn = self.freshness.hold().await;
         self.store

@@ -11,8 +11,8 @@ use headroom_support::{
 use super::count;
 use crate::slurm::{Size, SlurmConfig};
 
-const MOST_JOBS: u32 = 10_000;
-const MOST_SIZES: usize = 16;
+const MAX_JOBS: u32 = 10_000;
+const MAX_SIZES: usize = 16;
 /// sbatch's flags that the server depends on, each with the key to use instead.
 const RESERVED: [(&str, &str, &str); 13] = [
     ("job-name", "-J", ""),
@@ -48,10 +48,8 @@ pub fn read(pool: &PoolName, mut table: Table) -> Result<SlurmConfig, Invalid> {
         sizes.push(size(&mut own, Size { name: name.to_string(), max_jobs, ..default.clone() })?);
         own.finish()?;
     }
-    if sizes.len() > MOST_SIZES || max_jobs > MOST_JOBS {
-        return Err(
-            table.locate(invalid!("a pool may have {MOST_SIZES} sizes, and {MOST_JOBS} for max-jobs"))
-        );
+    if sizes.len() > MAX_SIZES || max_jobs > MAX_JOBS {
+        return Err(table.locate(invalid!("a pool may have {MAX_SIZES} sizes, and {MAX_JOBS} for max-jobs")));
     }
     if sizes.is_empty() {
         sizes.push(default);

@@ -15,7 +15,7 @@ use headroom_proto::{
     wire,
 };
 use headroom_scheduler::{
-    Effect, Ending, Event, Inherited, JobId, JobSpec, LeaseId, Pools, Scheduler, Time, User, WorkerId,
+    Effect, Ending, Event, JobId, JobSpec, LeaseId, Pools, RunningLease, Scheduler, Time, User, WorkerId,
     WorkerSpec, estimator::Observation,
 };
 use headroom_store::{Store, Table};
@@ -175,7 +175,7 @@ impl Driver {
         let (job, operation) = self.operations.identical(&asker.instance, action)?;
         self.witness.activity.join(self.operations.id(job)?, asker);
         self.merged += 1;
-        self.handle(Event::Hurry { job, priority, user }, None);
+        self.handle(Event::Reprioritize { job, priority, user }, None);
         Some(operation)
     }
 
@@ -186,7 +186,7 @@ impl Driver {
         operation
     }
 
-    pub(super) fn adopt(&mut self, action: Arc<Action>, spec: JobSpec, run: Inherited) {
+    pub(super) fn adopt(&mut self, action: Arc<Action>, spec: JobSpec, run: RunningLease) {
         let (job, _) = self.operations.open(action, Progress::Running);
         self.journalled.insert(job);
         self.handle(Event::Adopt { job, spec, run }, None);
@@ -282,7 +282,7 @@ impl Driver {
         for effect in effects {
             match effect {
                 Effect::Start { worker, lease, job, reserved } => {
-                    self.start(job, &Inherited { worker, lease, started: self.now(), reserved });
+                    self.start(job, &RunningLease { worker, lease, started: self.now(), reserved });
                 }
                 Effect::Drain { worker, timeout } => {
                     self.links.post(worker, Kind::Drain(v1::Drain { timeout_ms: timeout.map(wire::millis) }));
@@ -332,7 +332,7 @@ impl Driver {
         self.save_pools();
     }
 
-    fn start(&mut self, job: JobId, run: &Inherited) {
+    fn start(&mut self, job: JobId, run: &RunningLease) {
         let Some(action) = self.operations.action(job) else { return };
         let record = v1::RunRecord {
             worker: self.scheduler.worker(run.worker).map(|spec| spec.name.clone()).unwrap_or_default(),
@@ -349,7 +349,7 @@ impl Driver {
         }
     }
 
-    pub(super) fn send_lease(&mut self, job: JobId, run: &Inherited) {
+    pub(super) fn send_lease(&mut self, job: JobId, run: &RunningLease) {
         let Some(action) = self.operations.action(job) else { return };
         let lease = v1::Lease {
             id: Some(run.lease.into()),
@@ -360,7 +360,7 @@ impl Driver {
             timeout_ms: wire::millis(action.timeout),
             gpus: action.devices.gpus,
             tpu_chips: action.devices.tpu_chips,
-            max_output_bytes: self.store.largest(&action.signature.instance),
+            max_output_bytes: self.store.max_blob_size(&action.signature.instance),
             operation: action.id.to_string(),
             invocation: action.asker.invocation.to_string(),
             had_suspect_run: action.had_suspect_run.load(Relaxed),

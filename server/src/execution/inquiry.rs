@@ -13,7 +13,7 @@ use crate::{
 };
 
 const USUAL_LIMIT: usize = 5;
-const GREATEST_LIMIT: usize = 50;
+const MAX_LIMIT: usize = 50;
 const LAST_LINES: usize = 10;
 const LAST_BYTES: u64 = 2000;
 
@@ -28,7 +28,7 @@ impl Farm {
     ) -> Result<v1::ExplainResponse, Status> {
         let found =
             self.activity().find(instance.as_str(), self.activity().query(query)?).await.or_status()?;
-        let limit = if limit == 0 { USUAL_LIMIT } else { GREATEST_LIMIT.min(limit as usize) };
+        let limit = if limit == 0 { USUAL_LIMIT } else { MAX_LIMIT.min(limit as usize) };
         let mut actions = Vec::new();
         for id in found.iter().take(limit) {
             if let Some(record) = self.activity().action(*id).await.or_status()? {

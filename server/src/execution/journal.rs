@@ -9,7 +9,7 @@ use std::{
 
 use futures::{StreamExt, stream};
 use headroom_proto::{ByteSize, DigestFunction, Invalid, platform::Requirements, reapi, v1, wire};
-use headroom_scheduler::{Devices, Inherited, Time, WorkerId, estimator::Signature};
+use headroom_scheduler::{Devices, RunningLease, Time, WorkerId, estimator::Signature};
 use headroom_store::{Store, StoreError, Table};
 use headroom_support::clock;
 use tokio_util::sync::CancellationToken;
@@ -61,7 +61,12 @@ pub struct Record {
 }
 
 impl Record {
-    pub(super) fn new(action: &Action, lease: v1::Lease, run: &Inherited, story: v1::ActionRecord) -> Self {
+    pub(super) fn new(
+        action: &Action,
+        lease: v1::Lease,
+        run: &RunningLease,
+        story: v1::ActionRecord,
+    ) -> Self {
         let Signature { pool, label, output, flags, target, tool, .. } = action.signature.clone();
         Self {
             lease,
@@ -169,7 +174,7 @@ impl Farm {
         Ok(())
     }
 
-    fn restore(&self, key: &[u8], record: Record) -> Result<(Action, Requirements, Inherited), Invalid> {
+    fn restore(&self, key: &[u8], record: Record) -> Result<(Action, Requirements, RunningLease), Invalid> {
         let Record { lease, pool, label, output, flags, target, tool, priority, .. } = record;
         let function = DigestFunction::from_wire(lease.digest_function)?;
         let (instance, pool) = (lease.instance.parse()?, pool.parse()?);
@@ -204,7 +209,7 @@ impl Farm {
             _visit: self.shared.visits.begin(&signature.pool, &signature.instance),
             signature,
         };
-        let run = Inherited {
+        let run = RunningLease {
             worker: WorkerId(u128::from_be_bytes(record.worker.try_into().unwrap_or_default())),
             lease: lease.id.unwrap_or_default().into(),
             started: Time(Duration::from_millis(record.started_ms)),

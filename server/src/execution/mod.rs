@@ -204,7 +204,7 @@ impl Farm {
 
     /// Whether it is certain that no other server has become the scheduler.
     pub async fn is_in_term(&self) -> bool {
-        self.store.check_term().await.is_ok()
+        self.store.check_leadership().await.is_ok()
     }
 
     pub fn history(&self) -> &History {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use headroom_proto::{PoolName, v1};
-use headroom_scheduler::{Demand, Event, Offer, PoolRecord, Pools, WorkerId};
+use headroom_scheduler::{Demand, Event, PoolRecord, Pools, ProvisioningOffer, WorkerId};
 use headroom_store::{Store, StoreError, Table};
 use tonic::Status;
 
@@ -83,7 +83,7 @@ impl Farm {
         self.ask(move |driver| driver.scheduler().demand(&pool)).await
     }
 
-    pub async fn offer(&self, pool: &PoolName, offer: Offer) -> Result<(), Status> {
+    pub async fn offer(&self, pool: &PoolName, offer: ProvisioningOffer) -> Result<(), Status> {
         let event = Event::Offered { pool: pool.clone(), offer };
         self.ask(move |driver| driver.handle(event, None)).await
     }

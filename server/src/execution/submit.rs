@@ -110,7 +110,7 @@ impl Farm {
             (command, inputs) => (Command::parse(&command.or_status()?)?, inputs.or_status()?),
         };
 
-        self.store.linger(inputs.clone());
+        self.store.keep_pinned(inputs.clone());
 
         let platform =
             action.platform.filter(|platform| !platform.properties.is_empty()).or(command.platform.clone());

@@ -15,7 +15,7 @@ use headroom_proto::{
     reapi::{ActionResult, ExecuteResponse},
     v1,
 };
-use headroom_scheduler::{Event, Inherited, Inspection, JobId, Outcome, Pools};
+use headroom_scheduler::{Event, HostFileChecker, JobId, Outcome, Pools, RunningLease};
 use headroom_store::{Origin, Store, StoreError};
 use headroom_support::clock;
 use lru::LruCache;
@@ -121,9 +121,9 @@ impl Farm {
     }
 
     /// Looks an action up again, now that it has been given a worker. It sends the lease only if that is a miss too.
-    pub(super) async fn confirm(self, job: JobId, run: Inherited, action: Arc<Action>) {
+    pub(super) async fn confirm(self, job: JobId, run: RunningLease, action: Arc<Action>) {
         let result = self.cached(&action.signature.instance, action.digest).await.ok().flatten();
-        let Inherited { worker, lease, .. } = run;
+        let RunningLease { worker, lease, .. } = run;
         let go_on = move |driver: &mut Driver| {
             if result.is_some() {
                 let event =
@@ -194,15 +194,17 @@ impl Farm {
 impl Driver {
     fn begin_check(&mut self, pool: &PoolName, origin: &Origin) -> Progress {
         let wanted = Requirements::parse(&origin.properties).unwrap_or_default();
-        match self.scheduler().inspector(
+        match self.scheduler().host_file_checker(
             pool,
             &wanted.constraints,
             &origin.processor,
             origin.targets_processor,
         ) {
-            Inspection::OtherProcessor => Progress::OtherProcessor,
-            Inspection::NoWorker => Progress::NoWorker,
-            Inspection::By(worker) => Progress::Asked(self.links.check(worker, origin.host_files.clone())),
+            HostFileChecker::OtherProcessor => Progress::OtherProcessor,
+            HostFileChecker::NoWorker => Progress::NoWorker,
+            HostFileChecker::By(worker) => {
+                Progress::Asked(self.links.check(worker, origin.host_files.clone()))
+            }
         }
     }
 }

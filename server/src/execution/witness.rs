@@ -9,7 +9,7 @@ use headroom_proto::{
     v1, wire,
 };
 use headroom_scheduler::{
-    Cause, Ending, Waits,
+    Ending, WaitCause, Waits,
     estimator::{Signature, primary_output},
 };
 use headroom_support::{clock, text};
@@ -22,10 +22,10 @@ use crate::{
     metrics::Metrics,
 };
 
-const MOST_RUNS: usize = 24;
-const MOST_OTHER_OUTPUTS: usize = 16;
-const LONGEST_TEXT: usize = 300;
-const LONGEST_DIAGNOSIS: usize = 2000;
+const MAX_RUNS: usize = 24;
+const MAX_OTHER_OUTPUTS: usize = 16;
+const MAX_TEXT: usize = 300;
+const MAX_DIAGNOSIS: usize = 2000;
 
 /// Logs an event with the ids by which the action and its build can be found.
 macro_rules! log {
@@ -58,13 +58,13 @@ pub fn describe(digest: Digest, asker: &Asker, signature: &Signature) -> v1::Act
 
 /// Puts the client's own names in place of those that history goes by.
 pub fn named(record: v1::ActionRecord, command: &Command, metadata: &RequestMetadata) -> v1::ActionRecord {
-    let fit = |name: &str| text::shortened(&text::one_line(name), LONGEST_TEXT).into_owned();
+    let fit = |name: &str| text::shortened(&text::one_line(name), MAX_TEXT).into_owned();
     let paths = || command.outputs.iter().map(|output| output.path.as_str());
     let output = paths().find(|path| path.ends_with("/test.log")).or_else(|| primary_output(command));
     let others = paths().filter(|path| Some(*path) != output && path.strip_suffix(".d").is_none());
     v1::ActionRecord {
         output: fit(output.unwrap_or_default()),
-        other_outputs: others.take(MOST_OTHER_OUTPUTS).map(fit).collect(),
+        other_outputs: others.take(MAX_OTHER_OUTPUTS).map(fit).collect(),
         target: fit(&metadata.target_id),
         ..record
     }
@@ -84,7 +84,7 @@ pub fn describe_upload(
 impl Witness {
     /// An action that ends without entering the queue.
     pub fn passed(&self, record: v1::ActionRecord, asker: &Asker, state: State, diagnosis: &str) {
-        let (id, diagnosis) = (Uuid::now_v7(), text::shortened(diagnosis, LONGEST_DIAGNOSIS).into_owned());
+        let (id, diagnosis) = (Uuid::now_v7(), text::shortened(diagnosis, MAX_DIAGNOSIS).into_owned());
         tracing::debug!(operation = %id, invocation = &*asker.invocation, "{} {}. {diagnosis}", record.name, state.name());
         self.metrics.ended("", state);
         self.activity.add(
@@ -113,7 +113,9 @@ impl Witness {
     pub(super) fn waited(&self, action: &Action, waits: Waits) {
         self.metrics.waited(action.signature.pool.as_str(), waits);
         self.activity.change(action.id, |record| {
-            for (cause, ms) in Cause::ALL.into_iter().zip(waits.map(wire::millis)).filter(|(_, ms)| *ms > 0) {
+            for (cause, ms) in
+                WaitCause::ALL.into_iter().zip(waits.map(wire::millis)).filter(|(_, ms)| *ms > 0)
+            {
                 *record.waited_ms.entry(cause.name().into()).or_default() += ms;
             }
         });
@@ -125,7 +127,7 @@ impl Witness {
         self.activity.change(action.id, |record| {
             let since = record.runs.last().map_or(record.queued_at_ms, |last| last.ended_at_ms);
             self.metrics.started(&record.pool, run.started_at_ms.saturating_sub(since));
-            if record.runs.len() >= MOST_RUNS {
+            if record.runs.len() >= MAX_RUNS {
                 record.runs.remove(0);
             }
             record.runs.push(v1::RunRecord { outcome: Outcome::Running.name().into(), ..run });
@@ -144,7 +146,7 @@ impl Witness {
         self.activity.change(action.id, |record| {
             self.end_run(record, Outcome::Lost);
             if let Some(run) = record.runs.last_mut() {
-                run.note = format!("The run {}.", text::shortened(why, LONGEST_TEXT));
+                run.note = format!("The run {}.", text::shortened(why, MAX_TEXT));
             }
             record.state = State::Queued.name().into();
         });
@@ -180,7 +182,7 @@ impl Witness {
                 run.cpu_ms = usage.cpu_ms;
             }
             let diagnosis = answer.status.as_ref().map_or(&answer.message, |status| &status.message);
-            record.diagnosis = text::shortened(diagnosis, LONGEST_DIAGNOSIS).into();
+            record.diagnosis = text::shortened(diagnosis, MAX_DIAGNOSIS).into();
             record.exit_code = result.filter(|_| answer.status.is_none()).map(|result| result.exit_code);
             record.stdout_digest = log(result.and_then(|result| result.stdout_digest.as_ref()));
             record.stderr_digest = log(result.and_then(|result| result.stderr_digest.as_ref()));

@@ -7,7 +7,7 @@ use std::{
 };
 
 use headroom_client::connect::ServerUrl;
-use headroom_store::{Candidate, Lease, StoreError};
+use headroom_store::{Candidate, LeaderLease, StoreError};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -54,7 +54,7 @@ impl Office {
     }
 
     /// Ends once this server has the lease.
-    async fn follow(&self, url: &ServerUrl, certificate: &[u8]) -> (Lease, Candidate) {
+    async fn follow(&self, url: &ServerUrl, certificate: &[u8]) -> (LeaderLease, Candidate) {
         loop {
             let secret = uuid::Uuid::new_v4().simple().to_string();
             let own = Candidate { url: url.to_string(), certificate: certificate.into(), secret };
@@ -70,8 +70,8 @@ impl Office {
         }
     }
 
-    async fn look(&self, own: &Candidate) -> Result<Option<Lease>, StoreError> {
-        let Some(found) = self.charter.store.scheduler().await? else {
+    async fn look(&self, own: &Candidate) -> Result<Option<LeaderLease>, StoreError> {
+        let Some(found) = self.charter.store.leader().await? else {
             self.vacate("another server is taking over");
             return self.charter.store.claim(own).await;
         };
@@ -94,7 +94,7 @@ impl Office {
     /// Runs the farm, until this is dropped or says why it has ended.
     async fn lead(
         &self,
-        lease: &Lease,
+        lease: &LeaderLease,
         own: Candidate,
         url: &ServerUrl,
         stopping: &CancellationToken,
@@ -107,7 +107,7 @@ impl Office {
         let duties = async {
             let tidying = async {
                 farm.repinned().await;
-                lease.tidy().await
+                lease.collect_garbage().await
             };
             tokio::join!(
                 tidying,

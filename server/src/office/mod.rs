@@ -15,7 +15,7 @@ use std::{
 use futures::FutureExt;
 use headroom_proto::{Digest, Instance, reapi::ActionResult};
 use headroom_scheduler::Pools;
-use headroom_store::{Candidate, Freshness, Store, StoreError, Table};
+use headroom_store::{Candidate, RevisionTracker, Store, StoreError, Table};
 use tokio::{sync::watch, time::timeout};
 use tonic::Status;
 
@@ -69,7 +69,7 @@ pub struct Office {
     last_look: parking_lot::Mutex<Instant>,
     /// As they are stored, for a server that is not the scheduler.
     pools: watch::Sender<Arc<Pools>>,
-    pools_freshness: Freshness,
+    pools_freshness: RevisionTracker,
     notes: parking_lot::Mutex<notes::Notes>,
     /// Why this server must stop, once its database has turned out to be a copy.
     pub disowned: watch::Sender<Option<String>>,
@@ -99,7 +99,7 @@ impl Office {
             holder: watch::Sender::new(holder),
             last_look: Instant::now().into(),
             pools: watch::Sender::new(Arc::new(pools)),
-            pools_freshness: Freshness::default(),
+            pools_freshness: RevisionTracker::default(),
             notes: parking_lot::Mutex::default(),
             disowned: watch::Sender::default(),
         })

@@ -22,7 +22,7 @@ use crate::{activity::Asker, auth::Grant, execution};
 
 pub const PATH: &str = "/peer";
 /// Of each kind. More are dropped, which costs only the pages' counts.
-const MOST_NOTES: usize = 2048;
+const MAX_NOTES: usize = 2048;
 const CALL_BYTES: usize = 32 << 20;
 /// How long the scheduler's word that a pool has work for an instance stands.
 const VISIT_TRUSTED: Duration = Duration::from_secs(2);
@@ -86,7 +86,7 @@ impl Office {
             return term.farm.count_lookups(asker, hits, misses);
         }
         let lookups = &mut self.notes.lock().lookups;
-        if lookups.len() < MOST_NOTES || lookups.contains_key(asker) {
+        if lookups.len() < MAX_NOTES || lookups.contains_key(asker) {
             let counts = lookups.entry(asker.clone()).or_default();
             *counts = (counts.0 + hits, counts.1 + misses);
         }
@@ -97,7 +97,7 @@ impl Office {
             return term.farm.count_upload(asker, record);
         }
         let uploads = &mut self.notes.lock().uploads;
-        if uploads.len() < MOST_NOTES {
+        if uploads.len() < MAX_NOTES {
             uploads.push(Note { upload: Some(record), ..Note::from(asker) });
         }
     }
@@ -119,7 +119,7 @@ impl Office {
         let has_work =
             self.call(&leader, Call { pools, instance: instance.as_str().into(), ..Call::default() }).await?;
         let visits = &mut self.notes.lock().visits;
-        if visits.len() >= MOST_NOTES {
+        if visits.len() >= MAX_NOTES {
             visits.clear();
         }
         visits.extend(has_work.then_some((visit, now)));

@@ -14,7 +14,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use headroom_client::connect::ServerUrl;
 use headroom_proto::{ByteSize, PoolName, limits::memory_margin};
-use headroom_scheduler::Hiring;
+use headroom_scheduler::ProvisioningLimits;
 
 use crate::{auth::Gate, execution::Farm};
 
@@ -63,8 +63,8 @@ impl Size {
 }
 
 impl SlurmConfig {
-    pub fn hiring(&self) -> Hiring {
-        Hiring {
+    pub fn hiring(&self) -> ProvisioningLimits {
+        ProvisioningLimits {
             largest: self.sizes.iter().map(Size::capacity).max().unwrap_or_default(),
             // The rest goes to setting up and cleaning up.
             lasts: self.time.saturating_sub((self.time / 5).min(Duration::from_mins(5))),

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use headroom_proto::{ByteSize, limits::memory_line};
-use headroom_scheduler::Want;
+use headroom_scheduler::WorkerRequest;
 
 use super::{Size, SlurmConfig};
 
@@ -63,7 +63,7 @@ pub struct Plan {
 /// The size that suits `want` best, and then any that stands in for it.
 pub fn sizes_for(
     config: &SlurmConfig,
-    want: &Want,
+    want: &WorkerRequest,
     prospects: &[Prospect],
 ) -> impl Iterator<Item = usize> + use<> {
     let sizes = &config.sizes;
@@ -79,7 +79,12 @@ pub fn sizes_for(
 }
 
 /// `jobs` has each one's size and state, the oldest first.
-pub fn plan(config: &SlurmConfig, wants: &[Want], jobs: &[(usize, State)], prospects: &[Prospect]) -> Plan {
+pub fn plan(
+    config: &SlurmConfig,
+    wants: &[WorkerRequest],
+    jobs: &[(usize, State)],
+    prospects: &[Prospect],
+) -> Plan {
     let sizes = &config.sizes;
     let mut wanted = vec![Vec::new(); sizes.len()];
     for want in wants {
@@ -123,12 +128,12 @@ pub fn plan(config: &SlurmConfig, wants: &[Want], jobs: &[(usize, State)], prosp
 }
 
 /// How many jobs would start all of `wants` at once. Each takes the largest that are left, and then the smallest.
-fn jobs_for(wants: &mut [Want], size: &Size, gpus: u32) -> usize {
+fn jobs_for(wants: &mut [WorkerRequest], size: &Size, gpus: u32) -> usize {
     wants.sort_unstable_by_key(|want| want.memory);
     let (mut left, mut jobs) = (&*wants, 0);
     while let [rest @ .., first] = left {
         let mut used = (first.memory, first.cpus.max(1), first.gpus);
-        let mut takes = |want: &Want| {
+        let mut takes = |want: &WorkerRequest| {
             let sum = (
                 ByteSize(used.0.0.saturating_add(want.memory.0)),
                 used.1.saturating_add(want.cpus.max(1)),
@@ -168,7 +173,14 @@ mod tests {
             crate::config::slurm::read(&PoolName::default(), Table::parse("", text).unwrap()).unwrap();
         let want = |mib: &u64| {
             let memory = ByteSize::mib(*mib);
-            Want { capacity: memory, floor: memory, memory, cpus: 1, gpus: 0, is_served: *mib < 4000 }
+            WorkerRequest {
+                capacity: memory,
+                floor: memory,
+                memory,
+                cpus: 1,
+                gpus: 0,
+                is_served: *mib < 4000,
+            }
         };
         let prospects = [SMALL, LARGE]
             .map(|size| Prospect { capacity: config.sizes[size].capacity(), health: health[size] });

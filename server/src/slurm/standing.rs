@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{commands::Failure, plan::Health};
 
-const LONGEST_REST: Duration = Duration::from_mins(2);
+const MAX_REST: Duration = Duration::from_mins(2);
 /// After this many failures in a row, a lasting one fails the actions that wait.
 const ATTEMPTS: u32 = 3;
 /// A size that has not been tried for this long starts afresh.
@@ -21,7 +21,7 @@ struct Trouble {
 
 impl Trouble {
     fn rest_until(&self) -> Instant {
-        self.counted_at + Duration::from_secs(1 << (self.in_a_row.clamp(1, 16) - 1)).min(LONGEST_REST)
+        self.counted_at + Duration::from_secs(1 << (self.in_a_row.clamp(1, 16) - 1)).min(MAX_REST)
     }
 }
 

@@ -14,7 +14,7 @@ use super::{
 use crate::activity::{Definition, State};
 
 const ITEMS_SHOWN: usize = 2000;
-const LONGEST_ITEM: usize = 20_000;
+const MAX_ITEM: usize = 20_000;
 
 pub async fn page(visit: Visit) -> Page {
     let (id, mut record) = visit.action().await?;
@@ -171,7 +171,7 @@ fn command(Definition { command, .. }: &Definition) -> Markup {
 }
 
 fn item(text: &str) -> String {
-    text::lines(&text::shortened(text, LONGEST_ITEM)).into_owned()
+    text::lines(&text::shortened(text, MAX_ITEM)).into_owned()
 }
 
 /// As a shell needs it, since people copy commands.

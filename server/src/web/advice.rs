@@ -1,7 +1,7 @@
 //! What each pool is short of, and the heaviest compiles.
 
 use headroom_proto::{ByteSize, v1};
-use headroom_scheduler::Cause;
+use headroom_scheduler::WaitCause;
 use headroom_support::{clock, text};
 use maud::{Markup, html};
 use tonic::Status;
@@ -80,7 +80,7 @@ async fn heaviest(visit: &Visit) -> Result<Vec<v1::HistoryEntry>, Status> {
 }
 
 fn advice(demand: &Demand, largest: Option<&v1::WorkerStatus>) -> Markup {
-    let waits = Cause::ALL.map(|cause| (cause.name(), demand.waited_for(cause)));
+    let waits = WaitCause::ALL.map(|cause| (cause.name(), demand.waited_for(cause)));
     let keys = waits.iter().enumerate().filter(|(index, (_, ms))| *index < 2 || *ms > 0);
     let keys: Vec<_> = keys
         .map(|(_, (cause, ms))| {

@@ -15,9 +15,9 @@ pub struct Seen {
 }
 
 #[derive(Default)]
-pub struct Freshness(Mutex<Seen>);
+pub struct RevisionTracker(Mutex<Seen>);
 
-impl Freshness {
+impl RevisionTracker {
     /// Awaits `reload` if `table` has changed. Those who call this together share one look at the store, and its failure.
     pub async fn ensure(
         &self,

@@ -37,7 +37,7 @@ const USE_RESOLUTION: u64 = 10 * MINUTE;
 /// eviction fine enough in a store that turns over within minutes.
 const GENERATIONS: u64 = 64;
 /// A smaller store is mostly the database's fixed cost, which evicting would not lessen.
-const LEAST_WITH_SLACK: ByteSize = ByteSize::mib(16);
+const MIN_WITH_SLACK: ByteSize = ByteSize::mib(16);
 
 /// The part of an entry's overhead that is in the database.
 const INDEX_BYTES: u64 = 150;
@@ -308,7 +308,7 @@ impl Index {
     /// What takes room beside the entries. Evicting does not lessen it at once, so it is capped, or it could
     /// feed on itself.
     pub fn slack(&self, ledger: &Ledger) -> u64 {
-        if self.bounds.limit < LEAST_WITH_SLACK.0 {
+        if self.bounds.limit < MIN_WITH_SLACK.0 {
             0
         } else {
             (ledger.slack + self.packs.waste()).min(self.bounds.limit / 3)

@@ -35,15 +35,15 @@ use headroom_support::try_blocking;
 
 use database::{Key, scope};
 pub use error::StoreError;
-pub use freshness::Freshness;
+pub use freshness::RevisionTracker;
 use index::Index;
-pub use maintenance::Reports;
+pub use maintenance::ProgressReports;
 pub use pins::Pin;
 pub use reader::Reader;
 pub use records::{SUSPENDED, Table};
 pub use results::{Inline, Origin};
 use shared::Shared;
-pub use shared::{BucketConfig, Candidate, Lease, Provenance, SharedConfig, adopt, transfer};
+pub use shared::{BucketConfig, Candidate, LeaderLease, Provenance, SharedConfig, adopt, migrate};
 pub use trees::{InputTree, TreeWalk};
 use upload::Expected;
 pub use upload::Upload;
@@ -293,7 +293,7 @@ impl Store {
     }
 
     /// The largest blob that `instance` could store.
-    pub fn largest(&self, instance: &Instance) -> u64 {
+    pub fn max_blob_size(&self, instance: &Instance) -> u64 {
         let scope = scope(instance);
         self.index
             .bounds

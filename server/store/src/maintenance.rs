@@ -26,13 +26,13 @@ use super::{
     records::SUSPENDED,
 };
 
-pub const MOST_INSTANCES_LISTED: usize = 1000;
+pub const MAX_INSTANCES_LISTED: usize = 1000;
 /// A backup deletes the journal up to this key. Nothing else deletes a range there.
 const JOURNAL_END: [u8; 32] = [0xFF; 32];
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 /// The progress of a chore. The last message has its totals or its error. Dropping this stops it.
-pub type Reports = mpsc::Receiver<Result<v1::CacheProgress>>;
+pub type ProgressReports = mpsc::Receiver<Result<v1::CacheProgress>>;
 
 pub struct Tally {
     progress: v1::CacheProgress,
@@ -41,7 +41,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn new() -> (Self, Reports) {
+    pub fn new() -> (Self, ProgressReports) {
         let (reports, receiver) = mpsc::channel(4);
         (Self { progress: v1::CacheProgress::default(), reports, reported: Instant::now() }, receiver)
     }
@@ -75,7 +75,7 @@ impl Store {
             let mut instances: Vec<v1::InstanceStats> = Vec::new();
             let trim = |instances: &mut Vec<v1::InstanceStats>| {
                 instances.sort_by_key(|instance| std::cmp::Reverse(instance.used_bytes));
-                instances.truncate(MOST_INSTANCES_LISTED);
+                instances.truncate(MAX_INSTANCES_LISTED);
             };
             for item in
                 index.database.0.iterator_cf(index.database.column(Column::Totals), IteratorMode::Start)
@@ -88,7 +88,7 @@ impl Store {
                 let (name, quota_bytes) =
                     (instance_name(&scope).into(), index.bounds.quota(&scope).unwrap_or(0));
                 instances.push(v1::InstanceStats { name, used_bytes: bytes, entries, quota_bytes });
-                if instances.len() > 2 * MOST_INSTANCES_LISTED {
+                if instances.len() > 2 * MAX_INSTANCES_LISTED {
                     trim(&mut instances);
                 }
             }
@@ -99,7 +99,7 @@ impl Store {
     }
 
     /// Deletes all that `instance` holds, but for the inputs of its actions in progress.
-    pub fn clear(&self, instance: &Instance) -> Result<Reports> {
+    pub fn clear(&self, instance: &Instance) -> Result<ProgressReports> {
         let scope = scope(instance);
         if let Some(shared) = self.shared.clone() {
             return self.start_shared_chore(move |mut tally| async move {
@@ -129,7 +129,7 @@ impl Store {
     }
 
     /// Reads everything, and drops what is corrupt. It does not count as a use.
-    pub fn verify_all(&self) -> Result<Reports> {
+    pub fn verify_all(&self) -> Result<ProgressReports> {
         if let Some(shared) = self.shared.clone() {
             return self.start_shared_chore(move |mut tally| async move {
                 (shared.verify_all(&mut tally).await, tally)
@@ -146,7 +146,7 @@ impl Store {
     }
 
     /// Makes `dir` a data directory with all that the store holds now.
-    pub fn back_up(&self, dir: PathBuf) -> Result<Reports> {
+    pub fn back_up(&self, dir: PathBuf) -> Result<ProgressReports> {
         if self.shared.is_some() {
             return Err(invalid!(
                 "this farm is in PostgreSQL and a bucket. Back it up with their own tools, such as pg_dump"
@@ -183,7 +183,7 @@ impl Store {
     fn start_shared_chore<F: Future<Output = (Result<()>, Tally)> + Send + 'static>(
         &self,
         work: impl FnOnce(Tally) -> F,
-    ) -> Result<Reports> {
+    ) -> Result<ProgressReports> {
         let (trees, turn, (tally, receiver)) = (self.trees.clone(), self.take_turn()?, Tally::new());
         let work = work(tally);
         tokio::spawn(async move {
@@ -198,7 +198,7 @@ impl Store {
     fn start_chore(
         &self,
         work: impl FnOnce(&Arc<Index>, &mut Tally) -> Result<()> + Send + 'static,
-    ) -> Result<Reports> {
+    ) -> Result<ProgressReports> {
         let (store, turn, (mut tally, receiver)) = (self.clone(), self.take_turn()?, Tally::new());
         // It may take hours, which is too long to borrow a thread for.
         std::thread::Builder::new().name("store-chore".into()).spawn(move || {

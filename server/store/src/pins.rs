@@ -43,7 +43,7 @@ impl Pins {
         self.counts.lock().contains_key(key)
     }
 
-    pub fn linger(&self, tree: Arc<InputTree>) {
+    pub fn keep_pinned(&self, tree: Arc<InputTree>) {
         let mut trees = self.lingering.lock();
         trees.push_back(tree);
         while trees.len() > LINGERING_TREES

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::database::{Entry, Key};
 
 /// About 20 MiB: the inputs and results of several large builds.
-const MOST_ENTRIES: NonZero<usize> = NonZero::new(100_000).unwrap();
+const MAX_ENTRIES: NonZero<usize> = NonZero::new(100_000).unwrap();
 /// The lock is given up after this many, since async threads take it too.
 const AT_ONCE: usize = 256;
 
@@ -22,7 +22,7 @@ struct State {
 
 impl Default for Recent {
     fn default() -> Self {
-        Self(Mutex::new(State { entries: LruCache::sparse(MOST_ENTRIES), version: 0 }))
+        Self(Mutex::new(State { entries: LruCache::sparse(MAX_ENTRIES), version: 0 }))
     }
 }
 

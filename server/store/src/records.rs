@@ -98,7 +98,7 @@ impl Store {
     }
 
     /// Fails if another server has become the scheduler since this handle's term began.
-    pub async fn check_term(&self) -> Result<()> {
+    pub async fn check_leadership(&self) -> Result<()> {
         match &self.shared {
             Some(shared) => shared.put_records(self.epoch, Table::Journal, [].into()).boxed().await,
             None => Ok(()),

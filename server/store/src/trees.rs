@@ -115,8 +115,8 @@ impl Store {
     }
 
     /// Keeps a tree checked for a while after its action, since the next one is likely to share most of it.
-    pub fn linger(&self, tree: Arc<InputTree>) {
-        self.pins().linger(tree);
+    pub fn keep_pinned(&self, tree: Arc<InputTree>) {
+        self.pins().keep_pinned(tree);
     }
 
     /// Starts listing the directories under `root`.

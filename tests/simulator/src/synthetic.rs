@@ -9,7 +9,7 @@ use headroom_proto::ByteSize;
 use rand::RngExt;
 use rand_distr::StandardNormal;
 
-use crate::trace::{Action, LARGEST_PEAK, Random, Target, Trace, scaled};
+use crate::trace::{Action, MAX_PEAK, Random, Target, Trace, scaled};
 
 const ACTIONS: usize = 7500;
 const TOOLS: usize = 4;
@@ -19,7 +19,7 @@ const GENERATORS: usize = 600;
 const FAMILIES: [(usize, Range<f64>); 4] = [(12, 2.5..4.0), (4, 3.0..12.0), (4, 3.0..12.0), (4, 3.0..12.0)];
 /// Heavy files that sit among light siblings.
 const LONERS: usize = 12;
-const LEAST_HEAVY: ByteSize = ByteSize::gib(2);
+const MIN_HEAVY: ByteSize = ByteSize::gib(2);
 const MEDIAN_PEAK: ByteSize = ByteSize::mib(200);
 /// Seconds of compiling for each MiB of peak. It is about half the pace of the recorded trace.
 const PACE: f64 = 1.0 / 15.0;
@@ -52,7 +52,7 @@ pub fn jaxlib_sized(random: &mut Random) -> Trace {
         // Every build has one that nearly fills a 16 GiB host.
         let range = if index == 0 { 7.5..8.0 } else { 1.0..8.0 };
         let place = build.random.random_range(0..=peaks.len());
-        peaks.insert(place, scaled(LEAST_HEAVY, build.log_uniform(range)).min(LARGEST_PEAK));
+        peaks.insert(place, scaled(MIN_HEAVY, build.log_uniform(range)).min(MAX_PEAK));
         let needs = build.some_of(&generated);
         build.add(&peaks, needs);
     }
@@ -97,7 +97,7 @@ impl Builder<'_> {
     /// Siblings are more alike than strangers.
     fn light_peaks(&mut self, count: usize) -> Vec<ByteSize> {
         let typical = scaled(MEDIAN_PEAK, self.log_normal(0.5));
-        (0..count).map(|_| scaled(typical, self.log_normal(0.35)).min(LEAST_HEAVY.percent(90))).collect()
+        (0..count).map(|_| scaled(typical, self.log_normal(0.35)).min(MIN_HEAVY.percent(90))).collect()
     }
 
     fn some_of(&mut self, targets: &[usize]) -> Vec<usize> {

@@ -14,7 +14,7 @@ use rand::{RngExt, seq::SliceRandom};
 pub type Random = rand::rngs::Xoshiro256PlusPlus;
 
 /// No action needs more, so each fits on some host of every farm.
-pub const LARGEST_PEAK: ByteSize = ByteSize::gib(16);
+pub const MAX_PEAK: ByteSize = ByteSize::gib(16);
 
 #[derive(Debug, Clone, Copy)]
 enum Ramp {
@@ -63,7 +63,7 @@ impl Action {
         let signature =
             Signature::new(Instance::default(), PoolName::default(), &command, &RequestMetadata::default());
         let ramp = [Ramp::Early, Ramp::Linear, Ramp::Late][random.random_range(0..3)];
-        Self { signature, peak: peak.min(LARGEST_PEAK), duration, ramp }
+        Self { signature, peak: peak.min(MAX_PEAK), duration, ramp }
     }
 
     pub fn usage_at(&self, age: Duration) -> ByteSize {
@@ -107,7 +107,7 @@ impl Trace {
     pub fn edited(&self, random: &mut Random) -> Self {
         let mut targets = self.targets.clone();
         for action in targets.iter_mut().flat_map(|target| &mut target.actions) {
-            action.peak = scaled(action.peak, random.random_range(0.97..1.03)).min(LARGEST_PEAK);
+            action.peak = scaled(action.peak, random.random_range(0.97..1.03)).min(MAX_PEAK);
             action.duration = action.duration.mul_f64(random.random_range(0.9..1.1));
         }
         Self::new(targets, random)

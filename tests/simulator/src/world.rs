@@ -17,7 +17,7 @@ use crate::{
 const STEP: Duration = Duration::from_millis(100);
 const HEARTBEAT: Duration = Duration::from_millis(500);
 /// A build that takes longer is stuck.
-const LONGEST_BUILD: Duration = Duration::from_hours(200);
+const MAX_BUILD: Duration = Duration::from_hours(200);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Host {
@@ -81,7 +81,7 @@ pub fn build(trace: &Trace, hosts: &[Host], strategy: &mut dyn Strategy) -> anyh
         world.tell(Event::Joined { worker: id(index), spec, budget: host.memory, leases: Vec::new() });
     }
     while !world.client.is_done() {
-        anyhow::ensure!(world.now.0 < LONGEST_BUILD, "the build does not end");
+        anyhow::ensure!(world.now.0 < MAX_BUILD, "the build does not end");
         world.step();
     }
     Ok(Totals { makespan: world.now.0, ..world.totals })

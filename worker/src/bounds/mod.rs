@@ -33,7 +33,7 @@ const MAX_RESERVE: Space = Space { bytes: ByteSize::mib(64), inodes: 256 };
 /// With less than a tenth free, or than this if that is less, the action that took the space is stopped.
 const MAX_LOW_WATER: Space = Space { bytes: ByteSize::gib(1), inodes: 8192 };
 /// A linker asks for all of its output's space at once, and so can be refused while this much is free.
-const LARGEST_REQUEST: ByteSize = ByteSize::gib(4);
+const MAX_REQUEST: ByteSize = ByteSize::gib(4);
 
 /// The operator's limits for one action.
 #[derive(Debug, Clone, Copy, Default)]
@@ -114,7 +114,7 @@ impl Bounds {
         // This action may have filled the disk since the last look, and its neighbours must hear of that.
         self.look_at_disk(true, |measured| measured == helper);
         let Watched { breach, least_free, .. } = self.watched.lock().remove(&helper)?;
-        let was_short = least_free < LARGEST_REQUEST;
+        let was_short = least_free < MAX_REQUEST;
         if breach.is_some() || !(was_short || has_failed) {
             return breach;
         }

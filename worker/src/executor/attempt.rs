@@ -36,7 +36,7 @@ use crate::{
 };
 
 /// A cleaner of old files can make staging fail, or cost an action a run. So can its overlay, or its trace.
-const MOST_TRIES: u32 = 5;
+const MAX_TRIES: u32 = 5;
 /// Slurm and systemd signal every process of a job, and an action may get its signal before the worker.
 const STOP_SIGNAL_CODES: [i32; 3] = [128 + libc::SIGHUP, 128 + libc::SIGINT, 128 + libc::SIGTERM];
 const STOP_SIGNAL_WAIT: Duration = Duration::from_secs(1);
@@ -89,7 +89,7 @@ impl<'a> Attempt<'a> {
         let (command, mut fetched) = (Arc::new(Command::parse(&encoded)?), Some(tree));
 
         let (mut private, mut last_failure) = (false, None);
-        for _ in 0..MOST_TRIES {
+        for _ in 0..MAX_TRIES {
             let tree = match fetched.take() {
                 Some(tree) => tree,
                 None => self.transfer(|| inputs.fetch(&cas, input_root)).await?,

@@ -21,7 +21,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 /// A compiler on a cold network file system, or a driver that wakes its GPUs, can be this slow.
 const PATIENCE: Duration = Duration::from_mins(1);
-const MOST_BYTES: u64 = 16 << 20;
+const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Probe {
@@ -124,7 +124,7 @@ pub fn is_program(path: &Path) -> bool {
 
 fn read_text(source: impl Read) -> io::Result<String> {
     let mut bytes = Vec::new();
-    source.take(MOST_BYTES).read_to_end(&mut bytes)?;
+    source.take(MAX_BYTES).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 

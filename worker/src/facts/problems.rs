@@ -14,7 +14,7 @@ use super::{Probe, Survey, accelerators::UVM_NODE, compilers};
 /// What jaxlib loads at run time.
 const JAX_LIBRARIES: [&str; 6] = ["cublas", "cudnn", "cufft", "cupti", "cusolver", "cusparse"];
 /// The oldest driver that runs each major version of CUDA.
-const LEAST_DRIVERS: [(u32, u32); 4] = [(10, 410), (11, 450), (12, 525), (13, 580)];
+const MIN_DRIVERS: [(u32, u32); 4] = [(10, 410), (11, 450), (12, 525), (13, 580)];
 /// A limit on locked memory that is this high does not hold libtpu back.
 const TPU_LOCKED_MEMORY: ByteSize = ByteSize::gib(64);
 
@@ -155,9 +155,8 @@ impl Survey {
         }
         let driver = self.facts.get("cuda-driver").and_then(Version::leading);
         if let Some(driver) = driver
-            && let Some((_, least)) = LEAST_DRIVERS
-                .iter()
-                .find(|(major, least)| *major == version.major() && driver.major() < *least)
+            && let Some((_, least)) =
+                MIN_DRIVERS.iter().find(|(major, least)| *major == version.major() && driver.major() < *least)
         {
             problems.push(Problem::error(format!(
                 "{toolkit} needs driver {least} or later to run, and this host has {driver}. Use an older toolkit, or a newer driver."

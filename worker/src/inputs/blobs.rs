@@ -28,7 +28,7 @@ use crate::{disk, failure::Failure, user::ActionUser};
 /// Every input has this one date in 2001. Make then takes no input for older than another, and any
 /// write shows, however coarse the file system's clock.
 pub const INPUT_DATE: Duration = Duration::from_hours(11_323 * 24);
-const MOST_FILES: u64 = 200_000;
+const MAX_FILES: u64 = 200_000;
 const BLOCK_BYTES: u64 = 4096;
 const DOWNLOADS_AT_ONCE: usize = 4;
 /// Creating a file searches its directory under a lock. So the directories are small, and files
@@ -163,7 +163,7 @@ impl Blobs {
         fs::create_dir_all(&dir)?;
         let (free, inodes) = dirs::free_space(&dir)?;
         let limit = limit.unwrap_or(free.percent(25).min(ByteSize::gib(20)));
-        let most_files = (inodes / 4).min(MOST_FILES).try_into().unwrap_or(usize::MAX);
+        let most_files = (inodes / 4).min(MAX_FILES).try_into().unwrap_or(usize::MAX);
         let cache = Cache {
             dir,
             sealing,

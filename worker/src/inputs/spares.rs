@@ -13,10 +13,10 @@ use super::trees::Tree;
 use crate::disk;
 
 /// A smaller directory is made again almost as quickly as it is moved twice.
-const LEAST_WEIGHT: u64 = 3;
-const MOST_WEIGHT: u64 = 20_000;
+const MIN_WEIGHT: u64 = 3;
+const MAX_WEIGHT: u64 = 20_000;
 /// They keep their files in the cache, or are copies of them.
-const MOST_BYTES: u64 = 128 << 20;
+const MAX_BYTES: u64 = 128 << 20;
 
 /// Dropping it removes them.
 pub struct Spares {
@@ -46,7 +46,7 @@ impl Spares {
 
     /// Takes away the directory at `path`, which holds `tree`. Returns the trees that this deleted from the disk.
     pub fn put(&mut self, path: &Path, tree: &Arc<Tree>) -> io::Result<Vec<Arc<Tree>>> {
-        if !(LEAST_WEIGHT..=MOST_WEIGHT).contains(&tree.weight) || tree.bytes > MOST_BYTES || self.has(tree) {
+        if !(MIN_WEIGHT..=MAX_WEIGHT).contains(&tree.weight) || tree.bytes > MAX_BYTES || self.has(tree) {
             return disk::remove(path).map(|()| vec![tree.clone()]);
         }
         if self.trees.is_empty() {
@@ -57,7 +57,7 @@ impl Spares {
         self.weight += tree.weight;
         self.bytes += tree.bytes;
         let mut deleted = Vec::new();
-        while (self.weight > MOST_WEIGHT || self.bytes > MOST_BYTES)
+        while (self.weight > MAX_WEIGHT || self.bytes > MAX_BYTES)
             && let Some((name, oldest)) = self.trees.pop_lru()
         {
             self.weight -= oldest.weight;

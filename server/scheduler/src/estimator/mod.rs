@@ -22,7 +22,7 @@ const LEAST: ByteSize = ByteSize::mib(16);
 const VARIANTS: usize = 6;
 const PEAKS: usize = 64;
 /// A tool's first few actions say too little about the rest.
-const FEWEST_TOOL_PEAKS: usize = 5;
+const MIN_TOOL_PEAKS: usize = 5;
 
 /// What a run showed.
 #[derive(Debug, Clone, Copy)]
@@ -85,7 +85,7 @@ impl Estimator {
             })
             .or_else(|| {
                 Some((
-                    guess(ninetieth(&known.tool.peaks, FEWEST_TOOL_PEAKS)?),
+                    guess(ninetieth(&known.tool.peaks, MIN_TOOL_PEAKS)?),
                     "the 90th percentile of its tool's actions",
                 ))
             })

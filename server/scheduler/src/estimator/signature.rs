@@ -5,7 +5,7 @@ use std::sync::Arc;
 use headroom_proto::{Instance, PoolName, command::Command, reapi::RequestMetadata};
 
 const SOURCE_SUFFIXES: [&str; 10] = ["c", "cc", "cpp", "cxx", "c++", "C", "cu", "m", "mm", "S"];
-const LONGEST_NAME: usize = 240;
+const MAX_NAME: usize = 240;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Signature {
@@ -98,7 +98,7 @@ pub fn portable(path: &str) -> &str {
 
 /// Fit for one line of a message or a table. A path's end says most, so that is what is kept.
 pub fn printable(text: &str) -> String {
-    let excess = text.chars().count().saturating_sub(LONGEST_NAME);
+    let excess = text.chars().count().saturating_sub(MAX_NAME);
     text.chars().skip(excess).map(|c| if c.is_control() { '?' } else { c }).collect()
 }
 

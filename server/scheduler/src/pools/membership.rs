@@ -5,16 +5,16 @@ use headroom_proto::{PoolName, quoted, v1};
 use super::{Known, Pools};
 use crate::{Effect, Scheduler, Time, WorkerSpec};
 
-const MOST_POOLS: usize = 256;
-const MOST_REFUSED: usize = 8;
+const MAX_POOLS: usize = 256;
+const MAX_REFUSED: usize = 8;
 
 impl Pools {
     /// Checks what no fingerprint can change.
     fn check_declared(&self, worker: &WorkerSpec) -> Result<(), String> {
         let (pool, facts) = (&worker.pool, &worker.platform.facts);
-        if !self.known.contains_key(pool) && self.known.len() >= MOST_POOLS {
+        if !self.known.contains_key(pool) && self.known.len() >= MAX_POOLS {
             return Err(format!(
-                "the farm has {MOST_POOLS} pools, and can have no more. Join one with --pool, or drop one with `headroom pool forget`"
+                "the farm has {MAX_POOLS} pools, and can have no more. Join one with --pool, or drop one with `headroom pool forget`"
             ));
         }
         let mut declared = self.config(pool).into_iter().flat_map(|config| config.facts.as_map());
@@ -44,7 +44,7 @@ impl Scheduler {
         }
         refused.retain(|other| other.platform.fingerprint != *fingerprint);
         refused.push(worker.clone());
-        if refused.len() > MOST_REFUSED {
+        if refused.len() > MAX_REFUSED {
             refused.remove(0);
         }
         Err(format!(

@@ -14,11 +14,11 @@ use headroom_proto::{
 
 pub use record::PoolRecord;
 
-use super::{Hiring, Time, WorkerSpec};
+use super::{ProvisioningLimits, Time, WorkerSpec};
 
 /// A worker counts towards its pool's largest capacity for this long after it was last seen.
 const CAPACITY_LIFETIME: Duration = Duration::from_hours(24);
-const MOST_KINDS: usize = 256;
+const MAX_KINDS: usize = 256;
 
 /// What the operator says about a pool.
 #[derive(Debug, Clone, Default)]
@@ -33,7 +33,7 @@ pub struct PoolConfig {
     /// While it has no worker to check a cached result, its hosts are taken to be as they were last seen.
     pub allows_unchecked_hits: bool,
     /// Set if its workers are started when actions wait.
-    pub hiring: Option<Hiring>,
+    pub hiring: Option<ProvisioningLimits>,
 }
 
 /// What one worker has. It is cheap to clone.
@@ -136,7 +136,7 @@ impl Pools {
             last_seen: now,
             last_worker: worker.name.clone(),
         });
-        if kinds.len() > MOST_KINDS {
+        if kinds.len() > MAX_KINDS {
             kinds.remove(0);
         }
     }
@@ -150,7 +150,7 @@ impl Pools {
         recent.map(|kind| kind.capacity).chain(configured).max()
     }
 
-    pub(super) fn hiring(&self, pool: &PoolName) -> Option<Hiring> {
+    pub(super) fn hiring(&self, pool: &PoolName) -> Option<ProvisioningLimits> {
         self.config(pool)?.hiring
     }
 

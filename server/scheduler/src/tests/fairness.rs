@@ -40,7 +40,7 @@ fn a_newcomer_takes_the_next_room_that_frees() {
 fn a_newcomer_that_wants_anothers_last_action_need_not_wait_for_the_rest() {
     let mut farm = Farm::new(&[(16_000, 2)]);
     let job = farm.submit_many(&user("early", 1), 100, 100)[99];
-    farm.handle(Event::Hurry { job, priority: 0, user: user("late", 1) });
+    farm.handle(Event::Reprioritize { job, priority: 0, user: user("late", 1) });
     farm.turn_over(1);
     assert!(farm.running.contains_key(&job));
 }

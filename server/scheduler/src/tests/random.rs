@@ -25,7 +25,7 @@ enum Step {
     /// A report under a lease that was granted at some time, and may be stale.
     Repeat(usize),
     Watch(usize, bool),
-    Hurry(usize),
+    Reprioritize(usize),
     /// The worker connects, and has kept its leases or not.
     Join(usize, bool),
     Disconnect(usize),
@@ -51,7 +51,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => index().prop_map(Step::Fault),
         1 => index().prop_map(Step::Repeat),
         2 => (index(), any::<bool>()).prop_map(|(job, watched)| Step::Watch(job, watched)),
-        1 => index().prop_map(Step::Hurry),
+        1 => index().prop_map(Step::Reprioritize),
         3 => (worker(), any::<bool>()).prop_map(|(worker, kept)| Step::Join(worker, kept)),
         1 => worker().prop_map(Step::Disconnect),
         1 => worker().prop_map(Step::Leave),
@@ -100,8 +100,8 @@ fn take(farm: &mut Farm, step: &Step, granted: &[(WorkerId, LeaseId)]) -> Option
             farm.handle(Event::Finished { worker, lease, peak: ByteSize(1), outcome: Outcome::Answered });
         }
         Step::Watch(job, watched) => _ = farm.handle(Event::Watched { job: any_job(job), watched }),
-        Step::Hurry(job) => {
-            _ = farm.handle(Event::Hurry { job: any_job(job), priority: -2, user: user("late", 1) });
+        Step::Reprioritize(job) => {
+            _ = farm.handle(Event::Reprioritize { job: any_job(job), priority: -2, user: user("late", 1) });
         }
         Step::Join(number, kept) => {
             let (worker, (capacity, slots)) = (id(number), WORKERS[number]);

@@ -8,8 +8,12 @@ impl Farm {
     /// A run of 3000 MiB on worker 0, which has not joined.
     fn inheriting() -> (Self, JobId) {
         let (mut farm, job) = (Self::new(&[]), JobId(0));
-        let run =
-            Inherited { worker: WorkerId(0), lease: OLD, started: farm.now, reserved: ByteSize::mib(3000) };
+        let run = RunningLease {
+            worker: WorkerId(0),
+            lease: OLD,
+            started: farm.now,
+            reserved: ByteSize::mib(3000),
+        };
         farm.labels.push("old".into());
         farm.running.insert(job, (run.worker, OLD));
         farm.handle(Event::Adopt { job, spec: unknown("old", 100), run });

@@ -4,7 +4,7 @@ use super::*;
 
 /// Its largest job has 16,000 MiB and lasts an hour.
 fn hiring_farm() -> Farm {
-    let hiring = Hiring {
+    let hiring = ProvisioningLimits {
         largest: ByteSize::mib(16_000),
         lasts: Duration::from_hours(1),
         max_wait: Duration::from_mins(20),
@@ -18,7 +18,7 @@ fn hiring_farm() -> Farm {
 impl Farm {
     fn offer(&mut self, largest: Option<u64>, error: &str, gave_up: bool) {
         let status = v1::SlurmStatus { error: error.into(), ..Default::default() };
-        let offer = Offer { largest: largest.map(ByteSize::mib), gave_up, status };
+        let offer = ProvisioningOffer { largest: largest.map(ByteSize::mib), gave_up, status };
         self.handle(Event::Offered { pool: PoolName::default(), offer });
     }
 

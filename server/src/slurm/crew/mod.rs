@@ -6,7 +6,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use headroom_client::connect::ServerUrl;
 use headroom_proto::v1;
-use headroom_scheduler::{Demand, Hired, Offer, Want, WorkerId};
+use headroom_scheduler::{Demand, ProvisionedWorker, ProvisioningOffer, WorkerId, WorkerRequest};
 use tokio::time::Instant;
 use tonic::Status;
 
@@ -138,7 +138,7 @@ impl Crew {
         });
         let complaint = self.standings.iter().filter_map(Standing::complaint).max();
         let error = self.blindness.clone().or(complaint.map(|(_, message)| message.into()));
-        let offer = Offer {
+        let offer = ProvisioningOffer {
             largest: usable.map(|(_, prospect)| prospect.capacity).max(),
             status: v1::SlurmStatus { jobs: jobs.collect(), error: error.unwrap_or_default() },
             gave_up: std::mem::take(&mut self.gave_up),
@@ -200,9 +200,14 @@ impl Crew {
     }
 
     /// Why a worker that has just joined is of no use to an action that waits for its size.
-    fn shortcoming(&self, size: usize, hired: &Hired, wants: &[Want]) -> Option<Failure> {
+    fn shortcoming(
+        &self,
+        size: usize,
+        hired: &ProvisionedWorker,
+        wants: &[WorkerRequest],
+    ) -> Option<Failure> {
         let prospects = self.prospects();
-        let is_let_down = |want: &&Want| {
+        let is_let_down = |want: &&WorkerRequest| {
             // A guess gives way once the scheduler hears what this size brings.
             let is_guess = want.floor <= hired.budget && hired.budget < want.capacity;
             !want.is_served

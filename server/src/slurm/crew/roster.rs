@@ -25,9 +25,9 @@ use crate::{
 
 /// squeue is run soon after any change, and then less and less often.
 pub const FIRST_POLL: Duration = Duration::from_secs(1);
-const LONGEST_POLL: Duration = Duration::from_secs(30);
+const MAX_POLL: Duration = Duration::from_secs(30);
 /// A job that has run this long, or for `max-wait`, without its worker joining is cancelled.
-const LONGEST_START: Duration = Duration::from_mins(20);
+const MAX_START: Duration = Duration::from_mins(20);
 
 impl Crew {
     pub(super) fn poll_soon(&mut self) {
@@ -49,7 +49,7 @@ impl Crew {
     pub(super) async fn poll(&mut self) -> Result<(), Status> {
         let listed = commands::list().await;
         self.next_poll = Instant::now() + self.poll_gap;
-        self.poll_gap = (2 * self.poll_gap).min(LONGEST_POLL);
+        self.poll_gap = (2 * self.poll_gap).min(MAX_POLL);
         match listed {
             Ok(listed) => {
                 (self.is_certain, self.blindness) = (true, None);
@@ -78,7 +78,7 @@ impl Crew {
         let mut unused: HashSet<_> = own.map(|token| token.id).collect();
         let mut before: HashMap<_, _> = self.jobs.drain(..).map(|job| (job.id.clone(), job)).collect();
         let (prefix, own_mark, mut strays) = (self.prefix(), self.mark(), Vec::new());
-        let patience = LONGEST_START.min(self.config.max_wait);
+        let patience = MAX_START.min(self.config.max_wait);
         listed.sort_by_key(|job| job.id.parse::<u64>().ok());
         for Listed { id, state, name, reason } in listed {
             let parts: Vec<_> =

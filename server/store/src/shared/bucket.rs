@@ -25,7 +25,7 @@ const OWNER: &str = "OWNER";
 const MAX_OWNER_BYTES: usize = 64 * 1024;
 const PART_BYTES: u64 = 8 << 20;
 /// S3 allows 10,000.
-const MOST_PARTS: u64 = 9000;
+const MAX_PARTS: u64 = 9000;
 /// What uploads may hold in memory together, in units of [`UNIT_BYTES`].
 const UPLOAD_UNITS: u32 = 256;
 const UNIT_BYTES: u64 = 1 << 20;
@@ -178,7 +178,7 @@ impl Bucket {
 
     pub async fn put(&self, object: &str, reader: &Reader) -> Result<()> {
         let (path, size) = (self.path(object), reader.size());
-        let part = PART_BYTES.max(size.div_ceil(MOST_PARTS));
+        let part = PART_BYTES.max(size.div_ceil(MAX_PARTS));
         let units = u32::try_from(size.min(3 * part).div_ceil(UNIT_BYTES)).unwrap_or(UPLOAD_UNITS);
         let _memory = self.uploads.acquire_many(units.clamp(4, UPLOAD_UNITS)).await;
         let length = |offset: u64| usize::try_from(part.min(size - offset)).unwrap_or(usize::MAX);

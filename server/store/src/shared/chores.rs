@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Result,
     database::instance_name,
-    maintenance::{MOST_INSTANCES_LISTED, Tally},
+    maintenance::{MAX_INSTANCES_LISTED, Tally},
 };
 
 const SHARES: &str = "SELECT scope, sum(bytes)::bigint, sum(entries)::bigint FROM headroom_tallies GROUP BY scope HAVING sum(entries) > 0 ORDER BY 2 DESC";
@@ -58,7 +58,7 @@ impl Shared {
                 entries: share.entries,
                 quota_bytes: self.bounds.quota(&share.scope).unwrap_or(0),
             });
-        Ok(v1::CacheStats { store: Some(store), instances: instances.take(MOST_INSTANCES_LISTED).collect() })
+        Ok(v1::CacheStats { store: Some(store), instances: instances.take(MAX_INSTANCES_LISTED).collect() })
     }
 
     pub async fn clear(&self, scope: &[u8], tally: &mut Tally) -> Result<()> {

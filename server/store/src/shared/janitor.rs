@@ -11,7 +11,7 @@ use std::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Lease,
+    LeaderLease,
     catalog::raw,
     ownership::{Deletable, OBJECT_PREFIX},
 };
@@ -37,13 +37,13 @@ const EVICT: &str = "
     DELETE FROM headroom_entries WHERE key = ANY(ARRAY(SELECT key FROM chosen)) RETURNING cost, used";
 
 struct Upkeep<'a> {
-    lease: &'a Lease,
+    lease: &'a LeaderLease,
     last_warning: Option<Instant>,
 }
 
-impl Lease {
+impl LeaderLease {
     /// Start this once all that must stay is pinned. Failures are logged where they happen, and tried again.
-    pub async fn tidy(&self) -> Infallible {
+    pub async fn collect_garbage(&self) -> Infallible {
         let evicting = async {
             let mut upkeep = Upkeep { lease: self, last_warning: None };
             loop {

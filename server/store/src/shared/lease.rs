@@ -26,7 +26,7 @@ pub struct Candidate {
     pub secret: String,
 }
 
-pub struct Lease {
+pub struct LeaderLease {
     /// It may write records for as long as the lease is held.
     pub store: Store,
     pub(super) shared: Arc<Shared>,
@@ -35,7 +35,7 @@ pub struct Lease {
 
 impl Store {
     /// Whoever holds the lease of a shared store now.
-    pub async fn scheduler(&self) -> Result<Option<Candidate>> {
+    pub async fn leader(&self) -> Result<Option<Candidate>> {
         let Some(shared) = &self.shared else { return Ok(None) };
         let sql = "SELECT url, certificate, secret FROM headroom_scheduler WHERE expires > now()";
         let parse = |row: &tokio_postgres::Row| {
@@ -45,7 +45,7 @@ impl Store {
     }
 
     /// Takes the lease, unless another holds it.
-    pub async fn claim(&self, own: &Candidate) -> Result<Option<Lease>> {
+    pub async fn claim(&self, own: &Candidate) -> Result<Option<LeaderLease>> {
         let (Some(shared), asked_at) = (self.shared.clone(), Instant::now()) else { return Ok(None) };
         let fresh = uuid::Uuid::new_v4().as_u64_pair().0.cast_signed();
         let epoch = shared
@@ -57,12 +57,12 @@ impl Store {
             // The last scheduler knew nothing of this server's pins.
             shared.pins.end_lingering();
             self.trees.forget();
-            Lease { store: Self { epoch, ..self.clone() }, shared, asked_at }
+            LeaderLease { store: Self { epoch, ..self.clone() }, shared, asked_at }
         }))
     }
 }
 
-impl Lease {
+impl LeaderLease {
     /// Renews it. Ends, with the reason, once it may have passed to another.
     pub async fn keep(&self) -> String {
         let (mut renewed, mut why) = (self.asked_at, None);

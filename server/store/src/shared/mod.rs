@@ -28,11 +28,11 @@ use tokio::sync::RwLock;
 
 use bucket::Bucket;
 pub use bucket::BucketConfig;
-pub use lease::{Candidate, Lease};
+pub use lease::{Candidate, LeaderLease};
 use ownership::{Deletable, Ownership};
 pub use ownership::{Provenance, adopt};
 use postgres::{DatabaseConfig, Postgres};
-pub use transfer::transfer;
+pub use transfer::migrate;
 
 use super::{Result, Store, StoreError, bounds::Bounds, pins::Pins};
 

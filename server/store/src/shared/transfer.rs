@@ -9,9 +9,9 @@ use std::{
 use headroom_proto::{ByteSize, invalid};
 use rocksdb::{Direction, IteratorMode};
 
-use super::{Candidate, Lease, Shared, SharedConfig, writes::Arrival};
+use super::{Candidate, LeaderLease, Shared, SharedConfig, writes::Arrival};
 use crate::{
-    Reader, Reports, Result, Store, StoreConfig, StoreError, Table,
+    ProgressReports, Reader, Result, Store, StoreConfig, StoreError, Table,
     database::{Column, Entry, Key},
     index::Index,
     layout,
@@ -25,7 +25,7 @@ const RECORDS_AT_ONCE: usize = 500;
 const LEASE_TRIES: usize = 14;
 
 /// Starts the move. Returns how many entries there are, and the reports on them.
-pub async fn transfer(dir: &Path, config: SharedConfig) -> Result<(u64, Reports)> {
+pub async fn migrate(dir: &Path, config: SharedConfig) -> Result<(u64, ProgressReports)> {
     if !tokio::fs::try_exists(dir.join(layout::DATABASE)).await? {
         return Err(invalid!("{} holds no farm to move. Check --data-dir", dir.display()).into());
     }
@@ -67,7 +67,7 @@ pub async fn transfer(dir: &Path, config: SharedConfig) -> Result<(u64, Reports)
 }
 
 /// No server may schedule meanwhile, or it would miss the records.
-async fn claim(store: &Store) -> Result<Lease> {
+async fn claim(store: &Store) -> Result<LeaderLease> {
     for _ in 0..LEASE_TRIES {
         if let Some(lease) = store.claim(&Candidate::default()).await? {
             return Ok(lease);
@@ -78,7 +78,7 @@ async fn claim(store: &Store) -> Result<Lease> {
 }
 
 /// Records are only added, so a token that was revoked since an earlier move would work again.
-async fn check_tokens(Lease { shared, store, .. }: &Lease) -> Result<()> {
+async fn check_tokens(LeaderLease { shared, store, .. }: &LeaderLease) -> Result<()> {
     let list = |keys: &mut Vec<Vec<u8>>, key: &[u8], (): ()| keys.push(key.into());
     let there = store.fold_records(Table::Tokens, Vec::new(), Vec::new(), list).await?;
     if shared.cache.records::<()>(Table::Tokens, there).await?.contains(&None) {
@@ -118,7 +118,7 @@ async fn copy_entries(shared: &Shared, tally: &mut Tally) -> Result<()> {
     }
 }
 
-async fn copy_records(Lease { shared, store, .. }: &Lease) -> Result<()> {
+async fn copy_records(LeaderLease { shared, store, .. }: &LeaderLease) -> Result<()> {
     if let Some(authority) = shared.cache.run(|index| Ok(index.authority()?)).await? {
         store.authority(authority).await?;
     }
@@ -139,7 +139,7 @@ async fn copy_records(Lease { shared, store, .. }: &Lease) -> Result<()> {
         }
     }
     // This waits for PostgreSQL's disk, and so for all that went before.
-    store.check_term().await
+    store.check_leadership().await
 }
 
 fn page(index: &Index, column: Column, from: &[u8], most: usize) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
