@@ -31,7 +31,7 @@ impl Up {
             let uplink =
                 Uplink { name: "this server".into(), control: server.connect(), blobs: server.connect() };
             let mut worker = Worker::start(worker, uplink).await?;
-            server.vouch_for(worker.id()).await;
+            server.set_own_worker(worker.id()).await;
             // A client that connects at once must find the pool ready.
             if let Err(refusal) = worker.join().await {
                 worker.stop().await;

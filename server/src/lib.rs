@@ -1,20 +1,37 @@
 //! Headroom's server: a content-addressed store, an action cache and a scheduler behind one port.
+//!
+//! The modules are declared in layers, the lowest first. A module imports only from the layers before its own, and no
+//! two modules of one layer import each other. docs/architecture.md has the picture.
 
-mod activity;
-mod api;
+#![warn(missing_docs)]
+
 mod auth;
-mod config;
-mod execution;
-mod explain;
 mod history;
+mod invocations;
 mod metrics;
-mod office;
+
+mod explain;
+
+mod execution;
+
 mod slurm;
-mod transport;
+
+mod cluster;
+
+mod http;
+
+mod api;
 mod web;
+
+mod services;
+
+mod frontend;
+
+mod config;
 
 use std::{path::Path, sync::Arc};
 
+use axum::Router;
 use headroom_client::connect::{Connection, ServerUrl};
 use headroom_proto::{Invalid, invalid, v1};
 pub use headroom_store::Provenance;
@@ -23,112 +40,137 @@ use headroom_support::blocking;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use auth::Mode;
+use cluster::{Cluster, Dependencies};
 pub use config::{ServerArgs, ServerConfig};
-use transport::{Authority, Tls};
+use frontend::{Authority, ConnectionLimiter, Listener, Plaintext, Port, Tls};
 
-/// A server that has its port and its data directory, but takes no connections yet.
+/// A server that has bound its port and opened its data directory, but takes no connections yet.
 pub struct Server {
-    port: transport::Port,
-    door: Arc<transport::Door>,
+    port: Port,
+    listener: Arc<Listener>,
+    router: Router,
+    cluster: Arc<Cluster>,
     advertised: Option<config::Advertised>,
     stopping: CancellationToken,
-    duties: TaskTracker,
+    background_tasks: TaskTracker,
 }
 
 impl Server {
+    /// Binds the port, opens the store, and puts the server's parts together.
     pub async fn open(config: ServerConfig) -> Result<Self, Invalid> {
-        let port = transport::Port::take(config.listen, config.auth.mode != Mode::Owner).await?;
+        let port = Port::bind(config.listen, config.auth.mode != Mode::Owner).await?;
         let given = blocking(move || config.tls.map(|tls| tls.load()).transpose());
         let mut tls = given.await.map_err(|error| invalid!("cannot start: {error}"))??;
         let failed = |error| cannot_open(&config.data_dir, error);
         let store = headroom_store::Store::open(&config.data_dir, config.store).await.map_err(failed)?;
-        let (allows_plaintext, mut pin) = (config.auth.allows_plaintext, None);
-        if tls.is_none() && config.auth.mode == Mode::Authenticated && !port.is_loopback && !allows_plaintext
-        {
+
+        let is_tls_required = !config.auth.allows_plaintext;
+        let mut plaintext =
+            if tls.is_some() && is_tls_required { Plaintext::Refused } else { Plaintext::Allowed };
+        let mut pin = None;
+        // Tokens would cross the network in plain text, so the farm makes certificates of its own.
+        if tls.is_none() && is_tls_required && config.auth.mode == Mode::Authenticated && !port.is_loopback {
             let stored = store.authority(Authority::generate()?).await.map_err(failed)?;
             let authority = Authority::load(&stored, config.auth.hosts.clone())?;
-            pin = Some(authority.pin());
             tracing::info!("this farm's certificate authority has the pin {}", authority.pin());
-            tls = Some(Tls::Own(authority.into()));
+            pin = Some(authority.pin());
+            (tls, plaintext) = (Some(Tls::Own(authority.into())), Plaintext::OnLoopback);
         }
+
         let metrics =
             Arc::new(metrics::Metrics::new().map_err(|error| invalid!("cannot set up metrics: {error}"))?);
         let tokens = auth::Tokens::load(store.clone(), pin).await.map_err(failed)?;
-        let gate = Arc::new(auth::Gate { config: config.auth, tokens });
-        let ServerConfig { execution, history, activity, slurm, .. } = config;
-        let charter = office::Charter { store, gate, metrics, execution, history, activity, slurm };
-        let office = Arc::new(office::Office::open(charter).await.map_err(failed)?);
-        let router = api::routes(office.clone(), config.limits.idle_upload)
+        let authenticator = Arc::new(auth::Authenticator { config: config.auth, tokens });
+        let ServerConfig { execution, history, invocations, slurm, .. } = config;
+        let dependencies =
+            Dependencies { store, authenticator, metrics, execution, history, invocations, slurm };
+        let cluster = Arc::new(Cluster::open(dependencies).await.map_err(failed)?);
+        let router = services::router(cluster.clone(), config.limits.idle_upload)
             .await
             .map_err(|error| invalid!("cannot set up reflection: {error}"))?;
-        let seats = transport::Seats::new(config.limits.connections);
+        let listener = Arc::new(Listener {
+            stack: frontend::stack(router.clone(), &cluster, plaintext),
+            tls,
+            limiter: ConnectionLimiter::new(config.limits.connections),
+        });
         Ok(Self {
             port,
-            door: Arc::new(transport::Door { router, office, tls, allows_plaintext, seats }),
+            listener,
+            router,
+            cluster,
             advertised: config.advertised,
             stopping: CancellationToken::new(),
-            duties: TaskTracker::new(),
+            background_tasks: TaskTracker::new(),
         })
     }
 
-    /// Has the pool of the worker with this id take its fingerprint, when it first joins.
-    pub async fn vouch_for(&self, worker: &str) {
-        if let (Ok(id), Ok(farm)) = (uuid::Uuid::parse_str(worker), self.door.office.farm()) {
-            farm.vouch_for(headroom_scheduler::WorkerId(id.as_u128())).await;
+    /// Names the worker that runs in this process. When that worker first joins, its pool accepts its fingerprint.
+    pub async fn set_own_worker(&self, worker: &str) {
+        if let (Ok(id), Ok(execution)) = (uuid::Uuid::parse_str(worker), self.cluster.execution()) {
+            execution.set_own_worker(headroom_scheduler::WorkerId(id.as_u128())).await;
         }
     }
 
-    /// Await this last of all, to store the records of the latest actions and let another server take over.
+    /// Returns a future that stores the records of the latest actions and lets another server take over. Await it last
+    /// of all.
     pub fn on_stop(&self) -> impl Future<Output = ()> + use<> {
-        let (stopping, duties) = (self.stopping.clone(), self.duties.clone());
+        let (stopping, tasks) = (self.stopping.clone(), self.background_tasks.clone());
         async move {
             stopping.cancel();
-            duties.close();
-            duties.wait().await;
+            tasks.close();
+            tasks.wait().await;
         }
     }
 
-    /// A connection from within this process, which works before [`Self::listen`].
+    /// Returns a connection from within this process, which works even before [`Self::listen`].
     pub fn connect(&self) -> Connection {
-        self.door.for_own_worker()
+        frontend::connect_in_process(self.router.clone())
     }
 
-    /// Opens the port. Returns its address, and the future that serves it, which ends only if the server must not go on.
+    /// Opens the port. Returns its address and the future that serves it. That future ends only if the server must not
+    /// go on, and then gives the reason.
     pub fn listen(self) -> Result<(ServerUrl, impl Future<Output = Invalid>), Invalid> {
-        let (listener, address) = self.port.open()?;
-        let (url, gate) = (ServerUrl::new(address, self.door.tls.is_some()), &self.door.office.charter.gate);
-        if gate.config.mode == Mode::Authenticated {
-            let suspended = gate.tokens.list().iter().filter(|token| token.suspended).count();
-            if suspended > 0 {
-                tracing::warn!(
-                    "{suspended} tokens came back with a backup, and are suspended. Revoke any that were revoked after it was \
-                     taken, and then run `headroom token reinstate --all`"
-                );
-            } else if !gate.tokens.has_operator() {
-                tracing::warn!(
-                    "there is no admin token, so this Unix user may make tokens without one. Make it now, on this host: \
-                     `headroom token create admin --role admin`"
-                );
-            }
-        }
-        let own =
-            self.advertised.map_or_else(|| url.clone().for_others(), |address| address.in_place_of(&url));
-        let office = self.door.office.clone();
+        let Self { port, listener, cluster, advertised, stopping, background_tasks, .. } = self;
+        let (socket, address) = port.listen()?;
+        let url = ServerUrl::new(address, listener.tls.is_some());
+        warn_of_missing_tokens(&cluster.dependencies.authenticator);
+        let own_url =
+            advertised.map_or_else(|| url.clone().for_others(), |address| address.in_place_of(&url));
         let certificate =
-            self.door.tls.as_ref().map(|tls| tls.peer_certificate().to_vec()).unwrap_or_default();
-        self.duties.spawn(async move { Box::pin(office.serve(own, certificate, self.stopping)).await });
-        let mut disowned = self.door.office.disowned.subscribe();
+            listener.tls.as_ref().map(|tls| tls.peer_certificate().to_vec()).unwrap_or_default();
+        let mut fatal_error = cluster.fatal_error.subscribe();
+        background_tasks.spawn(async move { Box::pin(cluster.run(own_url, certificate, stopping)).await });
         let serving = async move {
             tokio::select! {
-                never = self.door.serve(listener) => match never {},
-                Ok(why) = disowned.wait_for(Option::is_some) => Invalid(why.clone().unwrap_or_default()),
+                never = listener.serve(socket) => match never {},
+                Ok(why) = fatal_error.wait_for(Option::is_some) => Invalid(why.clone().unwrap_or_default()),
             }
         };
         Ok((url, serving))
     }
 }
 
-/// Moves the data directory of a server that has stopped to the shared store. `report` hears how far it has got, and of how many entries.
+/// Tells the operator what to do if the server needs tokens, and they are suspended or none is an admin's.
+fn warn_of_missing_tokens(authenticator: &auth::Authenticator) {
+    if authenticator.config.mode != Mode::Authenticated {
+        return;
+    }
+    let suspended = authenticator.tokens.list().iter().filter(|token| token.suspended).count();
+    if suspended > 0 {
+        tracing::warn!(
+            "{suspended} tokens came back with a backup, and are suspended. Revoke any that were revoked after it was \
+             taken, and then run `headroom token reinstate --all`"
+        );
+    } else if !authenticator.tokens.has_operator() {
+        tracing::warn!(
+            "there is no admin token, so this Unix user may make tokens without one. Make it now, on this host: \
+             `headroom token create admin --role admin`"
+        );
+    }
+}
+
+/// Moves the data directory of a stopped server to the shared store. `report` is called with the progress so far and
+/// the total number of entries.
 pub async fn migrate(
     config: ServerConfig,
     mut report: impl FnMut(v1::CacheProgress, u64),

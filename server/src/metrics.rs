@@ -1,4 +1,6 @@
-//! What `/metrics` gives Prometheus. The only label that a user can name is the pool, of which there are at most 256.
+//! Collects what `/metrics` gives to Prometheus.
+//!
+//! The pool is the only label whose value a user can choose, and a farm has at most 256 pools.
 
 use std::time::Duration;
 
@@ -11,14 +13,15 @@ use prometheus::{
     proto::{self, MetricFamily, MetricType},
 };
 
-use crate::activity::{Outcome, State};
+use crate::invocations::{Outcome, State};
 
 const WORKER_STATES: [&str; 4] = ["ready", "draining", "disconnected", "quarantined"];
 
+/// The server's counters and histograms.
 pub struct Metrics {
     registry: Registry,
-    /// Misses and hits.
-    lookups: [IntCounter; 2],
+    hits: IntCounter,
+    misses: IntCounter,
     requests: IntCounterVec,
     actions: IntCounterVec,
     runs: IntCounterVec,
@@ -44,7 +47,8 @@ impl Metrics {
         };
         let lookups = counter("cache_lookups_total", "Look-ups in the action cache.", &["result"])?;
         Ok(Self {
-            lookups: ["miss", "hit"].map(|result| lookups.with_label_values(&[result])),
+            hits: lookups.with_label_values(&["hit"]),
+            misses: lookups.with_label_values(&["miss"]),
             requests: counter(
                 "requests_total",
                 "Requests, by the code that their answers began with.",
@@ -87,31 +91,32 @@ impl Metrics {
         })
     }
 
-    pub fn looked_up(&self, hits: u64, misses: u64) {
-        self.lookups[0].inc_by(misses);
-        self.lookups[1].inc_by(hits);
+    pub fn count_lookups(&self, hits: u64, misses: u64) {
+        self.misses.inc_by(misses);
+        self.hits.inc_by(hits);
     }
 
-    pub fn lookups(&self, is_hit: bool) -> u64 {
-        self.lookups[usize::from(is_hit)].get()
+    /// Returns how many look-ups in the action cache were hits, and how many were misses.
+    pub fn lookups(&self) -> (u64, u64) {
+        (self.hits.get(), self.misses.get())
     }
 
-    /// Both must come from a short list.
-    pub fn answered(&self, service: &str, code: &str) {
+    /// Counts a request. `service` and `code` must each come from a short list.
+    pub fn count_request(&self, service: &str, code: &str) {
         self.requests.with_label_values(&[service, code]).inc();
     }
 
-    pub fn waited(&self, pool: &str, waits: Waits) {
+    pub fn count_waits(&self, pool: &str, waits: Waits) {
         for (cause, wait) in WaitCause::ALL.into_iter().zip(waits).filter(|(_, wait)| !wait.is_zero()) {
             self.waits.with_label_values(&[pool, cause.name()]).inc_by(wait.as_secs_f64());
         }
     }
 
-    pub fn started(&self, pool: &str, waited_ms: u64) {
+    pub fn count_run_start(&self, pool: &str, waited_ms: u64) {
         self.queue_time.with_label_values(&[pool]).observe(Duration::from_millis(waited_ms).as_secs_f64());
     }
 
-    pub fn ran(&self, pool: &str, outcome: Outcome, run: &v1::RunRecord) {
+    pub fn count_run_end(&self, pool: &str, outcome: Outcome, run: &v1::RunRecord) {
         let seconds = Duration::from_millis(run.ended_at_ms.saturating_sub(run.started_at_ms)).as_secs_f64();
         self.runs.with_label_values(&[pool, outcome.name()]).inc();
         self.run_time.with_label_values(&[pool, outcome.name()]).inc_by(seconds);
@@ -121,15 +126,15 @@ impl Metrics {
         }
     }
 
-    /// The pool is empty for an action that never had one.
-    pub fn ended(&self, pool: &str, state: State) {
+    /// Counts an action that has ended. `pool` is empty for an action that never had one.
+    pub fn count_action_end(&self, pool: &str, state: State) {
         self.actions.with_label_values(&[pool, state.name()]).inc();
     }
 
-    /// Everything, in Prometheus's text format. Only the scheduler has a `status`.
+    /// Returns all metrics in Prometheus's text format. Only the leader has a `status` to pass.
     pub fn render(&self, status: Option<&v1::FarmStatus>) -> Result<String> {
         let Some(status) = status else {
-            return TextEncoder::new().encode_to_string(&Present::server(self.registry.gather(), false).0);
+            return TextEncoder::new().encode_to_string(&Scrape::server(self.registry.gather(), false).0);
         };
         // Prometheus sees no increase in a counter that first appears above zero.
         for pool in status.pools.iter().map(|pool| pool.name.as_str()) {
@@ -144,27 +149,27 @@ impl Metrics {
                 self.waits.with_label_values(&[pool, cause.name()]);
             }
         }
-        let mut present = Present::server(self.registry.gather(), true);
-        present.farm(status);
+        let mut scrape = Scrape::server(self.registry.gather(), true);
+        scrape.farm(status);
         for pool in &status.pools {
-            present.pool(
+            scrape.pool(
                 pool,
                 &status.workers.iter().filter(|worker| worker.pool == pool.name).collect::<Vec<_>>(),
             );
         }
-        TextEncoder::new().encode_to_string(&present.0)
+        TextEncoder::new().encode_to_string(&scrape.0)
     }
 }
 
-/// Gathers the figures that are read from the farm's status at each scrape.
-struct Present(Vec<MetricFamily>);
+/// The metrics of one scrape: the counters, and the figures that are read from the farm's status each time.
+struct Scrape(Vec<MetricFamily>);
 
-impl Present {
+impl Scrape {
     fn server(counted: Vec<MetricFamily>, is_scheduler: bool) -> Self {
-        let mut present = Self(counted);
-        present.add("build_info", "The server's version.", &[("version", env!("CARGO_PKG_VERSION"))], 1);
-        present.add("scheduler", "Whether this server is the scheduler.", &[], is_scheduler.into());
-        present
+        let mut scrape = Self(counted);
+        scrape.add("build_info", "The server's version.", &[("version", env!("CARGO_PKG_VERSION"))], 1);
+        scrape.add("scheduler", "Whether this server is the scheduler.", &[], is_scheduler.into());
+        scrape
     }
 
     fn farm(&mut self, status: &v1::FarmStatus) {

@@ -8,12 +8,12 @@ use headroom_store::Inline;
 use prost::Message;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, metadata_of, open, reply_limit::ReplyLimit};
+use super::{Api, Reply, caller_and_message, metadata_of, reply_limit::ReplyLimit};
 use crate::{
-    activity::{Asker, Definition},
-    api::OrStatus,
-    auth::Right,
+    auth::Permission,
     execution::describe_upload,
+    http::OrStatus,
+    invocations::{Definition, RequestContext},
 };
 
 /// An Action holds a few digests and properties. A blob larger than this is not read to check it.
@@ -26,12 +26,13 @@ impl ActionCache for Api {
         request: Request<reapi::GetActionResultRequest>,
     ) -> Reply<ActionResult> {
         let metadata = metadata_of(&request);
-        let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Read, &request.instance_name).await?;
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::Read, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
-        let mut result =
-            self.look_up(&Asker::new(caller.user.clone(), instance.clone(), &metadata), action).await?;
+        let mut result = self
+            .look_up(&RequestContext::new(caller.user.clone(), instance.clone(), &metadata), action)
+            .await?;
         let wanted = Inline {
             stdout: request.inline_stdout,
             stderr: request.inline_stderr,
@@ -49,13 +50,13 @@ impl ActionCache for Api {
         request: Request<reapi::UpdateActionResultRequest>,
     ) -> Reply<ActionResult> {
         let metadata = metadata_of(&request);
-        let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Write, &request.instance_name).await?;
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::Write, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let action = function.parse(request.action_digest.as_ref(), "action_digest")?;
         let result = request.action_result.ok_or_else(|| invalid!("action_result is not set"))?;
-        let asker = Asker::new(caller.user.clone(), instance, &metadata);
-        let accepted = self.accept_result(&asker, action, result, &metadata).await?;
+        let context = RequestContext::new(caller.user.clone(), instance, &metadata);
+        let accepted = self.accept_result(&context, action, result, &metadata).await?;
         // Bazel ignores this reply, but would report one that it cannot receive as a failed upload.
         let fits = ReplyLimit::of(&metadata).refusal(&accepted).is_none();
         Ok(Response::new(if fits { accepted } else { ActionResult::default() }))
@@ -63,15 +64,19 @@ impl ActionCache for Api {
 }
 
 impl Api {
-    pub(super) async fn look_up(&self, asker: &Asker, action: Digest) -> Result<ActionResult, Status> {
-        let result = self.office.cached(&asker.instance, action).await.or_status()?;
-        self.office.count_lookup(asker, result.is_some());
+    pub(super) async fn look_up(
+        &self,
+        context: &RequestContext,
+        action: Digest,
+    ) -> Result<ActionResult, Status> {
+        let result = self.cluster.cached_result(&context.instance, action).await.or_status()?;
+        self.cluster.count_lookup(context, result.is_some());
         result.ok_or_else(|| Status::not_found("the action has no cached result"))
     }
 
     pub(super) async fn accept_result(
         &self,
-        asker: &Asker,
+        context: &RequestContext,
         action: Digest,
         mut result: ActionResult,
         metadata: &reapi::RequestMetadata,
@@ -79,13 +84,13 @@ impl Api {
         // Buck2 rejects a result without it.
         result.execution_metadata.get_or_insert_default();
         // A cached failure would be served to everyone, and no client needs to hear that it was dropped.
-        if result.exit_code == 0 && !self.forbids_caching(&asker.instance, action).await {
-            self.store.put_result(&asker.instance, action, result.clone(), None).await.or_status()?;
+        if result.exit_code == 0 && !self.forbids_caching(&context.instance, action).await {
+            self.store.put_result(&context.instance, action, result.clone(), None).await.or_status()?;
             if action.size <= ACTION_BYTES as u64
-                && let Ok(definition) = Definition::read(&self.store, &asker.instance, action).await
+                && let Ok(definition) = Definition::read(&self.store, &context.instance, action).await
             {
-                self.office
-                    .count_upload(asker, describe_upload(action, asker, &definition.command, metadata));
+                self.cluster
+                    .count_upload(context, describe_upload(action, context, &definition.command, metadata));
             }
         }
         Ok(result)

@@ -12,32 +12,32 @@ use headroom_support::{glob::path_glob, text};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Replies, Reply, open};
+use super::{Api, Reply, ReplyStream, caller_and_message};
 use crate::{
-    api::OrStatus,
-    auth::{Grant, Mode, Right},
+    auth::{AuthError, Grant, Mode, Permission},
     history::Selection,
+    http::OrStatus,
 };
 
 #[tonic::async_trait]
 impl Admin for Api {
     async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::FarmStatus> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = caller_and_message(request)?;
         caller.check_client()?;
-        let instance = self.instance(&caller, Right::Read, &request.instance).await?;
-        let mut status = self.office.farm()?.status(move |name| name == instance.as_str()).await?;
-        status.scheduler = self.office.own_url();
+        let instance = self.instance(&caller, Permission::Read, &request.instance).await?;
+        let mut status = self.cluster.execution()?.status(move |name| name == instance.as_str()).await?;
+        status.scheduler = self.cluster.own_url();
         status.users.retain(|user| caller.may_know_of(&user.name));
         status.lookup_only_builds.iter_mut().for_each(|build| caller.redact(&mut build.user));
         Ok(Response::new(status))
     }
 
     async fn explain(&self, request: Request<v1::ExplainRequest>) -> Reply<v1::ExplainResponse> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = caller_and_message(request)?;
         caller.check_client()?;
-        let instance = self.instance(&caller, Right::Read, &request.instance).await?;
+        let instance = self.instance(&caller, Permission::Read, &request.instance).await?;
         Ok(Response::new(
-            self.office.farm()?.explain_all(&caller, &instance, &request.query, request.limit).await?,
+            self.cluster.execution()?.explain_all(&caller, &instance, &request.query, request.limit).await?,
         ))
     }
 
@@ -45,8 +45,9 @@ impl Admin for Api {
         &self,
         request: Request<v1::DeleteResultRequest>,
     ) -> Reply<v1::DeleteResultResponse> {
-        let (caller, request) = open(request)?;
-        let (instance, mut deleted) = (self.instance(&caller, Right::Write, &request.instance).await?, false);
+        let (caller, request) = caller_and_message(request)?;
+        let (instance, mut deleted) =
+            (self.instance(&caller, Permission::Write, &request.instance).await?, false);
         for function in DigestFunction::ALL {
             deleted |= self
                 .store
@@ -57,17 +58,17 @@ impl Admin for Api {
         Ok(Response::new(v1::DeleteResultResponse { deleted }))
     }
 
-    type ListHistoryStream = Replies<v1::HistoryEntry>;
+    type ListHistoryStream = ReplyStream<v1::HistoryEntry>;
 
     async fn list_history(&self, request: Request<v1::ListHistoryRequest>) -> Reply<Self::ListHistoryStream> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = caller_and_message(request)?;
         caller.check_client()?;
         let limit = usize::try_from(request.limit).ok().filter(|limit| *limit > 0).unwrap_or(usize::MAX);
         let entries = self
-            .office
-            .farm()?
+            .cluster
+            .execution()?
             .history()
-            .list(self.selection(&caller, Right::Read, request.selection).await?, limit)
+            .list(self.selection(&caller, Permission::Read, request.selection).await?, limit)
             .await
             .or_status()?;
         Ok(Response::new(stream::iter(entries).map(Ok).boxed()))
@@ -77,9 +78,10 @@ impl Admin for Api {
         &self,
         request: Request<v1::ImportHistoryRequest>,
     ) -> Reply<v1::ImportHistoryResponse> {
-        let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Manage, &request.instance).await?;
-        let imported = self.office.farm()?.history().import(&instance, &request.entries).await.or_status()?;
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::Manage, &request.instance).await?;
+        let imported =
+            self.cluster.execution()?.history().import(&instance, &request.entries).await.or_status()?;
         Ok(Response::new(v1::ImportHistoryResponse { imported }))
     }
 
@@ -87,23 +89,24 @@ impl Admin for Api {
         &self,
         request: Request<v1::ForgetHistoryRequest>,
     ) -> Reply<v1::ForgetHistoryResponse> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = caller_and_message(request)?;
         let forgotten = self
-            .office
-            .farm()?
+            .cluster
+            .execution()?
             .history()
-            .forget(self.selection(&caller, Right::Manage, request.selection).await?)
+            .forget(self.selection(&caller, Permission::Manage, request.selection).await?)
             .await
             .or_status()?;
         Ok(Response::new(v1::ForgetHistoryResponse { forgotten }))
     }
 
-    type ListPoolsStream = Replies<v1::Pool>;
+    type ListPoolsStream = ReplyStream<v1::Pool>;
 
     async fn list_pools(&self, request: Request<v1::ListPoolsRequest>) -> Reply<Self::ListPoolsStream> {
-        let (caller, v1::ListPoolsRequest { pool, with_libraries }) = open(request)?;
+        let (caller, v1::ListPoolsRequest { pool, with_libraries }) = caller_and_message(request)?;
         caller.check_client()?;
-        let pools = self.office.farm()?.pools((!pool.is_empty()).then(|| pool.parse()).transpose()?).await?;
+        let pools =
+            self.cluster.execution()?.pools((!pool.is_empty()).then(|| pool.parse()).transpose()?).await?;
         let filled = stream::iter(pools).map(move |(mut pool, toolset)| {
             pool.toolset = toolset.map(|toolset| v1::Toolset::clone(&toolset));
             if let Some(toolset) = pool.toolset.as_mut().filter(|_| !with_libraries) {
@@ -118,21 +121,21 @@ impl Admin for Api {
     }
 
     async fn accept_pool(&self, request: Request<v1::AcceptPoolRequest>) -> Reply<v1::AcceptPoolResponse> {
-        let (caller, v1::AcceptPoolRequest { pool, fingerprint }) = open(request)?;
+        let (caller, v1::AcceptPoolRequest { pool, fingerprint }) = caller_and_message(request)?;
         caller.check_operator("change pools")?;
         let fingerprint = (!fingerprint.is_empty()).then_some(fingerprint);
-        Ok(Response::new(self.office.farm()?.accept_pool(pool.parse()?, fingerprint).await?))
+        Ok(Response::new(self.cluster.execution()?.accept_pool(pool.parse()?, fingerprint).await?))
     }
 
     async fn forget_pool(&self, request: Request<v1::ForgetPoolRequest>) -> Reply<v1::ForgetPoolResponse> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = caller_and_message(request)?;
         caller.check_operator("change pools")?;
-        self.office.farm()?.forget_pool(request.pool.parse()?).await?;
+        self.cluster.execution()?.forget_pool(request.pool.parse()?).await?;
         Ok(Response::new(v1::ForgetPoolResponse {}))
     }
 
     async fn drain(&self, request: Request<v1::DrainRequest>) -> Reply<v1::DrainResponse> {
-        let (caller, v1::DrainRequest { workers, pool, timeout_ms }) = open(request)?;
+        let (caller, v1::DrainRequest { workers, pool, timeout_ms }) = caller_and_message(request)?;
         let only: Option<PoolName> = (!pool.is_empty()).then(|| pool.parse()).transpose()?;
         caller.check_worker(only.as_ref())?;
         if workers.is_empty() && only.is_none() {
@@ -141,13 +144,13 @@ impl Admin for Api {
         let wanted =
             move |pool: &PoolName| caller.may_work_in(pool) && only.as_ref().is_none_or(|only| only == pool);
         let workers =
-            self.office.farm()?.drain(workers, wanted, timeout_ms.map(Duration::from_millis)).await?;
+            self.cluster.execution()?.drain(workers, wanted, timeout_ms.map(Duration::from_millis)).await?;
         Ok(Response::new(v1::DrainResponse { workers }))
     }
 
     async fn create_token(&self, request: Request<v1::CreateTokenRequest>) -> Reply<v1::CreateTokenResponse> {
-        let (caller, request) = open(request)?;
-        check_keeper(&caller)?;
+        let (caller, request) = caller_and_message(request)?;
+        check_may_manage_tokens(&caller)?;
         let grant = Grant::parse(&request.user, &request.roles, &request.instances, &request.pools)?;
         if &*grant.user == crate::slurm::USER {
             return Err(Status::invalid_argument(
@@ -156,7 +159,7 @@ impl Admin for Api {
         }
         let lifetime =
             Some(Duration::from_secs(request.lifetime_seconds)).filter(|lifetime| !lifetime.is_zero());
-        let (token, secret) = self.gate.tokens.create(grant, lifetime).await?;
+        let (token, secret) = self.authenticator.tokens.create(grant, lifetime).await?;
         tracing::info!(
             "{} made token {} for {:?}, with roles {:?}",
             name(&caller),
@@ -164,28 +167,28 @@ impl Admin for Api {
             token.user,
             token.roles
         );
-        let enforced = self.gate.config.mode == Mode::Authenticated;
+        let enforced = self.authenticator.config.mode == Mode::Authenticated;
         Ok(Response::new(v1::CreateTokenResponse { token: Some(token), secret, enforced }))
     }
 
-    type ListTokensStream = Replies<v1::Token>;
+    type ListTokensStream = ReplyStream<v1::Token>;
 
     async fn list_tokens(&self, request: Request<v1::ListTokensRequest>) -> Reply<Self::ListTokensStream> {
-        check_keeper(&open(request)?.0)?;
-        Ok(Response::new(stream::iter(self.gate.tokens.list()).map(Ok).boxed()))
+        check_may_manage_tokens(&caller_and_message(request)?.0)?;
+        Ok(Response::new(stream::iter(self.authenticator.tokens.list()).map(Ok).boxed()))
     }
 
     async fn revoke_tokens(
         &self,
         request: Request<v1::RevokeTokensRequest>,
     ) -> Reply<v1::RevokeTokensResponse> {
-        let (caller, request) = open(request)?;
-        check_keeper(&caller)?;
-        let revoked = self.gate.tokens.revoke(&request.ids, &request.user).await?;
+        let (caller, request) = caller_and_message(request)?;
+        check_may_manage_tokens(&caller)?;
+        let revoked = self.authenticator.tokens.revoke(&request.ids, &request.user).await?;
         for token in &revoked {
             tracing::info!("{} revoked token {} of {:?}", name(&caller), token.id, token.user);
         }
-        if !self.gate.tokens.has_operator() {
+        if !self.authenticator.tokens.has_operator() {
             tracing::warn!("no admin token is left, so the server's Unix user may make tokens without one");
         }
         Ok(Response::new(v1::RevokeTokensResponse { revoked }))
@@ -195,9 +198,9 @@ impl Admin for Api {
         &self,
         request: Request<v1::ReinstateTokensRequest>,
     ) -> Reply<v1::ReinstateTokensResponse> {
-        let (caller, request) = open(request)?;
-        check_keeper(&caller)?;
-        let reinstated = self.gate.tokens.reinstate(&request.ids, &request.user).await?;
+        let (caller, request) = caller_and_message(request)?;
+        check_may_manage_tokens(&caller)?;
+        let reinstated = self.authenticator.tokens.reinstate(&request.ids, &request.user).await?;
         for token in &reinstated {
             tracing::info!("{} reinstated token {} of {:?}", name(&caller), token.id, token.user);
         }
@@ -205,10 +208,10 @@ impl Admin for Api {
     }
 
     async fn get_cache_stats(&self, request: Request<v1::GetCacheStatsRequest>) -> Reply<v1::CacheStats> {
-        let (caller, _) = open(request)?;
+        let (caller, _) = caller_and_message(request)?;
         caller.check_client()?;
         Ok(Response::new(
-            self.store.stats(move |instance| caller.may(Right::Read, instance)).await.or_status()?,
+            self.store.stats(move |instance| caller.may(Permission::Read, instance)).await.or_status()?,
         ))
     }
 
@@ -216,38 +219,40 @@ impl Admin for Api {
         &self,
         request: Request<v1::DeleteValueRequest>,
     ) -> Reply<v1::DeleteResultResponse> {
-        let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Write, &request.instance).await?;
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::Write, &request.instance).await?;
         let deleted = self.store.delete_value(&instance, request.key.trim_matches('/')).await.or_status()?;
         Ok(Response::new(v1::DeleteResultResponse { deleted }))
     }
 
-    type ClearCacheStream = Replies<v1::CacheProgress>;
+    type ClearCacheStream = ReplyStream<v1::CacheProgress>;
 
     async fn clear_cache(&self, request: Request<v1::ClearCacheRequest>) -> Reply<Self::ClearCacheStream> {
-        let (caller, request) = open(request)?;
-        let reports =
-            self.store.clear(&self.instance(&caller, Right::Manage, &request.instance).await?).or_status()?;
+        let (caller, request) = caller_and_message(request)?;
+        let reports = self
+            .store
+            .clear(&self.instance(&caller, Permission::Manage, &request.instance).await?)
+            .or_status()?;
         tracing::info!("{} is clearing instance {:?}", name(&caller), request.instance);
-        Ok(relay(reports))
+        Ok(stream_progress(reports))
     }
 
-    type VerifyCacheStream = Replies<v1::CacheProgress>;
+    type VerifyCacheStream = ReplyStream<v1::CacheProgress>;
 
     async fn verify_cache(&self, request: Request<v1::VerifyCacheRequest>) -> Reply<Self::VerifyCacheStream> {
-        open(request)?.0.check_operator("verify the store")?;
-        Ok(relay(self.store.verify_all().or_status()?))
+        caller_and_message(request)?.0.check_operator("verify the store")?;
+        Ok(stream_progress(self.store.verify_all().or_status()?))
     }
 
-    type BackUpCacheStream = Replies<v1::CacheProgress>;
+    type BackUpCacheStream = ReplyStream<v1::CacheProgress>;
 
     async fn back_up_cache(
         &self,
         request: Request<v1::BackUpCacheRequest>,
     ) -> Reply<Self::BackUpCacheStream> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = caller_and_message(request)?;
         caller.check_operator("back the store up")?;
-        Ok(relay(self.store.back_up(request.directory.into()).or_status()?))
+        Ok(stream_progress(self.store.back_up(request.directory.into()).or_status()?))
     }
 }
 
@@ -255,12 +260,12 @@ impl Api {
     async fn selection(
         &self,
         caller: &Grant,
-        right: Right,
+        permission: Permission,
         selection: Option<v1::HistorySelection>,
     ) -> Result<Selection, Status> {
         let v1::HistorySelection { instance, pool, pattern } = selection.unwrap_or_default();
         Ok(Selection {
-            instance: self.instance(caller, right, &instance).await?,
+            instance: self.instance(caller, permission, &instance).await?,
             pool: (!pool.is_empty()).then(|| pool.parse()).transpose()?,
             pattern: (!pattern.is_empty()).then(|| path_glob(&pattern)).transpose()?,
         })
@@ -286,14 +291,14 @@ fn hide_variables(pool: &mut v1::Pool) {
     }
 }
 
-fn check_keeper(caller: &Grant) -> Result<(), Status> {
-    if caller.is_founder { Ok(()) } else { caller.check_operator("manage tokens") }
+fn check_may_manage_tokens(caller: &Grant) -> Result<(), AuthError> {
+    if caller.is_bootstrap_admin { Ok(()) } else { caller.check_operator("manage tokens") }
 }
 
 fn name(caller: &Grant) -> String {
     if caller.is_anonymous { "the server's owner".into() } else { format!("{:?}", caller.user) }
 }
 
-fn relay(reports: ProgressReports) -> Response<Replies<v1::CacheProgress>> {
+fn stream_progress(reports: ProgressReports) -> Response<ReplyStream<v1::CacheProgress>> {
     Response::new(ReceiverStream::new(reports).map(OrStatus::or_status).boxed())
 }

@@ -13,19 +13,18 @@ use headroom_proto::{
     resource::{BlobName, UploadName},
 };
 use headroom_store::{Reader, StoreError, Upload};
+use headroom_support::blocking;
 use prost::bytes::Bytes;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    Api, Replies, Reply,
-    cas::off_thread,
+    Api, Reply, ReplyStream, caller_and_message,
     compression::{Compressor, Decompressor},
-    open,
     uploads::{Claim, Uploads},
 };
 use crate::{
-    api::{OrStatus, store_status},
-    auth::Right,
+    auth::Permission,
+    http::{OrStatus, store_status},
 };
 
 /// Less than this is compressed sooner than it is handed to another thread.
@@ -33,12 +32,12 @@ const QUICK_BYTES: usize = 16 * 1024;
 
 #[tonic::async_trait]
 impl ByteStream for Api {
-    type ReadStream = Replies<ReadResponse>;
+    type ReadStream = ReplyStream<ReadResponse>;
 
     async fn read(&self, request: Request<ReadRequest>) -> Reply<Self::ReadStream> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = caller_and_message(request)?;
         let BlobName { instance, digest, compressed } = BlobName::parse(&request.resource_name)?;
-        self.check(&caller, Right::ReadBlobs, &instance).await?;
+        self.authorize(&caller, Permission::ReadBlobs, &instance).await?;
         let limit = match u64::try_from(request.read_limit) {
             Ok(0) => u64::MAX,
             Ok(_) if compressed => return Err(invalid!("a compressed read cannot have a read_limit").into()),
@@ -64,7 +63,7 @@ impl ByteStream for Api {
     }
 
     async fn write(&self, request: Request<Streaming<WriteRequest>>) -> Reply<WriteResponse> {
-        let (caller, mut messages) = open(request)?;
+        let (caller, mut messages) = caller_and_message(request)?;
         let first = self
             .uploads
             .unless_idle(messages.message())
@@ -72,7 +71,7 @@ impl ByteStream for Api {
             .ok_or_else(|| invalid!("the write has no messages"))?;
         let name = UploadName::parse(&first.resource_name)?;
         let BlobName { instance, digest, compressed } = &name.blob;
-        self.check(&caller, Right::Upload, instance).await?;
+        self.authorize(&caller, Permission::Upload, instance).await?;
         let start = u64::try_from(first.write_offset)
             .map_err(|_| invalid!("write_offset {} is negative", first.write_offset))?;
         // A small upload is read to its end even so, since answering early resets the stream.
@@ -112,9 +111,9 @@ impl ByteStream for Api {
         &self,
         request: Request<QueryWriteStatusRequest>,
     ) -> Reply<QueryWriteStatusResponse> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = caller_and_message(request)?;
         let name = UploadName::parse(&request.resource_name)?;
-        self.check(&caller, Right::Upload, &name.blob.instance).await?;
+        self.authorize(&caller, Permission::Upload, &name.blob.instance).await?;
         let digest = name.blob.digest;
         let complete = self.store.contains(&name.blob.instance, digest).await.or_status()?;
         let size =
@@ -154,7 +153,7 @@ impl Download {
             let Some(mut compressor) = self.compressor.take() else { return Ok(Some(data)) };
             let last = self.left == 0;
             let push = move || compressor.push(&data, last).map(|packed| (packed, compressor));
-            let (packed, compressor) = if length < QUICK_BYTES { push() } else { off_thread(push).await? }?;
+            let (packed, compressor) = if length < QUICK_BYTES { push() } else { blocking(push).await? }?;
             self.compressor = (!last).then_some(compressor);
             if !packed.is_empty() {
                 return Ok(Some(packed));

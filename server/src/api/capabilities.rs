@@ -10,8 +10,8 @@ use headroom_proto::{
 };
 use tonic::{Request, Response};
 
-use super::{Api, Reply, open};
-use crate::auth::Right;
+use super::{Api, Reply, caller_and_message};
+use crate::auth::Permission;
 
 #[tonic::async_trait]
 impl Capabilities for Api {
@@ -19,8 +19,8 @@ impl Capabilities for Api {
         &self,
         request: Request<reapi::GetCapabilitiesRequest>,
     ) -> Reply<reapi::ServerCapabilities> {
-        let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name).await?;
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::ReadBlobs, &request.instance_name).await?;
         let version = |minor| Some(SemVer { major: 2, minor, ..Default::default() });
         let functions = DigestFunction::ALL.map(DigestFunction::to_wire).to_vec();
         let zstd = vec![compressor::Value::Zstd.into()];
@@ -31,7 +31,7 @@ impl Capabilities for Api {
             cache_capabilities: Some(reapi::CacheCapabilities {
                 digest_functions: functions.clone(),
                 action_cache_update_capabilities: Some(reapi::ActionCacheUpdateCapabilities {
-                    update_enabled: caller.may(Right::Write, instance.as_str()),
+                    update_enabled: caller.may(Permission::Write, instance.as_str()),
                 }),
                 cache_priority_capabilities: Some(any_priority.clone()),
                 max_batch_total_size_bytes: limits::BATCH_BYTES.try_into().unwrap_or_default(),

@@ -16,8 +16,8 @@ use headroom_support::blocking;
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Replies, Reply, compression, open};
-use crate::{api::OrStatus, auth::Right};
+use super::{Api, Reply, ReplyStream, caller_and_message, compression};
+use crate::{auth::Permission, http::OrStatus};
 
 /// The most that a digest, a status and their framing add to one blob of a reply.
 const ENTRY_OVERHEAD: usize = 128;
@@ -30,8 +30,8 @@ impl ContentAddressableStorage for Api {
         &self,
         request: Request<reapi::FindMissingBlobsRequest>,
     ) -> Reply<reapi::FindMissingBlobsResponse> {
-        let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name).await?;
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::ReadBlobs, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let digests = request.blob_digests.iter().map(|digest| function.parse(Some(digest), "blob_digests"));
         let missing =
@@ -52,8 +52,8 @@ impl ContentAddressableStorage for Api {
         &self,
         request: Request<reapi::BatchUpdateBlobsRequest>,
     ) -> Reply<reapi::BatchUpdateBlobsResponse> {
-        let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Upload, &request.instance_name).await?;
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::Upload, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let most = limits::REPLY_BYTES / ENTRY_OVERHEAD;
         if request.requests.len() > most {
@@ -70,7 +70,7 @@ impl ContentAddressableStorage for Api {
             let mut room = 4 * limits::MESSAGE_BYTES as u64;
             request.requests.into_iter().map(|blob| unpack(function, blob, &mut room)).collect::<Vec<_>>()
         };
-        let unpacked = if is_compressed { off_thread(unpack_all).await? } else { unpack_all() };
+        let unpacked = if is_compressed { blocking(unpack_all).await? } else { unpack_all() };
         let mut sound = Vec::new();
         let checked: Vec<_> = unpacked.into_iter().map(|blob| blob.map(|blob| sound.push(blob))).collect();
         let mut written = self.store.write(&instance, sound).await.or_status()?.into_iter();
@@ -85,8 +85,8 @@ impl ContentAddressableStorage for Api {
         &self,
         request: Request<reapi::BatchReadBlobsRequest>,
     ) -> Reply<reapi::BatchReadBlobsResponse> {
-        let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name).await?;
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::ReadBlobs, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
         let parsed: Vec<_> =
             request.digests.iter().map(|digest| function.parse(Some(digest), "digest")).collect();
@@ -119,15 +119,15 @@ impl ContentAddressableStorage for Api {
             blob
         };
         let responses = request.digests.into_iter().zip(parsed).map(respond);
-        let responses = if zstd { off_thread(|| responses.collect()).await? } else { responses.collect() };
+        let responses = if zstd { blocking(|| responses.collect()).await? } else { responses.collect() };
         Ok(Response::new(reapi::BatchReadBlobsResponse { responses }))
     }
 
-    type GetTreeStream = Replies<reapi::GetTreeResponse>;
+    type GetTreeStream = ReplyStream<reapi::GetTreeResponse>;
 
     async fn get_tree(&self, request: Request<reapi::GetTreeRequest>) -> Reply<Self::GetTreeStream> {
-        let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::ReadBlobs, &request.instance_name).await?;
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::ReadBlobs, &request.instance_name).await?;
         let root = DigestFunction::from_wire(request.digest_function)?
             .parse(request.root_digest.as_ref(), "root_digest")?;
         let size = match usize::try_from(request.page_size) {
@@ -171,7 +171,7 @@ impl ContentAddressableStorage for Api {
         Err(no_chunking())
     }
 
-    type GetChunkMappingStream = Replies<reapi::GetChunkMappingResponse>;
+    type GetChunkMappingStream = ReplyStream<reapi::GetChunkMappingResponse>;
 
     async fn get_chunk_mapping(
         &self,
@@ -235,12 +235,6 @@ fn unpack(
 
 fn embed(outcome: Result<(), Status>) -> rpc::Status {
     outcome.err().as_ref().map(wire::embedded_status).unwrap_or_default()
-}
-
-pub(super) async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, Status> {
-    blocking(work).await.map_err(|error| Status::internal(error.to_string()))
 }
 
 fn no_chunking() -> Status {

@@ -15,7 +15,7 @@ use tonic::Status;
 const PREFIX_BYTES: usize = 5;
 
 /// Makes the body of `request` fail at a message with too many entries.
-pub fn guard(request: Request) -> Request {
+pub fn limit_entries(request: Request) -> Request {
     // These messages have no repeated fields, and carry most of the bytes.
     if request.uri().path().starts_with("/google.bytestream.") {
         return request;

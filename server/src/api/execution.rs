@@ -13,12 +13,12 @@ use headroom_proto::{
 use headroom_store::{Inline, Store};
 use tonic::{Request, Response, Status};
 
-use super::{Api, Replies, Reply, metadata_of, open, reply_limit::ReplyLimit};
+use super::{Api, Reply, ReplyStream, caller_and_message, metadata_of, reply_limit::ReplyLimit};
 use crate::{
-    activity::Asker,
-    api::OrStatus,
-    auth::{Grant, Right},
-    execution::{self, Operation, Progress},
+    auth::{Grant, Permission},
+    execution::{self, ExecutionError, Operation, Progress},
+    http::OrStatus,
+    invocations::RequestContext,
 };
 
 /// The state is repeated this often, for clients and proxies that give up on a silent stream.
@@ -26,17 +26,17 @@ const REPEAT: Duration = Duration::from_secs(15);
 
 #[tonic::async_trait]
 impl Execution for Api {
-    type ExecuteStream = Replies<longrunning::Operation>;
+    type ExecuteStream = ReplyStream<longrunning::Operation>;
 
     async fn execute(&self, request: Request<reapi::ExecuteRequest>) -> Reply<Self::ExecuteStream> {
         let metadata = metadata_of(&request);
         let limit = ReplyLimit::of(&metadata);
-        let (caller, request) = open(request)?;
-        let instance = self.instance(&caller, Right::Execute, &request.instance_name).await?;
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::Execute, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
-        let farm = self.office.farm()?;
-        let operation = farm.execute(execution::Request {
-            asker: Asker::new(caller.user.clone(), instance, &metadata),
+        let service = self.cluster.execution()?;
+        let operation = service.execute(execution::Request {
+            context: RequestContext::new(caller.user.clone(), instance, &metadata),
             action: function.parse(request.action_digest.as_ref(), "action_digest")?,
             skip_cache_lookup: request.skip_cache_lookup,
             priority: request.execution_policy.unwrap_or_default().priority,
@@ -50,27 +50,27 @@ impl Execution for Api {
         Ok(Response::new(follow(self.store.clone(), caller, operation.await?, wanted, limit)))
     }
 
-    type WaitExecutionStream = Replies<longrunning::Operation>;
+    type WaitExecutionStream = ReplyStream<longrunning::Operation>;
 
     async fn wait_execution(
         &self,
         request: Request<reapi::WaitExecutionRequest>,
     ) -> Reply<Self::WaitExecutionStream> {
         let limit = ReplyLimit::of(&metadata_of(&request));
-        let (caller, reapi::WaitExecutionRequest { name }) = open(request)?;
+        let (caller, reapi::WaitExecutionRequest { name }) = caller_and_message(request)?;
         // The name says whose it is, so the answer does not tell whether another's exists.
         let instance = self
             .instance(
                 &caller,
-                Right::Execute,
+                Permission::Execute,
                 name.rsplit_once("operations/").map_or("", |(instance, _)| instance),
             )
             .await?;
         let unknown =
             Status::not_found(format!("there is no operation {}; execute the action again", quoted(&name)));
-        let mut operation = self.office.farm()?.operation(name).await?.ok_or(unknown)?;
+        let mut operation = self.cluster.execution()?.operation(name).await?.ok_or(unknown)?;
         // Every reader knows the name, and the digest would fetch the action's variables. Its client has that already.
-        if !caller.may(Right::Manage, instance.as_str()) {
+        if !caller.may(Permission::Manage, instance.as_str()) {
             operation.action = operation.action.function.digest(&[]);
         }
         Ok(Response::new(follow(self.store.clone(), caller, operation, Inline::default(), limit)))
@@ -84,11 +84,11 @@ fn follow(
     operation: Operation,
     wanted: Inline,
     limit: ReplyLimit,
-) -> Replies<longrunning::Operation> {
+) -> ReplyStream<longrunning::Operation> {
     let updates = stream::try_unfold(Some((store, operation, wanted, limit, true)), |state| async move {
         let Some((store, mut operation, wanted, limit, first)) = state else { return Ok(None) };
         if !first && let Ok(Err(_)) = tokio::time::timeout(REPEAT, operation.progress.changed()).await {
-            return Err(Status::unavailable("the scheduler is stopping. Try again"));
+            return Err(Status::from(ExecutionError::Stopping));
         }
         let progress = operation.progress.borrow_and_update().clone();
         let (stage, mut response) = match progress {
@@ -110,7 +110,7 @@ fn follow(
         }
         Ok(Some((message, response.is_none().then_some((store, operation, wanted, limit, false)))))
     });
-    updates.map(move |update| caller.check_current().and(update)).boxed()
+    updates.map(move |update| caller.check_current().map_err(Status::from).and(update)).boxed()
 }
 
 fn describe(

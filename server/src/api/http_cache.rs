@@ -8,38 +8,38 @@ use axum::{
     http::{Method, StatusCode, header, request::Parts},
     response::{IntoResponse, Response},
 };
-use futures::{StreamExt, stream};
+use futures::StreamExt;
 use headroom_proto::{
     ByteSize, Instance, entries, invalid, limits, quoted,
     reapi::{ActionResult, RequestMetadata},
     resource::HttpName,
 };
-use headroom_store::{Item, Reader, StoreError};
+use headroom_store::{Item, Reader};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use prost::Message;
 use tonic::Status;
 
-use super::{Api, errors};
+use super::Api;
 use crate::{
-    activity::Asker,
-    api::{OrStatus, store_status},
-    auth::{Grant, Right},
+    auth::{Grant, Permission},
+    http::{OrStatus, download, is_grpc, refuse, send_blob, store_status},
+    invocations::RequestContext,
 };
 
 /// What is left of a path after this is safe in XML too.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 /// Answers whatever no other route does.
-pub async fn answer(api: Api, request: Request) -> Response {
+pub async fn serve_http_cache(api: Api, request: Request) -> Response {
     let (head, mut body) = request.into_parts();
     match route(&api, &head, &mut body).await {
         Ok(response) => response,
-        Err(status) => errors::refuse(&head.headers, body, status).await,
+        Err(status) => refuse(&head.headers, body, status).await,
     }
 }
 
 async fn route(api: &Api, head: &Parts, body: &mut Body) -> Result<Response, Status> {
-    if errors::is_grpc(&head.headers) {
+    if is_grpc(&head.headers) {
         return Err(Status::unimplemented(format!("Headroom does not offer {}", quoted(head.uri.path()))));
     }
     let caller: &Arc<Grant> =
@@ -52,37 +52,37 @@ async fn route(api: &Api, head: &Parts, body: &mut Body) -> Result<Response, Sta
              For remote execution, give Bazel this address as grpc://HOST:PORT",
         ));
     };
-    let check = |right| api.check(caller, right, &instance);
+    let check = |permission| api.authorize(caller, permission, &instance);
     let metadata = RequestMetadata::default();
-    let asker = Asker::new(caller.user.clone(), instance.clone(), &metadata);
+    let context = RequestContext::new(caller.user.clone(), instance.clone(), &metadata);
     let method = if head.method == Method::HEAD { "GET" } else { head.method.as_str() };
     match (method, name) {
         ("GET", HttpName::Result(action)) => {
-            check(Right::Read).await?;
-            let encoded = api.look_up(&asker, action).await?.encode_to_vec();
+            check(Permission::Read).await?;
+            let encoded = api.look_up(&context, action).await?.encode_to_vec();
             Ok(download(encoded.len() as u64, encoded.into()))
         }
         ("PUT", HttpName::Result(action)) => {
-            check(Right::Write).await?;
-            api.accept_result(&asker, action, receive_result(api, body).await?, &metadata).await?;
+            check(Permission::Write).await?;
+            api.accept_result(&context, action, receive_result(api, body).await?, &metadata).await?;
             Ok(StatusCode::OK.into_response())
         }
         ("GET", HttpName::Blob(digest)) => {
-            check(Right::ReadBlobs).await?;
-            send(find(api, &instance, &Item::Blob(digest)).await?).await
+            check(Permission::ReadBlobs).await?;
+            send_blob(find(api, &instance, &Item::Blob(digest)).await?).await
         }
         ("PUT", HttpName::Blob(digest)) => {
-            check(Right::Upload).await?;
+            check(Permission::Upload).await?;
             receive(api, &instance, &Item::Blob(digest), head, body)
                 .await
                 .map(|()| StatusCode::OK.into_response())
         }
         ("GET", HttpName::Value(key)) => {
-            check(Right::Read).await?;
-            send(find(api, &instance, &Item::Value(key)).await?).await
+            check(Permission::Read).await?;
+            send_blob(find(api, &instance, &Item::Value(key)).await?).await
         }
         ("PUT", HttpName::Value(key)) => {
-            check(Right::Write).await?;
+            check(Permission::Write).await?;
             if is_directory(&key) {
                 return Err(invalid!("a key must follow kv/, and must not end in a slash").into());
             }
@@ -91,16 +91,16 @@ async fn route(api: &Api, head: &Parts, body: &mut Body) -> Result<Response, Sta
                 .map(|()| StatusCode::CREATED.into_response())
         }
         ("DELETE", HttpName::Value(key)) => {
-            check(Right::Write).await?;
+            check(Permission::Write).await?;
             let deleted = api.store.delete_value(&instance, &key).await.or_status()?;
             Ok(if deleted { StatusCode::NO_CONTENT } else { StatusCode::NOT_FOUND }.into_response())
         }
         // sccache speaks WebDAV. Every directory exists for it, and none is ever listed.
         ("MKCOL", HttpName::Value(_)) => {
-            check(Right::Write).await.map(|()| StatusCode::CREATED.into_response())
+            check(Permission::Write).await.map(|()| StatusCode::CREATED.into_response())
         }
         ("PROPFIND", HttpName::Value(key)) => {
-            check(Right::Read).await?;
+            check(Permission::Read).await?;
             let size = if is_directory(&key) {
                 None
             } else {
@@ -125,30 +125,6 @@ async fn find(api: &Api, instance: &Instance, item: &Item) -> Result<Reader, Sta
         .await
         .or_status()?
         .ok_or_else(|| Status::not_found("it is not in the cache"))
-}
-
-/// The first block is read at once, so that damage there is a miss. Later damage cuts the reply short.
-pub async fn send(reader: Reader) -> Result<Response, Status> {
-    let (size, length) = (reader.size(), reader.next_length(0, u64::MAX));
-    let first = reader.read_at(0, length).await.or_status()?;
-    let rest = stream::try_unfold((reader, length as u64), |(reader, offset)| async move {
-        let length = reader.next_length(offset, u64::MAX);
-        if length == 0 {
-            return Ok::<_, StoreError>(None);
-        }
-        Ok(Some((reader.read_at(offset, length).await?, (reader, offset + length as u64))))
-    });
-    Ok(download(size, Body::from_stream(stream::iter([Ok(first)]).chain(rest))))
-}
-
-/// The bytes are a user's, so a browser must not take them for a page of this server's.
-fn download(size: u64, body: Body) -> Response {
-    let headers = [
-        (header::CONTENT_TYPE, "application/octet-stream"),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::CONTENT_SECURITY_POLICY, "sandbox"),
-    ];
-    (headers, [(header::CONTENT_LENGTH, size)], body).into_response()
 }
 
 async fn receive(

@@ -13,22 +13,22 @@ use headroom_scheduler::{Event, LeaseUsage, Platform, WorkerId, WorkerSpec};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Replies, Reply, open};
+use super::{Api, Reply, ReplyStream, caller_and_message};
 use crate::{
     auth::Grant,
-    execution::{Farm, Session},
+    execution::{ExecutionService, Session},
 };
 
 const HELLO_WAIT: Duration = Duration::from_secs(30);
 /// How many of one worker's reports are stored at once.
-const REPORTS_AT_ONCE: usize = 64;
+const REPORT_CONCURRENCY: usize = 64;
 
 #[tonic::async_trait]
 impl Workers for Api {
-    type JoinStream = Replies<v1::ServerMessage>;
+    type JoinStream = ReplyStream<v1::ServerMessage>;
 
     async fn join(&self, request: Request<Streaming<v1::WorkerMessage>>) -> Reply<Self::JoinStream> {
-        let (caller, mut messages) = open(request)?;
+        let (caller, mut messages) = caller_and_message(request)?;
         caller.check_worker(None)?;
         let first = tokio::time::timeout(HELLO_WAIT, messages.message()).await.unwrap_or(Ok(None))?;
         let Some(Kind::Hello(hello)) = first.and_then(|message| message.kind) else {
@@ -37,25 +37,27 @@ impl Workers for Api {
         let (worker, spec) = parse(&hello)?;
         (caller
             .check_worker(Some(&spec.pool))
-            .and_then(|()| self.gate.check_sandbox(&spec.pool, &spec.name, &spec.sandbox)))
-        .inspect_err(|refusal| tracing::warn!("refused a worker: {}", refusal.message()))?;
+            .and_then(|()| self.authenticator.check_sandbox(&spec.pool, &spec.name, &spec.sandbox)))
+        .inspect_err(|refusal| tracing::warn!("refused a worker: {refusal}"))?;
         let leases = hello.leases.into_iter().map(Into::into).collect();
-        let farm = self.office.farm()?;
-        let (session, outgoing) = farm.join(worker, spec, ByteSize(hello.budget_bytes), leases).await?;
+        let execution = self.cluster.execution()?;
+        let (session, outgoing) =
+            execution.join_worker(worker, spec, ByteSize(hello.budget_bytes), leases).await?;
         tokio::spawn(async move {
-            let event =
-                listen(&farm, &caller, session, messages).await.unwrap_or(Event::Disconnected { worker });
+            let event = receive_messages(&execution, &caller, session, messages)
+                .await
+                .unwrap_or(Event::Disconnected { worker });
             let how = if matches!(event, Event::Left { .. }) { "left" } else { "disconnected" };
             tracing::info!("worker {} {how}", hello.name);
-            farm.hear(session, event).await
+            execution.on_worker_event(session, event).await
         });
         Ok(Response::new(ReceiverStream::new(outgoing).map(Ok).boxed()))
     }
 }
 
 /// Passes a worker's messages on. Returns the event that ends its session.
-async fn listen(
-    farm: &Farm,
+async fn receive_messages(
+    execution: &ExecutionService,
     caller: &Grant,
     session: Session,
     mut messages: Streaming<v1::WorkerMessage>,
@@ -66,7 +68,7 @@ async fn listen(
     let ending = loop {
         let message = tokio::select! {
             Some(reported) = reports.next() => { reported?; continue }
-            message = messages.message(), if reports.len() < REPORTS_AT_ONCE => message,
+            message = messages.message(), if reports.len() < REPORT_CONCURRENCY => message,
         };
         let Ok(Some(message)) = message else { break Event::Disconnected { worker } };
         // It is told why when it joins again. Nothing more that it reports is believed.
@@ -76,7 +78,7 @@ async fn listen(
         match message.kind {
             Some(Kind::Heartbeat(heartbeat)) => {
                 if heartbeat.draining {
-                    farm.hear(session, Event::Draining { worker }).await?;
+                    execution.on_worker_event(session, Event::Draining { worker }).await?;
                 }
                 let leases = heartbeat.leases.into_iter().map(|lease| LeaseUsage {
                     lease: lease.lease.unwrap_or_default().into(),
@@ -88,16 +90,16 @@ async fn listen(
                     budget: ByteSize(heartbeat.budget_bytes),
                     leases: leases.collect(),
                 };
-                farm.hear(session, event).await?;
+                execution.on_worker_event(session, event).await?;
             }
-            Some(Kind::Finished(report)) => {
-                let farm = farm.clone();
+            Some(Kind::Finished(finished)) => {
+                let execution = execution.clone();
                 reports.push(
-                    tokio::spawn(async move { farm.report(session, report).await })
+                    tokio::spawn(async move { execution.on_finished(session, finished).await })
                         .map(|done| done.unwrap_or(Ok(()))),
                 );
             }
-            Some(Kind::Checked(answer)) => farm.take_answer(session, answer).await,
+            Some(Kind::Checked(answer)) => execution.on_host_files_checked(session, answer).await,
             Some(Kind::Goodbye(_)) => break Event::Left { worker },
             // A later worker may send what this server has never heard of.
             Some(Kind::Hello(_)) | None => {}

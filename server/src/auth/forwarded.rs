@@ -1,4 +1,4 @@
-//! Telling the scheduler who sent a request that another server has let in.
+//! Tells the leader who sent a request that another server has authenticated and forwarded.
 
 use std::sync::Arc;
 
@@ -6,36 +6,36 @@ use axum::http::{HeaderValue, header, request::Parts};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use headroom_proto::v1;
 use prost::Message;
-use tonic::Status;
 
-use super::{Gate, Grant, Mode, secret};
+use super::{AuthError, Authenticator, Grant, Mode, authenticator::token_in};
 
 const HEADER: &str = "x-headroom-caller";
 
-/// A caller who has no token. Servers of different releases exchange this.
+/// Describes a caller who has no token. Servers of different releases exchange this message, so its tags must stay.
 #[derive(Message)]
 struct Caller {
     #[prost(message, required, tag = "1")]
-    rights: v1::Token,
+    grant: v1::Token,
     #[prost(bool, tag = "2")]
     is_anonymous: bool,
     #[prost(bool, tag = "3")]
-    is_founder: bool,
+    is_bootstrap_admin: bool,
 }
 
-impl Gate {
-    /// A token is passed on as it is, so that to revoke it ends the caller's streams.
-    pub fn vouch_for(&self, request: &mut Parts) {
+impl Authenticator {
+    /// Writes the caller into the headers of a request that is about to be forwarded. A token is passed on as it is,
+    /// so that revoking it ends the caller's streams.
+    pub fn describe_caller(&self, request: &mut Parts) {
         request.headers.remove(HEADER);
-        if self.config.mode == Mode::Authenticated && matches!(secret(&request.headers), Ok(Some(_))) {
+        if self.config.mode == Mode::Authenticated && matches!(token_in(&request.headers), Ok(Some(_))) {
             return;
         }
         request.headers.remove(header::AUTHORIZATION);
         if let Some(grant) = request.extensions.get::<Arc<Grant>>() {
             let caller = Caller {
-                rights: grant.describe(),
+                grant: grant.describe(),
                 is_anonymous: grant.is_anonymous,
-                is_founder: grant.is_founder,
+                is_bootstrap_admin: grant.is_bootstrap_admin,
             };
             if let Ok(value) = HeaderValue::try_from(BASE64_STANDARD.encode(caller.encode_to_vec())) {
                 request.headers.insert(HEADER, value);
@@ -43,23 +43,24 @@ impl Gate {
         }
     }
 
-    /// For a request that is known to come from another server. One that is that server's own may do nothing.
-    pub async fn identify_forwarded(&self, request: &Parts) -> Result<Arc<Grant>, Status> {
-        if let Some(secret) = secret(&request.headers)? {
+    /// Finds the caller of a request that is known to come from another server of this farm. A request that names
+    /// no caller is that server's own, and gets a grant with no roles.
+    pub async fn authenticate_forwarded(&self, request: &Parts) -> Result<Arc<Grant>, AuthError> {
+        if let Some(secret) = token_in(&request.headers)? {
             return self.tokens.grant(&secret).await;
         }
         let caller = request
             .headers
             .get(HEADER)
             .and_then(|value| Caller::decode(&*BASE64_STANDARD.decode(value).ok()?).ok());
-        let Caller { rights, is_anonymous, is_founder } = caller.unwrap_or_default();
+        let Caller { grant, is_anonymous, is_bootstrap_admin } = caller.unwrap_or_default();
         Ok(Arc::new(Grant {
-            user: rights.user.into(),
-            roles: rights.roles.iter().flat_map(|role| role.parse()).collect(),
-            instances: rights.instances.iter().flat_map(|instance| instance.parse()).collect(),
-            pools: rights.pools.iter().flat_map(|pool| pool.parse()).collect(),
+            user: grant.user.into(),
+            roles: grant.roles.iter().flat_map(|role| role.parse()).collect(),
+            instances: grant.instances.iter().flat_map(|instance| instance.parse()).collect(),
+            pools: grant.pools.iter().flat_map(|pool| pool.parse()).collect(),
             is_anonymous,
-            is_founder: is_founder && !self.tokens.has_operator(),
+            is_bootstrap_admin: is_bootstrap_admin && !self.tokens.has_operator(),
             ..Grant::default()
         }))
     }

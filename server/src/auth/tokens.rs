@@ -1,4 +1,4 @@
-//! Tokens. Only a hash of each is stored, and all are in memory too.
+//! Makes, checks and revokes tokens. The store holds only a hash of each secret, and memory holds a copy of them all.
 
 use std::{
     collections::HashMap,
@@ -13,61 +13,63 @@ use headroom_store::{RevisionTracker, SUSPENDED, Store, StoreError, Table};
 use headroom_support::clock;
 use parking_lot::RwLock;
 use ring::rand::{SecureRandom, SystemRandom};
-use tonic::Status;
 
-use super::grant::{Grant, user_name};
-use crate::api::OrStatus;
+use super::{
+    AuthError,
+    grant::{Grant, user_name},
+};
 
 const MAX_TOKENS: usize = 50_000;
-const MAX_LIFE: Duration = Duration::from_hours(100 * 365 * 24);
-/// Lets secret scanners find one that has leaked.
+const MAX_LIFETIME: Duration = Duration::from_hours(100 * 365 * 24);
+/// Every token starts with this word, which lets secret scanners find a token that has leaked.
 const PREFIX: &str = "headroom";
 
 /// The secret has 192 random bits, so a fast hash with no salt is enough.
 type Hash = [u8; 32];
 
-struct Known {
-    /// This is what is stored, under the hash.
+struct Entry {
+    /// The store keeps this record under the hash.
     record: v1::Token,
     grant: Arc<Grant>,
 }
 
+/// The farm's tokens.
 pub struct Tokens {
     store: Store,
-    known: RwLock<HashMap<Hash, Known>>,
-    freshness: RevisionTracker,
+    by_hash: RwLock<HashMap<Hash, Entry>>,
+    revision: RevisionTracker,
     /// The pin of the farm's own certificate authority, with which each new token ends.
     pin: Option<String>,
 }
 
 impl Tokens {
     pub async fn load(store: Store, pin: Option<String>) -> Result<Self, StoreError> {
-        let tokens = Self { store, known: RwLock::default(), freshness: RevisionTracker::default(), pin };
+        let tokens = Self { store, by_hash: RwLock::default(), revision: RevisionTracker::default(), pin };
         tokens.refresh().await.map(|()| tokens)
     }
 
-    /// Takes in what other servers have changed.
+    /// Reads the tokens again if another server has changed them.
     pub async fn refresh(&self) -> Result<(), StoreError> {
-        self.freshness.ensure(&self.store, Table::Tokens, self.read_all()).await
+        self.revision.ensure(&self.store, Table::Tokens, self.read_all()).await
     }
 
     async fn read_all(&self) -> Result<(), StoreError> {
-        let restore = |known: &mut HashMap<Hash, Known>, key: &[u8], record: v1::Token| {
+        let restore = |tokens: &mut HashMap<Hash, Entry>, key: &[u8], record: v1::Token| {
             let (key, suspended) = key.strip_prefix(SUSPENDED).map_or((key, false), |hash| (hash, true));
             let record = v1::Token { suspended, ..record };
-            // One that a later version made, with a role that this one lacks, opens nothing.
+            // A token is ignored if a later release made it with a role that this release lacks.
             if let (Ok(hash), Ok(grant)) =
                 (key.try_into(), Grant::parse(&record.user, &record.roles, &record.instances, &record.pools))
             {
                 let expires = Some(record.expires_seconds).filter(|end| *end > 0);
-                known.insert(hash, Known { record, grant: Arc::new(Grant { expires, ..grant }) });
+                tokens.insert(hash, Entry { record, grant: Arc::new(Grant { expires, ..grant }) });
             }
         };
         let stored = self.store.fold_records(Table::Tokens, Vec::new(), HashMap::new(), restore).await?;
-        let mut known = self.known.write();
-        // Open streams hold the grants that were there before.
-        for (hash, old) in std::mem::replace(&mut *known, stored) {
-            match known.get_mut(&hash) {
+        let mut tokens = self.by_hash.write();
+        // Open streams hold the old grants, so each old grant is either kept or marked as revoked.
+        for (hash, old) in std::mem::replace(&mut *tokens, stored) {
+            match tokens.get_mut(&hash) {
                 Some(kept) => kept.grant = old.grant,
                 None => old.grant.revoked.store(true, Relaxed),
             }
@@ -75,92 +77,85 @@ impl Tokens {
         Ok(())
     }
 
-    pub async fn grant(&self, secret: &str) -> Result<Arc<Grant>, Status> {
+    /// Returns the grant of the token `secret`.
+    pub async fn grant(&self, secret: &str) -> Result<Arc<Grant>, AuthError> {
         let hash = hash(secret);
-        let find = || self.known.read().get(&hash).map(|known| (known.grant.clone(), known.record.suspended));
+        let find =
+            || self.by_hash.read().get(&hash).map(|token| (token.grant.clone(), token.record.suspended));
         let mut found = find();
         if found.as_ref().is_none_or(|(_, is_suspended)| *is_suspended) {
-            self.refresh().boxed().await.or_status()?;
+            self.refresh().boxed().await?;
             found = find();
         }
         let (grant, is_suspended) = found.ok_or_else(|| {
-            Status::unauthenticated("the token is not one of this farm's, or has been revoked. Check it, or ask the farm's operator for another")
+            AuthError::Unauthenticated("the token is not one of this farm's, or has been revoked. Check it, or ask the farm's operator for another".into())
         })?;
         if is_suspended {
-            return Err(Status::unauthenticated(
+            return Err(AuthError::Unauthenticated(
                 "the farm has been restored from a backup, and its tokens are suspended. Its operator can run \
-                 `headroom token reinstate`, on the server's host and with no token",
+                 `headroom token reinstate`, on the server's host and with no token".into(),
             ));
         }
         grant.check_current().map(|()| grant)
     }
 
-    /// One that has expired counts, so that the passing of time never opens the farm up.
+    /// Returns whether some token is an admin of all instances. An expired token counts, so that the passing of time
+    /// never opens the farm up.
     pub fn has_operator(&self) -> bool {
-        self.known.read().values().any(|known| known.grant.is_operator() && !known.record.suspended)
+        self.by_hash.read().values().any(|token| token.grant.is_operator() && !token.record.suspended)
     }
 
-    /// Returns its record and its secret.
+    /// Makes and stores a token. Returns its record and its secret.
     pub async fn create(
         &self,
         mut grant: Grant,
         lifetime: Option<Duration>,
-    ) -> Result<(v1::Token, String), Status> {
-        if self.known.read().len() >= MAX_TOKENS {
-            return Err(Status::resource_exhausted(format!(
-                "the farm has {MAX_TOKENS} tokens. Revoke those that have expired"
-            )));
+    ) -> Result<(v1::Token, String), AuthError> {
+        if self.by_hash.read().len() >= MAX_TOKENS {
+            return Err(AuthError::TooManyTokens(MAX_TOKENS));
         }
         let mut random = [0; 4 + 24];
-        SystemRandom::new()
-            .fill(&mut random)
-            .map_err(|_| Status::internal("the system gave no random bytes"))?;
+        SystemRandom::new().fill(&mut random).map_err(|_| AuthError::NoRandomness)?;
         let id = hex::encode(&random[..4]);
         let parts = [PREFIX.into(), id.clone(), hex::encode(&random[4..])];
         let secret = parts.into_iter().chain(self.pin.clone()).collect::<Vec<_>>().join("_");
-        grant.expires = lifetime.map(|lifetime| clock::now_seconds() + lifetime.min(MAX_LIFE).as_secs());
+        grant.expires = lifetime.map(|lifetime| clock::now_seconds() + lifetime.min(MAX_LIFETIME).as_secs());
         let record = v1::Token { id, created_seconds: clock::now_seconds(), ..grant.describe() };
-        let _turn = self.freshness.hold().await;
-        self.store
-            .put_records(Table::Tokens, vec![(hash(&secret).into(), Some(record.clone()))])
-            .await
-            .or_status()?;
-        self.known.write().insert(hash(&secret), Known { record: record.clone(), grant: Arc::new(grant) });
+        let _no_refresh = self.revision.hold().await;
+        self.store.put_records(Table::Tokens, vec![(hash(&secret).into(), Some(record.clone()))]).await?;
+        self.by_hash.write().insert(hash(&secret), Entry { record: record.clone(), grant: Arc::new(grant) });
         Ok((record, secret))
     }
 
     pub fn list(&self) -> Vec<v1::Token> {
-        let mut all: Vec<_> = self.known.read().values().map(|known| known.record.clone()).collect();
+        let mut all: Vec<_> = self.by_hash.read().values().map(|token| token.record.clone()).collect();
         all.sort_by(|a, b| (&a.user, a.created_seconds, &a.id).cmp(&(&b.user, b.created_seconds, &b.id)));
         all
     }
 
-    /// Revokes all that are named, or none.
-    pub async fn revoke(&self, ids: &[String], user: &str) -> Result<Vec<v1::Token>, Status> {
+    /// Revokes the tokens with these ids, or all tokens of `user`. Revokes none if one of the ids is unknown.
+    pub async fn revoke(&self, ids: &[String], user: &str) -> Result<Vec<v1::Token>, AuthError> {
         if ids.is_empty() == user.is_empty() {
             return Err(invalid!("name either the ids of tokens, or a user").into());
         }
         let (hashes, records) = self.select(ids, user)?;
-        // They stop working at once, even if the disk is full. Then this can be tried again.
+        // The tokens stop working at once, even if the disk is full. In that case the caller can try again.
         for hash in &hashes {
-            self.known.read().get(hash).inspect(|known| known.grant.revoked.store(true, Relaxed));
+            self.by_hash.read().get(hash).inspect(|token| token.grant.revoked.store(true, Relaxed));
         }
         let keys = hashes.iter().flat_map(|hash| [hash.to_vec(), [SUSPENDED, hash].concat()]);
-        let _turn = self.freshness.hold().await;
-        self.store
-            .put_records(Table::Tokens, keys.map(|key| (key, None::<v1::Token>)).collect())
-            .await
-            .or_status()?;
-        let mut known = self.known.write();
+        let _no_refresh = self.revision.hold().await;
+        self.store.put_records(Table::Tokens, keys.map(|key| (key, None::<v1::Token>)).collect()).await?;
+        let mut tokens = self.by_hash.write();
         for hash in &hashes {
-            known.remove(hash);
+            tokens.remove(hash);
         }
         Ok(records)
     }
 
     /// Makes the suspended tokens that are named work again, or all of them if none is named.
-    pub async fn reinstate(&self, ids: &[String], user: &str) -> Result<Vec<v1::Token>, Status> {
-        let _turn = self.freshness.hold().await;
+    pub async fn reinstate(&self, ids: &[String], user: &str) -> Result<Vec<v1::Token>, AuthError> {
+        let _no_refresh = self.revision.hold().await;
         let (hashes, records) = self.select(ids, user)?;
         let suspended = hashes.into_iter().zip(records).filter(|(_, record)| record.suspended);
         let chosen: Vec<_> =
@@ -168,40 +163,40 @@ impl Tokens {
         let moves = chosen.iter().flat_map(|(hash, record)| {
             [(hash.to_vec(), Some(record.clone())), ([SUSPENDED, hash].concat(), None)]
         });
-        self.store.put_records(Table::Tokens, moves.collect()).await.or_status()?;
-        let mut known = self.known.write();
+        self.store.put_records(Table::Tokens, moves.collect()).await?;
+        let mut tokens = self.by_hash.write();
         for (hash, _) in &chosen {
-            known.entry(*hash).and_modify(|known| known.record.suspended = false);
+            tokens.entry(*hash).and_modify(|token| token.record.suspended = false);
         }
         Ok(chosen.into_iter().map(|(_, record)| record).collect())
     }
 
     /// Finds the tokens with these ids, or those of `user`, or else all. A whole secret may stand for its id.
-    fn select(&self, ids: &[String], user: &str) -> Result<(Vec<Hash>, Vec<v1::Token>), Status> {
+    fn select(&self, ids: &[String], user: &str) -> Result<(Vec<Hash>, Vec<v1::Token>), AuthError> {
         let user = (!user.is_empty()).then(|| user_name(user)).transpose()?;
         let id = |text: &String| {
             text.trim().split('_').find(|part| *part != PREFIX).unwrap_or_default().to_ascii_lowercase()
         };
         let ids: Vec<_> = ids.iter().map(id).collect();
         let is_all = ids.is_empty() && user.is_none();
-        let is_named = |known: &Known| {
-            is_all || ids.contains(&known.record.id) || user.as_ref() == Some(&known.grant.user)
+        let is_named = |token: &Entry| {
+            is_all || ids.contains(&token.record.id) || user.as_ref() == Some(&token.grant.user)
         };
         let (hashes, records): (Vec<Hash>, Vec<_>) = self
-            .known
+            .by_hash
             .read()
             .iter()
-            .filter(|(_, known)| is_named(known))
-            .map(|(hash, known)| (*hash, known.record.clone()))
+            .filter(|(_, token)| is_named(token))
+            .map(|(hash, token)| (*hash, token.record.clone()))
             .unzip();
         let absent = ids.iter().find(|id| !records.iter().any(|record| record.id == **id));
         if absent.is_some() || (records.is_empty() && !is_all) {
-            // It may be a mistyped secret, so no more than an id's length is repeated.
+            // The text may be a mistyped secret, so the error repeats no more of it than the length of an id.
             let name = absent.map_or_else(
                 || format!("of user {}", quoted(&user.unwrap_or_default())),
                 |id| quoted(&format!("{id:.8}")),
             );
-            return Err(Status::not_found(format!(
+            return Err(AuthError::NoSuchToken(format!(
                 "there is no token {name}. `headroom token list` shows them"
             )));
         }
@@ -209,7 +204,7 @@ impl Tokens {
     }
 }
 
-/// The pin is no part of the secret, so a token outlives a change of certificate.
+/// Hashes a token without its pin, so that the token outlives a change of certificate.
 fn hash(secret: &str) -> Hash {
     DigestFunction::Sha256.digest(pin::split(secret).0.as_bytes()).hash
 }

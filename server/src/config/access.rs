@@ -10,7 +10,7 @@ use headroom_support::{
 
 use crate::{
     auth::{AuthConfig, Grant, Mode},
-    transport::{ListenAddress, TlsConfig},
+    frontend::{ListenAddress, TlsConfig},
 };
 
 #[derive(Debug, Clone, Default, clap::Args)]

@@ -17,12 +17,12 @@ use headroom_support::{config_file::Table, dirs, glob};
 pub use shared::Advertised;
 
 use crate::{
-    activity::ActivityConfig,
     auth::{AuthConfig, Mode, user_name},
-    execution::{Allowance, ExecutionConfig},
+    execution::{ExecutionConfig, UserLimits},
+    frontend::{ListenAddress, TlsConfig},
     history::HistoryConfig,
+    invocations::InvocationsConfig,
     slurm::SlurmConfig,
-    transport::{ListenAddress, TlsConfig},
 };
 
 /// The flags of `headroom server`.
@@ -55,7 +55,7 @@ pub struct ServerConfig {
     pub(crate) limits: Limits,
     pub(crate) execution: ExecutionConfig,
     pub(crate) history: HistoryConfig,
-    pub(crate) activity: ActivityConfig,
+    pub(crate) invocations: InvocationsConfig,
     pub(crate) slurm: Vec<SlurmConfig>,
 }
 
@@ -103,8 +103,8 @@ impl ServerConfig {
         }
         for (name, mut table) in file.tables("users")? {
             let name = user_name(&name).map_err(|error| table.locate(error))?.to_string();
-            let allowance = allowance(&mut table, execution.default_allowance)?;
-            if execution.allowances.insert(name, allowance).is_some() {
+            let allowance = allowance(&mut table, execution.default_user_limits)?;
+            if execution.user_limits.insert(name, allowance).is_some() {
                 return Err(table.locate(invalid!("this user is described twice; keep one")));
             }
             table.finish()?;
@@ -125,15 +125,17 @@ impl ServerConfig {
             store: StoreConfig { max_size, quotas, shared },
             limits: limits(file.table("limits")?)?,
             execution,
-            activity: activity(file.table("builds")?)?,
+            invocations: invocations(file.table("builds")?)?,
             slurm,
         })
     }
 
+    /// Returns the server's data directory.
     pub fn data_dir(&self) -> &Path {
         &self.data_dir
     }
 
+    /// Returns whether the server uses a shared store.
     pub fn is_shared(&self) -> bool {
         self.store.shared.is_some()
     }
@@ -156,8 +158,8 @@ fn limits(mut table: Table) -> Result<Limits, Invalid> {
     table.finish().map(|()| limits)
 }
 
-fn allowance(table: &mut Table, default: Allowance) -> Result<Allowance, Invalid> {
-    Ok(Allowance {
+fn allowance(table: &mut Table, default: UserLimits) -> Result<UserLimits, Invalid> {
+    Ok(UserLimits {
         weight: count(table, "weight", 1)?.unwrap_or(default.weight),
         max_queued: count(table, "max-queued", 1)?.map_or(default.max_queued, |most| most as usize),
     })
@@ -183,7 +185,7 @@ fn scheduler(mut table: Table) -> Result<ExecutionConfig, Invalid> {
         count(&mut table, "max-lost-runs", 1)?.unwrap_or(config.policy.max_lost_runs);
     config.max_actions =
         count(&mut table, "max-actions", 1)?.map_or(config.max_actions, |most| most as usize);
-    config.default_allowance = allowance(&mut table, config.default_allowance)?;
+    config.default_user_limits = allowance(&mut table, config.default_user_limits)?;
     table.finish()?;
     Ok(config)
 }
@@ -216,9 +218,9 @@ fn history(mut table: Table, auth: &AuthConfig) -> Result<HistoryConfig, Invalid
     Ok(config)
 }
 
-fn activity(mut table: Table) -> Result<ActivityConfig, Invalid> {
-    let max_age = table.retention("max-age")?.unwrap_or(ActivityConfig::default().max_age);
-    let config = ActivityConfig { max_age, max_size: size(&mut table, "max-size")? };
+fn invocations(mut table: Table) -> Result<InvocationsConfig, Invalid> {
+    let max_age = table.retention("max-age")?.unwrap_or(InvocationsConfig::default().max_age);
+    let config = InvocationsConfig { max_age, max_size: size(&mut table, "max-size")? };
     table.finish().map(|()| config)
 }
 

@@ -1,131 +1,67 @@
-//! An action's path from Execute to its answer: the scheduler joined to the store, the history,
-//! the workers and the clients that wait.
+//! Takes an action from Execute to its response, by joining the scheduler to the store, the history, the workers and
+//! the clients that wait.
+//!
+//! [`admission`] checks a request and queues it. The [`driver`] task owns the scheduler, and sends leases to workers
+//! once they are in the [`journal`]. [`completion`] stores what a worker reports, and [`operations`] gives the response
+//! to the clients.
 
+mod action;
+mod active_instances;
+mod admission;
+mod command;
+mod completion;
+mod config;
+mod diagnostics;
 mod driver;
-mod inquiry;
+mod error;
 mod journal;
-mod links;
 mod operations;
 mod pools;
-mod reports;
-mod submit;
+mod recorder;
+mod recovery;
+mod responses;
 mod validity;
-mod visits;
-mod witness;
+mod worker_connections;
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, OnceLock, atomic::AtomicBool},
-    time::{Duration, SystemTime},
-};
+use std::sync::Arc;
 
-use headroom_proto::{Digest, Instance, PoolName, reapi, v1};
-use headroom_scheduler::{Devices, Policy, PoolConfig, Pools, Scheduler, User, estimator::Signature};
-use headroom_store::{InputTree, Pin, Store, StoreError};
+use headroom_proto::{Instance, PoolName, v1};
+use headroom_scheduler::{Pools, Scheduler};
+use headroom_store::{Store, StoreError};
 use headroom_support::clock;
-use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 
+use active_instances::ActiveInstances;
+pub use admission::Request;
+use command::{Command, DriverHandle};
+pub use config::{ExecutionConfig, UserLimits};
 use driver::Driver;
-pub use links::Session;
+pub use error::ExecutionError;
 pub use operations::{Operation, Progress};
 pub use pools::stored_pools;
-pub use submit::Request;
-pub use validity::{cached, was_current};
-use witness::Witness;
-pub use witness::describe_upload;
+use recorder::ActionRecorder;
+pub use recorder::describe_upload;
+pub use responses::missing_blobs;
+pub use validity::{find_valid_result, was_current};
+pub use worker_connections::Session;
 
 use crate::{
-    activity::{Activity, Asker, State},
-    api::OrStatus,
     history::History,
+    invocations::{Invocations, RequestContext, State},
     metrics::Metrics,
 };
 
-/// How many actions have their inputs checked at once. Each check holds a tree in memory, and
-/// later ones reuse what earlier ones checked.
-const CHECKS_AT_ONCE: usize = 4;
+/// This many actions have their inputs checked at once. Each check holds a tree in memory, and later checks reuse the
+/// work of earlier ones.
+const INPUT_CHECK_CONCURRENCY: usize = 4;
+/// The status lists a build that only looked up the cache for this long after its last request.
 const LOOKUP_ONLY_SHOWN_MS: u64 = 3_600_000;
 
-#[derive(Debug, Clone)]
-pub struct ExecutionConfig {
-    pub policy: Policy,
-    pub pools: Vec<PoolConfig>,
-    /// For an action that sets none. Only tests do.
-    pub default_timeout: Duration,
-    pub max_timeout: Duration,
-    /// How many actions may be queued or running.
-    pub max_actions: usize,
-    pub default_allowance: Allowance,
-    /// By user.
-    pub allowances: BTreeMap<String, Allowance>,
-}
-
-/// What one user may have of the farm.
-#[derive(Debug, Clone, Copy)]
-pub struct Allowance {
-    pub weight: u32,
-    pub max_queued: usize,
-}
-
-impl ExecutionConfig {
-    fn allowance(&self, user: &str) -> Allowance {
-        self.allowances.get(user).copied().unwrap_or(self.default_allowance)
-    }
-
-    fn user(&self, name: &Arc<str>) -> User {
-        User { name: name.clone(), weight: self.allowance(name).weight }
-    }
-}
-
-impl Default for ExecutionConfig {
-    fn default() -> Self {
-        Self {
-            policy: Policy::default(),
-            pools: Vec::new(),
-            default_timeout: Duration::from_hours(4),
-            max_timeout: Duration::from_hours(24),
-            max_actions: 100_000,
-            default_allowance: Allowance { weight: 1, max_queued: 20_000 },
-            allowances: BTreeMap::new(),
-        }
-    }
-}
-
-/// An action that has been checked, and whose inputs stay in the store for as long as this lives.
-struct Action {
-    /// Its operation's. It is partly random, so that no name comes again by chance after a restart.
-    id: uuid::Uuid,
-    digest: Digest,
-    command: Digest,
-    input_root: Digest,
-    timeout: Duration,
-    do_not_cache: bool,
-    properties: Vec<reapi::platform::Property>,
-    devices: Devices,
-    signature: Signature,
-    queued_at: SystemTime,
-    /// Who asked for it first, and how.
-    asker: Asker,
-    priority: i32,
-    /// Set from the start, unless the action comes from the journal.
-    inputs: OnceLock<Arc<InputTree>>,
-    /// Set while the action has a cached result that no worker has been there to check.
-    to_confirm: Mutex<Option<Farm>>,
-    /// An earlier run only seemed to have met a full disk, so the next one's word stands.
-    had_suspect_run: AtomicBool,
-    _pin: Pin,
-    _visit: visits::Visit,
-}
-
-type Errand = Box<dyn FnOnce(&mut Driver) + Send>;
-
-/// A handle to the running farm. Clones share it.
+/// A handle to the part of the server that executes actions. Only the leader has one, and clones share it.
 #[derive(Clone)]
-pub struct Farm {
-    errands: mpsc::Sender<Errand>,
+pub struct ExecutionService {
+    driver: DriverHandle,
     store: Store,
     history: History,
     shared: Arc<Shared>,
@@ -133,77 +69,68 @@ pub struct Farm {
 
 struct Shared {
     config: ExecutionConfig,
-    /// A copy of the scheduler's, so that a cache lookup need not wait for it.
+    /// The driver publishes this copy of the scheduler's pools, so that a cache look-up need not wait for the driver.
     pools: watch::Receiver<Arc<Pools>>,
-    checks: Semaphore,
-    host_checks: validity::Checks,
-    visits: visits::Visits,
-    witness: Witness,
-    /// To cancel it ends the driver, and the driver's end cancels it.
-    over: CancellationToken,
-    /// Set once the inputs of the journal's actions are pinned.
-    repinned: CancellationToken,
+    input_checks: Semaphore,
+    host_file_checks: validity::HostFileChecks,
+    active_instances: ActiveInstances,
+    recorder: ActionRecorder,
+    /// Cancelling this token ends the driver, and the driver cancels it when it ends.
+    shutdown: CancellationToken,
+    /// This token is cancelled once the inputs of the journal's actions are pinned.
+    inputs_pinned: CancellationToken,
 }
 
-impl Farm {
-    /// Starts the task that owns the scheduler. It ends with the last handle.
+impl ExecutionService {
+    /// Starts the driver, and takes up the actions that the journal lists as running.
     pub async fn start(
         store: Store,
         history: History,
-        activity: Activity,
+        invocations: Invocations,
         metrics: Arc<Metrics>,
         config: ExecutionConfig,
     ) -> Result<Self, StoreError> {
         let (epoch, _) = uuid::Uuid::new_v4().as_u64_pair();
         let scheduler = Scheduler::new(config.policy.clone(), stored_pools(&store, &config).await?, epoch);
-        let (errands, inbox) = mpsc::channel(1024);
-        let witness = Witness { activity, metrics };
-        let driver = Driver::new(scheduler, store.clone(), history.clone(), witness.clone());
-        let pools = driver.published_pools.subscribe();
-        let over = CancellationToken::new();
-        let ending = over.clone().drop_guard();
-        tokio::spawn(over.clone().run_until_cancelled_owned(async move {
-            driver.run(inbox).await;
-            drop(ending);
-        }));
-
+        let (recorder, shutdown) = (ActionRecorder { invocations, metrics }, CancellationToken::new());
+        let driver = Driver::new(scheduler, store.clone(), history.clone(), recorder.clone());
         let shared = Shared {
             config,
-            pools,
-            checks: Semaphore::new(CHECKS_AT_ONCE),
-            host_checks: validity::Checks::default(),
-            visits: visits::Visits::default(),
-            witness,
-            over,
-            repinned: CancellationToken::new(),
+            pools: driver.subscribe_to_pools(),
+            input_checks: Semaphore::new(INPUT_CHECK_CONCURRENCY),
+            host_file_checks: validity::HostFileChecks::default(),
+            active_instances: ActiveInstances::default(),
+            recorder,
+            shutdown: shutdown.clone(),
+            inputs_pinned: CancellationToken::new(),
         };
-        let farm = Self { errands, store, history, shared: Arc::new(shared) };
-        farm.adopt_journal().await?;
-        Ok(farm)
+        let service = Self { driver: driver.spawn(shutdown), store, history, shared: Arc::new(shared) };
+        service.recover_running_actions().await?;
+        Ok(service)
     }
 
-    /// Whether `instance` has an action queued or running in `pool`.
+    /// Returns whether `instance` has an action queued or running in `pool`.
     pub fn is_working_for(&self, pool: &PoolName, instance: &Instance) -> bool {
-        self.shared.visits.includes(pool, instance)
+        self.shared.active_instances.contains(pool, instance)
     }
 
-    /// The operation of this name, if it is running or ended a short while ago.
-    pub async fn operation(&self, name: String) -> Result<Option<Operation>, Status> {
-        self.ask(move |driver| driver.operations.find(&name)).await
+    /// Returns the operation called `name`, if it is in progress or ended a short while ago.
+    pub async fn operation(&self, name: String) -> Result<Option<Operation>, ExecutionError> {
+        self.driver.call(|reply| Command::FindOperation { name, reply }).await
     }
 
-    /// Cancel it to stop the farm, and to end its clients' and workers' streams.
-    pub fn over(&self) -> &CancellationToken {
-        &self.shared.over
+    /// Returns the token that stops the service, and so ends the streams of its clients and workers.
+    pub fn shutdown(&self) -> &CancellationToken {
+        &self.shared.shutdown
     }
 
-    /// Waits until all that its actions need is pinned.
-    pub async fn repinned(&self) {
-        self.shared.repinned.cancelled().await;
+    /// Waits until the inputs of the actions from the journal are pinned. Nothing may be evicted before that.
+    pub async fn wait_until_inputs_are_pinned(&self) {
+        self.shared.inputs_pinned.cancelled().await;
     }
 
-    /// Whether it is certain that no other server has become the scheduler.
-    pub async fn is_in_term(&self) -> bool {
+    /// Asks the store, and returns whether it is certain that no other server has become the leader.
+    pub async fn is_still_leader(&self) -> bool {
         self.store.check_leadership().await.is_ok()
     }
 
@@ -211,62 +138,48 @@ impl Farm {
         &self.history
     }
 
-    pub fn activity(&self) -> &Activity {
-        &self.shared.witness.activity
+    pub fn invocations(&self) -> &Invocations {
+        &self.shared.recorder.invocations
     }
 
-    pub fn metrics(&self) -> &Arc<Metrics> {
-        &self.shared.witness.metrics
-    }
-
-    /// If it has not, it is a cache, and clients are right to run their own actions.
+    /// Returns whether any pool has ever had a worker. If none has, the farm is only a cache, and its clients are right
+    /// to run their own actions.
     pub fn has_had_workers(&self) -> bool {
         let pools = self.shared.pools.borrow();
         pools.names().any(|pool| pools.platform(pool).is_some())
     }
 
-    pub fn count_lookups(&self, asker: &Asker, hits: u64, misses: u64) {
-        self.activity().looked_up(asker, hits, misses);
-        self.metrics().looked_up(hits, misses);
+    /// Counts a build's look-ups in the action cache.
+    pub fn count_lookups(&self, context: &RequestContext, hits: u64, misses: u64) {
+        self.invocations().looked_up(context, hits, misses);
+        self.shared.recorder.metrics.count_lookups(hits, misses);
     }
 
     /// Records that a client has run an action itself.
-    pub fn count_upload(&self, asker: &Asker, record: v1::ActionRecord) {
-        self.shared.witness.passed(record, asker, State::Uploaded, "");
+    pub fn count_upload(&self, context: &RequestContext, record: v1::ActionRecord) {
+        self.shared.recorder.ended_without_queueing(record, context, State::Uploaded, "");
     }
 
-    /// Actions and builds are named only if their instance is `shown`.
+    /// Returns the farm's status. It names an action or a build only if `is_visible` accepts its instance.
     pub async fn status(
         &self,
-        shown: impl Fn(&str) -> bool + Clone + Send + 'static,
-    ) -> Result<v1::FarmStatus, Status> {
-        let is_shown = shown.clone();
-        let mut status = self.ask(move |driver| driver.status(is_shown)).await?;
+        is_visible: impl Fn(&str) -> bool + Clone + Send + 'static,
+    ) -> Result<v1::FarmStatus, ExecutionError> {
+        let filter = Box::new(is_visible.clone());
+        let mut status = self.driver.call(|reply| Command::Status { is_visible: filter, reply }).await?;
         let counts = status.actions.get_or_insert_default();
-        (counts.cache_hits, counts.cache_misses) =
-            (self.metrics().lookups(true), self.metrics().lookups(false));
-        status.store = Some(self.store.status().await.or_status()?);
+        (counts.cache_hits, counts.cache_misses) = self.shared.recorder.metrics.lookups();
+        status.store = Some(self.store.status().await?);
         if self.has_had_workers() {
             let since = clock::now_ms().saturating_sub(LOOKUP_ONLY_SHOWN_MS);
-            let wanted = |build: &v1::BuildRecord| build.last_at_ms > since && shown(&build.instance);
-            status.lookup_only_builds = self.activity().lookup_only_builds(wanted, 100);
+            let wanted = |build: &v1::BuildRecord| build.last_at_ms > since && is_visible(&build.instance);
+            status.lookup_only_builds = self.invocations().lookup_only_builds(wanted, 100);
         }
         Ok(status)
     }
 
-    /// Fails unless the scheduler answers.
-    pub async fn check_ready(&self) -> Result<(), Status> {
-        self.ask(|_| ()).await
-    }
-
-    /// Has the task that owns the scheduler do something.
-    async fn ask<T: Send + 'static>(
-        &self,
-        errand: impl FnOnce(&mut Driver) -> T + Send + 'static,
-    ) -> Result<T, Status> {
-        let (reply, answer) = oneshot::channel();
-        // If it cannot be sent, `reply` is dropped with it.
-        _ = self.errands.send(Box::new(|driver| _ = reply.send(errand(driver)))).await;
-        answer.await.map_err(|_| Status::unavailable("the scheduler is stopping. Try again"))
+    /// Fails unless the driver answers.
+    pub async fn check_ready(&self) -> Result<(), ExecutionError> {
+        self.driver.call(Command::Ping).await
     }
 }

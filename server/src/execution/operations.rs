@@ -1,4 +1,4 @@
-//! The operations that clients wait on: those in progress, and for a while those that have ended.
+//! Keeps the operations that clients wait on: those in progress, and for a while those that have ended.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -12,16 +12,17 @@ use prost::Message;
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::Action;
+use super::action::Action;
 
-/// A client that lost its stream can collect the answer for this long, unless newer ones crowd it out.
-const KEPT_FOR: Duration = Duration::from_mins(5);
-const KEPT_BYTES: usize = 16 << 20;
-/// What an ended operation takes beside its encoded answer, roughly.
-const KEPT_OVERHEAD: usize = 1536;
-/// How many of an action's setbacks its answer tells of.
-const NOTES: usize = 8;
+/// A client that lost its stream can collect the response for this long, unless newer responses crowd it out.
+const RETENTION: Duration = Duration::from_mins(5);
+const MAX_RETAINED_BYTES: usize = 16 << 20;
+/// An ended operation takes roughly this much memory beside its encoded response.
+const RETAINED_OVERHEAD_BYTES: usize = 1536;
+/// A response tells of at most this many of the action's retries.
+const MAX_NOTES: usize = 8;
 
+/// How far an operation has got.
 #[derive(Debug, Clone)]
 pub enum Progress {
     Queued,
@@ -29,7 +30,7 @@ pub enum Progress {
     Done(Arc<ExecuteResponse>),
 }
 
-/// A client's view of an operation. While one of these lives, the action is wanted.
+/// A client's view of an operation. The action counts as watched for as long as any view of it lives.
 #[derive(Clone)]
 pub struct Operation {
     pub name: Arc<str>,
@@ -39,13 +40,14 @@ pub struct Operation {
 }
 
 impl Operation {
-    /// An operation that needed no run.
+    /// Returns an operation that is done already, as for a cache hit.
     pub fn answered(instance: Instance, action: Digest, response: ExecuteResponse) -> Self {
         let (_, progress) = watch::channel(Progress::Done(Arc::new(response)));
         Self { name: name(&instance, Uuid::new_v4()), instance, action, progress }
     }
 }
 
+/// An operation that is in progress.
 struct Live {
     name: Arc<str>,
     action: Arc<Action>,
@@ -65,21 +67,22 @@ impl Live {
     }
 }
 
+/// All operations, by job, by name and by action.
 #[derive(Default)]
 pub struct Operations {
     last_job: u64,
     live: HashMap<JobId, Live>,
     by_name: HashMap<Arc<str>, JobId>,
-    /// Those that an identical request may join.
+    /// An identical request may join these jobs.
     by_action: HashMap<(Instance, Digest), JobId>,
     ended: HashMap<Arc<str>, Operation>,
-    /// Each one's expiry, name and weight, the oldest first.
+    /// This lists each ended operation's expiry, name and size in bytes, the oldest first.
     ended_order: VecDeque<(Time, Arc<str>, usize)>,
     ended_bytes: usize,
 }
 
 impl Operations {
-    pub(super) fn open(&mut self, action: Arc<Action>, progress: Progress) -> (JobId, Operation) {
+    pub(super) fn add(&mut self, action: Arc<Action>, progress: Progress) -> (JobId, Operation) {
         self.last_job += 1;
         let (job, instance) = (JobId(self.last_job), action.signature.instance.clone());
         let name = name(&instance, action.id);
@@ -128,12 +131,12 @@ impl Operations {
         }
     }
 
-    /// `note` is a line for the answer's message.
+    /// Marks an operation as queued again. `note` becomes a line of the response's message.
     pub fn requeued(&mut self, job: JobId, note: String) {
         if let Some(live) = self.live.get_mut(&job) {
             live.progress.send_replace(Progress::Queued);
             live.notes.push_back(note);
-            if live.notes.len() > NOTES {
+            if live.notes.len() > MAX_NOTES {
                 live.notes.pop_front();
             }
         }
@@ -144,29 +147,30 @@ impl Operations {
         let view = live.view();
         self.by_name.remove(&live.name);
         self.by_action.remove(&(view.instance.clone(), view.action));
-        // Bazel prints the message as it is, so each line needs its end.
+        // Bazel prints the message as it is, so each line needs its newline.
         let explanation = Some(&response.message).filter(|text| !text.is_empty());
         response.message =
             live.notes.iter().chain(explanation).flat_map(|note| ["headroom: ", note, "\n"]).collect();
-        let weight = 2 * response.encoded_len() + KEPT_OVERHEAD;
+        let bytes = 2 * response.encoded_len() + RETAINED_OVERHEAD_BYTES;
         live.progress.send_replace(Progress::Done(Arc::new(response)));
         self.ended.insert(live.name.clone(), view);
-        self.ended_order.push_back((now + KEPT_FOR, live.name, weight));
-        self.ended_bytes += weight;
+        self.ended_order.push_back((now + RETENTION, live.name, bytes));
+        self.ended_bytes += bytes;
         self.expire(now);
     }
 
     pub fn expire(&mut self, now: Time) {
-        while let Some((_, name, weight)) =
-            self.ended_order.pop_front_if(|(until, ..)| *until <= now || self.ended_bytes > KEPT_BYTES)
+        while let Some((_, name, bytes)) = self
+            .ended_order
+            .pop_front_if(|(until, ..)| *until <= now || self.ended_bytes > MAX_RETAINED_BYTES)
         {
             self.ended.remove(&name);
-            self.ended_bytes -= weight;
+            self.ended_bytes -= bytes;
         }
     }
 
-    /// The jobs that have gained their first waiter or lost their last one since the last call.
-    pub fn changes_in_interest(&mut self) -> Vec<(JobId, bool)> {
+    /// Returns the jobs that have gained their first waiter or lost their last one since the last call.
+    pub fn take_watcher_changes(&mut self) -> Vec<(JobId, bool)> {
         let changed = self.live.iter_mut().filter_map(|(job, live)| {
             let watched = live.progress.receiver_count() > 0;
             (std::mem::replace(&mut live.watched, watched) != watched).then_some((*job, watched))
@@ -175,6 +179,7 @@ impl Operations {
     }
 }
 
+/// Returns the name by which clients know an operation.
 pub fn name(instance: &Instance, id: Uuid) -> Arc<str> {
     format!("{}operations/{id}", instance.prefix()).into()
 }

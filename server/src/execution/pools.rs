@@ -1,100 +1,84 @@
-//! The farm's pools as operators see and change them.
+//! Lets operators and the Slurm autoscaler see and change the farm's pools and workers.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use headroom_proto::{PoolName, v1};
 use headroom_scheduler::{Demand, Event, PoolRecord, Pools, ProvisioningOffer, WorkerId};
 use headroom_store::{Store, StoreError, Table};
-use tonic::Status;
 
-use super::{ExecutionConfig, Farm};
+use super::{
+    ExecutionConfig, ExecutionError, ExecutionService,
+    command::{Command, PoolDescription},
+};
 
+/// Returns the configured pools, together with what the store knows of every pool.
 pub async fn stored_pools(store: &Store, config: &ExecutionConfig) -> Result<Pools, StoreError> {
     let restore = |pools: &mut Vec<(PoolName, PoolRecord)>, name: &[u8], record| {
         pools.extend(String::from_utf8_lossy(name).parse().ok().map(|name| (name, record)));
     };
-    Ok(Pools::new(
-        config.pools.clone(),
-        store.fold_records(Table::Pools, Vec::new(), Vec::new(), restore).await?,
-    ))
+    let records = store.fold_records(Table::Pools, Vec::new(), Vec::new(), restore).await?;
+    Ok(Pools::new(config.pools.clone(), records))
 }
 
-impl Farm {
-    /// Each comes with its toolset apart, which is slow to copy.
-    pub async fn pools(
-        &self,
-        only: Option<PoolName>,
-    ) -> Result<Vec<(v1::Pool, Option<Arc<v1::Toolset>>)>, Status> {
-        let described = self.ask(move |driver| {
-            let (scheduler, pools) = (driver.scheduler(), driver.scheduler().pools());
-            let describe = |name: &PoolName| {
-                let pool = v1::Pool { workers: scheduler.workers_in(name), ..pools.describe(name)? };
-                Ok((pool, pools.platform(name).map(|platform| platform.toolset.clone())))
-            };
-            only.iter()
-                .chain(pools.names().filter(|_| only.is_none()))
-                .map(describe)
-                .collect::<Result<_, String>>()
-        });
-        described.await?.map_err(Status::not_found)
+impl ExecutionService {
+    /// Describes the pool called `only`, or else all pools.
+    pub async fn pools(&self, only: Option<PoolName>) -> Result<Vec<PoolDescription>, ExecutionError> {
+        self.driver.call(|reply| Command::DescribePools { only, reply }).await?
     }
 
+    /// Gives `pool` the fingerprint of a worker that it has refused. Returns once the change is stored.
     pub async fn accept_pool(
         &self,
         pool: PoolName,
         fingerprint: Option<String>,
-    ) -> Result<v1::AcceptPoolResponse, Status> {
-        let accepted = self.ask(move |driver| driver.accept(&pool, fingerprint.as_deref())).await?;
-        self.pools_are_stored().await?;
-        accepted.map_err(Status::failed_precondition)
+    ) -> Result<v1::AcceptPoolResponse, ExecutionError> {
+        let accepted = self.driver.call(|reply| Command::AcceptPool { pool, fingerprint, reply }).await?;
+        self.wait_until_pools_are_stored().await?;
+        accepted
     }
 
-    pub async fn forget_pool(&self, pool: PoolName) -> Result<(), Status> {
-        let forgotten = self.ask(move |driver| driver.forget(&pool)).await?;
-        self.pools_are_stored().await?;
-        forgotten.map_err(Status::failed_precondition)
+    /// Forgets all that is known of `pool`. Returns once the change is stored.
+    pub async fn forget_pool(&self, pool: PoolName) -> Result<(), ExecutionError> {
+        let forgotten = self.driver.call(|reply| Command::ForgetPool { pool, reply }).await?;
+        self.wait_until_pools_are_stored().await?;
+        forgotten
     }
 
-    pub async fn vouch_for(&self, worker: WorkerId) {
-        _ = self.ask(move |driver| driver.own_worker = Some((worker, false))).await;
+    /// Names the worker of `headroom up`. When that worker first joins, its pool accepts its fingerprint.
+    pub async fn set_own_worker(&self, worker: WorkerId) {
+        _ = self.driver.send(Command::SetOwnWorker(worker)).await;
     }
 
-    /// Returns the workers' names.
+    /// Drains the workers with these names, or all if none is named, in the pools that `in_pool` accepts. Returns
+    /// their names.
     pub async fn drain(
         &self,
         names: Vec<String>,
-        pools: impl Fn(&PoolName) -> bool + Send + 'static,
+        in_pool: impl Fn(&PoolName) -> bool + Send + 'static,
         timeout: Option<Duration>,
-    ) -> Result<Vec<String>, Status> {
-        self.ask(move |driver| {
-            let workers = driver.scheduler().find_workers(&names, pools).map_err(Status::not_found)?;
-            let names =
-                workers.iter().filter_map(|id| Some(driver.scheduler().worker(*id)?.name.clone())).collect();
-            for worker in workers {
-                driver.handle(Event::Drain { worker, timeout }, None);
-            }
-            Ok(names)
-        })
-        .await?
+    ) -> Result<Vec<String>, ExecutionError> {
+        self.driver.call(|reply| Command::Drain { names, in_pool: Box::new(in_pool), timeout, reply }).await?
     }
 
-    pub async fn demand(&self, pool: &PoolName) -> Result<Demand, Status> {
-        let pool = pool.clone();
-        self.ask(move |driver| driver.scheduler().demand(&pool)).await
+    /// Has one worker finish what it runs, and then exit.
+    pub async fn drain_worker(&self, worker: WorkerId) -> Result<(), ExecutionError> {
+        self.driver.send(Command::SchedulerEvent(Box::new(Event::Drain { worker, timeout: None }))).await
     }
 
-    pub async fn offer(&self, pool: &PoolName, offer: ProvisioningOffer) -> Result<(), Status> {
-        let event = Event::Offered { pool: pool.clone(), offer };
-        self.ask(move |driver| driver.handle(event, None)).await
+    /// Returns the workers that `pool` should be given.
+    pub async fn demand(&self, pool: &PoolName) -> Result<Demand, ExecutionError> {
+        self.driver.call(|reply| Command::Demand { pool: pool.clone(), reply }).await
     }
 
-    /// Has a worker finish what it runs, and exit.
-    pub async fn dismiss(&self, worker: WorkerId) -> Result<(), Status> {
-        self.ask(move |driver| driver.handle(Event::Drain { worker, timeout: None }, None)).await
+    /// Tells the scheduler which workers `pool` can be given, and which are on their way.
+    pub async fn offer(&self, pool: &PoolName, offer: ProvisioningOffer) -> Result<(), ExecutionError> {
+        self.driver
+            .send(Command::SchedulerEvent(Box::new(Event::Offered { pool: pool.clone(), offer })))
+            .await
     }
 
-    async fn pools_are_stored(&self) -> Result<(), Status> {
-        while !self.ask(super::Driver::save_pools).await? {
+    async fn wait_until_pools_are_stored(&self) -> Result<(), ExecutionError> {
+        while !self.driver.call(Command::SavePools).await? {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
         Ok(())

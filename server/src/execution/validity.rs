@@ -1,4 +1,4 @@
-//! Whether a result that the farm made still stands: its pool would give the same today.
+//! Decides whether a result that the farm made is still valid, which means that its pool would give the same today.
 
 use std::{
     num::NonZeroUsize,
@@ -9,37 +9,36 @@ use std::{
     time::{Duration, Instant},
 };
 
-use headroom_proto::{
-    ByteSize, Digest, Instance, PoolName,
-    platform::Requirements,
-    reapi::{ActionResult, ExecuteResponse},
-    v1,
-};
-use headroom_scheduler::{Event, HostFileChecker, JobId, Outcome, Pools, RunningLease};
+use headroom_proto::{Digest, Instance, PoolName, platform::Requirements, reapi::ActionResult, v1};
+use headroom_scheduler::Pools;
 use headroom_store::{Origin, Store, StoreError};
 use headroom_support::clock;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot, watch};
 
-use super::{Action, Driver, Farm};
+use super::{
+    ExecutionService, Session,
+    action::Action,
+    command::{Command, HostFileCheck},
+};
 
-/// A worker that takes longer to check costs the client a miss. Bazel gives up on a call after a minute.
+/// A check that takes longer than this counts as a miss, since Bazel gives up on a call after a minute.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(45);
 /// Workers come back within this time of a server's start, so until then a pool is not taken to have none.
-const WORKERS_RETURN: Duration = Duration::from_secs(3);
+const RECONNECT_GRACE: Duration = Duration::from_secs(3);
 const CHECK_CONCURRENCY: usize = 256;
 const MAX_CONFIRMED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
-/// The checks of host files that a farm has under way, and those that it remembers.
-pub struct Checks {
+/// Bounds the checks of host files that are under way, and remembers those that found no change.
+pub struct HostFileChecks {
     started: Instant,
     permits: Semaphore,
-    /// When a worker last found each state of host files unchanged, in milliseconds.
+    /// A worker last found each state of host files unchanged at this time, in milliseconds since 1970.
     confirmed: Mutex<LruCache<(PoolName, Vec<u8>), u64>>,
 }
 
-impl Default for Checks {
+impl Default for HostFileChecks {
     fn default() -> Self {
         let confirmed = Mutex::new(LruCache::sparse(MAX_CONFIRMED));
         Self { started: Instant::now(), permits: Semaphore::new(CHECK_CONCURRENCY), confirmed }
@@ -50,19 +49,14 @@ impl Default for Checks {
 enum Validity {
     Current,
     Retired,
-    /// No worker is there to say.
+    /// No worker is there to check the result.
     Unchecked,
 }
 
-enum Progress {
-    OtherProcessor,
-    Asked(oneshot::Receiver<bool>),
-    NoWorker,
-}
-
-/// Finds a result that is a hit. One that the farm made is a hit only while its action would run in the same pool,
-/// that pool has the same fingerprint, and `is_current` says that its hosts have not changed.
-pub async fn cached<F: Future<Output = bool>>(
+/// Finds an action's result in the store, and returns it if it is valid. A result that the farm made is valid only while
+/// its action would run in the same pool, that pool has the same fingerprint, and `is_current` says that the pool's
+/// hosts have not changed.
+pub async fn find_valid_result<F: Future<Output = bool>>(
     store: &Store,
     pools: &watch::Receiver<Arc<Pools>>,
     instance: &Instance,
@@ -70,23 +64,23 @@ pub async fn cached<F: Future<Output = bool>>(
     is_current: impl FnOnce(Origin) -> F,
 ) -> Result<Option<ActionResult>, StoreError> {
     let mut to_check = None;
-    let holds = |origin: &Origin| {
+    let is_same_pool = |origin: &Origin| {
         let pools = pools.borrow().clone();
         let Ok(wanted) = Requirements::parse(&origin.properties) else { return false };
         to_check = origin.host_files.is_some().then(|| origin.clone());
-        // The result stands even if no worker is large enough to make it again.
+        // The result is valid even if no worker is large enough to make it again.
         pools.choose(&wanted).is_ok_and(|pool| {
             pool.as_str() == origin.pool
                 && pools.platform(&pool).is_some_and(|own| *own.fingerprint == origin.fingerprint)
         })
     };
-    let Some(result) = store.result(instance, action, holds).await? else { return Ok(None) };
+    let Some(result) = store.result(instance, action, is_same_pool).await? else { return Ok(None) };
     let Some(origin) = to_check else { return Ok(Some(result)) };
     Ok(is_current(origin).await.then_some(result))
 }
 
-/// Judges a result by its pool as that was last seen, if the operator allows that. It stands if it was made or
-/// `confirmed` after the last change that a worker noticed, and suits the last worker's processor.
+/// Judges a result when its pool has no worker to ask, if the operator allows that. The result is valid if it was made
+/// or confirmed after the last change that a worker noticed, and if it suits the last worker's processor.
 pub fn was_current(pools: &Pools, origin: &Origin, confirmed_ms: u64) -> bool {
     let Ok(pool) = origin.pool.parse() else { return false };
     let suits = |last: &v1::Toolset| origin.processor.is_empty() || origin.processor == last.processor;
@@ -95,8 +89,9 @@ pub fn was_current(pools: &Pools, origin: &Origin, confirmed_ms: u64) -> bool {
         && pools.platform(&pool).is_some_and(|platform| suits(&platform.toolset))
 }
 
-impl Farm {
-    pub async fn cached(
+impl ExecutionService {
+    /// Returns an action's cached result, if it has a valid one.
+    pub async fn cached_result(
         &self,
         instance: &Instance,
         action: Digest,
@@ -104,7 +99,8 @@ impl Farm {
         Ok(self.look_up(instance, action).await?.0)
     }
 
-    /// As [`Self::cached`]. After a miss, it says too whether there is a result that a worker may yet confirm.
+    /// Does the same as [`Self::cached_result`]. After a miss, it also returns whether the store has a result that a
+    /// worker may yet confirm.
     pub(super) async fn look_up(
         &self,
         instance: &Instance,
@@ -116,37 +112,32 @@ impl Farm {
             is_unchecked.store(validity == Validity::Unchecked, Ordering::Relaxed);
             validity == Validity::Current
         };
-        let result = cached(&self.store, &self.shared.pools, instance, action, is_current).await?;
+        let result = find_valid_result(&self.store, &self.shared.pools, instance, action, is_current).await?;
         Ok((result, is_unchecked.into_inner()))
     }
 
-    /// Looks an action up again, now that it has been given a worker. It sends the lease only if that is a miss too.
-    pub(super) async fn confirm(self, job: JobId, run: RunningLease, action: Arc<Action>) {
-        let result = self.cached(&action.signature.instance, action.digest).await.ok().flatten();
-        let RunningLease { worker, lease, .. } = run;
-        let go_on = move |driver: &mut Driver| {
-            if result.is_some() {
-                let event =
-                    Event::Finished { worker, lease, peak: ByteSize::ZERO, outcome: Outcome::Answered };
-                driver.handle(
-                    event,
-                    Some(ExecuteResponse { result, cached_result: true, ..Default::default() }),
-                );
-            } else if driver.scheduler().job_of(worker, lease) == Some(job) {
-                driver.send_lease(job, &run);
-            }
-        };
-        _ = self.ask(go_on).await;
+    /// Arranges to look `action` up again once it has been given a worker, since that worker can check the cached
+    /// result's host files. The worker gets the lease only if that look-up is a miss too.
+    pub(super) fn recheck_cache_when_placed(&self, action: &Action) {
+        let (sender, placed) = oneshot::channel();
+        *action.recheck_cache.lock() = Some(sender);
+        let (service, instance, digest) = (self.clone(), action.signature.instance.clone(), action.digest);
+        tokio::spawn(async move {
+            // The sender is dropped if the action ends before it is placed.
+            let Ok((job, lease)) = placed.await else { return };
+            let result = service.cached_result(&instance, digest).await.ok().flatten().map(Box::new);
+            _ = service.driver.send(Command::CacheRechecked { job, lease, result }).await;
+        });
     }
 
-    /// Says whether a result from `origin` is a hit.
+    /// Returns whether the host files of a result from `origin` are unchanged.
     pub async fn is_current(&self, origin: Origin) -> bool {
         self.validity(origin).await == Validity::Current
     }
 
     /// Has a worker of the result's pool check that the files that the action read are unchanged.
     async fn validity(&self, origin: Origin) -> Validity {
-        let (checks, origin) = (&self.shared.host_checks, Arc::new(origin));
+        let (checks, origin) = (&self.shared.host_file_checks, Arc::new(origin));
         let (Ok(pool), Some(files)) = (origin.pool.parse::<PoolName>(), &origin.host_files) else {
             return Validity::Current;
         };
@@ -159,14 +150,14 @@ impl Farm {
             let _permit = checks.permits.acquire().await;
             loop {
                 let (pool, origin) = (pool.clone(), origin.clone());
-                match self.ask(move |driver| driver.begin_check(&pool, &origin)).await {
-                    Err(_) | Ok(Progress::OtherProcessor) => return Validity::Retired,
-                    Ok(Progress::NoWorker) if checks.started.elapsed() < WORKERS_RETURN => {
+                match self.driver.call(|reply| Command::CheckHostFiles { pool, origin, reply }).await {
+                    Err(_) | Ok(HostFileCheck::OtherProcessor) => return Validity::Retired,
+                    Ok(HostFileCheck::NoWorker) if checks.started.elapsed() < RECONNECT_GRACE => {
                         tokio::time::sleep(Duration::from_millis(50)).await;
                     }
-                    Ok(Progress::NoWorker) if was_current() => return Validity::Current,
-                    Ok(Progress::NoWorker) => return Validity::Unchecked,
-                    Ok(Progress::Asked(answer)) => match answer.await {
+                    Ok(HostFileCheck::NoWorker) if was_current() => return Validity::Current,
+                    Ok(HostFileCheck::NoWorker) => return Validity::Unchecked,
+                    Ok(HostFileCheck::Asked(answer)) => match answer.await {
                         Ok(true) => {
                             checks.confirmed.lock().put(key.clone(), asked_at);
                             return Validity::Current;
@@ -179,32 +170,15 @@ impl Farm {
             }
             if was_current() {
                 let pool = pool.clone();
-                _ = self.ask(move |driver| driver.note_host_change(&pool)).await;
+                _ = self.driver.call(|reply| Command::HostFilesChanged { pool, reply }).await;
             }
             Validity::Retired
         };
         tokio::time::timeout(CHECK_TIMEOUT, decide).await.unwrap_or(Validity::Unchecked)
     }
 
-    pub async fn take_answer(&self, session: super::Session, answer: v1::Checked) {
-        _ = self.ask(move |driver| driver.links.answer(session, &answer)).await;
-    }
-}
-
-impl Driver {
-    fn begin_check(&mut self, pool: &PoolName, origin: &Origin) -> Progress {
-        let wanted = Requirements::parse(&origin.properties).unwrap_or_default();
-        match self.scheduler().host_file_checker(
-            pool,
-            &wanted.constraints,
-            &origin.processor,
-            origin.targets_processor,
-        ) {
-            HostFileChecker::OtherProcessor => Progress::OtherProcessor,
-            HostFileChecker::NoWorker => Progress::NoWorker,
-            HostFileChecker::By(worker) => {
-                Progress::Asked(self.links.check(worker, origin.host_files.clone()))
-            }
-        }
+    /// Passes on a worker's answer to a check of host files.
+    pub async fn on_host_files_checked(&self, session: Session, answer: v1::Checked) {
+        _ = self.driver.send(Command::HostFilesChecked { session, answer }).await;
     }
 }

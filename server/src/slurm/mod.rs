@@ -16,7 +16,7 @@ use headroom_client::connect::ServerUrl;
 use headroom_proto::{ByteSize, PoolName, limits::memory_margin};
 use headroom_scheduler::ProvisioningLimits;
 
-use crate::{auth::Gate, execution::Farm};
+use crate::{auth::Authenticator, execution::ExecutionService};
 
 /// Whom the jobs' tokens belong to.
 pub const USER: &str = "(slurm)";
@@ -84,8 +84,14 @@ impl SlurmConfig {
 }
 
 /// Keeps the pools in workers until the farm stops. They reach it at `url`, unless their config names another.
-pub async fn supply(farm: Farm, gate: Arc<Gate>, pools: Vec<SlurmConfig>, url: ServerUrl) {
-    let retiring = retire(&farm, &gate, pools.iter().map(|config| config.pool.to_string()).collect());
+pub async fn supply(
+    execution: ExecutionService,
+    authenticator: Arc<Authenticator>,
+    pools: Vec<SlurmConfig>,
+    url: ServerUrl,
+) {
+    let retiring =
+        retire(&execution, &authenticator, pools.iter().map(|config| config.pool.to_string()).collect());
     let own_uses_tls = url.uses_tls();
     let crews = pools.into_iter().map(|config| {
         let url = config.server.clone().unwrap_or_else(|| url.clone());
@@ -97,18 +103,18 @@ pub async fn supply(farm: Farm, gate: Arc<Gate>, pools: Vec<SlurmConfig>, url: S
                 config.pool
             );
         }
-        crew::Crew::new(config, url, farm.clone(), gate.clone()).run()
+        crew::Crew::new(config, url, execution.clone(), authenticator.clone()).run()
     });
     tokio::join!(retiring, futures::future::join_all(crews));
 }
 
 /// Ends the jobs of every pool but `hiring`, which an earlier config had.
-async fn retire(farm: &Farm, gate: &Gate, hiring: Vec<String>) {
-    let tokens = gate.tokens.list().into_iter();
+async fn retire(execution: &ExecutionService, authenticator: &Authenticator, hiring: Vec<String>) {
+    let tokens = authenticator.tokens.list().into_iter();
     let stale =
         tokens.filter(|token| token.user == USER && !token.pools.iter().any(|pool| hiring.contains(pool)));
     let stale: Vec<_> = stale.map(|token| token.id).collect();
-    if stale.is_empty() || !farm.is_in_term().await {
+    if stale.is_empty() || !execution.is_still_leader().await {
         return;
     }
     let cancelled = async {
@@ -123,5 +129,5 @@ async fn retire(farm: &Farm, gate: &Gate, hiring: Vec<String>) {
             failure.message
         );
     }
-    _ = gate.tokens.revoke(&stale, "").await;
+    _ = authenticator.tokens.revoke(&stale, "").await;
 }

@@ -11,14 +11,14 @@ use super::{
     layout::{self, Refresh},
     parts::{action_link, ago, badge, build_link, figures, legend, link, number, path, prose, size},
 };
-use crate::activity::{Definition, State};
+use crate::invocations::{Definition, State};
 
 const ITEMS_SHOWN: usize = 2000;
 const MAX_ITEM: usize = 20_000;
 
 pub async fn page(visit: Visit) -> Page {
     let (id, mut record) = visit.action().await?;
-    let explanation = visit.farm.explain_one(&visit.caller, id, record.clone()).await?;
+    let explanation = visit.execution.explain_one(&visit.caller, id, record.clone()).await?;
     let mut definition = Definition::of(&visit.store, &record).await;
     if let Some(definition) = definition.as_mut().filter(|_| !visit.caller.may_see_values(&record)) {
         definition.command.environment.values_mut().for_each(|value| *value = text::HIDDEN.into());

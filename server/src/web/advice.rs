@@ -11,7 +11,7 @@ use super::{
     layout::{self, Refresh},
     parts::{ago, legend, link, number, path, percent, size, stacked},
 };
-use crate::{activity::Demand, api::OrStatus, history::Selection};
+use crate::{history::Selection, http::OrStatus, invocations::Demand};
 
 const SPAN_MS: u64 = 24 * 3_600_000;
 const HEAVIEST: usize = 30;
@@ -20,8 +20,9 @@ const INSTANCES_SEARCHED: usize = 50;
 const NEGLIGIBLE_MS: u64 = 2000;
 
 pub async fn page(visit: Visit) -> Page {
-    let status = visit.farm.status(|_| false).await?;
-    let demand = visit.farm.activity().demand(clock::now_ms().saturating_sub(SPAN_MS)).await.or_status()?;
+    let status = visit.execution.status(|_| false).await?;
+    let demand =
+        visit.execution.invocations().demand(clock::now_ms().saturating_sub(SPAN_MS)).await.or_status()?;
     let heaviest = heaviest(&visit).await?;
     let most = heaviest.first().map_or(0, weight);
     let body = html! {
@@ -70,7 +71,7 @@ async fn heaviest(visit: &Visit) -> Result<Vec<v1::HistoryEntry>, Status> {
     let mut all = Vec::new();
     for instance in stats.instances.iter().take(INSTANCES_SEARCHED) {
         let selection = Selection { instance: instance.name.parse()?, pool: None, pattern: None };
-        all.extend(visit.farm.history().list(selection, HEAVIEST).await.or_status()?);
+        all.extend(visit.execution.history().list(selection, HEAVIEST).await.or_status()?);
     }
     all.sort_by_key(|entry| std::cmp::Reverse(weight(entry)));
     let mut seen = std::collections::HashSet::new();

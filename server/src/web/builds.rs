@@ -13,8 +13,8 @@ use super::{
     timeline::Timeline,
 };
 use crate::{
-    activity::{BuildKey, Row, is_lookup_only},
-    api::OrStatus,
+    http::OrStatus,
+    invocations::{BuildKey, Row, is_lookup_only},
 };
 
 const EACH: usize = 50;
@@ -24,12 +24,15 @@ const ACTIVE_FOR_MS: u64 = 5000;
 #[allow(clippy::unused_async, reason = "as every page is")]
 pub async fn all(visit: Visit) -> Page {
     let may_read = visit.may_read();
-    let (mut builds, total) =
-        visit.farm.activity().page_of_builds(|build| may_read(&build.instance), visit.skipped(), EACH);
+    let (mut builds, total) = visit.execution.invocations().page_of_builds(
+        |build| may_read(&build.instance),
+        visit.skipped(),
+        EACH,
+    );
     for build in &mut builds {
         visit.caller.redact(&mut build.user);
     }
-    let has_workers = visit.farm.has_had_workers();
+    let has_workers = visit.execution.has_had_workers();
     let body = html! {
         h1 { "Builds" }
         p.dim { "The latest first, by the invocation id that Bazel prints." }
@@ -75,8 +78,8 @@ pub async fn one(visit: Visit) -> Page {
             && ["", &build.instance].contains(&instance.as_str())
     };
     let found = visit
-        .farm
-        .activity()
+        .execution
+        .invocations()
         .builds(is_it, EACH)
         .into_iter()
         .min_by_key(|build| (build.invocation != id, build.instance.len()));
@@ -88,8 +91,8 @@ pub async fn one(visit: Visit) -> Page {
     visit.caller.redact(&mut build.user);
     let key = BuildKey::new(&build.instance, &build.invocation);
     let list = List::gather(&visit, move |row| row.builds.contains(&key), Row::interest).await?;
-    let timeline = Timeline::gather(visit.farm.activity(), &build).await.or_status()?;
-    let (parts, state) = (parts(&build), state(&build, visit.farm.has_had_workers()));
+    let timeline = Timeline::gather(visit.execution.invocations(), &build).await.or_status()?;
+    let (parts, state) = (parts(&build), state(&build, visit.execution.has_had_workers()));
     let total: u64 = parts.iter().map(|(.., count)| count).sum();
     let keys = parts
         .iter()

@@ -10,7 +10,7 @@ use super::{
     parts::{percent, share},
     timeline::time_axis,
 };
-use crate::activity::Outcome;
+use crate::invocations::Outcome;
 
 /// How long a run may take to die.
 const KILL_MS: u64 = 500;

@@ -19,7 +19,7 @@ const MAIN_FACTS: [&str; 9] =
     ["arch", "glibc", "gcc", "clang", "cuda", "compute-capability", "gpus", "tpu", "tpu-chips"];
 
 pub async fn page(visit: Visit) -> Page {
-    let status = visit.farm.status(visit.may_read()).await?;
+    let status = visit.execution.status(visit.may_read()).await?;
     let (counts, store) = (status.actions.unwrap_or_default(), status.store.unwrap_or_default());
     let sum = |part: fn(&v1::PoolStatus) -> u64| number(status.pools.iter().map(part).sum());
     let body = html! {

@@ -11,9 +11,9 @@ use super::{
     parts::{action_link, link, pager, path},
 };
 use crate::{
-    activity::{Definition, directory, readable},
-    api,
-    api::OrStatus,
+    http,
+    http::OrStatus,
+    invocations::{Definition, directory, readable},
 };
 
 const EACH: usize = 200;
@@ -89,8 +89,10 @@ pub async fn download(visit: Visit) -> Page {
             _ => return Err(Status::not_found("that is not a file")),
         },
     };
-    api::send(visit.store.reader(&record.instance.parse()?, digest).await.or_status()?.ok_or_else(gone)?)
-        .await
+    http::send_blob(
+        visit.store.reader(&record.instance.parse()?, digest).await.or_status()?.ok_or_else(gone)?,
+    )
+    .await
 }
 
 /// `None` if the action printed nothing to `stream`.

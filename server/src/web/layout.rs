@@ -7,7 +7,7 @@ use axum::{
 use maud::{DOCTYPE, Markup, html};
 use tonic::Status;
 
-use crate::api;
+use crate::http;
 
 /// Templates escape users' text. Should one fail to, the browser still runs and loads nothing but our own.
 const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src 'self'; \
@@ -59,7 +59,7 @@ pub fn page(tab: &str, title: &str, refresh: Refresh, body: &Markup) -> Response
 }
 
 pub fn refusal(status: &Status) -> Response {
-    let code = api::http_code(status.code());
+    let code = http::http_code(status.code());
     let title = code.canonical_reason().unwrap_or("Error");
     let body = html! { h1 { (title) } p.notice { (super::parts::sentence(status.message())) } };
     let mut response = (code, page("", title, Refresh::Never, &body)).into_response();

@@ -12,8 +12,8 @@ use super::{
     parts::{action_link, ago, badge, link, number, pager, path, size},
 };
 use crate::{
-    activity::{Match, Row, State},
-    api::OrStatus,
+    http::OrStatus,
+    invocations::{Match, Row, State},
 };
 
 const EACH: usize = 50;
@@ -23,7 +23,7 @@ const EVICTED: &str = "evicted";
 
 pub async fn page(visit: Visit) -> Page {
     let (typed, may_read) = (visit.parameter("q").trim(), visit.may_read());
-    let query = (!typed.is_empty()).then(|| visit.farm.activity().query(typed)).transpose()?;
+    let query = (!typed.is_empty()).then(|| visit.execution.invocations().query(typed)).transpose()?;
     let wanted = move |row: &Row| {
         may_read(&row.instance) && query.as_ref().is_none_or(|query| query.matches(row) > Match::None)
     };
@@ -78,9 +78,10 @@ impl List {
                 }
             }
         };
-        let (list, first) = visit.farm.activity().fold((list, BinaryHeap::new()), keep).await.or_status()?;
+        let (list, first) =
+            visit.execution.invocations().fold((list, BinaryHeap::new()), keep).await.or_status()?;
         let ids = first.into_sorted_vec().into_iter().skip(skipped).map(|(_, id)| id);
-        Ok(Self { rows: ids.filter_map(|id| visit.farm.activity().row(id)).collect(), ..list })
+        Ok(Self { rows: ids.filter_map(|id| visit.execution.invocations().row(id)).collect(), ..list })
     }
 
     pub fn is_empty(&self) -> bool {

@@ -31,11 +31,11 @@ use tonic::{Code, Status};
 use uuid::Uuid;
 
 use crate::{
-    api,
-    api::OrStatus,
-    auth::{Grant, Right},
-    execution::Farm,
-    office::Office,
+    auth::{Grant, Permission},
+    cluster::Cluster,
+    execution::ExecutionService,
+    http,
+    http::OrStatus,
 };
 
 /// A page may go through every record, and builds must not wait for that.
@@ -43,14 +43,14 @@ const PAGES_AT_ONCE: usize = 2;
 
 #[derive(Clone)]
 struct Site {
-    office: Arc<Office>,
+    cluster: Arc<Cluster>,
     turns: Arc<Semaphore>,
 }
 
 /// One request for a page.
 struct Visit {
     store: Store,
-    farm: Farm,
+    execution: ExecutionService,
     caller: Arc<Grant>,
     query: HashMap<String, String>,
 }
@@ -69,13 +69,13 @@ const PAGES: [(&str, Maker); 8] = [
     ("/advice", |visit| Box::pin(advice::page(visit))),
 ];
 
-/// Whether only the scheduler can answer for `path`.
-pub fn needs_farm(path: &str) -> bool {
+/// Returns whether `path` is that of a page. Only the leader can serve those.
+pub fn is_page(path: &str) -> bool {
     PAGES.iter().any(|(own, _)| *own == path)
 }
 
-pub fn routes(office: Arc<Office>) -> Router {
-    let site = Site { office: office.clone(), turns: Arc::new(Semaphore::new(PAGES_AT_ONCE)) };
+pub fn routes(cluster: Arc<Cluster>) -> Router {
+    let site = Site { cluster: cluster.clone(), turns: Arc::new(Semaphore::new(PAGES_AT_ONCE)) };
     let asset = |kind, text| {
         get(
             move || async move { ([(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "no-cache")], text) },
@@ -84,7 +84,7 @@ pub fn routes(office: Arc<Office>) -> Router {
     let pages =
         PAGES.into_iter().fold(Router::new(), |router, (path, page)| router.route(path, site.serve(page)));
     pages
-        .route("/metrics", get(move |request| metrics(office, request)))
+        .route("/metrics", get(move |request| metrics(cluster, request)))
         .route("/style.css", asset("text/css; charset=utf-8", include_str!("style.css")))
         .route("/live.js", asset("text/javascript; charset=utf-8", include_str!("live.js")))
         .route("/icon.svg", asset("image/svg+xml", include_str!("icon.svg")))
@@ -94,7 +94,7 @@ impl Site {
     fn serve(&self, page: Maker) -> MethodRouter {
         let site = self.clone();
         get(move |request: Request| async move {
-            let (Self { office, turns }, (mut head, body)) = (site, request.into_parts());
+            let (Self { cluster, turns }, (mut head, body)) = (site, request.into_parts());
             let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
                 .into_owned()
                 .collect();
@@ -102,13 +102,19 @@ impl Site {
             let answer = async {
                 caller.check_client()?;
                 let _turn = turns.acquire().await;
-                page(Visit { store: office.charter.store.clone(), farm: office.farm()?, caller, query }).await
+                page(Visit {
+                    store: cluster.dependencies.store.clone(),
+                    execution: cluster.execution()?,
+                    caller,
+                    query,
+                })
+                .await
             };
             match answer.await {
                 Ok(response) => response,
                 // This one has the browser ask for a token.
                 Err(status) if status.code() == Code::Unauthenticated => {
-                    api::refuse(&head.headers, body, status).await
+                    http::refuse(&head.headers, body, status).await
                 }
                 Err(status) => layout::refusal(&status),
             }
@@ -129,15 +135,15 @@ impl Visit {
 
     fn may_read(&self) -> impl Fn(&str) -> bool + Clone + Send + use<> {
         let caller = self.caller.clone();
-        move |instance| caller.may(Right::Read, instance)
+        move |instance| caller.may(Permission::Read, instance)
     }
 
     /// The one that `id` names. Another tenant's is as if absent. Redact it before any of it is shown.
     async fn action(&self) -> Result<(Uuid, v1::ActionRecord), Status> {
         let id = self.parameter("id").trim().parse().unwrap_or_default();
         let record = self
-            .farm
-            .activity()
+            .execution
+            .invocations()
             .action(id)
             .await
             .or_status()?
@@ -152,19 +158,23 @@ impl Visit {
 }
 
 /// It names no instance, user or worker. Each server has its own, and only the scheduler's describe the farm.
-async fn metrics(office: Arc<Office>, request: Request) -> Response {
+async fn metrics(cluster: Arc<Cluster>, request: Request) -> Response {
     let (mut head, body) = request.into_parts();
     let caller: Arc<Grant> = head.extensions.remove().unwrap_or_default();
     let render = async {
         caller.check_client()?;
-        let status = match office.farm() {
-            Ok(farm) => Some(farm.status(|_| true).await?),
+        let status = match cluster.execution() {
+            Ok(execution) => Some(execution.status(|_| true).await?),
             Err(_) => None,
         };
-        office.charter.metrics.render(status.as_ref()).map_err(|error| Status::internal(error.to_string()))
+        cluster
+            .dependencies
+            .metrics
+            .render(status.as_ref())
+            .map_err(|error| Status::internal(error.to_string()))
     };
     match render.await {
         Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
-        Err(status) => api::refuse(&head.headers, body, status).await,
+        Err(status) => http::refuse(&head.headers, body, status).await,
     }
 }

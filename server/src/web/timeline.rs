@@ -14,7 +14,7 @@ use maud::{Markup, html};
 use uuid::Uuid;
 
 use super::parts::{action_link, legend, number, percent};
-use crate::activity::{Activity, BuildKey, Outcome, Row, Span, State};
+use crate::invocations::{BuildKey, Invocations, Outcome, Row, Span, State};
 
 /// The evicted, the failed and the longest are drawn. All of them shade a band.
 const RUNS_DRAWN: usize = 1000;
@@ -42,7 +42,7 @@ struct Bar {
 }
 
 impl Timeline {
-    pub async fn gather(activity: &Activity, build: &v1::BuildRecord) -> Result<Self, StoreError> {
+    pub async fn gather(invocations: &Invocations, build: &v1::BuildRecord) -> Result<Self, StoreError> {
         let (key, now) = (BuildKey::new(&build.instance, &build.invocation), clock::now_ms());
         let end = if build.queued + build.running > 0 { now } else { build.last_at_ms };
         let length_ms = end.saturating_sub(build.first_at_ms).max(COLUMNS);
@@ -58,7 +58,7 @@ impl Timeline {
                 row.runs.iter().for_each(|run| timeline.add(row, run, now));
             }
         };
-        activity.fold(empty, add).await
+        invocations.fold(empty, add).await
     }
 
     fn add(&mut self, row: &Row, run: &Span, now: u64) {

@@ -8,7 +8,6 @@ use headroom_client::connect::ServerUrl;
 use headroom_proto::v1;
 use headroom_scheduler::{Demand, ProvisionedWorker, ProvisioningOffer, WorkerId, WorkerRequest};
 use tokio::time::Instant;
-use tonic::Status;
 
 use super::{
     SlurmConfig,
@@ -16,7 +15,10 @@ use super::{
     plan::{self, Health, Prospect, State},
     standing::Standing,
 };
-use crate::{auth::Gate, execution::Farm};
+use crate::{
+    auth::Authenticator,
+    execution::{ExecutionError, ExecutionService},
+};
 
 const ROUND: Duration = Duration::from_millis(500);
 
@@ -36,8 +38,8 @@ struct Job {
 pub struct Crew {
     config: SlurmConfig,
     url: ServerUrl,
-    farm: Farm,
-    gate: Arc<Gate>,
+    execution: ExecutionService,
+    authenticator: Arc<Authenticator>,
     /// The oldest first.
     jobs: Vec<Job>,
     /// For each size.
@@ -53,13 +55,18 @@ pub struct Crew {
 }
 
 impl Crew {
-    pub fn new(config: SlurmConfig, url: ServerUrl, farm: Farm, gate: Arc<Gate>) -> Self {
+    pub fn new(
+        config: SlurmConfig,
+        url: ServerUrl,
+        execution: ExecutionService,
+        authenticator: Arc<Authenticator>,
+    ) -> Self {
         Self {
             standings: config.sizes.iter().map(|_| Standing::default()).collect(),
             config,
             url,
-            farm,
-            gate,
+            execution,
+            authenticator,
             jobs: Vec::new(),
             is_certain: false,
             blindness: None,
@@ -76,13 +83,13 @@ impl Crew {
         }
     }
 
-    async fn round(&mut self) -> Result<(), Status> {
+    async fn round(&mut self) -> Result<(), ExecutionError> {
         self.standings.iter_mut().for_each(Standing::forget_the_old);
         self.offer().await?;
         if self.next_poll <= Instant::now() && (!self.is_certain || !self.jobs.is_empty()) {
             self.poll().await?;
         }
-        let demand = self.farm.demand(&self.config.pool).await?;
+        let demand = self.execution.demand(&self.config.pool).await?;
         let offered = self.prospects();
         self.meet(&demand);
         if offered
@@ -103,17 +110,17 @@ impl Crew {
             let is_overdue = job.spare_since.is_some_and(|since| since + self.config.idle_timeout <= now);
             if is_overdue || plan.make_room == Some(index) {
                 match job.worker {
-                    Some(worker) => self.farm.dismiss(worker).await?,
+                    Some(worker) => self.execution.drain_worker(worker).await?,
                     None => unwanted.push(job.id.clone()),
                 }
                 (job.state, job.has_served) = (State::Ending, true);
             }
         }
-        if !unwanted.is_empty() && self.farm.is_in_term().await {
+        if !unwanted.is_empty() && self.execution.is_still_leader().await {
             self.cancel(&unwanted, true).await;
         }
         if let Some(size) = plan.submit.filter(|_| self.is_certain && self.next_submission <= now)
-            && self.farm.is_in_term().await
+            && self.execution.is_still_leader().await
         {
             self.next_submission = now + self.config.submit_interval;
             if let Err(failure) = self.submit(size).await {
@@ -125,7 +132,7 @@ impl Crew {
         Ok(())
     }
 
-    async fn offer(&mut self) -> Result<(), Status> {
+    async fn offer(&mut self) -> Result<(), ExecutionError> {
         let usable = self.prospects().into_iter().enumerate().filter(|(size, prospect)| {
             !matches!(prospect.health, Health::Broken { .. })
                 || self.jobs.iter().any(|job| job.size == *size && job.state != State::Ending)
@@ -143,7 +150,7 @@ impl Crew {
             status: v1::SlurmStatus { jobs: jobs.collect(), error: error.unwrap_or_default() },
             gave_up: std::mem::take(&mut self.gave_up),
         };
-        self.farm.offer(&self.config.pool, offer).await
+        self.execution.offer(&self.config.pool, offer).await
     }
 
     fn prospects(&self) -> Vec<Prospect> {

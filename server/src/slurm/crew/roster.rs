@@ -9,11 +9,11 @@ use std::{
 
 use headroom_support::{process::host_name, text};
 use tokio::time::Instant;
-use tonic::Status;
 
 use super::{Crew, Job};
 use crate::{
     auth::Grant,
+    execution::ExecutionError,
     slurm::{
         USER,
         commands::{self, Failure, Listed},
@@ -46,7 +46,7 @@ impl Crew {
         hex::encode(&blake3::hash(format!("{host}{}", self.url).as_bytes()).as_bytes()[..3])
     }
 
-    pub(super) async fn poll(&mut self) -> Result<(), Status> {
+    pub(super) async fn poll(&mut self) -> Result<(), ExecutionError> {
         let listed = commands::list().await;
         self.next_poll = Instant::now() + self.poll_gap;
         self.poll_gap = (2 * self.poll_gap).min(MAX_POLL);
@@ -70,7 +70,7 @@ impl Crew {
     async fn reconcile(&mut self, mut listed: Vec<Listed>) {
         let pool = self.config.pool.to_string();
         let own = self
-            .gate
+            .authenticator
             .tokens
             .list()
             .into_iter()
@@ -133,7 +133,7 @@ impl Crew {
             self.fail(job.size, failure, job.submitted);
         }
         // Another scheduler's jobs would look like strays.
-        if strays.is_empty() && unused.is_empty() || !self.farm.is_in_term().await {
+        if strays.is_empty() && unused.is_empty() || !self.execution.is_still_leader().await {
             return;
         }
         if !strays.is_empty() {
@@ -141,7 +141,7 @@ impl Crew {
         }
         if !unused.is_empty() {
             // What cannot be revoked now is found again.
-            _ = self.gate.tokens.revoke(&Vec::from_iter(unused), "").await;
+            _ = self.authenticator.tokens.revoke(&Vec::from_iter(unused), "").await;
         }
     }
 
@@ -159,11 +159,12 @@ impl Crew {
         logs::prepare(config.log_dir.clone()).await?;
         let grant = Grant::parse(USER, &["worker".into()], &[], &[config.pool.to_string()]);
         let grant = grant.map_err(|error| Failure::lasting(error.0))?;
-        let (token, secret) = self.gate.tokens.create(grant, None).await.map_err(|status| {
-            Failure::passing(format!("The server cannot make a job's token: {}", status.message()))
-        })?;
+        let (token, secret) =
+            self.authenticator.tokens.create(grant, None).await.map_err(|error| {
+                Failure::passing(format!("The server cannot make a job's token: {error}"))
+            })?;
         let name = format!("{}{}:{}:{}", self.prefix(), size.name, self.mark(), token.id);
-        let access = &self.gate.config;
+        let access = &self.authenticator.config;
         let allows_plaintext = access.allows_plaintext || access.mode == crate::auth::Mode::Anyone;
         let script = script::script(config, &program, &self.url, &secret, allows_plaintext);
         let id = commands::submit(&script::arguments(config, size, &name), &script, &config.log_dir).await?;

@@ -1,0 +1,39 @@
+//! The ways in which authentication, authorization and the management of tokens fail.
+
+use headroom_proto::Invalid;
+use headroom_store::StoreError;
+
+/// Why a caller was refused, or why a token could not be changed. Each text is meant for the caller.
+#[derive(Debug, thiserror::Error)]
+pub enum AuthError {
+    /// The caller showed no credentials, or credentials that are not valid.
+    #[error("{0}")]
+    Unauthenticated(String),
+    /// The caller is known, but may not do this.
+    #[error("{0}")]
+    PermissionDenied(String),
+    /// A worker has no sandbox, and its pool requires one.
+    #[error("{0}")]
+    SandboxRequired(String),
+    #[error("{0}")]
+    NoSuchToken(String),
+    #[error("the farm has {0} tokens. Revoke those that have expired")]
+    TooManyTokens(usize),
+    #[error("the system gave no random bytes")]
+    NoRandomness,
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl AuthError {
+    /// Returns the error for a caller who needs a token and has shown none.
+    pub(super) fn no_token() -> Self {
+        Self::Unauthenticated(
+            "this farm needs a token, which its operator makes with `headroom token create`. \
+             Give it with --token-file; for Bazel, run `headroom init --token-file FILE`"
+                .into(),
+        )
+    }
+}

@@ -1,0 +1,182 @@
+//! Knows which server is the leader, and how the other servers reach it.
+//!
+//! The leader is the one server that runs the [`ExecutionService`], and users know it as the scheduler. A server with
+//! an embedded store is always the leader. With a shared store each server answers for the cache itself, and forwards
+//! everything else to the leader.
+
+mod election;
+mod forward;
+mod peer_rpc;
+mod remote_leader;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::FutureExt;
+use headroom_proto::{Digest, Instance, reapi::ActionResult};
+use headroom_scheduler::Pools;
+use headroom_store::{Candidate, RevisionTracker, Store, StoreError, Table};
+use parking_lot::Mutex;
+use tokio::{sync::watch, time::timeout};
+use tonic::Status;
+
+pub use peer_rpc::PEER_RPC_PATH;
+use remote_leader::RemoteLeader;
+pub use remote_leader::{PEER_NAME, is_forwarded};
+
+use crate::{
+    auth::Authenticator,
+    execution::{self, ExecutionConfig, ExecutionService},
+    history::{History, HistoryConfig},
+    invocations::{Invocations, InvocationsConfig},
+    metrics::Metrics,
+    slurm::SlurmConfig,
+};
+
+/// A request waits this long for a new leader, since Bazel's five retries take only three seconds in all.
+const FAILOVER_WAIT: Duration = Duration::from_secs(8);
+/// A follower that has not heard from the database for this long is not ready.
+const MAX_POLL_AGE: Duration = Duration::from_secs(4);
+
+/// What a server needs in order to serve requests, and to start the execution service if it becomes the leader.
+pub struct Dependencies {
+    pub store: Store,
+    pub authenticator: Arc<Authenticator>,
+    pub metrics: Arc<Metrics>,
+    pub execution: ExecutionConfig,
+    pub history: HistoryConfig,
+    pub invocations: InvocationsConfig,
+    pub slurm: Vec<SlurmConfig>,
+}
+
+/// The server that is the leader now.
+#[derive(Clone)]
+pub enum Leader {
+    Local(Arc<Term>),
+    Remote(Arc<RemoteLeader>),
+}
+
+/// The leader as this server last saw it, or else the reason why the farm has none.
+type Leadership = Result<Leader, Arc<str>>;
+
+/// One period in which this server is the leader.
+pub struct Term {
+    execution: ExecutionService,
+    /// This server wrote this description of itself in the lease. It is empty with an embedded store.
+    candidate: Candidate,
+}
+
+/// This server's view of the farm's servers.
+pub struct Cluster {
+    pub dependencies: Dependencies,
+    leadership: watch::Sender<Leadership>,
+    /// The database last named a leader at this time.
+    last_poll: Mutex<Instant>,
+    /// A follower judges cached results by this copy of the stored pools.
+    pools: watch::Sender<Arc<Pools>>,
+    pools_revision: RevisionTracker,
+    peer_rpc: Mutex<peer_rpc::State>,
+    /// This is set to the reason when the server must stop, because its database has turned out to be a copy.
+    pub fatal_error: watch::Sender<Option<String>>,
+}
+
+impl Dependencies {
+    async fn start_execution(&self, store: Store) -> Result<ExecutionService, StoreError> {
+        let history = History::new(store.clone(), self.history.clone());
+        let invocations = Invocations::open(store.clone(), &self.invocations).await?;
+        ExecutionService::start(store, history, invocations, self.metrics.clone(), self.execution.clone())
+            .await
+    }
+}
+
+impl Cluster {
+    /// With an embedded store, this starts the execution service. With a shared store, [`Self::run`] may do so later.
+    pub async fn open(dependencies: Dependencies) -> Result<Self, StoreError> {
+        let leadership = if dependencies.store.is_shared() {
+            Err("this server is starting".into())
+        } else {
+            let execution = dependencies.start_execution(dependencies.store.clone()).await?;
+            Ok(Leader::Local(Arc::new(Term { execution, candidate: Candidate::default() })))
+        };
+        Ok(Self {
+            dependencies,
+            leadership: watch::Sender::new(leadership),
+            last_poll: Instant::now().into(),
+            pools: watch::Sender::new(Arc::new(Pools::new(Vec::new(), Vec::new()))),
+            pools_revision: RevisionTracker::default(),
+            peer_rpc: Mutex::default(),
+            fatal_error: watch::Sender::default(),
+        })
+    }
+
+    /// Returns the execution service. Fails unless this server is the leader.
+    pub fn execution(&self) -> Result<ExecutionService, Status> {
+        let term = self.term().ok_or_else(|| Status::unavailable(StoreError::NotLeader.to_string()))?;
+        Ok(term.execution.clone())
+    }
+
+    /// Returns this server's address if it is the leader of a shared store, and otherwise an empty text.
+    pub fn own_url(&self) -> String {
+        self.term().map(|term| term.candidate.url.clone()).unwrap_or_default()
+    }
+
+    /// Returns the leader. If the farm has none, this waits a few seconds for one.
+    pub async fn leader(&self) -> Result<Leader, Status> {
+        self.wait_for(Result::is_ok).await.map_err(|why| no_leader(&why))
+    }
+
+    /// Fails unless this server can answer every kind of request, by itself or through the leader.
+    pub async fn check_ready(&self) -> Result<(), Status> {
+        match self.leadership().map_err(|why| no_leader(&why))? {
+            Leader::Local(term) => {
+                term.execution.check_ready().await.map_err(|error| Status::unavailable(error.to_string()))
+            }
+            Leader::Remote(_) if self.last_poll.lock().elapsed() < MAX_POLL_AGE => Ok(()),
+            Leader::Remote(_) => Err(Status::unavailable("this server cannot reach the farm's database")),
+        }
+    }
+
+    /// Looks an action up in the action cache, and returns its result if that is still valid.
+    pub async fn cached_result(
+        &self,
+        instance: &Instance,
+        action: Digest,
+    ) -> Result<Option<ActionResult>, StoreError> {
+        if let Some(term) = self.term() {
+            return term.execution.cached_result(instance, action).await;
+        }
+        // A follower checks the pools' revision at each look-up, so that every server retires a result at once.
+        let Dependencies { store, execution: config, .. } = &self.dependencies;
+        let reload = async {
+            self.pools.send_replace(Arc::new(execution::stored_pools(store, config).await?));
+            Ok(())
+        };
+        self.pools_revision.ensure(store, Table::Pools, reload).boxed().await?;
+        let is_current = |origin| self.is_current(origin).boxed();
+        execution::find_valid_result(store, &self.pools.subscribe(), instance, action, is_current).await
+    }
+
+    fn term(&self) -> Option<Arc<Term>> {
+        if let Ok(Leader::Local(term)) = &*self.leadership.borrow() { Some(term.clone()) } else { None }
+    }
+
+    fn leadership(&self) -> Leadership {
+        self.leadership.borrow().clone()
+    }
+
+    /// Waits up to [`FAILOVER_WAIT`] for a leadership that is `wanted`, and then returns the latest.
+    async fn wait_for(&self, wanted: impl Fn(&Leadership) -> bool) -> Leadership {
+        _ = timeout(FAILOVER_WAIT, async { drop(self.leadership.subscribe().wait_for(wanted).await) }).await;
+        self.leadership()
+    }
+}
+
+fn no_leader(why: &str) -> Status {
+    Status::unavailable(format!("the farm has no scheduler just now: {why}"))
+}
+
+fn leader_changed() -> Status {
+    Status::unavailable("the scheduler has changed. Try again")
+}

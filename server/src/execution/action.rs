@@ -1,0 +1,71 @@
+//! An action that the server has accepted.
+
+use std::{
+    sync::{Arc, OnceLock, atomic::AtomicBool},
+    time::{Duration, SystemTime},
+};
+
+use headroom_proto::{Digest, platform::Requirements, reapi, v1};
+use headroom_scheduler::{Devices, Estimate, GroupId, JobId, JobSpec, RunningLease, estimator::Signature};
+use headroom_store::{InputTree, Pin};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::{active_instances::ActiveAction, config::ExecutionConfig};
+use crate::invocations::RequestContext;
+
+/// An action that has been checked. Its inputs stay in the store for as long as this value lives.
+pub struct Action {
+    /// This is the id of the action's operation. It is partly random, so that no name recurs after a restart.
+    pub id: uuid::Uuid,
+    pub digest: Digest,
+    pub command: Digest,
+    pub input_root: Digest,
+    pub timeout: Duration,
+    pub do_not_cache: bool,
+    pub properties: Vec<reapi::platform::Property>,
+    pub devices: Devices,
+    pub signature: Signature,
+    pub queued_at: SystemTime,
+    /// This is the context of the first request for the action. Others may have joined it since.
+    pub context: RequestContext,
+    pub priority: i32,
+    /// The tree pins the inputs. It is set from the start, unless the action comes from the journal.
+    pub inputs: OnceLock<Arc<InputTree>>,
+    /// This is set while the action has a cached result that no worker has been there to check. The driver then sends
+    /// the first lease here, in place of sending it to the worker.
+    pub recheck_cache: Mutex<Option<oneshot::Sender<(JobId, RunningLease)>>>,
+    /// An earlier run only seemed to have met a full disk, so the next run's result is final.
+    pub had_suspect_run: AtomicBool,
+    /// This pins the Action and Command messages.
+    pub _pin: Pin,
+    /// This lets the pool's workers reach the instance's blobs.
+    pub _active: ActiveAction,
+}
+
+impl Action {
+    /// Describes the action to the scheduler. It also writes the memory estimate, and its basis, in `record`.
+    pub fn job_spec(
+        &self,
+        config: &ExecutionConfig,
+        wanted: Requirements,
+        (mut estimate, basis): (Estimate, &str),
+        record: &mut v1::ActionRecord,
+    ) -> JobSpec {
+        record.estimate_bytes = estimate.memory.max(wanted.memory).0;
+        record.estimate_basis =
+            if wanted.memory > estimate.memory { "its `memory` property" } else { basis }.into();
+        estimate.cpus = wanted.cpus.unwrap_or(1).max(estimate.cpus);
+        JobSpec {
+            devices: self.devices,
+            label: self.signature.label.clone(),
+            pool: self.signature.pool.clone(),
+            constraints: Arc::new(wanted.constraints),
+            user: config.user(&self.context.user),
+            priority: self.priority,
+            declared_memory: wanted.memory,
+            estimate,
+            group: self.signature.group().map(GroupId),
+        }
+    }
+}

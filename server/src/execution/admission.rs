@@ -1,0 +1,168 @@
+//! Turns an Execute request into an operation: a hit in the cache, an identical action in progress, or a new action in
+//! the queue.
+
+use std::time::{Duration, SystemTime};
+
+use headroom_proto::{
+    Digest, Invalid,
+    command::Command,
+    entries,
+    google::protobuf,
+    invalid, limits,
+    platform::Requirements,
+    reapi::{self, ExecuteResponse, RequestMetadata},
+};
+use headroom_scheduler::{Devices, estimator::Signature};
+use headroom_store::StoreError;
+use prost::Message;
+
+use super::{
+    ExecutionError, ExecutionService, Operation,
+    action::Action,
+    command::{Admission, Command as DriverCommand, PreparedAction},
+    recorder,
+};
+use crate::invocations::{RequestContext, State};
+
+/// An Execute request that has been parsed and authorized.
+pub struct Request {
+    pub context: RequestContext,
+    pub action: Digest,
+    pub skip_cache_lookup: bool,
+    pub priority: i32,
+    pub metadata: RequestMetadata,
+}
+
+impl ExecutionService {
+    /// Returns the operation on which the client can wait for the action's response.
+    pub async fn execute(&self, request: Request) -> Result<Operation, ExecutionError> {
+        let (context, digest, priority) = (request.context.clone(), request.action, request.priority);
+        let (result, is_unchecked) = if request.skip_cache_lookup {
+            (None, false)
+        } else {
+            self.look_up(&context.instance, digest).await?
+        };
+        if let Some(result) = result {
+            self.count_lookups(&context, 1, 0);
+            let response =
+                ExecuteResponse { result: Some(result), cached_result: true, ..Default::default() };
+            return Ok(Operation::answered(context.instance, digest, response));
+        }
+        let config = &self.shared.config;
+        let admission = Admission {
+            user: config.user(&context.user),
+            max_queued: config.limits_of(&context.user).max_queued,
+            max_actions: config.max_actions,
+            context,
+            action: digest,
+            priority,
+        };
+        if let Some(operation) =
+            self.driver.call(|reply| DriverCommand::Merge { request: admission.clone(), reply }).await??
+        {
+            return Ok(operation);
+        }
+
+        let action = Box::new(self.prepare(request).await?);
+        if is_unchecked {
+            self.recheck_cache_when_placed(&action.action);
+        }
+        // The driver tries to merge again, since an identical request may have been prepared alongside this one.
+        self.driver.call(|reply| DriverCommand::Submit { request: admission, action, reply }).await?
+    }
+
+    /// Checks everything about an action that can be checked before it runs.
+    async fn prepare(&self, request: Request) -> Result<PreparedAction, ExecutionError> {
+        let Request { context, action: digest, priority, metadata, .. } = request;
+        let instance = context.instance.clone();
+        let _checking = self.shared.input_checks.acquire().await;
+        let encoded = self.store.read_message(&instance, digest, limits::MESSAGE_BYTES, "the Action").await?;
+        entries::check("Action", &encoded)?;
+        let action = reapi::Action::decode(encoded.as_slice())
+            .map_err(|error| invalid!("{digest} is not an Action: {error}"))?;
+        let command_digest =
+            digest.function.parse(action.command_digest.as_ref(), "the action's command_digest")?;
+        let input_root =
+            digest.function.parse(action.input_root_digest.as_ref(), "the action's input_root_digest")?;
+
+        let pin = self.store.pin(&instance, [digest, command_digest]);
+        let command =
+            self.store.read_message(&instance, command_digest, limits::MESSAGE_BYTES, "the Command").await;
+        let (command, inputs) = match (command, self.store.pin_tree(&instance, input_root).await) {
+            (Err(StoreError::Missing(first)), Err(StoreError::Missing(second))) => {
+                return Err(StoreError::Missing([first, second].concat()).into());
+            }
+            (command, inputs) => (Command::parse(&command?)?, inputs?),
+        };
+
+        self.store.keep_pinned(inputs.clone());
+
+        let platform =
+            action.platform.filter(|platform| !platform.properties.is_empty()).or(command.platform.clone());
+        let properties = platform.unwrap_or_default().properties;
+        let mut signature =
+            Signature::new(instance, headroom_proto::PoolName::default(), &command, &metadata);
+        let mut record = recorder::with_client_names(
+            recorder::describe(digest, &context, &signature),
+            &command,
+            &metadata,
+        );
+        let admit = async {
+            let (timeout, wanted) = (self.timeout(action.timeout)?, Requirements::parse(&properties)?);
+            let resolved = self.driver.call(|reply| DriverCommand::ResolvePool { wanted, reply }).await?;
+            let (pool, wanted) =
+                resolved.map_err(|why| ExecutionError::Rejected(format!("{} {why}", signature.label)))?;
+            Ok::<_, ExecutionError>((timeout, pool, wanted))
+        };
+        let refuse = |error: &ExecutionError| {
+            self.shared.recorder.ended_without_queueing(
+                record.clone(),
+                &context,
+                State::Failed,
+                &error.to_string(),
+            );
+        };
+        let (timeout, pool, wanted) = admit.await.inspect_err(refuse)?;
+        signature.pool = pool;
+        let action = Action {
+            id: uuid::Uuid::now_v7(),
+            digest,
+            command: command_digest,
+            input_root,
+            timeout,
+            do_not_cache: action.do_not_cache,
+            properties,
+            devices: Devices { gpus: wanted.gpus.unwrap_or(0), tpu_chips: wanted.tpu_chips.unwrap_or(0) },
+            context,
+            priority,
+            queued_at: SystemTime::now(),
+            inputs: inputs.into(),
+            recheck_cache: None.into(),
+            had_suspect_run: false.into(),
+            _pin: pin,
+            _active: self.shared.active_instances.add(&signature.pool, &signature.instance),
+            signature,
+        };
+        let estimate = self.history.estimate(&action.signature).await;
+        let spec = action.job_spec(&self.shared.config, wanted, estimate, &mut record);
+        Ok(PreparedAction { action, spec, record })
+    }
+
+    /// Returns the timeout of an action that has `asked` for one, or has not.
+    fn timeout(&self, asked: Option<protobuf::Duration>) -> Result<Duration, Invalid> {
+        let config = &self.shared.config;
+        let protobuf::Duration { seconds, nanos } = asked.unwrap_or_default();
+        let (Ok(seconds), Ok(nanos)) = (seconds.try_into(), nanos.try_into()) else {
+            return Err(invalid!("the action's timeout is negative"));
+        };
+        match Duration::from_secs(seconds) + Duration::from_nanos(nanos) {
+            Duration::ZERO => Ok(config.default_timeout.min(config.max_timeout)),
+            timeout if timeout <= config.max_timeout => Ok(timeout),
+            _ => Err(invalid!(
+                "the action's timeout of {seconds} s is above this farm's limit of {} s. \
+                 Lower it, or raise `max-timeout` in the server's config",
+                config.max_timeout.as_secs()
+            )),
+        }
+    }
+}

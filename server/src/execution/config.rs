@@ -1,0 +1,52 @@
+//! The settings of the execution service.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use headroom_scheduler::{Policy, PoolConfig, User};
+
+/// The pools, and the limits on actions and users.
+#[derive(Debug, Clone)]
+pub struct ExecutionConfig {
+    pub policy: Policy,
+    pub pools: Vec<PoolConfig>,
+    /// An action gets this timeout if it sets none. Bazel sets one only for tests.
+    pub default_timeout: Duration,
+    pub max_timeout: Duration,
+    /// This many actions may be queued or running.
+    pub max_actions: usize,
+    pub default_user_limits: UserLimits,
+    /// The users with these names have limits of their own.
+    pub user_limits: BTreeMap<String, UserLimits>,
+}
+
+/// One user's share of the workers, and how many actions that user may have queued.
+#[derive(Debug, Clone, Copy)]
+pub struct UserLimits {
+    pub weight: u32,
+    pub max_queued: usize,
+}
+
+impl ExecutionConfig {
+    pub(super) fn limits_of(&self, user: &str) -> UserLimits {
+        self.user_limits.get(user).copied().unwrap_or(self.default_user_limits)
+    }
+
+    /// Returns the user called `name`, as the scheduler knows users.
+    pub(super) fn user(&self, name: &Arc<str>) -> User {
+        User { name: name.clone(), weight: self.limits_of(name).weight }
+    }
+}
+
+impl Default for ExecutionConfig {
+    fn default() -> Self {
+        Self {
+            policy: Policy::default(),
+            pools: Vec::new(),
+            default_timeout: Duration::from_hours(4),
+            max_timeout: Duration::from_hours(24),
+            max_actions: 100_000,
+            default_user_limits: UserLimits { weight: 1, max_queued: 20_000 },
+            user_limits: BTreeMap::new(),
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Writes what happens to each action in its record, in the metrics and in the log.
+
+use std::sync::Arc;
+
+use headroom_proto::{
+    ByteSize, Digest, PoolName,
+    command::Command,
+    reapi::{ExecuteResponse, RequestMetadata},
+    v1, wire,
+};
+use headroom_scheduler::{
+    Ending, WaitCause, Waits,
+    estimator::{Signature, primary_output},
+};
+use headroom_support::{clock, text};
+use prost::Message;
+use uuid::Uuid;
+
+use super::action::Action;
+use crate::{
+    invocations::{Invocations, Outcome, RequestContext, State},
+    metrics::Metrics,
+};
+
+const MAX_RUNS: usize = 24;
+const MAX_OTHER_OUTPUTS: usize = 16;
+const MAX_TEXT_CHARS: usize = 300;
+const MAX_DIAGNOSIS_CHARS: usize = 2000;
+
+/// Logs an event with the ids by which the action and its build can be found.
+macro_rules! log {
+    ($level:ident, $action:expr, $($message:tt)*) => {
+        tracing::$level!(operation = %$action.id, invocation = &*$action.context.invocation, $($message)*)
+    };
+}
+
+/// Has one method for each step in an action's life.
+#[derive(Clone)]
+pub struct ActionRecorder {
+    pub invocations: Invocations,
+    pub metrics: Arc<Metrics>,
+}
+
+/// Begins an action's record with what its request alone tells.
+pub fn describe(digest: Digest, context: &RequestContext, signature: &Signature) -> v1::ActionRecord {
+    v1::ActionRecord {
+        instance: context.instance.as_str().into(),
+        user: context.user.to_string(),
+        digest: digest.to_string(),
+        digest_function: digest.function.to_wire(),
+        name: signature.label.to_string(),
+        output: signature.output.clone(),
+        target: signature.target.clone(),
+        mnemonic: signature.tool.clone(),
+        queued_at_ms: clock::now_ms(),
+        ..Default::default()
+    }
+}
+
+/// Puts the client's own names for the outputs and the target in `record`, in place of those that the history uses.
+pub fn with_client_names(
+    record: v1::ActionRecord,
+    command: &Command,
+    metadata: &RequestMetadata,
+) -> v1::ActionRecord {
+    let printable = |name: &str| text::shortened(&text::one_line(name), MAX_TEXT_CHARS).into_owned();
+    let paths = || command.outputs.iter().map(|output| output.path.as_str());
+    let output = paths().find(|path| path.ends_with("/test.log")).or_else(|| primary_output(command));
+    let others = paths().filter(|path| Some(*path) != output && path.strip_suffix(".d").is_none());
+    v1::ActionRecord {
+        output: printable(output.unwrap_or_default()),
+        other_outputs: others.take(MAX_OTHER_OUTPUTS).map(printable).collect(),
+        target: printable(&metadata.target_id),
+        ..record
+    }
+}
+
+/// Returns the record of an action that a client has run itself.
+pub fn describe_upload(
+    digest: Digest,
+    context: &RequestContext,
+    command: &Command,
+    metadata: &RequestMetadata,
+) -> v1::ActionRecord {
+    let signature = Signature::new(context.instance.clone(), PoolName::default(), command, metadata);
+    with_client_names(describe(digest, context, &signature), command, metadata)
+}
+
+impl ActionRecorder {
+    /// Records an action that was refused, or that a client ran itself.
+    pub fn ended_without_queueing(
+        &self,
+        record: v1::ActionRecord,
+        context: &RequestContext,
+        state: State,
+        diagnosis: &str,
+    ) {
+        let (id, diagnosis) = (Uuid::now_v7(), text::shortened(diagnosis, MAX_DIAGNOSIS_CHARS).into_owned());
+        tracing::debug!(operation = %id, invocation = &*context.invocation, "{} {}. {diagnosis}", record.name, state.name());
+        self.metrics.count_action_end("", state);
+        self.invocations.add(
+            id,
+            v1::ActionRecord {
+                state: state.name().into(),
+                ended_at_ms: clock::now_ms(),
+                diagnosis,
+                ..record
+            },
+            context,
+        );
+    }
+
+    pub(super) fn queued(&self, action: &Action, record: v1::ActionRecord) {
+        log!(debug, action, "{} is queued in pool \"{}\"", record.name, action.signature.pool);
+        let record = v1::ActionRecord {
+            state: State::Queued.name().into(),
+            pool: action.signature.pool.to_string(),
+            queued_at_ms: wire::millis(clock::since_epoch(action.queued_at)),
+            ..record
+        };
+        self.invocations.add(action.id, record, &action.context);
+    }
+
+    pub(super) fn waited(&self, action: &Action, waits: Waits) {
+        self.metrics.count_waits(action.signature.pool.as_str(), waits);
+        self.invocations.change(action.id, |record| {
+            for (cause, ms) in
+                WaitCause::ALL.into_iter().zip(waits.map(wire::millis)).filter(|(_, ms)| *ms > 0)
+            {
+                *record.waited_ms.entry(cause.name().into()).or_default() += ms;
+            }
+        });
+    }
+
+    pub(super) fn started(&self, action: &Action, run: v1::RunRecord) {
+        let reserved = ByteSize(run.reserved_bytes);
+        log!(debug, action, "starting {} on {} with {reserved} reserved", action.signature.label, run.worker);
+        self.invocations.change(action.id, |record| {
+            let since = record.runs.last().map_or(record.queued_at_ms, |last| last.ended_at_ms);
+            self.metrics.count_run_start(&record.pool, run.started_at_ms.saturating_sub(since));
+            if record.runs.len() >= MAX_RUNS {
+                record.runs.remove(0);
+            }
+            record.runs.push(v1::RunRecord { outcome: Outcome::Running.name().into(), ..run });
+            record.state = State::Running.name().into();
+        });
+    }
+
+    pub(super) fn evicted(&self, action: &Action, peak: ByteSize) {
+        self.invocations.measure(action.id, None, peak);
+        self.invocations.change(action.id, |record| self.end_run(record, Outcome::Evicted));
+    }
+
+    /// Records that a run was given up. `why` follows the words "a run" in a sentence.
+    pub(super) fn requeued(&self, action: &Action, why: &str) {
+        log!(info, action, "a run of {} {why}; it was queued again", action.signature.label);
+        self.invocations.change(action.id, |record| {
+            self.end_run(record, Outcome::Lost);
+            if let Some(run) = record.runs.last_mut() {
+                run.note = format!("The run {}.", text::shortened(why, MAX_TEXT_CHARS));
+            }
+            record.state = State::Queued.name().into();
+        });
+    }
+
+    pub(super) fn ended(&self, action: &Action, ending: &Ending, response: &ExecuteResponse) {
+        let result = response.result.as_ref();
+        let (state, outcome) = match ending {
+            Ending::Abandoned => (State::Cancelled, Outcome::Stopped),
+            Ending::Failed(_) => (State::Failed, Outcome::Lost),
+            Ending::Answered
+                if response.status.is_none() && result.is_some_and(|result| result.exit_code == 0) =>
+            {
+                (State::Succeeded, Outcome::Finished)
+            }
+            Ending::Answered => (State::Failed, Outcome::Finished),
+        };
+        if let Ending::Failed(message) = ending {
+            log!(warn, action, "{message}");
+        } else {
+            log!(debug, action, "{} {}", action.signature.label, state.name());
+        }
+        self.metrics.count_action_end(action.signature.pool.as_str(), state);
+        let usage = result.and_then(|result| result.execution_metadata.as_ref()?.auxiliary_metadata.last());
+        let usage = usage.and_then(|any| v1::Usage::decode(any.value.as_slice()).ok());
+        let log = |digest: Option<_>| {
+            let digest = action.digest.function.parse(digest, "log").ok();
+            digest.filter(|digest| digest.size > 0).map(|digest| digest.to_string()).unwrap_or_default()
+        };
+        self.invocations.change(action.id, |record| {
+            self.end_run(record, outcome);
+            if let Some((run, usage)) = record.runs.last_mut().zip(usage) {
+                run.cpu_ms = usage.cpu_ms;
+            }
+            let diagnosis = response.status.as_ref().map_or(&response.message, |status| &status.message);
+            record.diagnosis = text::shortened(diagnosis, MAX_DIAGNOSIS_CHARS).into();
+            record.exit_code = result.filter(|_| response.status.is_none()).map(|result| result.exit_code);
+            record.stdout_digest = log(result.and_then(|result| result.stdout_digest.as_ref()));
+            record.stderr_digest = log(result.and_then(|result| result.stderr_digest.as_ref()));
+            (record.state, record.ended_at_ms) = (state.name().into(), clock::now_ms());
+        });
+    }
+
+    /// Ends the last run in `record`, unless it has ended already.
+    fn end_run(&self, record: &mut v1::ActionRecord, outcome: Outcome) {
+        if let Some(run) = record.runs.last_mut().filter(|run| Outcome::of(run) == Outcome::Running) {
+            (run.outcome, run.ended_at_ms) = (outcome.name().into(), clock::now_ms());
+            self.metrics.count_run_end(&record.pool, outcome, run);
+        }
+    }
+}
