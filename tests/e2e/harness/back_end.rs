@@ -1,4 +1,4 @@
-//! Farms on either kind of store.
+//! Starts farms on the embedded store, or on a shared store in PostgreSQL and S3.
 
 use std::{
     process::Command,
@@ -10,18 +10,23 @@ use std::{
 
 use super::{Client, Farm, output_of, services::Service, tool, until};
 
-/// A database and a bucket of one farm's own. Tests that run together share the services.
+/// A shared store for one farm: a database of its own, and a prefix of its own in the bucket.
+///
+/// Tests that run at the same time share one PostgreSQL and one S3 server.
 #[derive(Clone)]
 pub struct Backing {
+    /// The PostgreSQL server and the S3 server.
     services: Arc<(Service, Service)>,
-    /// The name of the database, and the prefix in the bucket.
+    /// The name of the database.
     name: String,
+    /// The farm's prefix in the bucket.
     prefix: String,
-    /// Another PostgreSQL, which has the database in place of the usual one.
+    /// Another PostgreSQL server, which holds the database in place of the usual one.
     snapshot: Option<Arc<Service>>,
 }
 
 impl Backing {
+    /// Creates an empty database. Starts PostgreSQL and the S3 server first, unless another test has them running.
     pub fn new() -> Self {
         static RUNNING: Mutex<Weak<(Service, Service)>> = Mutex::new(Weak::new());
         static NEXT: AtomicUsize = AtomicUsize::new(0);
@@ -37,13 +42,14 @@ impl Backing {
         Self { name, ..first }
     }
 
+    /// Returns the database's contents as SQL, from `pg_dump`.
     pub fn dump(&self) -> String {
         output_of(
             Command::new(format!("{}/bin/pg_dump", tool("postgresql"))).args(["--no-owner", &self.url()]),
         )
     }
 
-    /// Makes a new database from `dump`, which names the same place in the bucket.
+    /// Loads `dump` into a new database, and returns a store that has that database and this store's bucket prefix.
     pub fn restore(&self, dump: &str) -> Self {
         let (restored, file) =
             (Self { prefix: self.prefix.clone(), ..Self::new() }, tempfile::NamedTempFile::new().unwrap());
@@ -53,7 +59,7 @@ impl Backing {
         restored
     }
 
-    /// Starts another PostgreSQL on a copy of this one's files.
+    /// Starts another PostgreSQL server on a copy of this one's files, and returns a store that uses the copy.
     pub fn snapshot(&self) -> Self {
         let (dir, mut copy) =
             (tempfile::tempdir().unwrap(), Command::new(format!("{}/bin/pg_basebackup", tool("postgresql"))));
@@ -64,21 +70,23 @@ impl Backing {
         Self { snapshot: Some(Arc::new(Service::start_in(dir, "postgresql", 1))), ..self.clone() }
     }
 
-    /// Gives the path in the bucket of the farm's object `name`.
+    /// Returns the path in the bucket of the farm's object `name`.
     pub fn object(&self, name: &str) -> String {
         format!("/{}/{}/{name}", self.prefix, self.sql("SELECT id FROM headroom_farm"))
     }
 
+    /// Returns the database's URL, with its password.
     fn url(&self) -> String {
         format!("postgresql://headroom:secret@{}/{}", self.addresses()[0], self.name)
     }
 
-    /// Of the database, and of the bucket.
+    /// Returns the `HOST:PORT` of the database and that of the bucket.
     pub fn addresses(&self) -> [&str; 2] {
         [&self.snapshot.as_deref().unwrap_or(&self.services.0).address, &self.services.1.address]
     }
 
-    /// What a server needs, if it reaches the services at these addresses.
+    /// Returns the environment of a server that reaches the database and the bucket at other addresses, such as those
+    /// of a [`Proxy`](super::proxy::Proxy).
     pub fn variables_for(&self, [database, bucket]: [&str; 2]) -> Vec<(String, String)> {
         let all = [
             ("HEADROOM_DATABASE", format!("postgresql://headroom@{database}/{}", self.name)),
@@ -92,23 +100,26 @@ impl Backing {
         all.map(|(name, value)| (name.into(), value)).into()
     }
 
+    /// Returns the environment variables that make a server use this store.
     pub fn variables(&self) -> Vec<(String, String)> {
         self.variables_for(self.addresses())
     }
 
-    /// One more server.
+    /// Starts one more server on this store. The arguments are those of [`Farm::start`].
     pub fn server(&self, arguments: &str, config: &str) -> Farm {
         let mut farm = Farm::start_with(self.variables(), "", arguments, config);
         farm.backing = Some(self.clone());
         farm
     }
 
-    /// The scheduler's address, or nothing.
+    /// Returns the leader's URL, or an empty string if no server holds the lease.
     pub fn scheduler(&self) -> String {
         self.sql("SELECT url FROM headroom_scheduler WHERE expires > now()")
     }
 
-    /// Ends the scheduler's term, and makes its renewals hang. So only the fences stop it, until its lease runs out.
+    /// Takes the lease from the leader, and makes its renewals hang so that it does not find out.
+    ///
+    /// Until the lease runs out by the leader's own clock, only the fencing of its writes stops it.
     pub fn depose_unheard(&self) {
         self.sql(
             "CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(60); RETURN NULL; END';
@@ -117,7 +128,7 @@ impl Backing {
         );
     }
 
-    /// Two servers, of which the first is the scheduler.
+    /// Calls `start` twice, and returns the leader and a follower.
     pub fn pair(&self, start: impl Fn() -> Farm) -> (Farm, Farm) {
         let first = start();
         while self.scheduler() != first.url {
@@ -126,6 +137,7 @@ impl Backing {
         (first, start())
     }
 
+    /// Runs `statement` in the database, and returns the rows that `psql` prints, without a header.
     pub fn sql(&self, statement: &str) -> String {
         output_of(Command::new(format!("{}/bin/psql", tool("postgresql"))).args([
             "-XAtc",
@@ -134,14 +146,14 @@ impl Backing {
         ]))
     }
 
-    /// A request to the bucket, with curl's arguments.
+    /// Sends a request for `path` to the bucket, and returns the reply's body. `arguments` go to curl.
     pub fn s3(&self, path: &str, arguments: &[&str]) -> String {
         let mut curl = Command::new(tool("curl"));
         curl.args("-q -sS --fail --noproxy * --aws-sigv4 aws:amz:us-east-1:s3 -u headroom:secret -H x-amz-content-sha256:UNSIGNED-PAYLOAD".split(' '));
         output_of(curl.args(arguments).arg(format!("http://{}/farm{path}", self.addresses()[1])))
     }
 
-    /// The paths of the farm's objects, less its marker and the record of its owner.
+    /// Lists the paths of the farm's objects in the bucket, apart from its `FORMAT` and `OWNER` objects.
     pub fn objects(&self) -> Vec<String> {
         let listing = self.s3(&format!("?list-type=2&prefix={}%2F", self.prefix), &[]);
         let keys = listing.split("<Key>").skip(1).map(|rest| format!("/{}", rest.split_once('<').unwrap().0));
@@ -149,14 +161,20 @@ impl Backing {
     }
 }
 
+/// A kind of store. The tests in contract/ run once on each.
 #[derive(Clone, Copy, PartialEq)]
 pub enum BackEnd {
+    /// The store in the server's data directory.
     Embedded,
+    /// The store in PostgreSQL and S3.
     Shared,
 }
 
 impl BackEnd {
-    /// With a shared store the test talks to a server that is not the scheduler. That one is its first companion.
+    /// Starts a farm on this kind of store. The arguments are those of [`Farm::start`].
+    ///
+    /// With a shared store the farm has two servers, and the test talks to the follower. The leader is the first of
+    /// the farm's `companions`.
     pub fn start(self, arguments: &str, config: &str) -> Farm {
         if self == Self::Embedded {
             return Farm::start(arguments, config);
@@ -167,10 +185,12 @@ impl BackEnd {
         farm
     }
 
+    /// Starts a farm that has no worker.
     pub fn server(self, config: &str) -> Farm {
         self.start("server", config)
     }
 
+    /// Starts a farm with the worker `local`, which has four slots and 4 GiB.
     pub async fn with_worker(self) -> Farm {
         let mut farm = self.server("");
         let worker = farm.worker("local", "--slots 4 --memory 4G").await;
@@ -178,15 +198,20 @@ impl BackEnd {
         farm
     }
 
+    /// Returns the flag that limits the size of this kind of store.
     pub fn limit_flag(self) -> &'static str {
         if self == Self::Embedded { "--max-size" } else { "--bucket-size" }
     }
 
+    /// Starts a farm that has no worker, and whose store holds at most `size`.
     pub fn limited(self, size: &str, config: &str) -> Farm {
         self.start(&format!("server {} {size}", self.limit_flag()), config)
     }
 
-    /// A shared store evicts just after a write, and an embedded one before it.
+    /// Waits until eviction has brought the store within its size limit and its quotas.
+    ///
+    /// A shared store evicts just after a write. An embedded store evicts before it, and so must be within its limits
+    /// already.
     pub async fn settle(self, client: &Client) {
         let fits = async || {
             let stats = client

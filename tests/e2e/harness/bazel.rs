@@ -1,4 +1,4 @@
-//! Running real Bazel.
+//! Runs real Bazel in temporary workspaces.
 
 use std::{
     collections::BTreeMap,
@@ -9,15 +9,17 @@ use std::{
 
 use super::{Farm, output_of, repository, until};
 
-/// The version that `make test` uses.
+/// The version of Bazel that `make test` uses.
 pub const USUAL: &str = "7.7.1";
 
+/// Returns the path of `name` in tests/workloads.
 pub fn workload(name: &str) -> PathBuf {
     repository().join("tests/workloads").join(name)
 }
 
-/// Lets two compiles of [`Workspace::hungry`] grow together until one has been evicted. None ends until the
-/// gate `finish` is opened.
+/// Lets two compiles of [`Workspace::hungry`] grow at the same time, and waits until the worker has evicted one.
+///
+/// No compile ends until the test opens the gate `finish`.
 pub async fn make_compiles_collide(farm: &Farm) {
     until("two tables are compiling", async || {
         let running = farm.status().await.workers.swap_remove(0).running;
@@ -32,35 +34,40 @@ pub async fn make_compiles_collide(farm: &Farm) {
     until("one is evicted", async || farm.counts().await.evicted > 0).await;
 }
 
-/// A workspace with a Bazel server of its own, which ends when this is dropped.
+/// A temporary Bazel workspace with an output base of its own. Dropping it stops its Bazel server.
+///
+/// Methods that take `arguments` or `flags` split them at whitespace.
 pub struct Workspace {
     version: &'static str,
     dir: tempfile::TempDir,
 }
 
 impl Workspace {
-    /// One that `fill` sets up, given its path.
+    /// Creates a workspace for this version of Bazel. `fill` is given its path, and must create the directory and its
+    /// files.
     pub fn new(version: &'static str, fill: impl FnOnce(&Path)) -> Self {
         let workspace = Self { version, dir: tempfile::tempdir().unwrap() };
         fill(&workspace.path(""));
         workspace
     }
 
-    /// Makes a workspace that has no targets, and that this Bazel builds in without a network.
+    /// Creates a workspace that has no targets, and in which this version of Bazel needs no network.
     pub fn empty(version: &'static str) -> Self {
         Self::new(version, |root| {
             _ = output_of(Command::new(workload("offline/init.sh")).arg(&version[..1]).arg(root));
         })
     }
 
-    /// A copy of a folder of tests/workloads.
+    /// Creates a workspace that holds a copy of the directory `name` of tests/workloads.
     pub fn of(version: &'static str, name: &str) -> Self {
         let workspace = Self::empty(version);
         output_of(Command::new("cp").arg("-R").arg(workload(name).join(".")).arg(workspace.path("")));
         workspace
     }
 
-    /// A copy of hungry/ whose compiles wait for [`make_compiles_collide`] on `farm`.
+    /// Creates a workspace from tests/workloads/hungry, whose three compiles each need several hundred MiB.
+    ///
+    /// The compiles wait for [`make_compiles_collide`] on `farm`.
     pub fn hungry(farm: &Farm) -> Self {
         let (workspace, library) = (Self::of(USUAL, "hungry"), farm.path("gates.so"));
         super::host::compile(
@@ -76,16 +83,19 @@ impl Workspace {
         workspace
     }
 
+    /// Returns the path of `name` within the workspace.
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join("workspace").join(name)
     }
 
+    /// Appends `text` to the file `name`, on a new line. Creates the file and its directory if need be.
     pub fn append(&self, name: &str, text: &str) {
         let before = fs::read_to_string(self.path(name)).unwrap_or_default();
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), format!("{before}\n{text}\n")).unwrap();
     }
 
+    /// Returns a command that runs Bazel in this workspace, with no flags for a farm.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(workload("offline/bazel.sh"));
         command.arg(self.version).arg(format!("--output_base={}", self.dir.path().join("base").display()));
@@ -94,30 +104,32 @@ impl Workspace {
         command
     }
 
+    /// Runs a Bazel command that must succeed, and returns its standard output.
     pub fn run(&self, arguments: &str) -> String {
         output_of(&mut self.command(arguments))
     }
 
-    /// Starts a command that has no way to run an action but on `farm`.
+    /// Starts a Bazel command that can run actions only on `farm`. It runs while the test goes on; await the future
+    /// for its outcome.
     pub fn start(&self, farm: &Farm, arguments: &str) -> impl Future<Output = Build> + use<> {
         let mut command = self.command(arguments);
         command.args(["--spawn_strategy=remote", "--jobs=32", "--remote_executor", &farm.url]);
         Build::start(command)
     }
 
-    /// A command that has only the flags that `headroom init` wrote.
+    /// Runs a Bazel command with `--config=headroom`, and so with only the flags that `headroom init` wrote.
     pub async fn with_config(&self, arguments: &str) -> Build {
         Build::start(self.command(&format!("{arguments} --config=headroom"))).await
     }
 
-    /// `headroom init`, in this workspace.
+    /// Returns a command that runs `headroom init` for `farm` in this workspace.
     pub fn init(&self, farm: &Farm, flags: &str) -> Command {
         let mut command = farm.command(&format!("init --bazel-version {} {flags}", self.version));
         command.current_dir(self.path(""));
         command
     }
 
-    /// Writes a program that runs this workspace's Bazel, for `headroom init --bazel`.
+    /// Writes a script that runs this workspace's Bazel, and returns its path for `headroom init --bazel`.
     pub fn program(&self) -> PathBuf {
         let (path, command) = (self.dir.path().join("bazel"), self.command(""));
         let words = [command.get_program()].into_iter().chain(command.get_args());
@@ -126,7 +138,7 @@ impl Workspace {
         path
     }
 
-    /// A command that must succeed on `farm`.
+    /// Runs a Bazel command on `farm`, and asserts that it succeeds.
     pub async fn succeed(&self, farm: &Farm, arguments: &str) -> Build {
         self.start(farm, arguments).await.success()
     }
@@ -134,21 +146,26 @@ impl Workspace {
 
 impl Drop for Workspace {
     fn drop(&mut self) {
-        // This ends the server, and removes the read-only directories that defeat a plain removal.
+        // `clean --expunge` stops the Bazel server, and removes the read-only directories on which a plain removal
+        // would fail.
         _ = self.command("clean --expunge").output();
     }
 }
 
+/// The outcome of a Bazel command.
 pub struct Build {
+    /// Whether Bazel exited with code 0.
     pub succeeded: bool,
+    /// Bazel's exit code, or `None` if a signal ended it.
     pub code: Option<i32>,
-    /// Standard error.
+    /// Bazel's standard error, which holds its progress and its errors.
     pub log: String,
-    /// Standard output, where the results of tests go.
+    /// Bazel's standard output, which holds the results of tests.
     pub output: String,
 }
 
 impl Build {
+    /// Starts `command` at once on another thread, and returns a future of its outcome.
     pub fn start(mut command: Command) -> impl Future<Output = Self> {
         let running = tokio::task::spawn_blocking(move || command.output().unwrap());
         async {
@@ -159,13 +176,15 @@ impl Build {
         }
     }
 
+    /// Asserts that the command succeeded, and shows its log if it did not.
     #[track_caller]
     pub fn success(self) -> Self {
         assert!(self.succeeded, "{}", self.log);
         self
     }
 
-    /// How many actions ran in each way, by Bazel's own count. Bazel's internal ones are left out.
+    /// Returns how many actions each runner handled, from Bazel's summary line. The runners have names such as
+    /// `remote`, `remote cache hit` and `local`. Bazel's internal actions are left out.
     #[track_caller]
     pub fn ways(&self) -> BTreeMap<&str, u64> {
         let summary = self
@@ -175,21 +194,21 @@ impl Build {
         let (_, summary) = summary.unwrap_or_else(|| panic!("no summary in:\n{}", self.log));
         let counts = summary.trim_end_matches('.').split(", ").map(|count| count.split_once(' ').unwrap());
         counts
-            .filter(|(_, way)| *way != "internal")
-            .map(|(count, way)| (way, count.parse().unwrap()))
+            .filter(|(_, runner)| *runner != "internal")
+            .map(|(count, runner)| (runner, count.parse().unwrap()))
             .collect()
     }
 
-    /// Says whether Bazel counts any action that neither ran remotely nor was a hit there.
+    /// Returns whether Bazel counts any action that neither ran remotely nor was a remote cache hit.
     pub fn ran_locally(&self) -> bool {
-        self.ways().keys().any(|way| !way.starts_with("remote"))
+        self.ways().keys().any(|runner| !runner.starts_with("remote"))
     }
 
-    /// The number of actions, all of which must have run in this way.
+    /// Asserts that `runner` handled every action, and returns the number of actions.
     #[track_caller]
-    pub fn all(&self, way: &str) -> u64 {
-        let ways = self.ways();
-        assert!(ways.keys().eq([&way]), "not all {way}:\n{}", self.log);
-        ways[way]
+    pub fn all(&self, runner: &str) -> u64 {
+        let counts = self.ways();
+        assert!(counts.keys().eq([&runner]), "not all {runner}:\n{}", self.log);
+        counts[runner]
     }
 }

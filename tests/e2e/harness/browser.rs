@@ -1,4 +1,4 @@
-//! Real Chromium, through its driver.
+//! Drives real Chromium through chromedriver.
 
 use std::{
     fs,
@@ -13,9 +13,12 @@ use serde_json::{Value, json};
 
 use super::{PATIENCE, tool, until};
 
+/// The width of a desktop's window, in pixels.
 const WIDE: u32 = 1200;
+/// The width of a phone's screen, in pixels.
 const NARROW: u32 = 380;
 
+/// A headless Chromium that can reach only loopback. Dropping it kills the browser and its driver.
 pub struct Browser {
     client: fantoccini::Client,
     driver: Child,
@@ -23,6 +26,7 @@ pub struct Browser {
 }
 
 impl Browser {
+    /// Starts the browser, with a wide window and the light colour scheme.
     pub async fn start() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let log = dir.path().join("log");
@@ -65,24 +69,26 @@ impl Browser {
         let client =
             builder.capabilities(options.as_object().unwrap().clone()).connect(&address).await.unwrap();
         let browser = Self { client, driver, _dir: dir };
-        browser.look(WIDE, "light").await;
+        browser.set_view(WIDE, "light").await;
         browser
     }
 
+    /// Loads the page at `url`.
     pub async fn open(&self, url: &str) {
         self.client.goto(url).await.unwrap();
     }
 
+    /// Returns the current page's URL.
     pub async fn url(&self) -> String {
         self.client.current_url().await.unwrap().into()
     }
 
-    /// Runs the body of a function.
+    /// Runs `script` as the body of a JavaScript function, and returns its value.
     pub async fn run(&self, script: &str) -> Value {
         self.client.execute(script, Vec::new()).await.unwrap()
     }
 
-    /// What each element that matches shows, with its spaces made single.
+    /// Returns the text of each element that matches the CSS `selector`, with runs of whitespace made single spaces.
     pub async fn texts(&self, selector: &str) -> Vec<String> {
         let text = r"(e.innerText ?? e.textContent).replace(/\s+/g, ' ').trim()";
         serde_json::from_value(
@@ -91,35 +97,42 @@ impl Browser {
         .unwrap()
     }
 
+    /// Returns the text of the elements that match the CSS `selector`, one to a line.
     pub async fn text(&self, selector: &str) -> String {
         self.texts(selector).await.join("\n")
     }
 
-    /// Without loading the page again, so this tests that it keeps itself current.
+    /// Waits until an element that matches `selector` shows `phrase`.
+    ///
+    /// The page is not reloaded, so this tests that it keeps itself up to date.
     pub async fn shows(&self, selector: &str, phrase: &str) {
         let shown = until(phrase, async || self.text(selector).await.contains(phrase));
         let outcome = tokio::time::timeout(PATIENCE / 2, shown).await;
         assert!(outcome.is_ok(), "{selector} never showed {phrase:?} in:\n{}", self.text("body").await);
     }
 
-    /// Follows a link.
+    /// Clicks the first link that matches the CSS `selector`, and waits for the next page.
     pub async fn click(&self, selector: &str) {
-        self.leave(async || self.client.find(Locator::Css(selector)).await?.click().await).await;
+        self.navigate(async || self.client.find(Locator::Css(selector)).await?.click().await).await;
     }
 
+    /// Clicks the link whose text is `text`, and waits for the next page.
     pub async fn follow(&self, text: &str) {
-        self.leave(async || self.client.find(Locator::LinkText(text)).await?.click().await).await;
+        self.navigate(async || self.client.find(Locator::LinkText(text)).await?.click().await).await;
     }
 
+    /// Submits `text` in the page's search box, and waits for the next page.
     pub async fn search(&self, text: &str) {
-        self.leave(async || {
+        self.navigate(async || {
             self.client.find(Locator::Css("input")).await?.send_keys(&format!("{text}\n")).await
         })
         .await;
     }
 
-    /// A live page may replace or move an element between its being found and used.
-    async fn leave(&self, act: impl AsyncFn() -> Result<(), fantoccini::error::CmdError>) {
+    /// Calls `act`, and waits until the page to which it leads has loaded.
+    ///
+    /// A failed call is repeated, since a live page may replace or move an element after it has been found.
+    async fn navigate(&self, act: impl AsyncFn() -> Result<(), fantoccini::error::CmdError>) {
         self.run("window.isOld = true").await;
         for tries in 1.. {
             let Err(error) = act().await else { break };
@@ -131,13 +144,16 @@ impl Browser {
         .await;
     }
 
-    /// Checks the page when wide, dark and narrow, and saves each picture if `make screenshots` asks.
+    /// Checks the page in narrow, dark and light views. It must not scroll sideways, must change in the dark, must
+    /// load nothing from another origin, and must have logged no error.
+    ///
+    /// Under `make screenshots`, this also saves a picture of each view as `NAME-VIEW.png`.
     pub async fn inspect(&self, name: &str) {
         let mut backgrounds = Vec::new();
-        for (look, width, scheme) in
+        for (view, width, scheme) in
             [("narrow", NARROW, "light"), ("dark", WIDE, "dark"), ("light", WIDE, "light")]
         {
-            self.look(width, scheme).await;
+            self.set_view(width, scheme).await;
             let scrolls = "return [document.documentElement, ...document.querySelectorAll('section')].some(e => e.scrollWidth > e.clientWidth)";
             let scrolls = self.run(scrolls).await;
             backgrounds.push(self.run("return getComputedStyle(document.body).backgroundColor").await);
@@ -145,24 +161,26 @@ impl Browser {
                 let height = self.run("return document.body.scrollHeight").await;
                 self.resize(width, height.as_u64().unwrap().min(2400)).await;
                 fs::create_dir_all(&dir).unwrap();
-                fs::write(dir.join(format!("{name}-{look}.png")), self.client.screenshot().await.unwrap())
+                fs::write(dir.join(format!("{name}-{view}.png")), self.client.screenshot().await.unwrap())
                     .unwrap();
             }
-            assert_eq!(scrolls, false, "{name} is too wide when {look}");
+            assert_eq!(scrolls, false, "{name} is too wide when {view}");
         }
         assert_ne!(backgrounds[1], backgrounds[2], "{name} is the same in the dark");
-        self.look(WIDE, "light").await;
+        self.set_view(WIDE, "light").await;
         let foreign = "return performance.getEntriesByType('resource').filter(e => new URL(e.name).origin != location.origin).length";
         assert_eq!(self.run(foreign).await, 0);
         assert_eq!(self.complaints().await, json!([]), "{name}");
     }
 
-    /// The errors in the console since the last call, such as of a script or of the page's policy.
+    /// Returns the errors in the console since the last call, such as those of a script or of the content security
+    /// policy.
     pub async fn complaints(&self) -> Value {
         self.client.issue_cmd(Extension("se/log", json!({ "type": "browser" }))).await.unwrap()
     }
 
-    async fn look(&self, width: u32, scheme: &str) {
+    /// Sets the window's width, and the colour scheme that the page is told to prefer.
+    async fn set_view(&self, width: u32, scheme: &str) {
         self.resize(width, 900).await;
         self.devtools(
             "Emulation.setEmulatedMedia",
@@ -171,11 +189,13 @@ impl Browser {
         .await;
     }
 
+    /// Sets the size of the viewport, in pixels.
     async fn resize(&self, width: u32, height: u64) {
         let size = json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
         self.devtools("Emulation.setDeviceMetricsOverride", size).await;
     }
 
+    /// Sends a command of Chromium's developer tools protocol.
     async fn devtools(&self, command: &str, parameters: Value) {
         self.client
             .issue_cmd(Extension("goog/cdp/execute", json!({ "cmd": command, "params": parameters })))
@@ -191,7 +211,7 @@ impl Drop for Browser {
     }
 }
 
-/// A call of chromedriver's own.
+/// A command that chromedriver adds to the standard ones, as its path and its body.
 #[derive(Debug)]
 struct Extension(&'static str, Value);
 

@@ -1,4 +1,4 @@
-//! Starting and stopping real `headroom` processes.
+//! Starts and stops real `headroom` servers and workers.
 
 use std::{
     fs::{self, File, Permissions},
@@ -15,7 +15,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Client, output_of, until};
 
-/// Gives the path of the program. `PROGRAM_UNDER_TEST` names another, such as an earlier release.
+/// Returns the path of the `headroom` program. The variable `PROGRAM_UNDER_TEST` selects another, such as an earlier
+/// release.
 pub fn program_under_test() -> &'static str {
     static PATH: LazyLock<String> = LazyLock::new(|| {
         std::env::var("PROGRAM_UNDER_TEST").unwrap_or(env!("CARGO_BIN_EXE_headroom").into())
@@ -23,7 +24,7 @@ pub fn program_under_test() -> &'static str {
     &PATH
 }
 
-/// The program, with none of the caller's settings.
+/// Returns a command that runs `headroom` with no sandbox, and with none of the settings in the caller's environment.
 pub fn headroom() -> Command {
     let mut command = Command::new(program_under_test());
     for (name, _) in std::env::vars().filter(|(name, _)| {
@@ -33,49 +34,58 @@ pub fn headroom() -> Command {
     }) {
         command.env_remove(name);
     }
-    // Most tests' actions write to the test's directory. A flag still beats this.
+    // Most tests' actions write to the farm's directory, which a sandbox would forbid. A test's `--sandbox` flag
+    // overrides this variable.
     command.env("HEADROOM_SANDBOX", "none").stdin(Stdio::null());
     command
 }
 
-/// Dropping it stops it, and shows its log if the test has failed.
+/// A child process whose standard error goes to a log file.
+///
+/// Dropping it stops the process with SIGINT, and prints the log if the test has failed.
 pub struct Process {
     child: Child,
     log: PathBuf,
 }
 
 impl Process {
+    /// Starts `command`, and appends its standard error to the file `log`.
     pub fn start(command: &mut Command, log: PathBuf) -> Self {
         let stderr = File::options().create(true).append(true).open(&log).unwrap();
         Self { child: command.stdout(Stdio::piped()).stderr(stderr).spawn().unwrap(), log }
     }
 
+    /// Returns the process's id.
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
 
+    /// Returns all that the log file holds so far.
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap_or_default()
     }
 
+    /// Sends `signal`, unless the process has exited.
     pub fn signal(&mut self, signal: Signal) {
         if self.child.try_wait().unwrap().is_none() {
             kill_process(Pid::from_child(&self.child), signal).unwrap();
         }
     }
 
+    /// Sends `signal`, resumes the process if it is suspended, and waits for it to exit.
     pub fn end(&mut self, signal: Signal) -> ExitStatus {
         self.signal(signal);
         self.signal(Signal::CONT);
         self.child.wait().unwrap()
     }
 
+    /// Waits for the process to exit by itself.
     pub async fn exit(&mut self) -> ExitStatus {
         until("the process exits", async || self.child.try_wait().unwrap().is_some()).await;
         self.child.wait().unwrap()
     }
 
-    /// The URL that a server prints once it listens.
+    /// Waits until a server prints `listening on URL`, and returns the URL. Call this at most once.
     pub fn url(&mut self) -> String {
         let mut line = String::new();
         BufReader::new(self.child.stdout.take().unwrap()).read_line(&mut line).unwrap();
@@ -92,41 +102,53 @@ impl Drop for Process {
     }
 }
 
-/// A server on a port and in a directory of its own. Actions find the directory in `$T`.
+/// A server with a loopback port and a temporary directory of its own. Dropping it stops the server.
+///
+/// The directory holds the config file farm.toml, the data directory data/, the logs, and each worker's work
+/// directory. Actions find it in `$T`. Methods that take `arguments` or `flags` split them at whitespace.
 pub struct Farm {
-    /// Other servers and workers, which end with it.
+    /// Other servers and workers, which are stopped when the farm is dropped.
     pub companions: Vec<Process>,
+    /// The process of `headroom server` or `headroom up`.
     pub server: Process,
+    /// The farm's shared store, if [`Backing::server`](super::Backing::server) started it.
     pub backing: Option<super::Backing>,
+    /// The server's `grpc://` or `grpcs://` URL.
     pub url: String,
-    /// How its own clients, commands and workers reach it.
+    /// The address and credentials that the farm's clients, commands and workers use. A test may change them.
     pub connect: ConnectArgs,
-    /// A shell command to run before the server.
+    /// A shell command that runs before each start of the server.
     preamble: String,
+    /// The server's subcommand and flags.
     arguments: Vec<String>,
+    /// Environment variables for the server. A change takes effect at the next [`Self::restart`].
     pub variables: Vec<(String, String)>,
+    /// The farm's directory.
     dir: tempfile::TempDir,
+    /// The directories of the servers in `companions`.
     companions_dirs: Vec<tempfile::TempDir>,
 }
 
 impl Farm {
-    /// With a worker of four slots and 4 GiB, unless `flags` say otherwise.
+    /// Starts `headroom up`: a server and the worker `local`, which has four slots and 4 GiB unless `flags` say
+    /// otherwise.
     pub fn up(flags: &str) -> Self {
         Self::start(&format!("up --name local --slots 4 --memory 4G {flags}"), "")
     }
 
+    /// Starts `headroom server` with the TOML text `config`, and with no worker.
     pub fn server(config: &str) -> Self {
         Self::start("server", config)
     }
 
-    /// With authentication. Its own clients have an admin's token.
+    /// Starts a server with `--auth`, and gives the farm's clients, commands and workers an admin's token.
     pub fn guarded(arguments: &str, config: &str) -> Self {
         let mut farm = Self::start(&format!("{arguments} --auth"), config);
         farm.connect.token_file = Some(farm.token("admin --role admin"));
         farm
     }
 
-    /// Makes a token with these arguments, and returns its file.
+    /// Runs `headroom token create` with `arguments`, such as `ada --role read`, and returns the token's file.
     pub fn token(&self, arguments: &str) -> PathBuf {
         let path = (0..1000)
             .map(|number| self.path(&format!("token-{number}")))
@@ -136,16 +158,20 @@ impl Farm {
         path
     }
 
+    /// Starts `headroom` with `arguments`, which begin with `server` or `up`, and waits until it listens.
+    ///
+    /// `config` is the text of the config file, in which `$T` stands for the farm's directory.
     pub fn start(arguments: &str, config: &str) -> Self {
         Self::start_after("", arguments, config)
     }
 
-    /// The server runs in user and mount namespaces of its own, after the shell command `preamble`.
+    /// Starts a server in user and mount namespaces of its own, after running the shell command `preamble` there.
     pub fn start_after(preamble: &str, arguments: &str, config: &str) -> Self {
         Self::start_with(Vec::new(), preamble, arguments, config)
     }
 
-    /// In `config`, `$T` stands for the farm's directory.
+    /// Starts a server with more environment variables. An empty `preamble` gives the behaviour of [`Self::start`],
+    /// and any other that of [`Self::start_after`].
     pub fn start_with(
         variables: Vec<(String, String)>,
         preamble: &str,
@@ -179,12 +205,13 @@ impl Farm {
         }
     }
 
+    /// Keeps the server of `other` running, and its directory in place, until this farm is dropped.
     pub fn take_along(&mut self, other: Self) {
         self.companions.push(other.server);
         self.companions_dirs.push(other.dir);
     }
 
-    /// How many files or objects hold blobs.
+    /// Counts the blobs that have a file of their own, or an object in the bucket.
     pub fn large_blobs(&self) -> usize {
         self.backing.as_ref().map_or_else(
             || super::files_under(&self.path("data/blobs")).len(),
@@ -192,7 +219,7 @@ impl Farm {
         )
     }
 
-    /// Ends the server with `signal`, and starts it again on the same port.
+    /// Stops the server with `signal` if it is running, and starts it again on the same port and data directory.
     pub fn restart(&mut self, signal: Signal) {
         self.server.end(signal);
         self.server =
@@ -200,17 +227,23 @@ impl Farm {
         self.server.url();
     }
 
-    /// Adds a worker of one slot and 1 GiB, unless `flags` say otherwise, and waits until it has joined.
+    /// Starts a worker, and waits until it has joined. The worker has one slot and 1 GiB, unless `flags` say
+    /// otherwise.
+    ///
+    /// Keep the returned process in a variable, since dropping it stops the worker.
     pub async fn worker(&self, name: &str, flags: &str) -> Process {
         self.worker_from(headroom(), name, flags).await
     }
 
+    /// Starts a worker as [`Self::worker`] does, but from `program`: a `headroom` command with, for example, another
+    /// user or environment.
     pub async fn worker_from(&self, mut program: Command, name: &str, flags: &str) -> Process {
         program.arg("worker");
         self.small_worker(program, name, flags).await
     }
 
-    /// As [`Self::worker_from`], for `headroom-worker`.
+    /// Starts a worker as [`Self::worker_from`] does, but adds no `worker` subcommand, which the program
+    /// `headroom-worker` lacks.
     pub async fn small_worker(&self, program: Command, name: &str, flags: &str) -> Process {
         let mut worker = self.spawn_worker(program, name, flags);
         until("the worker joins", async || {
@@ -221,34 +254,42 @@ impl Farm {
         worker
     }
 
+    /// Starts a worker from `program`, and does not wait for it to join. This suits a worker that is expected to
+    /// exit.
     pub fn start_worker(&self, mut program: Command, name: &str, flags: &str) -> Process {
         program.arg("worker");
         self.spawn_worker(program, name, flags)
     }
 
+    /// Adds the flags that every test's worker has to `program`, and starts it.
     fn spawn_worker(&self, mut program: Command, name: &str, flags: &str) -> Process {
         self.aim(&mut program).args(["--slots=1", "--memory=1G", "--name", name]);
         program.arg("--work-dir").arg(self.path(name)).arg("--config").arg(self.path("farm.toml"));
         Process::start(program.args(flags.split_whitespace()), self.path(&format!("{name}.log")))
     }
 
+    /// Connects a new client, with the credentials in `connect`.
     pub async fn client(&self) -> Client {
         Client::new(&self.connect).await
     }
 
+    /// Connects a new client, with the token in the file `token`.
     pub async fn client_with(&self, token: &Path) -> Client {
         Client::new(&ConnectArgs { token_file: Some(token.into()), ..self.connect.clone() }).await
     }
 
+    /// Returns the server's `HOST:PORT`.
     pub fn address(&self) -> &str {
         self.url.split_once("://").unwrap().1
     }
 
+    /// Returns the server's `http://` or `https://` URL.
     pub fn http(&self) -> String {
         self.url.replacen("grpc", "http", 1)
     }
 
-    /// It uses variables, so that a test's own flags win.
+    /// Gives `command` the farm's address and credentials. They go in environment variables, so that a test's own
+    /// flags override them.
     pub fn aim<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         let ConnectArgs { token_file, ca_cert, client_cert, client_key, .. } = &self.connect;
         let files = [
@@ -263,41 +304,46 @@ impl Farm {
         command.env("HEADROOM_SERVER", &self.url)
     }
 
+    /// Returns the farm's status, through a new connection.
     pub async fn status(&self) -> v1::FarmStatus {
         self.client().await.status().await
     }
 
+    /// Returns the server's counts of actions, such as those executed, evicted and lost.
     pub async fn counts(&self) -> v1::ActionCounts {
         self.status().await.actions.unwrap()
     }
 
-    /// A client subcommand, aimed at this farm.
+    /// Returns a command that runs a client subcommand, such as `cache stats`, against this farm.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = headroom();
         self.aim(&mut command).args(arguments.split_whitespace());
         command
     }
 
+    /// Returns the path of `name` within the farm's directory.
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
 
-    /// Lets the actions that said `gate NAME` go on.
+    /// Opens the gate `name`, so that actions which wait in `gate NAME` go on. A gate stays open.
     pub fn open(&self, name: &str) {
         writeln!(File::options().create(true).append(true).open(self.path(name)).unwrap()).unwrap();
     }
 
-    /// What actions have said with `mark NAME TEXT`.
+    /// Returns the text of each `mark NAME TEXT` that actions have run so far, in order.
     pub fn marks(&self, name: &str) -> Vec<String> {
         fs::read_to_string(self.path(name)).unwrap_or_default().lines().map(String::from).collect()
     }
 
+    /// Waits until actions have run `mark NAME` at least `count` times, and returns the marks.
     pub async fn marked(&self, name: &str, count: usize) -> Vec<String> {
         until(&format!("{name} has {count} marks"), async || self.marks(name).len() >= count).await;
         self.marks(name)
     }
 }
 
+/// Starts a server process that keeps its files in `dir` and listens on `listen`.
 fn launch(
     variables: &[(String, String)],
     preamble: &str,

@@ -1,4 +1,4 @@
-// Uses memory to order. Its arguments are steps, and files are named within $T:
+// Allocates memory as it is told. The arguments are steps to take in order, and each FILE is within $T:
 //   grow MIB     touch that much more memory    rate MIB     grow by at most that much a second
 //   spin MS      use that much CPU time         fork         make a child that shares every page
 //   mark FILE    add a line to the file         gate FILE    wait until the file exists
@@ -13,7 +13,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MIB = 1 << 20, MOST_MIB = 4096, PAGEOUT = 21 };
+enum { MIB = 1 << 20, MAX_MIB = 4096, PAGEOUT = 21 };
 
 static void check(int holds, const char *what) {
   if (!holds) perror(what), exit(99);
@@ -28,7 +28,7 @@ static double seconds(clockid_t clock) {
 int main(int argc, char **argv) {
   check(getenv("T") && chdir(getenv("T")) == 0, "$T");
   int private = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  volatile char *memory = mmap(0, (size_t)MOST_MIB * MIB, PROT_READ | PROT_WRITE, private, -1, 0);
+  volatile char *memory = mmap(0, (size_t)MAX_MIB * MIB, PROT_READ | PROT_WRITE, private, -1, 0);
   check(memory != MAP_FAILED, "mmap");
   uint64_t unrecorded = 0;
   volatile uint64_t *held = &unrecorded;

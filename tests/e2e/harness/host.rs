@@ -1,4 +1,4 @@
-//! A made-up host, for a worker to find facts beneath.
+//! Builds fake host file systems, from which a worker detects its platform facts, and small C programs and libraries.
 
 use std::{
     fmt::Write,
@@ -10,47 +10,55 @@ use std::{
 
 use super::output_of;
 
+/// A temporary directory that stands for a host's root. Its builder methods take paths on that host.
+///
+/// Tests also use it for any small tree of files.
 pub struct Host(tempfile::TempDir);
 
 impl Host {
+    /// Creates an empty root.
     pub fn new() -> Self {
         // Actions may run as another user.
         Self(tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o755)).tempdir().unwrap())
     }
 
+    /// Returns the flag that makes `headroom worker` or `headroom doctor` detect its facts beneath this root.
     pub fn flag(&self) -> String {
         format!("--probe-root={}", self.0.path().display())
     }
 
-    /// The real path, whose directory is made.
+    /// Returns the real path of the host's `path`, and creates its parent directory.
     pub fn path(&self, path: &str) -> PathBuf {
         let path = self.0.path().join(path.trim_start_matches('/'));
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         path
     }
 
+    /// Adds a file that holds `text`.
     pub fn file(self, path: &str, text: &str) -> Self {
         fs::write(self.path(path), text).unwrap();
         self
     }
 
+    /// Adds a symlink to `target`.
     pub fn link(self, path: &str, target: &str) -> Self {
         std::os::unix::fs::symlink(target, self.path(path)).unwrap();
         self
     }
 
+    /// Adds an executable shell script.
     pub fn script(self, path: &str, body: &str) -> Self {
         write_script(&self.path(path), body);
         self
     }
 
-    /// A real library, whose soname is its name up to the first number.
+    /// Adds a real shared library with these symbol versions. See [`library`].
     pub fn library(self, path: &str, versions: &[&str]) -> Self {
         library(&self.path(path), versions);
         self
     }
 
-    /// With GPUs that nvidia-smi lists.
+    /// Adds an nvidia-smi that lists `count` A100 GPUs, and the device /dev/nvidia-uvm.
     pub fn gpus(self, count: u32) -> Self {
         let row =
             |index| format!("echo '{index}, GPU-{index}{index}-f, 535.104.05, NVIDIA A100-SXM4-40GB, 8.0'");
@@ -58,23 +66,29 @@ impl Host {
             .file("/dev/nvidia-uvm", "")
     }
 
+    /// Adds a PCI device to /sys, at an `address` such as `04.0`.
     pub fn pci(self, address: &str, vendor: &str, device: &str) -> Self {
         let file = |name| format!("/sys/bus/pci/devices/0000:00:{address}/{name}");
         self.file(&file("vendor"), &format!("{vendor}\n")).file(&file("device"), &format!("{device}\n"))
     }
 
+    /// Adds `count` TPU chips. `device` is their PCI device id, which tells the generation.
     pub fn tpu_chips(self, count: u32, device: &str) -> Self {
         (0..count).fold(self, |host, chip| host.pci(&format!("1{chip}.0"), "0x1ae0", device))
     }
 }
 
+/// Writes an executable `/bin/sh` script at `path`.
 pub fn write_script(path: &Path, body: &str) {
-    // Another process writes it, so that no fork of this one has it open when it runs.
+    // Another process writes the script. Otherwise a fork of this process could still have it open for writing when
+    // it is run.
     let write = r#"printf '#!/bin/sh\n%s\n' "$1" >"$0"; chmod +x "$0""#;
     output_of(Command::new("sh").args(["-c", write]).arg(path).arg(body));
 }
 
-/// Builds a library that defines the function `f0` at the first of `versions`, `f1` at the second, and so on.
+/// Builds a shared library that defines the function `f0` at the first of `versions`, `f1` at the second, and so on.
+///
+/// Its soname is its file name up to the first number, such as `libm.so.6`.
 pub fn library(path: &Path, versions: &[&str]) {
     let (mut source, mut script) = (String::new(), String::new());
     for (index, version) in versions.iter().enumerate() {
@@ -92,6 +106,7 @@ pub fn library(path: &Path, versions: &[&str]) {
     compile(path, &source, &flags);
 }
 
+/// Compiles the C text `source` to the file `output`, with gcc and `flags`.
 pub fn compile(output: &Path, source: &str, flags: &str) {
     let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
     fs::write(&file, source).unwrap();

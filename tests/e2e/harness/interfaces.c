@@ -1,4 +1,4 @@
-// Brings up loopback in a new network namespace, with 10.9.8.7 as an address that is not a loopback one.
+// Brings up loopback in a new network namespace, and adds 10.9.8.7, which is not a loopback address.
 #include <arpa/inet.h>
 #include <net/if.h>
 #include <sys/ioctl.h>

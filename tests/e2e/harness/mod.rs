@@ -1,4 +1,34 @@
-//! What the tests share.
+//! The harness of the end-to-end tests. It starts real `headroom` processes on loopback, and speaks REAPI to them.
+//!
+//! A test imports `crate::harness::*`, starts a [`Farm`], describes an action as a [`Job`], and runs it with a
+//! [`Client`]. Each process and temporary directory lives until its value is dropped.
+//!
+//! ```ignore
+//! let farm = Farm::up(""); // This starts a server and one worker.
+//! let client = farm.client().await;
+//! let run = client.start(&Job::sh("mark started; gate go; cat in").file("in", "text")).await;
+//! farm.marked("started", 1).await; // The action is now running, and waits at the gate.
+//! assert_says(&output_of(&mut farm.command("status")), &["1/4"]);
+//! farm.open("go");
+//! assert_eq!(stdout(&run.succeed().await), "text");
+//! ```
+//!
+//! Do not sleep to wait for something. Use marks and gates as above (see [`Job::sh`]), or poll with [`until`].
+//!
+//! | To | Use |
+//! |---|---|
+//! | Start, stop and restart servers and workers | [`Farm`], [`Process`] |
+//! | Run actions, and use the CAS and the action cache | [`Client`], [`Job`], [`Run`], [`blob`] |
+//! | Run a subcommand | [`Farm::command`], with [`output_of`], [`complaint_of`] or [`json_of`] |
+//! | Use PostgreSQL and S3, or test both kinds of store | [`Backing`], [`BackEnd`] |
+//! | Build with real Bazel | [`bazel`] |
+//! | Send HTTP requests, or open pages in Chromium | [`http`], [`browser`] |
+//! | Fake a host's libraries, compilers and devices | [`host`] |
+//! | Run a worker that is not root | [`ordinary`] |
+//! | Make actions use memory, on each memory backend | [`rig`] |
+//! | Cut or stall a connection, or balance load | [`proxy`] |
+//! | Fill a disk, or listen beyond loopback in a private network | [`namespace`] |
+//! | Run Slurm, Kubernetes or another service | [`services`] |
 
 mod back_end;
 pub mod bazel;
@@ -29,9 +59,10 @@ pub use client::{Client, Run, blob, failure, stdout};
 pub use farm::{Farm, Process, headroom, program_under_test};
 pub use job::Job;
 
-/// Only a hung test waits this long.
+/// The longest that a test waits for anything. Only a hung test waits this long.
 pub const PATIENCE: Duration = Duration::from_mins(3);
 
+/// Polls `holds` until it returns true. Panics after [`PATIENCE`], with `what` in the message.
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let began = Instant::now();
     while !holds().await {
@@ -40,21 +71,24 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     }
 }
 
-/// Says so past the capture of a passing test's output.
+/// Reports that this host cannot run a check, and why.
+///
+/// The message goes straight to standard error, since the test runner hides what a passing test prints.
 pub fn not_tested(why: &str) {
     std::io::Write::write_all(&mut std::io::stderr(), format!("\nNOT TESTED: {why}.\n").as_bytes()).unwrap();
 }
 
-/// The token in a file.
+/// Reads the token in the file `path`.
 pub fn secret(path: &Path) -> String {
     std::fs::read_to_string(path).unwrap().trim().into()
 }
 
+/// Returns the repository's top directory.
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().into()
 }
 
-/// Runs a program that must succeed, and returns its standard output.
+/// Runs a program that must succeed, and returns its standard output without trailing whitespace.
 pub fn output_of(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
     assert!(output.status.success(), "{command:?} failed:\n{}", String::from_utf8_lossy(&output.stderr));
@@ -68,23 +102,24 @@ pub fn complaint_of(command: &mut Command) -> String {
     String::from_utf8_lossy(&output.stderr).into()
 }
 
-/// What a subcommand prints with `--json`, whatever its exit code.
+/// Runs a subcommand with `--json` and parses what it prints, whatever its exit code.
 pub fn json_of(command: &mut Command) -> serde_json::Value {
     let output = command.arg("--json").output().unwrap();
     serde_json::from_slice(&output.stdout)
         .unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&output.stderr)))
 }
 
-/// The path of a program, which is installed if need be.
+/// Returns the path of a third-party tool. The script tests/setup/tool installs it first if need be.
 pub fn tool(name: &str) -> String {
     output_of(Command::new(repository().join("tests/setup/tool")).arg(name))
 }
 
+/// Returns whether the process `pid` exists and is not a zombie.
 pub fn is_alive(pid: &str) -> bool {
     std::fs::read_to_string(format!("/proc/{}/stat", pid.trim())).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
-/// Every file beneath `dir`.
+/// Lists every file beneath `dir`, without following symlinks. A missing directory has no files.
 pub fn files_under(dir: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
     let expand = |entry: std::fs::DirEntry| {
@@ -97,6 +132,7 @@ pub fn files_under(dir: &Path) -> Vec<PathBuf> {
     entries.flat_map(expand).collect()
 }
 
+/// Asserts that `text` contains each of `phrases`.
 #[track_caller]
 pub fn assert_says(text: &str, phrases: &[&str]) {
     for phrase in phrases {
@@ -104,6 +140,7 @@ pub fn assert_says(text: &str, phrases: &[&str]) {
     }
 }
 
+/// Asserts that a gRPC call failed with `code`, and with a message that contains `phrase`.
 #[track_caller]
 pub fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, tonic::Status>, code: Code, phrase: &str) {
     let status = outcome.unwrap_err();

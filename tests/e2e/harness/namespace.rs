@@ -1,4 +1,5 @@
-//! Namespaces that outlast the programs that run in them: a network of a test's own, or a disk that can be filled.
+//! Creates Linux namespaces that outlive the programs that run in them, to give a test a private network or a disk
+//! that it can fill.
 
 use std::{
     fs,
@@ -8,16 +9,22 @@ use std::{
 
 use super::{Process, complaint_of, host, output_of};
 
-/// In a [`Namespace::network`], this address is not a loopback one. It has the names `head` and `farm.example`.
+/// The host's address in a [`Namespace::network`]. It is not a loopback address, and has the names `head` and
+/// `farm.example`.
 pub const ADDRESS: &str = "10.9.8.7";
 
+/// User and mount namespaces, and perhaps a network namespace, with a temporary directory.
 pub struct Namespace {
+    /// A sleeping process that keeps the namespaces alive.
     holder: Process,
+    /// Whether there is a network namespace.
     has_network: bool,
+    /// The default working directory of commands in the namespaces.
     dir: tempfile::TempDir,
 }
 
 impl Namespace {
+    /// Creates the namespaces, and waits until the shell command `preamble` has run in them.
     fn start(dir: tempfile::TempDir, has_network: bool, preamble: &str) -> Self {
         let mut command = Command::new("unshare");
         command.arg(if has_network { "-Urmn" } else { "-Urm" }).current_dir(dir.path());
@@ -33,6 +40,7 @@ impl Namespace {
         Self { holder, has_network, dir }
     }
 
+    /// Creates a private network that has only loopback and [`ADDRESS`].
     pub fn network() -> Self {
         let dir = tempfile::tempdir().unwrap();
         host::compile(&dir.path().join("interfaces"), include_str!("interfaces.c"), "");
@@ -41,47 +49,51 @@ impl Namespace {
         Self::start(dir, true, "./interfaces; mount --bind hosts /etc/hosts")
     }
 
+    /// Creates a mount namespace with a tmpfs of 8 GiB at `self.path("disk")`.
     pub fn with_disk() -> Self {
         Self::start(tempfile::tempdir().unwrap(), false, "mkdir disk; mount -t tmpfs -o size=8g none disk")
     }
 
-    /// Gives a command that runs `command` within.
+    /// Returns a command that runs `command` inside the namespaces.
     pub fn enter(&self, command: &Command) -> Command {
-        let mut within = Command::new("nsenter");
-        within.args(["--preserve-credentials", "-U", "-m", "-t", &self.holder.pid().to_string()]);
-        within.args(self.has_network.then_some("-n")).args(["env", "-C"]);
-        within.arg(command.get_current_dir().unwrap_or(self.dir.path())).arg(command.get_program());
+        let mut inside = Command::new("nsenter");
+        inside.args(["--preserve-credentials", "-U", "-m", "-t", &self.holder.pid().to_string()]);
+        inside.args(self.has_network.then_some("-n")).args(["env", "-C"]);
+        inside.arg(command.get_current_dir().unwrap_or(self.dir.path())).arg(command.get_program());
         for (name, value) in command.get_envs() {
             match value {
-                Some(value) => within.env(name, value),
-                None => within.env_remove(name),
+                Some(value) => inside.env(name, value),
+                None => inside.env_remove(name),
             };
         }
-        within.args(command.get_args()).stdin(std::process::Stdio::null());
-        within
+        inside.args(command.get_args()).stdin(std::process::Stdio::null());
+        inside
     }
 
+    /// Returns the path of `name` within the temporary directory.
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
 
-    /// Gives the path by which a program outside reaches the disk.
+    /// Returns the path by which a program outside the namespaces reaches the disk.
     pub fn disk_from_outside(&self) -> PathBuf {
         PathBuf::from(format!("/proc/{}/root{}", self.holder.pid(), self.path("disk").display()))
     }
 
-    /// Leaves no room on the disk. It shrinks first, since it takes memory.
+    /// Fills the disk. The disk is shrunk first, since a tmpfs takes memory.
     pub fn fill_disk(&self) {
         let stats = rustix::fs::statvfs(self.disk_from_outside()).unwrap();
         self.resize(&((stats.f_blocks - stats.f_bfree) * stats.f_frsize + (200 << 20)).to_string());
         complaint_of(Command::new("cp").arg("/dev/zero").arg(self.disk_from_outside().join("filler")));
     }
 
+    /// Undoes [`Self::fill_disk`].
     pub fn free_disk(&self) {
         fs::remove_file(self.disk_from_outside().join("filler")).unwrap();
         self.resize("8g");
     }
 
+    /// Remounts the disk with a new size.
     fn resize(&self, size: &str) {
         let mut mount = Command::new("mount");
         mount.args(["--options-mode=ignore", "-o", &format!("remount,size={size}")]).arg(Path::new("disk"));

@@ -1,5 +1,5 @@
-// old-kernel PROGRAM ARG...: runs it on a lesser kernel. With OLD defined that is Linux 3.10, where each later system
-// call gives ENOSYS. With NO_NAMESPACES, unshare is forbidden.
+// old-kernel PROGRAM ARG...: runs PROGRAM under a seccomp filter that imitates a more limited kernel. With OLD
+// defined, each system call that is newer than Linux 3.10 gives ENOSYS. With NO_NAMESPACES, unshare is forbidden.
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -13,7 +13,7 @@ int main(int argc, char **argv) {
   struct sock_filter steps[] = {
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
 #ifdef OLD
-      // Calls are numbered in the order of their arrival, and this was the last before 3.14.
+      // System calls are numbered in the order in which they were added, and this one was the last before Linux 3.14.
       BPF_JUMP(BPF_JMP | BPF_JGT | BPF_K, SYS_finit_module, 0, 1),
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS),
 #endif

@@ -1,4 +1,4 @@
-//! Running the program as an ordinary user, even when the tests run as root.
+//! Runs programs as an unprivileged user: `nobody` if the tests run as root, and otherwise the current user.
 
 use std::{
     fs,
@@ -9,25 +9,30 @@ use std::{
 
 use super::{Farm, output_of, program_under_test, rig::guest_backends, tool};
 
+/// The user id and group id of `nobody`.
 const NOBODY: u32 = 65534;
-/// These sandboxes need no tool.
+/// The sandboxes that need no external tool.
 const BUILT_IN: [&str; 3] = ["namespaces", "landlock", "none"];
 
+/// Returns whether the tests run as root.
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// Says whether the kernel has Landlock, and says so loudly if it has not.
+/// Returns whether the kernel has Landlock. If it has not, reports that with [`not_tested`](super::not_tested).
 pub fn has_landlock() -> bool {
     let report = super::headroom().args(["doctor", "--sandbox=landlock"]).output().unwrap();
-    let lacks_it = String::from_utf8_lossy(&report.stdout).contains("with Landlock enabled");
-    if lacks_it {
+    let is_missing = String::from_utf8_lossy(&report.stdout).contains("with Landlock enabled");
+    if is_missing {
         super::not_tested("this kernel has no Landlock");
     }
-    !lacks_it
+    !is_missing
 }
 
-/// The program, with `tools` in its PATH. That user may not be able to reach root's files, and so gets copies.
+/// Returns a command that runs `headroom` as the unprivileged user, with `tools` in its PATH. Names of built-in
+/// sandboxes among `tools` are ignored.
+///
+/// That user may be unable to reach root's files, and so gets copies in the farm's directory.
 pub fn headroom(farm: &Farm, tools: &[&str]) -> Command {
     let mut command = super::headroom();
     if is_root() && guest_backends().is_none() {
@@ -52,7 +57,9 @@ pub fn headroom(farm: &Farm, tools: &[&str]) -> Command {
     command
 }
 
-/// As [`headroom`], with a file system at `dir` that is only its own. `options` are those of tmpfs, such as `size=64m`.
+/// Returns a command like that of [`headroom`], which first mounts a tmpfs at `dir` that only the program sees.
+///
+/// `options` are the mount options, such as `size=64m`.
 pub fn with_small_disk(farm: &Farm, dir: &Path, options: &str) -> Command {
     let (program, mut command) = (headroom(farm, &[]), Command::new("unshare"));
     let script = format!(r#"mkdir -p "$0" && mount -t tmpfs -o {options} none "$0" && exec "$@""#);
@@ -65,26 +72,29 @@ pub fn with_small_disk(farm: &Farm, dir: &Path, options: &str) -> Command {
     command
 }
 
-/// Fills the disk that `process` has at `dir`, as another program would. Returns the file to remove.
+/// Fills the tmpfs that `process` has at `dir`, as another program would. Returns the file to remove to free the
+/// space.
 pub fn fill_disk(process: &super::Process, dir: &Path) -> PathBuf {
     let filler = PathBuf::from(format!("/proc/{}/root{}/filler", process.pid(), dir.display()));
-    let said = super::complaint_of(as_user(Command::new("cp").arg("/dev/zero").arg(&filler)));
-    super::assert_says(&said, &["No space left"]);
+    let stderr = super::complaint_of(as_user(Command::new("cp").arg("/dev/zero").arg(&filler)));
+    super::assert_says(&stderr, &["No space left"]);
     filler
 }
 
+/// Makes `command` run as the unprivileged user.
 pub fn as_user(command: &mut Command) -> &mut Command {
     if is_root() { command.uid(NOBODY).gid(NOBODY).current_dir("/") } else { command }
 }
 
-/// Gives what is at `path` to that user.
+/// Makes the unprivileged user the owner of `path` and all that is beneath it.
 pub fn give(path: &Path) {
     if is_root() {
         output_of(Command::new("chown").args(["-hR", &format!("{NOBODY}:{NOBODY}")]).arg(path));
     }
 }
 
-/// The path of a tool that the user can run.
+/// Returns a path of the tool `name` that the unprivileged user can run. Copies the tool to the farm's directory if
+/// need be.
 pub fn reachable(farm: &Farm, name: &str) -> PathBuf {
     let (program, copy) = (PathBuf::from(tool(name)), farm.path(&format!("tool-{name}")));
     if !is_root() || program.starts_with("/usr") || program.starts_with("/bin") {

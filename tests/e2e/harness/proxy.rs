@@ -1,33 +1,41 @@
-//! A network link that can fail, and a load balancer.
+//! A TCP proxy that stands for a network link that can fail, or for a load balancer.
 
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::watch,
 };
 
+/// The state of a proxy's link.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Link {
+    /// Data passes in both directions.
     Up,
-    /// Connections are closed.
+    /// Open connections are closed, and so are new ones.
     Down,
-    /// Connections stay open, and nothing passes.
+    /// Connections stay open, but no data passes.
     Stalled,
 }
 
+/// A TCP proxy on a loopback port. It runs as a task of the test's runtime, so a test that blocks needs the
+/// `multi_thread` flavour.
 pub struct Proxy {
+    /// The proxy's own `grpc://` URL.
     pub url: String,
+    /// The link's state, which every open connection watches.
     link: watch::Sender<Link>,
+    /// The addresses that a new connection tries, in order.
     targets: watch::Sender<Vec<String>>,
 }
 
 impl Proxy {
+    /// Starts a proxy to `url`, which is a `grpc://` URL or an `IP:PORT`. Its link is up.
     pub async fn to(url: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let own = format!("grpc://{}", listener.local_addr().unwrap());
         let ((link, watching), (targets, chosen)) = (watch::channel(Link::Up), watch::channel(Vec::new()));
         tokio::spawn(async move {
-            while let Ok((near, _)) = listener.accept().await {
-                tokio::spawn(relay(near, chosen.borrow().clone(), watching.clone()));
+            while let Ok((client, _)) = listener.accept().await {
+                tokio::spawn(relay(client, chosen.borrow().clone(), watching.clone()));
             }
         });
         let proxy = Self { url: own, link, targets };
@@ -35,35 +43,38 @@ impl Proxy {
         proxy
     }
 
+    /// Returns the proxy's own `IP:PORT`.
     pub fn address(&self) -> &str {
         self.url.trim_start_matches("grpc://")
     }
 
-    /// New connections go to the first of these that takes them.
+    /// Sends each new connection to the first of `urls` that accepts it. Open connections are left alone.
     pub fn aim(&self, urls: &[&str]) {
         self.targets.send_replace(urls.iter().map(|url| url.replace("grpc://", "")).collect());
     }
 
+    /// Changes the link's state, for open connections and new ones.
     pub fn set(&self, link: Link) {
         self.link.send_replace(link);
     }
 }
 
+/// Copies data between `client` and the first of `targets` that accepts a connection, as far as `link` allows.
 async fn relay(
-    mut near: TcpStream,
+    mut client: TcpStream,
     targets: Vec<String>,
     mut link: watch::Receiver<Link>,
 ) -> std::io::Result<()> {
     let targets: Vec<std::net::SocketAddr> = targets.iter().map(|target| target.parse().unwrap()).collect();
-    let mut far = TcpStream::connect(&*targets).await?;
-    near.set_nodelay(true).and(far.set_nodelay(true))?;
-    let copy = tokio::io::copy_bidirectional(&mut near, &mut far);
+    let mut server = TcpStream::connect(&*targets).await?;
+    client.set_nodelay(true).and(server.set_nodelay(true))?;
+    let copy = tokio::io::copy_bidirectional(&mut client, &mut server);
     tokio::pin!(copy);
     loop {
-        let now = *link.borrow_and_update();
+        let state = *link.borrow_and_update();
         tokio::select! {
-            changed = link.changed(), if now != Link::Down => changed.map_err(std::io::Error::other)?,
-            ended = &mut copy, if now == Link::Up => return ended.map(drop),
+            changed = link.changed(), if state != Link::Down => changed.map_err(std::io::Error::other)?,
+            ended = &mut copy, if state == Link::Up => return ended.map(drop),
             else => return Ok(()),
         }
     }

@@ -1,4 +1,5 @@
-//! A farm with one worker on a chosen memory backend, and a program that uses memory to order.
+//! The fixture of the memory tests: a farm with one worker on a chosen memory backend, and a program that allocates
+//! memory as it is told.
 
 use std::{
     env, fs,
@@ -11,12 +12,13 @@ use headroom_proto::v1;
 
 use super::{Client, Farm, Job, Process, Run, not_tested, ordinary, output_of, repository, until};
 
-/// The backends that a guest was booted to test, or `None` outside one.
+/// Returns the memory backends that this virtual machine was booted to test, or `None` outside one. See
+/// tests/guest/run.sh.
 pub fn guest_backends() -> Option<String> {
     env::var("GUEST_BACKENDS").ok()
 }
 
-/// The path of hog.c, compiled.
+/// Compiles hog.c once, and returns the program's path. The top of that file lists the program's arguments.
 pub fn hog() -> &'static Path {
     static HOG: LazyLock<PathBuf> = LazyLock::new(|| {
         let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("hog");
@@ -31,15 +33,23 @@ pub fn hog() -> &'static Path {
     &HOG
 }
 
+/// A server, one worker and a client.
 pub struct Rig {
+    /// The worker, whose name is `worker`.
     pub worker: Process,
+    /// A client of the farm.
     pub client: Client,
+    /// The memory backend that the worker reports: `proc`, `cgroup1` or `cgroup2`.
     pub backend: String,
+    /// The farm, which estimates 16 MiB for an action that has no history.
     pub farm: Farm,
 }
 
 impl Rig {
-    /// Runs a test on each backend that is at hand: /proc, and the best that this host offers.
+    /// Runs `test` on a new farm for each available memory backend. `flags` go to the worker.
+    ///
+    /// The backends are /proc and the best that this host offers, or those of [`guest_backends`] in a virtual
+    /// machine.
     pub async fn each(flags: &str, test: impl AsyncFn(&mut Self)) {
         for backend in guest_backends().unwrap_or("proc auto".into()).split(' ') {
             let mut rig = Self::new(backend, flags).await;
@@ -52,6 +62,7 @@ impl Rig {
         }
     }
 
+    /// Starts a server, and a worker with `--memory-backend BACKEND` and `flags`.
     pub async fn new(backend: &str, flags: &str) -> Self {
         let farm = Farm::server(
             "allow-unauthenticated = true\n[history]\ndefault-memory = '16MiB'\n[scheduler]\nworker-timeout = '3m'",
@@ -68,17 +79,19 @@ impl Rig {
         Self { worker, client: farm.client().await, backend: found, farm }
     }
 
-    /// Starts a shell script, in which `./hog` is at hand.
+    /// Starts an action that runs a shell script, with `./hog` among its inputs.
     pub async fn start(&self, script: &str) -> Run {
         self.client.start(&Job::sh(script).program("hog", fs::read(hog()).unwrap())).await
     }
 
+    /// Waits until `holds` is true of the worker's status.
     pub async fn until_worker(&self, what: &str, holds: impl Fn(&v1::WorkerStatus) -> bool) {
         until(what, async || holds(&self.client.status().await.workers[0])).await;
     }
 }
 
-/// The program in a cgroup of its own, as systemd or Slurm would start it. Only for a guest.
+/// Returns a command that runs `headroom` in a cgroup of its own, as systemd or Slurm would. This is allowed only in
+/// a virtual machine.
 fn alone_in_a_cgroup() -> Command {
     assert!(guest_backends().is_some());
     let mut command = Command::new("sh");

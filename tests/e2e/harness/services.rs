@@ -1,4 +1,4 @@
-//! Real services, each on loopback and in a directory of its own.
+//! Runs real third-party services, each on loopback and in a directory of its own.
 
 use std::{
     net::TcpListener,
@@ -10,7 +10,8 @@ use rustix::process::Signal;
 
 use super::{Process, output_of, repository};
 
-/// These services cannot pick their own. It is below the ports that the kernel hands out.
+/// Returns an unused loopback port, for a service that cannot pick its own. The port is below the range that the
+/// kernel hands out.
 pub fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     let first = 10_000 + (std::process::id() % 100) as u16 * 100;
@@ -18,19 +19,24 @@ pub fn free_port() -> u16 {
     ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
-/// One of the scripts in tests/services, which has said where it listens.
+/// A running script from tests/services. Dropping it stops the service.
 pub struct Service {
+    /// The address that the script printed: a `HOST:PORT`, or the service's directory for Slurm and Kubernetes.
     pub address: String,
+    /// The script's process.
     process: Process,
+    /// The signal that stops the service promptly.
     stop: Signal,
     _dir: tempfile::TempDir,
 }
 
 impl Service {
+    /// Starts the script `name` with `ports` free ports, and waits until the service is ready.
     pub fn start(name: &str, ports: usize) -> Self {
         Self::start_in(tempfile::tempdir().unwrap(), name, ports)
     }
 
+    /// Starts the script `name` in `dir`, where the test may have put files such as certificates.
     pub fn start_in(dir: tempfile::TempDir, name: &str, ports: usize) -> Self {
         let mut command = Command::new(repository().join("tests/services").join(name));
         command.arg(dir.path()).args((0..ports).map(|_| free_port().to_string()));
@@ -47,14 +53,17 @@ impl Drop for Service {
     }
 }
 
+/// A real Slurm cluster of one node. The script tests/services/slurm describes its partitions.
 pub struct Slurm(Service);
 
 impl Slurm {
+    /// Starts the cluster, and waits until its node is idle.
     pub fn start() -> Self {
         Self(Service::start("slurm", 2))
     }
 
-    /// What a program needs to find it. A login shell reads no profile from this home.
+    /// Returns the environment that a program needs to find the cluster. HOME names a directory with no profile for a
+    /// login shell to read.
     pub fn variables(&self) -> Vec<(String, String)> {
         let dir = &self.0.address;
         let path = format!("{dir}/bin:{}", std::env::var("PATH").unwrap());
@@ -65,17 +74,18 @@ impl Slurm {
         ]
     }
 
+    /// Runs a Slurm command that must succeed, such as `scancel 1`, and returns its standard output.
     pub fn run(&self, line: &str) -> String {
         let mut words = line.split_whitespace();
         output_of(Command::new(words.next().unwrap()).args(words).envs(self.variables()))
     }
 
-    /// The ids of the jobs that have not ended.
+    /// Returns the ids of the jobs that have not ended.
     pub fn jobs(&self) -> Vec<String> {
         self.run("squeue --noheader --format=%i --sort=i").lines().map(String::from).collect()
     }
 
-    /// The memory of every job that there has been, the first first.
+    /// Returns the memory that each job asked for, oldest first. Jobs that have ended are included.
     pub fn sizes(&self) -> Vec<String> {
         self.run("squeue --noheader --format=%m --sort=i --states=all").lines().map(String::from).collect()
     }
