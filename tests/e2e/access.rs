@@ -1,4 +1,4 @@
-//! Who is served: the owner alone, or those with tokens.
+//! Tests whom the server serves: only its owner without authentication, and the holders of tokens with it.
 
 use std::{fs, os::unix::fs::MetadataExt};
 
@@ -16,12 +16,11 @@ async fn with_no_authentication_only_the_owner_is_served() {
     if !ordinary::is_root() {
         return not_tested("only root can act as another Unix user");
     }
-    let as_stranger = |path| http::send(ordinary::as_user(&mut http::curl(&farm, "GET", path)), None);
-    assert_eq!((as_stranger("/kv/mine").code, as_stranger("/healthz").code), (403, 200));
+    let as_other_user = |path| http::send(ordinary::as_user(&mut http::curl(&farm, "GET", path)), None);
+    assert_eq!((as_other_user("/kv/mine").code, as_other_user("/healthz").code), (403, 200));
     for arguments in ["status", "run true", "token create me --role admin"] {
-        let complaint =
-            complaint_of(farm.aim(&mut ordinary::headroom(&farm, &[])).args(arguments.split(' ')));
-        assert_says(&complaint, &["only the Unix user who started it"]);
+        let stderr = complaint_of(farm.aim(&mut ordinary::headroom(&farm, &[])).args(arguments.split(' ')));
+        assert_says(&stderr, &["only the Unix user who started it"]);
     }
     let new = Farm::start("server --auth", "");
     assert_says(
@@ -31,7 +30,7 @@ async fn with_no_authentication_only_the_owner_is_served() {
 }
 
 #[test]
-fn a_web_page_cannot_reach_the_server() {
+fn cross_site_and_dns_rebinding_requests_are_refused() {
     for config in ["", "allow-unauthenticated = true"] {
         let farm = Farm::server(&format!("hosts = ['Farm.example']\n{config}"));
         for (headers, is_served) in [
@@ -50,7 +49,7 @@ fn a_web_page_cannot_reach_the_server() {
             let headers = || headers.split('|').flat_map(|header| ["-H", header]);
             let reply = http::send(http::curl(&farm, "PUT", "/kv/key").args(headers()), Some(b"x"));
             assert_eq!(reply.code, if is_served { 201 } else { 403 }, "{:?}", headers().collect::<Vec<_>>());
-            // gRPC in HTTP/1.1 is something that a page can send.
+            // A web page can also send gRPC over HTTP/1.1.
             let mut grpc = http::curl(&farm, "POST", "/headroom.v1.Admin/GetStatus");
             let reply = http::send(
                 grpc.args(headers()).args(["-i", "-H", "Content-Type: application/grpc"]),
@@ -115,11 +114,11 @@ async fn the_owner_makes_the_first_admin_token_and_needs_it_from_then_on() {
 }
 
 #[tokio::test]
-async fn a_token_that_expires_or_is_revoked_takes_its_worker_along() {
+async fn a_token_expires_and_revoking_a_workers_token_stops_the_worker() {
     let farm = Farm::guarded("server --allow-unsandboxed", "");
-    let brief = farm.client_with(&farm.token("brief --role read --expires 1s")).await;
+    let expiring = farm.client_with(&farm.token("brief --role read --expires 1s")).await;
     until("it has expired", async || {
-        brief.result(blob(1, 1).0).await.unwrap_err().message().contains("expired at")
+        expiring.result(blob(1, 1).0).await.unwrap_err().message().contains("expired at")
     })
     .await;
 
@@ -133,7 +132,7 @@ async fn a_token_that_expires_or_is_revoked_takes_its_worker_along() {
 }
 
 #[tokio::test]
-async fn a_worker_joins_only_its_tokens_pools_and_needs_a_sandbox_unless_excused() {
+async fn a_worker_joins_only_its_tokens_pools_and_needs_a_sandbox_unless_the_pool_allows_none() {
     let farm = Farm::guarded("server", "[pools.friends]\nallow-unsandboxed = true");
     let token =
         format!("--token-file {}", farm.token("nodes --role worker --pool friends,default").display());
@@ -160,9 +159,9 @@ async fn a_public_instance_can_be_read_with_no_token() {
     assert_eq!(http::get(&farm, &format!("/open/cas/{}", open.short(64))).body, b"a");
     assert_eq!(http::get(&farm, &format!("/closed/cas/{}", closed.short(64))).code, 401);
     assert_eq!(http::put(&farm, "/open/kv/key", b"a").code, 401);
-    let stranger = Client::connect(&farm.url).await.of("open");
-    assert!(stranger.has(open).await);
+    let anonymous = Client::connect(&farm.url).await.of("open");
+    assert!(anonymous.has(open).await);
     let status =
-        stranger.admin().get_status(headroom_proto::v1::GetStatusRequest { instance: "open".into() }).await;
+        anonymous.admin().get_status(headroom_proto::v1::GetStatusRequest { instance: "open".into() }).await;
     assert_refused(status, Code::Unauthenticated, "needs a token");
 }

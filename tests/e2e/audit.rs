@@ -1,4 +1,4 @@
-//! `headroom audit`, on binaries that are built here.
+//! Tests `headroom audit` on binaries that the test builds.
 
 use std::{fs, io::Write};
 
@@ -17,7 +17,7 @@ async fn audit_names_what_each_pool_lacks() {
         .library("/lib64/libcufft.so.10", &[]);
     let farm = Farm::server("[pools.later]");
     for (pool, flags) in [("old", old.flag()), ("new", new.flag()), ("power", "--fact arch=ppc".into())] {
-        // A pool is known after its workers have gone.
+        // The worker is dropped at once, since the server remembers a pool after its workers have gone.
         farm.worker(pool, &format!("--pool {pool} {flags}")).await;
     }
     let built = Host::new().library("/libs/libown.so.1", &["OWN_1"]);

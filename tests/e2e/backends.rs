@@ -1,4 +1,5 @@
-//! What `make test-backends` runs: the memory tests in guests, and a measurement that needs a quiet host.
+//! Holds what `make test-backends` runs: the memory tests in virtual machines, and a measurement that needs a quiet
+//! host.
 
 use std::{fs, process::Command};
 
@@ -21,19 +22,19 @@ fn memory_tests_pass_in_a_guest(cgroups: &str, backends: &str) {
 
 #[test]
 #[ignore = "make test-backends runs it"]
-fn cgroup2_and_proc() {
+fn memory_tests_pass_on_cgroup2_and_proc() {
     memory_tests_pass_in_a_guest("2", "cgroup2 proc");
 }
 
 #[test]
 #[ignore = "make test-backends runs it"]
-fn cgroup1() {
+fn memory_tests_pass_on_cgroup1() {
     memory_tests_pass_in_a_guest("1", "cgroup1");
 }
 
 #[tokio::test]
 #[ignore = "make test-backends runs it"]
-async fn with_proc_alone_a_gib_a_second_overshoots_by_little() {
+async fn with_proc_alone_growth_of_a_gib_a_second_is_stopped_within_5_percent_of_the_budget() {
     let rig = Rig::new("proc", "--memory 1G").await;
     let mut reached = Vec::new();
     for run in 0..20 {

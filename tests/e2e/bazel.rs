@@ -1,4 +1,4 @@
-//! Small builds by real Bazel.
+//! Tests small builds by real Bazel.
 
 use std::process::Command;
 
@@ -37,24 +37,24 @@ async fn builds_tests_and_caches_the_example(version: &'static str) {
 
 #[tokio::test]
 #[ignore = "make test-bazel runs it"]
-async fn version_6() {
+async fn bazel_6_builds_tests_and_caches_the_example() {
     builds_tests_and_caches_the_example("6.5.0").await;
 }
 
 #[tokio::test]
-async fn version_7() {
+async fn bazel_7_builds_tests_and_caches_the_example() {
     builds_tests_and_caches_the_example(USUAL).await;
 }
 
 #[tokio::test]
 #[ignore = "make test-bazel runs it"]
-async fn version_8() {
+async fn bazel_8_builds_tests_and_caches_the_example() {
     builds_tests_and_caches_the_example("8.7.0").await;
 }
 
 #[tokio::test]
 #[ignore = "make test-bazel runs it"]
-async fn version_9() {
+async fn bazel_9_builds_tests_and_caches_the_example() {
     builds_tests_and_caches_the_example("9.0.0").await;
 }
 
@@ -84,10 +84,10 @@ async fn compiles_that_overrun_the_budget_recover_and_are_placed_right_the_next_
 #[tokio::test]
 async fn failures_reach_the_user_and_a_cache_alone_serves_local_builds() {
     let (farm, workspace) = (Farm::up(""), Workspace::of(USUAL, "example"));
-    let nowhere =
+    let unknown_pool =
         workspace.start(&farm, "build //:answer --remote_default_exec_properties=Pool=power9").await;
-    assert!(!nowhere.succeeded);
-    assert_says(&nowhere.log, &["power9", "default"]);
+    assert!(!unknown_pool.succeeded);
+    assert_says(&unknown_pool.log, &["power9", "default"]);
 
     let cache = Farm::server("");
     let cached = format!("build //:hello --spawn_strategy=local --remote_cache={}", cache.url);
@@ -108,7 +108,7 @@ async fn failures_reach_the_user_and_a_cache_alone_serves_local_builds() {
 }
 
 #[tokio::test]
-async fn a_blake3_build_outlives_a_restart_of_the_server_on_default_retries() {
+async fn a_blake3_build_survives_a_server_restart_with_default_retries() {
     let (mut farm, workspace) = (Farm::server(""), Workspace::of(USUAL, "example"));
     let _worker = farm.worker("one", "").await;
     workspace.append(".bazelrc", "startup --digest_function=blake3");

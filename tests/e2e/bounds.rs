@@ -1,4 +1,4 @@
-//! Full disks, and the bounds on what one action may take.
+//! Tests full disks on workers, and the limits on one action's disk space and processes.
 
 use std::fs;
 
@@ -10,18 +10,18 @@ fn farm() -> Farm {
     Farm::server("allow-unauthenticated = true\n[scheduler]\nmax-lost-runs = 2")
 }
 
-async fn small_worker(farm: &Farm, name: &str, flags: &str) -> Process {
+async fn small_disk_worker(farm: &Farm, name: &str, flags: &str) -> Process {
     let program = ordinary::with_small_disk(farm, &farm.path(name), "size=64m,nr_inodes=4k");
     farm.worker_from(program, name, flags).await
 }
 
 #[tokio::test]
-async fn a_run_that_met_a_full_disk_is_neither_cached_nor_shown_as_a_failure() {
-    // The first ignores a write error. The second removes its output when it fails, as a compiler does.
+async fn a_run_on_a_full_disk_is_neither_cached_nor_reported_as_a_failure() {
+    // The first script ignores a write error. The second removes its output when it fails, as a compiler does.
     let source = format!("char data[{SIZE}] = {{1}};");
     for script in [format!("head -c {SIZE} /dev/zero >out; true"), "gcc -c data.c -o out".into()] {
         let farm = farm();
-        let worker = small_worker(&farm, "node", "").await;
+        let worker = small_disk_worker(&farm, "node", "").await;
         let client = farm.client().await;
         let job =
             Job::sh(&format!("mark runs; gate go; {script}; code=$?; mark wrote; gate freed; exit $code"));
@@ -43,9 +43,9 @@ async fn a_run_that_met_a_full_disk_is_neither_cached_nor_shown_as_a_failure() {
 }
 
 #[tokio::test]
-async fn an_action_that_only_says_that_the_disk_is_full_runs_twice_and_is_then_believed_but_not_cached() {
+async fn an_action_that_only_prints_a_disk_full_error_runs_twice_and_its_result_is_returned_but_not_cached() {
     let farm = farm();
-    let _worker = small_worker(&farm, "node", "").await;
+    let _worker = small_disk_worker(&farm, "node", "").await;
     let client = farm.client().await;
     for (name, script, code) in [
         ("test", "echo 'FAIL: expected Disk quota exceeded'; exit 1", 1),
@@ -60,15 +60,15 @@ async fn an_action_that_only_says_that_the_disk_is_full_runs_twice_and_is_then_b
 }
 
 #[tokio::test]
-async fn an_action_waits_for_a_sound_worker_that_is_busy_and_spends_no_retries_on_a_full_one() {
+async fn an_action_waits_for_a_busy_healthy_worker_and_spends_no_retries_on_full_disks() {
     let farm = farm();
-    let _sound = farm.worker("sound", "").await;
+    let _healthy = farm.worker("sound", "").await;
     let client = farm.client().await;
     let busy = client.start(&Job::sh("mark busy; gate go")).await;
     farm.marked("busy", 1).await;
     let mut full = Vec::new();
     for name in ["full1", "full2", "full3"] {
-        full.push(small_worker(&farm, name, "").await);
+        full.push(small_disk_worker(&farm, name, "").await);
         ordinary::fill_disk(full.last().unwrap(), &farm.path(name));
     }
     let waiting = client.start(&Job::sh("cat in").file("in", "ran")).await;
@@ -88,16 +88,16 @@ async fn an_action_waits_for_a_sound_worker_that_is_busy_and_spends_no_retries_o
 #[tokio::test]
 async fn an_action_that_fills_the_disk_fails_alone_and_is_told_why() {
     let farm = farm();
-    let _worker = small_worker(&farm, "node", "--slots 2").await;
+    let _worker = small_disk_worker(&farm, "node", "--slots 2").await;
     let client = farm.client().await;
-    for hog in [
+    for script in [
         "while :; do head -c 1M /dev/zero; done >out",
         "exec 3>gone; rm gone; while :; do head -c 1M /dev/zero >&3; done",
         "n=0; while n=$((n + 1)); do echo -n >$n; done",
     ] {
         let neighbour =
-            client.start(&Job::sh("head -c 100000 /dev/zero | tee out | wc -c").arguments(&[hog])).await;
-        let response = client.run(&Job::new(&["bash", "-c", hog])).await;
+            client.start(&Job::sh("head -c 100000 /dev/zero | tee out | wc -c").arguments(&[script])).await;
+        let response = client.run(&Job::new(&["bash", "-c", script])).await;
         assert_says(
             failure(&response).1,
             &["needs more disk than pool \"default\" has", "after the action wrote"],
@@ -113,15 +113,16 @@ async fn an_action_is_held_to_its_limits_of_disk_and_processes() {
         let flags = format!("--sandbox {sandbox} --action-disk 4M --action-processes 50");
         let _worker = farm.worker_from(ordinary::headroom(&farm, &[]), "node", &flags).await;
         let client = farm.client().await;
-        let within = Job::sh("head -c 3M big >out; for n in $(seq 20); do sleep 0.2 & done; wait");
-        let within = within.file("big", blob(1, 8 << 20).1).with(|job| job.action.do_not_cache = true);
+        let within_limits = Job::sh("head -c 3M big >out; for n in $(seq 20); do sleep 0.2 & done; wait");
+        let within_limits =
+            within_limits.file("big", blob(1, 8 << 20).1).with(|job| job.action.do_not_cache = true);
         for (script, phrase) in [
             ("head -c 5M /dev/zero >$TMPDIR/big", "may write 4 MiB. Raise the worker's --action-disk"),
             ("head -c 5M /dev/zero >big", "may write 4 MiB"),
             ("for n in $(seq 80); do sleep 600 & done; wait", "over 50 processes and threads"),
         ] {
             assert_says(failure(&client.run(&Job::sh(script)).await).1, &[phrase]);
-            client.succeed(&within).await;
+            client.succeed(&within_limits).await;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Real Bazel builds on a farm that keeps failing, and on a store that is too small.
+//! Tests real Bazel builds on a farm with injected faults, and on a store that is too small for its traffic.
 
 use std::{
     collections::BTreeMap,
@@ -25,10 +25,12 @@ use crate::harness::{
 };
 
 const PARTS: usize = 8;
-/// Bazel's twenty retries are for the whole life of an action, and are never refilled.
+/// The most faults that one build suffers. Bazel's twenty retries are for the whole life of an action, and are never
+/// refilled.
 const FAULTS_PER_BUILD: usize = 8;
 
-/// Each part is a large file, a source that is made from it, and its compile. All depend on `salt`.
+/// Creates the workspace. Each of its parts is a large file, a source that is generated from that file, and the
+/// source's compile. All of them depend on the file `salt`.
 fn workload() -> Workspace {
     let workspace = Workspace::of(USUAL, "example");
     let mut rules = String::new();
@@ -63,7 +65,7 @@ fn outputs(workspace: &Workspace) -> [Digest; 2] {
         .map(|path| DigestFunction::Sha256.digest(&fs::read(workspace.path(path)).unwrap()))
 }
 
-/// The outputs of the same build on this host, with the same toolchain.
+/// Runs the same build on this host, with the same toolchain, and returns the digests of its outputs.
 async fn built_locally(workspace: &Workspace, farm: &Farm) -> [Digest; 2] {
     workspace.run("clean");
     fs::create_dir_all(farm.path("quick/local")).unwrap();
@@ -77,13 +79,15 @@ async fn built_locally(workspace: &Workspace, farm: &Farm) -> [Digest; 2] {
     outputs
 }
 
+/// A farm whose processes, connections and disks the test can make fail.
 struct Chaos {
-    /// Each with its own link to the server.
+    /// The workers, each with its own proxy to the server.
     workers: Vec<(Process, Proxy)>,
+    /// The proxy through which Bazel reaches the server.
     clients: Proxy,
     token: PathBuf,
     farm: Farm,
-    /// Those of the two workers, and then the server's.
+    /// The disks of the two workers, and then the server's.
     disks: [Namespace; 3],
 }
 
@@ -99,11 +103,11 @@ impl Chaos {
         self.farm.start_worker(disk.enter(&headroom()), &format!("node{number}"), &flags)
     }
 
-    /// Does one kind of harm for a while, undoes it, and returns its name.
-    async fn strike(&mut self, random: &mut Random) -> &'static str {
+    /// Injects one random fault for a while, undoes it, and returns its name.
+    async fn inject_fault(&mut self, random: &mut Random) -> &'static str {
         let (number, kind) = (random.random_range(0..self.workers.len()), random.random_range(0..11));
-        // The longer ones outlast the server's patience with a worker.
-        let length = Duration::from_millis(if [5, 8].contains(&kind) {
+        // A worker may be frozen or stalled for longer than the server's `worker-timeout`.
+        let duration = Duration::from_millis(if [5, 8].contains(&kind) {
             random.random_range(100..4500)
         } else {
             random.random_range(50..1200)
@@ -113,7 +117,7 @@ impl Chaos {
         match kind {
             0 | 1 => {
                 self.farm.server.end(signal);
-                sleep(length).await;
+                sleep(duration).await;
                 self.farm.restart(signal);
             }
             2 | 3 => {
@@ -124,19 +128,19 @@ impl Chaos {
             4 | 5 => {
                 let process = if kind == 4 { &mut self.farm.server } else { worker };
                 process.signal(Signal::STOP);
-                sleep(length).await;
+                sleep(duration).await;
                 process.signal(Signal::CONT);
             }
             9 | 10 => {
                 let disk = &self.disks[if kind == 9 { number } else { 2 }];
                 tokio::task::block_in_place(|| disk.fill_disk());
-                sleep(length).await;
+                sleep(duration).await;
                 disk.free_disk();
             }
             _ => {
                 let link = if kind == 6 { &self.clients } else { link };
                 link.set(if kind == 8 { Link::Stalled } else { Link::Down });
-                sleep(length).await;
+                sleep(duration).await;
                 link.set(Link::Up);
             }
         }
@@ -156,7 +160,7 @@ impl Chaos {
     }
 }
 
-async fn builds_survive(seed: u64, least_faults: usize) {
+async fn builds_survive(seed: u64, min_faults: usize) {
     let (disks, workspace) = ([(); 3].map(|()| Namespace::with_disk()), workload());
     let mut farm = Farm::start("server --auth", "[scheduler]\nworker-timeout = '3s'");
     farm.server.end(Signal::TERM);
@@ -193,26 +197,26 @@ async fn builds_survive(seed: u64, least_faults: usize) {
     });
 
     let (mut random, mut faults, mut builds) = (Random::seed_from_u64(seed), BTreeMap::<_, usize>::new(), 0);
-    while faults.values().sum::<usize>() < least_faults {
+    while faults.values().sum::<usize>() < min_faults {
         builds += 1;
         fs::write(workspace.path("salt"), format!("{seed} {builds}")).unwrap();
         let expected = built_locally(&workspace, &chaos.farm).await;
         let build = tokio::spawn(Build::start(workspace.command("build :sums :joined --config=headroom")));
         until("it is under way", async || build.is_finished() || !chaos.farm.status().await.users.is_empty())
             .await;
-        let mut struck = Vec::new();
-        while struck.len() < FAULTS_PER_BUILD {
+        let mut injected = Vec::new();
+        while injected.len() < FAULTS_PER_BUILD {
             sleep(Duration::from_millis(random.random_range(0..700))).await;
             if build.is_finished() {
                 break;
             }
-            struck.push(chaos.strike(&mut random).await);
+            injected.push(chaos.inject_fault(&mut random).await);
         }
-        println!("seed {seed}, build {builds}: {}", struck.join(", "));
+        println!("seed {seed}, build {builds}: {}", injected.join(", "));
         let build = build.await.unwrap().success();
         assert!(!build.ways().contains_key("local"), "{}", build.log);
         assert_eq!(outputs(&workspace), expected);
-        for fault in struck {
+        for fault in injected {
             *faults.entry(fault).or_default() += 1;
         }
     }
@@ -228,20 +232,20 @@ async fn builds_survive(seed: u64, least_faults: usize) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_few_builds_survive() {
+async fn a_few_builds_survive_random_faults() {
     builds_survive(1, 12).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "make test-chaos runs it"]
-async fn many_builds_survive() {
+async fn many_builds_survive_random_faults() {
     let setting = |name, default| {
         std::env::var(name).ok().filter(|text| !text.is_empty()).map_or(default, |text| text.parse().unwrap())
     };
     builds_survive(setting("SEED", 2), setting("FAULTS", 200) as usize).await;
 }
 
-/// As `du` counts it.
+/// Returns the disk space that `dir` takes, as `du` counts it.
 fn disk_use(dir: &Path) -> u64 {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries
@@ -269,7 +273,7 @@ async fn a_store_that_is_a_fraction_of_the_traffic_keeps_to_its_limit_and_builds
         }
     });
 
-    // Others' blobs: first those that go in packs, then files, then both.
+    // Another instance writes blobs: first of sizes that go in packs, then of sizes that get files, then both.
     let (others, mut seed) = (farm.client().await.of("others"), 0);
     let mut traffic = async |sizes: &[usize], total: usize| {
         for _ in 0..total.div_ceil(sizes.iter().sum::<usize>() * 16) {
@@ -289,7 +293,7 @@ async fn a_store_that_is_a_fraction_of_the_traffic_keeps_to_its_limit_and_builds
         build.success();
         traffic(sizes, 160 << 20).await;
     }
-    // What Bazel did not download has been evicted since.
+    // The outputs that Bazel did not download have been evicted by now.
     workspace.append("hello.cc", "// Edited.");
     workspace.with_config("build :sums :joined").await.success();
     let (peak, store) = (peak.load(Relaxed), farm.status().await.store.unwrap());

@@ -1,4 +1,4 @@
-//! Real clients of the cache alone.
+//! Tests real clients that use only the cache: Bazel, ccache, sccache and buildbox-casd.
 
 use std::{
     fs,
@@ -11,8 +11,8 @@ use crate::harness::{
     *,
 };
 
-/// The tokens of a pull request, and of main.
-fn ci(farm: &Farm) -> [PathBuf; 2] {
+/// Creates a read-only token for pull requests, and a token that can write for the main branch.
+fn ci_tokens(farm: &Farm) -> [PathBuf; 2] {
     ["pr --role read", "main --role write"].map(|who| farm.token(&format!("{who} --instance ci")))
 }
 
@@ -23,7 +23,7 @@ fn entries(farm: &Farm) -> u64 {
 #[tokio::test]
 async fn with_bazel_main_writes_and_pull_requests_only_read() {
     let (farm, workspace) = (Farm::guarded("server", ""), Workspace::of(USUAL, "example"));
-    let [pull_request, main] = ci(&farm);
+    let [pull_request, main] = ci_tokens(&farm);
     let build = async |token: &Path, over_http: bool| {
         workspace.run("clean");
         let flags = if over_http {
@@ -45,11 +45,12 @@ async fn with_bazel_main_writes_and_pull_requests_only_read() {
     }
 }
 
-/// Has `compile` build a file as a pull request, as main and as a pull request again. It is given a
-/// new directory and a token, and says whether it had a hit.
+/// Calls `compile` as a pull request, as the main branch, and as a pull request again.
+///
+/// `compile` is given a new directory and a token, and returns whether it had a cache hit.
 fn main_writes_and_pull_requests_only_read(compile: impl Fn(&Farm, &Path, &str) -> bool) {
     let farm = Farm::guarded("server", "");
-    let ([pull_request, main], dir) = (ci(&farm), farm.path("checkout"));
+    let ([pull_request, main], dir) = (ci_tokens(&farm), farm.path("checkout"));
     let mut objects = Vec::new();
     for (token, is_hit, is_stored) in
         [(&pull_request, false, false), (&main, false, true), (&pull_request, true, true)]
@@ -63,7 +64,7 @@ fn main_writes_and_pull_requests_only_read(compile: impl Fn(&Farm, &Path, &str) 
     assert_eq!(objects[0], objects[2]);
 }
 
-/// With nothing of the caller's settings, and its files in `dir`.
+/// Returns a command that runs the tool `name` with its files in `dir`, and with none of the caller's settings.
 fn compiler_cache(name: &str, dir: &Path, settings: &[(&str, &str)]) -> Command {
     let mut command = Command::new(tool(name));
     command
@@ -105,7 +106,7 @@ fn with_sccache_main_writes_and_pull_requests_only_read() {
     });
 }
 
-/// A client of a new buildbox-casd, which passes its calls on to `farm`.
+/// Starts a buildbox-casd that forwards its calls to `farm`, and connects a client to it.
 async fn casd(farm: &Farm, name: &str, token: &Path) -> (Process, Client) {
     let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let mut command = Command::new(tool("buildbox-casd"));
@@ -121,11 +122,11 @@ async fn casd(farm: &Farm, name: &str, token: &Path) -> (Process, Client) {
 
 #[tokio::test]
 async fn buildbox_casd_stores_and_fetches_through_the_farm() {
-    // It sends a token only over TLS.
+    // buildbox-casd sends a token only over TLS.
     let authority = crate::tls::Authority::new();
     let mut farm = authority.farm("--auth", "");
     farm.connect.token_file = Some(farm.token("admin --role admin"));
-    let [pull_request, main] = ci(&farm);
+    let [pull_request, main] = ci_tokens(&farm);
     let ((_first, writer), (_second, reader)) =
         (casd(&farm, "writer", &main).await, casd(&farm, "reader", &pull_request).await);
     let blobs = vec![blob(1, 10), blob(2, 900_000), blob(3, 9 << 20)];

@@ -1,4 +1,4 @@
-//! `headroom status` and `headroom history`.
+//! Tests `headroom status`, `headroom history` and `headroom run`.
 
 use rustix::process::Signal;
 
@@ -28,7 +28,7 @@ async fn status_shows_what_is_running_and_waiting() {
 }
 
 #[tokio::test]
-async fn history_is_listed_carried_to_another_site_and_forgotten() {
+async fn history_is_listed_exported_imported_and_forgotten() {
     let (old, new) = (Farm::up(""), Farm::up(""));
     let job =
         |name: &str, script: &str| Job::sh(script).outputs(&[&format!("bazel-out/k8-opt/bin/xla/{name}")]);
@@ -103,8 +103,8 @@ async fn run_gives_a_commands_output_and_exit_code() {
         &run("", "frobnicate").2,
         &["headroom: sh failed on local", "program frobnicate is not there"],
     );
-    let (code, printed, complaint) = run("--timeout 1s", "echo begun; exec sleep 600");
+    let (code, printed, stderr) = run("--timeout 1s", "echo begun; exec sleep 600");
     assert_eq!((code, printed.as_str()), (125, "begun\n"));
-    assert_says(&complaint, &["timeout"]);
+    assert_says(&stderr, &["timeout"]);
     assert_says(&run("--json", "echo hi").1, &[r#""worker": "local""#, r#""stdout": "hi\n""#]);
 }

@@ -1,4 +1,5 @@
-//! What is in deploy/: the tools that read it accept it, and so does the program that it starts.
+//! Tests the files in deploy/. The tools that read them must accept them, and `headroom` must accept the flags and
+//! settings in them.
 
 use std::{fs, path::Path, process::Command};
 
@@ -17,12 +18,15 @@ fn texts(list: &Value) -> Vec<&str> {
     list.as_array().unwrap().iter().map(|item| item.as_str().unwrap()).collect()
 }
 
-/// Clap rejects a wrong flag or value before it reaches `--help`.
+/// Asserts that `headroom` accepts `arguments`, without starting anything. Clap rejects a wrong flag or value before
+/// it reaches `--help`.
 fn assert_parses<'a>(arguments: impl IntoIterator<Item = &'a str>) {
     output_of(headroom().args(arguments).arg("--help"));
 }
 
-/// A server with TLS. Whatever `arguments` say, it stays on loopback and in `dir`, and finds no Slurm.
+/// Starts a server with TLS, and returns it with the names of its pools.
+///
+/// Whatever `arguments` say, the server stays on loopback and in `dir`, and finds no Slurm.
 fn start_safely(arguments: &[&str], backing: Option<&Backing>, dir: &Path) -> (Process, Vec<String>) {
     let authority = Authority::new();
     let (cert, key) = authority.sign("server");
@@ -79,6 +83,7 @@ fn every_example_config_starts_a_server() {
     assert_eq!(loaded, ["cuda default power9 tpu", "default"]);
 }
 
+/// A Kubernetes API server that has no nodes.
 struct Cluster(Service);
 
 impl Cluster {
@@ -104,7 +109,7 @@ impl Cluster {
         serde_json::from_str(&self.kubectl(&format!("get {what} -o json"))).unwrap()
     }
 
-    /// A kind of another project's, with no schema.
+    /// Defines another project's kind of custom resource, with no schema.
     fn add_kind(&self, group: &str, version: &str, kind: &str) {
         let plural = format!("{}s", kind.to_lowercase());
         let schema =
@@ -122,7 +127,7 @@ impl Cluster {
 }
 
 #[test]
-fn a_real_api_server_takes_the_chart_and_its_servers_start() {
+fn a_real_api_server_accepts_the_helm_chart_and_its_servers_start() {
     let cluster = Cluster(Service::start("kubernetes", 3));
     cluster.add_kind("keda.sh", "v1alpha1", "ScaledObject");
     cluster.add_kind("monitoring.coreos.com", "v1", "PodMonitor");
@@ -182,7 +187,7 @@ fn a_real_api_server_takes_the_chart_and_its_servers_start() {
         json!([{"memory": "60Gi", "nvidia.com/gpu": "1"}, {"memory": "120Gi"}, {"memory": "16Gi", "google.com/tpu": "4"}, {"memory": "16Gi"}])
     );
 
-    // Each metric that it scales on exists for a pool that has no worker yet.
+    // Each metric that KEDA scales on exists for a pool that has no worker yet.
     let metrics = http::get(&Farm::server("[pools.cuda]"), "/metrics").text();
     for trigger in cluster.get("scaledobject large-headroom-cuda")["spec"]["triggers"].as_array().unwrap() {
         for term in trigger["metadata"]["query"].as_str().unwrap().split("sum(").skip(1) {
@@ -210,14 +215,14 @@ fn a_real_api_server_takes_the_chart_and_its_servers_start() {
 }
 
 #[test]
-fn systemd_takes_the_units() {
+fn systemd_accepts_the_units() {
     for scope in ["system", "user"] {
         let dir = tempfile::tempdir().unwrap();
         for path in files_under(Path::new(&deploy(&format!("systemd/{scope}")))) {
             let unit = fs::read_to_string(&path).unwrap();
             let line = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap();
             assert_parses(line.split(' ').skip(1));
-            // It looks for the program.
+            // systemd-analyze checks that the unit's program exists, so the copy names the one that was built.
             let copy = dir.path().join(path.file_name().unwrap());
             fs::write(
                 &copy,
@@ -234,15 +239,15 @@ fn systemd_takes_the_units() {
                 .env("XDG_RUNTIME_DIR", dir.path())
                 .output()
                 .unwrap();
-            // It only warns of a key that it does not know.
-            let said = String::from_utf8_lossy(&output.stderr);
-            assert!(output.status.success() && !said.contains("headroom"), "{said}");
+            // systemd-analyze only warns of an unknown key, so its exit code is not enough.
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            assert!(output.status.success() && !stderr.contains("headroom"), "{stderr}");
         }
     }
 }
 
 #[test]
-fn compose_takes_its_file() {
+fn docker_compose_accepts_its_file() {
     let program = files_under(Path::new(&tool("compose")))
         .into_iter()
         .find(|path| path.ends_with("docker-compose"))

@@ -1,10 +1,12 @@
-//! Leasing GPUs and TPU chips. The devices are made up; the workers and the actions are real.
+//! Tests the leasing of GPUs and TPU chips. The devices are fake, but the workers and the actions are real.
 
 use std::collections::BTreeSet;
 
 use crate::harness::{host::Host, *};
 
-/// Each action fails if another holds one of its devices. Returns the sets that were leased.
+/// Runs 24 actions that ask for `counts` devices in turn, and returns the sets of devices that were leased.
+///
+/// An action fails if another holds one of its devices.
 async fn contend(farm: &Farm, property: &str, variable: &str, counts: &[usize]) -> BTreeSet<String> {
     let client = farm.client().await;
     let mut runs = Vec::new();
@@ -39,7 +41,7 @@ async fn two_actions_never_hold_one_gpu_even_on_two_workers_of_a_host() {
 }
 
 #[tokio::test]
-async fn tpu_chips_are_leased_in_wired_blocks() {
+async fn tpu_chips_are_leased_in_blocks_that_are_wired_together() {
     let host = Host::new().tpu_chips(4, "0x005e");
     let farm = Farm::up(&host.flag());
     for block in contend(&farm, "tpu-chips", "TPU_VISIBLE_CHIPS", &[1, 2, 1, 1, 2, 4]).await {
@@ -69,14 +71,14 @@ async fn xlas_gpu_tests_get_a_gpu_and_its_compiles_get_none() {
 
     let compile = Job::sh("echo [${CUDA_VISIBLE_DEVICES-unset}]").env("CUDA_VISIBLE_DEVICES", "0");
     assert_eq!(stdout(&client.succeed(&compile.property("cuda", ">=11.8")).await), "[]");
-    let greedy = client.try_start(&Job::sh("true").property("gpus", "2")).await;
-    assert_refused(greedy, Code::FailedPrecondition, "pool \"gpu-pool\" has arch=x86_64, gpus=1");
+    let too_many = client.try_start(&Job::sh("true").property("gpus", "2")).await;
+    assert_refused(too_many, Code::FailedPrecondition, "pool \"gpu-pool\" has arch=x86_64, gpus=1");
     farm.open("go");
     test.succeed().await;
 }
 
 #[tokio::test]
-async fn stated_and_partial_grants_are_kept_to() {
+async fn a_worker_leases_only_the_devices_that_it_was_granted() {
     let (farm, host) = (Farm::server(""), Host::new().tpu_chips(4, "0x005e"));
     let mut job = headroom();
     job.envs([("SLURM_JOB_ID", "7"), ("SLURM_JOB_GPUS", "2,3"), ("TPU_VISIBLE_CHIPS", "1,2,3")]);
@@ -117,29 +119,29 @@ async fn a_tpu_lease_tells_libtpu_what_the_metadata_server_would() {
          TPU_TOPOLOGY_WRAP=false,false,false TPU_VISIBLE_CHIPS=0,1,2,3 TPU_WORKER_HOSTNAMES=localhost TPU_WORKER_ID=3 \
          VBAR_CONTROL_SERVICE_URL=10.0.0.1:8353"
     );
-    // Its pool takes another host of the slice.
+    // The pool accepts another host of the same TPU slice.
     let _second = farm.worker("second", &format!("--env TPU_WORKER_ID=2 {}", host.flag())).await;
 }
 
 #[tokio::test]
 async fn locked_memory_is_raised_and_doctor_checks_its_limit() {
     let host = Host::new().tpu_chips(4, "0x005e");
-    let limited = |limits: &str| {
+    let with_ulimit = |limits: &str| {
         let mut shell = std::process::Command::new("bash");
         shell.args(["-ec", &format!("{limits}; exec \"$0\" \"$@\""), env!("CARGO_BIN_EXE_headroom")]);
         shell.env("HEADROOM_SANDBOX", "none");
         shell
     };
-    let report = json_of(limited("ulimit -l 64").args(["doctor", &host.flag()]));
+    let report = json_of(with_ulimit("ulimit -l 64").args(["doctor", &host.flag()]));
     assert_says(&report["problems"].to_string(), &["may lock only 64 KiB", "LimitMEMLOCK=infinity"]);
 
     let farm = Farm::server("");
-    let _worker = farm.worker_from(limited("ulimit -l 64; ulimit -Sl 8"), "worker", &host.flag()).await;
+    let _worker = farm.worker_from(with_ulimit("ulimit -l 64; ulimit -Sl 8"), "worker", &host.flag()).await;
     assert_eq!(stdout(&farm.client().await.succeed(&Job::sh("ulimit -l")).await), "64");
 }
 
 #[test]
-fn the_unified_memory_node_is_brought_up_or_reported() {
+fn a_missing_nvidia_uvm_device_is_created_or_reported() {
     let booted = || {
         let host = Host::new().gpus(1);
         std::fs::remove_file(host.path("/dev/nvidia-uvm")).unwrap();

@@ -26,10 +26,11 @@ use crate::harness::{
     *,
 };
 
-/// No file on the host names this user, as none names a user from LDAP.
+/// A user id that /etc/passwd lacks, as it lacks a user from LDAP.
 const UNNAMED_USER: u32 = 54321;
-/// Bazel writes these itself, or they hold the path of the output base.
-const BOOKKEEPING: [&str; 6] = [".params", ".cppmap", ".d", "manifest", "MANIFEST", "repo_mapping"];
+/// The endings of outputs that are not compared, because Bazel writes them itself or they hold the path of the output
+/// base.
+const IGNORED_SUFFIXES: [&str; 6] = [".params", ".cppmap", ".d", "manifest", "MANIFEST", "repo_mapping"];
 
 struct Case {
     name: String,
@@ -59,7 +60,7 @@ impl Case {
         self.keys.get(key).map_or(default, String::as_str)
     }
 
-    /// Cases that compile nothing run only once, with gcc.
+    /// Returns whether the case runs with `compiler`. A case that compiles nothing runs only once, with gcc.
     fn is_for(&self, compiler: &str) -> bool {
         let has_cpp = self.files.iter().any(|(name, text)| name == "BUILD" && text.contains("cc_"));
         self.key("only", if has_cpp { compiler } else { "gcc" }) == compiler
@@ -76,7 +77,8 @@ impl Case {
         }
     }
 
-    /// Runs Bazel with the variable CC, and returns what was produced.
+    /// Runs Bazel with the variable CC set to `cc`. Returns the build, and a description of each thing that is
+    /// compared.
     async fn run(&self, workspace: &Workspace, cc: &Path, flags: &str) -> (Build, BTreeMap<String, String>) {
         let mut command = workspace.command(&format!("{} {flags}", self.key("run", "build :all")));
         command.current_dir(workspace.path(&self.name)).env("CC", cc).env_remove("TMPDIR");
@@ -95,7 +97,7 @@ impl Case {
         let bin = workspace.path("bazel-bin").join(&self.name);
         for path in files_under(&bin) {
             let name = path.strip_prefix(&bin).unwrap().to_string_lossy().into_owned();
-            if !name.contains(".runfiles/") && !BOOKKEEPING.iter().any(|end| name.ends_with(end)) {
+            if !name.contains(".runfiles/") && !IGNORED_SUFFIXES.iter().any(|end| name.ends_with(end)) {
                 let varies = self.key("varies", "").split_whitespace().any(|end| name.ends_with(end));
                 produced.insert(name, if varies { "present".into() } else { describe(&path) });
             }
@@ -104,7 +106,7 @@ impl Case {
     }
 }
 
-/// Gives a file's text if that is short, its digest otherwise, or the target of a dangling link.
+/// Returns a file's text if that is short, its digest otherwise, or the target of a dangling link.
 fn describe(path: &Path) -> String {
     match fs::read(path) {
         Ok(bytes) if bytes.len() < 200 => String::from_utf8_lossy(&bytes).into(),
@@ -114,7 +116,7 @@ fn describe(path: &Path) -> String {
 }
 
 /// Starts a sandboxed worker as a careless script would: with signals ignored, a file open and a strict umask.
-async fn careless_worker(farm: &Farm, variables: &str) -> Process {
+async fn worker_with_inherited_state(farm: &Farm, variables: &str) -> Process {
     let program = ordinary::headroom(farm, &["bwrap"]);
     let mut shell = Command::new("/bin/bash");
     shell
@@ -134,7 +136,7 @@ async fn compare(compiler: &str, program: &str) {
     let mut site = Command::new(workload("site.sh"));
     let variables =
         output_of(site.arg(farm.path("site")).arg(program).arg(ordinary::reachable(&farm, "ccache")));
-    let _worker = careless_worker(&farm, &variables).await;
+    let _worker = worker_with_inherited_state(&farm, &variables).await;
 
     let wanted = std::env::var("CASE").unwrap_or_default();
     let mut paths = files_under(&workload("corpus"));
@@ -158,7 +160,7 @@ async fn compare(compiler: &str, program: &str) {
 
     let (cc, mut differences) = (farm.path("site/sw/compiler/bin").join(compiler), Vec::new());
     for case in &cases {
-        let ((at_home, expected), (on_farm, found)) = tokio::join!(
+        let ((local_build, expected), (remote_build, found)) = tokio::join!(
             case.run(&local, &cc, ""),
             case.run(&remote, Path::new("/no/compiler"), "--config=headroom --remote_download_outputs=all"),
         );
@@ -172,8 +174,8 @@ async fn compare(compiler: &str, program: &str) {
         if expected["(exit code)"] != case.key("exit", "0") || expected["(says it)"] != "true" {
             faults.push("the local build is not as the case says".into());
         }
-        if on_farm.succeeded && !on_farm.ways().keys().any(|way| way.starts_with("remote"))
-            || on_farm.ran_locally()
+        if remote_build.succeeded && !remote_build.ways().keys().any(|way| way.starts_with("remote"))
+            || remote_build.ran_locally()
         {
             faults.push("it did not run on the farm".into());
         }
@@ -182,8 +184,8 @@ async fn compare(compiler: &str, program: &str) {
                 "=== {}\n{}\n--- locally\n{}\n--- on the farm\n{}",
                 case.name,
                 faults.join("\n"),
-                at_home.log,
-                on_farm.log
+                local_build.log,
+                remote_build.log
             );
             differences.push(&case.name);
         }

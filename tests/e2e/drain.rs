@@ -1,10 +1,10 @@
-//! Workers that finish up and leave.
+//! Tests how workers drain and exit.
 
 use rustix::process::Signal;
 
 use crate::harness::*;
 
-async fn is_draining(farm: &Farm) {
+async fn wait_until_draining(farm: &Farm) {
     until("it drains", async || farm.status().await.workers.iter().any(|worker| worker.state == "draining"))
         .await;
 }
@@ -23,7 +23,7 @@ async fn a_draining_worker_finishes_what_it_has_and_takes_no_more() {
             assert_says(&complaint_of(&mut farm.command("drain frist")), &["Did you mean \"first\"?"]);
             assert_eq!(output_of(&mut farm.command("drain FIRST")), "draining first");
         }
-        is_draining(&farm).await;
+        wait_until_draining(&farm).await;
         let later = client.start(&Job::sh("true")).await;
         farm.open("go");
         assert_eq!(running.succeed().await.execution_metadata.unwrap().worker, "first");
@@ -34,7 +34,7 @@ async fn a_draining_worker_finishes_what_it_has_and_takes_no_more() {
 }
 
 #[tokio::test]
-async fn what_does_not_finish_in_time_is_handed_back_and_not_counted_as_lost() {
+async fn an_action_that_a_drain_cuts_short_is_requeued_and_not_counted_as_lost() {
     for how in [
         "timeout",
         "second signal",
@@ -57,11 +57,11 @@ async fn what_does_not_finish_in_time_is_handed_back_and_not_counted_as_lost() {
             worker.signal(Signal::TERM);
         }
         if how == "second signal" {
-            is_draining(&farm).await;
+            wait_until_draining(&farm).await;
             worker.signal(Signal::TERM);
         } else if how == "failure" {
-            // As g++ does when the signal has reached cc1plus.
-            is_draining(&farm).await;
+            // The action now fails, as g++ does when the signal has reached cc1plus.
+            wait_until_draining(&farm).await;
             farm.open("fail");
         }
         assert!(worker.exit().await.success(), "{how}");
@@ -72,13 +72,13 @@ async fn what_does_not_finish_in_time_is_handed_back_and_not_counted_as_lost() {
 }
 
 #[tokio::test]
-async fn up_stores_what_it_finishes_after_sigterm_and_outlives_a_drain() {
+async fn up_caches_what_it_finishes_after_sigterm_and_keeps_serving_after_a_drain() {
     let mut farm = Farm::up("--drain-timeout 1h");
     let job = Job::sh("mark runs; gate go");
     let _run = farm.client().await.start(&job).await;
     farm.marked("runs", 1).await;
     farm.server.signal(Signal::TERM);
-    is_draining(&farm).await;
+    wait_until_draining(&farm).await;
     farm.open("go");
     assert!(farm.server.exit().await.success());
 
@@ -93,7 +93,7 @@ async fn an_idle_worker_exits_but_not_while_an_action_runs() {
     let run = farm.client().await.start(&Job::sh("mark runs; gate go")).await;
     let mut busy = farm.start_worker(headroom(), "busy", "--idle-timeout 2s");
     farm.marked("runs", 1).await;
-    // This one starts later and waits longer.
+    // The idle worker starts later and has a longer timeout, so the busy worker's timeout has passed when it exits.
     assert!(farm.start_worker(headroom(), "idle", "--idle-timeout 3s").exit().await.success());
     assert_eq!(farm.status().await.workers[0].state, "ready");
     farm.open("go");
@@ -117,24 +117,24 @@ async fn the_ready_file_exists_while_the_worker_is_in_its_pool() {
 }
 
 #[tokio::test]
-async fn a_worker_hands_its_actions_back_before_its_time_is_up() {
+async fn a_worker_returns_its_actions_to_the_queue_before_its_time_limit() {
     let farm = Farm::server("");
     let run = farm.client().await.start(&Job::sh("mark runs; gate go")).await;
     assert!(farm.start_worker(headroom(), "brief", "--time-limit 6s").exit().await.success());
     assert_eq!(farm.marks("runs").len(), 1);
     farm.open("go");
-    let _lasting = farm.worker("lasting", "").await;
+    let _unlimited = farm.worker("lasting", "").await;
     run.succeed().await;
     assert_eq!(farm.counts().await.lost, 0);
 }
 
 #[tokio::test]
-async fn another_actions_time_does_not_keep_an_action_from_a_brief_worker() {
+async fn a_guessed_duration_does_not_keep_an_action_from_a_worker_with_a_time_limit() {
     let farm = Farm::server("");
-    // Only its output is the same, so its time is a guess for the action below.
+    // This entry shares only its output with the action below, so its duration is just a guess for that action.
     let entry = serde_json::json!([{"output": "out", "name": "out", "pool": "default", "flags": "1", "peak_bytes": 1 << 20, "duration_ms": 7_200_000}]);
     std::fs::write(farm.path("history.json"), entry.to_string()).unwrap();
     output_of(farm.command("history import").arg(farm.path("history.json")));
-    let _brief = farm.worker("brief", "--time-limit 1h").await;
+    let _time_limited = farm.worker("brief", "--time-limit 1h").await;
     farm.client().await.succeed(&Job::sh("echo >out").outputs(&["out"])).await;
 }

@@ -1,4 +1,4 @@
-//! Execute and `WaitExecution`: streams, merging, order, timeouts, cancellation and refusals.
+//! Tests `Execute` and `WaitExecution`: streams, merging, order, timeouts, cancellation and refusals.
 
 use headroom_proto::{google::protobuf, reapi::execution_stage::Value as Stage};
 use rustix::process::Signal;
@@ -22,7 +22,7 @@ async fn a_stream_reports_each_stage_and_repeats_itself() {
     while run.next().await == Some(Stage::Queued) {}
     assert_eq!(run.stage(), Stage::Executing);
     assert_eq!(client.wait(&name).await.unwrap().stage(), Stage::Executing);
-    // Nothing has changed, so this is the repeat.
+    // Nothing has changed, so this message is the stream's periodic repeat.
     assert_eq!(run.next().await, Some(Stage::Executing));
     farm.open("go");
 
@@ -44,7 +44,7 @@ async fn a_stream_reports_each_stage_and_repeats_itself() {
 }
 
 #[tokio::test]
-async fn names_do_not_survive_a_restart() {
+async fn a_queued_operations_name_does_not_survive_a_restart() {
     let mut farm = Farm::server("");
     let name = farm.client().await.start(&Job::sh("true")).await.latest.name;
     farm.restart(Signal::TERM);
@@ -100,7 +100,7 @@ async fn a_timeout_counts_run_time_and_keeps_the_output_so_far() {
             0,
         ))
         .await;
-    // It waits for longer than its own timeout.
+    // This action waits in the queue for longer than its own timeout.
     let queued = client.start(&timeout(Job::sh("true"), 3, 0)).await;
     let response = slow.finish().await;
     assert_eq!(failure(&response).0, Code::DeadlineExceeded);
@@ -127,7 +127,7 @@ async fn a_timeout_counts_run_time_and_keeps_the_output_so_far() {
 }
 
 #[tokio::test]
-async fn an_action_lives_while_someone_waits_for_it() {
+async fn an_action_is_cancelled_only_when_no_client_waits_for_it() {
     let farm = Farm::start("up --slots 2 --memory 1G", "[scheduler]\nabandon-after = '2s'");
     let client = farm.client().await;
     let resumed = client.start(&Job::sh("mark resumed; gate go")).await.latest.name;
@@ -143,18 +143,18 @@ async fn an_action_lives_while_someone_waits_for_it() {
 }
 
 #[tokio::test]
-async fn a_connection_outlives_hundreds_of_cancelled_calls() {
+async fn a_connection_survives_hundreds_of_cancelled_calls() {
     let farm = Farm::server("[scheduler]\nabandon-after = '0.2s'");
     let client = farm.client().await;
-    let witness = client.start(&Job::sh("true")).await;
+    let surviving = client.start(&Job::sh("true")).await;
     let request = client.upload(&Job::sh("false").with(|job| job.action.do_not_cache = true)).await;
     let start = || (0..500).map(|_| Box::pin(client.execute(request.clone())));
-    // First while they are still being sent, and then once all are open.
+    // The calls are cancelled first while they are still being sent, and then once all of them are open.
     drop(futures::future::select_all(start()).await);
     drop(futures::future::try_join_all(start()).await.unwrap());
     until("all are cancelled", async || client.status().await.pools[0].queued == 1).await;
     let _worker = farm.worker("late", "").await;
-    witness.succeed().await;
+    surviving.succeed().await;
 }
 
 #[tokio::test]
@@ -166,7 +166,7 @@ async fn the_queue_is_bounded() {
     assert_refused(client.try_start(&Job::sh("false")).await, Code::ResourceExhausted, "max-actions");
 }
 
-/// The subjects of an error that makes Bazel upload again.
+/// Asserts that `status` is the error that makes Bazel upload again, and returns the blobs that it names.
 fn missing_subjects(status: &Status) -> Vec<String> {
     assert_eq!(
         (status.code(), status.get_error_details_vec().len()),

@@ -1,4 +1,4 @@
-//! `headroom explain`.
+//! Tests `headroom explain`.
 
 use rustix::process::Signal;
 
@@ -12,7 +12,7 @@ fn explain(farm: &Farm, what: &str) -> String {
 }
 
 #[tokio::test]
-async fn it_says_what_an_action_waits_for() {
+async fn explain_says_what_an_action_waits_for() {
     let farm = Farm::server("");
     let client = farm.client().await;
     let start = async |source, property, value| {
@@ -54,7 +54,7 @@ async fn it_says_what_an_action_waits_for() {
 }
 
 #[tokio::test]
-async fn it_says_how_an_action_ended_by_any_of_its_names_even_after_a_restart() {
+async fn explain_says_how_an_action_ended_by_any_of_its_names_even_after_a_restart() {
     let mut farm = Farm::up("--memory 200M");
     let client = farm.client().await;
     let job = Job::compile("xla/service/broken.cc", "exit 4");
@@ -82,9 +82,9 @@ async fn it_says_how_an_action_ended_by_any_of_its_names_even_after_a_restart() 
         &digest.short(8).to_uppercase(),
         &operation,
     ] {
-        let said = explain(&farm, name);
+        let explanation = explain(&farm, name);
         assert_says(
-            &said,
+            &explanation,
             &[
                 "xla/service/broken.cc: failed",
                 "exit code 4 on local",
@@ -92,7 +92,7 @@ async fn it_says_how_an_action_ended_by_any_of_its_names_even_after_a_restart() 
                 &digest.to_string(),
             ],
         );
-        assert!(!said.contains("unbroken"), "{name}");
+        assert!(!explanation.contains("unbroken"), "{name}");
     }
     assert_says(&explain(&farm, "huge.cc"), &["failed", "needs more memory than pool \"default\" has"]);
     assert_says(&explain(&farm, "foreign.cc"), &["failed", "s390x"]);
@@ -107,7 +107,7 @@ async fn it_says_how_an_action_ended_by_any_of_its_names_even_after_a_restart() 
 }
 
 #[tokio::test]
-async fn it_says_what_differs_from_the_last_action_with_the_same_output() {
+async fn explain_says_what_differs_from_the_last_action_with_the_same_output() {
     let farm = Farm::up("");
     let client = farm.client().await;
     let base = || Job::compile("a.cc", "true").file("lib/deep/a.h", "1").file("same/b.h", "2");
@@ -127,9 +127,9 @@ async fn it_says_what_differs_from_the_last_action_with_the_same_output() {
     ];
     for (job, phrase) in steps {
         client.succeed(&job).await;
-        let said = explain(&farm, "a.cc");
-        assert_says(&said, &[phrase]);
-        assert!(!said.contains("same/"), "{said}");
+        let explanation = explain(&farm, "a.cc");
+        assert_says(&explanation, &[phrase]);
+        assert!(!explanation.contains("same/"), "{explanation}");
     }
     for (job, phrase) in [
         (Job::compile("b.cc", "false"), "only successes are cached"),
@@ -148,9 +148,9 @@ async fn a_miss_is_compared_with_the_most_similar_action_and_a_long_list_says_th
     for (flag, header) in [("-O1", "1"), ("-O2", "1"), ("-O1", "2")] {
         client.succeed(&Job::compile("a.cc", "true").arguments(&[flag]).file("a.h", header)).await;
     }
-    let said = explain(&farm, "a.cc");
-    assert_says(&said, &["most similar recent action", "input a.h changed"]);
-    assert!(!said.contains("flag changed") && !said.contains("and more"), "{said}");
+    let explanation = explain(&farm, "a.cc");
+    assert_says(&explanation, &["most similar recent action", "input a.h changed"]);
+    assert!(!explanation.contains("flag changed") && !explanation.contains("and more"), "{explanation}");
 
     client.succeed(&Job::compile("b.cc", "true")).await;
     client.succeed(&Job::compile("b.cc", "true").arguments(&["-Wall"; 20])).await;
@@ -158,7 +158,7 @@ async fn a_miss_is_compared_with_the_most_similar_action_and_a_long_list_says_th
 }
 
 #[tokio::test]
-async fn it_finds_every_output_and_every_action_in_progress_and_shows_what_a_failure_printed() {
+async fn explain_finds_every_output_and_every_action_in_progress_and_shows_what_a_failure_printed() {
     let farm = Farm::up("--slots 2");
     let client = farm.client().await;
     let script = r"printf '\033]0;never ended\nerror: \033[31mno such\033[0m thing\n' >&2; exit 1";
@@ -168,13 +168,13 @@ async fn it_finds_every_output_and_every_action_in_progress_and_shows_what_a_fai
 
     let _first = client.start_for("one", "@@other+//:x", &Job::compile("a.cc", "gate one")).await;
     let _second = client.start_for("two", "@@other+//:x", &Job::compile("a.cc", "gate two")).await;
-    let said = explain(&farm, "@other//:x");
-    assert_says(&said, &["Build     one", "Build     two"]);
-    assert!(!said.contains("mine"), "{said}");
+    let explanation = explain(&farm, "@other//:x");
+    assert_says(&explanation, &["Build     one", "Build     two"]);
+    assert!(!explanation.contains("mine"), "{explanation}");
 }
 
 #[tokio::test]
-async fn it_explains_real_bazels_misses_whether_it_executes_or_only_caches() {
+async fn real_bazels_misses_are_explained_with_remote_execution_and_with_a_cache_alone() {
     let (farm, workspace) = (Farm::up(""), Workspace::of(USUAL, "example"));
     workspace.succeed(&farm, "build //:hello").await;
     workspace.append("greet.h", "// Edited.");
@@ -204,7 +204,7 @@ async fn it_explains_real_bazels_misses_whether_it_executes_or_only_caches() {
 }
 
 #[tokio::test]
-async fn an_action_keeps_its_record_when_it_outlasts_the_server() {
+async fn an_action_keeps_its_record_when_the_server_restarts_during_its_run() {
     let mut farm = Farm::server("");
     let _worker = farm.worker("node", "").await;
     let job = Job::compile("long.cc", "mark began; gate end");

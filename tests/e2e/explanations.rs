@@ -1,4 +1,4 @@
-//! What a client is told when an action fails for something that its pool lacks.
+//! Tests what a client is told when an action fails because its pool lacks something.
 
 use std::fs;
 
@@ -44,7 +44,7 @@ async fn real_failures_to_load_are_explained_and_keep_their_code_and_output() {
     let client = farm.client().await;
 
     let mut foreign = fs::read("/bin/true").unwrap();
-    // EM_S390.
+    // This sets the ELF header's machine to EM_S390.
     foreign[18] = 22;
     let cases: Vec<Case> = vec![
         (

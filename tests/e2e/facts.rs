@@ -1,4 +1,4 @@
-//! What `headroom doctor` finds, on this host and on made-up ones.
+//! Tests the facts that `headroom doctor` detects, on this host and on fake ones.
 
 use std::process::Command;
 
@@ -12,7 +12,8 @@ fn doctor(flags: &str) -> Command {
     command
 }
 
-/// `expected` holds NAME=VALUE pairs. An empty value is a fact that must be absent.
+/// Asserts that `report` has the facts in `expected`, which holds NAME=VALUE pairs. An empty value means that the
+/// fact must be absent.
 #[track_caller]
 fn assert_facts(report: &Value, expected: &str) {
     for (name, value) in expected.split(' ').map(|pair| pair.split_once('=').unwrap()) {
@@ -24,7 +25,7 @@ fn nvcc(version: &str) -> String {
     format!("echo 'Cuda compilation tools, release {version:.4}, V{version}'")
 }
 
-/// It answers as GCC does.
+/// Returns a script that answers the worker's probes as this version of GCC does.
 fn gcc(version: [u32; 3], prefix: &str) -> String {
     let [major, minor, patch] = version;
     format!(
@@ -36,15 +37,15 @@ fn gcc(version: [u32; 3], prefix: &str) -> String {
 
 #[test]
 fn this_hosts_facts_agree_with_its_own_tools() {
-    let ask = |script: &str| output_of(Command::new("sh").args(["-c", script]));
+    let shell = |script: &str| output_of(Command::new("sh").args(["-c", script]));
     let report = json_of(&mut doctor("--env PATH"));
     let glibcxx = "readelf -V $(/sbin/ldconfig -p | awk '/libstdc\\+\\+.so.6 .*64/ { print $NF; exit }') \
                    | grep -o 'GLIBCXX_[0-9.]*' | sort -V | tail -n 1 | cut -d_ -f2";
     let (arch, glibc, gcc) =
-        (ask("uname -m"), ask("getconf GNU_LIBC_VERSION | cut -d' ' -f2"), ask("gcc -dumpfullversion"));
-    assert_facts(&report, &format!("arch={arch} glibc={glibc} gcc={gcc} glibcxx={}", ask(glibcxx)));
+        (shell("uname -m"), shell("getconf GNU_LIBC_VERSION | cut -d' ' -f2"), shell("gcc -dumpfullversion"));
+    assert_facts(&report, &format!("arch={arch} glibc={glibc} gcc={gcc} glibcxx={}", shell(glibcxx)));
     let header =
-        ask("echo '#include <vector>' | gcc -xc++ -M - | tr ' ' '\\n' | grep '/vector$' | head -n 1");
+        shell("echo '#include <vector>' | gcc -xc++ -M - | tr ' ' '\\n' | grep '/vector$' | head -n 1");
     let compiler =
         report["compilers"].as_array().unwrap().iter().find(|compiler| compiler["kind"] == "gcc").unwrap();
     let listed = compiler["include_directories"].as_array().unwrap();
@@ -53,7 +54,7 @@ fn this_hosts_facts_agree_with_its_own_tools() {
 }
 
 #[test]
-fn a_module_counts_only_through_env() {
+fn an_environment_module_counts_only_through_the_env_flag() {
     let host = Host::new()
         .library("/lib64/libc.so.6", &["GLIBC_2.2.5", "GLIBC_2.17"])
         .file("/etc/ld.so.conf", "# Site\ninclude ld.so.conf.d/*.conf\n")
@@ -155,7 +156,7 @@ fn a_power9_host_with_an_old_driver_is_described() {
             "NVRM version: NVIDIA UNIX ppc64le Kernel Module  440.64.00  Wed Feb 26\n",
         )
         .file("/dev/nvidia0", "");
-    // That libc is another architecture's.
+    // The glibc fact is absent, because the libc above was built for another architecture.
     let expected = "arch=ppc64le isa=altivec,vsx,power8,power9 glibc= gpus=1 compute-capability=7.0 cuda-driver=440.64.0";
     assert_facts(&json_of(&mut doctor(&host.flag())), expected);
     let host = host.script("/usr/bin/nvidia-smi", smi).file(gpu, "");

@@ -1,4 +1,4 @@
-//! Several servers on one store: forwarding to the scheduler, and taking over from it.
+//! Tests several servers on one shared store: forwarding to the leader, and taking over from it.
 
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use crate::{
     tls::Authority,
 };
 
-/// The scheduler, another server, and a load balancer that prefers the first.
+/// Starts the leader, a follower, and a load balancer that prefers the leader.
 async fn two_servers(backing: &Backing) -> (Farm, Farm, Proxy) {
     let (first, second) = backing.pair(|| backing.server("server", ""));
     let balancer = Proxy::to(&first.url).await;
@@ -21,7 +21,7 @@ async fn two_servers(backing: &Backing) -> (Farm, Farm, Proxy) {
     (first, second, balancer)
 }
 
-async fn takes_over(farm: &Farm) {
+async fn wait_until_leader(farm: &Farm) {
     let (began, mut admin) = (Instant::now(), farm.client().await.admin());
     until("it is the scheduler", async || {
         let status = admin.get_status(headroom_proto::v1::GetStatusRequest::default()).await;
@@ -31,8 +31,9 @@ async fn takes_over(farm: &Farm) {
     println!("took over in {:?}", began.elapsed());
 }
 
-/// `trouble` befalls the scheduler while a compile runs, and Bazel reaches the farm through the balancer.
-async fn a_bazel_build_outlasts(trouble: Signal) {
+/// Sends `signal` to the leader while compiles run, and checks that the build survives. Bazel reaches the farm
+/// through the load balancer.
+async fn a_bazel_build_survives(signal: Signal) {
     let backing = Backing::new();
     let (mut first, second, balancer) = two_servers(&backing).await;
     let _workers = (
@@ -61,9 +62,9 @@ async fn a_bazel_build_outlasts(trouble: Signal) {
     let build = Build::start(command);
     second.marked("runs", 2).await;
 
-    first.server.signal(trouble);
+    first.server.signal(signal);
     balancer.aim(&[&second.url]);
-    takes_over(&second).await;
+    wait_until_leader(&second).await;
     until("both workers are back with their runs", async || {
         second
             .status()
@@ -75,7 +76,7 @@ async fn a_bazel_build_outlasts(trouble: Signal) {
             == 2
     })
     .await;
-    if trouble == Signal::STOP {
+    if signal == Signal::STOP {
         first.server.signal(Signal::CONT);
         until("it has stepped down", async || first.server.log().contains("no longer the scheduler")).await;
         assert_eq!(first.status().await.scheduler, second.url);
@@ -88,17 +89,17 @@ async fn a_bazel_build_outlasts(trouble: Signal) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_bazel_build_outlasts_the_schedulers_death_and_no_compile_runs_twice() {
-    a_bazel_build_outlasts(Signal::KILL).await;
+async fn a_bazel_build_survives_a_killed_leader_and_no_compile_runs_twice() {
+    a_bazel_build_survives(Signal::KILL).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_bazel_build_outlasts_a_scheduler_that_freezes_and_wakes() {
-    a_bazel_build_outlasts(Signal::STOP).await;
+async fn a_bazel_build_survives_a_leader_that_is_suspended_and_resumed() {
+    a_bazel_build_survives(Signal::STOP).await;
 }
 
 #[tokio::test]
-async fn a_scheduler_that_has_not_heard_of_its_successor_starts_nothing() {
+async fn a_stale_leader_starts_no_action() {
     let backing = Backing::new();
     let farm = backing.server("server", "");
     let _worker = farm.worker("node", "").await;
@@ -115,10 +116,10 @@ async fn a_scheduler_that_has_not_heard_of_its_successor_starts_nothing() {
 }
 
 #[tokio::test]
-async fn a_scheduler_that_has_not_heard_of_its_successor_evicts_nothing() {
+async fn a_stale_leader_evicts_nothing() {
     let backing = Backing::new();
     let farm = backing.server("server --bucket-size 2M", "");
-    takes_over(&farm).await;
+    wait_until_leader(&farm).await;
     backing.depose_unheard();
     let client = farm.client().await;
     for seed in 0..10 {
@@ -129,23 +130,23 @@ async fn a_scheduler_that_has_not_heard_of_its_successor_evicts_nothing() {
 }
 
 #[tokio::test]
-async fn a_database_that_loses_the_last_claim_does_not_leave_two_schedulers() {
+async fn a_database_that_loses_the_last_election_does_not_leave_two_leaders() {
     let backing = Backing::new();
     let (mut first, mut second) = backing.pair(|| backing.server("server", ""));
     let epoch = || backing.sql("SELECT epoch FROM headroom_scheduler");
     let before = epoch();
     first.server.end(Signal::TERM);
-    takes_over(&second).await;
+    wait_until_leader(&second).await;
     second.server.signal(Signal::STOP);
     backing.sql(&format!("UPDATE headroom_scheduler SET epoch = {before}, expires = 'epoch'"));
     first.restart(Signal::TERM);
-    takes_over(&first).await;
+    wait_until_leader(&first).await;
     second.server.signal(Signal::CONT);
     until("it has stepped down", async || second.server.log().contains("no longer the scheduler")).await;
 }
 
 #[tokio::test]
-async fn a_server_that_stops_hands_over_and_follows_when_it_is_back() {
+async fn a_leader_that_stops_releases_its_lease_and_restarts_as_a_follower() {
     let backing = Backing::new();
     let (mut first, second) = backing.pair(|| backing.server("server", ""));
     let _worker = second.worker("node", "").await;
@@ -154,7 +155,7 @@ async fn a_server_that_stops_hands_over_and_follows_when_it_is_back() {
     second.marked("runs", 1).await;
     first.server.end(Signal::TERM);
     assert_ne!(backing.scheduler(), first.url);
-    takes_over(&second).await;
+    wait_until_leader(&second).await;
     first.restart(Signal::TERM);
 
     let run = first.client().await.wait(&name).await.unwrap();
@@ -171,7 +172,7 @@ async fn a_server_that_stops_hands_over_and_follows_when_it_is_back() {
 }
 
 #[tokio::test]
-async fn rights_are_the_same_on_every_server_and_no_client_can_pass_for_one() {
+async fn permissions_are_the_same_on_every_server_and_no_client_can_impersonate_a_server() {
     let (backing, authority) = (Backing::new(), Authority::new());
     let (first, mut second) = backing.pair(|| {
         let (cert, key) = authority.sign("server");

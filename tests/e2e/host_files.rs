@@ -1,4 +1,4 @@
-//! A cached result stands only while its pool's hosts would give the same.
+//! Tests that a cached result is served only while the host files that its action read are unchanged.
 
 use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
@@ -6,8 +6,8 @@ use rustix::process::Signal;
 
 use crate::harness::{host::Host, *};
 
-/// Runs `job`, and returns what it printed and whether that came from the cache.
-async fn ask(farm: &Farm, job: &Job) -> (String, bool) {
+/// Runs `job`, and returns what it printed and whether the result came from the cache.
+async fn run_or_hit(farm: &Farm, job: &Job) -> (String, bool) {
     let response = farm.client().await.run(job).await;
     let result = response.result.unwrap();
     assert_eq!(result.exit_code, 0, "{}", String::from_utf8_lossy(&result.stderr_raw));
@@ -16,11 +16,11 @@ async fn ask(farm: &Farm, job: &Job) -> (String, bool) {
 
 /// Checks that `job` runs and prints `expected`, and is then a hit.
 async fn runs_once(farm: &Farm, job: &Job, expected: &str) {
-    assert_eq!(ask(farm, job).await, (expected.into(), false), "{:?}", job.command.arguments);
-    assert_eq!(ask(farm, job).await, (expected.into(), true), "{:?}", job.command.arguments);
+    assert_eq!(run_or_hit(farm, job).await, (expected.into(), false), "{:?}", job.command.arguments);
+    assert_eq!(run_or_hit(farm, job).await, (expected.into(), true), "{:?}", job.command.arguments);
 }
 
-/// Replaces a file's text, and keeps its date.
+/// Replaces a file's text, and keeps its modification time.
 fn edit(path: &Path, text: &str) {
     let date = path.metadata().unwrap().modified().unwrap();
     fs::write(path, text).unwrap();
@@ -45,7 +45,7 @@ async fn worker(farm: &Farm, site: &Host, kind: &str) -> Process {
 }
 
 #[tokio::test]
-async fn a_change_to_a_header_retires_the_results_that_used_it_and_no_others() {
+async fn a_change_to_a_header_invalidates_the_results_that_used_it_and_no_others() {
     for kind in
         ["bwrap", "namespaces", "none"].into_iter().chain(ordinary::has_landlock().then_some("landlock"))
     {
@@ -65,16 +65,16 @@ async fn a_change_to_a_header_retires_the_results_that_used_it_and_no_others() {
         fs::write(site.path("sw/first/site.h"), "#define VALUE 4").unwrap();
         runs_once(&farm, &compile, "4").await;
 
-        // An unrelated package is updated, and this one is installed again as it was.
+        // An unrelated package is updated, and the header that was used is installed again unchanged.
         fs::write(site.path("sw/second/other.h"), "changed").unwrap();
         fs::write(site.path("sw/first/new.h"), "added").unwrap();
         fs::write(site.path("sw/first/site.h"), "#define VALUE 4").unwrap();
-        assert_eq!([ask(&farm, &compile).await.1, ask(&farm, &other).await.1], [true, true]);
+        assert_eq!([run_or_hit(&farm, &compile).await.1, run_or_hit(&farm, &other).await.1], [true, true]);
     }
 }
 
 #[tokio::test]
-async fn another_build_of_the_same_compiler_retires_its_results() {
+async fn another_build_of_the_same_compiler_invalidates_its_results() {
     let (farm, site) = (Farm::server("allow-unauthenticated = true"), Host::new());
     let build = |value| {
         let source = format!("#include <unistd.h>\nint main(int n, char **words) {{ words[n] = \"-DVALUE={value}\"; char *all[99] = {{0}};
@@ -92,7 +92,7 @@ async fn another_build_of_the_same_compiler_retires_its_results() {
 }
 
 #[tokio::test]
-async fn every_way_of_reaching_a_file_counts() {
+async fn a_host_file_is_tracked_however_the_action_reaches_it() {
     let (farm, site) = (Farm::server("allow-unauthenticated = true"), Host::new().file("sw/a/data", "old"));
     let site = site
         .link("sw/current", "a")
@@ -115,7 +115,7 @@ async fn every_way_of_reaching_a_file_counts() {
         Job::sh(&format!("cd {sw}/a; cat /proc/$$/cwd/data")),
         Job::sh(&format!("exec 5<{sw}/b; cat /dev/fd/5/../a/data")),
         Job::sh(&format!("readlink {sw}/dangling")),
-        // The trace cannot follow this one, so it depends on all of the software.
+        // The tracer cannot follow this mount, so the result depends on all of the host's software.
         Job::sh(&format!("unshare -Urm sh -c 'mount --bind {sw}/a /var/tmp; cat /var/tmp/data'")),
     ];
     for job in &jobs {
@@ -127,8 +127,10 @@ async fn every_way_of_reaching_a_file_counts() {
     fs::write(site.path("sw/a/new"), "").unwrap();
     host::write_script(&site.path("sw/a/sh"), "echo new");
     for job in &jobs {
-        until(&format!("{:?} runs again", job.command.arguments), async || ask(&farm, job).await.0 == "new")
-            .await;
+        until(&format!("{:?} runs again", job.command.arguments), async || {
+            run_or_hit(&farm, job).await.0 == "new"
+        })
+        .await;
     }
     fs::remove_file(site.path("sw/current")).unwrap();
     std::os::unix::fs::symlink("b", site.path("sw/current")).unwrap();
@@ -167,7 +169,7 @@ async fn a_result_waits_for_a_worker_to_check_it_and_runs_again_only_if_it_must(
 }
 
 #[tokio::test]
-async fn a_library_that_is_installed_and_a_file_that_is_opened_up_retire_what_went_without_them() {
+async fn a_new_library_or_a_newly_readable_file_invalidates_the_results_that_lacked_it() {
     if !ordinary::is_root() {
         return not_tested("only root has a worker whose actions run as another user");
     }
@@ -235,11 +237,12 @@ async fn a_kernel_that_cannot_trace_notices_any_change_to_the_software() {
     let compile = preprocess(&site);
     runs_once(&farm, &compile, "1").await;
     edit(&site.path("sw/second/site.h"), "#define VALUE 2");
-    until("the change is noticed", async || ask(&farm, &compile).await.0 == "2").await;
+    until("the change is noticed", async || run_or_hit(&farm, &compile).await.0 == "2").await;
     assert_says(&node.log(), &["actions cannot be traced here"]);
 }
 
-/// Counts the calls that a signal makes fail. Its handler does not ask for them to be restarted, as dash's does not.
+/// A program that counts the system calls that a signal makes fail. Like dash's handler, its handler does not ask for
+/// calls to be restarted.
 const INTERRUPTED: &str = r#"
 #include <signal.h>
 #include <stdio.h>
@@ -255,7 +258,7 @@ int main() {
 }"#;
 
 #[tokio::test]
-async fn no_call_fails_for_being_traced() {
+async fn tracing_makes_no_system_call_fail() {
     let farm = Farm::up("--sandbox auto");
     host::compile(&farm.path("program"), INTERRUPTED, "");
     runs_once(
@@ -284,7 +287,7 @@ async fn killing_what_an_action_left_running_costs_no_second_run() {
 }
 
 #[tokio::test]
-async fn a_result_that_was_compiled_for_its_own_processor_belongs_to_that_kind() {
+async fn a_march_native_result_is_a_hit_only_for_the_same_kind_of_processor() {
     let farm = Farm::server("");
     let host =
         |flags| Host::new().file("/proc/cpuinfo", &format!("model\t: 85\nflags\t\t: sse2 avx2 {flags}\n"));
@@ -313,5 +316,5 @@ async fn a_result_that_was_compiled_for_its_own_processor_belongs_to_that_kind()
     for job in &native {
         runs_once(&farm, job, "").await;
     }
-    assert!(ask(&farm, &plain).await.1);
+    assert!(run_or_hit(&farm, &plain).await.1);
 }

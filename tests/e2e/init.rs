@@ -1,4 +1,4 @@
-//! `headroom init`, and real Bazel with what it writes.
+//! Tests `headroom init`, and real Bazel with the files that it writes.
 
 use std::{collections::BTreeMap, fs, path::PathBuf};
 
@@ -8,7 +8,7 @@ use crate::harness::{
     *,
 };
 
-/// The client's own compiler is never asked.
+/// Checks that this version of Bazel builds with the pool's compiler, and never runs the client's own.
 async fn builds_with_the_pools_compiler(version: &'static str) {
     let site = Host::new()
         .script("/my tools/gcc", r#"exec "$(PATH=${PATH#*:} command -v gcc)" -DFROM_THE_POOL "$@""#);
@@ -31,7 +31,7 @@ async fn a_client_with_no_compiler_builds_with_the_pools() {
 
 #[tokio::test]
 #[ignore = "make test-bazel runs it"]
-async fn so_do_bazel_4_5_6_and_8() {
+async fn a_client_with_no_compiler_builds_with_the_pools_in_bazel_4_5_6_and_8() {
     for version in ["4.2.2", "5.4.1", "6.5.0", "8.7.0"] {
         builds_with_the_pools_compiler(version).await;
     }
@@ -72,7 +72,7 @@ async fn init_keeps_a_users_lines_and_a_second_run_changes_nothing() {
     assert_eq!(contents(&workspace), before);
 }
 
-/// Each kind of strategy is overridden, and `--check` agrees.
+/// Checks that `headroom init` overrides each kind of strategy flag, and that `--check` agrees.
 async fn overrides_strategies_and_checks(version: &'static str) {
     let farm = Farm::guarded("server --allow-unsandboxed", "");
     let _worker = farm.worker("node", "--slots 2").await;
@@ -204,8 +204,8 @@ async fn xla_and_tensorflow_keep_their_tracked_files() {
     for (marker, name) in [("xla/xla_data.proto", "XLA"), ("tensorflow/tensorflow.bzl", "TensorFlow")] {
         let bazelrc = "try-import %workspace%/.bazelrc.user\n";
         let checkout = Host::new().file("WORKSPACE", "").file(marker, "").file(".bazelrc", bazelrc);
-        let said = output_of(farm.command("init --bazel-version 6").arg(checkout.path("")));
-        assert_says(&said, &[&format!("{name} compiles with the pool's gcc"), ".bazelrc.user"]);
+        let output = output_of(farm.command("init --bazel-version 6").arg(checkout.path("")));
+        assert_says(&output, &[&format!("{name} compiles with the pool's gcc"), ".bazelrc.user"]);
         assert_eq!(fs::read_to_string(checkout.path(".bazelrc")).unwrap(), bazelrc);
     }
 }

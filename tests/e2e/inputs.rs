@@ -1,4 +1,4 @@
-//! Staging inputs, and protecting them from the actions that use them.
+//! Tests how the worker stages inputs, and protects them from the actions that use them.
 
 use crate::harness::*;
 
@@ -8,9 +8,11 @@ const LISTING: &str = r"find . -mindepth 1 \( -type f -printf '%P %m ' -exec cat
 async fn each_action_sees_exactly_its_own_tree() {
     let farm = Farm::up("--slots 1");
     let client = farm.client().await;
-    let litter = "mkdir -p junk/deep; touch junk/deep/f a/stray 2>/dev/null; chmod 0 junk/deep junk";
-    let base =
-        Job::sh(&format!("{LISTING}; {litter}")).file("kept/1", "k").file("kept/2", "k").file("kept/3", "k");
+    let leave_junk = "mkdir -p junk/deep; touch junk/deep/f a/stray 2>/dev/null; chmod 0 junk/deep junk";
+    let base = Job::sh(&format!("{LISTING}; {leave_junk}"))
+        .file("kept/1", "k")
+        .file("kept/2", "k")
+        .file("kept/3", "k");
     let trees = [
         (
             base.clone().file("a/f", "1").program("a/x", "1").dir("e").link("l", "../dangling"),
@@ -52,7 +54,7 @@ async fn an_action_that_changes_its_inputs_harms_no_later_one() {
     let with_inputs = |script: &str| {
         Job::sh(script).file("d/f", "good").file("d/g", "GOOD").with(|job| job.action.do_not_cache = true)
     };
-    for harm in [
+    for tamper in [
         "chmod u+w d/f; printf evil >d/f; chmod u-w d/f",
         "chmod 777 d/f",
         "chmod u+w d/f; printf evil >d/f; rm d/f",
@@ -61,11 +63,11 @@ async fn an_action_that_changes_its_inputs_harms_no_later_one() {
         "mv d moved; chmod u+w moved/f; printf evil >moved/f; ln -s moved d",
         "rm -rf \"$PWD\"",
     ] {
-        client.succeed(&with_inputs(harm)).await;
+        client.succeed(&with_inputs(tamper)).await;
         assert_eq!(
             stdout(&client.succeed(&with_inputs("cat d/f; stat -c ' %a' d/f; ls")).await),
             "good 644\nd",
-            "{harm}"
+            "{tamper}"
         );
     }
 }
@@ -77,7 +79,7 @@ async fn a_change_to_an_input_reaches_no_neighbour_and_no_later_action() {
     let reader =
         client.start(&Job::sh("mark reading; gate written; cat f; mark read").file("f", "good")).await;
     farm.marked("reading", 1).await;
-    // It puts the size, mode and date back.
+    // The script restores the file's size, mode and modification time.
     let forge = "cp -p f old; printf evil >f; touch -r old f; mark written; gate read; cat f";
     let writer = client.start(&Job::sh(forge).file("f", "good")).await;
     assert_eq!(stdout(&reader.succeed().await), "good");
@@ -96,7 +98,8 @@ async fn an_action_with_no_sandbox_that_forges_the_workers_own_files_harms_no_la
     let reader = |name: &str| Job::sh(&format!("cat {name}")).file(name, "good").file("other", "");
     for (place, name) in [("blobs", "second"), ("roots", "first")] {
         assert_eq!(stdout(&client.succeed(&reader("first").arguments(&[place])).await), "good");
-        // It puts the size, mode and date back. Its inputs differ enough to leave the reader's root idle.
+        // The script restores each file's size, mode and modification time. Its inputs differ enough from the
+        // reader's that it gets another input root, and the reader's stays idle.
         let forge = format!(
             "for f in $(grep -rlx good $T/node/headroom-work/{place}); do
                 cp -p $f old; chmod u+w $f; printf evil >$f; chmod --reference=old $f; touch -r old $f; rm -f old; echo forged
@@ -141,7 +144,7 @@ async fn the_cache_of_inputs_is_bounded_and_survives_being_cleaned() {
             files_under(&work.join("blobs")).iter().map(|path| path.metadata().unwrap().len()).sum();
         assert!(held <= 2 << 20, "{held}");
     }
-    // As a cleaner of old files in /tmp would.
+    // The test deletes the worker's files, as a cleaner of old files in /tmp would.
     for path in files_under(&work) {
         std::fs::remove_file(path).unwrap();
     }
@@ -188,7 +191,7 @@ async fn copying_one_input_over_another_with_its_date_harms_no_later_action() {
 }
 
 #[tokio::test]
-async fn the_inputs_of_a_waiting_action_outlast_eviction() {
+async fn the_inputs_of_a_queued_action_are_not_evicted() {
     let farm = Farm::server("max-size = '2MiB'");
     let client = farm.client().await;
     let run = client.start(&Job::sh("wc -c <d/input").file("d/input", blob(0, 300_000).1)).await;
@@ -201,7 +204,7 @@ async fn the_inputs_of_a_waiting_action_outlast_eviction() {
 }
 
 #[tokio::test]
-async fn a_directory_that_comes_back_is_not_made_again_and_is_still_checked() {
+async fn a_cached_subtree_is_reused_and_is_still_checked_for_changes() {
     let farm = Farm::up("--slots 1");
     let client = farm.client().await;
     let job = |script: &str, library: &str| {
@@ -210,17 +213,17 @@ async fn a_directory_that_comes_back_is_not_made_again_and_is_still_checked() {
         (0..4)
             .fold(job, |job, number| job.file(&format!("{library}/{number}.h"), format!("{library}{number}")))
     };
-    let look = job("ls -d */ | xargs; cat a/*; stat -c ' %i %z' a/0.h", "a");
-    let first = stdout(&client.succeed(&look).await);
+    let list = job("ls -d */ | xargs; cat a/*; stat -c ' %i %z' a/0.h", "a");
+    let first = stdout(&client.succeed(&list).await);
     assert!(first.starts_with("a/ core/\na0a1a2a3 "), "{first}");
     assert_eq!(stdout(&client.succeed(&job("ls -d */ | xargs", "b")).await), "b/ core/");
-    assert_eq!(stdout(&client.succeed(&look).await), first);
+    assert_eq!(stdout(&client.succeed(&list).await), first);
 
     client.succeed(&job("for f in ../*.spare/*/0.h; do chmod u+w $f; echo evil >$f; done", "b")).await;
-    assert!(stdout(&client.succeed(&look).await).contains("a0a1a2a3 "));
+    assert!(stdout(&client.succeed(&list).await).contains("a0a1a2a3 "));
 }
 
-/// A directory that seems untouched is not listed, and `a/deep` would seem so.
+/// The worker does not list a directory that seems untouched, and `a/deep` would seem so.
 #[tokio::test]
 async fn what_is_added_deep_down_or_arrives_with_a_moved_directory_is_cleared() {
     let farm = Farm::up("--slots 1");
@@ -229,9 +232,9 @@ async fn what_is_added_deep_down_or_arrives_with_a_moved_directory_is_cleared() 
         let job = Job::sh(script).with(|job| job.action.do_not_cache = true);
         job.file("a/deep/f", "same").file("b/deep/f", "same").file("b/deep/extra", "more")
     };
-    for harm in ["touch a/deep/new", "cp -al b c; sleep 0.1; rm -r a; mv b a; mv c b", "chmod 0 a/deep"] {
+    for tamper in ["touch a/deep/new", "cp -al b c; sleep 0.1; rm -r a; mv b a; mv c b", "chmod 0 a/deep"] {
         client.succeed(&job("sleep 0.1")).await;
-        client.succeed(&job(harm)).await;
-        assert_eq!(stdout(&client.succeed(&job("ls a/deep; stat -c %a a/deep")).await), "f\n755", "{harm}");
+        client.succeed(&job(tamper)).await;
+        assert_eq!(stdout(&client.succeed(&job("ls a/deep; stat -c %a a/deep")).await), "f\n755", "{tamper}");
     }
 }

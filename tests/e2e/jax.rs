@@ -1,5 +1,5 @@
-//! `headroom init` in checkouts of JAX. The workspaces are small, and have the settings of each version's
-//! .bazelrc and build.py that bear on where actions run.
+//! Tests `headroom init` in checkouts of JAX. The workspaces are small, and have those settings of each release's
+//! .bazelrc and build.py that affect where actions run.
 
 use std::fs;
 
@@ -13,14 +13,15 @@ const CONFIGURED: &str = "try-import %workspace%/.jax_configure.bazelrc";
 const PERSONAL: &str = "try-import %workspace%/.bazelrc.user";
 const LOCAL_GENRULES: &str = "build --strategy=Genrule=standalone";
 
+/// The settings of one release of JAX.
 struct Release {
     version: &'static str,
     bazel: &'static str,
-    /// The line of its .bazelrc.
+    /// The line of the release's .bazelrc that sets the spawn strategy.
     strategy: &'static str,
-    /// What its build.py writes in `.jax_configure.bazelrc`, after `init` has run.
+    /// The lines that the release's build.py writes in `.jax_configure.bazelrc`, after `headroom init` has run.
     configured: &'static [&'static str],
-    /// What its build.py puts on Bazel's command line.
+    /// The flags that the release's build.py puts on Bazel's command line.
     flags: &'static str,
 }
 
@@ -104,7 +105,8 @@ async fn status_says_why_jax_runs_nothing_without_init() {
     );
 }
 
-/// Declares tests as JAX's macro does: GPU tests are local unless the repository rules see the variable.
+/// A macro that declares tests as JAX's does: GPU tests are local unless the repository rules see the variable
+/// `REMOTE_GPU_TESTING`.
 const MACRO: &str = r#"
 load("@remote_gpu//:setting.bzl", "IS_REMOTE")
 

@@ -1,4 +1,4 @@
-//! What happens past the limits on connections, uploads and sizes.
+//! Tests what happens beyond the server's limits on connections, uploads and sizes.
 
 use std::io::{Read, Write};
 
@@ -9,7 +9,7 @@ use headroom_proto::google::bytestream::WriteRequest;
 use crate::{harness::*, roles::Raw};
 
 #[tokio::test]
-async fn one_connection_too_many_is_told_so_until_another_closes() {
+async fn a_connection_over_the_limit_is_refused_until_another_closes() {
     let farm = Farm::server("[limits]\nmax-connections = 2");
     let clients = [farm.client().await, farm.client().await];
     for client in &clients {
@@ -41,7 +41,7 @@ async fn an_idle_upload_is_ended_and_leaves_nothing() {
 }
 
 #[tokio::test]
-async fn what_is_too_large_is_refused_before_it_is_taken_in() {
+async fn oversized_requests_and_outputs_are_refused_before_they_are_stored() {
     let farm = Farm::server("max-size = '1T'");
     let client = farm.client().await;
     let write = async |kind: &str, digest: Digest, data: Vec<u8>| {
@@ -64,7 +64,7 @@ async fn what_is_too_large_is_refused_before_it_is_taken_in() {
     assert_refused(write(zstd, digest, bomb).await, Code::InvalidArgument, "longer than its digest");
     let empty_frames = zstd::bulk::compress(&[], 1).unwrap().repeat(1000);
     assert_refused(write(zstd, digest, empty_frames).await, Code::InvalidArgument, "over twice as long");
-    // The header of a frame that asks for a window of 128 MiB.
+    // These bytes are the header of a zstd frame that asks for a window of 128 MiB.
     assert_refused(
         write(zstd, digest, vec![0x28, 0xB5, 0x2F, 0xFD, 0, 0x88, 0, 0, 0]).await,
         Code::InvalidArgument,
@@ -96,7 +96,7 @@ async fn a_store_that_holds_only_pinned_blobs_says_so() {
     client.put(blob(3, 1 << 20).1).await;
 }
 
-/// Encodes `value` as the field `tag`.
+/// Encodes `value` as the length-delimited protobuf field `tag`.
 fn field(tag: u8, value: &[u8]) -> Vec<u8> {
     let mut encoded = vec![tag << 3 | 2];
     prost::encode_length_delimiter(value.len(), &mut encoded).unwrap();

@@ -1,4 +1,5 @@
-//! Real processes under the governor. The same tests run on every backend: see [`Rig::each`].
+//! Tests the worker's memory governor with real processes. The same tests run on every memory backend: see
+//! [`Rig::each`].
 
 use std::{fs, process::Command};
 
@@ -16,12 +17,12 @@ fn peak_mib(result: reapi::ActionResult) -> u64 {
 }
 
 /// Starts a long compile that holds 60 MiB, and three newer neighbours that hold 100 MiB each.
-async fn crowd(rig: &Rig, growth: &str) -> Vec<Run> {
+async fn fill_worker(rig: &Rig, growth: &str) -> Vec<Run> {
     let long = format!("./hog mark long grow 60 spin 2000 mark spun gate go {growth} mark grown gate done");
     let mut runs = vec![rig.start(&long).await];
     rig.farm.marked("spun", 1).await;
     for number in 0..3 {
-        // Like many wrappers, this one hides how its child ended.
+        // Like many wrappers, this script hides how its child ended.
         runs.push(
             rig.start(&format!("./hog grow 100 mark full gate done; echo $?; exit 0 # {number}")).await,
         );
@@ -43,7 +44,7 @@ async fn only_neighbours_ran_twice(rig: &Rig, runs: Vec<Run>) {
 #[tokio::test]
 async fn a_long_compile_grows_to_three_quarters_and_starts_once() {
     Rig::each("--memory 400M --slots 4", async |rig| {
-        let runs = crowd(rig, "rate 200 grow 240").await;
+        let runs = fill_worker(rig, "rate 200 grow 240").await;
         rig.farm.open("go");
         rig.farm.marked("grown", 1).await;
         until("the neighbours give way", async || rig.farm.counts().await.evicted >= 3).await;
@@ -53,7 +54,7 @@ async fn a_long_compile_grows_to_three_quarters_and_starts_once() {
 }
 
 #[tokio::test]
-async fn if_the_kernel_acts_first_it_too_spares_the_long_compile() {
+async fn the_kernels_oom_killer_also_kills_newer_actions_before_the_long_compile() {
     Rig::each("--memory 400M --slots 4", async |rig| {
         let growth = match (rig.backend.as_str(), guest_backends()) {
             // With /proc alone, only the host's own memory is a limit.
@@ -61,7 +62,7 @@ async fn if_the_kernel_acts_first_it_too_spares_the_long_compile() {
             ("proc", Some(_)) => format!("grow {}", available_mib() - 260),
             _ => "grow 240".into(),
         };
-        let runs = crowd(rig, &growth).await;
+        let runs = fill_worker(rig, &growth).await;
         let score = format!("/proc/{}/oom_score_adj", rig.farm.marks("long")[0]);
         until("the long compile is shielded", async || fs::read_to_string(&score).unwrap() != "1000\n").await;
         rig.worker.signal(Signal::STOP);
@@ -77,7 +78,7 @@ async fn if_the_kernel_acts_first_it_too_spares_the_long_compile() {
 }
 
 #[tokio::test]
-async fn an_action_too_large_for_the_pool_fails_once_and_a_larger_worker_saves_it() {
+async fn an_action_too_large_for_the_pool_fails_once_and_succeeds_on_a_larger_worker() {
     Rig::each("--memory 100M", async |rig| {
         let script = "./hog mark ran grow 120 gate room";
         let response = rig.start(script).await.finish().await;
@@ -98,9 +99,9 @@ async fn an_action_too_large_for_the_pool_fails_once_and_a_larger_worker_saves_i
 }
 
 #[tokio::test]
-async fn a_real_failure_runs_once_whatever_it_says() {
+async fn a_real_failure_runs_once_whatever_it_prints() {
     Rig::each("--memory 200M --slots 2", async |rig| {
-        // Even on a worker that is nearly full.
+        // A failure must not be taken for a lack of memory, even on a worker that is nearly full.
         let _neighbour = rig.start("./hog grow 168 gate done").await;
         rig.until_worker("the worker is nearly full", |worker| worker.usage_bytes > 162 << 20).await;
         for (script, code) in [
@@ -129,7 +130,8 @@ async fn usage_sums_processes_but_not_shared_pages_or_page_cache() {
         rig.until_worker("both are measured", |worker| worker.usage_bytes > 97 << 20).await;
         rig.farm.open("done");
         let peak = peak_mib(run.succeed().await);
-        // Counting each fork whole would give 280. /proc's shares can add up to too much while they exit.
+        // Counting each fork in full would give 280 MiB. The proportional shares in /proc can add up to too much
+        // while the processes exit.
         assert!((97..if rig.backend == "proc" { 170 } else { 115 }).contains(&peak), "{peak}");
     })
     .await;
@@ -167,14 +169,14 @@ fn available_mib() -> u64 {
     line.split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
 }
 
-fn need_a_guest() {
+fn assert_in_guest() {
     assert!(guest_backends().is_some(), "this test takes over its host, so it runs only in a guest");
 }
 
 #[tokio::test]
 #[ignore = "make test-backends runs it, in a guest"]
 async fn swapped_memory_counts() {
-    need_a_guest();
+    assert_in_guest();
     output_of(Command::new("swapon").arg("/dev/swap"));
     Rig::each("--memory 100M", async |rig| {
         let run = rig.start("./hog grow 60 swap mark swapped gate go grow 60 gate never").await;
@@ -192,14 +194,14 @@ async fn swapped_memory_counts() {
 #[tokio::test]
 #[ignore = "make test-backends runs it, in a guest"]
 async fn the_budget_shrinks_while_another_program_holds_the_hosts_memory() {
-    need_a_guest();
+    assert_in_guest();
     Rig::each("--memory 600M --slots 2", async |rig| {
         let mut runs = vec![rig.start("./hog mark long grow 150 spin 1500 mark held gate done").await];
         rig.farm.marked("held", 1).await;
         runs.push(rig.start("./hog grow 150 mark held gate done").await);
         rig.farm.marked("held", 2).await;
 
-        // It leaves less than the reserve that the worker keeps free.
+        // The other program leaves less memory than the reserve that the worker keeps free.
         let mut other = Command::new(hog());
         other.env("T", rig.farm.path("")).args([
             "grow",
@@ -225,7 +227,7 @@ async fn the_budget_shrinks_while_another_program_holds_the_hosts_memory() {
 }
 
 #[tokio::test]
-async fn a_large_failure_that_only_speaks_of_memory_keeps_its_result() {
+async fn a_large_failing_action_that_only_prints_out_of_memory_keeps_its_result() {
     Rig::each("--memory 200M", async |rig| {
         let run = rig.start("./hog grow 175 gate done; echo 'FAIL: out of memory handler'; exit 3").await;
         rig.until_worker("the worker is nearly full", |worker| worker.usage_bytes > 170 << 20).await;

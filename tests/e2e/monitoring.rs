@@ -1,4 +1,4 @@
-//! Metrics, alerts, the dashboard and logs.
+//! Tests the metrics, the alerts, the dashboard and the logs.
 
 use std::{collections::BTreeSet, fs, process::Command};
 
@@ -103,7 +103,7 @@ async fn each_event_is_one_line_with_its_operation_and_invocation() {
         run.finish().await;
         let log = farm.log();
         assert!(!log.contains("\nFORGED") && !log.contains(['\x1b', '\u{9b}', '\u{202e}']), "{log}");
-        // The second is the worker's.
+        // The second phrase comes from the worker, and the others from the server.
         for phrase in ["is queued in pool", "an action was stopped for memory", "needs more memory than pool"]
         {
             let line = log.lines().find(|line| line.contains(phrase)).unwrap();

@@ -1,4 +1,4 @@
-//! Every kind of output.
+//! Tests how the worker collects every kind of output.
 
 use headroom_proto::reapi::{OutputSymlink, command::OutputDirectoryFormat};
 
@@ -123,7 +123,7 @@ async fn outputs_that_fit_the_store_only_apart_get_one_clear_error() {
 }
 
 #[tokio::test]
-async fn a_flood_of_printing_is_stopped_and_its_ends_are_kept() {
+async fn an_action_that_prints_too_much_is_stopped_and_the_head_and_tail_are_kept() {
     let farm = Farm::up("");
     let client = farm.client().await;
     let script =
@@ -156,12 +156,12 @@ async fn deleting_a_result_replaces_its_corrupt_output() {
     let farm = Farm::up("");
     let (client, job) = (farm.client().await, Job::sh("seq 100000 >out").outputs(&["out"]));
     let digest = client.succeed(&job).await.output_files.remove(0).digest;
-    let sound = client.get(digest.as_ref()).await;
+    let original = client.get(digest.as_ref()).await;
     for file in files_under(&farm.path("data/blobs")) {
         std::fs::remove_file(&file).unwrap();
-        std::fs::write(file, vec![0; sound.len()]).unwrap();
+        std::fs::write(file, vec![0; original.len()]).unwrap();
     }
     output_of(&mut farm.command(&format!("cache delete {} --json", job.blobs(client.function).0)));
     client.succeed(&job).await;
-    assert_eq!(client.get(digest.as_ref()).await, sound);
+    assert_eq!(client.get(digest.as_ref()).await, original);
 }

@@ -1,4 +1,4 @@
-//! A farm that listens beyond loopback, and is given no certificate.
+//! Tests the TLS that a farm sets up for itself when it listens beyond loopback and is given no certificate.
 
 use std::{fs, process::Command};
 
@@ -10,6 +10,7 @@ use crate::harness::{
     *,
 };
 
+/// A private network in which the farm's programs run.
 struct Site(Namespace);
 
 impl Site {
@@ -22,7 +23,8 @@ impl Site {
         Process::start(&mut self.command(arguments), self.0.path("farm.log"))
     }
 
-    /// Starts a server as the manual says, and makes the tokens `admin` and `nodes`.
+    /// Starts a server as the manual says, and creates the token files `admin` and `nodes`. Returns the site, the
+    /// server and its URL.
     fn new(flags: &str) -> (Self, Process, String) {
         let site = Self(Namespace::network());
         let mut server = site.start(&format!("server --auth --listen 0.0.0.0 --data-dir data {flags}"));
@@ -53,9 +55,9 @@ async fn off_loopback_a_farm_has_tls_that_a_token_alone_is_enough_to_trust() {
     assert_eq!(url, "grpcs://0.0.0.0:8980");
     let _worker = site.worker("--server grpcs://head:8980").await;
     for address in ["head", "grpcs://farm.example", ADDRESS, &url] {
-        let said =
+        let output =
             output_of(&mut site.command(&format!("run --server {address} --token-file admin echo ran")));
-        assert_eq!(said, "ran");
+        assert_eq!(output, "ran");
     }
     let refusal = complaint_of(&mut site.command("status --server grpc://head --token-file admin"));
     assert_says(&refusal, &["plain text, so it was not sent", "grpcs://"]);
@@ -72,7 +74,8 @@ async fn off_loopback_a_farm_has_tls_that_a_token_alone_is_enough_to_trust() {
         );
     }
 
-    // Another farm at the same address is not given the token. A restored backup is the same farm.
+    // The client does not send its token to another farm at the same address. A restored backup counts as the same
+    // farm.
     output_of(
         &mut site.command(&format!("cache backup {} --token-file admin", site.0.path("backup").display())),
     );
@@ -91,7 +94,7 @@ async fn off_loopback_a_farm_has_tls_that_a_token_alone_is_enough_to_trust() {
 }
 
 #[tokio::test]
-async fn plain_text_needs_the_word_of_both_ends() {
+async fn plain_text_must_be_allowed_by_both_server_and_client() {
     let (site, _server, url) = Site::new("--allow-plaintext");
     assert_eq!(url, "grpc://0.0.0.0:8980");
     assert_says(

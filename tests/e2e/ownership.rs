@@ -1,4 +1,5 @@
-//! A bucket knows which database owns it, and a copy of that database is refused until someone says what it is.
+//! Tests that a bucket records which database owns it, and that a copy of that database is refused until
+//! `headroom adopt` says what it is.
 
 use std::process::Command;
 
@@ -6,18 +7,20 @@ use rustix::process::Signal;
 
 use crate::harness::*;
 
-/// A command for a server of `backing`, with a data directory in `farm`'s.
-fn on(backing: &Backing, farm: &Farm, arguments: &str) -> Command {
+/// Returns a command that runs `arguments` on the store `backing`, with a data directory within that of `farm`.
+fn command_on(backing: &Backing, farm: &Farm, arguments: &str) -> Command {
     let mut command = headroom();
     command.args(arguments.split(' ')).args(["--listen=127.0.0.1:0", "--data-dir"]).arg(farm.path("other"));
     command.envs(backing.variables());
     command
 }
 
-/// Starts a server that must end with a refusal, and returns that. If it serves, it is made to evict everything.
+/// Starts a server on `copy`, asserts that it exits and leaves the objects of `original` alone, and returns its log.
+///
+/// The server has so small a size limit that it would evict everything if it did start.
 async fn refusal_of(copy: &Backing, farm: &Farm, original: &Backing) -> String {
     let (mut server, objects) = (
-        Process::start(&mut on(copy, farm, "server --bucket-size 1M"), farm.path("other.log")),
+        Process::start(&mut command_on(copy, farm, "server --bucket-size 1M"), farm.path("other.log")),
         original.objects(),
     );
     until("it is refused", async || {
@@ -41,14 +44,14 @@ async fn a_copy_of_the_database_deletes_nothing_and_can_become_a_farm_of_its_own
         &refusal_of(&staging, &live, &backing).await,
         &["does not own the farm's objects", "headroom adopt copy"],
     );
-    assert_says(&complaint_of(&mut on(&backing, &live, "adopt copy")), &["is no copy"]);
+    assert_says(&complaint_of(&mut command_on(&backing, &live, "adopt copy")), &["is no copy"]);
 
     assert_says(
-        &complaint_of(&mut on(&staging, &live, "adopt restored")),
+        &complaint_of(&mut command_on(&staging, &live, "adopt restored")),
         &["a server is using these objects"],
     );
 
-    output_of(&mut on(&staging, &live, "adopt Copy"));
+    output_of(&mut command_on(&staging, &live, "adopt Copy"));
     let other = staging.server("server", "");
     let client = other.client().await;
     assert_eq!([client.has(small).await, client.has(digest).await], [true, false]);
@@ -64,24 +67,24 @@ async fn a_restored_database_takes_the_bucket_over_and_brings_no_revoked_token_b
     let backing = Backing::new();
     let mut farm = backing.server("server --auth", "");
     farm.connect.token_file = Some(farm.token("admin --role admin"));
-    let (leaver, digest) =
+    let (revoked, digest) =
         (farm.token("leaver --role read"), farm.client().await.put(blob(1, 3 << 20).1).await);
     let restored = backing.restore(&backing.dump());
     output_of(&mut farm.command("token revoke --user leaver"));
     farm.server.end(Signal::TERM);
     assert_says(&refusal_of(&restored, &farm, &backing).await, &["headroom adopt restored"]);
 
-    assert_says(&output_of(&mut on(&restored, &farm, "adopt restored")), &["suspended 2 tokens"]);
+    assert_says(&output_of(&mut command_on(&restored, &farm, "adopt restored")), &["suspended 2 tokens"]);
     farm.variables = restored.variables();
     farm.restart(Signal::TERM);
-    assert_says(&complaint_of(farm.command("status --token-file").arg(&leaver)), &["suspended"]);
+    assert_says(&complaint_of(farm.command("status --token-file").arg(&revoked)), &["suspended"]);
     output_of(farm.command("token reinstate --user admin").env_remove("HEADROOM_TOKEN_FILE"));
     assert!(farm.client().await.has(digest).await);
     assert_says(&refusal_of(&backing, &farm, &restored).await, &["does not own"]);
 }
 
 #[tokio::test]
-async fn a_snapshot_of_the_databases_disk_is_found_out_before_it_deletes_anything() {
+async fn a_snapshot_of_the_databases_disk_is_detected_before_it_deletes_anything() {
     let backing = Backing::new();
     let live = backing.server("server", "");
     live.client().await.put(blob(1, 3 << 20).1).await;

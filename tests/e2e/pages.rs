@@ -1,4 +1,4 @@
-//! The pages, in real Chromium.
+//! Tests the web pages in real Chromium.
 
 use crate::harness::{
     bazel::{Build, Workspace, make_compiles_collide},
@@ -56,7 +56,8 @@ async fn links_lead_from_the_farm_to_an_evicted_compile_during_a_build() {
     assert!(["red.cc", "green.cc", "blue.cc"].contains(&source.as_str()), "{source}");
     assert_says(&browser.text("#verdict").await, &["It succeeded on local", "stopped for memory"]);
     let runs = browser.texts(".run").await;
-    // What was set aside depends on which of its siblings had finished by then, and Bazel keeps no order.
+    // The first reservation depends on which of the compile's siblings had finished by then, and Bazel runs them in
+    // no fixed order.
     let record = json_of(&mut farm.command(&format!("explain {source}")))["actions"][0]["action"].take();
     let size = |bytes: &serde_json::Value| ByteSize(bytes.as_u64().unwrap());
     let reserved = format!("Reserved {}", size(&record["runs"][0]["reserved_bytes"]));
@@ -150,7 +151,7 @@ async fn the_farm_shows_pools_devices_bars_and_queues_and_says_when_it_is_stale(
         &["3 of 4 GPUs", "0 of 4 TPU chips", "ppc64le", "No worker is connected"],
     );
 
-    // Half of node1 is reserved for it, and a fifth in use.
+    // Half of node1's memory is reserved for hlo_evaluator.cc, and a fifth is in use.
     let widths = "return [...[...document.querySelectorAll('svg.memory a')].find(a => a.textContent.includes('hlo_evaluator')).children]
         .slice(1).map(r => Math.round(10 * r.getBBox().width / r.ownerSVGElement.clientWidth))";
     until("the bar shows its use", async || browser.run(widths).await == serde_json::json!([5, 2])).await;
@@ -184,7 +185,7 @@ async fn the_farm_shows_pools_devices_bars_and_queues_and_says_when_it_is_stale(
 }
 
 #[tokio::test]
-async fn users_text_stays_text_and_tenants_see_only_their_own() {
+async fn users_text_is_escaped_and_tenants_see_only_their_own_actions() {
     let (farm, browser) = (
         Farm::guarded("up --name <b>local --slots 2 --allow-unsandboxed", "public-instances = ['a']"),
         Browser::start().await,

@@ -1,4 +1,4 @@
-//! Which pool an action runs in, and what the user is told when there is none.
+//! Tests which pool an action runs in, and what the user is told when no pool suits it.
 
 use rustix::process::Signal;
 
@@ -68,7 +68,7 @@ async fn a_known_pool_with_no_worker_waits_a_bounded_time() {
 }
 
 #[tokio::test]
-async fn a_worker_that_does_not_belong_is_refused() {
+async fn a_worker_whose_facts_differ_from_its_pools_is_refused() {
     let farm = Farm::server("[pools.cuda]\nfacts = { cuda = '12.4' }");
     let _first = farm.worker("first", "--fact arch=x86_64").await;
     for (name, flags, phrase) in [
@@ -82,7 +82,7 @@ async fn a_worker_that_does_not_belong_is_refused() {
 }
 
 #[tokio::test]
-async fn accepting_a_new_fingerprint_retires_the_pools_results_and_workers() {
+async fn accepting_a_new_fingerprint_invalidates_the_pools_results_and_disconnects_its_workers() {
     let mut farm = Farm::server("");
     let mut old = farm.worker("old", "--fact gcc=8.3 --env LICENCE=secret").await;
     let (client, job) = (farm.client().await, Job::sh("echo built"));
@@ -125,7 +125,7 @@ async fn accepting_a_new_fingerprint_retires_the_pools_results_and_workers() {
 }
 
 #[tokio::test]
-async fn up_accepts_its_own_change() {
+async fn up_accepts_a_change_to_its_own_workers_fingerprint() {
     let mut farm = Farm::up("");
     let job = Job::sh("echo $ADDED");
     assert_eq!(stdout(&farm.client().await.succeed(&job).await), "");
@@ -157,7 +157,7 @@ async fn workers_that_share_a_name_both_count() {
 }
 
 #[tokio::test]
-async fn a_declared_pool_waits_for_the_worker_that_its_facts_promise() {
+async fn an_action_waits_for_a_worker_of_a_pool_whose_declared_facts_match() {
     let farm = Farm::server("[pools.cuda]\nfacts = { cuda = '12.4' }");
     let (_plain, client) = (farm.worker("plain", "--fact cuda=").await, farm.client().await);
     let too_new = client.try_start(&Job::sh("true").property("cuda", ">=13")).await;

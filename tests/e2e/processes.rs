@@ -1,4 +1,4 @@
-//! How a command is started, what it is given, and what is left of it afterwards.
+//! Tests how an action's command is started, what it is given, and what is left of it afterwards.
 
 use crate::harness::*;
 
@@ -75,7 +75,7 @@ async fn every_process_is_gone_before_outputs_are_read() {
         assert!(farm.marks("pid").len() == 2 && !farm.marks("pid").iter().any(|pid| is_alive(pid)));
         assert!(client.text(result.output_files[0].digest.as_ref()).await.ends_with("more\n"));
 
-        // An action that kills its helper is run again by a new one.
+        // An action that kills its slot's helper process is run again by a new helper.
         client
             .succeed(&Job::sh("mark runs $$; [ $(wc -l <$T/runs) = 2 ] || { kill -9 $PPID; gate never; }"))
             .await;
@@ -96,6 +96,7 @@ fn timing_out(script: &str) -> Job {
     Job::sh(script).outputs(&["report"]).with(|job| job.action.timeout = Some(timeout))
 }
 
+/// Checks that an action which times out can still write an output after SIGTERM. The sandbox tests call this too.
 pub async fn a_timeout_gives_time_to_report(client: &Client) {
     let script = "trap 'sleep 0.2; echo stacks >report; exit 0' TERM; setsid sleep 600 & sleep 600 & wait";
     let response = client.run(&timing_out(script)).await;
@@ -107,8 +108,8 @@ pub async fn a_timeout_gives_time_to_report(client: &Client) {
 async fn a_timeout_sends_sigterm_and_then_sigkill() {
     let farm = Farm::up("");
     let client = farm.client().await;
-    let deaf = client.start(&timing_out("trap '' TERM; mark pid $$; gate never")).await;
+    let ignores_sigterm = client.start(&timing_out("trap '' TERM; mark pid $$; gate never")).await;
     a_timeout_gives_time_to_report(&client).await;
-    assert_eq!(failure(&deaf.finish().await).0, Code::DeadlineExceeded);
+    assert_eq!(failure(&ignores_sigterm.finish().await).0, Code::DeadlineExceeded);
     assert!(!is_alive(&farm.marks("pid")[0]));
 }

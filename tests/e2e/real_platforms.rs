@@ -1,4 +1,4 @@
-//! What `make test-platforms` runs: real compilers, wheels and an emulated ppc64le worker.
+//! Holds what `make test-platforms` runs: tests with real compilers, real wheels and an emulated ppc64le worker.
 
 use std::{collections::BTreeSet, fs, path::Path, process::Command};
 
@@ -24,7 +24,8 @@ fn emulated(program: impl AsRef<Path>) -> Command {
     command
 }
 
-/// With no binfmt it can start only this host's programs, so its compiler is a cross compiler.
+/// Starts a ppc64le worker under qemu. Without binfmt the worker can start only this host's programs, so its compiler
+/// is a cross compiler.
 async fn power_worker(farm: &Farm, site: Host) -> (Process, Host) {
     let zig = format!(
         "ZIG_GLOBAL_CACHE_DIR={0}/zig-cache ZIG_LOCAL_CACHE_DIR={0}/zig-cache exec {0}/bin/python3 -m ziglang",
@@ -58,7 +59,8 @@ async fn a_ppc64le_worker_builds_a_program_that_runs_on_glibc_2_17() {
 async fn the_whole_package_serves_and_sandboxes_on_glibc_2_17() {
     let (dir, gcc) = (tempfile::tempdir().unwrap(), tool("gcc-x86_64"));
     let (program, sysroot) = (packaged("headroom-x86_64"), format!("{gcc}/x86_64-conda-linux-gnu/sysroot"));
-    // That glibc must be the program's own interpreter: run by hand, it runs constructors twice.
+    // The old glibc must be the program's own interpreter. When its loader is run as a command, it runs constructors
+    // twice.
     let mut old_host = Command::new(tool("bwrap"));
     old_host.args(["--as-pid-1", "--unshare-pid", "--die-with-parent", "--proc", "/proc", "--dev", "/dev"]);
     for (source, place) in [
@@ -84,7 +86,7 @@ async fn the_whole_package_serves_and_sandboxes_on_glibc_2_17() {
     .unwrap();
     assert!(up.exit().await.success() && !up.log().contains("corrupted"), "{}", up.log());
 
-    // A sandbox's launcher is run by hand, with whatever glibc the worker has.
+    // The worker starts a sandbox's launcher through the loader, with whatever glibc the worker has.
     let (farm, mut worker) =
         (Farm::server(""), Command::new(format!("{sysroot}/lib64/ld-linux-x86-64.so.2")));
     worker.args(["--library-path", &format!("{sysroot}/lib64:{gcc}/lib"), &program]);
@@ -152,7 +154,7 @@ async fn one_build_uses_three_pools_and_nvcc_compiles_in_one() {
 
 #[tokio::test]
 #[ignore = "make test-platforms runs it"]
-async fn a_modules_failure_is_explained_and_cured_by_env_and_init() {
+async fn a_modules_failure_is_explained_and_fixed_by_env_and_init() {
     // conda's GCC gives what it links an rpath. A module's does not, so this copy loses that.
     let site = Host::new();
     let module = site.path("gcc-14").display().to_string();
@@ -188,7 +190,7 @@ async fn a_modules_failure_is_explained_and_cured_by_env_and_init() {
     workspace.with_config("test //...").await.success();
 }
 
-/// Each "LIBRARY VERSION" that the wheel in `dir` needs, and that `libraries` lacks, by readelf.
+/// Returns each "LIBRARY VERSION" that the wheel in `dir` needs and that `libraries` lacks, according to readelf.
 fn lacking_by_readelf(dir: &Path, libraries: &str) -> BTreeSet<String> {
     let script = format!(
         r#"for f in $(find {} -name '*.so*'); do readelf -VW $f; done |
@@ -205,7 +207,7 @@ fn lacking_by_readelf(dir: &Path, libraries: &str) -> BTreeSet<String> {
 #[tokio::test]
 #[ignore = "make test-platforms runs it"]
 async fn audit_agrees_with_readelf_on_real_jaxlib_wheels() {
-    // glibc 2.17 itself, with C++ libraries that were built for it, as a module's are.
+    // The old host has glibc 2.17 itself, with C++ libraries that were built for it, as a module's are.
     let (old, system) = (Host::new(), "/usr/lib/x86_64-linux-gnu");
     let old_libraries = old.path("lib64").display().to_string();
     shell(&format!(

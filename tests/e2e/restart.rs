@@ -1,11 +1,11 @@
-//! A server that restarts while actions run.
+//! Tests a server that restarts while actions run.
 
 use rustix::process::Signal;
 
 use crate::harness::*;
 
 #[tokio::test]
-async fn a_run_carries_on_and_clients_that_wait_or_execute_again_join_it() {
+async fn a_run_survives_restarts_and_clients_that_wait_or_execute_again_join_it() {
     let mut farm = Farm::guarded("server --allow-unsandboxed", "");
     let _worker =
         farm.worker("steady", &format!("--token-file {}", farm.token("nodes --role worker").display())).await;
@@ -63,7 +63,7 @@ async fn a_run_whose_worker_died_too_starts_again_elsewhere() {
 }
 
 #[tokio::test]
-async fn headroom_run_outlasts_a_restart() {
+async fn headroom_run_survives_a_restart() {
     let mut farm = Farm::server("");
     let _worker = farm.worker("steady", "").await;
     let script = format!(

@@ -1,15 +1,15 @@
-//! Each kind of sandbox, as an ordinary user.
+//! Tests each kind of sandbox, with a worker that runs as an unprivileged user.
 
 use std::{fs, path::PathBuf, process::Command};
 
 use crate::harness::{rig::hog, *};
 
-/// Each sandbox that has mounts of its own, with overlays.
+/// The sandboxes that have a mount namespace, each with overlays turned on.
 const MOUNTING: [(&str, bool); 3] = [("namespaces", true), ("bwrap", true), ("apptainer", true)];
 const LANDLOCK: (&str, bool) = ("landlock", false);
 
-/// Each sandbox, and each way of giving it inputs.
-fn ways() -> impl Iterator<Item = (&'static str, bool)> {
+/// Lists each sandbox with each value of `--overlay` that it supports.
+fn configurations() -> impl Iterator<Item = (&'static str, bool)> {
     MOUNTING.into_iter().flat_map(|(kind, _)| [(kind, true), (kind, false)]).chain(landlock())
 }
 
@@ -17,15 +17,16 @@ fn landlock() -> Option<(&'static str, bool)> {
     ordinary::has_landlock().then_some(LANDLOCK)
 }
 
-struct Boxed {
+/// A farm with one sandboxed worker.
+struct SandboxedFarm {
     _worker: Process,
     client: Client,
     token: PathBuf,
     farm: Farm,
 }
 
-impl Boxed {
-    /// Actions see the farm's directory, where the worker's token and files are too.
+impl SandboxedFarm {
+    /// Starts the farm. Its directory is exposed to actions, and holds the worker's token and files too.
     async fn new((kind, overlay): (&str, bool), flags: &str) -> Self {
         let farm = Farm::guarded(
             "server",
@@ -47,7 +48,7 @@ impl Boxed {
         Self { _worker: worker, client: farm.client().await, token, farm }
     }
 
-    async fn say(&self, job: &Job) -> String {
+    async fn stdout_of(&self, job: &Job) -> String {
         stdout(&self.client.succeed(job).await)
     }
 
@@ -62,15 +63,15 @@ impl Boxed {
 
 #[tokio::test]
 async fn an_action_reaches_no_token_neighbour_or_network() {
-    for way in MOUNTING {
-        let boxed = Boxed::new(way, "--expose /dev/full").await;
+    for configuration in MOUNTING {
+        let sandboxed = SandboxedFarm::new(configuration, "--expose /dev/full").await;
         let neighbour =
             Job::sh("echo hidden >/tmp/mine; echo hidden >mine; gate go").file("private", "hidden");
-        let neighbour = boxed.client.start(&neighbour).await;
-        boxed.until_running(1).await;
-        let port = boxed.farm.address().replace(':', "/");
+        let neighbour = sandboxed.client.start(&neighbour).await;
+        sandboxed.until_running(1).await;
+        let port = sandboxed.farm.address().replace(':', "/");
         for attempt in [
-            format!("grep . {}", boxed.token.display()),
+            format!("grep . {}", sandboxed.token.display()),
             "find $T/node/headroom-work /tmp /var/tmp -name mine -o -name private -o -name blobs -path '*work*' | grep .".into(),
             "cat /proc/*/cmdline | grep -a 'echo hidde[n]'".into(),
             "cat /proc/*/environ | grep -a HEADROOM_TOKE[N]".into(),
@@ -81,28 +82,30 @@ async fn an_action_reaches_no_token_neighbour_or_network() {
             "find /sys/fs/cgroup -writable | grep .".into(),
             "grep Cap[EP] /proc/self/status | grep -v 0000000000000000".into(),
         ] {
-            let result = boxed.client.run(&Job::sh(&attempt)).await.result.unwrap();
+            let result = sandboxed.client.run(&Job::sh(&attempt)).await.result.unwrap();
             assert_eq!(result.exit_code, 1, "{attempt}: {}{}", stdout(&result), String::from_utf8_lossy(&result.stderr_raw));
         }
         assert_eq!(
-            boxed.say(&Job::sh("pwd; echo $TMPDIR; test -c /dev/full && test -e $T/farm.toml")).await,
+            sandboxed
+                .stdout_of(&Job::sh("pwd; echo $TMPDIR; test -c /dev/full && test -e $T/farm.toml"))
+                .await,
             "/headroom/root\n/tmp"
         );
-        boxed.farm.open("go");
+        sandboxed.farm.open("go");
         neighbour.succeed().await;
     }
 }
 
 #[tokio::test]
 async fn under_landlock_an_action_reaches_no_token_neighbour_or_socket() {
-    let Some(way) = landlock() else { return };
-    let boxed = Boxed::new(way, "").await;
-    let neighbour = boxed.client.start(&Job::sh("gate go").file("private", "hidden")).await;
-    boxed.until_running(1).await;
-    let socket = boxed.farm.path("socket");
+    let Some(configuration) = landlock() else { return };
+    let sandboxed = SandboxedFarm::new(configuration, "").await;
+    let neighbour = sandboxed.client.start(&Job::sh("gate go").file("private", "hidden")).await;
+    sandboxed.until_running(1).await;
+    let socket = sandboxed.farm.path("socket");
     let _listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
     ordinary::give(&socket);
-    let (port, token) = (boxed.farm.address().replace(':', "/"), boxed.token.display());
+    let (port, token) = (sandboxed.farm.address().replace(':', "/"), sandboxed.token.display());
     for attempt in [
         format!("cat {token}"),
         format!("perl -e 'truncate \"{token}\", 0 or exit 1'"),
@@ -113,12 +116,12 @@ async fn under_landlock_an_action_reaches_no_token_neighbour_or_socket() {
         "perl -MIO::Socket::UNIX -e 'IO::Socket::UNIX->new(\"$ENV{T}/socket\") or exit 1'".into(),
         "touch /tmp/new || touch $T/new || touch ../new".into(),
     ] {
-        let result = boxed.client.run(&Job::sh(&attempt)).await.result.unwrap();
+        let result = sandboxed.client.run(&Job::sh(&attempt)).await.result.unwrap();
         assert_eq!(result.exit_code, 1, "{attempt}: {}", stdout(&result));
     }
     let usual = "cd $(mktemp -d) && mkdir a && echo made >f && mv f a && bash -c 'cat <(cat a/f) >/dev/stdout'; grep -c T $T/farm.toml";
-    assert_eq!(boxed.say(&Job::sh(usual).env("TMPDIR", "/tmp")).await, "made\n1");
-    boxed.farm.open("go");
+    assert_eq!(sandboxed.stdout_of(&Job::sh(usual).env("TMPDIR", "/tmp")).await, "made\n1");
+    sandboxed.farm.open("go");
     neighbour.succeed().await;
 }
 
@@ -142,8 +145,8 @@ async fn a_mount_beneath_an_exposed_directory_is_read_only_too() {
 
 #[tokio::test]
 async fn nothing_passes_from_one_action_to_the_next_in_its_slot() {
-    let boxed = Boxed::new(MOUNTING[0], "--slots 1").await;
-    // The side that closes first would keep the port for a minute.
+    let sandboxed = SandboxedFarm::new(MOUNTING[0], "--slots 1").await;
+    // The side that closes first would keep the port in TIME_WAIT for a minute.
     let serve = r#"perl -MIO::Socket::INET -e '$l = IO::Socket::INET->new(LocalAddr => "127.0.0.1:7000", Listen => 1) or die $!;
         $c = IO::Socket::INET->new("127.0.0.1:7000"); close $l->accept; <$c>'"#;
     for round in ["first", "second"] {
@@ -151,14 +154,14 @@ async fn nothing_passes_from_one_action_to_the_next_in_its_slot() {
             "find /dev/shm /tmp/ -maxdepth 1 -type f; sed 1d /proc/sysvipc/shm; touch /dev/shm/{round} /tmp/{round}
              perl -e 'defined shmget 7, 4096, 01600 or die' && {serve}"
         );
-        assert_eq!(boxed.say(&Job::sh(&script)).await, "");
+        assert_eq!(sandboxed.stdout_of(&Job::sh(&script)).await, "");
     }
 }
 
 #[tokio::test]
 async fn no_change_to_an_input_reaches_the_cache_or_the_next_action() {
-    for way in ways() {
-        let boxed = Boxed::new(way, "").await;
+    for configuration in configurations() {
+        let sandboxed = SandboxedFarm::new(configuration, "").await;
         let with_inputs = |script| {
             Job::sh(script)
                 .file("dir/in", "good")
@@ -166,18 +169,21 @@ async fn no_change_to_an_input_reaches_the_cache_or_the_next_action() {
                 .dir("tree")
                 .outputs(&["out", "tree", "dir/in"])
         };
-        // It puts the size, mode and date back.
+        // The script restores the file's size, mode and modification time.
         let forge = "cp -p dir/in $TMPDIR/old; printf evil >dir/in; touch -r $TMPDIR/old dir/in";
-        let result = boxed.client.succeed(&with_inputs(forge)).await;
-        assert_eq!(boxed.client.text(result.output_files[0].digest.as_ref()).await, "evil");
-        assert_eq!(boxed.say(&with_inputs("cat dir/in; rm dir/gone; touch dir/added")).await, "good");
+        let result = sandboxed.client.succeed(&with_inputs(forge)).await;
+        assert_eq!(sandboxed.client.text(result.output_files[0].digest.as_ref()).await, "evil");
+        assert_eq!(
+            sandboxed.stdout_of(&with_inputs("cat dir/in; rm dir/gone; touch dir/added")).await,
+            "good"
+        );
         let result =
-            boxed.client.succeed(&with_inputs("ls dir; ln dir/in out; mv dir/gone tree/moved")).await;
+            sandboxed.client.succeed(&with_inputs("ls dir; ln dir/in out; mv dir/gone tree/moved")).await;
         assert_eq!(
             (stdout(&result).as_str(), result.output_files.len(), result.output_directories.len()),
             ("gone\nin", 2, 1)
         );
-        let cached = files_under(&boxed.farm.path("node/headroom-work/blobs"));
+        let cached = files_under(&sandboxed.farm.path("node/headroom-work/blobs"));
         let mut cached: Vec<_> = cached.iter().map(|file| fs::read_to_string(file).unwrap()).collect();
         cached.sort();
         assert_eq!(cached, ["good", "here"]);
@@ -186,66 +192,74 @@ async fn no_change_to_an_input_reaches_the_cache_or_the_next_action() {
 
 #[tokio::test]
 async fn directories_of_outputs_and_of_inputs_can_be_renamed() {
-    for way in ways() {
-        let boxed = Boxed::new(way, "").await;
+    for configuration in configurations() {
+        let sandboxed = SandboxedFarm::new(configuration, "").await;
         // Unlike mv, perl does not fall back on copying.
         let rename = |from, to| format!("perl -e 'rename \"{from}\", \"{to}\" or die $!'");
         let output = format!("touch tree/made && {} && {}", rename("tree", "aside"), rename("aside", "tree"));
         let input = format!("{} && ls tree", rename("dir", "tree"));
         for (script, listed) in [(output, ""), (input, "in")] {
             let job = Job::sh(&script).file("dir/in", "good").dir("tree").outputs(&["tree"]);
-            let result = boxed.client.succeed(&job).await;
+            let result = sandboxed.client.succeed(&job).await;
             assert_eq!((stdout(&result).as_str(), result.output_directories.len()), (listed, 1));
         }
-        assert_eq!(boxed.say(&Job::sh("cat dir/in").file("dir/in", "good").dir("tree")).await, "good");
+        assert_eq!(
+            sandboxed.stdout_of(&Job::sh("cat dir/in").file("dir/in", "good").dir("tree")).await,
+            "good"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_command_starts_and_ends_as_it_would_with_no_sandbox() {
-    for way in MOUNTING.into_iter().chain(landlock()) {
-        let boxed = Boxed::new(way, "").await;
-        let shown =
-            boxed.say(&Job::new(&["env"]).env("PWD", "/proc/self/cwd").env("ODD", "$(a) \"b\",c")).await;
+    for configuration in MOUNTING.into_iter().chain(landlock()) {
+        let sandboxed = SandboxedFarm::new(configuration, "").await;
+        let shown = sandboxed
+            .stdout_of(&Job::new(&["env"]).env("PWD", "/proc/self/cwd").env("ODD", "$(a) \"b\",c"))
+            .await;
         let names: Vec<_> = shown.lines().map(|line| line.split('=').next().unwrap()).collect();
         assert_eq!(names, ["ODD", "PATH", "PWD", "T", "TMPDIR"]);
         assert_says(&shown, &["ODD=$(a) \"b\",c", "PWD=/proc/self/cwd"]);
         let many = [vec!["sh", "-c", "echo $#", "sh"], vec!["x"; 12_000]].concat();
-        assert_eq!(boxed.say(&Job::new(&many)).await, "12000");
+        assert_eq!(sandboxed.stdout_of(&Job::new(&many)).await, "12000");
         for (job, code) in [
             (Job::sh("exit 1"), 1),
             (Job::sh("exit 255"), 255),
             (Job::sh("kill -SEGV $$"), 139),
             (Job::new(&["absent"]), 127),
         ] {
-            assert_eq!(boxed.client.run(&job).await.result.unwrap().exit_code, code);
+            assert_eq!(sandboxed.client.run(&job).await.result.unwrap().exit_code, code);
         }
-        // Were it loaded into the sandbox's own program, it would run outside.
-        let library = boxed.farm.path("preload.so");
+        // If the library were preloaded into the sandbox's own program, it would run outside the sandbox.
+        let library = sandboxed.farm.path("preload.so");
         let source = "#include <fcntl.h>\n#include <unistd.h>\n__attribute__((constructor)) void f() { write(1, open(\"/var\", 0) < 0 || !access(\"/headroom\", 0) ? \"in \" : \"out\", 3); }";
         host::compile(&library, source, "-shared -fPIC");
-        assert_eq!(boxed.say(&Job::new(&["true"]).env("LD_PRELOAD", library.to_str().unwrap())).await, "in");
-        crate::processes::a_timeout_gives_time_to_report(&boxed.client).await;
-        let fetch = boxed.client.run(&Job::new(&["bash", "-c", ": >/dev/tcp/192.0.2.1/80"])).await;
+        assert_eq!(
+            sandboxed.stdout_of(&Job::new(&["true"]).env("LD_PRELOAD", library.to_str().unwrap())).await,
+            "in"
+        );
+        crate::processes::a_timeout_gives_time_to_report(&sandboxed.client).await;
+        let fetch = sandboxed.client.run(&Job::new(&["bash", "-c", ": >/dev/tcp/192.0.2.1/80"])).await;
         assert_says(&format!("{fetch:?}"), &["tried to reach the network", "no-remote-exec"]);
     }
 }
 
 #[tokio::test]
 async fn memory_is_governed_within_a_sandbox() {
-    for way in MOUNTING.into_iter().chain(landlock()) {
-        let boxed = Boxed::new(way, "--memory 300M").await;
-        let hungry = |script| Job::sh(script).program("hog", fs::read(hog()).unwrap());
-        let older = boxed.client.start(&hungry("./hog spin 1000 grow 180 gate go")).await;
-        until("it has grown", async || boxed.farm.status().await.workers[0].usage_bytes > 180 << 20).await;
-        let younger = boxed.client.start(&hungry("./hog grow 1 gate grow grow 180 gate go")).await;
-        boxed.farm.open("grow");
-        until("one is evicted", async || boxed.farm.counts().await.evicted > 0).await;
-        boxed.farm.open("go");
+    for configuration in MOUNTING.into_iter().chain(landlock()) {
+        let sandboxed = SandboxedFarm::new(configuration, "--memory 300M").await;
+        let with_hog = |script| Job::sh(script).program("hog", fs::read(hog()).unwrap());
+        let older = sandboxed.client.start(&with_hog("./hog spin 1000 grow 180 gate go")).await;
+        until("it has grown", async || sandboxed.farm.status().await.workers[0].usage_bytes > 180 << 20)
+            .await;
+        let younger = sandboxed.client.start(&with_hog("./hog grow 1 gate grow grow 180 gate go")).await;
+        sandboxed.farm.open("grow");
+        until("one is evicted", async || sandboxed.farm.counts().await.evicted > 0).await;
+        sandboxed.farm.open("go");
         assert_eq!(older.finish().await.message, "");
         assert_says(&younger.finish().await.message, &["stopped for memory"]);
         assert_says(
-            failure(&boxed.client.run(&hungry("./hog grow 600 gate never")).await).1,
+            failure(&sandboxed.client.run(&with_hog("./hog grow 600 gate never")).await).1,
             &["needs more memory"],
         );
     }
@@ -254,18 +268,18 @@ async fn memory_is_governed_within_a_sandbox() {
 #[tokio::test]
 async fn a_sandbox_that_stops_working_is_the_workers_fault_and_not_the_actions() {
     let extra = tempfile::tempdir().unwrap();
-    let boxed = Boxed::new(MOUNTING[0], &format!("--expose {}", extra.path().display())).await;
+    let sandboxed = SandboxedFarm::new(MOUNTING[0], &format!("--expose {}", extra.path().display())).await;
     fs::remove_dir(extra.path()).unwrap();
-    let run = boxed.client.start(&Job::sh("true")).await;
+    let run = sandboxed.client.start(&Job::sh("true")).await;
     until("it is quarantined", async || {
-        boxed.farm.status().await.workers[0].reason.contains("the sandbox did not start")
+        sandboxed.farm.status().await.workers[0].reason.contains("the sandbox did not start")
     })
     .await;
     fs::create_dir(extra.path()).unwrap();
     run.succeed().await;
 }
 
-/// A root file system with glibc 2.17, and one program that prints the version that it runs on.
+/// Builds a root file system with glibc 2.17, and with one program that prints the version of glibc that it runs on.
 fn old_root(farm: &Farm) -> PathBuf {
     let (root, gcc) = (farm.path("old-root"), tool("gcc-x86_64"));
     let script = r#"mkdir -p "$1"/{usr/bin,lib64,etc,tmp/gone}; ln -s usr/bin "$1/bin"

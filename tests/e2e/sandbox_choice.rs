@@ -1,10 +1,11 @@
-//! Which sandbox a worker takes on each kind of host, and the user that its actions run as.
+//! Tests which sandbox a worker chooses on each kind of host, and the user that its actions run as.
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use crate::harness::{host::Host, *};
 
-/// Starts `headroom up` with no flag for a sandbox and an empty PATH.
+/// Starts `headroom up` with an empty PATH and no default for `--sandbox`. Returns the process, a client, and the
+/// sandbox that was chosen.
 async fn up(mut program: Command, home: &Farm, flags: &str) -> (Process, Client, String) {
     program.args(["up", "--listen=0", "--allow-unauthenticated"]).args(flags.split_whitespace());
     program
@@ -18,7 +19,8 @@ async fn up(mut program: Command, home: &Farm, flags: &str) -> (Process, Client,
     (up, client, sandbox)
 }
 
-/// The program, on a kernel that refuses user namespaces. With `kernel` "OLD" it has no later calls than Linux 3.10.
+/// Returns a command that runs `headroom` on a kernel that refuses user namespaces. If `kernel` is "OLD", the kernel
+/// also lacks the system calls that are newer than Linux 3.10.
 fn restricted(farm: &Farm, kernel: &str) -> Command {
     let wrapper = farm.path(&format!("kernel-{kernel}"));
     host::compile(
@@ -58,12 +60,12 @@ async fn a_kernel_with_no_call_since_linux_3_10_still_shows_the_host_read_only()
         "cd {shown}; for dir in . 'a mount'; do touch \"$dir/new\" 2>&1 | grep -c Read-only; done"
     ));
     assert_eq!((stdout(&client.succeed(&job).await).as_str(), sandbox.as_str()), ("1\n1", "namespaces"));
-    // This worker is root only in name, and cannot change its user.
+    // This worker is root only within its user namespace, and cannot change its user.
     assert_eq!(stdout(&client.succeed(&Job::sh("cat /etc/shadow | wc -c")).await), "0");
 }
 
 #[tokio::test]
-async fn a_host_that_forbids_user_namespaces_gets_landlock_and_the_cure() {
+async fn a_host_that_forbids_user_namespaces_gets_landlock_and_doctor_prints_the_fix() {
     if !ordinary::has_landlock() {
         return;
     }
@@ -87,11 +89,11 @@ async fn a_host_that_forbids_user_namespaces_gets_landlock_and_the_cure() {
 }
 
 #[tokio::test]
-async fn a_host_where_nothing_isolates_needs_to_be_told_so() {
+async fn a_host_where_no_sandbox_works_needs_an_explicit_sandbox_none() {
     let home = Farm::server("");
-    let said = complaint_of(restricted(&home, "OLD").args(["up", "--listen=0"]));
+    let stderr = complaint_of(restricted(&home, "OLD").args(["up", "--listen=0"]));
     assert_says(
-        &said,
+        &stderr,
         &["no sandbox works here", "cannot create a user namespace", "Linux 5.19", "--sandbox none"],
     );
     assert_eq!(restricted(&home, "OLD").arg("doctor").output().unwrap().status.code(), Some(6));
@@ -107,15 +109,19 @@ async fn a_worker_started_as_root_runs_actions_as_an_unprivileged_user() {
     if !ordinary::is_root() {
         return not_tested("only root can start a worker as root");
     }
-    let ways = ["bwrap", "bwrap --overlay=false", "namespaces", "namespaces --overlay=false"];
-    for way in ways.into_iter().chain(ordinary::has_landlock().then_some("landlock")) {
+    let sandboxes = ["bwrap", "bwrap --overlay=false", "namespaces", "namespaces --overlay=false"];
+    for sandbox in sandboxes.into_iter().chain(ordinary::has_landlock().then_some("landlock")) {
         let farm = Farm::server("");
         fs::write(farm.path("roots-own"), "secret").unwrap();
         fs::set_permissions(farm.path("roots-own"), fs::Permissions::from_mode(0o640)).unwrap();
         let mut program = headroom();
         program.env("PATH", std::path::Path::new(&tool("bwrap")).parent().unwrap());
         let _worker = farm
-            .worker_from(program, "node", &format!("--sandbox {way} --expose {}", farm.path("").display()))
+            .worker_from(
+                program,
+                "node",
+                &format!("--sandbox {sandbox} --expose {}", farm.path("").display()),
+            )
             .await;
         let client = farm.client().await;
         let reads =
@@ -123,7 +129,7 @@ async fn a_worker_started_as_root_runs_actions_as_an_unprivileged_user() {
         assert_eq!(
             stdout(&client.succeed(&reads).await),
             "0\n65534\n65534\nCapEff:\t0000000000000000",
-            "{way}"
+            "{sandbox}"
         );
         let writes = "set -e; echo b >>dir/in; touch new dir/new $TMPDIR/new; rm $(mktemp -p /dev/shm); cp dir/in out/f
                       chmod 400 out/f; echo said >/dev/stdout";

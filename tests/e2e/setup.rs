@@ -1,10 +1,10 @@
-//! The scripts that install what the other tests need, on a machine that has none of it.
+//! Tests the scripts that install the other tests' tools, on a machine that has none of them.
 
 use std::{fs, process::Command, thread};
 
 use crate::harness::{output_of, repository};
 
-/// Like the real one, it refuses to run twice at once, and a program appears before it works.
+/// A fake apt-get. Like the real one, it refuses to run twice at once, and a program appears before it works.
 const APT_GET: &str = r#"#!/bin/sh
 cd "${0%/*}" && mkdir busy || exit 100
 case $* in
@@ -20,7 +20,7 @@ rmdir busy
 "#;
 
 #[test]
-fn tools_asked_for_at_once_are_each_installed_once_and_whole() {
+fn tools_requested_concurrently_are_each_installed_once_and_completely() {
     let dir = tempfile::tempdir().unwrap();
     let bin = dir.path();
     // A file that this process wrote could still be open in another test's child, and so refuse to run.

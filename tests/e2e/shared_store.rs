@@ -1,4 +1,5 @@
-//! What is peculiar to a store in PostgreSQL and S3: outages, damage, mistakes in its set-up, and the move to it.
+//! Tests what is specific to the shared store in PostgreSQL and S3: outages, damage, mistakes in its set-up, and
+//! migration to it.
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command, time::Duration};
 
@@ -15,7 +16,7 @@ use crate::{
     tls::Authority,
 };
 
-async fn first_piece(client: &Client, digest: Digest) -> Result<(), Status> {
+async fn read_first_chunk(client: &Client, digest: Digest) -> Result<(), Status> {
     let request = ReadRequest { resource_name: format!("blobs/{digest}"), ..Default::default() };
     client.streams().read(request).await?.into_inner().message().await.map(drop)
 }
@@ -42,10 +43,10 @@ async fn an_outage_of_either_service_is_unavailable_and_loses_nothing() {
     writer.succeed(&job).await;
 
     bucket.set(Link::Down);
-    assert_refused(first_piece(&reader, large).await, Code::Unavailable, "the farm's bucket failed");
+    assert_refused(read_first_chunk(&reader, large).await, Code::Unavailable, "the farm's bucket failed");
     assert_eq!(http::get(&second, &format!("/cas/{}", large.short(64))).code, 503);
     assert_eq!(http::put(&second, "/kv/key", &blob(2, 300_000).1).code, 503);
-    first_piece(&writer, large).await.unwrap();
+    read_first_chunk(&writer, large).await.unwrap();
     let response = writer.start(&Job::sh("head -c 300000 /dev/urandom")).await.finish().await;
     assert_eq!((response.status.unwrap().code, first.counts().await.lost), (Code::Unavailable as i32, 0));
     bucket.set(Link::Up);
@@ -54,7 +55,7 @@ async fn an_outage_of_either_service_is_unavailable_and_loses_nothing() {
     let name = writer.start(&long).await.latest.name;
     first.marked("runs", 1).await;
     database.set(Link::Down);
-    assert_refused(first_piece(&reader, small).await, Code::Unavailable, "the farm's database failed");
+    assert_refused(read_first_chunk(&reader, small).await, Code::Unavailable, "the farm's database failed");
     assert_refused(find(&reader, large).await, Code::Unavailable, "database");
     assert_refused(reader.result(action).await, Code::Unavailable, "database");
     assert_eq!(http::get(&second, "/kv/key").code, 503);
@@ -76,7 +77,7 @@ async fn an_outage_of_either_service_is_unavailable_and_loses_nothing() {
 }
 
 #[tokio::test]
-async fn a_damaged_object_is_a_miss_but_a_bucket_that_lacks_everything_is_not_believed() {
+async fn a_damaged_object_is_a_miss_but_a_bucket_without_its_marker_is_unavailable() {
     let backing = Backing::new();
     let (first, second) = backing.pair(|| backing.server("server", ""));
     let (writer, reader) = (first.client().await, second.client().await);
@@ -90,7 +91,7 @@ async fn a_damaged_object_is_a_miss_but_a_bucket_that_lacks_everything_is_not_be
     for path in [&marker, &stored[0].1] {
         backing.s3(path, &["-X", "DELETE"]);
     }
-    assert_refused(first_piece(&reader, stored[0].0).await, Code::Unavailable, "the wrong one");
+    assert_refused(read_first_chunk(&reader, stored[0].0).await, Code::Unavailable, "the wrong one");
     assert_says(
         &complaint_of(&mut server(&backing, &first)),
         &["not the one that has this database's blobs"],
@@ -101,7 +102,7 @@ async fn a_damaged_object_is_a_miss_but_a_bucket_that_lacks_everything_is_not_be
         backing.s3(path, &["-X", "PUT", "--data", &"x".repeat(100_000)]);
     }
     for (digest, _) in &stored[..2] {
-        assert_eq!(first_piece(&reader, *digest).await.unwrap_err().code(), Code::NotFound);
+        assert_eq!(read_first_chunk(&reader, *digest).await.unwrap_err().code(), Code::NotFound);
         assert!(!writer.has(*digest).await);
     }
     assert_eq!(json_of(&mut second.command("cache verify"))["dropped"], 1);
@@ -157,13 +158,13 @@ async fn requests_that_give_up_on_a_blocked_database_leave_no_more_connections()
     for round in 0..4 {
         let writes = (0..16).map(|_| async { client.cas().write(vec![blob(round, 10)]).await });
         // The client gives up on its writes once the database has begun one, and they have had time to queue.
-        let patience = async {
+        let give_up = async {
             tokio::time::sleep(Duration::from_millis(500)).await;
             until("a write is blocked", async || backing.sql(blocked) != "0").await;
         };
         tokio::select! {
             outcomes = futures::future::join_all(writes) => panic!("the writes ended: {outcomes:?}"),
-            () = patience => {}
+            () = give_up => {}
         }
         assert!(backing.sql(blocked).parse::<u32>().unwrap() <= 16, "{}", backing.sql(blocked));
     }
@@ -171,7 +172,7 @@ async fn requests_that_give_up_on_a_blocked_database_leave_no_more_connections()
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn an_upload_to_the_bucket_may_take_longer_than_an_answer() {
+async fn an_upload_to_the_bucket_survives_a_long_stall() {
     let backing = Backing::new();
     let bucket = Proxy::to(backing.addresses()[1]).await;
     let farm =
@@ -187,19 +188,19 @@ async fn an_upload_to_the_bucket_may_take_longer_than_an_answer() {
     assert!(tokio::join!(put, slow).0.unwrap() < 300);
 }
 
-/// A server that is to fail, in a directory within `near`'s.
-fn server(backing: &Backing, near: &Farm) -> Command {
+/// Returns a command for a server that is expected to fail, with a data directory within that of `dir_owner`.
+fn server(backing: &Backing, dir_owner: &Farm) -> Command {
     let mut command = headroom();
     command
         .args(["server", "--listen", "127.0.0.1:0", "--data-dir"])
-        .arg(near.path("other"))
+        .arg(dir_owner.path("other"))
         .envs(backing.variables());
     command
 }
 
 #[tokio::test]
 async fn each_mistake_in_the_set_up_is_named_and_shows_no_secret() {
-    let (backing, near) = (Backing::new(), Farm::server(""));
+    let (backing, dir_owner) = (Backing::new(), Farm::server(""));
     let closed = format!("127.0.0.1:{}", services::free_port());
     for (name, value, phrases) in [
         ("PGPASSWORD", "hunter2", &["password authentication failed", "--database"][..]),
@@ -211,9 +212,9 @@ async fn each_mistake_in_the_set_up_is_named_and_shows_no_secret() {
         ("PGSSLMODE", "require", &["TLS"]),
         ("HEADROOM_S3_ENDPOINT", &format!("http://{closed}"), &["refused", "--s3-endpoint"]),
     ] {
-        let said = complaint_of(server(&backing, &near).env(name, value));
-        assert_says(&said, phrases);
-        assert!(!said.contains("hunter2") && !near.path("other/SHARED").exists(), "{said}");
+        let stderr = complaint_of(server(&backing, &dir_owner).env(name, value));
+        assert_says(&stderr, phrases);
+        assert!(!stderr.contains("hunter2") && !dir_owner.path("other/SHARED").exists(), "{stderr}");
     }
     assert_says(
         &complaint_of(headroom().arg("up").envs(backing.variables())),
@@ -221,17 +222,17 @@ async fn each_mistake_in_the_set_up_is_named_and_shows_no_secret() {
     );
     let _first = backing.server("server", "");
     assert_says(
-        &complaint_of(server(&backing, &near).env("HEADROOM_BUCKET", "farm/typo")),
+        &complaint_of(server(&backing, &dir_owner).env("HEADROOM_BUCKET", "farm/typo")),
         &["began with s3://farm/farm"],
     );
     backing.sql("INSERT INTO headroom_migrations VALUES (99)");
-    assert_says(&complaint_of(&mut server(&backing, &near)), &["format 99", "Upgrade"]);
+    assert_says(&complaint_of(&mut server(&backing, &dir_owner)), &["format 99", "Upgrade"]);
 }
 
 #[tokio::test]
 async fn the_databases_certificate_is_checked_if_its_address_says_so() {
-    let (backing, near, dir) = (Backing::new(), Farm::server(""), tempfile::tempdir().unwrap());
-    let (authority, stranger) = (Authority::new(), Authority::new());
+    let (backing, dir_owner, dir) = (Backing::new(), Farm::server(""), tempfile::tempdir().unwrap());
+    let (authority, other_authority) = (Authority::new(), Authority::new());
     let (cert, key) = authority.sign("database");
     fs::copy(cert, dir.path().join("server.crt")).unwrap();
     fs::copy(key, dir.path().join("server.key")).unwrap();
@@ -251,18 +252,18 @@ async fn the_databases_certificate_is_checked_if_its_address_says_so() {
         assert!(farm.client().await.has(farm.client().await.put("a").await).await);
     }
     for (url, phrase) in [
-        (url(&database.address, &checked("verify-full", &stranger)), "certificate"),
-        (url(&database.address, &checked("verify-ca", &stranger)), "certificate"),
-        (url(&database.address, &checked("require", &stranger)), "certificate"),
+        (url(&database.address, &checked("verify-full", &other_authority)), "certificate"),
+        (url(&database.address, &checked("verify-ca", &other_authority)), "certificate"),
+        (url(&database.address, &checked("require", &other_authority)), "certificate"),
         (url(&by_name, &checked("verify-full", &authority)), "not valid for name"),
         (url(backing.addresses()[0], "sslmode=verify-full"), "TLS"),
     ] {
-        assert_says(&complaint_of(server(&backing, &near).args(["--database", &url])), &[phrase]);
+        assert_says(&complaint_of(server(&backing, &dir_owner).args(["--database", &url])), &[phrase]);
     }
 }
 
 #[tokio::test]
-async fn migrate_moves_a_farm_whole_with_a_run_in_progress() {
+async fn migrate_moves_all_of_a_farms_data_with_a_run_in_progress() {
     let backing = Backing::new();
     let mut farm = Farm::guarded("server --allow-unsandboxed", "");
     let _worker =
@@ -298,7 +299,7 @@ async fn migrate_moves_a_farm_whole_with_a_run_in_progress() {
     farm.server.end(Signal::TERM);
     assert_says(&complaint_of(&mut run("server")), &["`headroom migrate`"]);
     assert_says(&complaint_of(&mut run("migrate --bucket-size 1M")), &["Raise --bucket-size"]);
-    // The first try fails after the entries, and the second goes on from there.
+    // The first migration fails after it has copied the entries, and the second resumes from there.
     backing.sql("ALTER TABLE headroom_records ADD CONSTRAINT broken CHECK (kind <> 'tokens')");
     assert_says(&complaint_of(&mut run("migrate")), &["Nothing is lost"]);
     backing.sql("ALTER TABLE headroom_records DROP CONSTRAINT broken");

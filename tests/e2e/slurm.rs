@@ -1,4 +1,4 @@
-//! Pools whose workers are jobs of a real Slurm cluster.
+//! Tests the provisioning of workers as jobs of a real Slurm cluster.
 
 use std::fs;
 
@@ -19,12 +19,12 @@ fn farm_on(slurm: &Slurm, arguments: &str, settings: &str) -> Farm {
     Farm::start_with(slurm.variables(), "", arguments, &config)
 }
 
-async fn shown(farm: &Farm) -> v1::SlurmStatus {
+async fn slurm_status(farm: &Farm) -> v1::SlurmStatus {
     farm.status().await.pools.remove(0).slurm.unwrap_or_default()
 }
 
 #[tokio::test]
-async fn a_bazel_build_gets_small_and_large_jobs_outlasts_scancel_and_leaves_none() {
+async fn a_bazel_build_gets_small_and_large_jobs_survives_scancel_and_leaves_no_job() {
     let slurm = Slurm::start();
     let sizes = "max-jobs = 3\ncores = 1\nidle-timeout = '3s'\nsizes.small.memory = '200M'\nsizes.large.memory = '3G'";
     let farm = farm_on(&slurm, "server", &format!("{sizes}\n[history]\ndefault-memory = '32M'"));
@@ -42,11 +42,11 @@ async fn a_bazel_build_gets_small_and_large_jobs_outlasts_scancel_and_leaves_non
     assert!(status.actions.unwrap().evicted > 0);
     let sizes = slurm.sizes();
     assert!(sizes[0] == "200M" && sizes.contains(&"3G".into()), "{sizes:?}");
-    // One that is late to start learns from its siblings, and need not be stopped itself.
-    let told =
+    // A compile that starts late gets its estimate from its siblings, and so may never be stopped itself.
+    let explanations =
         ["red", "green", "blue"].map(|name| output_of(&mut farm.command(&format!("explain {name}.cc"))));
-    assert!(told.iter().all(|text| text.contains("It succeeded")), "{told:?}");
-    assert_says(&told.concat(), &["stopped for memory"]);
+    assert!(explanations.iter().all(|text| text.contains("It succeeded")), "{explanations:?}");
+    assert_says(&explanations.concat(), &["stopped for memory"]);
 
     let busy = status.workers.iter().find(|worker| !worker.running.is_empty()).unwrap();
     slurm.run(&format!("scancel {}", busy.name.strip_prefix("localhost-").unwrap()));
@@ -55,7 +55,7 @@ async fn a_bazel_build_gets_small_and_large_jobs_outlasts_scancel_and_leaves_non
     build.await.success().all("remote");
 
     until("the jobs end", async || {
-        slurm.jobs().is_empty() && shown(&farm).await == v1::SlurmStatus::default()
+        slurm.jobs().is_empty() && slurm_status(&farm).await == v1::SlurmStatus::default()
     })
     .await;
     assert_eq!(fs::read_dir(farm.path("scratch")).unwrap().count(), 0);
@@ -94,20 +94,22 @@ async fn a_job_has_its_allocation_and_a_token_that_no_command_line_shows() {
 }
 
 #[tokio::test]
-async fn a_restart_neither_doubles_nor_orphans_a_job() {
+async fn a_restart_neither_duplicates_nor_orphans_a_job() {
     let slurm = Slurm::start();
     let settings = "partition = 'closed'\nmemory = '1G'\ncores = 1\nidle-timeout = '5s'";
     let mut farm = farm_on(&slurm, "server", settings);
     let job = Job::sh("mark runs; gate go");
     let _waiting = farm.client().await.start(&job).await;
-    until("it is pending", async || shown(&farm).await.jobs.iter().any(|job| job.reason == "PartitionDown"))
-        .await;
+    until("it is pending", async || {
+        slurm_status(&farm).await.jobs.iter().any(|job| job.reason == "PartitionDown")
+    })
+    .await;
     assert_says(&output_of(&mut farm.command("status")), &["1 pending (PartitionDown)"]);
     assert_says(&output_of(&mut farm.command("explain sh")), &["Slurm is to start", "PartitionDown"]);
 
     farm.restart(Signal::KILL);
     let _waiting = farm.client().await.start(&job).await;
-    until("it is found", async || !shown(&farm).await.jobs.is_empty()).await;
+    until("it is found", async || !slurm_status(&farm).await.jobs.is_empty()).await;
     slurm.run("scontrol update PartitionName=closed State=UP");
     farm.marked("runs", 1).await;
     farm.restart(Signal::KILL);
@@ -116,7 +118,7 @@ async fn a_restart_neither_doubles_nor_orphans_a_job() {
     run.succeed().await;
     assert_eq!((slurm.sizes().len(), farm.marks("runs").len()), (1, 1));
 
-    // No one waits for this one after the restart.
+    // No client waits for the next job after the restart.
     slurm.run("scontrol update PartitionName=closed State=DOWN");
     until("the first ends", async || slurm.jobs().is_empty()).await;
     let _waiting = farm.client().await.start(&Job::sh("true")).await;
@@ -146,7 +148,7 @@ async fn jobs_that_are_cancelled_in_the_queue_suspended_or_killed_are_replaced()
         until("three are pending", async || slurm.jobs().len() == 3).await;
         slurm.run(&format!("scancel {}", slurm.jobs().join(" ")));
     }
-    until("it says so", async || shown(&farm).await.error.contains("was cancelled")).await;
+    until("it says so", async || slurm_status(&farm).await.error.contains("was cancelled")).await;
     slurm.run("scontrol update PartitionName=closed State=UP");
     for run in runs {
         run.succeed().await;
@@ -154,11 +156,11 @@ async fn jobs_that_are_cancelled_in_the_queue_suspended_or_killed_are_replaced()
 
     let run = client.start(&Job::sh("mark runs; gate go")).await;
     farm.marked("runs", 1).await;
-    // Another may be pending, and Slurm cannot suspend that.
+    // Another job may be pending, and Slurm cannot suspend a pending job.
     let running = slurm.run("squeue --noheader --format=%i --states=RUNNING");
-    let asleep: Vec<_> = running.lines().map(String::from).collect();
-    slurm.run(&format!("scontrol suspend {}", asleep.join(",")));
-    until("they are cancelled", async || !slurm.jobs().iter().any(|job| asleep.contains(job))).await;
+    let suspended: Vec<_> = running.lines().map(String::from).collect();
+    slurm.run(&format!("scontrol suspend {}", suspended.join(",")));
+    until("they are cancelled", async || !slurm.jobs().iter().any(|job| suspended.contains(job))).await;
     farm.open("go");
     run.succeed().await;
 
@@ -173,7 +175,7 @@ async fn jobs_that_are_cancelled_in_the_queue_suspended_or_killed_are_replaced()
 }
 
 #[tokio::test]
-async fn jobs_that_bring_less_than_they_asked_for_run_what_they_can_and_do_not_multiply() {
+async fn workers_with_less_memory_than_requested_run_what_fits_and_resubmission_is_bounded() {
     let slurm = Slurm::start();
     let config = "[pools.default.slurm]\nlog-dir = '$T/logs'\nscratch = '$T/scratch'\nmemory = '1G'\ncores = 1\n\
                   worker-args = '--sandbox none --memory 200M'";
@@ -190,7 +192,7 @@ async fn jobs_that_bring_less_than_they_asked_for_run_what_they_can_and_do_not_m
 }
 
 #[tokio::test]
-async fn a_successor_adopts_the_jobs_and_a_former_scheduler_submits_none() {
+async fn a_new_leader_adopts_the_jobs_and_a_stale_leader_submits_none() {
     let (slurm, backing) = (Slurm::start(), Backing::new());
     let config = "[pools.default.slurm]\nlog-dir = '$T/logs'\nserver = 'grpc://127.0.0.1:9'\npartition = 'closed'\n\
                   memory = '1G'\ncores = 1\nsubmit-interval = '100ms'";
@@ -201,7 +203,7 @@ async fn a_successor_adopts_the_jobs_and_a_former_scheduler_submits_none() {
     first.server.end(Signal::TERM);
     until("the other takes over", async || backing.scheduler() == second.url).await;
     let _waiting = second.client().await.start(&job).await;
-    until("it is found", async || !shown(&second).await.jobs.is_empty()).await;
+    until("it is found", async || !slurm_status(&second).await.jobs.is_empty()).await;
 
     backing.depose_unheard();
     slurm.run("scancel 1");
@@ -225,9 +227,9 @@ async fn what_keeps_workers_from_starting_reaches_the_client_and_status() {
     );
     let hung = farm_on(&slurm, "server", "memory = '2G'\ncores = 1\nsetup = 'sleep 600'\nmax-wait = '2s'");
     let _waiting = hung.client().await.start(&Job::sh("true")).await;
-    until("it says so", async || shown(&hung).await.error.contains("`setup` may hang")).await;
+    until("it says so", async || slurm_status(&hung).await.error.contains("`setup` may hang")).await;
     until("it is cancelled", async || slurm.jobs().is_empty()).await;
-    // Three tries, and perhaps one more while the others ended.
+    // The server submits three jobs, and perhaps one more while the others end.
     assert!(
         (3..=4).contains(&slurm.sizes().iter().filter(|size| *size == "1G").count()),
         "{:?}",

@@ -1,4 +1,4 @@
-//! What a sandbox shows of the software that the worker was given, and what it keeps private.
+//! Tests which of the host's software a sandbox shows to actions, and which files it keeps private.
 
 use std::{
     fs,
@@ -20,7 +20,7 @@ async fn up(site: &Host, flags: &str) -> (Process, Client) {
     (up, client)
 }
 
-/// Lists the site's files that an action can read something from.
+/// Lists the site's files that an action sees with their contents.
 async fn readable(site: &Host, client: &Client) -> Vec<String> {
     let job = Job::sh("cd $0 && find . -type f -size +0 | cut -c 3- | sort")
         .arguments(&[site.path("").to_str().unwrap()]);
@@ -73,10 +73,10 @@ async fn software_in_a_home_directory_is_shown_and_the_rest_of_it_is_not() {
         .script("me/dotfiles/bin/alias", "")
         .link("me/bin/alias", "../dotfiles/bin/alias")
         .link("me/bin/documents", "../Documents");
-    for secret in ["me/.cargo/tokens", "me/.local/bin/deploy.token"] {
-        fs::set_permissions(site.path(secret), fs::Permissions::from_mode(0o600)).unwrap();
+    for private_file in ["me/.cargo/tokens", "me/.local/bin/deploy.token"] {
+        fs::set_permissions(site.path(private_file), fs::Permissions::from_mode(0o600)).unwrap();
     }
-    // The program has written this since it was installed.
+    // This file is newer than its program, as if the program had written it since it was installed.
     output_of(
         std::process::Command::new("touch")
             .args(["-d", "tomorrow"])
@@ -157,12 +157,12 @@ async fn links_to_software_stay_links_in_each_sandbox() {
         }
         let flags = format!("--sandbox {kind} --env PATH={}:/usr/bin", farm.path("sw/tool/bin").display());
         let _worker = farm.worker_from(ordinary::headroom(&farm, &[kind]), "node", &flags).await;
-        let said = stdout(&farm.client().await.succeed(&Job::new(&["where"])).await);
-        assert_eq!(Path::new(&said), farm.path("net/sw/tool-1.0/bin/where").canonicalize().unwrap());
+        let output = stdout(&farm.client().await.succeed(&Job::new(&["where"])).await);
+        assert_eq!(Path::new(&output), farm.path("net/sw/tool-1.0/bin/where").canonicalize().unwrap());
     }
 }
 
-/// Answers for every user as a directory service would.
+/// A preloaded library that answers for every user id, as a directory service such as LDAP would.
 const DIRECTORY_SERVICE: &str = r#"
 #include <pwd.h>
 int getpwuid_r(uid_t uid, struct passwd *entry, char *buffer, size_t size, struct passwd **found) {
@@ -184,8 +184,8 @@ async fn a_user_from_a_directory_service_has_a_name_and_an_empty_home() {
     for round in ["first", "second"] {
         let script =
             format!("whoami; cd ~from-ldap && pwd && ls && touch {round}; getent passwd root | cut -d: -f3");
-        let said = stdout(&farm.client().await.succeed(&Job::sh(&script)).await);
-        assert_eq!(said, "from-ldap\n/net/home/from-ldap\n0");
+        let output = stdout(&farm.client().await.succeed(&Job::sh(&script)).await);
+        assert_eq!(output, "from-ldap\n/net/home/from-ldap\n0");
     }
 }
 

@@ -1,4 +1,4 @@
-//! Settings, bad start-ups, and the ways to ask a server how it is.
+//! Tests settings, failed start-ups, health checks and reflection.
 
 use std::{
     fs,
@@ -10,7 +10,7 @@ use rustix::process::Signal;
 
 use crate::harness::*;
 
-/// What the program says as it refuses to start.
+/// Asserts that `command` refuses to start, and returns its standard error.
 fn refusal(command: &mut Command) -> String {
     let output = command.output().unwrap();
     let text = String::from_utf8_lossy(&output.stderr).into_owned();
@@ -23,7 +23,7 @@ fn refusal(command: &mut Command) -> String {
 }
 
 #[tokio::test]
-async fn bad_settings_get_a_quick_error_and_cost_nothing() {
+async fn bad_settings_get_a_quick_error_and_lose_no_data() {
     let farm = Farm::up("");
     let kept = farm.client().await.put("kept").await;
     let check = |flags: &str, config: &str, phrases: &[&str]| {
@@ -78,7 +78,7 @@ async fn bad_settings_get_a_quick_error_and_cost_nothing() {
 }
 
 #[tokio::test]
-async fn flags_beat_variables_and_variables_beat_the_file() {
+async fn flags_override_variables_and_variables_override_the_config_file() {
     let dir = tempfile::tempdir().unwrap();
     let config = "\u{feff}Listen = ' LOCALHOST:0 '\r\nMAX_SIZE = '1.5 gb'\r\n[Worker]\r\nname = 'file'\r\nslots = '3'\r\nMemory = '600m'\r\n";
     fs::write(dir.path().join("farm.toml"), config).unwrap();
@@ -145,7 +145,7 @@ async fn workers_on_one_host_need_no_flags_and_respect_a_slurm_allocation() {
 
 #[test]
 fn listening_beyond_loopback_works_when_allowed() {
-    // In a network namespace of its own, which nothing else can reach.
+    // The server runs in a network namespace of its own, which nothing else can reach.
     let dir = tempfile::tempdir().unwrap();
     let mut command = Command::new("unshare");
     command.args([
@@ -163,7 +163,7 @@ fn listening_beyond_loopback_works_when_allowed() {
 }
 
 #[test]
-fn answers_health_checks_and_reflection() {
+fn the_server_answers_health_checks_and_reflection() {
     let farm = Farm::server("");
     let address = farm.address().to_owned();
     for (path, code) in [("/healthz", "200"), ("/readyz", "200"), ("/other", "404")] {
@@ -189,9 +189,8 @@ fn one_config_file_serves_every_program() {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("farm.toml"), "unheard-of = 1").unwrap();
     let [server, worker, doctor] = ["server", "worker", "doctor"].map(|program| {
-        let complaint =
-            complaint_of(headroom().args([program, "--config"]).arg(dir.path().join("farm.toml")));
-        let (_, keys) = complaint.trim().split_once("The keys here are: ").unwrap();
+        let stderr = complaint_of(headroom().args([program, "--config"]).arg(dir.path().join("farm.toml")));
+        let (_, keys) = stderr.trim().split_once("The keys here are: ").unwrap();
         keys.split(", ").map(String::from).collect::<std::collections::BTreeSet<_>>()
     });
     assert_eq!(server, worker);

@@ -1,4 +1,4 @@
-//! A store that is corrupt, out of disk or out of descriptors, and its backups.
+//! Tests an embedded store that is corrupt, out of disk space or out of file descriptors, and its backups.
 
 use std::{fs, os::unix::fs::FileExt, path::PathBuf};
 
@@ -24,19 +24,20 @@ fn damage(farm: &Farm, data: &[u8], offset: usize) {
 async fn no_wrong_byte_of_a_corrupt_blob_is_sent_and_it_is_a_miss_from_then_on() {
     let farm = Farm::server("");
     let (client, (digest, data)) = (farm.client().await, blob(1, 900_000));
-    for (way, offset) in
-        ["stream", "part", "batch", "http", "value"].into_iter().flat_map(|way| [(way, 100), (way, 899_999)])
+    for (access, offset) in ["stream", "part", "batch", "http", "value"]
+        .into_iter()
+        .flat_map(|access| [(access, 100), (access, 899_999)])
     {
-        let path = if way == "value" { "/kv/key".into() } else { format!("/cas/{}", digest.short(64)) };
+        let path = if access == "value" { "/kv/key".into() } else { format!("/cas/{}", digest.short(64)) };
         http::put(&farm, &path, &data);
         damage(&farm, &data, offset);
-        if way == "batch" {
+        if access == "batch" {
             assert!(matches!(client.cas().read_batch(&[digest, digest]).await, Err(CasError::Missing(_))));
-        } else if way == "http" || way == "value" {
+        } else if access == "http" || access == "value" {
             let reply = http::get(&farm, &path);
-            assert!(reply.code == 404 || !reply.is_whole && data.starts_with(&reply.body), "{way}");
+            assert!(reply.code == 404 || !reply.is_whole && data.starts_with(&reply.body), "{access}");
         } else {
-            let start = if way == "part" { offset - 7 } else { 0 };
+            let start = if access == "part" { offset - 7 } else { 0 };
             let request = ReadRequest {
                 resource_name: format!("blobs/{digest}"),
                 read_offset: start as i64,
@@ -53,7 +54,7 @@ async fn no_wrong_byte_of_a_corrupt_blob_is_sent_and_it_is_a_miss_from_then_on()
             assert_refused(read.await, Code::NotFound, "corrupt");
             assert!(data[start..].starts_with(&received));
         }
-        assert_eq!(http::get(&farm, &path).code, 404, "{way}");
+        assert_eq!(http::get(&farm, &path).code, 404, "{access}");
     }
 }
 
@@ -124,7 +125,7 @@ async fn a_full_disk_refuses_writes_for_now_and_still_serves_reads() {
     let filler =
         PathBuf::from(format!("/proc/{}/root{}", farm.server.pid(), farm.path("data/filler").display()));
     fs::write(&filler, vec![1; 48 << 20]).unwrap_err();
-    // The database's log may have some room set aside.
+    // RocksDB's write-ahead log may have some space preallocated, so the test writes until that is used up.
     let mut seed = 10;
     while client.cas().write(vec![blob(seed, 20_000)]).await.is_ok() {
         seed += 1;
@@ -146,15 +147,15 @@ async fn a_full_disk_refuses_writes_for_now_and_still_serves_reads() {
 }
 
 #[tokio::test]
-async fn a_lack_of_descriptors_gives_errors_that_pass() {
+async fn a_lack_of_file_descriptors_gives_transient_errors() {
     let farm = Farm::start_after("ulimit -n 200", "server --max-size 64M", "");
     let (client, (digest, data)) = (farm.client().await, blob(1, 8 << 20));
     client.put(data.clone()).await;
-    // Downloads that are never read, and connections that say nothing.
+    // The test uses up descriptors with connections that send nothing, and with downloads that it never reads.
     let silent: Vec<_> = (0..300).map(|_| std::net::TcpStream::connect(farm.address()).unwrap()).collect();
-    let (mut stuck, hoarder) = (Vec::new(), farm.client().await);
+    let (mut stuck, slow_reader) = (Vec::new(), farm.client().await);
     let refusal = loop {
-        match hoarder
+        match slow_reader
             .streams()
             .read(ReadRequest { resource_name: format!("blobs/{digest}"), ..Default::default() })
             .await
@@ -166,7 +167,7 @@ async fn a_lack_of_descriptors_gives_errors_that_pass() {
     assert_eq!((refusal.code(), stuck.len()), (Code::Unavailable, 100));
     assert_says(refusal.message(), &["ulimit -n"]);
     assert_eq!(code_of(client.cas().write(vec![blob(2, 300_000)]).await), Code::Unavailable);
-    // Enough for the database to need new files meanwhile.
+    // These writes are enough for RocksDB to need new files during the shortage.
     client.cas().write((0..100).map(|seed| blob(seed, 30_000)).collect()).await.unwrap();
     drop((stuck, silent));
     until("it recovers", async || client.cas().read(digest).await.is_ok_and(|read| read == data)).await;
@@ -175,7 +176,7 @@ async fn a_lack_of_descriptors_gives_errors_that_pass() {
 #[tokio::test]
 async fn a_restored_backup_brings_no_revoked_token_back() {
     let mut farm = Farm::guarded("server", "");
-    let [honest, leaver] = ["honest", "leaver"].map(|user| farm.token(&format!("{user} --role read")));
+    let [kept, revoked] = ["honest", "leaver"].map(|user| farm.token(&format!("{user} --role read")));
     output_of(farm.command("cache backup").arg(farm.path("backup")));
     output_of(&mut farm.command("token revoke --user leaver"));
     farm.server.end(Signal::TERM);
@@ -184,7 +185,7 @@ async fn a_restored_backup_brings_no_revoked_token_back() {
     farm.restart(Signal::TERM);
 
     let status = |farm: &Farm, token| farm.command("status --token-file").arg(token).output().unwrap();
-    for token in [&honest, &leaver] {
+    for token in [&kept, &revoked] {
         assert_says(&String::from_utf8_lossy(&status(&farm, token).stderr), &["tokens are suspended"]);
     }
     let as_owner = |arguments| output_of(farm.command(arguments).env_remove("HEADROOM_TOKEN_FILE"));
@@ -192,7 +193,7 @@ async fn a_restored_backup_brings_no_revoked_token_back() {
     as_owner("token revoke --user leaver");
     assert_eq!(as_owner("token reinstate --all").lines().count(), 2);
     for _ in ["before a restart", "after one"] {
-        assert!(status(&farm, &honest).status.success() && !status(&farm, &leaver).status.success());
+        assert!(status(&farm, &kept).status.success() && !status(&farm, &revoked).status.success());
         assert!(!output_of(&mut farm.command("token list")).contains("suspended"));
         farm.restart(Signal::KILL);
     }

@@ -1,4 +1,4 @@
-//! Instances and users who share a farm.
+//! Tests the isolation and the fair shares of instances and users on one farm.
 
 use crate::harness::*;
 
@@ -22,7 +22,8 @@ async fn knowing_anothers_digests_and_names_gives_a_tenant_nothing() {
         Code::NotFound,
         "no operation",
     );
-    // The worker has the file, and a result of his own can name it.
+    // The worker has Ada's file in its cache, and Bob can upload a result that names her output. Neither gives him
+    // access.
     bob.cas().write(blobs.into_iter().filter(|(digest, _)| *digest != plans).collect()).await.unwrap();
     assert_refused(bob.execute(bob.request(&job, action)).await, Code::FailedPrecondition, "lacks 1");
     bob.put_result(action, reapi::ActionResult { output_files: vec![output], ..Default::default() })
@@ -37,7 +38,7 @@ async fn knowing_anothers_digests_and_names_gives_a_tenant_nothing() {
 }
 
 #[tokio::test]
-async fn a_newcomer_goes_next_and_a_full_queue_refuses_only_its_user() {
+async fn a_user_with_nothing_running_goes_next_and_a_full_queue_refuses_only_its_user() {
     let farm =
         Farm::guarded("up --allow-unsandboxed --slots 1", "[users.Early]\nweight = 5\nmax-queued = 40");
     let early = farm.client_with(&farm.token("early --role execute")).await;
@@ -75,15 +76,16 @@ async fn the_values_of_variables_are_for_their_owner_and_admins() {
     let digest = job("second-secret").blobs(DigestFunction::Sha256).0.to_wire().hash;
 
     let seen_with = |token: &std::path::Path| {
-        let told = |arguments: &str| output_of(farm.command(&format!("{arguments} --token-file")).arg(token));
+        let output =
+            |arguments: &str| output_of(farm.command(&format!("{arguments} --token-file")).arg(token));
         let mut page = http::curl(&farm, "GET", &format!("/action?id={}", name.rsplit('/').next().unwrap()));
         let page =
             http::send(page.args(["-H", &format!("Authorization: Bearer {}", secret(token))]), None).text();
         [
-            told("explain out"),
-            told("explain out --json"),
-            told("pool show default"),
-            told("pool --json"),
+            output("explain out"),
+            output("explain out --json"),
+            output("pool show default"),
+            output("pool --json"),
             page,
         ]
         .concat()

@@ -1,4 +1,4 @@
-//! What the command line is like to use: exit codes, help, completions, colours and progress.
+//! Tests the command line's exit codes, help, completions, colours and progress.
 
 use std::{
     fs::File,
@@ -14,7 +14,7 @@ use rustix::{
 
 use crate::harness::*;
 
-/// A program on a real pseudo-terminal.
+/// A program that runs on a real pseudo-terminal.
 struct Terminal {
     child: Child,
     shown: Arc<Mutex<Vec<u8>>>,
@@ -41,7 +41,7 @@ impl Terminal {
         Self { child, shown }
     }
 
-    /// All that it has shown, once that includes `phrase`.
+    /// Waits until the program has printed `phrase`, and returns all that it has printed.
     async fn shows(&self, phrase: &str) -> String {
         let text = || String::from_utf8_lossy(&self.shown.lock().unwrap()).into_owned();
         until(phrase, async || text().contains(phrase)).await;
@@ -56,7 +56,7 @@ impl Drop for Terminal {
     }
 }
 
-/// An address on loopback that refuses connections for as long as the socket lives.
+/// Returns a socket, and a loopback URL that refuses connections for as long as the socket lives.
 fn closed_port() -> (tokio::net::TcpSocket, String) {
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
@@ -105,7 +105,7 @@ async fn every_subcommand_has_examples_that_parse_and_completes_in_bash() {
                 .env("HEADROOM_SERVER", &closed)
                 .current_dir(dir.path())
                 .args(example.split_whitespace().skip(1));
-            // These would start something.
+            // These subcommands would start something, so `--help` stops them after parsing.
             command.args(["up", "server", "worker", "doctor"].contains(&name).then_some("--help"));
             assert_ne!(command.output().unwrap().status.code(), Some(2), "{example}");
         }
@@ -127,13 +127,17 @@ async fn only_a_terminal_gets_colours_and_progress_and_users_text_never_moves_it
     let client = farm.client().await;
     let watch = Terminal::run(farm.command("status --watch").env_remove("NO_COLOR"));
     assert_says(&watch.shows("0/4").await, &["\x1b[H", "\x1b[1mPOOL"]);
-    let harm = "\x1b]0;title\x07\u{9b}2J\u{202e}\nFORGED";
+    let escapes = "\x1b]0;title\x07\u{9b}2J\u{202e}\nFORGED";
     let job = |script| Job::compile("a.cc", script).outputs(&["out"]);
     client.succeed(&job("true")).await;
     let run = client
-        .start_for(harm, harm, &job("gate end").arguments(&[harm]).env(harm, harm).file(harm, ""))
+        .start_for(
+            escapes,
+            escapes,
+            &job("gate end").arguments(&[escapes]).env(escapes, escapes).file(escapes, ""),
+        )
         .await;
-    let _other = client.start(&Job::sh("gate end").outputs(&[harm])).await;
+    let _other = client.start(&Job::sh("gate end").outputs(&[escapes])).await;
     watch.shows("FORGED").await;
 
     for arguments in ["status", "status --json", "explain a.cc", "explain a.cc --json"] {
@@ -145,7 +149,7 @@ async fn only_a_terminal_gets_colours_and_progress_and_users_text_never_moves_it
             "{piped}"
         );
     }
-    assert_eq!(json_of(&mut farm.command("explain a.cc"))["actions"][0]["changes"][0]["name"], harm);
+    assert_eq!(json_of(&mut farm.command("explain a.cc"))["actions"][0]["changes"][0]["name"], escapes);
     for (setting, has_colour) in [("", true), ("1", false)] {
         let shown =
             Terminal::run(farm.command("explain a.cc").env("NO_COLOR", setting)).shows("/action?id=").await;

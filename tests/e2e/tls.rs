@@ -1,4 +1,4 @@
-//! TLS, client certificates, and Bazel's credentials.
+//! Tests TLS, client certificates, and the credentials that `headroom init` gives Bazel.
 
 use std::{fs, path::PathBuf, process::Command};
 
@@ -7,21 +7,25 @@ use crate::harness::{
     *,
 };
 
+/// A certificate authority in a temporary directory. Other test files use it too.
 pub struct Authority(tempfile::TempDir);
 
 impl Authority {
+    /// Creates an authority with a new key.
     pub fn new() -> Self {
         let authority = Self(tempfile::tempdir().unwrap());
         authority.request("ca", &[]);
         authority
     }
 
-    /// Returns the certificate and its key.
+    /// Issues a certificate for 127.0.0.1 with the common name `name`. Returns the paths of the certificate and its
+    /// key.
     pub fn sign(&self, name: &str) -> (PathBuf, PathBuf) {
         let extensions = ["-addext", "basicConstraints=CA:FALSE", "-addext", "subjectAltName=IP:127.0.0.1"];
         self.request(name, &[&["-CA", "ca.pem", "-CAkey", "ca.key"], &extensions[..]].concat())
     }
 
+    /// Returns the path of the authority's own certificate.
     pub fn path(&self) -> PathBuf {
         self.0.path().join("ca.pem")
     }
@@ -39,6 +43,7 @@ impl Authority {
         (cert, key)
     }
 
+    /// Starts a server with a certificate from this authority. `CA` in `flags` stands for [`Self::path`].
     pub fn farm(&self, flags: &str, config: &str) -> Farm {
         let ((cert, key), ca) = (self.sign("server"), self.0.path().join("ca.pem"));
         let flags = flags.replace("CA", &ca.display().to_string());
@@ -50,6 +55,7 @@ impl Authority {
         farm
     }
 
+    /// Gives the farm's clients a certificate with the common name `name`.
     fn identify(&self, farm: &mut Farm, name: &str) {
         (farm.connect.client_cert, farm.connect.client_key) = Some(self.sign(name)).unzip();
     }
@@ -89,8 +95,8 @@ async fn a_client_certificate_is_required_and_can_stand_for_a_token() {
     let mut farm = authority.farm("--client-ca CA --allow-unsandboxed", config);
     assert_says(&complaint_of(&mut farm.command("status")), &["needs a client certificate"]);
     assert_eq!(http::get(&farm, "/healthz").code, 200);
-    let impostor = Authority::new();
-    impostor.identify(&mut farm, "operator");
+    let other_authority = Authority::new();
+    other_authority.identify(&mut farm, "operator");
     assert_says(&complaint_of(&mut farm.command("status")), &["cannot reach"]);
 
     authority.identify(&mut farm, "operator");
@@ -135,13 +141,13 @@ async fn init_gives_bazel_its_certificates_and_token(version: &'static str) {
 }
 
 #[tokio::test]
-async fn init_for_bazel_7() {
+async fn init_gives_bazel_7_its_certificates_and_token() {
     init_gives_bazel_its_certificates_and_token(USUAL).await;
 }
 
 #[tokio::test]
 #[ignore = "make test-bazel runs it"]
-async fn init_for_bazel_6_and_8() {
+async fn init_gives_bazel_6_and_8_their_certificates_and_token() {
     init_gives_bazel_its_certificates_and_token("6.5.0").await;
     init_gives_bazel_its_certificates_and_token("8.7.0").await;
 }

@@ -1,4 +1,5 @@
-//! What a released Headroom stored opens whole. tests/formats/1 holds what the release of format 1 wrote.
+//! Tests that all the data which an earlier release stored can still be read. tests/formats/1 holds what the release
+//! of format 1 wrote.
 
 use std::{
     fs,
@@ -11,16 +12,16 @@ use rustix::process::Signal;
 use crate::harness::{host::Host, *};
 
 const CONFIG: &str = "[builds]\nmax-age = 'forever'";
-/// Each archive holds the admin token of its farm in this file.
+/// The file in each archive that holds the admin token of its farm.
 const ADMIN_SECRET: &str = "admin-secret";
-/// These sizes are kept in the index or the database, in a pack, and in a file or an object.
+/// One blob size for each place where blobs are kept: the index or the database, a pack, and a file or an object.
 const SIZES: [usize; 3] = [50, 5000, 70_000];
 
 fn fixture(name: &str) -> PathBuf {
     repository().join("tests/formats/1").join(name)
 }
 
-/// The contents compress, so that the fixtures stay small.
+/// Returns `size` bytes that compress well, so that the fixtures stay small.
 fn contents(size: usize) -> Vec<u8> {
     size.to_string().into_bytes().into_iter().cycle().take(size).collect()
 }
@@ -44,7 +45,7 @@ fn tar(dir: &Path, arguments: &str, archive: &str) {
     );
 }
 
-/// Stores one of everything, and stops the farm.
+/// Stores one of every kind of entry and record, and stops the farm.
 async fn fill(farm: &mut Farm) {
     farm.connect.token_file = Some(farm.token("admin --role admin --expires never"));
     fs::copy(farm.connect.token_file.as_ref().unwrap(), farm.path(ADMIN_SECRET)).unwrap();
@@ -64,7 +65,8 @@ async fn fill(farm: &mut Farm) {
     farm.server.end(Signal::TERM);
 }
 
-async fn assert_whole(farm: &mut Farm) {
+/// Asserts that the farm has everything that [`fill`] stored.
+async fn assert_intact(farm: &mut Farm) {
     farm.connect.token_file = Some(farm.path(ADMIN_SECRET));
     let client = farm.client().await.of("lab");
     let result = client.result(uploaded()).await.unwrap();
@@ -87,13 +89,13 @@ async fn assert_whole(farm: &mut Farm) {
 }
 
 #[tokio::test]
-async fn a_data_directory_of_format_1_opens_whole_and_so_does_a_backup_with_its_tokens_suspended() {
+async fn a_data_directory_of_format_1_opens_intact_and_so_does_a_backup_with_its_tokens_suspended() {
     let mut farm = Farm::start("server --auth", CONFIG);
     farm.server.end(Signal::TERM);
     fs::remove_dir_all(farm.path("data")).unwrap();
     tar(&farm.path(""), "-xzo", "data.tar.gz");
     farm.restart(Signal::TERM);
-    assert_whole(&mut farm).await;
+    assert_intact(&mut farm).await;
 
     farm.server.end(Signal::TERM);
     fs::remove_dir_all(farm.path("data")).unwrap();
@@ -102,11 +104,11 @@ async fn a_data_directory_of_format_1_opens_whole_and_so_does_a_backup_with_its_
     assert_says(&complaint_of(&mut farm.command("status")), &["suspended"]);
     output_of(farm.command("token reinstate --all").env_remove("HEADROOM_TOKEN_FILE"));
     farm.restart(Signal::KILL);
-    assert_whole(&mut farm).await;
+    assert_intact(&mut farm).await;
 }
 
 #[tokio::test]
-async fn a_shared_store_of_format_1_opens_whole_and_loses_no_object_until_it_is_known_for_the_original() {
+async fn a_shared_store_of_format_1_opens_intact_and_deletes_no_old_object_until_adopt_original() {
     let dir = tempfile::tempdir().unwrap();
     tar(dir.path(), "-xzo", "shared.tar.gz");
     let backing = Backing::new().restore(&fs::read_to_string(dir.path().join("dump.sql")).unwrap());
@@ -116,7 +118,7 @@ async fn a_shared_store_of_format_1_opens_whole_and_loses_no_object_until_it_is_
     }
     let (older, mut farm) = (backing.objects(), backing.server("server --auth", CONFIG));
     fs::copy(dir.path().join(ADMIN_SECRET), farm.path(ADMIN_SECRET)).unwrap();
-    assert_whole(&mut farm).await;
+    assert_intact(&mut farm).await;
 
     farm.client().await.of("lab").put(blob(1, 100_000).1).await;
     output_of(&mut farm.command("cache delete --all --instance lab"));

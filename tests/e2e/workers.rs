@@ -1,4 +1,4 @@
-//! Workers that come, go, hang and fail.
+//! Tests workers that join, leave, hang and fail.
 
 use rustix::process::Signal;
 
@@ -7,12 +7,12 @@ use crate::harness::{
     *,
 };
 
-const QUICK: &str = "[scheduler]\nworker-timeout = '4s'\nmax-lost-runs = 2";
+const SHORT_TIMEOUT_CONFIG: &str = "[scheduler]\nworker-timeout = '4s'\nmax-lost-runs = 2";
 
 #[tokio::test]
-async fn a_lost_worker_takes_its_processes_along_and_its_action_moves_on() {
+async fn a_lost_workers_processes_end_and_its_action_is_retried_elsewhere() {
     for (signal, lost) in [(Signal::KILL, 1), (Signal::INT, 0), (Signal::STOP, 1)] {
-        let farm = Farm::server(QUICK);
+        let farm = Farm::server(SHORT_TIMEOUT_CONFIG);
         let mut first = farm.worker("first", "").await;
         let run = farm
             .client()
@@ -28,17 +28,17 @@ async fn a_lost_worker_takes_its_processes_along_and_its_action_moves_on() {
         let result = response.result.unwrap();
         assert_eq!((result.exit_code, result.execution_metadata.unwrap().worker.as_str()), (0, "second"));
         assert_eq!(farm.counts().await.lost, lost);
-        // One that was only suspended learns on its return that its lease is stale.
+        // A worker that was only suspended learns, when it resumes, that its lease is stale.
         first.signal(Signal::CONT);
         until("the first run is gone", async || !is_alive(&pid)).await;
     }
 }
 
 #[tokio::test]
-async fn an_action_that_brings_workers_down_is_given_up() {
-    let farm = Farm::server(QUICK);
+async fn an_action_that_kills_its_workers_fails_after_max_lost_runs() {
+    let farm = Farm::server(SHORT_TIMEOUT_CONFIG);
     let _workers = [farm.worker("a", "").await, farm.worker("b", "").await, farm.worker("c", "").await];
-    // Its parent is the helper, whose parent is the worker.
+    // The action's parent is the slot's helper process, whose parent is the worker.
     let response = farm
         .client()
         .await
@@ -67,7 +67,7 @@ async fn a_broken_connection_costs_no_work() {
 
 #[tokio::test]
 async fn a_worker_that_is_cut_off_loses_its_lease_and_stops_the_run_on_its_return() {
-    let farm = Farm::server(QUICK);
+    let farm = Farm::server(SHORT_TIMEOUT_CONFIG);
     let proxy = Proxy::to(&farm.url).await;
     let _far = farm.worker("far", &format!("--server {}", proxy.url)).await;
     let run =
@@ -81,7 +81,7 @@ async fn a_worker_that_is_cut_off_loses_its_lease_and_stops_the_run_on_its_retur
 }
 
 #[tokio::test]
-async fn a_worker_ends_what_one_that_was_killed_with_its_helpers_left() {
+async fn a_new_worker_cleans_up_the_orphans_of_one_that_was_killed_with_its_helpers() {
     for backend in ["auto", "proc"] {
         let (farm, flags) = (Farm::server(""), format!("--memory-backend {backend}"));
         let mut worker = farm.worker("one", &flags).await;
@@ -89,7 +89,7 @@ async fn a_worker_ends_what_one_that_was_killed_with_its_helpers_left() {
         let _run = farm.client().await.start(&Job::sh(script)).await;
         let pids: Vec<_> = farm.marked("pids", 1).await[0].split(' ').map(String::from).collect();
         let cgroup = std::fs::read_to_string(farm.path("one/headroom-work/cgroup"));
-        let mut bystander = std::process::Command::new("sleep")
+        let mut unrelated = std::process::Command::new("sleep")
             .arg("600")
             .current_dir(farm.path("one/headroom-work"))
             .spawn()
@@ -109,14 +109,14 @@ async fn a_worker_ends_what_one_that_was_killed_with_its_helpers_left() {
         assert!(!pids.iter().any(|pid| is_alive(pid)));
         assert!(!files_under(&farm.path("one")).iter().any(|file| file.ends_with("junk")));
         assert!(!cgroup.is_ok_and(|path| std::path::Path::new(&path).exists()));
-        assert!(bystander.try_wait().unwrap().is_none());
-        bystander.kill().and_then(|()| bystander.wait()).unwrap();
+        assert!(unrelated.try_wait().unwrap().is_none());
+        unrelated.kill().and_then(|()| unrelated.wait()).unwrap();
     }
 }
 
 #[tokio::test]
-async fn a_server_that_stood_still_does_not_blame_its_workers() {
-    let mut farm = Farm::server(QUICK);
+async fn a_server_that_was_suspended_does_not_time_out_its_workers() {
+    let mut farm = Farm::server(SHORT_TIMEOUT_CONFIG);
     let _worker = farm.worker("steady", "").await;
     let run = farm.client().await.start(&Job::sh("mark runs; gate paused; sleep 5; mark slept")).await;
     farm.marked("runs", 1).await;
@@ -138,12 +138,12 @@ async fn a_faulty_worker_is_quarantined_and_status_says_why() {
         output_of(&mut farm.command("status")).contains("quarantined: the work directory failed")
     })
     .await;
-    let _sound = farm.worker("sound", "").await;
+    let _healthy = farm.worker("sound", "").await;
     assert_eq!(run.succeed().await.execution_metadata.unwrap().worker, "sound");
 }
 
 #[tokio::test]
-async fn an_action_that_is_signalled_just_before_its_worker_moves_on() {
+async fn an_action_that_gets_sigterm_just_before_its_worker_does_is_retried_elsewhere() {
     let farm = Farm::server("");
     let mut first = farm.worker("first", "").await;
     let run = farm.client().await.start(&Job::sh("mark started $$; gate go")).await;
@@ -168,7 +168,7 @@ async fn a_worker_needs_no_system_call_that_linux_3_10_lacks() {
     program.arg(program_under_test());
     let mut worker = farm.worker_from(program, "old", "--sandbox none").await;
     let client = farm.client().await;
-    // The change to an input has the worker copy files too.
+    // The change to an input makes the worker copy files too.
     let job = Job::sh(
         "sleep 600 & mark left $!; chmod u+w in; echo b >>in; mkdir out; cp in out; grep Seccomp: /proc/self/status",
     );

@@ -1,4 +1,5 @@
-//! Real projects, built by real Bazel. They take minutes, so each has a make target.
+//! Tests real projects, built by real Bazel. Each takes minutes, and so has a make target that selects it by the
+//! start of its name.
 
 use std::{collections::BTreeMap, fs, path::PathBuf, process::Command, time::Duration};
 
@@ -16,7 +17,7 @@ fn objects(workspace: &Workspace) -> BTreeMap<PathBuf, Digest> {
     objects.map(|path| (path.clone(), DigestFunction::Sha256.digest(&fs::read(path).unwrap()))).collect()
 }
 
-/// The file `targets` lists its libraries.
+/// Creates Abseil's workspace, in which the file `targets` lists the libraries.
 fn abseil() -> Workspace {
     let workspace =
         Workspace::new(USUAL, |root| _ = output_of(Command::new(workload("abseil.sh")).arg(root)));
@@ -36,7 +37,7 @@ async fn abseil_survives_a_killed_worker_and_equals_a_local_build() {
     workspace.run("clean");
 
     let farm = Farm::server("");
-    let (mut doomed, _survivor) = (farm.worker("doomed", "").await, farm.worker("survivor", "").await);
+    let (mut killed, _survivor) = (farm.worker("doomed", "").await, farm.worker("survivor", "").await);
     let remote = workspace
         .start(&farm, &format!("{build} --remote_download_outputs=all --output_groups=+compilation_outputs"));
     until("the doomed worker compiles, midway", async || {
@@ -47,7 +48,7 @@ async fn abseil_survives_a_killed_worker_and_equals_a_local_build() {
         status.actions.unwrap().executed >= 50 && status.workers.iter().any(compiles)
     })
     .await;
-    doomed.end(Signal::KILL);
+    killed.end(Signal::KILL);
     let ran = remote.await.success().all("remote");
     let lost = farm.counts().await.lost;
     assert!(lost > 0);
@@ -62,7 +63,7 @@ fn xla() -> Workspace {
     })
 }
 
-/// The most that a process has had resident, with the same of its children, which are the slots' helpers.
+/// Returns the sum of the peak resident sizes of the process `pid` and of its children, which are the slots' helpers.
 fn own_peak(pid: u32) -> u64 {
     let field = |pid: &str, name: &str| {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
@@ -158,7 +159,7 @@ async fn upstream_xla_builds_from_its_own_files_after_init_alone() {
     println!("{}", output_of(&mut workspace.init(&farm, "")));
 
     let xla = "//tensorflow/compiler/xla";
-    for (verb, target, least) in [
+    for (verb, target, min_actions) in [
         ("build", "/hlo/evaluator:hlo_evaluator", 300),
         ("build", "/mlir/runtime/ir:rt_inc_gen_filegroup", 100),
         ("test --config=older_re2", ":permutation_util_test", 2),
@@ -172,13 +173,13 @@ async fn upstream_xla_builds_from_its_own_files_after_init_alone() {
             build.ways(),
             began.elapsed()
         );
-        assert!(!build.ran_locally() && build.ways()["remote"] >= least);
+        assert!(!build.ran_locally() && build.ways()["remote"] >= min_actions);
     }
     println!("{}", output_of(&mut farm.command("history --limit 4")));
 }
 
 /// Builds one of the projects of `debian-project.sh`, and runs its tests.
-async fn project_passes_its_tests(name: &str, least: u64) {
+async fn project_passes_its_tests(name: &str, min_actions: u64) {
     let workspace = Workspace::new(USUAL, |root| {
         _ = output_of(Command::new(workload("debian-project.sh")).arg(name).arg(root));
     });
@@ -189,54 +190,55 @@ async fn project_passes_its_tests(name: &str, least: u64) {
     output_of(&mut workspace.init(&farm, ""));
     let build = workspace.with_config("test //...").await.success();
     println!("{name}: {:?}\n{}", build.ways(), build.output);
-    assert!(build.all("remote") >= least);
+    assert!(build.all("remote") >= min_actions);
 }
 
 #[tokio::test]
 #[ignore = "make test-projects runs it"]
-async fn project_cctz() {
+async fn project_cctz_passes_its_tests() {
     project_passes_its_tests("cctz", 30).await;
 }
 
 #[tokio::test]
 #[ignore = "make test-projects runs it"]
-async fn project_yaml_cpp() {
+async fn project_yaml_cpp_passes_its_tests() {
     project_passes_its_tests("yaml-cpp", 50).await;
 }
 
-/// Each round has a new flag, so every file is compiled. The first only warms Bazel and the farms.
+/// Times local and remote builds. Each round has a new flag, so every file is compiled. The first round only warms up
+/// Bazel and the farms.
 #[tokio::test]
 #[ignore = "make bench PART=builds runs it"]
 async fn time_builds_here_and_on_farms() {
     let setting = |name| std::env::var(name).ok().filter(|text| !text.is_empty());
     let servers = setting("SERVERS").expect("run this with make bench PART=builds");
     let remote = |(name, url)| (name, format!("--spawn_strategy=remote --jobs=32 --remote_executor={url}"));
-    let mut ways = vec![("local", "--spawn_strategy=local --jobs=4 --local_cpu_resources=4".into())];
-    ways.extend(servers.split(' ').map(|server| remote(server.split_once('=').unwrap())));
+    let mut places = vec![("local", "--spawn_strategy=local --jobs=4 --local_cpu_resources=4".into())];
+    places.extend(servers.split(' ').map(|server| remote(server.split_once('=').unwrap())));
     for (name, make, targets) in
         [("Abseil", abseil as fn() -> Workspace, "--target_pattern_file=targets"), ("XLA", xla, "//:light")]
     {
         let (workspace, mut times) = (make(), BTreeMap::<_, Vec<_>>::new());
         for round in 0..=setting("RUNS").map_or(3, |runs| runs.parse().unwrap()) {
-            for (way, flags) in ways.iter().skip(usize::from(round == 0)) {
+            for (place, flags) in places.iter().skip(usize::from(round == 0)) {
                 let began = Instant::now();
                 let line = format!(
                     "build --copt=-w --copt=-DRUN={} {flags} {targets}",
                     std::time::UNIX_EPOCH.elapsed().unwrap().as_micros()
                 );
-                let ran = Build::start(workspace.command(&line)).await.success().all(if *way == "local" {
+                let ran = Build::start(workspace.command(&line)).await.success().all(if *place == "local" {
                     "local"
                 } else {
                     "remote"
                 });
-                println!("{name}, round {round}, {way}: {ran} actions in {:.1?}", began.elapsed());
-                times.entry(way).or_default().extend((round > 0).then(|| began.elapsed()));
+                println!("{name}, round {round}, {place}: {ran} actions in {:.1?}", began.elapsed());
+                times.entry(place).or_default().extend((round > 0).then(|| began.elapsed()));
             }
         }
-        for (way, mut times) in times {
+        for (place, mut times) in times {
             times.sort();
             println!(
-                "{name}, {way}: the median is {:.1?}",
+                "{name}, {place}: the median is {:.1?}",
                 (times[times.len() / 2] + times[(times.len() - 1) / 2]) / 2
             );
         }

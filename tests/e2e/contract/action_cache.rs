@@ -1,4 +1,4 @@
-//! The action cache: what is stored, and what counts as a hit.
+//! Tests what the action cache stores, and what counts as a hit.
 
 use headroom_proto::reapi::{ActionResult, OutputDirectory, OutputFile};
 
@@ -51,7 +51,7 @@ async fn a_result_is_a_hit_only_with_every_blob() {
 }
 
 #[tokio::test]
-async fn a_hit_keeps_its_blobs_from_eviction() {
+async fn a_hit_protects_its_blobs_from_eviction() {
     let farm = BACK_END.limited("2M", "");
     let client = farm.client().await;
     let (action, output) = (blob(9, 9).0, client.put(blob(1, 100_000).1).await);
@@ -63,8 +63,8 @@ async fn a_hit_keeps_its_blobs_from_eviction() {
         client.put(blob(seed, 100_000).1).await;
         client.result(action).await.unwrap();
         if seed % 5 == 4 {
- BACK_END.settle(&client).await;
-}
+            BACK_END.settle(&client).await;
+        }
     }
     assert!(client.status().await.store.unwrap().evicted > 20);
 }
@@ -111,7 +111,7 @@ async fn a_result_can_be_overwritten_or_deleted() {
 }
 
 #[tokio::test]
-async fn inlines_what_is_asked_for_within_one_reply() {
+async fn requested_outputs_are_inlined_as_far_as_one_reply_allows() {
     let farm = BACK_END.server("");
     let client = farm.client().await;
     let mut files = vec![file("x.d", client.put("x.o: x.cc").await), file("x.o", client.put("object").await)];

@@ -1,4 +1,4 @@
-//! ByteStream: names, offsets, resumed writes and zstd.
+//! Tests the ByteStream service: resource names, offsets, resumed writes and zstd.
 
 use futures::{StreamExt, stream};
 use headroom_proto::google::bytestream::{QueryWriteStatusRequest, ReadRequest, WriteRequest};
@@ -8,7 +8,7 @@ use tonic::Status;
 use super::BACK_END;
 use crate::harness::*;
 
-/// As Bazel sends them: 16 KiB each, and only the first has the name.
+/// Splits `data` into write requests as Bazel does: each holds 16 KiB, and only the first has the resource name.
 fn messages(name: &str, offset: usize, data: &[u8], finish: bool) -> Vec<WriteRequest> {
     let message = |(index, chunk): (usize, &[u8])| WriteRequest {
         resource_name: if index == 0 { name.into() } else { String::new() },
@@ -46,12 +46,12 @@ async fn query(client: &Client, name: &str) -> (usize, bool) {
     (status.committed_size.try_into().unwrap(), status.complete)
 }
 
-fn pack(data: &[u8]) -> Vec<u8> {
+fn compress(data: &[u8]) -> Vec<u8> {
     zstd::encode_all(data, 3).unwrap()
 }
 
 #[tokio::test]
-async fn takes_every_form_of_name() {
+async fn every_form_of_resource_name_is_accepted_and_malformed_ones_are_refused() {
     let farm = BACK_END.server("");
     let client = farm.client().await;
     for (seed, instance, extra) in
@@ -80,7 +80,7 @@ async fn takes_every_form_of_name() {
 }
 
 #[tokio::test]
-async fn nothing_is_visible_until_it_is_whole_and_right() {
+async fn a_blob_is_visible_only_once_it_is_complete_and_matches_its_digest() {
     let farm = BACK_END.server("");
     let client = farm.client().await;
     for size in [1000, 300_000] {
@@ -94,7 +94,7 @@ async fn nothing_is_visible_until_it_is_whole_and_right() {
         refused(messages(&name, 0, &data[1..], true), "does not match its digest").await;
         refused(messages(&name, 0, &blob(1, size + 1).1, true), "longer than its digest").await;
         refused(messages(&zstd, 0, &data, true), "not valid zstd").await;
-        refused(messages(&zstd, 0, &pack(&vec![0; 1 << 26]), true), "longer than its digest").await;
+        refused(messages(&zstd, 0, &compress(&vec![0; 1 << 26]), true), "longer than its digest").await;
         refused(
             [messages(&name, 0, &data[..10], false), messages(&name, 11, &data[11..], true)].concat(),
             "ends at 10",
@@ -111,15 +111,15 @@ async fn nothing_is_visible_until_it_is_whole_and_right() {
 }
 
 #[tokio::test]
-async fn answers_with_the_size_that_bazel_expects() {
+async fn a_write_returns_the_committed_size_that_bazel_expects() {
     let farm = BACK_END.server("");
     let client = farm.client().await;
     for (size, again) in [(50_000, None), (3 << 20, Some(-1))] {
         let data = [blob(1, size / 2).1, vec![0; size / 2]].concat();
-        let (digest, packed) = (DigestFunction::Sha256.digest(&data), pack(&data));
-        let zstd = messages(&format!("uploads/u/compressed-blobs/zstd/{digest}"), 0, &packed, true);
-        assert_eq!(write(&client, zstd.clone()).await.unwrap(), packed.len() as i64);
-        assert_eq!(write(&client, zstd).await.unwrap(), again.unwrap_or(packed.len() as i64));
+        let (digest, compressed) = (DigestFunction::Sha256.digest(&data), compress(&data));
+        let zstd = messages(&format!("uploads/u/compressed-blobs/zstd/{digest}"), 0, &compressed, true);
+        assert_eq!(write(&client, zstd.clone()).await.unwrap(), compressed.len() as i64);
+        assert_eq!(write(&client, zstd).await.unwrap(), again.unwrap_or(compressed.len() as i64));
         assert_eq!(
             write(&client, messages(&format!("uploads/u/blobs/{digest}"), 0, &data, true)).await.unwrap(),
             size as i64
@@ -132,7 +132,7 @@ async fn a_write_resumes_while_its_old_stream_is_still_open() {
     let farm = BACK_END.server("");
     let client = farm.client().await;
     for (seed, kind, encode) in
-        [(1, "blobs", <[u8]>::to_vec as fn(&[u8]) -> Vec<u8>), (2, "compressed-blobs/zstd", pack)]
+        [(1, "blobs", <[u8]>::to_vec as fn(&[u8]) -> Vec<u8>), (2, "compressed-blobs/zstd", compress)]
     {
         let (digest, data) = blob(seed, 2 << 20);
         let name = format!("uploads/u/{kind}/{digest}");
@@ -187,7 +187,7 @@ async fn a_write_resumes_after_its_deadline_and_abandoned_ones_are_bounded() {
     }
     until("the oldest are dropped", async || files_under(&farm.path("data/blobs")).len() == 1 + 128).await;
 
-    // An eighth of this store is seven of them.
+    // Seven abandoned uploads fit in an eighth of this store.
     let small = BACK_END.server("max-size = '8MiB'");
     let client = small.client().await;
     for id in 0..20 {
@@ -210,9 +210,9 @@ async fn reads_honour_offsets_and_limits() {
         client.put(data.clone()).await;
         for offset in [0, 7, size] {
             assert!(read(&client, &name, offset as i64, 0).await.unwrap() == data[offset..]);
-            let packed = read(&client, &zstd, offset as i64, 0).await.unwrap();
-            assert_eq!(zstd::zstd_safe::find_frame_compressed_size(&packed), Ok(packed.len()));
-            assert!(zstd::decode_all(&*packed).unwrap() == data[offset..]);
+            let compressed = read(&client, &zstd, offset as i64, 0).await.unwrap();
+            assert_eq!(zstd::zstd_safe::find_frame_compressed_size(&compressed), Ok(compressed.len()));
+            assert!(zstd::decode_all(&*compressed).unwrap() == data[offset..]);
         }
         assert_eq!(read(&client, &name, 7, 100).await.unwrap(), data[7..107]);
         assert_eq!(read(&client, &name, end - 5, 100).await.unwrap(), data[size - 5..]);

@@ -1,4 +1,4 @@
-//! Capabilities, batches, trees, and what the store keeps.
+//! Tests the Capabilities service, the batch calls of the CAS, `GetTree`, and what the store keeps.
 
 use headroom_proto::reapi::{
     batch_update_blobs_request::Request as Upload, capabilities_client::CapabilitiesClient,
@@ -77,7 +77,7 @@ async fn batches_report_errors_for_each_blob() {
     let farm = BACK_END.server("");
     let client = farm.client().await;
     let (plain, wrong, text) = (blob(1, 100), blob(2, 100), vec![b'a'; 100_000]);
-    let packed = DigestFunction::Sha256.digest(&text);
+    let compressed = DigestFunction::Sha256.digest(&text);
     let upload = |digest: reapi::Digest, data: &[u8], compressor: Compressor| Upload {
         digest: Some(digest),
         data: data.into(),
@@ -88,7 +88,7 @@ async fn batches_report_errors_for_each_blob() {
         upload(malformed.clone(), b"x", Compressor::Identity),
         upload(plain.0.to_wire(), &plain.1, Compressor::Identity),
         upload(wrong.0.to_wire(), &plain.1, Compressor::Identity),
-        upload(packed.to_wire(), &zstd::encode_all(&*text, 3).unwrap(), Compressor::Zstd),
+        upload(compressed.to_wire(), &zstd::encode_all(&*text, 3).unwrap(), Compressor::Zstd),
         upload(wrong.0.to_wire(), &zstd::encode_all(&*text, 3).unwrap(), Compressor::Zstd),
         upload(wrong.0.to_wire(), &wrong.1, Compressor::Brotli),
     ];
@@ -102,7 +102,7 @@ async fn batches_report_errors_for_each_blob() {
     let bad = Code::InvalidArgument;
     assert_eq!(codes, [bad, Code::Ok, bad, Code::Ok, bad, bad]);
 
-    let digests = vec![malformed, wrong.0.to_wire(), plain.0.to_wire(), packed.to_wire()];
+    let digests = vec![malformed, wrong.0.to_wire(), plain.0.to_wire(), compressed.to_wire()];
     let request = reapi::BatchReadBlobsRequest {
         digests,
         acceptable_compressors: vec![Compressor::Zstd.into()],
@@ -136,7 +136,7 @@ async fn full_batches_fit_their_messages() {
             .batch_read_blobs(reapi::BatchReadBlobsRequest { digests, ..Default::default() })
             .await
     };
-    // The Go SDK's fullest batch, and then far more than is advertised.
+    // The first batch is the fullest that the Go SDK sends. The second is far larger than the server advertises.
     let many: Vec<_> = (0..4000).map(|seed| blob(seed, (3 << 20) / 4000)).collect();
     let large: Vec<_> = (0..3).map(|seed| blob(seed, 5 << 20)).collect();
     write(&many).await;
@@ -226,7 +226,7 @@ async fn instances_share_nothing() {
 }
 
 #[tokio::test]
-async fn the_store_keeps_to_its_limit_and_spares_what_was_asked_about() {
+async fn eviction_keeps_the_store_within_its_limit_and_keeps_recently_queried_blobs() {
     let farm = BACK_END.limited("4M", "");
     let client = farm.client().await;
     let (asked, idle) = (client.put(blob(1, 200_000).1).await, client.put(blob(2, 200_000).1).await);
@@ -235,8 +235,8 @@ async fn the_store_keeps_to_its_limit_and_spares_what_was_asked_about() {
         client.put(blob(seed, 200_000).1).await;
         assert!(client.has(asked).await);
         if seed % 5 == 4 {
- BACK_END.settle(&client).await;
-}
+            BACK_END.settle(&client).await;
+        }
     }
     assert!(!client.has(idle).await);
     let store = client.status().await.store.unwrap();

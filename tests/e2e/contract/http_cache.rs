@@ -1,4 +1,4 @@
-//! The HTTP cache.
+//! Tests the HTTP cache.
 
 use super::BACK_END;
 use crate::harness::{http::{curl, get, put, send}, *};

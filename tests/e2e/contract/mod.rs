@@ -1,4 +1,4 @@
-//! What holds of every back end. Each test runs once on the embedded store, and once on PostgreSQL and S3.
+//! Tests what holds of every kind of store. Each test runs once on the embedded store, and once on PostgreSQL and S3.
 #![allow(clippy::duplicate_mod, reason = "see above")]
 
 macro_rules! suite {
@@ -11,7 +11,7 @@ macro_rules! suite {
             mod bytestream;
             mod cas;
             mod http_cache;
-            mod upkeep;
+            mod maintenance;
         }
     };
 }

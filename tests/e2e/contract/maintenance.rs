@@ -1,4 +1,4 @@
-//! Quotas, clearing, verifying, and the records that outlast a server.
+//! Tests quotas, clearing and verifying the cache, and the records that survive a restart of every server.
 
 use rustix::process::Signal;
 
@@ -44,7 +44,7 @@ async fn an_instance_stays_within_its_quota_and_can_be_cleared() {
 }
 
 #[tokio::test]
-async fn verify_reads_all_and_drops_nothing_that_is_sound() {
+async fn verify_reads_every_entry_and_drops_no_valid_one() {
     let farm = BACK_END.server("");
     let client = farm.client().await;
     let blobs: Vec<_> = (0..1200).map(|seed| blob(seed, if seed < 4 { 100_000 } else { 8 })).collect();
@@ -57,7 +57,7 @@ async fn verify_reads_all_and_drops_nothing_that_is_sound() {
 }
 
 #[tokio::test]
-async fn tokens_pools_history_and_builds_outlast_every_server() {
+async fn tokens_pools_history_and_invocations_survive_a_restart_of_every_server() {
     let mut farm = BACK_END.start("server --auth --allow-unsandboxed", "");
     farm.connect.token_file = Some(farm.token("admin --role admin"));
     let (nodes, revoked) = (farm.token("nodes --role worker --pool lab"), farm.token("gone --role read"));
