@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # run.sh 1|2 'FILE...' COMMAND: runs a shell command as root in a small virtual machine that has that
 # version of cgroups, swap, and no network. Each FILE is there at its own path, with its libraries.
-# It needs no root and no KVM, but takes qemu, the kernel and BusyBox from Debian's packages.
+# The script needs no root and no KVM, but takes qemu, the kernel and BusyBox from Debian's packages.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=tests/setup/common.sh

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# abseil.sh DIR: make DIR a Bazel 7 workspace holding Debian 12's abseil source (20220623.1).
-# Its libraries are built; its tests are not set up.
+# abseil.sh DIR: makes DIR a Bazel 7 workspace holding Debian 12's abseil source (20220623.1).
+# Abseil's libraries build in it, but its tests are not set up.
 set -euo pipefail
 [[ $# == 1 ]] || { echo "usage: abseil.sh DIR" >&2; exit 2; }
 here=$(cd "$(dirname "$0")/offline" && pwd)

@@ -1,4 +1,4 @@
-// Makes the compiles of hungry/ overlap, however busy the machine is. It is preloaded into the compiler.
+// Makes the compiles of hungry/ overlap, however busy the machine is. This library is preloaded into the compiler.
 //
 // Each table's compile waits to start until the file $GATES/start exists, and then keeps its memory until
 // $GATES/finish exists. Whoever runs the build opens the first when two compiles are running, and the second
@@ -13,7 +13,7 @@ static int is_gated;
 static void wait_for(const char *gate) {
   char path[4096];
   snprintf(path, sizeof path, "%s/%s", getenv("GATES"), gate);
-  // A test that has failed opens no gate, and its build must still end. This waits ten minutes at most.
+  // A test that has failed opens no gate, and its build must still end. The wait lasts ten minutes at most.
   for (int tries = 0; is_gated && tries < 30000 && access(path, F_OK) != 0; tries++) usleep(20000);
 }
 

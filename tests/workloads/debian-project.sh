@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # debian-project.sh cctz|yaml-cpp DIR: makes DIR that project's workspace, from Debian 13's source, unedited.
-# Its only addition is a .bazelrc, which replaces the project's downloads with Debian's copies beside DIR.
+# The only addition is a .bazelrc, which replaces the project's downloads with Debian's copies beside DIR.
 set -euo pipefail
 [[ $# == 2 ]] || { echo "usage: debian-project.sh cctz|yaml-cpp DIR" >&2; exit 2; }
 offline=$(cd "$(dirname "$0")/offline" && pwd)
 workspace=$(realpath -m "$2")
 parts=$workspace-parts
 
-# unpack SUITE PACKAGE DIR
+# unpack SUITE PACKAGE DIR: downloads a Debian source package, and unpacks it in DIR.
 unpack() {
   "$offline/debian-source.sh" "$1" "$2" "$parts/downloads"
   mkdir -p "$3"

@@ -21,7 +21,7 @@ else
     mkdir -p "compiler/$(dirname "${dir#/usr/}")"
     [[ -e compiler/${dir#/usr/} ]] || cp -RL "$dir" "compiler/${dir#/usr/}"
   done
-  # GCC looks for these relative to itself.
+  # GCC looks for its headers relative to its own path.
   ln -s /usr/include compiler/include
 fi
 

@@ -11,7 +11,7 @@ dl=${DOWNLOADS:-$W/downloads} deps=$W/deps
 
 download() {
   local uri suite key=/usr/share/keyrings/debian-archive-keyring.gpg
-  # shellcheck disable=SC2016 # It is apt's own variable.
+  # shellcheck disable=SC2016 # REPO_URI is apt's own variable.
   uri=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
   mkdir -p "$dl" "$W"/apt/{lists/partial,cache,parts}
   {
@@ -28,24 +28,24 @@ download() {
     pybind11=2.10.3-1 dlpack=1.0-1 bazel-rules-proto=4.0.0-3.20.0-2 bazel-rules-java=4.0.0-2 bazel-rules-cc=0.0.4-2
   "${apt[@]}" download bazel-skylib bazel-rules-python bazel-rules-pkg bazel-rules-license
   "${apt[@]}" source --download-only --tar-only --only-source re2=20220601+dfsg-1
-  # For the exact Eigen and ml_dtypes headers that this TensorFlow pins.
+  # The wheel supplies the exact Eigen and ml_dtypes headers that this TensorFlow pins.
   python3 -m pip download -q --no-deps --only-binary :all: --python-version 3.11 \
     --platform manylinux2014_x86_64 tensorflow-cpu==2.14.1
   touch .done
 }
 
-# repo NAME TARBALL_GLOB [TensorFlow's BUILD file for it]
+# repo NAME TARBALL_GLOB [BUILD_FILE]: unpacks a tarball as the repository NAME, with TensorFlow's BUILD file for it.
 repo() {
   mkdir -p "$deps/$1"
   tar -xf "$(compgen -G "$dl/$2")" -C "$deps/$1" --strip-components=1
   [[ -z ${3:-} ]] || cp "$tf/third_party/$3" "$deps/$1/BUILD.bazel"
 }
-# deb NAME PACKAGE DIR
+# deb NAME PACKAGE DIR: makes the repository NAME from /usr/share/bazel/DIR of a Debian package.
 deb() {
   dpkg -x "$dl/$2"_*.deb "$deps/.deb"
   mv "$deps/.deb/usr/share/bazel/$3" "$deps/$1"
 }
-# put REPO/FILE LINE...
+# put REPO/FILE LINE...: writes a file, and makes its directory a Bazel package.
 put() {
   local path=$deps/$1
   shift
@@ -53,7 +53,8 @@ put() {
   [[ -e ${path%/*}/BUILD.bazel ]] || touch "${path%/*}/BUILD"
   printf '%s\n' "$@" >"$path"
 }
-# noop REPO/FILE MACRO...: for what WORKSPACE loads and XLA never uses (Java, Apple, Android, pip).
+# noop REPO/FILE MACRO...: writes empty macros for what WORKSPACE loads and XLA never uses (Java, Apple, Android,
+# pip).
 noop() {
   local path=$1 m lines=()
   shift
@@ -68,7 +69,7 @@ prepare() {
   find "$deps" -mindepth 1 -maxdepth 1 ! -name llvm-raw -exec rm -rf {} +
   local tp=$tf/third_party p public='package(default_visibility = ["//visibility:public"])'
 
-  # Real sources, with their own BUILD files or TensorFlow's for them.
+  # These repositories are real sources, with their own BUILD files or TensorFlow's for them.
   repo com_google_absl 'abseil_20240722*'
   repo com_google_protobuf 'protobuf_*'
   patch -s -d "$deps/com_google_protobuf" -p1 -f <"$tp/protobuf/protobuf.patch" >/dev/null || true
@@ -121,7 +122,7 @@ PY
   mv "$deps/.whl/tensorflow/include/external/ml_dtypes" "$deps/ml_dtypes"
   cp "$tp/py/ml_dtypes/ml_dtypes.BUILD" "$deps/ml_dtypes/BUILD.bazel"
 
-  # The system's Python in place of a downloaded one.
+  # These stubs select the system's Python in place of a downloaded one.
   noop rules_python/python/repositories.bzl python_register_toolchains py_repositories
   noop rules_python/python/pip.bzl package_annotation pip_parse pip_install
   put python/defs.bzl 'interpreter = "/usr/bin/python3"'

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# xla.sh [--source] DIR [BAZEL_MAJOR]: make DIR a Bazel workspace that compiles real XLA code.
+# xla.sh [--source] DIR [BAZEL_MAJOR]: makes DIR a Bazel workspace that compiles real XLA code.
 # Headers and the CPU runtime come from the tensorflow-cpu wheel. --source adds hlo_evaluator.cc and
 # its neighbours from Debian sid's source package of the same version.
 # DOWNLOADS names a folder in which to keep the archives (default DIR/downloads).
@@ -36,7 +36,7 @@ mv tensorflow/xla_aot_runtime_src runtime
 mv tensorflow/libtensorflow_* lib
 rmdir tensorflow
 
-# One unit per element type, and one with all of them.
+# The script generates one translation unit for each element type, and one with all of them.
 header=$xla/hlo/evaluator/hlo_evaluator_typed_visitor.h
 unit() { printf '#include "%s"\nnamespace xla {\n%s\n}\n' "$header" "$2" >"visitors/$1.cc"; }
 instances=$(sed -n 's/^extern template/template/p' "include/$header")

@@ -1,4 +1,4 @@
-//! The workloads of execution. Each action copies a new file, so that no cache can answer.
+//! The workloads of remote execution. Each action copies a new file, so that no cache can answer it.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -15,36 +15,39 @@ use headroom_proto::{
 use prost::Message;
 use rand::RngExt;
 
-use crate::endpoint::{Blob, Endpoint, STALL, Sample, blob, new_blob, random, stalled};
+use crate::endpoint::{Blob, Endpoint, STALL_TIMEOUT, Sample, blob, new_blob, random, stall_message};
 
 const LIBRARIES: usize = 250;
-const HEADERS_EACH: usize = 20;
+const HEADERS_PER_LIBRARY: usize = 20;
 const HEADER_BYTES: usize = 8192;
 
-/// Which of 5,000 headers each action has beside its own file.
+/// The choice of shared inputs, out of 5,000 headers, that each action has beside its own file.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Headers {
+    /// The action has no headers.
     None,
+    /// The action has every header.
     All,
-    /// Three fifths of the libraries, and a different half of the others, a tenth of which lack a file.
+    /// The action has three fifths of the libraries, and a random half of the others. A tenth of those others lack a
+    /// file.
     Overlapping,
-    /// A different nine tenths of each library, so that few directories come twice.
+    /// The action has a random nine tenths of each library, so that few directories occur twice.
     Scattered,
 }
 
-/// An action, and the digest that its output must have.
+/// The digest of an action, and the digest that its output must have.
 pub type Job = (Digest, Digest);
 
-/// Gathers the blobs of actions, each once.
+/// A builder of actions, which collects each of their blobs once.
 #[derive(Default)]
-struct Maker {
-    /// Each library's headers.
+struct ActionBuilder {
+    /// The headers of each library.
     libraries: Vec<Vec<Blob>>,
     blobs: Vec<Blob>,
     seen: HashSet<Digest>,
 }
 
-impl Maker {
+impl ActionBuilder {
     fn add(&mut self, blob: Blob) -> reapi::Digest {
         let digest = blob.0;
         self.blobs.extend(self.seen.insert(digest).then_some(blob));
@@ -61,7 +64,7 @@ impl Maker {
         reapi::DirectoryNode { name, digest: Some(self.add(blob(directory.encode_to_vec()))) }
     }
 
-    /// With `reads_all`, the output holds every header too.
+    /// Builds one action. With `reads_all`, its output holds every header too.
     fn action(&mut self, headers: Headers, reads_all: bool) -> Job {
         let file = |name: String, digest: Digest| reapi::FileNode {
             name,
@@ -117,28 +120,32 @@ impl Maker {
     }
 }
 
-/// Uploads `count` actions. With headers, one more comes last, which reads them all.
+/// Uploads `count` actions. If they have headers, one more action comes last, which reads all of its headers.
 pub async fn prepare(server: &Endpoint, headers: Headers, count: usize) -> Result<Vec<Job>> {
-    let mut maker = Maker::default();
+    let mut builder = ActionBuilder::default();
     if headers != Headers::None {
-        maker.libraries =
-            (0..LIBRARIES).map(|_| (0..HEADERS_EACH).map(|_| new_blob(HEADER_BYTES)).collect()).collect();
-        maker.blobs = maker.libraries.concat();
+        builder.libraries = (0..LIBRARIES)
+            .map(|_| (0..HEADERS_PER_LIBRARY).map(|_| new_blob(HEADER_BYTES)).collect())
+            .collect();
+        builder.blobs = builder.libraries.concat();
     }
-    let mut jobs: Vec<_> = (0..count).map(|_| maker.action(headers, false)).collect();
-    jobs.extend((headers != Headers::None).then(|| maker.action(headers, true)));
-    server.cas().write(maker.blobs).await?;
+    let mut jobs: Vec<_> = (0..count).map(|_| builder.action(headers, false)).collect();
+    jobs.extend((headers != Headers::None).then(|| builder.action(headers, true)));
+    server.cas().write(builder.blobs).await?;
     Ok(jobs)
 }
 
-pub async fn respond(connection: Connection, action: Digest) -> Result<reapi::ExecuteResponse> {
+/// Executes `action`, and returns the server's response.
+pub async fn execute(connection: Connection, action: Digest) -> Result<reapi::ExecuteResponse> {
     let request = reapi::ExecuteRequest { action_digest: Some(action.to_wire()), ..Default::default() };
-    let mut updates =
-        ExecutionClient::new(connection).execute(crate::endpoint::of_build(request)).await?.into_inner();
+    let mut updates = ExecutionClient::new(connection)
+        .execute(crate::endpoint::with_invocation_id(request))
+        .await?
+        .into_inner();
     while let Some(update) = updates.message().await? {
         match update.result {
             Some(operation::Result::Response(response)) => {
-                // Left unread, the stream would be reset.
+                // The stream's end is read in the background, since dropping it unread would reset it.
                 tokio::spawn(tokio::time::timeout(
                     Duration::from_secs(1),
                     async move { updates.message().await },
@@ -152,8 +159,8 @@ pub async fn respond(connection: Connection, action: Digest) -> Result<reapi::Ex
     bail!("an action's stream ended with no answer")
 }
 
-async fn execute(connection: Connection, (action, expected): Job) -> Result<()> {
-    let response = respond(connection, action).await?;
+async fn execute_and_check(connection: Connection, (action, expected): Job) -> Result<()> {
+    let response = execute(connection, action).await?;
     let result = response
         .result
         .as_ref()
@@ -175,15 +182,17 @@ pub async fn run(
     headers: Headers,
     warm_up: usize,
     count: usize,
-    at_once: usize,
+    concurrency: usize,
 ) -> Result<Sample> {
     let mut jobs = prepare(server, headers, warm_up + count).await?.into_iter();
     let untimed = async |job| {
-        tokio::time::timeout(STALL, execute(server.connection.clone(), job)).await.with_context(stalled)?
+        tokio::time::timeout(STALL_TIMEOUT, execute_and_check(server.connection.clone(), job))
+            .await
+            .with_context(stall_message)?
     };
     futures::future::try_join_all(jobs.by_ref().take(warm_up).map(untimed)).await?;
     let timed: Vec<_> = jobs.by_ref().take(count).collect();
-    let sample = server.time(timed.clone(), at_once, execute).await?;
+    let sample = server.time(timed.clone(), concurrency, execute_and_check).await?;
     let outputs: Vec<_> = timed[..sample.count].iter().map(|(_, output)| *output).collect();
     for batch in batch::batches(outputs, |output| output.size) {
         server.cas().read_batch(&batch).await?;

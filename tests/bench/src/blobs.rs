@@ -1,4 +1,4 @@
-//! A store with millions of blobs: its start after `kill -9`, its memory and its look-ups.
+//! Measures a store with millions of blobs: its start after `kill -9`, its memory and its look-ups.
 
 use std::{
     io::{BufRead, BufReader},
@@ -15,10 +15,10 @@ use crate::{
     endpoint::{Blob, Endpoint, blob, random},
     host::Process,
     median,
-    transfers::{self, DIGESTS_AT_ONCE},
+    transfers::{self, LOOKUP_BATCH_SIZE},
 };
 
-const BATCH: u64 = 5000;
+const WRITE_BATCH_SIZE: u64 = 5000;
 
 #[derive(clap::Args)]
 pub struct Blobs {
@@ -31,7 +31,7 @@ pub struct Blobs {
     counts: Vec<u64>,
 }
 
-/// Dropping it kills it.
+/// A server process, which is killed when this is dropped.
 struct Server(Child);
 
 impl Drop for Server {
@@ -57,9 +57,9 @@ impl Blobs {
                     headroom_proto::Instance::default(),
                     crate::endpoint::FUNCTION,
                 );
-                Ok(cas.write((first..count.min(first + BATCH)).map(numbered).collect()).await?)
+                Ok(cas.write((first..count.min(first + WRITE_BATCH_SIZE)).map(numbered).collect()).await?)
             };
-            endpoint.time((stored..count).step_by(BATCH.try_into()?), 2, write).await?;
+            endpoint.time((stored..count).step_by(WRITE_BATCH_SIZE.try_into()?), 2, write).await?;
             stored = count;
             let (mut peak, mut slowest) = (Process(server.0.id()).peak(), Duration::ZERO);
             for _ in 0..3 {
@@ -71,10 +71,11 @@ impl Blobs {
             }
             let (mut rates, mut random) = (Vec::new(), random());
             for _ in 0..5 {
-                let present =
-                    || (0..DIGESTS_AT_ONCE / 2).map(|_| numbered(random.random_range(0..count)).0).collect();
+                let present = || {
+                    (0..LOOKUP_BATCH_SIZE / 2).map(|_| numbered(random.random_range(0..count)).0).collect()
+                };
                 let sample = transfers::look_up(&endpoint, 100, present).await?;
-                rates.push((sample.count * DIGESTS_AT_ONCE) as f64 / sample.took.as_secs_f64());
+                rates.push((sample.count * LOOKUP_BATCH_SIZE) as f64 / sample.took.as_secs_f64());
                 peak = peak.max(sample.cost.map_or(ByteSize::ZERO, |(_, peak)| peak));
             }
             println!("| {count} | {} ms | {:.0} digests/s | {peak} |", slowest.as_millis(), median(rates));
@@ -82,7 +83,7 @@ impl Blobs {
         Ok(())
     }
 
-    /// Also gives how long it took to answer a look-up.
+    /// Starts the server, and also returns how long it took to answer its first look-up.
     async fn start(&self) -> Result<(Server, Endpoint, Duration)> {
         let mut command = Command::new(&self.headroom);
         command.args(["server", "--listen=127.0.0.1:0", "--max-size=20G", "--data-dir"]).arg(&self.data_dir);

@@ -1,4 +1,5 @@
-//! Many workers, each on a connection of its own. They speak the real protocol, and sleep in place of running.
+//! Loads a server with many simulated workers, each on a connection of its own. They speak the real protocol, and
+//! sleep in place of running actions.
 
 use std::time::Duration;
 
@@ -8,8 +9,8 @@ use headroom_client::connect::Connection;
 use headroom_proto::{
     ByteSize, reapi,
     v1::{
-        self, admin_client::AdminClient, server_message::Kind as Heard, worker_message::Kind as Said,
-        workers_client::WorkersClient,
+        self, admin_client::AdminClient, server_message::Kind as FromServer,
+        worker_message::Kind as FromWorker, workers_client::WorkersClient,
     },
 };
 use tokio::{sync::mpsc, task::JoinSet, time::sleep};
@@ -23,8 +24,8 @@ use crate::{
 
 const CAPACITY: ByteSize = ByteSize::gib(16);
 const SLOTS: u32 = 4;
-/// They share one connection.
-const MOST_AT_ONCE: usize = 8000;
+/// The limit on `Execute` calls in flight, all of which share one connection.
+const MAX_CONCURRENCY: usize = 8000;
 
 #[derive(clap::Args)]
 pub struct Crowd {
@@ -44,10 +45,10 @@ impl Crowd {
         let (server, other, mut workers) = (connect().await?, connect().await?, JoinSet::new());
         let jobs = actions::prepare(&server, Headers::None, self.actions).await?;
         for number in 0..self.workers {
-            workers.spawn(work(server.another_connection().await?, number));
+            workers.spawn(simulate_worker(server.another_connection().await?, number));
         }
         let execute = |connection, (action, _)| async move {
-            let response = actions::respond(connection, action).await?;
+            let response = actions::execute(connection, action).await?;
             ensure!(
                 response.result.is_some_and(|result| result.exit_code == 0),
                 "an action failed: {:?}",
@@ -62,7 +63,7 @@ impl Crowd {
             }
         };
         let sample = tokio::select! {
-            sample = server.time(jobs, MOST_AT_ONCE.min(2 * self.workers * SLOTS as usize), execute) => sample?,
+            sample = server.time(jobs, MAX_CONCURRENCY.min(2 * self.workers * SLOTS as usize), execute) => sample?,
             failure = uploads => return failure,
             Some(ended) = workers.join_next() => return ended?,
         };
@@ -85,11 +86,11 @@ impl Crowd {
     }
 }
 
-/// It ends only with its connection.
-async fn work(connection: Connection, number: usize) -> Result<()> {
+/// Acts as one worker until its connection ends.
+async fn simulate_worker(connection: Connection, number: usize) -> Result<()> {
     let (outbox, outgoing) = mpsc::channel(64);
-    let say = async |kind| outbox.send(v1::WorkerMessage { kind: Some(kind) }).await;
-    say(Said::Hello(v1::Hello {
+    let send_message = async |kind| outbox.send(v1::WorkerMessage { kind: Some(kind) }).await;
+    send_message(FromWorker::Hello(v1::Hello {
         id: uuid::Uuid::new_v4().to_string(),
         name: format!("node{number}"),
         pool: "default".into(),
@@ -102,17 +103,17 @@ async fn work(connection: Connection, number: usize) -> Result<()> {
     }))
     .await?;
     let mut inbox = WorkersClient::new(connection).join(ReceiverStream::new(outgoing)).await?.into_inner();
-    let (mut running, mut beats) =
+    let (mut running, mut heartbeats) =
         (FuturesUnordered::new(), tokio::time::interval(Duration::from_millis(500)));
     loop {
         tokio::select! {
-            _ = beats.tick() => say(Said::Heartbeat(v1::Heartbeat { budget_bytes: CAPACITY.0, ..Default::default() })).await?,
+            _ = heartbeats.tick() => send_message(FromWorker::Heartbeat(v1::Heartbeat { budget_bytes: CAPACITY.0, ..Default::default() })).await?,
             Some(lease) = running.next() => {
                 let completed = v1::Completed { result: Some(reapi::ActionResult::default()), ..Default::default() };
-                say(Said::Finished(v1::Finished { lease, usage: None, outcome: Some(v1::finished::Outcome::Completed(completed)) })).await?;
+                send_message(FromWorker::Finished(v1::Finished { lease, usage: None, outcome: Some(v1::finished::Outcome::Completed(completed)) })).await?;
             }
             message = inbox.message() => match message?.map(|message| message.kind) {
-                Some(Some(Heard::Lease(lease))) => running.push(async move {
+                Some(Some(FromServer::Lease(lease))) => running.push(async move {
                     sleep(Duration::from_secs(1)).await;
                     lease.id
                 }),

@@ -1,4 +1,4 @@
-//! A server under test, and timing work on it.
+//! Connects to a server under test, and times work on it.
 
 use std::{
     sync::{
@@ -22,49 +22,54 @@ use crate::host::Process;
 
 pub const FUNCTION: DigestFunction = DigestFunction::Sha256;
 
-pub const STALL: Duration = Duration::from_mins(1);
+/// How long a server may answer nothing before the benchmark fails.
+pub const STALL_TIMEOUT: Duration = Duration::from_mins(1);
 
 pub type Blob = (Digest, Vec<u8>);
 
-pub fn stalled() -> String {
-    format!("the server answered nothing for {STALL:?}. Does it have a worker?")
+pub fn stall_message() -> String {
+    format!("the server answered nothing for {STALL_TIMEOUT:?}. Does it have a worker?")
 }
 
 pub fn blob(data: Vec<u8>) -> Blob {
     (FUNCTION.digest(&data), data)
 }
 
-/// Unlike any that was made before, in this run or another, so that no cache has it.
+/// Returns a generator whose seed no earlier call or run has used, so that no cache has the blobs made from it.
 pub fn random() -> Random {
     static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| uuid::Uuid::new_v4().as_u64_pair().0.into());
     Random::seed_from_u64(NEXT.fetch_add(1, Relaxed))
 }
 
+/// Returns a blob of `size` random bytes.
 pub fn new_blob(size: usize) -> Blob {
     let mut data = vec![0; size];
     random().fill_bytes(&mut data);
     blob(data)
 }
 
+/// A server under test.
 pub struct Endpoint {
     pub name: String,
     pub connection: Connection,
-    /// How long one run may go on starting more work.
-    pub patience: Duration,
+    /// How long one timed run may go on starting more work.
+    pub time_budget: Duration,
     process: Option<Process>,
     address: tonic::transport::Endpoint,
 }
 
+/// The measurements of one timed run.
 pub struct Sample {
+    /// The number of items that were completed.
     pub count: usize,
     pub took: Duration,
-    /// The server's, if it is on this host.
+    /// The server's CPU time and peak memory, if the server is on this host.
     pub cost: Option<(Duration, ByteSize)>,
 }
 
 impl Endpoint {
-    /// `text` is an address, which `NAME=` may come before.
-    pub async fn connect(text: &str, patience: Duration) -> Result<Self> {
+    /// Connects to the server that `text` names, as `URL` or `NAME=URL`.
+    pub async fn connect(text: &str, time_budget: Duration) -> Result<Self> {
         let (name, url) = text.split_once('=').unwrap_or((text, text));
         let url: ServerUrl = url.parse()?;
         let address = tonic::transport::Endpoint::from_shared(url.for_http())?;
@@ -76,7 +81,7 @@ impl Endpoint {
         Ok(Self {
             name: name.into(),
             connection,
-            patience,
+            time_budget,
             address,
             process: port.and_then(Process::listening_on),
         })
@@ -90,21 +95,21 @@ impl Endpoint {
         Cas::new(self.connection.clone(), Instance::default(), FUNCTION)
     }
 
-    /// Does `work` on `items`, so many at once, until they or the patience run out.
+    /// Times `work` on each of `items`, with `concurrency` in flight, until the items or the time budget run out.
     pub async fn time<T, F: Future<Output = Result<()>> + Send + 'static>(
         &self,
         items: impl IntoIterator<Item = T>,
-        at_once: usize,
+        concurrency: usize,
         work: impl Fn(Connection, T) -> F,
     ) -> Result<Sample> {
-        // No run pays for writing out what an earlier one left.
+        // The disks are synced first, so that no run pays for writing out what an earlier one left.
         tokio::task::spawn_blocking(rustix::fs::sync).await?;
-        let before = self.process.inspect(|process| process.forget_peak()).map(Process::cpu);
+        let before = self.process.inspect(|process| process.reset_peak()).map(Process::cpu);
         let (began, mut count) = (Instant::now(), 0);
-        let items = items.into_iter().take_while(|_| began.elapsed() < self.patience);
+        let items = items.into_iter().take_while(|_| began.elapsed() < self.time_budget);
         let mut done =
-            stream::iter(items).map(|item| work(self.connection.clone(), item)).buffer_unordered(at_once);
-        while timeout(STALL, done.next()).await.with_context(stalled)?.transpose()?.is_some() {
+            stream::iter(items).map(|item| work(self.connection.clone(), item)).buffer_unordered(concurrency);
+        while timeout(STALL_TIMEOUT, done.next()).await.with_context(stall_message)?.transpose()?.is_some() {
             count += 1;
         }
         let took = began.elapsed();
@@ -116,8 +121,9 @@ impl Endpoint {
     }
 }
 
-/// Names a build, as Bazel does, so that a server which keeps records of builds pays for that.
-pub fn of_build<T>(message: T) -> tonic::Request<T> {
+/// Wraps `message` in a request that names an invocation, as Bazel does, so that a server which records invocations
+/// pays for that.
+pub fn with_invocation_id<T>(message: T) -> tonic::Request<T> {
     let metadata = headroom_proto::reapi::RequestMetadata {
         tool_invocation_id: "benchmark".into(),
         ..Default::default()

@@ -1,22 +1,23 @@
-//! What a server on this host costs, from /proc.
+//! Reads the CPU time and memory of a server on this host from /proc.
 
 use std::{fs, time::Duration};
 
 use headroom_proto::ByteSize;
 
+/// A process on this host, by its id.
 #[derive(Clone, Copy)]
 pub struct Process(pub u32);
 
 impl Process {
-    /// The one that listens on `port`, if this user may know.
+    /// Finds the process that listens on `port`, if this user may inspect it.
     pub fn listening_on(port: u16) -> Option<Self> {
         let tables = ["tcp", "tcp6"]
             .map(|name| fs::read_to_string(format!("/proc/net/{name}")).unwrap_or_default())
             .concat();
         let socket = tables.lines().find_map(|line| {
             let fields: Vec<_> = line.split_whitespace().collect();
-            let is_it = fields.get(1)?.ends_with(&format!(":{port:04X}")) && *fields.get(3)? == "0A";
-            is_it.then_some(format!("socket:[{}]", fields.get(9)?))
+            let is_listener = fields.get(1)?.ends_with(&format!(":{port:04X}")) && *fields.get(3)? == "0A";
+            is_listener.then_some(format!("socket:[{}]", fields.get(9)?))
         })?;
         Self::all().find(|process| {
             let mut open = fs::read_dir(format!("/proc/{}/fd", process.0)).into_iter().flatten().flatten();
@@ -24,20 +25,21 @@ impl Process {
         })
     }
 
-    /// Its own and its descendants', living or reaped, so that of the actions too.
+    /// Returns the CPU time of the process and its descendants, living or reaped, which includes that of the actions.
     pub fn cpu(self) -> Duration {
         let ticks: u64 =
-            self.family().iter().flat_map(|member| member.stat().into_iter().skip(11).take(4)).sum();
+            self.process_tree().iter().flat_map(|member| member.stat().into_iter().skip(11).take(4)).sum();
         Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
     }
 
-    /// The most that it has had resident since [`Self::forget_peak`], and what its descendants hold alone.
+    /// Returns the process's peak resident size since [`Self::reset_peak`], plus the anonymous memory that its
+    /// descendants hold now.
     pub fn peak(self) -> ByteSize {
-        let others = self.family().into_iter().skip(1).map(|member| member.size("RssAnon:"));
+        let others = self.process_tree().into_iter().skip(1).map(|member| member.size("RssAnon:"));
         self.size("VmHWM:") + others.sum()
     }
 
-    pub fn forget_peak(self) {
+    pub fn reset_peak(self) {
         _ = fs::write(format!("/proc/{}/clear_refs", self.0), "5");
     }
 
@@ -46,19 +48,19 @@ impl Process {
         status.lines().find_map(|line| line.strip_prefix(name)?.parse().ok()).unwrap_or_default()
     }
 
-    fn family(self) -> Vec<Self> {
+    fn process_tree(self) -> Vec<Self> {
         let parents: Vec<_> = Self::all().map(|process| (process, process.stat().get(1).copied())).collect();
-        let (mut family, mut next) = (vec![self], 0);
-        while let Some(&Self(id)) = family.get(next) {
-            family.extend(
+        let (mut process_tree, mut next) = (vec![self], 0);
+        while let Some(&Self(id)) = process_tree.get(next) {
+            process_tree.extend(
                 parents.iter().filter(|(_, parent)| *parent == Some(id.into())).map(|(child, _)| *child),
             );
             next += 1;
         }
-        family
+        process_tree
     }
 
-    /// The fields that follow its name.
+    /// Returns the fields of `/proc/PID/stat` that follow the process's name.
     fn stat(self) -> Vec<u64> {
         let text = fs::read_to_string(format!("/proc/{}/stat", self.0)).unwrap_or_default();
         text.rsplit(") ")

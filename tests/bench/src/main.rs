@@ -1,4 +1,4 @@
-//! Benchmarks. `speed` drives any REAPI server; the others try Headroom at scale. Every reply is checked.
+//! The benchmarks. `speed` drives any REAPI server, and the others test Headroom at scale. Every reply is checked.
 
 mod actions;
 mod blobs;

@@ -1,4 +1,4 @@
-//! The scheduler's core alone, with a queue that is kept full.
+//! Times the scheduler alone, with simulated workers and a queue that is kept full.
 
 use std::{
     cmp::Reverse,
@@ -32,8 +32,8 @@ struct Farm {
     scheduler: Scheduler,
     random: Random,
     now: Time,
-    /// How long each job takes, by id.
-    lengths: Vec<Duration>,
+    /// The duration of each job, indexed by its id.
+    durations: Vec<Duration>,
     running: BinaryHeap<Reverse<(Time, WorkerId, LeaseId, ByteSize)>>,
     started: u32,
 }
@@ -63,14 +63,14 @@ impl Placement {
     }
 }
 
-/// A placement's time includes its action's submission and its end.
+/// Measures the rate of placements. The time of each includes its action's submission and completion.
 fn placements_a_second(seed: u64, workers: u32, queued: u32) -> Result<f64> {
     let policy = Policy { worker_timeout: Duration::from_hours(1000), ..Policy::default() };
     let mut farm = Farm {
         scheduler: Scheduler::new(policy, Pools::new(Vec::new(), Vec::new()), 1),
         random: Random::seed_from_u64(seed),
         now: Time::default(),
-        lengths: Vec::new(),
+        durations: Vec::new(),
         running: BinaryHeap::new(),
         started: 0,
     };
@@ -92,7 +92,7 @@ fn placements_a_second(seed: u64, workers: u32, queued: u32) -> Result<f64> {
         });
     }
     let fill = |farm: &mut Farm| {
-        while farm.lengths.len() < (farm.started + queued) as usize {
+        while farm.durations.len() < (farm.started + queued) as usize {
             farm.submit();
         }
     };
@@ -113,28 +113,29 @@ impl Farm {
     fn handle(&mut self, event: Event) {
         for effect in self.scheduler.handle(event, self.now) {
             if let Effect::Start { worker, lease, job, reserved } = effect {
-                let length = usize::try_from(job.0)
+                let duration = usize::try_from(job.0)
                     .ok()
-                    .and_then(|job| self.lengths.get(job))
+                    .and_then(|job| self.durations.get(job))
                     .copied()
                     .unwrap_or_default();
-                self.running.push(Reverse((self.now + length, worker, lease, reserved)));
+                self.running.push(Reverse((self.now + duration, worker, lease, reserved)));
                 self.started += 1;
             }
         }
     }
 
-    /// Most are small and short, and one in fifty takes up to 12 GiB and ten minutes. A fifth have no history.
+    /// Submits a random job. Most are small and short, and one in fifty takes up to 12 GiB and ten minutes. A fifth
+    /// have no history.
     fn submit(&mut self) {
         let weight = self.random.random_range(1..=100)
             * [1, 1, 1, 3][self.random.random_range(0..4)]
             * if self.random.random_ratio(1, 50) { 4 } else { 1 };
-        let (length, is_known) = (
+        let (duration, is_known) = (
             Duration::from_millis(weight * self.random.random_range(100..500)),
             self.random.random_ratio(4, 5),
         );
-        let job = JobId(self.lengths.len() as u64);
-        self.lengths.push(length);
+        let job = JobId(self.durations.len() as u64);
+        self.durations.push(duration);
         let spec = JobSpec {
             label: "a.cc".into(),
             pool: PoolName::default(),
@@ -145,7 +146,7 @@ impl Farm {
             devices: Devices::default(),
             estimate: Estimate {
                 memory: ByteSize::mib(10 * weight),
-                duration: is_known.then_some(length),
+                duration: is_known.then_some(duration),
                 cpus: 1,
                 measured: is_known,
             },

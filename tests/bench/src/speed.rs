@@ -1,4 +1,4 @@
-//! The same workloads on each server, in alternating runs.
+//! Times the same workloads on each server, in alternating runs.
 
 use std::time::Duration;
 
@@ -29,70 +29,73 @@ pub struct Speed {
 
 #[derive(Clone, Copy)]
 enum Work {
-    Writes { count: usize, size: usize, piece: usize, at_once: usize },
-    Reads { count: usize, size: usize, rounds: usize, at_once: usize },
+    Writes { count: usize, size: usize, chunk_size: usize, concurrency: usize },
+    Reads { count: usize, size: usize, rounds: usize, concurrency: usize },
     FindMissing,
     ResultHits,
     EmptyCalls,
-    Actions { headers: Headers, warm_up: usize, count: usize, at_once: usize },
+    Actions { headers: Headers, warm_up: usize, count: usize, concurrency: usize },
 }
 
 const WORKLOADS: [(&str, Work); 15] = [
-    ("writes of 8 KiB, 64 at once", Work::Writes { count: 20_000, size: 8 * KIB, piece: MIB, at_once: 64 }),
-    ("reads of 8 KiB, 64 at once", Work::Reads { count: 5000, size: 8 * KIB, rounds: 10, at_once: 64 }),
+    (
+        "writes of 8 KiB, 64 at once",
+        Work::Writes { count: 20_000, size: 8 * KIB, chunk_size: MIB, concurrency: 64 },
+    ),
+    ("reads of 8 KiB, 64 at once", Work::Reads { count: 5000, size: 8 * KIB, rounds: 10, concurrency: 64 }),
     ("FindMissingBlobs of 1,000, half present", Work::FindMissing),
     ("cache hits, 64 at once", Work::ResultHits),
     ("GetCapabilities, 64 at once", Work::EmptyCalls),
     (
         "tiny actions, 16 at once",
-        Work::Actions { headers: Headers::None, warm_up: 4, count: 1500, at_once: 16 },
+        Work::Actions { headers: Headers::None, warm_up: 4, count: 1500, concurrency: 16 },
     ),
     (
         "tiny actions, one at a time",
-        Work::Actions { headers: Headers::None, warm_up: 4, count: 400, at_once: 1 },
+        Work::Actions { headers: Headers::None, warm_up: 4, count: 400, concurrency: 1 },
     ),
     (
         "actions with 5,000 shared inputs",
-        Work::Actions { headers: Headers::All, warm_up: 8, count: 500, at_once: 16 },
+        Work::Actions { headers: Headers::All, warm_up: 8, count: 500, concurrency: 16 },
     ),
     (
         "such actions, one at a time",
-        Work::Actions { headers: Headers::All, warm_up: 2, count: 200, at_once: 1 },
+        Work::Actions { headers: Headers::All, warm_up: 2, count: 200, concurrency: 1 },
     ),
     (
         "the first action with those inputs",
-        Work::Actions { headers: Headers::All, warm_up: 0, count: 1, at_once: 1 },
+        Work::Actions { headers: Headers::All, warm_up: 0, count: 1, concurrency: 1 },
     ),
     (
         "actions with overlapping inputs",
-        Work::Actions { headers: Headers::Overlapping, warm_up: 8, count: 300, at_once: 16 },
+        Work::Actions { headers: Headers::Overlapping, warm_up: 8, count: 300, concurrency: 16 },
     ),
     (
         "actions with scattered inputs",
-        Work::Actions { headers: Headers::Scattered, warm_up: 8, count: 150, at_once: 16 },
+        Work::Actions { headers: Headers::Scattered, warm_up: 8, count: 150, concurrency: 16 },
     ),
-    ("writes of 128 MiB", Work::Writes { count: 3, size: 128 * MIB, piece: MIB, at_once: 1 }),
+    ("writes of 128 MiB", Work::Writes { count: 3, size: 128 * MIB, chunk_size: MIB, concurrency: 1 }),
     (
         "writes of 128 MiB, in Bazel's 16 KiB",
-        Work::Writes { count: 2, size: 128 * MIB, piece: 16 * KIB, at_once: 1 },
+        Work::Writes { count: 2, size: 128 * MIB, chunk_size: 16 * KIB, concurrency: 1 },
     ),
-    ("reads of 128 MiB", Work::Reads { count: 1, size: 128 * MIB, rounds: 8, at_once: 1 }),
+    ("reads of 128 MiB", Work::Reads { count: 1, size: 128 * MIB, rounds: 8, concurrency: 1 }),
 ];
 
 impl Work {
     async fn run(self, server: &Endpoint) -> Result<Sample> {
         match self {
-            Self::Writes { count, size, piece, at_once } => {
-                transfers::writes(server, count, size, piece, at_once).await
+            Self::Writes { count, size, chunk_size, concurrency } => {
+                transfers::writes(server, count, size, chunk_size, concurrency).await
             }
-            Self::Reads { count, size, rounds, at_once } => {
-                transfers::reads(server, count, size, rounds, at_once).await
+            Self::Reads { count, size, rounds, concurrency } => {
+                transfers::reads(server, count, size, rounds, concurrency).await
             }
             Self::FindMissing => transfers::find_missing(server).await,
             Self::ResultHits => transfers::result_hits(server).await,
             Self::EmptyCalls => transfers::empty_calls(server).await,
-            Self::Actions { headers, warm_up, count, at_once } => {
-                actions::run(server, headers, warm_up, count, at_once).await
+            Self::Actions { headers, warm_up, count, concurrency } => {
+                actions::run(server, headers, warm_up, count, concurrency).await
             }
         }
     }
@@ -103,9 +106,9 @@ impl Work {
                 format!("{:.0} MiB/s", per_second * (size / MIB) as f64)
             }
             Self::FindMissing => {
-                format!("{:.2} M digests/s", per_second * transfers::DIGESTS_AT_ONCE as f64 / 1e6)
+                format!("{:.2} M digests/s", per_second * transfers::LOOKUP_BATCH_SIZE as f64 / 1e6)
             }
-            Self::Actions { at_once: 1, .. } => format!("{:.1} ms", 1000.0 / per_second),
+            Self::Actions { concurrency: 1, .. } => format!("{:.1} ms", 1000.0 / per_second),
             _ => format!("{per_second:.*}/s", usize::from(per_second < 100.0)),
         }
     }
@@ -140,7 +143,7 @@ impl Speed {
             let mut first = None;
             for (server, samples) in servers.iter().zip(samples) {
                 let rates = || samples.iter().map(|sample| sample.count as f64 / sample.took.as_secs_f64());
-                let (rate, least, most) =
+                let (rate, min, max) =
                     (median(rates()), rates().fold(f64::MAX, f64::min), rates().fold(0.0, f64::max));
                 let cpu =
                     median(samples.iter().filter_map(|sample| {
@@ -151,12 +154,12 @@ impl Speed {
                     if first.is_none() { name.into() } else { String::new() },
                     server.name.clone(),
                     work.show(rate),
-                    format!("{:+.0}% {:+.0}%", 100.0 * (least / rate - 1.0), 100.0 * (most / rate - 1.0)),
+                    format!("{:+.0}% {:+.0}%", 100.0 * (min / rate - 1.0), 100.0 * (max / rate - 1.0)),
                     first.map(|first: f64| format!("{:.2}", first / rate)).unwrap_or_default(),
                     peak.map(|_| format!("{cpu:.*} ms", if cpu < 1.0 { 3 } else { 1 })).unwrap_or_default(),
                     peak.map(|peak| peak.to_string()).unwrap_or_default(),
                 ];
-                // So that a run that is cut short still shows something.
+                // Each result is printed at once, so that a run that is cut short still shows something.
                 eprintln!("{name}, on {}: {}", server.name, row[2]);
                 table.add_row(row);
                 first.get_or_insert(rate);

@@ -1,4 +1,4 @@
-//! The workloads of a cache: streams, look-ups and results.
+//! The workloads of a cache: ByteStream transfers, look-ups and action results.
 
 use std::sync::Arc;
 
@@ -18,15 +18,16 @@ use rand::{RngExt, seq::IndexedRandom};
 
 use crate::endpoint::{Blob, Endpoint, FUNCTION, Sample, blob, new_blob, random};
 
-pub const DIGESTS_AT_ONCE: usize = 1000;
+/// The number of digests in each `FindMissingBlobs` request.
+pub const LOOKUP_BATCH_SIZE: usize = 1000;
 
-/// `count` new blobs of `size`, each as a stream of messages of `piece` bytes.
+/// Times the upload of `count` new blobs of `size` bytes, each as a stream of messages of `chunk_size` bytes.
 pub async fn writes(
     server: &Endpoint,
     count: usize,
     size: usize,
-    piece: usize,
-    at_once: usize,
+    chunk_size: usize,
+    concurrency: usize,
 ) -> Result<Sample> {
     let uploads = (0..count).map(|_| {
         let (digest, data) = new_blob(size);
@@ -37,7 +38,7 @@ pub async fn writes(
             finish_write: offset + data.len() == size,
             data: data.to_vec().into(),
         };
-        (digest, (0..).step_by(piece).zip(data.chunks(piece)).map(message).collect::<Vec<_>>())
+        (digest, (0..).step_by(chunk_size).zip(data.chunks(chunk_size)).map(message).collect::<Vec<_>>())
     });
     let uploads: Vec<_> = uploads.collect();
     let digests: Vec<_> = uploads.iter().map(|(digest, _)| *digest).collect();
@@ -50,7 +51,7 @@ pub async fn writes(
         );
         Ok(())
     };
-    let sample = server.time(uploads, at_once, write).await?;
+    let sample = server.time(uploads, concurrency, write).await?;
     ensure!(
         server.cas().find_missing(&digests[..sample.count]).await?.is_empty(),
         "it has lost blobs that it took"
@@ -61,13 +62,13 @@ pub async fn writes(
     Ok(sample)
 }
 
-/// Each of `count` blobs is read `rounds` times.
+/// Times `rounds` downloads of each of `count` blobs of `size` bytes.
 pub async fn reads(
     server: &Endpoint,
     count: usize,
     size: usize,
     rounds: usize,
-    at_once: usize,
+    concurrency: usize,
 ) -> Result<Sample> {
     let blobs: Vec<_> = (0..count).map(|_| new_blob(size)).collect();
     server.cas().write(blobs.clone()).await?;
@@ -75,28 +76,30 @@ pub async fn reads(
     let read = |connection, blob: Arc<Blob>| async move {
         let (digest, mut rest) = (blob.0, blob.1.as_slice());
         let request = ReadRequest { resource_name: format!("blobs/{digest}"), ..Default::default() };
-        let mut pieces = ByteStreamClient::new(connection).read(request).await?.into_inner();
-        while let Some(piece) = pieces.message().await? {
+        let mut chunks = ByteStreamClient::new(connection).read(request).await?.into_inner();
+        while let Some(chunk) = chunks.message().await? {
             ensure!(
-                rest.split_off(..piece.data.len()) == Some(&*piece.data),
+                rest.split_off(..chunk.data.len()) == Some(&*chunk.data),
                 "it sent wrong bytes for {digest}"
             );
         }
         ensure!(rest.is_empty(), "it cut {digest} short");
         Ok(())
     };
-    server.time(blobs.iter().cycle().take(count * rounds).cloned(), at_once, read).await
+    server.time(blobs.iter().cycle().take(count * rounds).cloned(), concurrency, read).await
 }
 
+/// Uploads 10,000 small blobs, and times look-ups among them.
 pub async fn find_missing(server: &Endpoint) -> Result<Sample> {
     let blobs: Vec<_> = (0..10_000).map(|_| new_blob(100)).collect();
     let present: Vec<_> = blobs.iter().map(|(digest, _)| *digest).collect();
     server.cas().write(blobs).await?;
     let mut random = random();
-    look_up(server, 2000, || present.sample(&mut random, DIGESTS_AT_ONCE / 2).copied().collect()).await
+    look_up(server, 2000, || present.sample(&mut random, LOOKUP_BATCH_SIZE / 2).copied().collect()).await
 }
 
-/// Asks `count` times about some that `present` gives, and as many that no one has seen.
+/// Times `count` calls of `FindMissingBlobs`. Each asks about the digests that `present` returns, and as many that no
+/// server has.
 pub async fn look_up(
     server: &Endpoint,
     count: usize,
@@ -104,7 +107,7 @@ pub async fn look_up(
 ) -> Result<Sample> {
     let mut random = random();
     let mut absent = || Digest { function: FUNCTION, hash: random.random(), size: 100 }.to_wire();
-    let question = |_| {
+    let make_query = |_| {
         let (present, absent): (Vec<_>, Vec<_>) =
             present().iter().map(|digest| (digest.to_wire(), absent())).unzip();
         (present.into_iter().zip(absent.clone()).flat_map(<[_; 2]>::from).collect(), absent)
@@ -126,10 +129,10 @@ pub async fn look_up(
         );
         Ok(())
     };
-    server.time((0..count).map(question).collect::<Vec<_>>(), 8, ask).await
+    server.time((0..count).map(make_query).collect::<Vec<_>>(), 8, ask).await
 }
 
-/// Each result is a compile's: an object and a list of headers.
+/// Times hits in the action cache. Each result is like a compile's, with an object file and a list of headers.
 pub async fn result_hits(server: &Endpoint) -> Result<Sample> {
     let mut results = Vec::new();
     for _ in 0..500 {
@@ -157,7 +160,7 @@ pub async fn result_hits(server: &Endpoint) -> Result<Sample> {
     let get = |connection: Connection, (action_digest, files): (_, Arc<Vec<_>>)| async move {
         let request = reapi::GetActionResultRequest { action_digest, ..Default::default() };
         let result = ActionCacheClient::new(connection)
-            .get_action_result(crate::endpoint::of_build(request))
+            .get_action_result(crate::endpoint::with_invocation_id(request))
             .await?
             .into_inner();
         ensure!(result.output_files == *files, "it gave another action's result");
@@ -166,7 +169,7 @@ pub async fn result_hits(server: &Endpoint) -> Result<Sample> {
     server.time(results.into_iter().cycle().take(50_000), 64, get).await
 }
 
-/// What any call costs the client and the server, with no work behind it.
+/// Times `GetCapabilities`, which shows what a call with no work behind it costs the client and the server.
 pub async fn empty_calls(server: &Endpoint) -> Result<Sample> {
     let ask = |connection, _| async move {
         let reply = CapabilitiesClient::new(connection)

@@ -1,4 +1,4 @@
-//! Feeds the parser that `PARSER` names. None may panic, and what one accepts must be sound.
+//! Fuzzes the parser that `PARSER` names. No parser may panic, and what a parser accepts must be valid.
 
 #![no_main]
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a panic is how a finding is reported")]
@@ -24,6 +24,7 @@ static PARSER: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PARSE
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| PARSER(data));
 
+/// Checks that a resource name or HTTP path which parses is unchanged by printing it and parsing it again.
 fn names(text: &str) {
     if let Ok(name) = BlobName::parse(text) {
         assert_eq!(BlobName::parse(&name.to_read()), Ok(name));
@@ -41,6 +42,7 @@ fn names(text: &str) {
     }
 }
 
+/// Checks that the order of platform properties does not matter, and that they print with no control characters.
 fn requirements(text: &str) {
     let pairs: Vec<_> = text.split(';').filter_map(|pair| pair.split_once('=')).collect();
     let property =
@@ -55,6 +57,7 @@ fn requirements(text: &str) {
     }
 }
 
+/// Checks that case and spaces do not change a size, and that a printed size parses to nearly the same value.
 fn sizes(text: &str) {
     if let Ok(size) = text.parse::<ByteSize>() {
         assert_eq!(format!(" {} ", text.to_ascii_uppercase()).parse(), Ok(size));
@@ -63,16 +66,21 @@ fn sizes(text: &str) {
     }
 }
 
+/// Checks that Headroom's parsers of `Directory` and `Tree` messages agree with prost, and accept no unsafe file
+/// name.
 fn trees(data: &[u8]) {
-    let (function, whole) = (DigestFunction::Sha256, reapi::Directory::decode(data));
+    let (function, decoded) = (DigestFunction::Sha256, reapi::Directory::decode(data));
     if let Ok(entries) = directory::parse(function, data) {
         assert!(
             entries.keys().all(|name| !matches!(&**name, "" | "." | "..") && !name.contains(['/', '\0']))
         );
         // Fields that Headroom has no use for can be malformed without its noticing.
-        if let Ok(whole) = whole {
-            assert_eq!(entries.len(), whole.files.len() + whole.directories.len() + whole.symlinks.len());
-            for file in whole.files {
+        if let Ok(decoded) = decoded {
+            assert_eq!(
+                entries.len(),
+                decoded.files.len() + decoded.directories.len() + decoded.symlinks.len()
+            );
+            for file in decoded.files {
                 let digest = function.parse(file.digest.as_ref(), "digest").unwrap();
                 assert_eq!(entries[&file.name], Node::File { digest, executable: file.is_executable });
             }

@@ -1,6 +1,6 @@
 #pragma once
 
-// Made while compiling. GCC takes a few seconds and several hundred MiB for one.
+// The table is computed at compile time. GCC takes a few seconds and several hundred MiB for one.
 template <unsigned Seed>
 struct Table {
   static constexpr int kRows = 1200;

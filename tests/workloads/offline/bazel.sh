@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# bazel.sh VERSION ARG...: run that version of Bazel, and install it first if need be.
-# It calls conda's bazel-real because bin/bazel there splits arguments at spaces and, in 9.0.0, forces --batch.
+# bazel.sh VERSION ARG...: runs that version of Bazel, and installs it first if need be.
+# The script calls conda's bazel-real because bin/bazel there splits arguments at spaces and, in 9.0.0, forces --batch.
 set -euo pipefail
 setup=$(cd "$(dirname "$0")/../../../tests/setup" && pwd)
 # shellcheck source=tests/setup/common.sh
