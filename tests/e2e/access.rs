@@ -13,18 +13,20 @@ async fn with_no_authentication_only_the_owner_is_served() {
     let proxied =
         http::send(http::curl(&farm, "GET", "/kv/mine").args(["-H", "X-Forwarded-For: 127.0.0.9"]), None);
     assert_eq!(proxied.code, 403);
-    if !ordinary::is_root() {
+    if !unprivileged::is_root() {
         return not_tested("only root can act as another Unix user");
     }
-    let as_other_user = |path| http::send(ordinary::as_user(&mut http::curl(&farm, "GET", path)), None);
+    let as_other_user = |path| http::send(unprivileged::as_user(&mut http::curl(&farm, "GET", path)), None);
     assert_eq!((as_other_user("/kv/mine").code, as_other_user("/healthz").code), (403, 200));
     for arguments in ["status", "run true", "token create me --role admin"] {
-        let stderr = complaint_of(farm.aim(&mut ordinary::headroom(&farm, &[])).args(arguments.split(' ')));
-        assert_says(&stderr, &["only the Unix user who started it"]);
+        let stderr = error_of(
+            farm.set_connection_env(&mut unprivileged::headroom(&farm, &[])).args(arguments.split(' ')),
+        );
+        assert_contains(&stderr, &["only the Unix user who started it"]);
     }
     let new = Farm::start("server --auth", "");
-    assert_says(
-        &complaint_of(new.aim(&mut ordinary::headroom(&new, &[])).args(["token", "list"])),
+    assert_contains(
+        &error_of(new.set_connection_env(&mut unprivileged::headroom(&new, &[])).args(["token", "list"])),
         &["needs a token"],
     );
 }
@@ -63,11 +65,11 @@ fn cross_site_and_dns_rebinding_requests_are_refused() {
 #[tokio::test]
 async fn the_owner_makes_the_first_admin_token_and_needs_it_from_then_on() {
     let mut farm = Farm::start("server --auth", "");
-    assert_says(&complaint_of(&mut farm.command("status")), &["needs a token"]);
+    assert_contains(&error_of(&mut farm.command("status")), &["needs a token"]);
     let reader = farm.token("Ada --role READ --expires never");
     let admin = farm.token("root --role admin");
     assert_eq!(fs::metadata(&admin).unwrap().mode() & 0o777, 0o600);
-    assert_says(&complaint_of(&mut farm.command("token list")), &["needs a token"]);
+    assert_contains(&error_of(&mut farm.command("token list")), &["needs a token"]);
 
     farm.connect.token_file = Some(admin.clone());
     farm.restart(Signal::KILL);
@@ -84,11 +86,11 @@ async fn the_owner_makes_the_first_admin_token_and_needs_it_from_then_on() {
         ("revoke 00000000", "no token \"00000000\""),
         ("revoke --user nobody", "no token of user"),
     ] {
-        assert_says(&complaint_of(&mut farm.command(&format!("token {arguments}"))), &[phrase]);
+        assert_contains(&error_of(&mut farm.command(&format!("token {arguments}"))), &[phrase]);
     }
     assert_eq!(json_of(&mut farm.command("token list")), listed);
 
-    let token = secret(&reader);
+    let token = read_token(&reader);
     for (flag, value) in [
         ("--oauth2-bearer", token.clone()),
         ("--user", format!("anyone:{token}")),
@@ -98,15 +100,15 @@ async fn the_owner_makes_the_first_admin_token_and_needs_it_from_then_on() {
     }
     fs::write(&reader, format!("\u{feff} {token}\r\n")).unwrap();
     farm.client_with(&reader).await.status().await;
-    assert!(!complaint_of(&mut farm.command(&format!("status --token-file {token}"))).contains(&token));
+    assert!(!error_of(&mut farm.command(&format!("status --token-file {token}"))).contains(&token));
 
     output_of(&mut farm.command(&format!("token revoke {token}")));
     farm.restart(Signal::KILL);
-    assert_says(&complaint_of(farm.command("status --token-file").arg(&reader)), &["revoked"]);
+    assert_contains(&error_of(farm.command("status --token-file").arg(&reader)), &["revoked"]);
     for file in files_under(&farm.path("data")).into_iter().chain([farm.path("server.log")]) {
         let text = String::from_utf8_lossy(&fs::read(&file).unwrap()).into_owned();
         assert!(
-            [&token, &secret(&admin)].iter().all(|token| !text.contains(&token[20..])),
+            [&token, &read_token(&admin)].iter().all(|token| !text.contains(&token[20..])),
             "{}",
             file.display()
         );
@@ -115,7 +117,7 @@ async fn the_owner_makes_the_first_admin_token_and_needs_it_from_then_on() {
 
 #[tokio::test]
 async fn a_token_expires_and_revoking_a_workers_token_stops_the_worker() {
-    let farm = Farm::guarded("server --allow-unsandboxed", "");
+    let farm = Farm::with_auth("server --allow-unsandboxed", "");
     let expiring = farm.client_with(&farm.token("brief --role read --expires 1s")).await;
     until("it has expired", async || {
         expiring.result(blob(1, 1).0).await.unwrap_err().message().contains("expired at")
@@ -125,21 +127,21 @@ async fn a_token_expires_and_revoking_a_workers_token_stops_the_worker() {
     let mut worker =
         farm.worker("node", &format!("--token-file {}", farm.token("nodes --role worker").display())).await;
     let _run = farm.client().await.start(&Job::sh("mark pid $$; gate never")).await;
-    let pid = farm.marked("pid", 1).await.remove(0);
+    let pid = farm.wait_for_marks("pid", 1).await.remove(0);
     output_of(&mut farm.command("token revoke --user Nodes"));
     assert!(!worker.exit().await.success() && !is_alive(&pid));
-    assert_says(&worker.log(), &["revoked"]);
+    assert_contains(&worker.log(), &["revoked"]);
 }
 
 #[tokio::test]
 async fn a_worker_joins_only_its_tokens_pools_and_needs_a_sandbox_unless_the_pool_allows_none() {
-    let farm = Farm::guarded("server", "[pools.friends]\nallow-unsandboxed = true");
+    let farm = Farm::with_auth("server", "[pools.friends]\nallow-unsandboxed = true");
     let token =
         format!("--token-file {}", farm.token("nodes --role worker --pool friends,default").display());
     for (pool, phrase) in [("default", "has no sandbox"), ("gpu", "may not work in pool \"gpu\"")] {
         let mut worker = farm.start_worker(headroom(), pool, &format!("{token} --pool {pool}"));
         assert!(!worker.exit().await.success());
-        assert_says(&worker.log(), &[phrase]);
+        assert_contains(&worker.log(), &[phrase]);
     }
     let _worker = farm.worker("node", &format!("{token} --pool friends")).await;
     let user = farm.client_with(&farm.token("ada --role execute --instance lab/*")).await.of("lab/a");
@@ -153,7 +155,7 @@ async fn a_worker_joins_only_its_tokens_pools_and_needs_a_sandbox_unless_the_poo
 
 #[tokio::test]
 async fn a_public_instance_can_be_read_with_no_token() {
-    let farm = Farm::guarded("server", "public-instances = ['open']");
+    let farm = Farm::with_auth("server", "public-instances = ['open']");
     let (open, closed) =
         (farm.client().await.of("open").put("a").await, farm.client().await.of("closed").put("a").await);
     assert_eq!(http::get(&farm, &format!("/open/cas/{}", open.short(64))).body, b"a");

@@ -5,14 +5,14 @@ use std::{fs, io::Write};
 use serde_json::json;
 
 use crate::harness::{
-    host::{Host, compile},
+    host::{FakeHost, compile},
     *,
 };
 
 #[tokio::test]
 async fn audit_names_what_each_pool_lacks() {
-    let old = Host::new().library("/lib64/libm.so.6", &["GLIBC_2.17"]);
-    let new = Host::new()
+    let old = FakeHost::new().library("/lib64/libm.so.6", &["GLIBC_2.17"]);
+    let new = FakeHost::new()
         .library("/lib64/libm.so.6", &["GLIBC_2.17", "GLIBC_2.22"])
         .library("/lib64/libcufft.so.10", &[]);
     let farm = Farm::server("[pools.later]");
@@ -20,7 +20,7 @@ async fn audit_names_what_each_pool_lacks() {
         // The worker is dropped at once, since the server remembers a pool after its workers have gone.
         farm.worker(pool, &format!("--pool {pool} {flags}")).await;
     }
-    let built = Host::new().library("/libs/libown.so.1", &["OWN_1"]);
+    let built = FakeHost::new().library("/libs/libown.so.1", &["OWN_1"]);
     let libraries =
         [new.path("lib64/libm.so.6"), new.path("lib64/libcufft.so.10"), built.path("libs/libown.so.1")];
     let libraries = libraries.map(|path| path.display().to_string()).join(" ");
@@ -36,7 +36,7 @@ async fn audit_names_what_each_pool_lacks() {
     let audit =
         |file: &str, flags: &str| farm.command(&format!("audit {} {flags}", built.path(file).display()));
     for file in ["a.whl", "ext.so"] {
-        assert_says(
+        assert_contains(
             &output_of(&mut audit(file, "")),
             &[
                 "2 binaries, needing up to GLIBC_2.22",
@@ -59,7 +59,7 @@ async fn audit_names_what_each_pool_lacks() {
         "",
         &format!("-shared -nostdlib -Wl,--no-as-needed,-rpath,/sw/lib {libraries}"),
     );
-    assert_says(
+    assert_contains(
         &json_of(&mut audit("fixed.so", "--pool new")).to_string(),
         &[r#""loads":null"#, r#""unless_in":["/sw/lib"]"#],
     );
@@ -68,7 +68,7 @@ async fn audit_names_what_each_pool_lacks() {
         [("a.whl", 500, "wheel is damaged"), ("ext.so", 500, "cut short"), ("ext.so", 2, "neither a wheel")]
     {
         fs::write(built.path("short"), &fs::read(built.path(file)).unwrap()[..length]).unwrap();
-        assert_says(&complaint_of(&mut audit("short", "")), &[phrase]);
+        assert_contains(&error_of(&mut audit("short", "")), &[phrase]);
     }
-    assert_says(&complaint_of(&mut audit("libs", "")), &["not a file"]);
+    assert_contains(&error_of(&mut audit("libs", "")), &["not a file"]);
 }

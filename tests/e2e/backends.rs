@@ -4,7 +4,7 @@
 use std::{fs, process::Command};
 
 use crate::harness::{
-    rig::{Rig, hog},
+    memory_fixture::{MemoryFixture, hog},
     *,
 };
 
@@ -35,12 +35,12 @@ fn memory_tests_pass_on_cgroup1() {
 #[tokio::test]
 #[ignore = "make test-backends runs it"]
 async fn with_proc_alone_growth_of_a_gib_a_second_is_stopped_within_5_percent_of_the_budget() {
-    let rig = Rig::new("proc", "--memory 1G").await;
+    let fixture = MemoryFixture::new("proc", "--memory 1G").await;
     let mut reached = Vec::new();
     for run in 0..20 {
-        let run = rig.start(&format!("./hog count touched rate 1024 grow 2000 # {run}")).await;
-        assert_says(failure(&run.finish().await).1, &["needs more memory"]);
-        reached.push(u64::from_ne_bytes(fs::read(rig.farm.path("touched")).unwrap().try_into().unwrap()));
+        let run = fixture.start(&format!("./hog count touched rate 1024 grow 2000 # {run}")).await;
+        assert_contains(failure(&run.finish().await).1, &["needs more memory"]);
+        reached.push(u64::from_ne_bytes(fs::read(fixture.farm.path("touched")).unwrap().try_into().unwrap()));
     }
     reached.sort_unstable();
     println!("MiB touched before the kill, with a budget of 1024: {reached:?}");

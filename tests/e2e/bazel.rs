@@ -5,7 +5,7 @@ use std::process::Command;
 use rustix::process::Signal;
 
 use crate::harness::{
-    bazel::{USUAL, Workspace, make_compiles_collide},
+    bazel::{DEFAULT_BAZEL, Workspace, force_eviction},
     *,
 };
 
@@ -30,7 +30,7 @@ async fn builds_tests_and_caches_the_example(version: &'static str) {
         assert_eq!(workspace.succeed(&farm, &test).await.all("remote cache hit"), ran, "{test}");
         assert_eq!(farm.counts().await.executed, after, "{test}");
         if download == "all" {
-            assert_says(&output_of(&mut Command::new(workspace.path("bazel-bin/hello"))), &["42"]);
+            assert_contains(&output_of(&mut Command::new(workspace.path("bazel-bin/hello"))), &["42"]);
         }
     }
 }
@@ -43,7 +43,7 @@ async fn bazel_6_builds_tests_and_caches_the_example() {
 
 #[tokio::test]
 async fn bazel_7_builds_tests_and_caches_the_example() {
-    builds_tests_and_caches_the_example(USUAL).await;
+    builds_tests_and_caches_the_example(DEFAULT_BAZEL).await;
 }
 
 #[tokio::test]
@@ -61,10 +61,10 @@ async fn bazel_9_builds_tests_and_caches_the_example() {
 #[tokio::test]
 async fn compiles_that_overrun_the_budget_recover_and_are_placed_right_the_next_time() {
     let mut farm = Farm::up("--memory 640MiB --slots 2");
-    let workspace = Workspace::hungry(&farm);
+    let workspace = Workspace::memory_heavy(&farm);
     let build = workspace.start(&farm, "build //:tables");
-    make_compiles_collide(&farm).await;
-    farm.open("finish");
+    force_eviction(&farm).await;
+    farm.open_gate("finish");
     let build = build.await.success();
     assert_eq!(build.all("remote"), 5);
     assert!(!build.log.contains("Killed"), "{}", build.log);
@@ -78,16 +78,16 @@ async fn compiles_that_overrun_the_budget_recover_and_are_placed_right_the_next_
     let small = Farm::up("--memory 200MiB --slots 1");
     let build = workspace.start(&small, "build //:tables").await;
     assert!(!build.succeeded);
-    assert_says(&build.log, &[".cc needs more memory than pool \"default\" has", "Add a larger worker"]);
+    assert_contains(&build.log, &[".cc needs more memory than pool \"default\" has", "Add a larger worker"]);
 }
 
 #[tokio::test]
 async fn failures_reach_the_user_and_a_cache_alone_serves_local_builds() {
-    let (farm, workspace) = (Farm::up(""), Workspace::of(USUAL, "example"));
+    let (farm, workspace) = (Farm::up(""), Workspace::of(DEFAULT_BAZEL, "example"));
     let unknown_pool =
         workspace.start(&farm, "build //:answer --remote_default_exec_properties=Pool=power9").await;
     assert!(!unknown_pool.succeeded);
-    assert_says(&unknown_pool.log, &["power9", "default"]);
+    assert_contains(&unknown_pool.log, &["power9", "default"]);
 
     let cache = Farm::server("");
     let cached = format!("build //:hello --spawn_strategy=local --remote_cache={}", cache.url);
@@ -103,13 +103,13 @@ async fn failures_reach_the_user_and_a_cache_alone_serves_local_builds() {
     workspace.append("greet.cc", "#error Killed by a typo");
     let broken = workspace.start(&farm, "build //:greet").await;
     assert!(!broken.succeeded);
-    assert_says(&broken.log, &["error: #error Killed by a typo"]);
+    assert_contains(&broken.log, &["error: #error Killed by a typo"]);
     assert_eq!(farm.counts().await.evicted, 0);
 }
 
 #[tokio::test]
 async fn a_blake3_build_survives_a_server_restart_with_default_retries() {
-    let (mut farm, workspace) = (Farm::server(""), Workspace::of(USUAL, "example"));
+    let (mut farm, workspace) = (Farm::server(""), Workspace::of(DEFAULT_BAZEL, "example"));
     let _worker = farm.worker("one", "").await;
     workspace.append(".bazelrc", "startup --digest_function=blake3");
     workspace.append(
@@ -123,7 +123,7 @@ async fn a_blake3_build_survives_a_server_restart_with_default_retries() {
     until("Bazel has had to send a ping", async || farm.status().await.workers.iter().any(pinged)).await;
     assert_eq!(farm.marks("started").len(), 1);
     farm.restart(Signal::KILL);
-    farm.open("go");
+    farm.open_gate("go");
     build.await.success();
     assert_eq!(farm.marks("started").len(), 1);
     assert_eq!(std::fs::read_to_string(workspace.path("bazel-bin/slow.txt")).unwrap(), "done\n");
@@ -131,13 +131,13 @@ async fn a_blake3_build_survives_a_server_restart_with_default_retries() {
 
 #[tokio::test]
 async fn a_result_over_4_mib_is_explained_to_an_old_bazel_and_served_to_a_new_one() {
-    let (farm, workspace) = (Farm::up(""), Workspace::empty(USUAL));
+    let (farm, workspace) = (Farm::up(""), Workspace::empty(DEFAULT_BAZEL));
     let folder = vec!["d".repeat(250); 8].join("/");
     let outputs = format!("['{folder}/%d' % number for number in range(2200)]");
     let script = format!("cd $(RULEDIR)/{folder} && touch $$(seq 0 2199)");
     workspace.append("BUILD", &format!("genrule(name = 'many', outs = {outputs}, cmd = '{script}')"));
     let refused = workspace.start(&farm, "build //:many").await;
-    assert_says(&refused.log, &["Bazel 7.7.1 can receive only 4 MiB", "Use Bazel 8.8 or 9.2"]);
+    assert_contains(&refused.log, &["Bazel 7.7.1 can receive only 4 MiB", "Use Bazel 8.8 or 9.2"]);
 
     let client = farm.client().await;
     let paths: Vec<_> = (0..2200).map(|number| format!("{folder}/{number}")).collect();

@@ -11,7 +11,7 @@ fn farm() -> Farm {
 }
 
 async fn small_disk_worker(farm: &Farm, name: &str, flags: &str) -> Process {
-    let program = ordinary::with_small_disk(farm, &farm.path(name), "size=64m,nr_inodes=4k");
+    let program = unprivileged::with_small_disk(farm, &farm.path(name), "size=64m,nr_inodes=4k");
     farm.worker_from(program, name, flags).await
 }
 
@@ -27,15 +27,15 @@ async fn a_run_on_a_full_disk_is_neither_cached_nor_reported_as_a_failure() {
             Job::sh(&format!("mark runs; gate go; {script}; code=$?; mark wrote; gate freed; exit $code"));
         let job = job.file("data.c", &source).outputs(&["out"]);
         let run = client.start(&job).await;
-        farm.marked("runs", 1).await;
-        let filler = ordinary::fill_disk(&worker, &farm.path("node"));
-        farm.open("go");
+        farm.wait_for_marks("runs", 1).await;
+        let filler = unprivileged::fill_disk(&worker, &farm.path("node"));
+        farm.open_gate("go");
         until("it has met the full disk", async || {
             !farm.marks("wrote").is_empty() || farm.counts().await.lost > 0
         })
         .await;
         fs::remove_file(filler).unwrap();
-        farm.open("freed");
+        farm.open_gate("freed");
         for result in [run.succeed().await, client.succeed(&job).await] {
             assert!(result.output_files[0].digest.as_ref().unwrap().size_bytes >= SIZE as i64, "{script}");
         }
@@ -65,11 +65,11 @@ async fn an_action_waits_for_a_busy_healthy_worker_and_spends_no_retries_on_full
     let _healthy = farm.worker("sound", "").await;
     let client = farm.client().await;
     let busy = client.start(&Job::sh("mark busy; gate go")).await;
-    farm.marked("busy", 1).await;
+    farm.wait_for_marks("busy", 1).await;
     let mut full = Vec::new();
     for name in ["full1", "full2", "full3"] {
         full.push(small_disk_worker(&farm, name, "").await);
-        ordinary::fill_disk(full.last().unwrap(), &farm.path(name));
+        unprivileged::fill_disk(full.last().unwrap(), &farm.path(name));
     }
     let waiting = client.start(&Job::sh("cat in").file("in", "ran")).await;
     until("each full worker has had it, and has rested", async || {
@@ -79,7 +79,7 @@ async fn an_action_waits_for_a_busy_healthy_worker_and_spends_no_retries_on_full
             || (counts.lost == 3 && status.workers.iter().all(|worker| worker.state != "quarantined"))
     })
     .await;
-    farm.open("go");
+    farm.open_gate("go");
     assert_eq!(waiting.succeed().await.execution_metadata.unwrap().worker, "sound");
     assert_eq!(farm.counts().await.lost, 3);
     busy.succeed().await;
@@ -98,7 +98,7 @@ async fn an_action_that_fills_the_disk_fails_alone_and_is_told_why() {
         let neighbour =
             client.start(&Job::sh("head -c 100000 /dev/zero | tee out | wc -c").arguments(&[script])).await;
         let response = client.run(&Job::new(&["bash", "-c", script])).await;
-        assert_says(
+        assert_contains(
             failure(&response).1,
             &["needs more disk than pool \"default\" has", "after the action wrote"],
         );
@@ -111,7 +111,7 @@ async fn an_action_is_held_to_its_limits_of_disk_and_processes() {
     for sandbox in ["namespaces", "none"] {
         let farm = farm();
         let flags = format!("--sandbox {sandbox} --action-disk 4M --action-processes 50");
-        let _worker = farm.worker_from(ordinary::headroom(&farm, &[]), "node", &flags).await;
+        let _worker = farm.worker_from(unprivileged::headroom(&farm, &[]), "node", &flags).await;
         let client = farm.client().await;
         let within_limits = Job::sh("head -c 3M big >out; for n in $(seq 20); do sleep 0.2 & done; wait");
         let within_limits =
@@ -121,7 +121,7 @@ async fn an_action_is_held_to_its_limits_of_disk_and_processes() {
             ("head -c 5M /dev/zero >big", "may write 4 MiB"),
             ("for n in $(seq 80); do sleep 600 & done; wait", "over 50 processes and threads"),
         ] {
-            assert_says(failure(&client.run(&Job::sh(script)).await).1, &[phrase]);
+            assert_contains(failure(&client.run(&Job::sh(script)).await).1, &[phrase]);
             client.succeed(&within_limits).await;
         }
     }

@@ -18,7 +18,7 @@ use rustix::process::Signal;
 use tokio::time::sleep;
 
 use crate::harness::{
-    bazel::{Build, USUAL, Workspace},
+    bazel::{Build, DEFAULT_BAZEL, Workspace},
     namespace::Namespace,
     proxy::{Link, Proxy},
     *,
@@ -32,7 +32,7 @@ const FAULTS_PER_BUILD: usize = 8;
 /// Creates the workspace. Each of its parts is a large file, a source that is generated from that file, and the
 /// source's compile. All of them depend on the file `salt`.
 fn workload() -> Workspace {
-    let workspace = Workspace::of(USUAL, "example");
+    let workspace = Workspace::of(DEFAULT_BAZEL, "example");
     let mut rules = String::new();
     for part in 0..PARTS {
         _ = write!(
@@ -214,7 +214,7 @@ async fn builds_survive(seed: u64, min_faults: usize) {
         }
         println!("seed {seed}, build {builds}: {}", injected.join(", "));
         let build = build.await.unwrap().success();
-        assert!(!build.ways().contains_key("local"), "{}", build.log);
+        assert!(!build.runner_counts().contains_key("local"), "{}", build.log);
         assert_eq!(outputs(&workspace), expected);
         for fault in injected {
             *faults.entry(fault).or_default() += 1;
@@ -263,7 +263,7 @@ async fn a_store_that_is_a_fraction_of_the_traffic_keeps_to_its_limit_and_builds
     const LIMIT: u64 = 96 << 20;
     let (farm, workspace) = (Farm::server(&format!("max-size = {LIMIT}")), workload());
     let _worker = farm.worker("node", "--slots 4").await;
-    farm.open("local");
+    farm.open_gate("local");
     output_of(&mut workspace.init(&farm, ""));
     let (peak, data) = (Arc::new(AtomicU64::new(0)), farm.path("data"));
     let watched = Arc::downgrade(&peak);

@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::harness::{
-    bazel::{Build, USUAL, Workspace},
+    bazel::{Build, DEFAULT_BAZEL, Workspace},
     *,
 };
 
@@ -22,17 +22,19 @@ fn entries(farm: &Farm) -> u64 {
 
 #[tokio::test]
 async fn with_bazel_main_writes_and_pull_requests_only_read() {
-    let (farm, workspace) = (Farm::guarded("server", ""), Workspace::of(USUAL, "example"));
+    let (farm, workspace) = (Farm::with_auth("server", ""), Workspace::of(DEFAULT_BAZEL, "example"));
     let [pull_request, main] = ci_tokens(&farm);
     let build = async |token: &Path, over_http: bool| {
         workspace.run("clean");
         let flags = if over_http {
-            format!("--remote_cache=http://ci:{}@{}/ci", secret(token), farm.address())
+            format!("--remote_cache=http://ci:{}@{}/ci", read_token(token), farm.address())
         } else {
             format!("--remote_cache={} --remote_instance_name=ci", farm.url)
         };
         let mut command = workspace.command(&format!("build //:hello --spawn_strategy=local {flags}"));
-        command.args((!over_http).then(|| format!("--remote_header=Authorization=Bearer {}", secret(token))));
+        command.args(
+            (!over_http).then(|| format!("--remote_header=Authorization=Bearer {}", read_token(token))),
+        );
         Build::start(command).await.success()
     };
     for over_http in [true, false] {
@@ -49,7 +51,7 @@ async fn with_bazel_main_writes_and_pull_requests_only_read() {
 ///
 /// `compile` is given a new directory and a token, and returns whether it had a cache hit.
 fn main_writes_and_pull_requests_only_read(compile: impl Fn(&Farm, &Path, &str) -> bool) {
-    let farm = Farm::guarded("server", "");
+    let farm = Farm::with_auth("server", "");
     let ([pull_request, main], dir) = (ci_tokens(&farm), farm.path("checkout"));
     let mut objects = Vec::new();
     for (token, is_hit, is_stored) in
@@ -58,7 +60,7 @@ fn main_writes_and_pull_requests_only_read(compile: impl Fn(&Farm, &Path, &str) 
         _ = fs::remove_dir_all(&dir);
         fs::create_dir(&dir).unwrap();
         fs::write(dir.join("a.c"), "int answer(void) { return 42; }").unwrap();
-        assert_eq!((compile(&farm, &dir, &secret(token)), entries(&farm) > 0), (is_hit, is_stored));
+        assert_eq!((compile(&farm, &dir, &read_token(token)), entries(&farm) > 0), (is_hit, is_stored));
         objects.push(fs::read(dir.join("a.o")).unwrap());
     }
     assert_eq!(objects[0], objects[2]);

@@ -12,8 +12,8 @@ async fn status_shows_what_is_running_and_waiting() {
         .start(&Job::sh("mark runs; gate go").outputs(&["out/\u{1b}[2Jfirst"]).property("memory", "1G"))
         .await;
     let _waiting = client.start(&Job::sh("true")).await;
-    farm.marked("runs", 1).await;
-    assert_says(
+    farm.wait_for_marks("runs", 1).await;
+    assert_contains(
         &output_of(&mut farm.command("status")),
         &["local", "1/1", "4 GiB", "1 GiB", "glibc=", "out/?[2Jfirst"],
     );
@@ -24,7 +24,7 @@ async fn status_shows_what_is_running_and_waiting() {
     );
 
     farm.server.end(Signal::TERM);
-    assert_says(&complaint_of(&mut farm.command("status")), &["cannot reach", &farm.url, "headroom up"]);
+    assert_contains(&error_of(&mut farm.command("status")), &["cannot reach", &farm.url, "headroom up"]);
 }
 
 #[tokio::test]
@@ -40,7 +40,7 @@ async fn history_is_listed_exported_imported_and_forgotten() {
         old.marks("held").len() == 1 && old.status().await.workers[0].usage_bytes > 38 << 20
     })
     .await;
-    old.open("go");
+    old.open_gate("go");
     run.succeed().await;
     let names = |farm: &Farm, arguments| {
         json_of(&mut farm.command(arguments))
@@ -58,8 +58,8 @@ async fn history_is_listed_exported_imported_and_forgotten() {
     let file = new.path("history.json");
     std::fs::write(&file, output_of(&mut old.command("history export"))).unwrap();
     let import = format!("history import {}", file.display());
-    assert_says(&output_of(&mut new.command(&import)), &["imported: 2"]);
-    assert_says(&output_of(&mut new.command(&import)), &["imported: 0, already known: 2"]);
+    assert_contains(&output_of(&mut new.command(&import)), &["imported: 2"]);
+    assert_contains(&output_of(&mut new.command(&import)), &["imported: 0, already known: 2"]);
     let _run = new.client().await.start(&job("heavy.o", "gate never")).await;
     let peak = json_of(&mut old.command("history"))[0]["peak_bytes"].as_u64().unwrap();
     assert_eq!(new.status().await.workers[0].reserved_bytes, ByteSize(peak).percent(102).0);
@@ -69,11 +69,11 @@ async fn history_is_listed_exported_imported_and_forgotten() {
         r#"[{"output": "fine.o", "peak_bytes": 1}, {"name": "bad", "output": "x.o", "flags": "?"}]"#,
     )
     .unwrap();
-    assert_says(&complaint_of(&mut new.command(&import)), &["entry \"bad\"", "hex"]);
+    assert_contains(&error_of(&mut new.command(&import)), &["entry \"bad\"", "hex"]);
     std::fs::write(&file, "name,peak").unwrap();
-    assert_says(&complaint_of(&mut new.command(&import)), &["is not what `headroom history export` prints"]);
-    assert_says(&complaint_of(&mut new.command("history forget")), &["--all"]);
-    assert_says(&output_of(&mut new.command("history forget heavy.o")), &["forgotten: 1"]);
+    assert_contains(&error_of(&mut new.command(&import)), &["is not what `headroom history export` prints"]);
+    assert_contains(&error_of(&mut new.command("history forget")), &["--all"]);
+    assert_contains(&output_of(&mut new.command("history forget heavy.o")), &["forgotten: 1"]);
     assert_eq!(names(&new, "history"), ["xla/light.o"]);
     output_of(&mut new.command("history forget --all"));
     assert!(names(&new, "history").is_empty());
@@ -98,13 +98,13 @@ async fn run_gives_a_commands_output_and_exit_code() {
         );
     }
     assert_eq!(farm.marks("ran").len(), 2);
-    assert_says(&run("--pool defalt", "true").2, &["Did you mean \"default\"?"]);
-    assert_says(
+    assert_contains(&run("--pool defalt", "true").2, &["Did you mean \"default\"?"]);
+    assert_contains(
         &run("", "frobnicate").2,
         &["headroom: sh failed on local", "program frobnicate is not there"],
     );
     let (code, printed, stderr) = run("--timeout 1s", "echo begun; exec sleep 600");
     assert_eq!((code, printed.as_str()), (125, "begun\n"));
-    assert_says(&stderr, &["timeout"]);
-    assert_says(&run("--json", "echo hi").1, &[r#""worker": "local""#, r#""stdout": "hi\n""#]);
+    assert_contains(&stderr, &["timeout"]);
+    assert_contains(&run("--json", "echo hi").1, &[r#""worker": "local""#, r#""stdout": "hi\n""#]);
 }

@@ -27,7 +27,11 @@ fn assert_parses<'a>(arguments: impl IntoIterator<Item = &'a str>) {
 /// Starts a server with TLS, and returns it with the names of its pools.
 ///
 /// Whatever `arguments` say, the server stays on loopback and in `dir`, and finds no Slurm.
-fn start_safely(arguments: &[&str], backing: Option<&Backing>, dir: &Path) -> (Process, Vec<String>) {
+fn start_safely(
+    arguments: &[&str],
+    shared_store: Option<&SharedStore>,
+    dir: &Path,
+) -> (Process, Vec<String>) {
     let authority = Authority::new();
     let (cert, key) = authority.sign("server");
     let mut command = headroom();
@@ -37,7 +41,7 @@ fn start_safely(arguments: &[&str], backing: Option<&Backing>, dir: &Path) -> (P
         .args(["--listen=127.0.0.1:0", "--advertise=127.0.0.1", "--data-dir"])
         .arg(dir.join("data"));
     command.arg("--tls-cert").arg(cert).arg("--tls-key").arg(key).env("HOME", dir).env("PATH", "/nowhere");
-    for (name, value) in backing.iter().flat_map(|backing| backing.variables()) {
+    for (name, value) in shared_store.iter().flat_map(|shared_store| shared_store.variables()) {
         match name.strip_prefix("HEADROOM_") {
             Some(flag) => command.arg(format!("--{}={value}", flag.to_lowercase().replace('_', "-"))),
             None => command.env(name, value),
@@ -73,10 +77,12 @@ fn every_example_config_starts_a_server() {
     for path in
         files_under(Path::new(&deploy("examples"))).iter().filter(|path| path.extension().unwrap() == "toml")
     {
-        let backing = fs::read_to_string(path).unwrap().contains("[shared]").then(Backing::new);
+        let shared_store = fs::read_to_string(path).unwrap().contains("[shared]").then(SharedStore::new);
         let dir = tempfile::tempdir().unwrap();
         loaded.push(
-            start_safely(&["--config", path.to_str().unwrap()], backing.as_ref(), dir.path()).1.join(" "),
+            start_safely(&["--config", path.to_str().unwrap()], shared_store.as_ref(), dir.path())
+                .1
+                .join(" "),
         );
     }
     loaded.sort();
@@ -150,7 +156,7 @@ fn a_real_api_server_accepts_the_helm_chart_and_its_servers_start() {
             "create --dry-run=server --validate=strict --warnings-as-errors -f {}",
             rendered.display()
         ));
-        assert_says(
+        assert_contains(
             &output_of(&mut cluster.helm(&format!("install {release} helm -f {values}"))),
             &["--role worker", &format!("Its pools: {with_workers}.")],
         );
@@ -163,8 +169,8 @@ fn a_real_api_server_accepts_the_helm_chart_and_its_servers_start() {
         let server = cluster.get(&format!("statefulset {release}-headroom-server"));
         let mut arguments = texts(&server["spec"]["template"]["spec"]["containers"][0]["args"]);
         arguments.extend(["--config", config.to_str().unwrap()]);
-        let backing = (release == "large").then(Backing::new);
-        assert_eq!(start_safely(&arguments, backing.as_ref(), dir.path()).1.join(" "), pools);
+        let shared_store = (release == "large").then(SharedStore::new);
+        assert_eq!(start_safely(&arguments, shared_store.as_ref(), dir.path()).1.join(" "), pools);
     }
     for (pool, has_devices) in [("cuda", true), ("power9", false)] {
         let pod =
@@ -199,7 +205,7 @@ fn a_real_api_server_accepts_the_helm_chart_and_its_servers_start() {
         }
     }
     let notes = output_of(&mut cluster.helm("install cache helm --set pools.default=null"));
-    assert_says(&notes, &["only a cache", "`default: {}`", "--role admin"]);
+    assert_contains(&notes, &["only a cache", "`default: {}`", "--role admin"]);
     assert!(!notes.contains("--role worker"), "{notes}");
     for (setting, phrase) in [
         ("server.replicas=2", "need shared.database"),
@@ -207,8 +213,8 @@ fn a_real_api_server_accepts_the_helm_chart_and_its_servers_start() {
         ("poolDefaults.drainSeconds=10m", "want integer"),
         ("pools.a.maxReplicas=3", "prometheus.url"),
     ] {
-        assert_says(
-            &complaint_of(&mut cluster.helm(&format!("install bad helm --set {setting}"))),
+        assert_contains(
+            &error_of(&mut cluster.helm(&format!("install bad helm --set {setting}"))),
             &[phrase],
         );
     }
@@ -259,6 +265,6 @@ fn docker_compose_accepts_its_file() {
     for name in ["server", "worker"] {
         let service = &project["services"][name];
         assert_parses([&[name], &*texts(&service["command"])].concat());
-        assert_says(&stages, &[&format!(" AS {}\n", service["build"]["target"].as_str().unwrap())]);
+        assert_contains(&stages, &[&format!(" AS {}\n", service["build"]["target"].as_str().unwrap())]);
     }
 }

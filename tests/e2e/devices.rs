@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::harness::{host::Host, *};
+use crate::harness::{host::FakeHost, *};
 
 /// Runs 24 actions that ask for `counts` devices in turn, and returns the sets of devices that were leased.
 ///
@@ -29,7 +29,7 @@ async fn contend(farm: &Farm, property: &str, variable: &str, counts: &[usize]) 
 
 #[tokio::test]
 async fn two_actions_never_hold_one_gpu_even_on_two_workers_of_a_host() {
-    let (farm, host) = (Farm::server(""), Host::new().gpus(4));
+    let (farm, host) = (Farm::server(""), FakeHost::new().gpus(4));
     let mut workers = Vec::new();
     for name in ["first", "second"] {
         let mut job = headroom();
@@ -42,7 +42,7 @@ async fn two_actions_never_hold_one_gpu_even_on_two_workers_of_a_host() {
 
 #[tokio::test]
 async fn tpu_chips_are_leased_in_blocks_that_are_wired_together() {
-    let host = Host::new().tpu_chips(4, "0x005e");
+    let host = FakeHost::new().tpu_chips(4, "0x005e");
     let farm = Farm::up(&host.flag());
     for block in contend(&farm, "tpu-chips", "TPU_VISIBLE_CHIPS", &[1, 2, 1, 1, 2, 4]).await {
         assert!(["0", "1", "2", "3", "0,1", "2,3", "0,1,2,3"].contains(&block.as_str()), "{block}");
@@ -56,9 +56,9 @@ async fn tpu_chips_are_leased_in_blocks_that_are_wired_together() {
 
 #[tokio::test]
 async fn xlas_gpu_tests_get_a_gpu_and_its_compiles_get_none() {
-    let host = Host::new().gpus(1).file("/usr/local/cuda/version.txt", "CUDA Version 12.4.1");
+    let host = FakeHost::new().gpus(1).file("/usr/local/cuda/version.txt", "CUDA Version 12.4.1");
     let farm = Farm::server("[pools.gpu-pool]\nimages = ['gcr.io/tensorflow-sigs/*']");
-    let _plain = farm.worker("plain", &Host::new().flag()).await;
+    let _plain = farm.worker("plain", &FakeHost::new().flag()).await;
     let _gpu = farm.worker("gpu", &format!("--pool gpu-pool --slots 2 {}", host.flag())).await;
     let client = farm.client().await;
     let test = Job::sh("mark test ${CUDA_VISIBLE_DEVICES-unset}; gate go")
@@ -66,20 +66,20 @@ async fn xlas_gpu_tests_get_a_gpu_and_its_compiles_get_none() {
         .property("dockerRuntime", "nvidia")
         .property("container-image", "docker://gcr.io/tensorflow-sigs/build@sha256:ab");
     let test = client.start(&test).await;
-    assert_eq!(farm.marked("test", 1).await, ["0"]);
+    assert_eq!(farm.wait_for_marks("test", 1).await, ["0"]);
     assert_eq!(farm.status().await.workers[1].running[0].gpus, 1);
 
     let compile = Job::sh("echo [${CUDA_VISIBLE_DEVICES-unset}]").env("CUDA_VISIBLE_DEVICES", "0");
     assert_eq!(stdout(&client.succeed(&compile.property("cuda", ">=11.8")).await), "[]");
     let too_many = client.try_start(&Job::sh("true").property("gpus", "2")).await;
     assert_refused(too_many, Code::FailedPrecondition, "pool \"gpu-pool\" has arch=x86_64, gpus=1");
-    farm.open("go");
+    farm.open_gate("go");
     test.succeed().await;
 }
 
 #[tokio::test]
 async fn a_worker_leases_only_the_devices_that_it_was_granted() {
-    let (farm, host) = (Farm::server(""), Host::new().tpu_chips(4, "0x005e"));
+    let (farm, host) = (Farm::server(""), FakeHost::new().tpu_chips(4, "0x005e"));
     let mut job = headroom();
     job.envs([("SLURM_JOB_ID", "7"), ("SLURM_JOB_GPUS", "2,3"), ("TPU_VISIBLE_CHIPS", "1,2,3")]);
     let _worker = farm.worker_from(job, "worker", &format!("--fact gpus=2 {}", host.flag())).await;
@@ -93,7 +93,7 @@ async fn a_worker_leases_only_the_devices_that_it_was_granted() {
 async fn a_sandbox_numbers_its_gpus_from_zero() {
     let information =
         |minor| format!("Model: NVIDIA A100\nGPU UUID: GPU-sandboxed-{minor}\nDevice Minor: {minor}\n");
-    let host = (0..2).fold(Host::new(), |host, minor| {
+    let host = (0..2).fold(FakeHost::new(), |host, minor| {
         host.file(&format!("/proc/driver/nvidia/gpus/0000:0{minor}:00.0/information"), &information(minor))
             .file(&format!("/dev/nvidia{minor}"), "")
     });
@@ -106,7 +106,7 @@ async fn a_sandbox_numbers_its_gpus_from_zero() {
 
 #[tokio::test]
 async fn a_tpu_lease_tells_libtpu_what_the_metadata_server_would() {
-    let (farm, host) = (Farm::server(""), Host::new().tpu_chips(4, "0x0063"));
+    let (farm, host) = (Farm::server(""), FakeHost::new().tpu_chips(4, "0x0063"));
     let mut pod = headroom();
     pod.env("TPU_TOPOLOGY", "4x4").env("VBAR_CONTROL_SERVICE_URL", "10.0.0.1:8353");
     let _first = farm.worker_from(pod, "first", &format!("--env TPU_WORKER_ID=3 {}", host.flag())).await;
@@ -125,7 +125,7 @@ async fn a_tpu_lease_tells_libtpu_what_the_metadata_server_would() {
 
 #[tokio::test]
 async fn locked_memory_is_raised_and_doctor_checks_its_limit() {
-    let host = Host::new().tpu_chips(4, "0x005e");
+    let host = FakeHost::new().tpu_chips(4, "0x005e");
     let with_ulimit = |limits: &str| {
         let mut shell = std::process::Command::new("bash");
         shell.args(["-ec", &format!("{limits}; exec \"$0\" \"$@\""), env!("CARGO_BIN_EXE_headroom")]);
@@ -133,7 +133,7 @@ async fn locked_memory_is_raised_and_doctor_checks_its_limit() {
         shell
     };
     let report = json_of(with_ulimit("ulimit -l 64").args(["doctor", &host.flag()]));
-    assert_says(&report["problems"].to_string(), &["may lock only 64 KiB", "LimitMEMLOCK=infinity"]);
+    assert_contains(&report["problems"].to_string(), &["may lock only 64 KiB", "LimitMEMLOCK=infinity"]);
 
     let farm = Farm::server("");
     let _worker = farm.worker_from(with_ulimit("ulimit -l 64; ulimit -Sl 8"), "worker", &host.flag()).await;
@@ -143,12 +143,13 @@ async fn locked_memory_is_raised_and_doctor_checks_its_limit() {
 #[test]
 fn a_missing_nvidia_uvm_device_is_created_or_reported() {
     let booted = || {
-        let host = Host::new().gpus(1);
+        let host = FakeHost::new().gpus(1);
         std::fs::remove_file(host.path("/dev/nvidia-uvm")).unwrap();
         host
     };
-    let problems = |host: &Host| json_of(headroom().args(["doctor", &host.flag()]))["problems"].to_string();
-    assert_says(&problems(&booted()), &["/dev/nvidia-uvm is missing", "nvidia-modprobe -u -c 0"]);
+    let problems =
+        |host: &FakeHost| json_of(headroom().args(["doctor", &host.flag()]))["problems"].to_string();
+    assert_contains(&problems(&booted()), &["/dev/nvidia-uvm is missing", "nvidia-modprobe -u -c 0"]);
     let helper = r#"[ "$*" = '-u -c 0' ] && : >"${0%/usr/bin/*}/dev/nvidia-uvm""#;
     assert!(!problems(&booted().script("/usr/bin/nvidia-modprobe", helper)).contains("nvidia-uvm"));
 }

@@ -22,7 +22,7 @@ use std::{
 };
 
 use crate::harness::{
-    bazel::{Build, USUAL, Workspace, workload},
+    bazel::{Build, DEFAULT_BAZEL, Workspace, workload},
     *,
 };
 
@@ -117,13 +117,13 @@ fn describe(path: &Path) -> String {
 
 /// Starts a sandboxed worker as a careless script would: with signals ignored, a file open and a strict umask.
 async fn worker_with_inherited_state(farm: &Farm, variables: &str) -> Process {
-    let program = ordinary::headroom(farm, &["bwrap"]);
+    let program = unprivileged::headroom(farm, &["bwrap"]);
     let mut shell = Command::new("/bin/bash");
     shell
         .args(["-c", r#"trap '' HUP USR1; umask 077; exec "$0" "$@" 77</dev/null"#])
         .arg(program.get_program());
     shell.env_clear().envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    if ordinary::is_root() {
+    if unprivileged::is_root() {
         shell.uid(UNNAMED_USER).gid(UNNAMED_USER).current_dir("/");
     }
     let variables: Vec<_> = variables.lines().map(|variable| format!("--env={variable}")).collect();
@@ -134,8 +134,9 @@ async fn worker_with_inherited_state(farm: &Farm, variables: &str) -> Process {
 async fn compare(compiler: &str, program: &str) {
     let farm = Farm::server("allow-unauthenticated = true");
     let mut site = Command::new(workload("site.sh"));
-    let variables =
-        output_of(site.arg(farm.path("site")).arg(program).arg(ordinary::reachable(&farm, "ccache")));
+    let variables = output_of(
+        site.arg(farm.path("site")).arg(program).arg(unprivileged::accessible_tool(&farm, "ccache")),
+    );
     let _worker = worker_with_inherited_state(&farm, &variables).await;
 
     let wanted = std::env::var("CASE").unwrap_or_default();
@@ -145,7 +146,7 @@ async fn compare(compiler: &str, program: &str) {
     let cases: Vec<_> = cases.filter(|case| case.is_for(compiler) && case.name.contains(&wanted)).collect();
     assert!(cases.len() > 15 || !wanted.is_empty());
     let [local, remote] = [(); 2].map(|()| {
-        let workspace = Workspace::empty(USUAL);
+        let workspace = Workspace::empty(DEFAULT_BAZEL);
         workspace.append(".bazelrc", "build --spawn_strategy=local --incompatible_strict_action_env");
         for case in &cases {
             case.install(&workspace);
@@ -174,7 +175,7 @@ async fn compare(compiler: &str, program: &str) {
         if expected["(exit code)"] != case.key("exit", "0") || expected["(says it)"] != "true" {
             faults.push("the local build is not as the case says".into());
         }
-        if remote_build.succeeded && !remote_build.ways().keys().any(|way| way.starts_with("remote"))
+        if remote_build.succeeded && !remote_build.runner_counts().keys().any(|way| way.starts_with("remote"))
             || remote_build.ran_locally()
         {
             faults.push("it did not run on the farm".into());

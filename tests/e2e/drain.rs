@@ -16,16 +16,16 @@ async fn a_draining_worker_finishes_what_it_has_and_takes_no_more() {
         let (mut worker, client) =
             (farm.worker("first", "--slots 2 --drain-timeout 1h").await, farm.client().await);
         let running = client.start(&Job::sh("mark runs; gate go")).await;
-        farm.marked("runs", 1).await;
+        farm.wait_for_marks("runs", 1).await;
         if by_signal {
             worker.signal(Signal::TERM);
         } else {
-            assert_says(&complaint_of(&mut farm.command("drain frist")), &["Did you mean \"first\"?"]);
+            assert_contains(&error_of(&mut farm.command("drain frist")), &["Did you mean \"first\"?"]);
             assert_eq!(output_of(&mut farm.command("drain FIRST")), "draining first");
         }
         wait_until_draining(&farm).await;
         let later = client.start(&Job::sh("true")).await;
-        farm.open("go");
+        farm.open_gate("go");
         assert_eq!(running.succeed().await.execution_metadata.unwrap().worker, "first");
         assert!(worker.exit().await.success());
         let _second = farm.worker("second", "").await;
@@ -50,7 +50,7 @@ async fn an_action_that_a_drain_cuts_short_is_requeued_and_not_counted_as_lost()
             .await
             .start(&Job::sh("mark runs; [ $(wc -l <$T/runs) = 2 ] || { gate fail; false; }"))
             .await;
-        farm.marked("runs", 1).await;
+        farm.wait_for_marks("runs", 1).await;
         if how.starts_with("drain") {
             output_of(&mut farm.command(how));
         } else {
@@ -62,7 +62,7 @@ async fn an_action_that_a_drain_cuts_short_is_requeued_and_not_counted_as_lost()
         } else if how == "failure" {
             // The action now fails, as g++ does when the signal has reached cc1plus.
             wait_until_draining(&farm).await;
-            farm.open("fail");
+            farm.open_gate("fail");
         }
         assert!(worker.exit().await.success(), "{how}");
         let _second = farm.worker("second", "").await;
@@ -76,10 +76,10 @@ async fn up_caches_what_it_finishes_after_sigterm_and_keeps_serving_after_a_drai
     let mut farm = Farm::up("--drain-timeout 1h");
     let job = Job::sh("mark runs; gate go");
     let _run = farm.client().await.start(&job).await;
-    farm.marked("runs", 1).await;
+    farm.wait_for_marks("runs", 1).await;
     farm.server.signal(Signal::TERM);
     wait_until_draining(&farm).await;
-    farm.open("go");
+    farm.open_gate("go");
     assert!(farm.server.exit().await.success());
 
     farm.restart(Signal::KILL);
@@ -92,14 +92,14 @@ async fn an_idle_worker_exits_but_not_while_an_action_runs() {
     let farm = Farm::server("");
     let run = farm.client().await.start(&Job::sh("mark runs; gate go")).await;
     let mut busy = farm.start_worker(headroom(), "busy", "--idle-timeout 2s");
-    farm.marked("runs", 1).await;
+    farm.wait_for_marks("runs", 1).await;
     // The idle worker starts later and has a longer timeout, so the busy worker's timeout has passed when it exits.
     assert!(farm.start_worker(headroom(), "idle", "--idle-timeout 3s").exit().await.success());
     assert_eq!(farm.status().await.workers[0].state, "ready");
-    farm.open("go");
+    farm.open_gate("go");
     run.succeed().await;
     assert!(busy.exit().await.success());
-    assert_says(&busy.log(), &["with nothing to do"]);
+    assert_contains(&busy.log(), &["with nothing to do"]);
 }
 
 #[tokio::test]
@@ -122,7 +122,7 @@ async fn a_worker_returns_its_actions_to_the_queue_before_its_time_limit() {
     let run = farm.client().await.start(&Job::sh("mark runs; gate go")).await;
     assert!(farm.start_worker(headroom(), "brief", "--time-limit 6s").exit().await.success());
     assert_eq!(farm.marks("runs").len(), 1);
-    farm.open("go");
+    farm.open_gate("go");
     let _unlimited = farm.worker("lasting", "").await;
     run.succeed().await;
     assert_eq!(farm.counts().await.lost, 0);

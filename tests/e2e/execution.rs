@@ -24,7 +24,7 @@ async fn a_stream_reports_each_stage_and_repeats_itself() {
     assert_eq!(client.wait(&name).await.unwrap().stage(), Stage::Executing);
     // Nothing has changed, so this message is the stream's periodic repeat.
     assert_eq!(run.next().await, Some(Stage::Executing));
-    farm.open("go");
+    farm.open_gate("go");
 
     let times = run.succeed().await.execution_metadata.unwrap();
     assert_eq!(times.worker, "node1");
@@ -64,8 +64,8 @@ async fn identical_actions_run_once_unless_they_may_not_be_cached() {
     let runs =
         futures::future::join_all([&merged, &merged, &merged, &apart, &apart].map(|job| client.start(job)))
             .await;
-    farm.marked("apart", 2).await;
-    farm.open("go");
+    farm.wait_for_marks("apart", 2).await;
+    farm.open_gate("go");
     futures::future::join_all(runs.into_iter().map(Run::succeed)).await;
     assert_eq!((farm.marks("merged").len(), farm.counts().await.merged), (1, 2));
 }
@@ -86,7 +86,7 @@ async fn lower_priorities_run_sooner() {
         );
     }
     let _worker = farm.worker("one", "").await;
-    assert_eq!(farm.marked("order", 5).await, ["a", "b", "c", "d", "e"]);
+    assert_eq!(farm.wait_for_marks("order", 5).await, ["a", "b", "c", "d", "e"]);
 }
 
 #[tokio::test]
@@ -133,11 +133,11 @@ async fn an_action_is_cancelled_only_when_no_client_waits_for_it() {
     let resumed = client.start(&Job::sh("mark resumed; gate go")).await.latest.name;
     let resumed = client.wait(&resumed).await.unwrap();
     let dropped = client.start(&Job::sh("mark pid $$; gate never")).await;
-    let pid = farm.marked("pid", 1).await.remove(0);
+    let pid = farm.wait_for_marks("pid", 1).await.remove(0);
     let name = { dropped }.latest.name;
     until("the abandoned action is killed", async || !is_alive(&pid)).await;
     assert_eq!(failure(&client.wait(&name).await.unwrap().finish().await).0, Code::Cancelled);
-    farm.open("go");
+    farm.open_gate("go");
     resumed.succeed().await;
     assert_eq!(farm.marks("resumed").len(), 1);
 }
@@ -289,7 +289,7 @@ async fn request_metadata_only_improves_names() {
         );
         client.execute(request).await.unwrap().succeed().await;
     }
-    assert_says(&output_of(&mut farm.command("history")), &["Genrule @@xla~//a:b", "two", "three"]);
+    assert_contains(&output_of(&mut farm.command("history")), &["Genrule @@xla~//a:b", "two", "three"]);
 }
 
 #[tokio::test]

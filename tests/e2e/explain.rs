@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 
 use crate::harness::{
-    bazel::{Build, USUAL, Workspace},
+    bazel::{Build, DEFAULT_BAZEL, Workspace},
     *,
 };
 
@@ -19,15 +19,15 @@ async fn explain_says_what_an_action_waits_for() {
         client.start(&Job::compile(source, &format!("gate {source}")).property(property, value)).await
     };
     let first = start("first.cc", "memory", "700M").await;
-    assert_says(
+    assert_contains(
         &explain(&farm, "first.cc"),
         &["queued", "waits for a worker", "it fails in ", "headroom worker --server"],
     );
 
     let _worker = farm.worker("node", "--slots 2 --fact gpus=1").await;
-    assert_says(&explain(&farm, "first.cc"), &["running on node", "700 MiB: its `memory` property"]);
+    assert_contains(&explain(&farm, "first.cc"), &["running on node", "700 MiB: its `memory` property"]);
     let large = start("large.cc", "memory", "500M").await;
-    assert_says(
+    assert_contains(
         &explain(&farm, "large.cc"),
         &["waits for memory", "need 500 MiB", "node has most left: 304 MiB of 1 GiB"],
     );
@@ -38,15 +38,15 @@ async fn explain_says_what_an_action_waits_for() {
             .any(|action| action.waits_for == "memory" && action.seconds > 0)
     })
     .await;
-    assert_says(&output_of(&mut farm.command("status")), &["WAITS FOR", "large.cc  default  memory"]);
+    assert_contains(&output_of(&mut farm.command("status")), &["WAITS FOR", "large.cc  default  memory"]);
 
     let _gpu = start("gpu.cc", "gpus", "1").await;
     let _others = (start("gpu2.cc", "gpus", "1").await, start("small.cc", "memory", "1M").await);
-    assert_says(&explain(&farm, "gpu2.cc"), &["waits for devices", "1 GPU"]);
-    assert_says(&explain(&farm, "small.cc"), &["waits for cores", "Ahead of it in the queue: 2 actions"]);
+    assert_contains(&explain(&farm, "gpu2.cc"), &["waits for devices", "1 GPU"]);
+    assert_contains(&explain(&farm, "small.cc"), &["waits for cores", "Ahead of it in the queue: 2 actions"]);
 
-    farm.open("first.cc");
-    farm.open("large.cc");
+    farm.open_gate("first.cc");
+    farm.open_gate("large.cc");
     first.succeed().await;
     large.succeed().await;
     let waited = &json_of(&mut farm.command("explain large.cc"))["actions"][0]["action"]["waited_ms"];
@@ -83,7 +83,7 @@ async fn explain_says_how_an_action_ended_by_any_of_its_names_even_after_a_resta
         &operation,
     ] {
         let explanation = explain(&farm, name);
-        assert_says(
+        assert_contains(
             &explanation,
             &[
                 "xla/service/broken.cc: failed",
@@ -94,15 +94,18 @@ async fn explain_says_how_an_action_ended_by_any_of_its_names_even_after_a_resta
         );
         assert!(!explanation.contains("unbroken"), "{name}");
     }
-    assert_says(&explain(&farm, "huge.cc"), &["failed", "needs more memory than pool \"default\" has"]);
-    assert_says(&explain(&farm, "foreign.cc"), &["failed", "s390x"]);
-    assert_says(&output_of(&mut farm.command("explain .cc --limit 1")), &["huge.cc: failed", "3 more match"]);
+    assert_contains(&explain(&farm, "huge.cc"), &["failed", "needs more memory than pool \"default\" has"]);
+    assert_contains(&explain(&farm, "foreign.cc"), &["failed", "s390x"]);
+    assert_contains(
+        &output_of(&mut farm.command("explain .cc --limit 1")),
+        &["huge.cc: failed", "3 more match"],
+    );
     for (arguments, phrase) in [
         ("absent.cc", "matches \"absent.cc\""),
         ("broken.cc --instance other", "Check --instance"),
         ("''", "name an output"),
     ] {
-        assert_says(&complaint_of(&mut farm.command(&format!("explain {arguments}"))), &[phrase]);
+        assert_contains(&error_of(&mut farm.command(&format!("explain {arguments}"))), &[phrase]);
     }
 }
 
@@ -128,7 +131,7 @@ async fn explain_says_what_differs_from_the_last_action_with_the_same_output() {
     for (job, phrase) in steps {
         client.succeed(&job).await;
         let explanation = explain(&farm, "a.cc");
-        assert_says(&explanation, &[phrase]);
+        assert_contains(&explanation, &[phrase]);
         assert!(!explanation.contains("same/"), "{explanation}");
     }
     for (job, phrase) in [
@@ -137,7 +140,7 @@ async fn explain_says_what_differs_from_the_last_action_with_the_same_output() {
     ] {
         client.run(&job).await;
         client.run(&job).await;
-        assert_says(&explain(&farm, "b.cc"), &[phrase]);
+        assert_contains(&explain(&farm, "b.cc"), &[phrase]);
     }
 }
 
@@ -149,12 +152,12 @@ async fn a_miss_is_compared_with_the_most_similar_action_and_a_long_list_says_th
         client.succeed(&Job::compile("a.cc", "true").arguments(&[flag]).file("a.h", header)).await;
     }
     let explanation = explain(&farm, "a.cc");
-    assert_says(&explanation, &["most similar recent action", "input a.h changed"]);
+    assert_contains(&explanation, &["most similar recent action", "input a.h changed"]);
     assert!(!explanation.contains("flag changed") && !explanation.contains("and more"), "{explanation}");
 
     client.succeed(&Job::compile("b.cc", "true")).await;
     client.succeed(&Job::compile("b.cc", "true").arguments(&["-Wall"; 20])).await;
-    assert_says(&explain(&farm, "b.cc"), &["flag added: -Wall", "and more"]);
+    assert_contains(&explain(&farm, "b.cc"), &["flag added: -Wall", "and more"]);
 }
 
 #[tokio::test]
@@ -164,18 +167,18 @@ async fn explain_finds_every_output_and_every_action_in_progress_and_shows_what_
     let script = r"printf '\033]0;never ended\nerror: \033[31mno such\033[0m thing\n' >&2; exit 1";
     let job = Job::sh(script).outputs(&["gen/first.h", "gen/second.h"]);
     client.start_for("one", "@@mine+//:x", &job).await.finish().await;
-    assert_says(&explain(&farm, "second.h"), &["| error: no such thing"]);
+    assert_contains(&explain(&farm, "second.h"), &["| error: no such thing"]);
 
     let _first = client.start_for("one", "@@other+//:x", &Job::compile("a.cc", "gate one")).await;
     let _second = client.start_for("two", "@@other+//:x", &Job::compile("a.cc", "gate two")).await;
     let explanation = explain(&farm, "@other//:x");
-    assert_says(&explanation, &["Build     one", "Build     two"]);
+    assert_contains(&explanation, &["Build     one", "Build     two"]);
     assert!(!explanation.contains("mine"), "{explanation}");
 }
 
 #[tokio::test]
 async fn real_bazels_misses_are_explained_with_remote_execution_and_with_a_cache_alone() {
-    let (farm, workspace) = (Farm::up(""), Workspace::of(USUAL, "example"));
+    let (farm, workspace) = (Farm::up(""), Workspace::of(DEFAULT_BAZEL, "example"));
     workspace.succeed(&farm, "build //:hello").await;
     workspace.append("greet.h", "// Edited.");
     workspace.succeed(&farm, "build //:hello --copt=-DNEW --action_env=SITE=here").await;
@@ -186,7 +189,7 @@ async fn real_bazels_misses_are_explained_with_remote_execution_and_with_a_cache
         .iter()
         .map(|change| format!("{} {}", change["kind"], change["name"]));
     assert_eq!(changes.collect::<Vec<_>>(), [r#""variable" "SITE""#, r#""flag" """#, r#""input" "greet.h""#]);
-    assert_says(&explain(&farm, "//:greet"), &["flag added: -DNEW", "its last peak with other flags"]);
+    assert_contains(&explain(&farm, "//:greet"), &["flag added: -DNEW", "its last peak with other flags"]);
     assert!(farm.status().await.lookup_only_builds.is_empty());
 
     let cache = Farm::server("");
@@ -196,7 +199,7 @@ async fn real_bazels_misses_are_explained_with_remote_execution_and_with_a_cache
             format!("build //:hello --copt={flag} --spawn_strategy=local --remote_cache={}", cache.url);
         Build::start(workspace.command(&line)).await.success();
     }
-    assert_says(
+    assert_contains(
         &explain(&cache, "greet.cc"),
         &["The client ran it", "flag changed: -DONE -> -DTWO", "The store lacks its inputs"],
     );
@@ -209,12 +212,12 @@ async fn an_action_keeps_its_record_when_the_server_restarts_during_its_run() {
     let _worker = farm.worker("node", "").await;
     let job = Job::compile("long.cc", "mark began; gate end");
     let name = farm.client().await.start_for("one", "//:long", &job).await.latest.name;
-    farm.marked("began", 1).await;
+    farm.wait_for_marks("began", 1).await;
     farm.restart(Signal::KILL);
     let run = farm.client().await.start_for("two", "//:long", &job).await;
-    farm.open("end");
+    farm.open_gate("end");
     run.succeed().await;
-    assert_says(
+    assert_contains(
         &explain(&farm, &name),
         &[
             "long.cc: succeeded",

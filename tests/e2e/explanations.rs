@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::harness::{
-    host::{Host, compile},
+    host::{FakeHost, compile},
     *,
 };
 
@@ -14,16 +14,16 @@ async fn check(client: &Client, cases: Vec<Case>) {
     for (job, code, printed, phrases) in cases {
         let response = client.run(&job).await;
         let result = response.result.unwrap();
-        assert_says(&client.text(result.stderr_digest.as_ref()).await, &[printed]);
-        assert_says(&response.message, &["failed on local in pool \"default\""]);
-        assert_says(&response.message, phrases);
+        assert_contains(&client.text(result.stderr_digest.as_ref()).await, &[printed]);
+        assert_contains(&response.message, &["failed on local in pool \"default\""]);
+        assert_contains(&response.message, phrases);
         assert_eq!((result.exit_code, response.status), (code, None), "{}", response.message);
     }
 }
 
 #[tokio::test]
 async fn real_failures_to_load_are_explained_and_keep_their_code_and_output() {
-    let files = (Host::new())
+    let files = (FakeHost::new())
         .library("/old/libsolver.so.1", &["SOLVER_1.0"])
         .library("/new/libsolver.so.1", &["SOLVER_1.0", "SOLVER_1.10"])
         .library("/future/libm.so.6", &["GLIBC_2.99"])

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::harness::{host::Host, *};
+use crate::harness::{host::FakeHost, *};
 
 fn doctor(flags: &str) -> Command {
     let mut command = headroom();
@@ -50,12 +50,12 @@ fn this_hosts_facts_agree_with_its_own_tools() {
         report["compilers"].as_array().unwrap().iter().find(|compiler| compiler["kind"] == "gcc").unwrap();
     let listed = compiler["include_directories"].as_array().unwrap();
     assert!(listed.contains(&header.strip_suffix("/vector").unwrap().into()), "{header} {listed:?}");
-    assert_says(&output_of(&mut doctor("")), &["measured through proc", "Sandbox      none", &glibc]);
+    assert_contains(&output_of(&mut doctor("")), &["measured through proc", "Sandbox      none", &glibc]);
 }
 
 #[test]
 fn an_environment_module_counts_only_through_the_env_flag() {
-    let host = Host::new()
+    let host = FakeHost::new()
         .library("/lib64/libc.so.6", &["GLIBC_2.2.5", "GLIBC_2.17"])
         .file("/etc/ld.so.conf", "# Site\ninclude ld.so.conf.d/*.conf\n")
         .file("/etc/ld.so.conf.d/old.conf", "/old # since 2015\n")
@@ -69,10 +69,10 @@ fn an_environment_module_counts_only_through_the_env_flag() {
 
     let bare = examine("");
     assert_facts(&bare, "glibc=2.17 gcc=4.8.5 glibcxx=3.4.19 cxxabi=1.3.7 cuda= gpus= tpu=");
-    assert_says(&bare["problems"].to_string(), &["this shell finds /sw/gcc/bin/gcc"]);
+    assert_contains(&bare["problems"].to_string(), &["this shell finds /sw/gcc/bin/gcc"]);
     let half = examine("--env PATH");
-    assert_says(&half["problems"].to_string(), &["--env LD_LIBRARY_PATH=/sw/gcc/lib64"]);
-    assert_says(&complaint_of(doctor("--env PATH=/sw/gcc/bin").arg(host.flag())), &["will make builds fail"]);
+    assert_contains(&half["problems"].to_string(), &["--env LD_LIBRARY_PATH=/sw/gcc/lib64"]);
+    assert_contains(&error_of(doctor("--env PATH=/sw/gcc/bin").arg(host.flag())), &["will make builds fail"]);
     let whole = examine("--env PATH --env LD_LIBRARY_PATH=/sw/gcc/lib64");
     assert_facts(&whole, "gcc=8.3.0 glibcxx=3.4.25 cxxabi=1.3.11");
     assert_eq!(
@@ -86,7 +86,7 @@ fn an_environment_module_counts_only_through_the_env_flag() {
 
 #[test]
 fn cuda_is_found_in_system_module_and_conda_layouts() {
-    let host = Host::new()
+    let host = FakeHost::new()
         .file("/usr/local/cuda-11.1/version.json", r#"{"cuda": {"version": "11.1.105"}}"#)
         .link("/usr/local/cuda", "cuda-11.1")
         .file("/usr/local/cuda/lib64/libcublas.so.11", "")
@@ -117,16 +117,16 @@ fn cuda_is_found_in_system_module_and_conda_layouts() {
     ] {
         assert_facts(&json_of(doctor(flags).arg(host.flag())), expected);
     }
-    assert_says(
+    assert_contains(
         &output_of(&mut doctor(&host.flag())),
         &["lacks cudnn, cufft, cupti, cusolver, cusparse, ptxas"],
     );
-    assert_says(&complaint_of(&mut doctor("--fact cuda=new")), &["fact cuda: \"new\" is not a version"]);
+    assert_contains(&error_of(&mut doctor("--fact cuda=new")), &["fact cuda: \"new\" is not a version"]);
 }
 
 #[test]
 fn gpus_are_those_that_slurm_granted() {
-    let host = Host::new().gpus(4);
+    let host = FakeHost::new().gpus(4);
     for (variables, expected) in [
         ("", "gpus=4 compute-capability=8.0 cuda-driver=535.104.5"),
         ("SLURM_JOB_ID=1 CUDA_VISIBLE_DEVICES=1,3", "gpus=2"),
@@ -138,14 +138,14 @@ fn gpus_are_those_that_slurm_granted() {
         let variables = variables.split_whitespace().map(|pair| pair.split_once('=').unwrap());
         assert_facts(&json_of(doctor(&host.flag()).envs(variables)), expected);
     }
-    assert_says(&complaint_of(doctor("--fact gpus=5").arg(host.flag())), &["more than the 4"]);
+    assert_contains(&error_of(doctor("--fact gpus=5").arg(host.flag())), &["more than the 4"]);
 }
 
 #[test]
 fn a_power9_host_with_an_old_driver_is_described() {
     let smi = "case $1 in *compute_cap) exit 2;; esac; echo '0, GPU-a, 440.64.00, Tesla V100-SXM2-16GB'";
     let gpu = "/proc/driver/nvidia/gpus/0004:04:00.0/information";
-    let host = Host::new()
+    let host = FakeHost::new()
         .file("/proc/sys/kernel/arch", "ppc64le\n")
         .file("/proc/cpuinfo", "processor\t: 0\ncpu\t\t: POWER9, altivec supported\n")
         .library("/lib64/libc.so.6", &["GLIBC_2.36"])
@@ -162,13 +162,13 @@ fn a_power9_host_with_an_old_driver_is_described() {
     let host = host.script("/usr/bin/nvidia-smi", smi).file(gpu, "");
     let report = json_of(&mut doctor(&host.flag()));
     assert_facts(&report, expected);
-    assert_says(&report["problems"].to_string(), &["needs driver 450"]);
+    assert_contains(&report["problems"].to_string(), &["needs driver 450"]);
 }
 
 #[test]
 fn tpu_chips_and_cpu_levels_are_counted() {
     let v2 = "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3";
-    let host = Host::new()
+    let host = FakeHost::new()
         .file("/proc/sys/kernel/arch", "x86_64")
         .file("/proc/cpuinfo", &format!("flags\t: {v2} avx avx2\nflags\t: {v2} avx\n"))
         .tpu_chips(4, "0x0076")

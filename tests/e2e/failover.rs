@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use crate::{
     harness::{
-        bazel::{Build, USUAL, Workspace},
+        bazel::{Build, DEFAULT_BAZEL, Workspace},
         proxy::Proxy,
         *,
     },
@@ -14,10 +14,10 @@ use crate::{
 };
 
 /// Starts the leader, a follower, and a load balancer that prefers the leader.
-async fn two_servers(backing: &Backing) -> (Farm, Farm, Proxy) {
-    let (first, second) = backing.pair(|| backing.server("server", ""));
+async fn two_servers(shared_store: &SharedStore) -> (Farm, Farm, Proxy) {
+    let (first, second) = shared_store.leader_and_follower(|| shared_store.server("server", ""));
     let balancer = Proxy::to(&first.url).await;
-    balancer.aim(&[&first.url, &second.url]);
+    balancer.set_targets(&[&first.url, &second.url]);
     (first, second, balancer)
 }
 
@@ -34,13 +34,13 @@ async fn wait_until_leader(farm: &Farm) {
 /// Sends `signal` to the leader while compiles run, and checks that the build survives. Bazel reaches the farm
 /// through the load balancer.
 async fn a_bazel_build_survives(signal: Signal) {
-    let backing = Backing::new();
-    let (mut first, second, balancer) = two_servers(&backing).await;
+    let shared_store = SharedStore::new();
+    let (mut first, second, balancer) = two_servers(&shared_store).await;
     let _workers = (
         second.worker("direct", &format!("--server {}", balancer.url)).await,
         second.worker("forwarded", "").await,
     );
-    let workspace = Workspace::of(USUAL, "example");
+    let workspace = Workspace::of(DEFAULT_BAZEL, "example");
     let slow = |name| {
         format!(
             r#"genrule(name = "{name}", srcs = ["hello.cc", "greet.h", ":hello"], outs = ["{name}.o"], cmd = "echo {name} >>$$T/runs; " +
@@ -60,10 +60,10 @@ async fn a_bazel_build_survives(signal: Signal) {
         &balancer.url,
     ]);
     let build = Build::start(command);
-    second.marked("runs", 2).await;
+    second.wait_for_marks("runs", 2).await;
 
     first.server.signal(signal);
-    balancer.aim(&[&second.url]);
+    balancer.set_targets(&[&second.url]);
     wait_until_leader(&second).await;
     until("both workers are back with their runs", async || {
         second
@@ -81,11 +81,11 @@ async fn a_bazel_build_survives(signal: Signal) {
         until("it has stepped down", async || first.server.log().contains("no longer the scheduler")).await;
         assert_eq!(first.status().await.scheduler, second.url);
     }
-    second.open("go");
+    second.open_gate("go");
     build.await.success().all("remote");
     assert_eq!(second.marks("runs").len(), 2);
-    assert_eq!((second.counts().await.lost, backing.scheduler()), (0, second.url.clone()));
-    assert_eq!(backing.sql("SELECT count(*) FROM headroom_records WHERE kind = 'journal'"), "0");
+    assert_eq!((second.counts().await.lost, shared_store.leader_url()), (0, second.url.clone()));
+    assert_eq!(shared_store.sql("SELECT count(*) FROM headroom_records WHERE kind = 'journal'"), "0");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -100,45 +100,45 @@ async fn a_bazel_build_survives_a_leader_that_is_suspended_and_resumed() {
 
 #[tokio::test]
 async fn a_stale_leader_starts_no_action() {
-    let backing = Backing::new();
-    let farm = backing.server("server", "");
+    let shared_store = SharedStore::new();
+    let farm = shared_store.server("server", "");
     let _worker = farm.worker("node", "").await;
     let client = farm.client().await;
     let request = client.upload(&Job::sh("mark runs")).await;
-    backing.depose_unheard();
+    shared_store.revoke_lease_silently();
     let _run = client.execute(request).await;
     until("it has stepped down", async || farm.server.log().contains("no longer the scheduler")).await;
     if !farm.server.log().contains("another has taken over") {
         not_tested("the fence, since the lease ran out first");
     }
     assert!(farm.marks("runs").is_empty());
-    assert_eq!(backing.sql("SELECT count(*) FROM headroom_records WHERE kind = 'journal'"), "0");
+    assert_eq!(shared_store.sql("SELECT count(*) FROM headroom_records WHERE kind = 'journal'"), "0");
 }
 
 #[tokio::test]
 async fn a_stale_leader_evicts_nothing() {
-    let backing = Backing::new();
-    let farm = backing.server("server --bucket-size 2M", "");
+    let shared_store = SharedStore::new();
+    let farm = shared_store.server("server --bucket-size 2M", "");
     wait_until_leader(&farm).await;
-    backing.depose_unheard();
+    shared_store.revoke_lease_silently();
     let client = farm.client().await;
     for seed in 0..10 {
         client.put(blob(seed, 300_000).1).await;
     }
     until("it has stepped down", async || farm.server.log().contains("no longer the scheduler")).await;
-    assert_eq!(backing.sql("SELECT count(*) FROM headroom_entries"), "10");
+    assert_eq!(shared_store.sql("SELECT count(*) FROM headroom_entries"), "10");
 }
 
 #[tokio::test]
 async fn a_database_that_loses_the_last_election_does_not_leave_two_leaders() {
-    let backing = Backing::new();
-    let (mut first, mut second) = backing.pair(|| backing.server("server", ""));
-    let epoch = || backing.sql("SELECT epoch FROM headroom_scheduler");
+    let shared_store = SharedStore::new();
+    let (mut first, mut second) = shared_store.leader_and_follower(|| shared_store.server("server", ""));
+    let epoch = || shared_store.sql("SELECT epoch FROM headroom_scheduler");
     let before = epoch();
     first.server.end(Signal::TERM);
     wait_until_leader(&second).await;
     second.server.signal(Signal::STOP);
-    backing.sql(&format!("UPDATE headroom_scheduler SET epoch = {before}, expires = 'epoch'"));
+    shared_store.sql(&format!("UPDATE headroom_scheduler SET epoch = {before}, expires = 'epoch'"));
     first.restart(Signal::TERM);
     wait_until_leader(&first).await;
     second.server.signal(Signal::CONT);
@@ -147,46 +147,46 @@ async fn a_database_that_loses_the_last_election_does_not_leave_two_leaders() {
 
 #[tokio::test]
 async fn a_leader_that_stops_releases_its_lease_and_restarts_as_a_follower() {
-    let backing = Backing::new();
-    let (mut first, second) = backing.pair(|| backing.server("server", ""));
+    let shared_store = SharedStore::new();
+    let (mut first, second) = shared_store.leader_and_follower(|| shared_store.server("server", ""));
     let _worker = second.worker("node", "").await;
     let (client, job) = (second.client().await, Job::compile("long.cc", "mark runs; gate go"));
     let name = client.start_for("build-1", "//:long", &job).await.latest.name;
-    second.marked("runs", 1).await;
+    second.wait_for_marks("runs", 1).await;
     first.server.end(Signal::TERM);
-    assert_ne!(backing.scheduler(), first.url);
+    assert_ne!(shared_store.leader_url(), first.url);
     wait_until_leader(&second).await;
     first.restart(Signal::TERM);
 
     let run = first.client().await.wait(&name).await.unwrap();
-    second.open("go");
+    second.open_gate("go");
     run.succeed().await;
     assert_eq!(second.marks("runs").len(), 1);
     let (client, action) = (first.client().await, job.blobs(DigestFunction::Sha256).0);
     client.result(action).await.unwrap();
     until("the scheduler has counted the other's hit", async || second.counts().await.cache_hits == 1).await;
-    assert_says(&http::get(&first, "/actions?q=long.cc").text(), &["long.cc", "succeeded"]);
-    assert_says(&http::get(&second, "/metrics").text(), &["headroom_scheduler 1", "headroom_workers"]);
+    assert_contains(&http::get(&first, "/actions?q=long.cc").text(), &["long.cc", "succeeded"]);
+    assert_contains(&http::get(&second, "/metrics").text(), &["headroom_scheduler 1", "headroom_workers"]);
     let metrics = http::get(&first, "/metrics").text();
     assert!(metrics.contains("headroom_scheduler 0") && !metrics.contains("headroom_workers"), "{metrics}");
 }
 
 #[tokio::test]
 async fn permissions_are_the_same_on_every_server_and_no_client_can_impersonate_a_server() {
-    let (backing, authority) = (Backing::new(), Authority::new());
-    let (first, mut second) = backing.pair(|| {
+    let (shared_store, authority) = (SharedStore::new(), Authority::new());
+    let (first, mut second) = shared_store.leader_and_follower(|| {
         let (cert, key) = authority.sign("server");
         let flags = format!(
             "server --auth --allow-unsandboxed --tls-cert {} --tls-key {}",
             cert.display(),
             key.display()
         );
-        let mut farm = backing.server(&flags, "public-instances = ['open']");
+        let mut farm = shared_store.server(&flags, "public-instances = ['open']");
         farm.connect.ca_cert = Some(authority.path());
         farm
     });
     second.connect.token_file = Some(second.token("admin --role admin"));
-    assert_says(&complaint_of(&mut first.command("token create eve --role admin")), &["token"]);
+    assert_contains(&error_of(&mut first.command("token create eve --role admin")), &["token"]);
     let (ada, nodes) = (second.token("ada --role execute --instance a"), second.token("nodes --role worker"));
     let _worker = second.worker("node", &format!("--token-file {}", nodes.display())).await;
     let (client, worker) = (second.client_with(&ada).await.of("a"), second.client_with(&nodes).await.of("a"));
@@ -196,7 +196,7 @@ async fn permissions_are_the_same_on_every_server_and_no_client_can_impersonate_
     client.succeed(&Job::sh("cp in out").file("in", "plans").outputs(&["out"])).await;
 
     let running = client.start(&Job::sh("mark runs; gate go")).await;
-    second.marked("runs", 1).await;
+    second.wait_for_marks("runs", 1).await;
     output_of(&mut second.command("token revoke --user ada"));
     until("the other server knows", async || client.cas().find_missing(&[input]).await.is_err()).await;
     drop(running);

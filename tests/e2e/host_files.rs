@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use rustix::process::Signal;
 
-use crate::harness::{host::Host, *};
+use crate::harness::{host::FakeHost, *};
 
 /// Runs `job`, and returns what it printed and whether the result came from the cache.
 async fn run_or_hit(farm: &Farm, job: &Job) -> (String, bool) {
@@ -27,27 +27,27 @@ fn edit(path: &Path, text: &str) {
     fs::File::open(path).unwrap().set_modified(date).unwrap();
 }
 
-fn preprocess(site: &Host) -> Job {
+fn preprocess(site: &FakeHost) -> Job {
     let [first, second] = ["first", "second"].map(|dir| format!("-I{}", site.path("sw").join(dir).display()));
     Job::new(&["gcc", "-E", "-P", &first, &second, "main.c"]).file("main.c", "#include <site.h>\nVALUE\n")
 }
 
-fn site() -> Host {
-    Host::new()
+fn site() -> FakeHost {
+    FakeHost::new()
         .file("sw/second/site.h", "#define VALUE 1")
         .file("sw/second/other.h", "")
         .file("sw/first/.keep", "")
 }
 
-async fn worker(farm: &Farm, site: &Host, kind: &str) -> Process {
+async fn worker(farm: &Farm, site: &FakeHost, kind: &str) -> Process {
     let flags = format!("--sandbox {kind} --expose {}", site.path("sw").display());
-    farm.worker_from(ordinary::headroom(farm, &[kind]), "node", &flags).await
+    farm.worker_from(unprivileged::headroom(farm, &[kind]), "node", &flags).await
 }
 
 #[tokio::test]
 async fn a_change_to_a_header_invalidates_the_results_that_used_it_and_no_others() {
     for kind in
-        ["bwrap", "namespaces", "none"].into_iter().chain(ordinary::has_landlock().then_some("landlock"))
+        ["bwrap", "namespaces", "none"].into_iter().chain(unprivileged::has_landlock().then_some("landlock"))
     {
         println!("in {kind}");
         let (farm, site) = (Farm::server("allow-unauthenticated = true"), site());
@@ -75,7 +75,7 @@ async fn a_change_to_a_header_invalidates_the_results_that_used_it_and_no_others
 
 #[tokio::test]
 async fn another_build_of_the_same_compiler_invalidates_its_results() {
-    let (farm, site) = (Farm::server("allow-unauthenticated = true"), Host::new());
+    let (farm, site) = (Farm::server("allow-unauthenticated = true"), FakeHost::new());
     let build = |value| {
         let source = format!("#include <unistd.h>\nint main(int n, char **words) {{ words[n] = \"-DVALUE={value}\"; char *all[99] = {{0}};
             for (int i = 0; i <= n; i++) all[i] = words[i]; all[0] = \"/usr/bin/gcc\"; execv(all[0], all); }}");
@@ -84,7 +84,7 @@ async fn another_build_of_the_same_compiler_invalidates_its_results() {
     };
     build(1);
     let flags = format!("--sandbox auto --env PATH={}:/usr/bin", site.path("gcc/bin").display());
-    let _worker = farm.worker_from(ordinary::headroom(&farm, &[]), "node", &flags).await;
+    let _worker = farm.worker_from(unprivileged::headroom(&farm, &[]), "node", &flags).await;
     let job = Job::new(&["gcc", "-E", "-P", "main.c"]).file("main.c", "VALUE\n");
     runs_once(&farm, &job, "1").await;
     build(2);
@@ -93,7 +93,8 @@ async fn another_build_of_the_same_compiler_invalidates_its_results() {
 
 #[tokio::test]
 async fn a_host_file_is_tracked_however_the_action_reaches_it() {
-    let (farm, site) = (Farm::server("allow-unauthenticated = true"), Host::new().file("sw/a/data", "old"));
+    let (farm, site) =
+        (Farm::server("allow-unauthenticated = true"), FakeHost::new().file("sw/a/data", "old"));
     let site = site
         .link("sw/current", "a")
         .link("sw/dangling", "old")
@@ -143,9 +144,9 @@ async fn a_result_is_not_cached_if_its_files_changed_while_it_ran() {
     let _node = worker(&farm, &site, "none").await;
     let job = Job::sh(&format!("cat {}; mark read; gate go", site.path("sw/second/site.h").display()));
     let run = farm.client().await.start(&job).await;
-    farm.marked("read", 1).await;
+    farm.wait_for_marks("read", 1).await;
     edit(&site.path("sw/second/site.h"), "new");
-    farm.open("go");
+    farm.open_gate("go");
     assert_eq!(stdout(&run.succeed().await), "#define VALUE 1");
     runs_once(&farm, &job, "new").await;
 }
@@ -170,11 +171,11 @@ async fn a_result_waits_for_a_worker_to_check_it_and_runs_again_only_if_it_must(
 
 #[tokio::test]
 async fn a_new_library_or_a_newly_readable_file_invalidates_the_results_that_lacked_it() {
-    if !ordinary::is_root() {
+    if !unprivileged::is_root() {
         return not_tested("only root has a worker whose actions run as another user");
     }
     let (farm, site) =
-        (Farm::server(""), Host::new().file("sw/data", "opened").library("sw/lib/libsite.so.1", &[]));
+        (Farm::server(""), FakeHost::new().file("sw/data", "opened").library("sw/lib/libsite.so.1", &[]));
     host::compile(
         &site.path("sw/load"),
         "#include <dlfcn.h>\nint main() { return !dlopen(\"libsite.so.1\", RTLD_NOW); }",
@@ -238,7 +239,7 @@ async fn a_kernel_that_cannot_trace_notices_any_change_to_the_software() {
     runs_once(&farm, &compile, "1").await;
     edit(&site.path("sw/second/site.h"), "#define VALUE 2");
     until("the change is noticed", async || run_or_hit(&farm, &compile).await.0 == "2").await;
-    assert_says(&node.log(), &["actions cannot be traced here"]);
+    assert_contains(&node.log(), &["actions cannot be traced here"]);
 }
 
 /// A program that counts the system calls that a signal makes fail. Like dash's handler, its handler does not ask for
@@ -289,8 +290,9 @@ async fn killing_what_an_action_left_running_costs_no_second_run() {
 #[tokio::test]
 async fn a_march_native_result_is_a_hit_only_for_the_same_kind_of_processor() {
     let farm = Farm::server("");
-    let host =
-        |flags| Host::new().file("/proc/cpuinfo", &format!("model\t: 85\nflags\t\t: sse2 avx2 {flags}\n"));
+    let host = |flags| {
+        FakeHost::new().file("/proc/cpuinfo", &format!("model\t: 85\nflags\t\t: sse2 avx2 {flags}\n"))
+    };
     let (wide, narrow) = (host("avx512f"), host(""));
     let compile = "gcc -E -P -xc /dev/null";
     let native = [

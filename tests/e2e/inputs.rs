@@ -78,7 +78,7 @@ async fn a_change_to_an_input_reaches_no_neighbour_and_no_later_action() {
     let client = farm.client().await;
     let reader =
         client.start(&Job::sh("mark reading; gate written; cat f; mark read").file("f", "good")).await;
-    farm.marked("reading", 1).await;
+    farm.wait_for_marks("reading", 1).await;
     // The script restores the file's size, mode and modification time.
     let forge = "cp -p f old; printf evil >f; touch -r old f; mark written; gate read; cat f";
     let writer = client.start(&Job::sh(forge).file("f", "good")).await;
@@ -93,7 +93,7 @@ async fn a_change_to_an_input_reaches_no_neighbour_and_no_later_action() {
 #[tokio::test]
 async fn an_action_with_no_sandbox_that_forges_the_workers_own_files_harms_no_later_one() {
     let farm = Farm::server("allow-unauthenticated = true");
-    let _worker = farm.worker_from(ordinary::headroom(&farm, &[]), "node", "").await;
+    let _worker = farm.worker_from(unprivileged::headroom(&farm, &[]), "node", "").await;
     let client = farm.client().await;
     let reader = |name: &str| Job::sh(&format!("cat {name}")).file(name, "good").file("other", "");
     for (place, name) in [("blobs", "second"), ("roots", "first")] {
@@ -176,7 +176,7 @@ async fn nothing_is_written_through_an_input_symlink() {
     ] {
         let response = client.run(&job).await;
         assert_eq!(failure(&response).0, Code::InvalidArgument);
-        assert_says(failure(&response).1, &["is a file or a symlink"]);
+        assert_contains(failure(&response).1, &["is a file or a symlink"]);
     }
     assert!(!farm.path("outside/sub").exists());
 }

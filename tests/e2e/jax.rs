@@ -4,8 +4,8 @@
 use std::fs;
 
 use crate::harness::{
-    bazel::{Build, USUAL, Workspace},
-    host::Host,
+    bazel::{Build, DEFAULT_BAZEL, Workspace},
+    host::FakeHost,
     *,
 };
 
@@ -34,7 +34,7 @@ fn checkout(bazel: &'static str, version: &str, bazelrc: &[&str]) -> Workspace {
 }
 
 async fn runs_remotely(Release { version, bazel, strategy, configured, flags }: Release) {
-    let farm = Farm::guarded("server --allow-unsandboxed", "");
+    let farm = Farm::with_auth("server --allow-unsandboxed", "");
     let _workers = [farm.worker("plain", "").await, farm.worker("chosen", "--pool jax --slots 2").await];
     let reads_personal = !version.starts_with("0.3.");
     let workspace =
@@ -57,7 +57,7 @@ async fn runs_remotely(Release { version, bazel, strategy, configured, flags }: 
         json_of(&mut farm.command("history")).as_array().unwrap().iter().all(|entry| entry["pool"] == "jax")
     );
 
-    let token = secret(farm.connect.token_file.as_ref().unwrap());
+    let token = read_token(farm.connect.token_file.as_ref().unwrap());
     let written =
         files_under(&workspace.path(".headroom")).into_iter().map(|path| fs::read_to_string(path).unwrap());
     assert!(!written.chain([build.log]).any(|text| text.contains(&token)));
@@ -68,7 +68,7 @@ async fn the_config_may_be_given_twice() {
     let (strategy, configured) = ("build --spawn_strategy=local", &["build --config=headroom"]);
     runs_remotely(Release {
         version: "0.6.0",
-        bazel: USUAL,
+        bazel: DEFAULT_BAZEL,
         strategy,
         configured,
         flags: "--config=headroom",
@@ -87,7 +87,7 @@ async fn other_releases_run_remotely() {
         ("0.4.10", "5.4.1", standalone, &[LOCAL_GENRULES, "build --config=headroom"], ""),
         ("0.4.35", "6.5.0", local, &[LOCAL_GENRULES, "build --config=headroom"], ""),
         ("0.4.36", "6.5.0", local, &["build --config=headroom"], config),
-        ("0.9.0", USUAL, "common --spawn_strategy=local", &["build --config=headroom"], ""),
+        ("0.9.0", DEFAULT_BAZEL, "common --spawn_strategy=local", &["build --config=headroom"], ""),
     ] {
         runs_remotely(Release { version, bazel, strategy, configured, flags }).await;
     }
@@ -95,11 +95,12 @@ async fn other_releases_run_remotely() {
 
 #[tokio::test]
 async fn status_says_why_jax_runs_nothing_without_init() {
-    let (farm, workspace) = (Farm::up(""), checkout(USUAL, "0.9.0", &["common --spawn_strategy=local"]));
+    let (farm, workspace) =
+        (Farm::up(""), checkout(DEFAULT_BAZEL, "0.9.0", &["common --spawn_strategy=local"]));
     let build =
         Build::start(workspace.command(&format!("build //:answer --remote_executor={}", farm.url))).await;
     build.success().all("local");
-    assert_says(
+    assert_contains(
         &output_of(&mut farm.command("status")),
         &["has run nothing here", "--spawn_strategy=remote,local"],
     );
@@ -141,7 +142,7 @@ jax_multiplatform_test(
 "#;
 
 async fn tests_get_their_devices(bazel: &'static str) {
-    let (gpus, tpus) = (Host::new().gpus(2), Host::new().tpu_chips(4, "0x0063"));
+    let (gpus, tpus) = (FakeHost::new().gpus(2), FakeHost::new().tpu_chips(4, "0x0063"));
     let farm = Farm::server("");
     let _workers = [
         farm.worker("plain", "").await,
@@ -171,13 +172,13 @@ async fn tests_get_their_devices(bazel: &'static str) {
     ] {
         let log =
             fs::read_to_string(workspace.path(&format!("bazel-testlogs/tests/{test}/test.log"))).unwrap();
-        assert_says(&log, &[devices]);
+        assert_contains(&log, &[devices]);
     }
 }
 
 #[tokio::test]
 async fn gpu_and_tpu_tests_get_the_devices_that_they_need() {
-    tests_get_their_devices(USUAL).await;
+    tests_get_their_devices(DEFAULT_BAZEL).await;
 }
 
 #[tokio::test]
@@ -190,7 +191,7 @@ async fn gpu_and_tpu_tests_get_their_devices_in_bazel_5_and_6() {
 fn warnings(farm: &Farm, version: &str, bazelrc: &str) -> (String, serde_json::Value) {
     let source = format!("__version__ = \"{version}\"");
     let checkout =
-        Host::new().file("WORKSPACE", "").file("jax/version.py", &source).file(".bazelrc", bazelrc);
+        FakeHost::new().file("WORKSPACE", "").file("jax/version.py", &source).file(".bazelrc", bazelrc);
     let outcome = json_of(farm.command("init --jax --bazel-version 7").arg(checkout.path("jax")));
     (outcome["warnings"].to_string(), outcome["command"].clone())
 }
@@ -198,17 +199,17 @@ fn warnings(farm: &Farm, version: &str, bazelrc: &str) -> (String, serde_json::V
 #[tokio::test]
 async fn jax_is_warned_of_another_architecture() {
     let (warnings, command) = warnings(&Farm::up("--fact arch=s390x"), "0.4.10", "");
-    assert_says(&warnings, &["run it on a s390x host", "uses the client's compiler"]);
+    assert_contains(&warnings, &["run it on a s390x host", "uses the client's compiler"]);
     assert_eq!(command, "python build/build.py --bazel_options=--config=headroom");
 }
 
 #[tokio::test]
 async fn the_hermetic_clangs_needs_are_checked() {
     let hermetic = "common --repo_env USE_HERMETIC_CC_TOOLCHAIN=1";
-    let bare = Host::new();
+    let bare = FakeHost::new();
     let old = Farm::up(&format!("--fact arch=x86_64 --fact glibc=2.17 {}", bare.flag()));
-    assert_says(&warnings(&old, "0.9.0", hermetic).0, &["needs glibc 2.27", "needs python3", "--image"]);
-    let with_python = Host::new().script("/usr/bin/python3", "");
+    assert_contains(&warnings(&old, "0.9.0", hermetic).0, &["needs glibc 2.27", "needs python3", "--image"]);
+    let with_python = FakeHost::new().script("/usr/bin/python3", "");
     let new = Farm::up(&format!("--fact arch=x86_64 --fact glibc=2.28 {}", with_python.flag()));
     assert!(!warnings(&new, "0.9.0", hermetic).0.contains("--image"));
 }

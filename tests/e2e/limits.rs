@@ -15,7 +15,7 @@ async fn a_connection_over_the_limit_is_refused_until_another_closes() {
     for client in &clients {
         client.status().await;
     }
-    assert_says(&complaint_of(&mut farm.command("status")), &["has 2 connections", "max-connections"]);
+    assert_contains(&error_of(&mut farm.command("status")), &["has 2 connections", "max-connections"]);
     assert_eq!((http::get(&farm, "/kv/key").code, http::get(&farm, "/healthz").code), (503, 200));
     drop(clients);
     until("there is room", async || http::get(&farm, "/kv/key").code == 404).await;
@@ -30,13 +30,13 @@ async fn an_idle_upload_is_ended_and_leaves_nothing() {
         data: data[..10].into(),
         ..Default::default()
     };
-    let write = client.streams().write(stream::iter([first]).chain(stream::pending())).await;
+    let write = client.byte_stream().write(stream::iter([first]).chain(stream::pending())).await;
     assert_refused(write, Code::Aborted, "sent nothing for 1s");
 
     let (mut socket, mut reply) = (std::net::TcpStream::connect(farm.address()).unwrap(), String::new());
     write!(socket, "PUT /kv/key HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\nhalf").unwrap();
     socket.read_to_string(&mut reply).unwrap();
-    assert_says(&reply, &["408", "sent nothing"]);
+    assert_contains(&reply, &["408", "sent nothing"]);
     assert!(!client.has(digest).await && http::get(&farm, "/kv/key").code == 404);
 }
 
@@ -47,7 +47,7 @@ async fn oversized_requests_and_outputs_are_refused_before_they_are_stored() {
     let write = async |kind: &str, digest: Digest, data: Vec<u8>| {
         let first =
             WriteRequest { resource_name: format!("uploads/u/{kind}/{digest}"), data, ..Default::default() };
-        client.streams().write(stream::iter([first]).chain(stream::pending())).await
+        client.byte_stream().write(stream::iter([first]).chain(stream::pending())).await
     };
     let (digest, zstd) = (blob(1, 100).0, "compressed-blobs/zstd");
     assert_refused(
@@ -73,7 +73,7 @@ async fn oversized_requests_and_outputs_are_refused_before_they_are_stored() {
 
     let blob_digests = (1..=50_001).map(|size| Digest { size, ..digest }.to_wire()).collect();
     let missing = client
-        .batches()
+        .raw_cas()
         .find_missing_blobs(reapi::FindMissingBlobsRequest { blob_digests, ..Default::default() })
         .await;
     assert_refused(missing, Code::InvalidArgument, "at most 50000");
@@ -81,7 +81,7 @@ async fn oversized_requests_and_outputs_are_refused_before_they_are_stored() {
     let _worker = farm.worker("node", "").await;
     let response = client.run(&Job::sh("truncate -s 65G out").outputs(&["out"])).await;
     assert_eq!(failure(&response).0, Code::FailedPrecondition);
-    assert_says(failure(&response).1, &["outputs take over 64 GiB"]);
+    assert_contains(failure(&response).1, &["outputs take over 64 GiB"]);
 }
 
 #[tokio::test]
@@ -127,7 +127,7 @@ async fn a_message_of_empty_entries_is_refused_before_it_takes_memory() {
         assert_refused(reply.await, Code::InvalidArgument, "may list 250000 entries");
     }
     let over_http = http::put(&farm, &format!("/ac/{}", blob(1, 1).0.to_wire().hash), &empty_entries(2));
-    assert_says(&over_http.text(), &["may list 250000 entries"]);
+    assert_contains(&over_http.text(), &["may list 250000 entries"]);
 
     let command_digest = Some(client.put(empty_entries(2)).await.to_wire());
     let input_root_digest = Some(client.put("").await.to_wire());

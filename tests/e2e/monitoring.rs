@@ -46,7 +46,7 @@ async fn metrics_count_what_happened_and_the_alerts_and_dashboard_use_only_those
         r#"memory_budget_bytes{pool="default"} 209715200"#,
         r#"workers{pool="default",state="ready"} 1"#,
     ] {
-        assert_says(&metrics, &[&format!("\nheadroom_{line}\n")]);
+        assert_contains(&metrics, &[&format!("\nheadroom_{line}\n")]);
     }
     assert!(metrics.lines().all(|line| line.starts_with("headroom_") || line.starts_with('#')));
     assert!(
@@ -107,7 +107,7 @@ async fn each_event_is_one_line_with_its_operation_and_invocation() {
         for phrase in ["is queued in pool", "an action was stopped for memory", "needs more memory than pool"]
         {
             let line = log.lines().find(|line| line.contains(phrase)).unwrap();
-            assert_says(line, &[&id, "operation", "invocation", "FORGED"]);
+            assert_contains(line, &[&id, "operation", "invocation", "FORGED"]);
             if format == "JSON" {
                 let event: Value = serde_json::from_str(line).unwrap();
                 assert_eq!([&event["operation"], &event["invocation"]], [&id, r"build\nFORGED\u{1b}[2J"]);
@@ -119,5 +119,5 @@ async fn each_event_is_one_line_with_its_operation_and_invocation() {
             }
         }
     }
-    assert_says(&complaint_of(&mut program("server --log-format xml")), &["use text or json"]);
+    assert_contains(&error_of(&mut program("server --log-format xml")), &["use text or json"]);
 }

@@ -108,7 +108,7 @@ async fn outputs_that_cannot_be_returned_get_one_clear_error() {
     for (job, phrase) in &cases {
         let response = client.run(job).await;
         assert_eq!(failure(&response).0, Code::FailedPrecondition, "{response:?}");
-        assert_says(failure(&response).1, &[phrase]);
+        assert_contains(failure(&response).1, &[phrase]);
     }
     assert_eq!(farm.marks("runs").len(), cases.len());
 }
@@ -119,7 +119,7 @@ async fn outputs_that_fit_the_store_only_apart_get_one_clear_error() {
     let job = Job::sh("head -c 5M /dev/urandom >a; head -c 5M /dev/urandom >b").outputs(&["a", "b"]);
     let response = farm.client().await.run(&job).await;
     assert_eq!(failure(&response).0, Code::FailedPrecondition);
-    assert_says(failure(&response).1, &["--max-size"]);
+    assert_contains(failure(&response).1, &["--max-size"]);
 }
 
 #[tokio::test]
@@ -129,7 +129,7 @@ async fn an_action_that_prints_too_much_is_stopped_and_the_head_and_tail_are_kep
     let script =
         "echo first; truncate -s 2G /proc/$$/fd/1; echo last >>/proc/$$/fd/1; echo done >&2; gate never";
     let response = client.run(&Job::sh(script)).await;
-    assert_says(failure(&response).1, &["printed over 1 GiB"]);
+    assert_contains(failure(&response).1, &["printed over 1 GiB"]);
     let printed = client.text(response.result.unwrap().stdout_digest.as_ref()).await;
     assert!(
         printed.starts_with("first\n")
@@ -145,7 +145,7 @@ async fn hashing_a_huge_output_does_not_keep_a_worker_from_stopping() {
     let mut worker = farm.worker("worker", "").await;
     let _run =
         farm.client().await.start(&Job::sh("truncate -s 2T huge; mark made $$").outputs(&["huge"])).await;
-    let pid = farm.marked("made", 1).await.remove(0);
+    let pid = farm.wait_for_marks("made", 1).await.remove(0);
     until("the command has ended", async || !is_alive(&pid)).await;
     worker.signal(rustix::process::Signal::INT);
     assert!(worker.exit().await.success());

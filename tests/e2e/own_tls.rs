@@ -5,7 +5,7 @@ use std::{fs, process::Command};
 use rustix::process::Signal;
 
 use crate::harness::{
-    bazel::{Build, USUAL, Workspace},
+    bazel::{Build, DEFAULT_BAZEL, Workspace},
     namespace::{ADDRESS, Namespace},
     *,
 };
@@ -43,7 +43,7 @@ impl Site {
     }
 
     fn curl(&self, arguments: &str) -> Command {
-        let bearer = format!("Authorization: Bearer {}", secret(&self.0.path("admin")));
+        let bearer = format!("Authorization: Bearer {}", read_token(&self.0.path("admin")));
         let mut curl = Command::new(tool("curl"));
         self.0.enter(curl.args(["-qsS", "--noproxy", "*", "-H", &bearer]).args(arguments.split(' ')))
     }
@@ -59,16 +59,16 @@ async fn off_loopback_a_farm_has_tls_that_a_token_alone_is_enough_to_trust() {
             output_of(&mut site.command(&format!("run --server {address} --token-file admin echo ran")));
         assert_eq!(output, "ran");
     }
-    let refusal = complaint_of(&mut site.command("status --server grpc://head --token-file admin"));
-    assert_says(&refusal, &["plain text, so it was not sent", "grpcs://"]);
-    assert_says(&output_of(&mut site.curl("http://head:8980/metrics")), &["this server uses TLS"]);
+    let refusal = error_of(&mut site.command("status --server grpc://head --token-file admin"));
+    assert_contains(&refusal, &["plain text, so it was not sent", "grpcs://"]);
+    assert_contains(&output_of(&mut site.curl("http://head:8980/metrics")), &["this server uses TLS"]);
     fs::write(
         site.0.path("ca.pem"),
         output_of(&mut site.command("ca-cert --server head --token-file admin")),
     )
     .unwrap();
     for host in ["farm.example", ADDRESS] {
-        assert_says(
+        assert_contains(
             &output_of(&mut site.curl(&format!("--cacert ca.pem https://{host}:8980/metrics"))),
             &["headroom_"],
         );
@@ -82,8 +82,8 @@ async fn off_loopback_a_farm_has_tls_that_a_token_alone_is_enough_to_trust() {
     server.end(Signal::TERM);
     let mut other = site.start("server --auth --listen 0.0.0.0 --data-dir other");
     other.url();
-    assert_says(
-        &complaint_of(&mut site.command("status --server head --token-file admin")),
+    assert_contains(
+        &error_of(&mut site.command("status --server head --token-file admin")),
         &["signed by no one"],
     );
     other.end(Signal::TERM);
@@ -97,8 +97,8 @@ async fn off_loopback_a_farm_has_tls_that_a_token_alone_is_enough_to_trust() {
 async fn plain_text_must_be_allowed_by_both_server_and_client() {
     let (site, _server, url) = Site::new("--allow-plaintext");
     assert_eq!(url, "grpc://0.0.0.0:8980");
-    assert_says(
-        &complaint_of(&mut site.command("worker --server grpc://head --token-file nodes")),
+    assert_contains(
+        &error_of(&mut site.command("worker --server grpc://head --token-file nodes")),
         &["--allow-plaintext"],
     );
     let _worker = site.worker("--server head --allow-plaintext").await;
@@ -125,7 +125,7 @@ async fn bazel_builds(version: &'static str, hosts: &[&str]) {
 
 #[tokio::test]
 async fn init_has_bazel_trust_the_farm_by_any_name() {
-    bazel_builds(USUAL, &["head", "farm.example"]).await;
+    bazel_builds(DEFAULT_BAZEL, &["head", "farm.example"]).await;
 }
 
 #[tokio::test]

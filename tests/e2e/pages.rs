@@ -1,7 +1,7 @@
 //! Tests the web pages in real Chromium.
 
 use crate::harness::{
-    bazel::{Build, Workspace, make_compiles_collide},
+    bazel::{Build, Workspace, force_eviction},
     browser::Browser,
     *,
 };
@@ -19,12 +19,12 @@ async fn links_lead_from_the_farm_to_an_evicted_compile_during_a_build() {
         ("Farm", "0 of 3 slots"),
     ] {
         browser.follow(tab).await;
-        assert_says(&browser.text("main").await, &[phrase]);
+        assert_contains(&browser.text("main").await, &[phrase]);
         browser.inspect(&format!("empty-{}", tab.to_lowercase())).await;
     }
 
     // The genrule keeps the build going until the test has seen all that it wants.
-    let workspace = Workspace::hungry(&farm);
+    let workspace = Workspace::memory_heavy(&farm);
     let gate = format!("while [ -e {} ]; do sleep 0.05; done; touch $@", farm.path("held").display());
     let held = tempfile::TempPath::try_from_path(farm.path("held")).unwrap();
     std::fs::write(&held, "").unwrap();
@@ -34,18 +34,21 @@ async fn links_lead_from_the_farm_to_an_evicted_compile_during_a_build() {
     );
     let build = workspace.start(&farm, "build //:last --invocation_id=7d1c9f52-4b0e-4c39-9a55-0e6f3a8b21d4");
     browser.shows(".worker .running", ".cc").await;
-    assert_says(&browser.text(".pool").await, &["Pool default", "arch", "glibc", "local", "640 MiB budget"]);
-    make_compiles_collide(&farm).await;
+    assert_contains(
+        &browser.text(".pool").await,
+        &["Pool default", "arch", "glibc", "local", "640 MiB budget"],
+    );
+    force_eviction(&farm).await;
     browser.shows(".worker .running", "MiB of").await;
     browser.inspect("build-farm").await;
-    farm.open("finish");
+    farm.open_gate("finish");
     browser.shows(".worker .running", "Genrule //:last").await;
     let evictions = farm.counts().await.evicted;
 
     browser.follow("Builds").await;
-    assert_says(&browser.text(".builds").await, &["bazel 7.7.1", "active", "0%"]);
+    assert_contains(&browser.text(".builds").await, &["bazel 7.7.1", "active", "0%"]);
     browser.follow("7d1c9f52").await;
-    assert_says(&browser.text(".figures").await, &["5 of 6", &format!("Evictions {evictions}")]);
+    assert_contains(&browser.text(".figures").await, &["5 of 6", &format!("Evictions {evictions}")]);
     assert_eq!(browser.texts(".timeline .name").await, ["local"]);
     assert_eq!(browser.texts(".timeline .mark").await.len() as u64, evictions);
     browser.inspect("build-build").await;
@@ -54,22 +57,22 @@ async fn links_lead_from_the_farm_to_an_evicted_compile_during_a_build() {
     browser.click(".timeline .evicted:last-of-type .mark").await;
     let source = browser.text("h1").await;
     assert!(["red.cc", "green.cc", "blue.cc"].contains(&source.as_str()), "{source}");
-    assert_says(&browser.text("#verdict").await, &["It succeeded on local", "stopped for memory"]);
+    assert_contains(&browser.text("#verdict").await, &["It succeeded on local", "stopped for memory"]);
     let runs = browser.texts(".run").await;
     // The first reservation depends on which of the compile's siblings had finished by then, and Bazel runs them in
     // no fixed order.
     let record = json_of(&mut farm.command(&format!("explain {source}")))["actions"][0]["action"].take();
     let size = |bytes: &serde_json::Value| ByteSize(bytes.as_u64().unwrap());
     let reserved = format!("Reserved {}", size(&record["runs"][0]["reserved_bytes"]));
-    assert_says(&runs[0], &["Run 1 on local", "evicted", "was stopped for memory at", &reserved]);
+    assert_contains(&runs[0], &["Run 1 on local", "evicted", "was stopped for memory at", &reserved]);
     let peak = json_of(&mut farm.command(&format!("history {source}")))[0]["peak_bytes"].as_u64().unwrap();
-    assert_says(runs.last().unwrap(), &["finished", &format!("Peak {}", ByteSize(peak)), "of CPU"]);
+    assert_contains(runs.last().unwrap(), &["finished", &format!("Peak {}", ByteSize(peak)), "of CPU"]);
     let (estimate, basis) = (size(&record["estimate_bytes"]), record["estimate_basis"].as_str().unwrap());
-    assert_says(&browser.text("#runs").await, &[&format!("The estimate of {estimate} is {basis}.")]);
+    assert_contains(&browser.text("#runs").await, &[&format!("The estimate of {estimate} is {basis}.")]);
     let height = "return document.querySelector('.run:last-child .plot .usage').getBBox().height";
     assert!(browser.run(height).await.as_f64().unwrap() > 10.0, "the curve must rise");
-    assert_says(&browser.text("#command").await, &["-fconstexpr-ops-limit", &format!("-c {source}")]);
-    assert_says(&browser.text(".details").await, &["//:tables", "CppCompile", "7d1c9f52-4b0e"]);
+    assert_contains(&browser.text("#command").await, &["-fconstexpr-ops-limit", &format!("-c {source}")]);
+    assert_contains(&browser.text(".details").await, &["//:tables", "CppCompile", "7d1c9f52-4b0e"]);
     browser.inspect("build-action").await;
 
     browser.follow("Browse its inputs").await;
@@ -85,11 +88,11 @@ async fn links_lead_from_the_farm_to_an_evicted_compile_during_a_build() {
     browser.shows(".figures", "6 of 6").await;
 
     browser.follow("Advice").await;
-    assert_says(
+    assert_contains(
         &browser.text(".advice").await,
         &["for its 3 slots would end that", "The largest now has 640 MiB", "waiting for memory"],
     );
-    assert_says(
+    assert_contains(
         &browser.texts("#heaviest tr").await[1..4].join("\n"),
         &["red.cc", "green.cc", "blue.cc", &ByteSize(peak).to_string()],
     );
@@ -102,11 +105,11 @@ async fn links_lead_from_the_farm_to_an_evicted_compile_during_a_build() {
     Build::start(workspace.command(&local)).await.success();
     browser.follow("Builds").await;
     let builds = browser.texts(".builds tr").await;
-    assert_says(&builds[1], &["local"]);
-    assert_says(&builds[2], &[" 6 100% "]);
+    assert_contains(&builds[1], &["local"]);
+    assert_contains(&builds[2], &[" 6 100% "]);
     browser.inspect("build-builds").await;
     browser.click(".builds a").await;
-    assert_says(
+    assert_contains(
         &browser.text("main .notice").await,
         &["has run nothing here", "--spawn_strategy=remote,local"],
     );
@@ -146,7 +149,7 @@ async fn the_farm_shows_pools_devices_bars_and_queues_and_says_when_it_is_stale(
     browser.shows(".queue", "conv_test.cc devices").await;
     browser.shows(".queue", "literal.cc memory 1.86 GiB").await;
     browser.shows(".queue", "util.cc worker").await;
-    assert_says(
+    assert_contains(
         &browser.text("main").await,
         &["3 of 4 GPUs", "0 of 4 TPU chips", "ppc64le", "No worker is connected"],
     );
@@ -162,11 +165,11 @@ async fn the_farm_shows_pools_devices_bars_and_queues_and_says_when_it_is_stale(
     assert_eq!(browser.run("return document.querySelector('details').open").await, true);
 
     browser.follow("xla/literal.cc").await;
-    assert_says(&browser.text("#verdict").await, &["It waits for memory", "1.86 GiB"]);
+    assert_contains(&browser.text("#verdict").await, &["It waits for memory", "1.86 GiB"]);
     browser.inspect("busy-action").await;
-    farm.open("end");
+    farm.open_gate("end");
     browser.shows("#verdict", "It succeeded on node1").await;
-    assert_says(
+    assert_contains(
         &browser.text("#runs").await,
         &["The estimate of 1.86 GiB is its memory property", "for memory.", "Reserved 1.86 GiB"],
     );
@@ -181,13 +184,13 @@ async fn the_farm_shows_pools_devices_bars_and_queues_and_says_when_it_is_stale(
         browser.run("return document.getElementById('stale').hidden").await == true
     })
     .await;
-    assert_says(&browser.text(".actions").await, &["hlo_evaluator.cc succeeded node1"]);
+    assert_contains(&browser.text(".actions").await, &["hlo_evaluator.cc succeeded node1"]);
 }
 
 #[tokio::test]
 async fn users_text_is_escaped_and_tenants_see_only_their_own_actions() {
     let (farm, browser) = (
-        Farm::guarded("up --name <b>local --slots 2 --allow-unsandboxed", "public-instances = ['a']"),
+        Farm::with_auth("up --name <b>local --slots 2 --allow-unsandboxed", "public-instances = ['a']"),
         Browser::start().await,
     );
     let client = farm.client_with(&farm.token("alice --role execute --instance a")).await.of("a");
@@ -205,7 +208,9 @@ async fn users_text_is_escaped_and_tenants_see_only_their_own_actions() {
         .await;
 
     let sign_in = async |arguments| {
-        browser.open(&farm.http().replace("//", &format!("//any:{}@", secret(&farm.token(arguments))))).await;
+        browser
+            .open(&farm.http().replace("//", &format!("//any:{}@", read_token(&farm.token(arguments)))))
+            .await;
     };
     sign_in("bob --role read --instance a").await;
     let check = async |name: &str, selector: &str| {
@@ -222,11 +227,11 @@ async fn users_text_is_escaped_and_tenants_see_only_their_own_actions() {
     };
     check("farm", ".running").await;
     browser.click(".running a").await;
-    farm.open("end");
+    farm.open_gate("end");
     assert_eq!(run.finish().await.result.unwrap().exit_code, 3);
     check("action", ".log").await;
     assert_eq!(browser.text(".log pre").await, MARKUP);
-    assert_says(
+    assert_contains(
         &browser.text("#cache").await,
         &["variable NAME (hidden) (hidden)", "absent -O2", "a+b #?%41.html"],
     );
@@ -246,14 +251,14 @@ async fn users_text_is_escaped_and_tenants_see_only_their_own_actions() {
     let download = browser.run("return document.querySelector('a[download]').getAttribute('href')").await;
 
     let [own, other] = ["carol --role read --instance a", "dave --role read --instance b"]
-        .map(|arguments| secret(&farm.token(arguments)));
+        .map(|arguments| read_token(&farm.token(arguments)));
     let get = |token: &str, path: &str| {
         http::send(
             http::curl(&farm, "GET", &format!("/{path}")).args(["--include", "--oauth2-bearer", token]),
             None,
         )
     };
-    assert_says(
+    assert_contains(
         &get(&own, download.as_str().unwrap()).text(),
         &["application/octet-stream", "sandbox", "</script>-O2"],
     );
@@ -271,7 +276,7 @@ async fn users_text_is_escaped_and_tenants_see_only_their_own_actions() {
         );
     }
     let _running = client.start(&job("mark began; gate never", "-O3")).await;
-    farm.marked("began", 1).await;
+    farm.wait_for_marks("began", 1).await;
     for path in ["", "builds", "actions", "actions?q=onerror", "advice"] {
         let shows = |token| get(token, path).text().contains("&lt;img");
         assert!(!shows(&other) && (shows(&own) || path == "advice"), "{path}");

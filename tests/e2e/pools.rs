@@ -52,7 +52,7 @@ async fn exec_properties_choose_one_pool() {
     ] {
         let status = client.try_start(&asking(pairs)).await.unwrap_err();
         assert_eq!((status.code(), status.details()), (Code::FailedPrecondition, &[][..]));
-        assert_says(status.message(), &[phrase]);
+        assert_contains(status.message(), &[phrase]);
     }
 }
 
@@ -64,7 +64,7 @@ async fn a_known_pool_with_no_worker_waits_a_bounded_time() {
     farm.restart(Signal::TERM);
     let response = farm.client().await.run(&Job::sh("true").property("Pool", "batch")).await;
     assert_eq!(failure(&response).0, Code::FailedPrecondition);
-    assert_says(failure(&response).1, &["waited 1s for a worker in pool \"batch\"", "--pool batch"]);
+    assert_contains(failure(&response).1, &["waited 1s for a worker in pool \"batch\"", "--pool batch"]);
 }
 
 #[tokio::test]
@@ -77,7 +77,7 @@ async fn a_worker_whose_facts_differ_from_its_pools_is_refused() {
     ] {
         let mut worker = farm.start_worker(headroom(), name, flags);
         assert_eq!(worker.exit().await.code(), Some(1));
-        assert_says(&worker.log(), &["refused this worker", phrase]);
+        assert_contains(&worker.log(), &["refused this worker", phrase]);
     }
 }
 
@@ -91,21 +91,21 @@ async fn accepting_a_new_fingerprint_invalidates_the_pools_results_and_disconnec
     client.put_result(uploaded, reapi::ActionResult::default()).await.unwrap();
     let before = json_of(&mut farm.command("pool"))[0]["fingerprint"].as_str().unwrap().to_owned();
     assert!(!output_of(&mut farm.command("pool show default")).contains("secret"));
-    assert_says(&complaint_of(&mut farm.command("pool accept default")), &["has refused no worker"]);
-    assert_says(&complaint_of(&mut farm.command("pool show defualt")), &["Did you mean \"default\"?"]);
+    assert_contains(&error_of(&mut farm.command("pool accept default")), &["has refused no worker"]);
+    assert_contains(&error_of(&mut farm.command("pool show defualt")), &["Did you mean \"default\"?"]);
 
     let mut refused = farm.start_worker(headroom(), "new", "--fact gcc=12.1");
     assert_eq!(refused.exit().await.code(), Some(1));
     let log = refused.log();
-    assert_says(&log, &["gcc is 12.1, not 8.3", "--env LICENCE is absent, not #"]);
+    assert_contains(&log, &["gcc is 12.1, not 8.3", "--env LICENCE is absent, not #"]);
     assert!(client.result(action).await.is_ok());
     let command = log.split("`headroom ").nth(1).unwrap().split('`').next().unwrap();
-    assert_says(
+    assert_contains(
         &output_of(&mut farm.command(command)),
         &["gcc is 12.1, not 8.3", "1 workers were dismissed"],
     );
     assert_eq!(old.exit().await.code(), Some(1));
-    assert_says(&old.log(), &["gcc is 8.3, not 12.1"]);
+    assert_contains(&old.log(), &["gcc is 8.3, not 12.1"]);
 
     farm.restart(Signal::KILL);
     let client = farm.client().await;
@@ -117,7 +117,7 @@ async fn accepting_a_new_fingerprint_invalidates_the_pools_results_and_disconnec
     let stale = job.property("pool-fingerprint", &format!("default:{before}"));
     assert_refused(client.try_start(&stale).await, Code::FailedPrecondition, "Run `headroom init` again");
 
-    assert_says(&complaint_of(&mut farm.command("pool forget default")), &["has workers"]);
+    assert_contains(&error_of(&mut farm.command("pool forget default")), &["has workers"]);
     new.end(Signal::TERM);
     output_of(&mut farm.command("pool forget default"));
     let _other = farm.worker("other", "--fact gcc=4.8").await;

@@ -43,7 +43,7 @@ async fn programs_are_found_as_the_action_says() {
     ] {
         let result = client.run(&job).await.result.unwrap();
         assert_eq!(result.exit_code, code);
-        assert_says(&String::from_utf8_lossy(&result.stderr_raw), &[phrase]);
+        assert_contains(&String::from_utf8_lossy(&result.stderr_raw), &[phrase]);
     }
 }
 
@@ -54,7 +54,7 @@ async fn the_environment_is_the_commands_and_the_documented_defaults() {
     let listing = stdout(&client.succeed(&Job::new(&["env"]).env("BOTH", "own")).await);
     let names: Vec<_> = listing.lines().map(|line| line.split_once('=').unwrap().0).collect();
     assert_eq!(names, ["BOTH", "PATH", "SITE", "T", "TMPDIR"]);
-    assert_says(&listing, &["BOTH=own", "SITE=site", "PATH=/usr/local/bin:/usr/bin:/bin"]);
+    assert_contains(&listing, &["BOTH=own", "SITE=site", "PATH=/usr/local/bin:/usr/bin:/bin"]);
 
     let job = Job::sh(
         "ls -A $TMPDIR; touch $TMPDIR/left; readlink /proc/self/fd/0; test -f /proc/self/fd/1 -a -f /proc/self/cwd/in",

@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, fs, path::Path, process::Command};
 
 use crate::harness::{
-    bazel::{USUAL, Workspace},
-    host::Host,
+    bazel::{DEFAULT_BAZEL, Workspace},
+    host::FakeHost,
     *,
 };
 
@@ -26,7 +26,7 @@ fn emulated(program: impl AsRef<Path>) -> Command {
 
 /// Starts a ppc64le worker under qemu. Without binfmt the worker can start only this host's programs, so its compiler
 /// is a cross compiler.
-async fn power_worker(farm: &Farm, site: Host) -> (Process, Host) {
+async fn power_worker(farm: &Farm, site: FakeHost) -> (Process, FakeHost) {
     let zig = format!(
         "ZIG_GLOBAL_CACHE_DIR={0}/zig-cache ZIG_LOCAL_CACHE_DIR={0}/zig-cache exec {0}/bin/python3 -m ziglang",
         tool("cross")
@@ -35,23 +35,23 @@ async fn power_worker(farm: &Farm, site: Host) -> (Process, Host) {
         .script("/bin/ar", &format!("{zig} ar \"$@\""));
     let worker = emulated(packaged("headroom-worker-ppc64le"));
     let flags = format!("--pool power9 --slots 2 --memory 4G --env CC={}", site.path("bin/cc").display());
-    (farm.small_worker(worker, "power", &flags).await, site)
+    (farm.standalone_worker(worker, "power", &flags).await, site)
 }
 
 #[tokio::test]
 #[ignore = "make test-platforms runs it"]
 async fn a_ppc64le_worker_builds_a_program_that_runs_on_glibc_2_17() {
     let farm = Farm::server("");
-    let _worker = power_worker(&farm, Host::new()).await;
+    let _worker = power_worker(&farm, FakeHost::new()).await;
     let facts = farm.status().await.workers.remove(0).facts;
     assert_eq!((facts["arch"].as_str(), facts["glibc"].as_str()), ("ppc64le", "2.17"));
 
-    let workspace = Workspace::of(USUAL, "example");
+    let workspace = Workspace::of(DEFAULT_BAZEL, "example");
     output_of(&mut workspace.init(&farm, "--pool power9"));
     assert!(workspace.with_config("build //:hello").await.success().all("remote") >= 4);
     let program = workspace.path("bazel-bin/hello");
-    assert_says(&output_of(&mut emulated(&program)), &["42"]);
-    assert_says(&output_of(farm.command("audit").arg(&program)), &["pool \"power9\": loads"]);
+    assert_contains(&output_of(&mut emulated(&program)), &["42"]);
+    assert_contains(&output_of(farm.command("audit").arg(&program)), &["pool \"power9\": loads"]);
 }
 
 #[tokio::test]
@@ -77,7 +77,7 @@ async fn the_whole_package_serves_and_sandboxes_on_glibc_2_17() {
     );
     let client = Client::connect(&up.url()).await;
     assert_eq!(client.status().await.workers[0].facts["glibc"], "2.17");
-    assert_says(&stdout(&client.succeed(&Job::new(&["headroom", "--version"])).await), &["headroom"]);
+    assert_contains(&stdout(&client.succeed(&Job::new(&["headroom", "--version"])).await), &["headroom"]);
     let pid = up.log().split("\"child-pid\": ").nth(1).unwrap().split(',').next().unwrap().parse().unwrap();
     rustix::process::kill_process(
         rustix::process::Pid::from_raw(pid).unwrap(),
@@ -98,13 +98,13 @@ async fn the_whole_package_serves_and_sandboxes_on_glibc_2_17() {
 #[tokio::test]
 #[ignore = "make test-platforms runs it"]
 async fn one_build_uses_three_pools_and_nvcc_compiles_in_one() {
-    let (farm, tpu) = (Farm::server(""), Host::new().tpu_chips(4, "0x0063"));
+    let (farm, tpu) = (Farm::server(""), FakeHost::new().tpu_chips(4, "0x0063"));
     let _workers = [
         farm.worker("plain", "--fact cuda=").await,
         farm.worker("cuda", &format!("--pool cuda --env PATH={}/bin:/usr/bin:/bin", tool("cuda"))).await,
         farm.worker("tpu", &format!("--pool tpu {}", tpu.flag())).await,
     ];
-    let workspace = Workspace::of(USUAL, "example");
+    let workspace = Workspace::of(DEFAULT_BAZEL, "example");
     workspace.append("add.cu", "__global__ void add(int *x) { x[threadIdx.x] += 1; }");
     let nvcc = |name: &str, flags: &str| {
         let cmd = format!("nvcc {flags} -c $< -o $@");
@@ -128,13 +128,13 @@ async fn one_build_uses_three_pools_and_nvcc_compiles_in_one() {
         history.as_array().unwrap().iter().find(|entry| entry["output"] == output).unwrap()["pool"].clone()
     };
     assert_eq!(["hello", "kernel.o", "chip.txt"].map(pool_of), ["default", "cuda", "tpu"]);
-    assert_says(
+    assert_contains(
         &shell(&format!("readelf -S {}", workspace.path("bazel-bin/kernel.o").display())),
         &[".nv_fatbin"],
     );
     assert_eq!(fs::read_to_string(workspace.path("bazel-bin/chip.txt")).unwrap(), "0,1,2,3\n");
 
-    assert_says(
+    assert_contains(
         &workspace.with_config("build //:blackwell //:host --keep_going").await.log,
         &[
             "in pool \"cuda\"",
@@ -149,20 +149,23 @@ async fn one_build_uses_three_pools_and_nvcc_compiles_in_one() {
             .to_string()
     };
     assert!(!doctor("").contains("\"error\""), "{}", doctor(""));
-    assert_says(&doctor(&format!("--env PATH={}/bin", tool("gcc-x86_64"))), &["gcc versions later than 13"]);
+    assert_contains(
+        &doctor(&format!("--env PATH={}/bin", tool("gcc-x86_64"))),
+        &["gcc versions later than 13"],
+    );
 }
 
 #[tokio::test]
 #[ignore = "make test-platforms runs it"]
 async fn a_modules_failure_is_explained_and_fixed_by_env_and_init() {
     // conda's GCC gives what it links an rpath. A module's does not, so this copy loses that.
-    let site = Host::new();
+    let site = FakeHost::new();
     let module = site.path("gcc-14").display().to_string();
     shell(&format!(
         "cp -a {} {module}; cd {module}; sed -i 's|%{{!static:-rpath [^}}]*}}||' lib/gcc/*/*/specs; ln -s x86_64-conda-linux-gnu-gcc bin/gcc",
         tool("gcc-x86_64")
     ));
-    let workspace = Workspace::of(USUAL, "example");
+    let workspace = Workspace::of(DEFAULT_BAZEL, "example");
     workspace.append("tool.cc", "#include <iostream>\nint main(int, char **names) { std::string name = names[0]; std::cout << name.replace(0, 9999, \"GCC \") << __GNUC__; }");
     workspace.append("BUILD", "cc_binary(name='tool', srcs=['tool.cc'], copts=['-std=c++20'])\ngenrule(name='made', tools=[':tool'], outs=['made.txt'], cmd='$(location :tool) >$@')");
     let farm = Farm::server("");
@@ -172,7 +175,7 @@ async fn a_modules_failure_is_explained_and_fixed_by_env_and_init() {
     output_of(&mut workspace.init(&farm, "--pool half"));
     let failed = workspace.with_config("build //:made").await;
     assert!(!failed.succeeded);
-    assert_says(
+    assert_contains(
         &failed.log,
         &[
             "version `GLIBCXX_3.4.31' not found",
@@ -208,7 +211,7 @@ fn lacking_by_readelf(dir: &Path, libraries: &str) -> BTreeSet<String> {
 #[ignore = "make test-platforms runs it"]
 async fn audit_agrees_with_readelf_on_real_jaxlib_wheels() {
     // The old host has glibc 2.17 itself, with C++ libraries that were built for it, as a module's are.
-    let (old, system) = (Host::new(), "/usr/lib/x86_64-linux-gnu");
+    let (old, system) = (FakeHost::new(), "/usr/lib/x86_64-linux-gnu");
     let old_libraries = old.path("lib64").display().to_string();
     shell(&format!(
         "cp -a {0}/x86_64-conda-linux-gnu/sysroot/lib64 {old_libraries}; cp -L {0}/lib/lib{{stdc++.so.6,gcc_s.so.1}} {old_libraries}",
@@ -219,7 +222,7 @@ async fn audit_agrees_with_readelf_on_real_jaxlib_wheels() {
     let mut loader = Command::new(format!("{old_libraries}/ld-linux-x86-64.so.2"));
     loader.args(["--library-path", &old_libraries, &packaged("headroom-worker-x86_64")]);
     let _workers = [
-        farm.small_worker(loader, "old", &format!("--pool rhel7 {}", old.flag())).await,
+        farm.standalone_worker(loader, "old", &format!("--pool rhel7 {}", old.flag())).await,
         farm.worker("new", "").await,
     ];
     assert_eq!(output_of(farm.command("run --property glibc<=2.17").args(["echo", "ran"])), "ran");

@@ -151,7 +151,7 @@ const ROUTES: [(&str, &str, &str); 27] = [
 
 /// By the server's own account, as `package.Service.Method`.
 fn offered(farm: &Farm) -> BTreeSet<String> {
-    let header = format!("authorization: Bearer {}", secret(farm.connect.token_file.as_ref().unwrap()));
+    let header = format!("authorization: Bearer {}", read_token(farm.connect.token_file.as_ref().unwrap()));
     let grpcurl = tool("grpcurl");
     let list = |service: Option<&str>| {
         output_of(
@@ -180,7 +180,7 @@ async fn is_let_in(connect: &ConnectArgs, method: &str, request: Raw) -> bool {
 
 #[tokio::test]
 async fn every_call_and_route_lets_in_just_the_roles_that_it_should() {
-    let farm = Farm::guarded("server", "[pools.busy]");
+    let farm = Farm::with_auth("server", "[pools.busy]");
     let _waiting = farm
         .client()
         .await
@@ -215,7 +215,7 @@ async fn every_call_and_route_lets_in_just_the_roles_that_it_should() {
         let path = path.replace("HASH", &blob(1, 1).0.short(64));
         let is_let_in = |(_, token): &&(char, Option<PathBuf>)| {
             let mut curl = http::curl(&farm, method, &path);
-            curl.args(token.iter().flat_map(|token| ["--oauth2-bearer".into(), secret(token)]));
+            curl.args(token.iter().flat_map(|token| ["--oauth2-bearer".into(), read_token(token)]));
             let code = http::send(&mut curl, None).code;
             assert!((200..500).contains(&code) && code != 405, "{method} {path}: {code}");
             ![401, 403].contains(&code)

@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, process::Command};
 
-use crate::harness::{rig::hog, *};
+use crate::harness::{memory_fixture::hog, *};
 
 /// The sandboxes that have a mount namespace, each with overlays turned on.
 const MOUNTING: [(&str, bool); 3] = [("namespaces", true), ("bwrap", true), ("apptainer", true)];
@@ -14,7 +14,7 @@ fn configurations() -> impl Iterator<Item = (&'static str, bool)> {
 }
 
 fn landlock() -> Option<(&'static str, bool)> {
-    ordinary::has_landlock().then_some(LANDLOCK)
+    unprivileged::has_landlock().then_some(LANDLOCK)
 }
 
 /// A farm with one sandboxed worker.
@@ -28,18 +28,18 @@ struct SandboxedFarm {
 impl SandboxedFarm {
     /// Starts the farm. Its directory is exposed to actions, and holds the worker's token and files too.
     async fn new((kind, overlay): (&str, bool), flags: &str) -> Self {
-        let farm = Farm::guarded(
+        let farm = Farm::with_auth(
             "server",
             "[history]\ndefault-memory = '16MiB'\n[scheduler]\nworker-timeout = '3m'",
         );
         let token = farm.token("nodes --role worker");
-        ordinary::give(&token);
+        unprivileged::chown_to_user(&token);
         let flags = format!(
             "--sandbox {kind} --overlay={overlay} --slots 2 --token-file {} --expose {} {flags}",
             token.display(),
             farm.path("").display()
         );
-        let worker = farm.worker_from(ordinary::headroom(&farm, &[kind]), "node", &flags).await;
+        let worker = farm.worker_from(unprivileged::headroom(&farm, &[kind]), "node", &flags).await;
         assert_eq!(farm.status().await.workers[0].sandbox, kind);
         if overlay && !worker.log().contains("inputs are overlays") {
             not_tested(&format!("overlays do not work for an ordinary user here:\n{}", worker.log()));
@@ -91,7 +91,7 @@ async fn an_action_reaches_no_token_neighbour_or_network() {
                 .await,
             "/headroom/root\n/tmp"
         );
-        sandboxed.farm.open("go");
+        sandboxed.farm.open_gate("go");
         neighbour.succeed().await;
     }
 }
@@ -104,7 +104,7 @@ async fn under_landlock_an_action_reaches_no_token_neighbour_or_socket() {
     sandboxed.until_running(1).await;
     let socket = sandboxed.farm.path("socket");
     let _listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
-    ordinary::give(&socket);
+    unprivileged::chown_to_user(&socket);
     let (port, token) = (sandboxed.farm.address().replace(':', "/"), sandboxed.token.display());
     for attempt in [
         format!("cat {token}"),
@@ -121,7 +121,7 @@ async fn under_landlock_an_action_reaches_no_token_neighbour_or_socket() {
     }
     let usual = "cd $(mktemp -d) && mkdir a && echo made >f && mv f a && bash -c 'cat <(cat a/f) >/dev/stdout'; grep -c T $T/farm.toml";
     assert_eq!(sandboxed.stdout_of(&Job::sh(usual).env("TMPDIR", "/tmp")).await, "made\n1");
-    sandboxed.farm.open("go");
+    sandboxed.farm.open_gate("go");
     neighbour.succeed().await;
 }
 
@@ -129,14 +129,14 @@ async fn under_landlock_an_action_reaches_no_token_neighbour_or_socket() {
 async fn a_mount_beneath_an_exposed_directory_is_read_only_too() {
     for (kind, _) in MOUNTING {
         let farm = Farm::server("allow-unauthenticated = true");
-        let (program, mut nested) = (ordinary::headroom(&farm, &[kind]), Command::new("unshare"));
+        let (program, mut nested) = (unprivileged::headroom(&farm, &[kind]), Command::new("unshare"));
         let script = r#"mkdir -p "$0/sub" && mount -t tmpfs none "$0/sub" && exec unshare --map-user=65534 --map-group=65534 "$@""#;
         nested.args(["-Urm", "sh", "-c", script]).arg(farm.path("shown")).arg(program.get_program());
         nested.env_clear().envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        ordinary::as_user(&mut nested);
+        unprivileged::as_user(&mut nested);
         let flags = format!("--sandbox {kind} --expose {}", farm.path("shown").display());
         let _worker = farm.worker_from(nested, "node", &flags).await;
-        assert_says(
+        assert_contains(
             &stdout(&farm.client().await.succeed(&Job::sh("! touch $T/shown/sub/new 2>&1")).await),
             &["Read-only"],
         );
@@ -219,7 +219,7 @@ async fn a_command_starts_and_ends_as_it_would_with_no_sandbox() {
             .await;
         let names: Vec<_> = shown.lines().map(|line| line.split('=').next().unwrap()).collect();
         assert_eq!(names, ["ODD", "PATH", "PWD", "T", "TMPDIR"]);
-        assert_says(&shown, &["ODD=$(a) \"b\",c", "PWD=/proc/self/cwd"]);
+        assert_contains(&shown, &["ODD=$(a) \"b\",c", "PWD=/proc/self/cwd"]);
         let many = [vec!["sh", "-c", "echo $#", "sh"], vec!["x"; 12_000]].concat();
         assert_eq!(sandboxed.stdout_of(&Job::new(&many)).await, "12000");
         for (job, code) in [
@@ -240,7 +240,7 @@ async fn a_command_starts_and_ends_as_it_would_with_no_sandbox() {
         );
         crate::processes::a_timeout_gives_time_to_report(&sandboxed.client).await;
         let fetch = sandboxed.client.run(&Job::new(&["bash", "-c", ": >/dev/tcp/192.0.2.1/80"])).await;
-        assert_says(&format!("{fetch:?}"), &["tried to reach the network", "no-remote-exec"]);
+        assert_contains(&format!("{fetch:?}"), &["tried to reach the network", "no-remote-exec"]);
     }
 }
 
@@ -253,12 +253,12 @@ async fn memory_is_governed_within_a_sandbox() {
         until("it has grown", async || sandboxed.farm.status().await.workers[0].usage_bytes > 180 << 20)
             .await;
         let younger = sandboxed.client.start(&with_hog("./hog grow 1 gate grow grow 180 gate go")).await;
-        sandboxed.farm.open("grow");
+        sandboxed.farm.open_gate("grow");
         until("one is evicted", async || sandboxed.farm.counts().await.evicted > 0).await;
-        sandboxed.farm.open("go");
+        sandboxed.farm.open_gate("go");
         assert_eq!(older.finish().await.message, "");
-        assert_says(&younger.finish().await.message, &["stopped for memory"]);
-        assert_says(
+        assert_contains(&younger.finish().await.message, &["stopped for memory"]);
+        assert_contains(
             failure(&sandboxed.client.run(&with_hog("./hog grow 600 gate never")).await).1,
             &["needs more memory"],
         );
@@ -287,7 +287,7 @@ fn old_root(farm: &Farm) -> PathBuf {
         echo 'int puts(const char *); const char *gnu_get_libc_version(); int main() { puts(gnu_get_libc_version()); }' |
             "$0/bin/x86_64-conda-linux-gnu-gcc" -xc - -o "$1/usr/bin/version""#;
     output_of(Command::new("bash").args(["-ec", script, &gcc]).arg(&root));
-    ordinary::give(&root);
+    unprivileged::chown_to_user(&root);
     root
 }
 
@@ -295,13 +295,13 @@ fn old_root(farm: &Farm) -> PathBuf {
 async fn a_pool_runs_on_the_glibc_of_its_image() {
     let farm = Farm::server("allow-unauthenticated = true");
     let (root, sif) = (old_root(&farm), farm.path("old.sif"));
-    let apptainer = ordinary::reachable(&farm, "apptainer");
+    let apptainer = unprivileged::accessible_tool(&farm, "apptainer");
     let mut build = Command::new(&apptainer);
     build
         .env_clear()
         .env("HOME", farm.path(""))
         .env("PATH", format!("{}:/usr/bin:/bin", apptainer.parent().unwrap().display()));
-    output_of(ordinary::as_user(&mut build).args(["--silent", "build"]).args([&sif, &root]));
+    output_of(unprivileged::as_user(&mut build).args(["--silent", "build"]).args([&sif, &root]));
     fs::create_dir(farm.path("data-set")).unwrap();
 
     for (pool, kind, image) in [
@@ -315,7 +315,7 @@ async fn a_pool_runs_on_the_glibc_of_its_image() {
             image.display(),
             farm.path("data-set").display()
         );
-        let _worker = farm.worker_from(ordinary::headroom(&farm, &[kind]), pool, &flags).await;
+        let _worker = farm.worker_from(unprivileged::headroom(&farm, &[kind]), pool, &flags).await;
         let facts = json_of(&mut farm.command(&format!("pool show {pool}")))["facts"].clone();
         assert_eq!((facts["glibc"].as_str(), facts["gcc"].as_str()), (Some("2.17"), None));
         assert!(facts["image"].as_str().unwrap().starts_with("old"));

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
-use crate::harness::{host::Host, *};
+use crate::harness::{host::FakeHost, *};
 
 /// Starts `headroom up` with an empty PATH and no default for `--sandbox`. Returns the process, a client, and the
 /// sandbox that was chosen.
@@ -37,7 +37,7 @@ fn restricted(farm: &Farm, kernel: &str) -> Command {
 async fn with_nothing_installed_actions_run_in_a_sandbox() {
     let home = Farm::server("");
     fs::write(home.path("diary"), "private").unwrap();
-    let (_up, client, sandbox) = up(ordinary::headroom(&home, &[]), &home, "").await;
+    let (_up, client, sandbox) = up(unprivileged::headroom(&home, &[]), &home, "").await;
     let job = Job::sh(&format!("cat {} || pwd", home.path("diary").display()));
     assert_eq!(
         (stdout(&client.succeed(&job).await).as_str(), sandbox.as_str()),
@@ -66,11 +66,13 @@ async fn a_kernel_with_no_call_since_linux_3_10_still_shows_the_host_read_only()
 
 #[tokio::test]
 async fn a_host_that_forbids_user_namespaces_gets_landlock_and_doctor_prints_the_fix() {
-    if !ordinary::has_landlock() {
+    if !unprivileged::has_landlock() {
         return;
     }
-    let (home, ubuntu) =
-        (Farm::server(""), Host::new().file("/proc/sys/kernel/apparmor_restrict_unprivileged_userns", "1\n"));
+    let (home, ubuntu) = (
+        Farm::server(""),
+        FakeHost::new().file("/proc/sys/kernel/apparmor_restrict_unprivileged_userns", "1\n"),
+    );
     let flags = format!("--work-dir {}", home.path("work").display());
     let (_up, client, sandbox) = up(restricted(&home, "NEW"), &home, &flags).await;
     let job = Job::sh("cat /etc/shadow || echo more >>in && cat in").file("in", "some ");
@@ -82,7 +84,7 @@ async fn a_host_that_forbids_user_namespaces_gets_landlock_and_doctor_prints_the
         "echo 'abi <abi/4.0>, profile headroom \"{}\" flags=(unconfined) {{ userns, }}' | sudo tee /etc/apparmor.d/headroom",
         fs::canonicalize(program_under_test()).unwrap().display()
     );
-    assert_says(
+    assert_contains(
         &output_of(&mut doctor),
         &["only Landlock works here", &profile, "sudo apparmor_parser --replace"],
     );
@@ -91,8 +93,8 @@ async fn a_host_that_forbids_user_namespaces_gets_landlock_and_doctor_prints_the
 #[tokio::test]
 async fn a_host_where_no_sandbox_works_needs_an_explicit_sandbox_none() {
     let home = Farm::server("");
-    let stderr = complaint_of(restricted(&home, "OLD").args(["up", "--listen=0"]));
-    assert_says(
+    let stderr = error_of(restricted(&home, "OLD").args(["up", "--listen=0"]));
+    assert_contains(
         &stderr,
         &["no sandbox works here", "cannot create a user namespace", "Linux 5.19", "--sandbox none"],
     );
@@ -106,11 +108,11 @@ async fn a_host_where_no_sandbox_works_needs_an_explicit_sandbox_none() {
 
 #[tokio::test]
 async fn a_worker_started_as_root_runs_actions_as_an_unprivileged_user() {
-    if !ordinary::is_root() {
+    if !unprivileged::is_root() {
         return not_tested("only root can start a worker as root");
     }
     let sandboxes = ["bwrap", "bwrap --overlay=false", "namespaces", "namespaces --overlay=false"];
-    for sandbox in sandboxes.into_iter().chain(ordinary::has_landlock().then_some("landlock")) {
+    for sandbox in sandboxes.into_iter().chain(unprivileged::has_landlock().then_some("landlock")) {
         let farm = Farm::server("");
         fs::write(farm.path("roots-own"), "secret").unwrap();
         fs::set_permissions(farm.path("roots-own"), fs::Permissions::from_mode(0o640)).unwrap();

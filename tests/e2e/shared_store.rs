@@ -18,23 +18,24 @@ use crate::{
 
 async fn read_first_chunk(client: &Client, digest: Digest) -> Result<(), Status> {
     let request = ReadRequest { resource_name: format!("blobs/{digest}"), ..Default::default() };
-    client.streams().read(request).await?.into_inner().message().await.map(drop)
+    client.byte_stream().read(request).await?.into_inner().message().await.map(drop)
 }
 
 async fn find(client: &Client, digest: Digest) -> Result<(), Status> {
     let request =
         reapi::FindMissingBlobsRequest { blob_digests: vec![digest.to_wire()], ..Default::default() };
-    client.batches().find_missing_blobs(request).await.map(drop)
+    client.raw_cas().find_missing_blobs(request).await.map(drop)
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_outage_of_either_service_is_unavailable_and_loses_nothing() {
-    let backing = Backing::new();
+    let shared_store = SharedStore::new();
     let (database, bucket) =
-        (Proxy::to(backing.addresses()[0]).await, Proxy::to(backing.addresses()[1]).await);
-    let start =
-        || Farm::start_with(backing.variables_for([database.address(), bucket.address()]), "", "server", "");
-    let (first, second) = backing.pair(start);
+        (Proxy::to(shared_store.addresses()[0]).await, Proxy::to(shared_store.addresses()[1]).await);
+    let start = || {
+        Farm::start_with(shared_store.variables_for([database.address(), bucket.address()]), "", "server", "")
+    };
+    let (first, second) = shared_store.leader_and_follower(start);
     let _worker = first.worker("node", "").await;
     let (writer, reader) = (first.client().await, second.client().await);
     let (small, large, job) =
@@ -53,7 +54,7 @@ async fn an_outage_of_either_service_is_unavailable_and_loses_nothing() {
 
     let long = Job::sh("mark runs; gate go; echo made");
     let name = writer.start(&long).await.latest.name;
-    first.marked("runs", 1).await;
+    first.wait_for_marks("runs", 1).await;
     database.set(Link::Down);
     assert_refused(read_first_chunk(&reader, small).await, Code::Unavailable, "the farm's database failed");
     assert_refused(find(&reader, large).await, Code::Unavailable, "database");
@@ -62,7 +63,7 @@ async fn an_outage_of_either_service_is_unavailable_and_loses_nothing() {
     until("the scheduler steps down", async || http::get(&first, "/readyz").code == 503).await;
     until("nor is the other ready", async || http::get(&second, "/readyz").code == 503).await;
     assert_refused(writer.wait(&name).await, Code::Unavailable, "no scheduler just now");
-    first.open("go");
+    first.open_gate("go");
     database.set(Link::Up);
 
     until("there is a scheduler", async || {
@@ -78,42 +79,44 @@ async fn an_outage_of_either_service_is_unavailable_and_loses_nothing() {
 
 #[tokio::test]
 async fn a_damaged_object_is_a_miss_but_a_bucket_without_its_marker_is_unavailable() {
-    let backing = Backing::new();
-    let (first, second) = backing.pair(|| backing.server("server", ""));
+    let shared_store = SharedStore::new();
+    let (first, second) = shared_store.leader_and_follower(|| shared_store.server("server", ""));
     let (writer, reader) = (first.client().await, second.client().await);
     let mut stored = Vec::new();
     for seed in 0..4 {
         let digest = writer.put(blob(seed, 100_000).1).await;
-        let object = backing.sql("SELECT object FROM headroom_entries ORDER BY used DESC LIMIT 1");
-        stored.push((digest, backing.objects().into_iter().find(|path| path.ends_with(&object)).unwrap()));
+        let object = shared_store.sql("SELECT object FROM headroom_entries ORDER BY used DESC LIMIT 1");
+        stored
+            .push((digest, shared_store.objects().into_iter().find(|path| path.ends_with(&object)).unwrap()));
     }
     let marker = format!("{}/FORMAT", stored[0].1.rsplit_once('/').unwrap().0);
     for path in [&marker, &stored[0].1] {
-        backing.s3(path, &["-X", "DELETE"]);
+        shared_store.s3(path, &["-X", "DELETE"]);
     }
     assert_refused(read_first_chunk(&reader, stored[0].0).await, Code::Unavailable, "the wrong one");
-    assert_says(
-        &complaint_of(&mut server(&backing, &first)),
+    assert_contains(
+        &error_of(&mut server(&shared_store, &first)),
         &["not the one that has this database's blobs"],
     );
     assert!(reader.has(stored[0].0).await);
 
     for path in [&marker, &stored[1].1, &stored[2].1] {
-        backing.s3(path, &["-X", "PUT", "--data", &"x".repeat(100_000)]);
+        shared_store.s3(path, &["-X", "PUT", "--data", &"x".repeat(100_000)]);
     }
     for (digest, _) in &stored[..2] {
         assert_eq!(read_first_chunk(&reader, *digest).await.unwrap_err().code(), Code::NotFound);
         assert!(!writer.has(*digest).await);
     }
     assert_eq!(json_of(&mut second.command("cache verify"))["dropped"], 1);
-    until("their objects are deleted", async || backing.objects() == [stored[3].1.clone()]).await;
-    assert_says(&complaint_of(&mut second.command("cache backup /nowhere")), &["pg_dump"]);
+    until("their objects are deleted", async || shared_store.objects() == [stored[3].1.clone()]).await;
+    assert_contains(&error_of(&mut second.command("cache backup /nowhere")), &["pg_dump"]);
 }
 
 #[tokio::test]
 async fn a_small_cache_serves_more_than_it_holds_and_a_value_is_never_stale() {
-    let backing = Backing::new();
-    let (first, second) = backing.pair(|| backing.server("server --max-size 2M", ""));
+    let shared_store = SharedStore::new();
+    let (first, second) =
+        shared_store.leader_and_follower(|| shared_store.server("server --max-size 2M", ""));
     let _worker = second.worker("node", "").await;
     let job = (0..20)
         .fold(Job::sh("cat in* | wc -c"), |job, seed| job.file(&format!("in{seed}"), blob(seed, 300_000).1));
@@ -134,7 +137,7 @@ async fn a_small_cache_serves_more_than_it_holds_and_a_value_is_never_stale() {
 
 #[tokio::test]
 async fn copies_in_a_servers_cache_belong_to_no_instance() {
-    let mut farm = Backing::new().server("server", "");
+    let mut farm = SharedStore::new().server("server", "");
     let digest = farm.client().await.of("private").put(blob(1, 100_000).1).await;
     farm.server.end(Signal::TERM);
     fs::remove_file(farm.path("data/SHARED")).unwrap();
@@ -146,9 +149,9 @@ async fn copies_in_a_servers_cache_belong_to_no_instance() {
 
 #[tokio::test]
 async fn requests_that_give_up_on_a_blocked_database_leave_no_more_connections() {
-    let backing = Backing::new();
-    let farm = backing.server("server", "");
-    backing.sql(
+    let shared_store = SharedStore::new();
+    let farm = shared_store.server("server", "");
+    shared_store.sql(
         "CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(60); RETURN NULL; END';
          CREATE TRIGGER hang BEFORE INSERT ON headroom_entries EXECUTE FUNCTION hang()",
     );
@@ -160,23 +163,27 @@ async fn requests_that_give_up_on_a_blocked_database_leave_no_more_connections()
         // The client gives up on its writes once the database has begun one, and they have had time to queue.
         let give_up = async {
             tokio::time::sleep(Duration::from_millis(500)).await;
-            until("a write is blocked", async || backing.sql(blocked) != "0").await;
+            until("a write is blocked", async || shared_store.sql(blocked) != "0").await;
         };
         tokio::select! {
             outcomes = futures::future::join_all(writes) => panic!("the writes ended: {outcomes:?}"),
             () = give_up => {}
         }
-        assert!(backing.sql(blocked).parse::<u32>().unwrap() <= 16, "{}", backing.sql(blocked));
+        assert!(shared_store.sql(blocked).parse::<u32>().unwrap() <= 16, "{}", shared_store.sql(blocked));
     }
-    until("the database gives them up", async || backing.sql(blocked) == "0").await;
+    until("the database gives them up", async || shared_store.sql(blocked) == "0").await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_upload_to_the_bucket_survives_a_long_stall() {
-    let backing = Backing::new();
-    let bucket = Proxy::to(backing.addresses()[1]).await;
-    let farm =
-        Farm::start_with(backing.variables_for([backing.addresses()[0], bucket.address()]), "", "server", "");
+    let shared_store = SharedStore::new();
+    let bucket = Proxy::to(shared_store.addresses()[1]).await;
+    let farm = Farm::start_with(
+        shared_store.variables_for([shared_store.addresses()[0], bucket.address()]),
+        "",
+        "server",
+        "",
+    );
     bucket.set(Link::Stalled);
     // The delay is the fault that is being injected.
     let slow = async {
@@ -189,18 +196,18 @@ async fn an_upload_to_the_bucket_survives_a_long_stall() {
 }
 
 /// Returns a command for a server that is expected to fail, with a data directory within that of `dir_owner`.
-fn server(backing: &Backing, dir_owner: &Farm) -> Command {
+fn server(shared_store: &SharedStore, dir_owner: &Farm) -> Command {
     let mut command = headroom();
     command
         .args(["server", "--listen", "127.0.0.1:0", "--data-dir"])
         .arg(dir_owner.path("other"))
-        .envs(backing.variables());
+        .envs(shared_store.variables());
     command
 }
 
 #[tokio::test]
 async fn each_mistake_in_the_set_up_is_named_and_shows_no_secret() {
-    let (backing, dir_owner) = (Backing::new(), Farm::server(""));
+    let (shared_store, dir_owner) = (SharedStore::new(), Farm::server(""));
     let closed = format!("127.0.0.1:{}", services::free_port());
     for (name, value, phrases) in [
         ("PGPASSWORD", "hunter2", &["password authentication failed", "--database"][..]),
@@ -212,26 +219,26 @@ async fn each_mistake_in_the_set_up_is_named_and_shows_no_secret() {
         ("PGSSLMODE", "require", &["TLS"]),
         ("HEADROOM_S3_ENDPOINT", &format!("http://{closed}"), &["refused", "--s3-endpoint"]),
     ] {
-        let stderr = complaint_of(server(&backing, &dir_owner).env(name, value));
-        assert_says(&stderr, phrases);
+        let stderr = error_of(server(&shared_store, &dir_owner).env(name, value));
+        assert_contains(&stderr, phrases);
         assert!(!stderr.contains("hunter2") && !dir_owner.path("other/SHARED").exists(), "{stderr}");
     }
-    assert_says(
-        &complaint_of(headroom().arg("up").envs(backing.variables())),
+    assert_contains(
+        &error_of(headroom().arg("up").envs(shared_store.variables())),
         &["`headroom server` and `headroom worker`"],
     );
-    let _first = backing.server("server", "");
-    assert_says(
-        &complaint_of(server(&backing, &dir_owner).env("HEADROOM_BUCKET", "farm/typo")),
+    let _first = shared_store.server("server", "");
+    assert_contains(
+        &error_of(server(&shared_store, &dir_owner).env("HEADROOM_BUCKET", "farm/typo")),
         &["began with s3://farm/farm"],
     );
-    backing.sql("INSERT INTO headroom_migrations VALUES (99)");
-    assert_says(&complaint_of(&mut server(&backing, &dir_owner)), &["format 99", "Upgrade"]);
+    shared_store.sql("INSERT INTO headroom_migrations VALUES (99)");
+    assert_contains(&error_of(&mut server(&shared_store, &dir_owner)), &["format 99", "Upgrade"]);
 }
 
 #[tokio::test]
 async fn the_databases_certificate_is_checked_if_its_address_says_so() {
-    let (backing, dir_owner, dir) = (Backing::new(), Farm::server(""), tempfile::tempdir().unwrap());
+    let (shared_store, dir_owner, dir) = (SharedStore::new(), Farm::server(""), tempfile::tempdir().unwrap());
     let (authority, other_authority) = (Authority::new(), Authority::new());
     let (cert, key) = authority.sign("database");
     fs::copy(cert, dir.path().join("server.crt")).unwrap();
@@ -248,7 +255,7 @@ async fn the_databases_certificate_is_checked_if_its_address_says_so() {
         url(&by_name, &checked("verify-ca", &authority)),
         url(&by_name, &checked("require", &authority)),
     ] {
-        let farm = backing.server(&format!("server --database {url}"), "");
+        let farm = shared_store.server(&format!("server --database {url}"), "");
         assert!(farm.client().await.has(farm.client().await.put("a").await).await);
     }
     for (url, phrase) in [
@@ -256,16 +263,16 @@ async fn the_databases_certificate_is_checked_if_its_address_says_so() {
         (url(&database.address, &checked("verify-ca", &other_authority)), "certificate"),
         (url(&database.address, &checked("require", &other_authority)), "certificate"),
         (url(&by_name, &checked("verify-full", &authority)), "not valid for name"),
-        (url(backing.addresses()[0], "sslmode=verify-full"), "TLS"),
+        (url(shared_store.addresses()[0], "sslmode=verify-full"), "TLS"),
     ] {
-        assert_says(&complaint_of(server(&backing, &dir_owner).args(["--database", &url])), &[phrase]);
+        assert_contains(&error_of(server(&shared_store, &dir_owner).args(["--database", &url])), &[phrase]);
     }
 }
 
 #[tokio::test]
 async fn migrate_moves_all_of_a_farms_data_with_a_run_in_progress() {
-    let backing = Backing::new();
-    let mut farm = Farm::guarded("server --allow-unsandboxed", "");
+    let shared_store = SharedStore::new();
+    let mut farm = Farm::with_auth("server --allow-unsandboxed", "");
     let _worker =
         farm.worker("node", &format!("--token-file {}", farm.token("nodes --role worker").display())).await;
     let client = farm.client().await.of("lab");
@@ -275,13 +282,13 @@ async fn migrate_moves_all_of_a_farms_data_with_a_run_in_progress() {
         .map(|seed| blob(seed, [20 << 20, 100_000, 10_000].get(seed as usize).copied().unwrap_or(50)))
         .collect();
     client.cas().write(blobs.clone()).await.unwrap();
-    let bearer = format!("Authorization: Bearer {}", secret(farm.connect.token_file.as_ref().unwrap()));
+    let bearer = format!("Authorization: Bearer {}", read_token(farm.connect.token_file.as_ref().unwrap()));
     let value = |farm: &Farm, method, body| {
         http::send(http::curl(farm, method, "/kv/key").args(["-H", &bearer]), body).body
     };
     value(&farm, "PUT", Some(&blobs[1].1));
     let name = client.start(&long).await.latest.name;
-    farm.marked("runs", 1).await;
+    farm.wait_for_marks("runs", 1).await;
     let (entries, history) =
         (farm.status().await.store.unwrap().entries, json_of(&mut farm.command("history --instance lab")));
 
@@ -292,31 +299,31 @@ async fn migrate_moves_all_of_a_farms_data_with_a_run_in_progress() {
             .args(subcommand.split(' '))
             .args(["--listen", "127.0.0.1:0", "--data-dir"])
             .arg(&data)
-            .envs(backing.variables());
+            .envs(shared_store.variables());
         command
     };
-    assert_says(&complaint_of(&mut run("migrate")), &["Stop that one"]);
+    assert_contains(&error_of(&mut run("migrate")), &["Stop that one"]);
     farm.server.end(Signal::TERM);
-    assert_says(&complaint_of(&mut run("server")), &["`headroom migrate`"]);
-    assert_says(&complaint_of(&mut run("migrate --bucket-size 1M")), &["Raise --bucket-size"]);
+    assert_contains(&error_of(&mut run("server")), &["`headroom migrate`"]);
+    assert_contains(&error_of(&mut run("migrate --bucket-size 1M")), &["Raise --bucket-size"]);
     // The first migration fails after it has copied the entries, and the second resumes from there.
-    backing.sql("ALTER TABLE headroom_records ADD CONSTRAINT broken CHECK (kind <> 'tokens')");
-    assert_says(&complaint_of(&mut run("migrate")), &["Nothing is lost"]);
-    backing.sql("ALTER TABLE headroom_records DROP CONSTRAINT broken");
-    backing.sql("INSERT INTO headroom_records VALUES ('tokens', 'revoked', '')");
-    assert_says(&complaint_of(&mut run("migrate")), &["tokens that this directory lacks"]);
-    backing.sql("DELETE FROM headroom_records WHERE kind = 'tokens'");
-    assert_says(&output_of(&mut run("migrate")), &[&format!("Moved {entries} entries")]);
-    assert_says(&complaint_of(&mut run("migrate")), &["has been moved"]);
-    assert_says(&complaint_of(run("server").env_clear()), &["has been moved"]);
+    shared_store.sql("ALTER TABLE headroom_records ADD CONSTRAINT broken CHECK (kind <> 'tokens')");
+    assert_contains(&error_of(&mut run("migrate")), &["Nothing is lost"]);
+    shared_store.sql("ALTER TABLE headroom_records DROP CONSTRAINT broken");
+    shared_store.sql("INSERT INTO headroom_records VALUES ('tokens', 'revoked', '')");
+    assert_contains(&error_of(&mut run("migrate")), &["tokens that this directory lacks"]);
+    shared_store.sql("DELETE FROM headroom_records WHERE kind = 'tokens'");
+    assert_contains(&output_of(&mut run("migrate")), &[&format!("Moved {entries} entries")]);
+    assert_contains(&error_of(&mut run("migrate")), &["has been moved"]);
+    assert_contains(&error_of(run("server").env_clear()), &["has been moved"]);
 
     fs::remove_dir_all(&data).unwrap();
-    farm.variables = backing.variables();
+    farm.variables = shared_store.variables();
     farm.restart(Signal::TERM);
     let client = farm.client().await.of("lab");
     assert_eq!(farm.status().await.store.unwrap().entries, entries);
     assert_eq!(json_of(&mut farm.command("history --instance lab")), history);
-    assert_says(
+    assert_contains(
         &output_of(&mut farm.command("explain kept.cc --instance lab")),
         &["succeeded on node", "build-1"],
     );
@@ -325,7 +332,7 @@ async fn migrate_moves_all_of_a_farms_data_with_a_run_in_progress() {
         assert!(client.cas().read(*digest).await.unwrap() == *data);
     }
     let run = client.wait(&name).await.unwrap();
-    farm.open("go");
+    farm.open_gate("go");
     run.succeed().await;
     assert_eq!(farm.marks("runs").len(), 1);
 }

@@ -6,7 +6,7 @@ use headroom_proto::v1;
 use rustix::process::Signal;
 
 use crate::harness::{
-    bazel::{USUAL, Workspace},
+    bazel::{DEFAULT_BAZEL, Workspace},
     services::Slurm,
     *,
 };
@@ -29,7 +29,7 @@ async fn a_bazel_build_gets_small_and_large_jobs_survives_scancel_and_leaves_no_
     let sizes = "max-jobs = 3\ncores = 1\nidle-timeout = '3s'\nsizes.small.memory = '200M'\nsizes.large.memory = '3G'";
     let farm = farm_on(&slurm, "server", &format!("{sizes}\n[history]\ndefault-memory = '32M'"));
     assert_eq!(farm.status().await.pools[0].largest_capacity_bytes, ByteSize::mib(3072 - 256).0);
-    let workspace = Workspace::of(USUAL, "hungry");
+    let workspace = Workspace::of(DEFAULT_BAZEL, "hungry");
     workspace.append(
         "BUILD",
         r#"genrule(name = "slow", srcs = [":tables"], outs = ["slow.txt"],
@@ -37,7 +37,7 @@ async fn a_bazel_build_gets_small_and_large_jobs_survives_scancel_and_leaves_no_
     );
     assert!(slurm.sizes().is_empty());
     let build = workspace.start(&farm, "build //:slow");
-    farm.marked("runs", 1).await;
+    farm.wait_for_marks("runs", 1).await;
     let status = farm.status().await;
     assert!(status.actions.unwrap().evicted > 0);
     let sizes = slurm.sizes();
@@ -46,12 +46,12 @@ async fn a_bazel_build_gets_small_and_large_jobs_survives_scancel_and_leaves_no_
     let explanations =
         ["red", "green", "blue"].map(|name| output_of(&mut farm.command(&format!("explain {name}.cc"))));
     assert!(explanations.iter().all(|text| text.contains("It succeeded")), "{explanations:?}");
-    assert_says(&explanations.concat(), &["stopped for memory"]);
+    assert_contains(&explanations.concat(), &["stopped for memory"]);
 
     let busy = status.workers.iter().find(|worker| !worker.running.is_empty()).unwrap();
     slurm.run(&format!("scancel {}", busy.name.strip_prefix("localhost-").unwrap()));
-    farm.marked("runs", 2).await;
-    farm.open("go");
+    farm.wait_for_marks("runs", 2).await;
+    farm.open_gate("go");
     build.await.success().all("remote");
 
     until("the jobs end", async || {
@@ -90,7 +90,7 @@ async fn a_job_has_its_allocation_and_a_token_that_no_command_line_shows() {
     let seen = String::from_utf8_lossy(&command_lines.flatten().collect::<Vec<_>>()).into_owned();
     assert!(seen.contains("--idle-timeout") && !seen.contains(token));
     assert!(!slurm.run("scontrol show job 1").contains(token));
-    assert_says(&complaint_of(&mut farm.command("token create (Slurm) --role read")), &["kept for"]);
+    assert_contains(&error_of(&mut farm.command("token create (Slurm) --role read")), &["kept for"]);
 }
 
 #[tokio::test]
@@ -104,17 +104,17 @@ async fn a_restart_neither_duplicates_nor_orphans_a_job() {
         slurm_status(&farm).await.jobs.iter().any(|job| job.reason == "PartitionDown")
     })
     .await;
-    assert_says(&output_of(&mut farm.command("status")), &["1 pending (PartitionDown)"]);
-    assert_says(&output_of(&mut farm.command("explain sh")), &["Slurm is to start", "PartitionDown"]);
+    assert_contains(&output_of(&mut farm.command("status")), &["1 pending (PartitionDown)"]);
+    assert_contains(&output_of(&mut farm.command("explain sh")), &["Slurm is to start", "PartitionDown"]);
 
     farm.restart(Signal::KILL);
     let _waiting = farm.client().await.start(&job).await;
     until("it is found", async || !slurm_status(&farm).await.jobs.is_empty()).await;
     slurm.run("scontrol update PartitionName=closed State=UP");
-    farm.marked("runs", 1).await;
+    farm.wait_for_marks("runs", 1).await;
     farm.restart(Signal::KILL);
     let run = farm.client().await.start(&job).await;
-    farm.open("go");
+    farm.open_gate("go");
     run.succeed().await;
     assert_eq!((slurm.sizes().len(), farm.marks("runs").len()), (1, 1));
 
@@ -155,13 +155,13 @@ async fn jobs_that_are_cancelled_in_the_queue_suspended_or_killed_are_replaced()
     }
 
     let run = client.start(&Job::sh("mark runs; gate go")).await;
-    farm.marked("runs", 1).await;
+    farm.wait_for_marks("runs", 1).await;
     // Another job may be pending, and Slurm cannot suspend a pending job.
     let running = slurm.run("squeue --noheader --format=%i --states=RUNNING");
     let suspended: Vec<_> = running.lines().map(String::from).collect();
     slurm.run(&format!("scontrol suspend {}", suspended.join(",")));
     until("they are cancelled", async || !slurm.jobs().iter().any(|job| suspended.contains(job))).await;
-    farm.open("go");
+    farm.open_gate("go");
     run.succeed().await;
 
     let host = fs::read_dir(farm.path("scratch")).unwrap().next().unwrap().unwrap().file_name();
@@ -184,7 +184,7 @@ async fn workers_with_less_memory_than_requested_run_what_fits_and_resubmission_
     client.succeed(&Job::sh("true")).await;
     assert_eq!(slurm.sizes().len(), 1);
     let response = client.start(&Job::sh("true").property("memory", "500M")).await.finish().await;
-    assert_says(
+    assert_contains(
         &response.status.unwrap().message,
         &["has 200 MiB for actions in place of 768 MiB", "500 MiB"],
     );
@@ -193,19 +193,20 @@ async fn workers_with_less_memory_than_requested_run_what_fits_and_resubmission_
 
 #[tokio::test]
 async fn a_new_leader_adopts_the_jobs_and_a_stale_leader_submits_none() {
-    let (slurm, backing) = (Slurm::start(), Backing::new());
+    let (slurm, shared_store) = (Slurm::start(), SharedStore::new());
     let config = "[pools.default.slurm]\nlog-dir = '$T/logs'\nserver = 'grpc://127.0.0.1:9'\npartition = 'closed'\n\
                   memory = '1G'\ncores = 1\nsubmit-interval = '100ms'";
-    let start = || Farm::start_with([slurm.variables(), backing.variables()].concat(), "", "server", config);
-    let ((mut first, second), job) = (backing.pair(start), Job::sh("true"));
+    let start =
+        || Farm::start_with([slurm.variables(), shared_store.variables()].concat(), "", "server", config);
+    let ((mut first, second), job) = (shared_store.leader_and_follower(start), Job::sh("true"));
     let _waiting = first.client().await.start(&job).await;
     until("it is submitted", async || !slurm.jobs().is_empty()).await;
     first.server.end(Signal::TERM);
-    until("the other takes over", async || backing.scheduler() == second.url).await;
+    until("the other takes over", async || shared_store.leader_url() == second.url).await;
     let _waiting = second.client().await.start(&job).await;
     until("it is found", async || !slurm_status(&second).await.jobs.is_empty()).await;
 
-    backing.depose_unheard();
+    shared_store.revoke_lease_silently();
     slurm.run("scancel 1");
     until("it has stepped down", async || second.server.log().contains("no longer the scheduler")).await;
     assert_eq!(slurm.sizes().len(), 1);
@@ -217,8 +218,8 @@ async fn what_keeps_workers_from_starting_reaches_the_client_and_status() {
     let check = async |settings: &str, phrase: &str| {
         let farm = farm_on(&slurm, "server", settings);
         let response = farm.client().await.start(&Job::sh("true")).await.finish().await;
-        assert_says(&response.status.unwrap().message, &[phrase, "[pools.default.slurm]"]);
-        assert_says(&output_of(&mut farm.command("status")), &[phrase]);
+        assert_contains(&response.status.unwrap().message, &[phrase, "[pools.default.slurm]"]);
+        assert_contains(&output_of(&mut farm.command("status")), &[phrase]);
     };
     tokio::join!(
         check("partition = 'nowhere'", "invalid partition specified"),
@@ -239,5 +240,5 @@ async fn what_keeps_workers_from_starting_reaches_the_client_and_status() {
     let farm =
         Farm::start_with(vec![("PATH".into(), "/nowhere".into())], "", "server", "[pools.default.slurm]");
     let response = farm.client().await.start(&Job::sh("true")).await.finish().await;
-    assert_says(&response.status.unwrap().message, &["cannot run squeue", "PATH"]);
+    assert_contains(&response.status.unwrap().message, &["cannot run squeue", "PATH"]);
 }

@@ -6,10 +6,10 @@ use std::{
     path::Path,
 };
 
-use crate::harness::{host::Host, *};
+use crate::harness::{host::FakeHost, *};
 
 /// Starts `headroom up` in the default sandbox. `$S` in `flags` stands for the site's directory, and its home is `$S/me`.
-async fn up(site: &Host, flags: &str) -> (Process, Client) {
+async fn up(site: &FakeHost, flags: &str) -> (Process, Client) {
     let root = site.path("").display().to_string();
     let mut up = headroom();
     up.args(["up", "--listen=0", "--sandbox=auto"]).args(flags.replace("$S/", &root).split_whitespace());
@@ -21,7 +21,7 @@ async fn up(site: &Host, flags: &str) -> (Process, Client) {
 }
 
 /// Lists the site's files that an action sees with their contents.
-async fn readable(site: &Host, client: &Client) -> Vec<String> {
+async fn readable(site: &FakeHost, client: &Client) -> Vec<String> {
     let job = Job::sh("cd $0 && find . -type f -size +0 | cut -c 3- | sort")
         .arguments(&[site.path("").to_str().unwrap()]);
     stdout(&client.succeed(&job).await).lines().map(String::from).collect()
@@ -65,7 +65,7 @@ async fn software_in_a_home_directory_is_shown_and_the_rest_of_it_is_not() {
         "me/share/diary",
         "scratch/home/colleague/thesis",
     ];
-    let site = shown.iter().chain(&private).fold(Host::new(), |site, path| site.file(path, "text"));
+    let site = shown.iter().chain(&private).fold(FakeHost::new(), |site, path| site.file(path, "text"));
     let site = site.script("me/Downloads/program", "").link("me/bin/program", "../Downloads/program");
     let site = site.link("me/bin/keys", "../.ssh").link("me/project/home", "..");
     let site = site.script("me/bin/script", "cat $HOME/notes /nowhere");
@@ -92,7 +92,7 @@ async fn software_in_a_home_directory_is_shown_and_the_rest_of_it_is_not() {
 
 #[tokio::test]
 async fn an_exposed_directory_is_shown_whole() {
-    let site = Host::new().file("me/project/.env", "text").file("me/project/bin/tool", "text");
+    let site = FakeHost::new().file("me/project/.env", "text").file("me/project/bin/tool", "text");
     let (_up, client) = up(&site, "--env=PATH=$S/me/project/bin:/usr/bin --expose=$S/me/project").await;
     assert_eq!(readable(&site, &client).await, ["me/project/.env", "me/project/bin/tool"]);
 }
@@ -124,7 +124,7 @@ async fn what_a_sites_software_refers_to_is_shown_with_it() {
         "venv/pyvenv.cfg",
     ];
     let others = ["conda/envs/other/bin/tool", "data/set", "src/notes", "tables/v1/table", "unused/bin/tool"];
-    let site = shown.iter().chain(&others).fold(Host::new(), |site, path| site.file(path, "text"));
+    let site = shown.iter().chain(&others).fold(FakeHost::new(), |site, path| site.file(path, "text"));
     let at = |path| site.path(path).display().to_string();
     let (wrapper, settings) =
         (format!("exec '{}' \"$@\"", at("gcc-real/bin/driver")), format!("home = {}", at("python/bin")));
@@ -156,7 +156,7 @@ async fn links_to_software_stay_links_in_each_sandbox() {
             std::os::unix::fs::symlink(target, farm.path(link)).unwrap();
         }
         let flags = format!("--sandbox {kind} --env PATH={}:/usr/bin", farm.path("sw/tool/bin").display());
-        let _worker = farm.worker_from(ordinary::headroom(&farm, &[kind]), "node", &flags).await;
+        let _worker = farm.worker_from(unprivileged::headroom(&farm, &[kind]), "node", &flags).await;
         let output = stdout(&farm.client().await.succeed(&Job::new(&["where"])).await);
         assert_eq!(Path::new(&output), farm.path("net/sw/tool-1.0/bin/where").canonicalize().unwrap());
     }
@@ -173,12 +173,12 @@ int getpwuid_r(uid_t uid, struct passwd *entry, char *buffer, size_t size, struc
 
 #[tokio::test]
 async fn a_user_from_a_directory_service_has_a_name_and_an_empty_home() {
-    if !ordinary::is_root() {
+    if !unprivileged::is_root() {
         return not_tested("only root can become a user that /etc/passwd lacks");
     }
     let farm = Farm::server("allow-unauthenticated = true");
     host::compile(&farm.path("ldap.so"), DIRECTORY_SERVICE, "-shared -fPIC");
-    let mut program = ordinary::headroom(&farm, &["bwrap"]);
+    let mut program = unprivileged::headroom(&farm, &["bwrap"]);
     program.uid(54321).gid(54321).env("LD_PRELOAD", farm.path("ldap.so"));
     let _worker = farm.worker_from(program, "node", "--sandbox bwrap").await;
     for round in ["first", "second"] {
@@ -191,7 +191,7 @@ async fn a_user_from_a_directory_service_has_a_name_and_an_empty_home() {
 
 #[tokio::test]
 async fn a_private_file_that_is_made_later_is_hidden_too() {
-    let site = Host::new().file("me/project/module.py", "public");
+    let site = FakeHost::new().file("me/project/module.py", "public");
     let (_up, client) = up(&site, "--env=PYTHONPATH=$S/me/project").await;
     assert_eq!(readable(&site, &client).await, ["me/project/module.py"]);
     fs::write(site.path("me/project/.env"), "secret").unwrap();
@@ -201,7 +201,7 @@ async fn a_private_file_that_is_made_later_is_hidden_too() {
 
 #[tokio::test]
 async fn the_data_that_a_script_names_is_not_shown() {
-    let site = Host::new().file("data/payroll/2026.csv", "private").file("data/keys.txt", "private");
+    let site = FakeHost::new().file("data/payroll/2026.csv", "private").file("data/keys.txt", "private");
     let backup =
         format!("cp -r {} {} .", site.path("data/payroll").display(), site.path("data/keys.txt").display());
     let site = site.script("tools/bin/backup", &backup);

@@ -35,7 +35,7 @@ async fn bad_settings_get_a_quick_error_and_lose_no_data() {
             "--data-dir=other",
             "--config=bad.toml",
         ]);
-        assert_says(&refusal(command.args(flags.split_whitespace())), phrases);
+        assert_contains(&refusal(command.args(flags.split_whitespace())), phrases);
     };
     check(&format!("--listen {}", farm.url), "", &["already in use", "--listen"]);
     check(
@@ -137,7 +137,7 @@ async fn workers_on_one_host_need_no_flags_and_respect_a_slurm_allocation() {
             .iter()
             .all(|worker| (worker.slots, worker.capacity_bytes) == (1, 1792 << 20))
     );
-    assert_says(
+    assert_contains(
         &workers[0].log(),
         &["--memory is 8 GiB, but actions can have only 1.75 GiB: the Slurm allocation"],
     );
@@ -173,12 +173,12 @@ fn the_server_answers_health_checks_and_reflection() {
         assert!(reply.starts_with(&format!("HTTP/1.1 {code}")), "{reply}");
     }
     let grpcurl = |what| output_of(Command::new(tool("grpcurl")).args(["-plaintext", &address, what]));
-    assert_says(
+    assert_contains(
         &grpcurl("list"),
         &["v2.Execution", "v2.ActionCache", "google.bytestream.ByteStream", "headroom.v1.Admin"],
     );
-    assert_says(&grpcurl("grpc.health.v1.Health/Check"), &["SERVING"]);
-    assert_says(
+    assert_contains(&grpcurl("grpc.health.v1.Health/Check"), &["SERVING"]);
+    assert_contains(
         &grpcurl("build.bazel.remote.execution.v2.Capabilities/GetCapabilities"),
         &["BLAKE3", "\"execEnabled\": true"],
     );
@@ -189,7 +189,7 @@ fn one_config_file_serves_every_program() {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("farm.toml"), "unheard-of = 1").unwrap();
     let [server, worker, doctor] = ["server", "worker", "doctor"].map(|program| {
-        let stderr = complaint_of(headroom().args([program, "--config"]).arg(dir.path().join("farm.toml")));
+        let stderr = error_of(headroom().args([program, "--config"]).arg(dir.path().join("farm.toml")));
         let (_, keys) = stderr.trim().split_once("The keys here are: ").unwrap();
         keys.split(", ").map(String::from).collect::<std::collections::BTreeSet<_>>()
     });

@@ -35,7 +35,7 @@ async fn no_wrong_byte_of_a_corrupt_blob_is_sent_and_it_is_a_miss_from_then_on()
             assert!(matches!(client.cas().read_batch(&[digest, digest]).await, Err(CasError::Missing(_))));
         } else if access == "http" || access == "value" {
             let reply = http::get(&farm, &path);
-            assert!(reply.code == 404 || !reply.is_whole && data.starts_with(&reply.body), "{access}");
+            assert!(reply.code == 404 || !reply.is_complete && data.starts_with(&reply.body), "{access}");
         } else {
             let start = if access == "part" { offset - 7 } else { 0 };
             let request = ReadRequest {
@@ -45,7 +45,7 @@ async fn no_wrong_byte_of_a_corrupt_blob_is_sent_and_it_is_a_miss_from_then_on()
             };
             let mut received = Vec::new();
             let read = async {
-                let mut chunks = client.streams().read(request).await?.into_inner();
+                let mut chunks = client.byte_stream().read(request).await?.into_inner();
                 while let Some(chunk) = chunks.message().await? {
                     received.extend(chunk.data);
                 }
@@ -64,9 +64,9 @@ async fn verify_drops_what_is_corrupt_and_nothing_else() {
     let (client, blobs) = (farm.client().await, [blob(1, 10), blob(2, 300_000), blob(3, 300_000)]);
     client.cas().write(blobs.to_vec()).await.unwrap();
     http::put(&farm, "/kv/key", &blob(4, 100_000).1);
-    assert_says(&output_of(&mut farm.command("cache verify")), &["read 4 entries"]);
+    assert_contains(&output_of(&mut farm.command("cache verify")), &["read 4 entries"]);
     damage(&farm, &blobs[1].1, 299_999);
-    assert_says(&complaint_of(&mut farm.command("cache verify")), &["1 were corrupt"]);
+    assert_contains(&error_of(&mut farm.command("cache verify")), &["1 were corrupt"]);
     assert_eq!(
         client.cas().find_missing(&blobs.each_ref().map(|(digest, _)| *digest)).await.unwrap(),
         [blobs[1].0]
@@ -76,7 +76,7 @@ async fn verify_drops_what_is_corrupt_and_nothing_else() {
 
 #[tokio::test]
 async fn a_backup_that_is_taken_amid_writes_restores() {
-    let mut farm = Farm::guarded("up --allow-unsandboxed --max-size 32M", "");
+    let mut farm = Farm::with_auth("up --allow-unsandboxed --max-size 32M", "");
     let (client, job) =
         (farm.client().await, Job::sh("head -c 200000 /dev/zero >made.o").outputs(&["made.o"]));
     client.succeed(&job).await;
@@ -95,7 +95,7 @@ async fn a_backup_that_is_taken_amid_writes_restores() {
         ("data/inner", "outside the data directory"),
         ("farm.toml/x", "cannot use"),
     ] {
-        assert_says(&complaint_of(farm.command("cache backup").arg(farm.path(place))), &[phrase]);
+        assert_contains(&error_of(farm.command("cache backup").arg(farm.path(place))), &[phrase]);
     }
 
     farm.server.end(Signal::KILL);
@@ -104,7 +104,7 @@ async fn a_backup_that_is_taken_amid_writes_restores() {
     farm.restart(Signal::KILL);
     output_of(farm.command("token reinstate --all").env_remove("HEADROOM_TOKEN_FILE"));
     assert!(farm.client().await.run(&job).await.cached_result);
-    assert_says(&output_of(&mut farm.command("history")), &["made.o"]);
+    assert_contains(&output_of(&mut farm.command("history")), &["made.o"]);
     assert_eq!(json_of(&mut farm.command("cache verify"))["dropped"], 0);
 }
 
@@ -118,8 +118,11 @@ fn code_of(outcome: Result<(), CasError>) -> Code {
 
 #[tokio::test]
 async fn a_full_disk_refuses_writes_for_now_and_still_serves_reads() {
-    let farm =
-        Farm::start_after("mkdir data; mount -t tmpfs -o size=48m none data", "server --max-size 32M", "");
+    let farm = Farm::start_in_namespace(
+        "mkdir data; mount -t tmpfs -o size=48m none data",
+        "server --max-size 32M",
+        "",
+    );
     let (client, kept) = (farm.client().await, [blob(1, 100), blob(2, 500_000)]);
     client.cas().write(kept.to_vec()).await.unwrap();
     let filler =
@@ -148,7 +151,7 @@ async fn a_full_disk_refuses_writes_for_now_and_still_serves_reads() {
 
 #[tokio::test]
 async fn a_lack_of_file_descriptors_gives_transient_errors() {
-    let farm = Farm::start_after("ulimit -n 200", "server --max-size 64M", "");
+    let farm = Farm::start_in_namespace("ulimit -n 200", "server --max-size 64M", "");
     let (client, (digest, data)) = (farm.client().await, blob(1, 8 << 20));
     client.put(data.clone()).await;
     // The test uses up descriptors with connections that send nothing, and with downloads that it never reads.
@@ -156,7 +159,7 @@ async fn a_lack_of_file_descriptors_gives_transient_errors() {
     let (mut stuck, slow_reader) = (Vec::new(), farm.client().await);
     let refusal = loop {
         match slow_reader
-            .streams()
+            .byte_stream()
             .read(ReadRequest { resource_name: format!("blobs/{digest}"), ..Default::default() })
             .await
         {
@@ -165,7 +168,7 @@ async fn a_lack_of_file_descriptors_gives_transient_errors() {
         }
     };
     assert_eq!((refusal.code(), stuck.len()), (Code::Unavailable, 100));
-    assert_says(refusal.message(), &["ulimit -n"]);
+    assert_contains(refusal.message(), &["ulimit -n"]);
     assert_eq!(code_of(client.cas().write(vec![blob(2, 300_000)]).await), Code::Unavailable);
     // These writes are enough for RocksDB to need new files during the shortage.
     client.cas().write((0..100).map(|seed| blob(seed, 30_000)).collect()).await.unwrap();
@@ -175,7 +178,7 @@ async fn a_lack_of_file_descriptors_gives_transient_errors() {
 
 #[tokio::test]
 async fn a_restored_backup_brings_no_revoked_token_back() {
-    let mut farm = Farm::guarded("server", "");
+    let mut farm = Farm::with_auth("server", "");
     let [kept, revoked] = ["honest", "leaver"].map(|user| farm.token(&format!("{user} --role read")));
     output_of(farm.command("cache backup").arg(farm.path("backup")));
     output_of(&mut farm.command("token revoke --user leaver"));
@@ -186,7 +189,7 @@ async fn a_restored_backup_brings_no_revoked_token_back() {
 
     let status = |farm: &Farm, token| farm.command("status --token-file").arg(token).output().unwrap();
     for token in [&kept, &revoked] {
-        assert_says(&String::from_utf8_lossy(&status(&farm, token).stderr), &["tokens are suspended"]);
+        assert_contains(&String::from_utf8_lossy(&status(&farm, token).stderr), &["tokens are suspended"]);
     }
     let as_owner = |arguments| output_of(farm.command(arguments).env_remove("HEADROOM_TOKEN_FILE"));
     assert_eq!(as_owner("token list").matches("(suspended)").count(), 3);

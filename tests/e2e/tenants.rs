@@ -4,14 +4,14 @@ use crate::harness::*;
 
 #[tokio::test]
 async fn knowing_anothers_digests_and_names_gives_a_tenant_nothing() {
-    let farm = Farm::guarded("up --allow-unsandboxed --slots 2", "");
+    let farm = Farm::with_auth("up --allow-unsandboxed --slots 2", "");
     let ada = farm.client_with(&farm.token("ada --role execute --instance a")).await.of("a");
     let token = farm.token("bob --role execute,write --instance b");
     let bob = farm.client_with(&token).await.of("b");
     let job = Job::sh("cp secret hidden.o").file("secret", "plans").outputs(&["hidden.o"]);
     let output = ada.succeed(&job).await.output_files.remove(0);
     let running = ada.start(&Job::sh("mark runs; gate go").outputs(&["hidden2.o"])).await;
-    farm.marked("runs", 1).await;
+    farm.wait_for_marks("runs", 1).await;
 
     let ((action, blobs), plans) = (job.blobs(bob.function), bob.function.digest(b"plans"));
     assert!(!bob.has(plans).await);
@@ -40,7 +40,7 @@ async fn knowing_anothers_digests_and_names_gives_a_tenant_nothing() {
 #[tokio::test]
 async fn a_user_with_nothing_running_goes_next_and_a_full_queue_refuses_only_its_user() {
     let farm =
-        Farm::guarded("up --allow-unsandboxed --slots 1", "[users.Early]\nweight = 5\nmax-queued = 40");
+        Farm::with_auth("up --allow-unsandboxed --slots 1", "[users.Early]\nweight = 5\nmax-queued = 40");
     let early = farm.client_with(&farm.token("early --role execute")).await;
     let late = farm.client_with(&farm.token("late --role execute")).await;
     let mut runs = Vec::new();
@@ -56,14 +56,14 @@ async fn a_user_with_nothing_running_goes_next_and_a_full_queue_refuses_only_its
     let users: Vec<_> =
         farm.status().await.users.into_iter().map(|user| (user.weight, user.queued, user.running)).collect();
     assert_eq!(users, [(5, 40, 1), (1, 1, 0)]);
-    farm.open("go");
+    farm.open_gate("go");
     newcomer.succeed().await;
     assert_eq!(farm.marks("order")[..2], ["early", "late"]);
 }
 
 #[tokio::test]
 async fn the_values_of_variables_are_for_their_owner_and_admins() {
-    let farm = Farm::guarded("server --allow-unsandboxed", "");
+    let farm = Farm::with_auth("server --allow-unsandboxed", "");
     let _worker = farm.worker("node", "--env LICENSE_KEY=/licence-secret --env PATH=/usr/bin:/bin").await;
     assert!(!farm.start_worker(headroom(), "odd", "--env LICENSE_KEY=/odd-secret").exit().await.success());
     let [ada, bob] = ["ada", "bob"].map(|user| farm.token(&format!("{user} --role execute")));
@@ -80,7 +80,8 @@ async fn the_values_of_variables_are_for_their_owner_and_admins() {
             |arguments: &str| output_of(farm.command(&format!("{arguments} --token-file")).arg(token));
         let mut page = http::curl(&farm, "GET", &format!("/action?id={}", name.rsplit('/').next().unwrap()));
         let page =
-            http::send(page.args(["-H", &format!("Authorization: Bearer {}", secret(token))]), None).text();
+            http::send(page.args(["-H", &format!("Authorization: Bearer {}", read_token(token))]), None)
+                .text();
         [
             output("explain out"),
             output("explain out --json"),
@@ -91,13 +92,16 @@ async fn the_values_of_variables_are_for_their_owner_and_admins() {
         .concat()
     };
     let of_actions = ["first-secret", "second-secret", &digest];
-    assert_says(
+    assert_contains(
         &seen_with(farm.connect.token_file.as_ref().unwrap()),
         &[&of_actions[..], &["licence-secret", "odd-secret"]].concat(),
     );
-    assert_says(&seen_with(&ada), &of_actions);
+    assert_contains(&seen_with(&ada), &of_actions);
     let seen = seen_with(&bob);
-    assert_says(&seen, &["GITHUB_TOKEN", "--env LICENSE_KEY differs", "PATH=/usr/bin:/bin", &digest[..12]]);
+    assert_contains(
+        &seen,
+        &["GITHUB_TOKEN", "--env LICENSE_KEY differs", "PATH=/usr/bin:/bin", &digest[..12]],
+    );
     assert!(!seen.contains("-secret") && !seen.contains(&digest[..13]), "{seen}");
 
     // Neither a search nor the operation gives the rest of the digest away.
@@ -110,7 +114,7 @@ async fn the_values_of_variables_are_for_their_owner_and_admins() {
 #[tokio::test]
 async fn no_estimate_shows_a_tenant_what_another_has_built() {
     for (config, is_shared) in [("", false), ("[history]\nshare-between-instances = true", true)] {
-        let farm = Farm::guarded("up --allow-unsandboxed", config);
+        let farm = Farm::with_auth("up --allow-unsandboxed", config);
         for instance in ["physics", "chemistry"] {
             farm.client().await.of(instance).succeed(&Job::compile("invention.cc", "true")).await;
         }

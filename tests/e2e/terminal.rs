@@ -66,7 +66,7 @@ fn closed_port() -> (tokio::net::TcpSocket, String) {
 
 #[tokio::test]
 async fn exit_codes_tell_failures_apart() {
-    let (farm, (_socket, closed)) = (Farm::guarded("up --allow-unsandboxed", ""), closed_port());
+    let (farm, (_socket, closed)) = (Farm::with_auth("up --allow-unsandboxed", ""), closed_port());
     let reader = farm.token("reader --role read");
     for (arguments, code) in [
         ("status".into(), 0),
@@ -126,7 +126,7 @@ async fn only_a_terminal_gets_colours_and_progress_and_users_text_never_moves_it
     let farm = Farm::up("");
     let client = farm.client().await;
     let watch = Terminal::run(farm.command("status --watch").env_remove("NO_COLOR"));
-    assert_says(&watch.shows("0/4").await, &["\x1b[H", "\x1b[1mPOOL"]);
+    assert_contains(&watch.shows("0/4").await, &["\x1b[H", "\x1b[1mPOOL"]);
     let escapes = "\x1b]0;title\x07\u{9b}2J\u{202e}\nFORGED";
     let job = |script| Job::compile("a.cc", script).outputs(&["out"]);
     client.succeed(&job("true")).await;
@@ -169,10 +169,13 @@ async fn only_a_terminal_gets_colours_and_progress_and_users_text_never_moves_it
     }
     assert!(lines.wait().unwrap().success(), "it must end quietly with its reader");
 
-    assert_says(&Terminal::run(&mut farm.command("cache verify")).shows("read ").await, &["% ", "entries"]);
+    assert_contains(
+        &Terminal::run(&mut farm.command("cache verify")).shows("read ").await,
+        &["% ", "entries"],
+    );
     assert_eq!(farm.command("cache verify").output().unwrap().stderr, b"");
     let drain = Terminal::run(&mut farm.command("drain local --wait"));
-    assert_says(&drain.shows("2 actions on 1 worker").await, &["  0% "]);
-    farm.open("end");
+    assert_contains(&drain.shows("2 actions on 1 worker").await, &["  0% "]);
+    farm.open_gate("end");
     run.succeed().await;
 }

@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf, process::Command};
 
 use crate::harness::{
-    bazel::{USUAL, Workspace},
+    bazel::{DEFAULT_BAZEL, Workspace},
     *,
 };
 
@@ -68,8 +68,8 @@ async fn tls_carries_grpc_and_http_and_each_mistake_is_named() {
     let digest = farm.client().await.put("a").await;
     assert_eq!(http::get(&farm, &format!("/cas/{}", digest.short(64))).body, b"a");
 
-    assert_says(&complaint_of(farm.command("status").env_remove("HEADROOM_CA_CERT")), &["--ca-cert"]);
-    assert_says(&complaint_of(headroom().args(["status", "--server", farm.address()])), &["grpcs://"]);
+    assert_contains(&error_of(farm.command("status").env_remove("HEADROOM_CA_CERT")), &["--ca-cert"]);
+    assert_contains(&error_of(headroom().args(["status", "--server", farm.address()])), &["grpcs://"]);
     let mut plain = Command::new(tool("curl"));
     assert_eq!(
         output_of(plain.args(["-qs", "--noproxy", "*", &format!("http://{}/healthz", farm.address())])),
@@ -85,7 +85,7 @@ async fn tls_carries_grpc_and_http_and_each_mistake_is_named() {
         .arg(cert)
         .arg("--tls-key")
         .arg(key);
-    assert_says(&complaint_of(&mut server), &["is not the key of"]);
+    assert_contains(&error_of(&mut server), &["is not the key of"]);
 }
 
 #[tokio::test]
@@ -93,11 +93,11 @@ async fn a_client_certificate_is_required_and_can_stand_for_a_token() {
     let authority = Authority::new();
     let config = "[certificates.Operator]\nroles = 'admin'\n[certificates.'node*']\nroles = ['worker']";
     let mut farm = authority.farm("--client-ca CA --allow-unsandboxed", config);
-    assert_says(&complaint_of(&mut farm.command("status")), &["needs a client certificate"]);
+    assert_contains(&error_of(&mut farm.command("status")), &["needs a client certificate"]);
     assert_eq!(http::get(&farm, "/healthz").code, 200);
     let other_authority = Authority::new();
     other_authority.identify(&mut farm, "operator");
-    assert_says(&complaint_of(&mut farm.command("status")), &["cannot reach"]);
+    assert_contains(&error_of(&mut farm.command("status")), &["cannot reach"]);
 
     authority.identify(&mut farm, "operator");
     let (_, token) = (farm.token("root --role admin"), farm.token("ada --role execute"));
@@ -106,9 +106,9 @@ async fn a_client_certificate_is_required_and_can_stand_for_a_token() {
         .worker("node", &format!("--client-cert {} --client-key {}", cert.display(), key.display()))
         .await;
     authority.identify(&mut farm, "node8");
-    assert_says(&complaint_of(&mut farm.command("run true")), &["user \"node8\" (worker) may not"]);
+    assert_contains(&error_of(&mut farm.command("run true")), &["user \"node8\" (worker) may not"]);
     authority.identify(&mut farm, "laptop");
-    assert_says(&complaint_of(&mut farm.command("run true")), &["\"laptop\" matches nothing"]);
+    assert_contains(&error_of(&mut farm.command("run true")), &["\"laptop\" matches nothing"]);
     farm.client_with(&token).await.succeed(&Job::sh("true")).await;
 }
 
@@ -125,24 +125,24 @@ async fn init_gives_bazel_its_certificates_and_token(version: &'static str) {
 
     let init = || output_of(workspace.init(&farm, "--instance lab --token-file").arg(&token));
     init();
-    assert_says(&init(), &["Nothing had to change"]);
+    assert_contains(&init(), &["Nothing had to change"]);
     assert!(
         !files_under(&workspace.path(".headroom"))
             .iter()
-            .any(|file| fs::read_to_string(file).unwrap().contains(&secret(&token)))
+            .any(|file| fs::read_to_string(file).unwrap().contains(&read_token(&token)))
     );
     assert!(workspace.with_config("test //...").await.success().all("remote") >= 9);
 
     output_of(&mut farm.command("token revoke --user ada"));
     workspace.append("greet.cc", "// Edited.");
     let refused = workspace.with_config("build //...").await;
-    assert!(!refused.succeeded && !refused.log.contains(&secret(&token)));
-    assert_says(&refused.log, &["revoked"]);
+    assert!(!refused.succeeded && !refused.log.contains(&read_token(&token)));
+    assert_contains(&refused.log, &["revoked"]);
 }
 
 #[tokio::test]
 async fn init_gives_bazel_7_its_certificates_and_token() {
-    init_gives_bazel_its_certificates_and_token(USUAL).await;
+    init_gives_bazel_its_certificates_and_token(DEFAULT_BAZEL).await;
 }
 
 #[tokio::test]

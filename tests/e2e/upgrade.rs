@@ -9,12 +9,12 @@ use std::{
 
 use rustix::process::Signal;
 
-use crate::harness::{host::Host, *};
+use crate::harness::{host::FakeHost, *};
 
 const CONFIG: &str = "[builds]\nmax-age = 'forever'";
 /// The file in each archive that holds the admin token of its farm.
 const ADMIN_SECRET: &str = "admin-secret";
-/// One blob size for each place where blobs are kept: the index or the database, a pack, and a file or an object.
+/// Blob sizes that reach each place where blobs are kept: the index or the database, a pack, and a file or an object.
 const SIZES: [usize; 3] = [50, 5000, 70_000];
 
 fn fixture(name: &str) -> PathBuf {
@@ -35,7 +35,7 @@ fn uploaded() -> Digest {
 }
 
 fn value(farm: &Farm, method: &str, body: Option<&[u8]>) -> Vec<u8> {
-    let bearer = format!("Authorization: Bearer {}", secret(farm.connect.token_file.as_ref().unwrap()));
+    let bearer = format!("Authorization: Bearer {}", read_token(farm.connect.token_file.as_ref().unwrap()));
     http::send(http::curl(farm, method, "/kv/key").args(["-H", &bearer]), body).body
 }
 
@@ -49,7 +49,7 @@ fn tar(dir: &Path, arguments: &str, archive: &str) {
 async fn fill(farm: &mut Farm) {
     farm.connect.token_file = Some(farm.token("admin --role admin --expires never"));
     fs::copy(farm.connect.token_file.as_ref().unwrap(), farm.path(ADMIN_SECRET)).unwrap();
-    let (host, nodes) = (Host::new(), farm.token("nodes --role worker --pool power9 --expires never"));
+    let (host, nodes) = (FakeHost::new(), farm.token("nodes --role worker --pool power9 --expires never"));
     let flags = format!("--pool power9 --fact site=kept --token-file {} {}", nodes.display(), host.flag());
     let worker = farm.worker("node", &flags).await;
     let client = farm.client().await.of("lab");
@@ -83,7 +83,7 @@ async fn assert_intact(farm: &mut Farm) {
         ("pool show power9", ["site", "kept"]),
         ("explain kept.cc --instance lab", ["succeeded on node", "build-1"]),
     ] {
-        assert_says(&output_of(&mut farm.command(command)), &phrases);
+        assert_contains(&output_of(&mut farm.command(command)), &phrases);
     }
     assert_eq!(json_of(&mut farm.command("cache verify"))["dropped"], 0);
 }
@@ -101,7 +101,7 @@ async fn a_data_directory_of_format_1_opens_intact_and_so_does_a_backup_with_its
     fs::remove_dir_all(farm.path("data")).unwrap();
     fs::rename(farm.path("backup"), farm.path("data")).unwrap();
     farm.restart(Signal::TERM);
-    assert_says(&complaint_of(&mut farm.command("status")), &["suspended"]);
+    assert_contains(&error_of(&mut farm.command("status")), &["suspended"]);
     output_of(farm.command("token reinstate --all").env_remove("HEADROOM_TOKEN_FILE"));
     farm.restart(Signal::KILL);
     assert_intact(&mut farm).await;
@@ -111,21 +111,21 @@ async fn a_data_directory_of_format_1_opens_intact_and_so_does_a_backup_with_its
 async fn a_shared_store_of_format_1_opens_intact_and_deletes_no_old_object_until_adopt_original() {
     let dir = tempfile::tempdir().unwrap();
     tar(dir.path(), "-xzo", "shared.tar.gz");
-    let backing = Backing::new().restore(&fs::read_to_string(dir.path().join("dump.sql")).unwrap());
+    let shared_store = SharedStore::new().restore(&fs::read_to_string(dir.path().join("dump.sql")).unwrap());
     for object in files_under(&dir.path().join("objects")) {
         let name = object.file_name().unwrap().to_str().unwrap();
-        backing.s3(&backing.object(name), &["-T", object.to_str().unwrap()]);
+        shared_store.s3(&shared_store.object(name), &["-T", object.to_str().unwrap()]);
     }
-    let (older, mut farm) = (backing.objects(), backing.server("server --auth", CONFIG));
+    let (older, mut farm) = (shared_store.objects(), shared_store.server("server --auth", CONFIG));
     fs::copy(dir.path().join(ADMIN_SECRET), farm.path(ADMIN_SECRET)).unwrap();
     assert_intact(&mut farm).await;
 
     farm.client().await.of("lab").put(blob(1, 100_000).1).await;
     output_of(&mut farm.command("cache delete --all --instance lab"));
-    until("the newer object is deleted", async || backing.objects() == older).await;
-    assert_says(&farm.server.log(), &["headroom adopt original"]);
-    output_of(headroom().args(["adopt", "original"]).envs(backing.variables()));
-    until("only the value is left", async || backing.objects().len() == 1).await;
+    until("the newer object is deleted", async || shared_store.objects() == older).await;
+    assert_contains(&farm.server.log(), &["headroom adopt original"]);
+    output_of(headroom().args(["adopt", "original"]).envs(shared_store.variables()));
+    until("only the value is left", async || shared_store.objects().len() == 1).await;
 }
 
 #[tokio::test]
@@ -140,14 +140,14 @@ async fn write_the_fixtures() {
     farm.server.end(Signal::TERM);
     tar(&farm.path(""), &format!("{pack} data backup {ADMIN_SECRET}"), "data.tar.gz");
 
-    let backing = Backing::new();
-    let mut farm = backing.server("server --auth --allow-unsandboxed", "");
+    let shared_store = SharedStore::new();
+    let mut farm = shared_store.server("server --auth --allow-unsandboxed", "");
     fill(&mut farm).await;
-    fs::write(farm.path("dump.sql"), backing.dump()).unwrap();
+    fs::write(farm.path("dump.sql"), shared_store.dump()).unwrap();
     fs::create_dir(farm.path("objects")).unwrap();
-    for object in backing.objects().into_iter().chain([backing.object("FORMAT")]) {
+    for object in shared_store.objects().into_iter().chain([shared_store.object("FORMAT")]) {
         let copy = farm.path("objects").join(object.rsplit('/').next().unwrap());
-        backing.s3(&object, &["-o", copy.to_str().unwrap()]);
+        shared_store.s3(&object, &["-o", copy.to_str().unwrap()]);
     }
     tar(&farm.path(""), &format!("{pack} dump.sql objects {ADMIN_SECRET}"), "shared.tar.gz");
 }

@@ -19,12 +19,12 @@ async fn a_lost_workers_processes_end_and_its_action_is_retried_elsewhere() {
             .await
             .start(&Job::sh("setsid sleep 600 & mark pid $!; [ $(wc -l <$T/pid) = 2 ] || gate never"))
             .await;
-        let pid = farm.marked("pid", 1).await.remove(0);
+        let pid = farm.wait_for_marks("pid", 1).await.remove(0);
         let _second = farm.worker("second", "").await;
         first.signal(signal);
 
         let response = run.finish().await;
-        assert_says(&response.message, &["on first", "queued again"]);
+        assert_contains(&response.message, &["on first", "queued again"]);
         let result = response.result.unwrap();
         assert_eq!((result.exit_code, result.execution_metadata.unwrap().worker.as_str()), (0, "second"));
         assert_eq!(farm.counts().await.lost, lost);
@@ -45,7 +45,7 @@ async fn an_action_that_kills_its_workers_fails_after_max_lost_runs() {
         .run(&Job::sh("mark runs; kill -9 $(cut -d' ' -f4 /proc/$PPID/stat); gate never"))
         .await;
     assert_eq!((failure(&response).0, farm.marks("runs").len()), (Code::FailedPrecondition, 2));
-    assert_says(failure(&response).1, &["was lost 2 times"]);
+    assert_contains(failure(&response).1, &["was lost 2 times"]);
 }
 
 #[tokio::test]
@@ -55,10 +55,10 @@ async fn a_broken_connection_costs_no_work() {
     let _worker = farm.worker("remote", &format!("--server {}", proxy.url)).await;
     let run =
         farm.client().await.start(&Job::sh("mark pid $$; gate go; echo made >out").outputs(&["out"])).await;
-    let pid = farm.marked("pid", 1).await.remove(0);
+    let pid = farm.wait_for_marks("pid", 1).await.remove(0);
     proxy.set(Link::Down);
     until("the server notices", async || farm.status().await.workers[0].state == "disconnected").await;
-    farm.open("go");
+    farm.open_gate("go");
     until("the command ends", async || !is_alive(&pid)).await;
     proxy.set(Link::Up);
     assert_eq!(run.succeed().await.output_files.len(), 1);
@@ -72,7 +72,7 @@ async fn a_worker_that_is_cut_off_loses_its_lease_and_stops_the_run_on_its_retur
     let _far = farm.worker("far", &format!("--server {}", proxy.url)).await;
     let run =
         farm.client().await.start(&Job::sh("mark pid $$; [ $(wc -l <$T/pid) = 2 ] || gate never")).await;
-    let pid = farm.marked("pid", 1).await.remove(0);
+    let pid = farm.wait_for_marks("pid", 1).await.remove(0);
     let _near = farm.worker("near", "").await;
     proxy.set(Link::Stalled);
     assert_eq!(run.succeed().await.execution_metadata.unwrap().worker, "near");
@@ -87,7 +87,7 @@ async fn a_new_worker_cleans_up_the_orphans_of_one_that_was_killed_with_its_help
         let mut worker = farm.worker("one", &flags).await;
         let script = "env -i setsid sleep 600 & a=$!; setsid sleep 600 >&- 2>&- & touch junk; mark pids $PPID $$ $a $!; gate never";
         let _run = farm.client().await.start(&Job::sh(script)).await;
-        let pids: Vec<_> = farm.marked("pids", 1).await[0].split(' ').map(String::from).collect();
+        let pids: Vec<_> = farm.wait_for_marks("pids", 1).await[0].split(' ').map(String::from).collect();
         let cgroup = std::fs::read_to_string(farm.path("one/headroom-work/cgroup"));
         let mut unrelated = std::process::Command::new("sleep")
             .arg("600")
@@ -119,10 +119,10 @@ async fn a_server_that_was_suspended_does_not_time_out_its_workers() {
     let mut farm = Farm::server(SHORT_TIMEOUT_CONFIG);
     let _worker = farm.worker("steady", "").await;
     let run = farm.client().await.start(&Job::sh("mark runs; gate paused; sleep 5; mark slept")).await;
-    farm.marked("runs", 1).await;
+    farm.wait_for_marks("runs", 1).await;
     farm.server.signal(Signal::STOP);
-    farm.open("paused");
-    farm.marked("slept", 1).await;
+    farm.open_gate("paused");
+    farm.wait_for_marks("slept", 1).await;
     farm.server.signal(Signal::CONT);
     run.succeed().await;
     assert_eq!(farm.marks("runs").len(), 1);
@@ -147,7 +147,7 @@ async fn an_action_that_gets_sigterm_just_before_its_worker_does_is_retried_else
     let farm = Farm::server("");
     let mut first = farm.worker("first", "").await;
     let run = farm.client().await.start(&Job::sh("mark started $$; gate go")).await;
-    let pid = farm.marked("started", 1).await.remove(0);
+    let pid = farm.wait_for_marks("started", 1).await.remove(0);
     rustix::process::kill_process(
         rustix::process::Pid::from_raw(pid.parse().unwrap()).unwrap(),
         Signal::TERM,
@@ -155,7 +155,7 @@ async fn an_action_that_gets_sigterm_just_before_its_worker_does_is_retried_else
     .unwrap();
     until("the action has died", async || !is_alive(&pid)).await;
     first.end(Signal::TERM);
-    farm.open("go");
+    farm.open_gate("go");
     let _second = farm.worker("second", "").await;
     assert_eq!(run.succeed().await.execution_metadata.unwrap().worker, "second");
 }

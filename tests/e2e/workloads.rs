@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use tokio::time::Instant;
 
 use crate::harness::{
-    bazel::{Build, USUAL, Workspace, workload},
+    bazel::{Build, DEFAULT_BAZEL, Workspace, workload},
     *,
 };
 
@@ -20,7 +20,7 @@ fn objects(workspace: &Workspace) -> BTreeMap<PathBuf, Digest> {
 /// Creates Abseil's workspace, in which the file `targets` lists the libraries.
 fn abseil() -> Workspace {
     let workspace =
-        Workspace::new(USUAL, |root| _ = output_of(Command::new(workload("abseil.sh")).arg(root)));
+        Workspace::new(DEFAULT_BAZEL, |root| _ = output_of(Command::new(workload("abseil.sh")).arg(root)));
     let libraries = workspace.run("query attr(testonly,0,kind(cc_library,//absl/...))");
     workspace.append("targets", &libraries);
     workspace
@@ -58,7 +58,7 @@ async fn abseil_survives_a_killed_worker_and_equals_a_local_build() {
 
 fn xla() -> Workspace {
     let downloads = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("downloads");
-    Workspace::new(USUAL, |root| {
+    Workspace::new(DEFAULT_BAZEL, |root| {
         output_of(Command::new(workload("xla.sh")).arg("--source").arg(root).env("DOWNLOADS", downloads));
     })
 }
@@ -90,7 +90,7 @@ async fn measure(farm: &Farm, workspace: &Workspace, arguments: &str) {
     };
     println!(
         "{arguments}: {:?} in {} s; {} evictions so far; the farm's own peak was {} MiB\n{}",
-        build.ways(),
+        build.runner_counts(),
         began.elapsed().as_secs(),
         farm.counts().await.evicted,
         peak >> 20,
@@ -170,26 +170,30 @@ async fn upstream_xla_builds_from_its_own_files_after_init_alone() {
         let evicted = farm.counts().await.evicted;
         println!(
             "{verb} {target}: {:?} in {:.0?}; {evicted} evictions so far",
-            build.ways(),
+            build.runner_counts(),
             began.elapsed()
         );
-        assert!(!build.ran_locally() && build.ways()["remote"] >= min_actions);
+        assert!(!build.ran_locally() && build.runner_counts()["remote"] >= min_actions);
     }
     println!("{}", output_of(&mut farm.command("history --limit 4")));
 }
 
 /// Builds one of the projects of `debian-project.sh`, and runs its tests.
 async fn project_passes_its_tests(name: &str, min_actions: u64) {
-    let workspace = Workspace::new(USUAL, |root| {
+    let workspace = Workspace::new(DEFAULT_BAZEL, |root| {
         _ = output_of(Command::new(workload("debian-project.sh")).arg(name).arg(root));
     });
     let farm = Farm::server("allow-unauthenticated = true");
     let _worker = farm
-        .worker_from(ordinary::headroom(&farm, &["bwrap"]), "one", "--sandbox bwrap --slots 2 --memory 4G")
+        .worker_from(
+            unprivileged::headroom(&farm, &["bwrap"]),
+            "one",
+            "--sandbox bwrap --slots 2 --memory 4G",
+        )
         .await;
     output_of(&mut workspace.init(&farm, ""));
     let build = workspace.with_config("test //...").await.success();
-    println!("{name}: {:?}\n{}", build.ways(), build.output);
+    println!("{name}: {:?}\n{}", build.runner_counts(), build.output);
     assert!(build.all("remote") >= min_actions);
 }
 

@@ -52,7 +52,7 @@ async fn a_result_is_a_hit_only_with_every_blob() {
 
 #[tokio::test]
 async fn a_hit_protects_its_blobs_from_eviction() {
-    let farm = BACK_END.limited("2M", "");
+    let farm = BACK_END.with_size_limit("2M", "");
     let client = farm.client().await;
     let (action, output) = (blob(9, 9).0, client.put(blob(1, 100_000).1).await);
     client
@@ -63,7 +63,7 @@ async fn a_hit_protects_its_blobs_from_eviction() {
         client.put(blob(seed, 100_000).1).await;
         client.result(action).await.unwrap();
         if seed % 5 == 4 {
-            BACK_END.settle(&client).await;
+            BACK_END.wait_for_eviction(&client).await;
         }
     }
     assert!(client.status().await.store.unwrap().evicted > 20);
@@ -103,9 +103,9 @@ async fn a_result_can_be_overwritten_or_deleted() {
     );
     assert_eq!(stdout(&client.succeed(&job).await), "2");
 
-    assert_says(&output_of(&mut farm.command(&format!("cache delete {action}"))), &["deleted"]);
+    assert_contains(&output_of(&mut farm.command(&format!("cache delete {action}"))), &["deleted"]);
     let again = farm.command(&format!("cache delete {action}")).output().unwrap();
-    assert_says(&String::from_utf8_lossy(&again.stderr), &["no cached result"]);
+    assert_contains(&String::from_utf8_lossy(&again.stderr), &["no cached result"]);
     assert!(!again.status.success());
     assert_eq!(stdout(&client.succeed(&job).await), "3");
 }
@@ -131,6 +131,6 @@ async fn requested_outputs_are_inlined_as_far_as_one_reply_allows() {
         .put_result(blob(9, 9).0, ActionResult { output_files: files, ..Default::default() })
         .await
         .unwrap();
-    let files = client.results().get_action_result(request).await.unwrap().into_inner().output_files;
+    let files = client.action_cache().get_action_result(request).await.unwrap().into_inner().output_files;
     assert_eq!((&*files[0].contents, &*files[1].contents), (&b"x.o: x.cc"[..], &b""[..]));
 }

@@ -20,12 +20,12 @@ fn messages(name: &str, offset: usize, data: &[u8], finish: bool) -> Vec<WriteRe
 }
 
 async fn write(client: &Client, messages: Vec<WriteRequest>) -> Result<i64, Status> {
-    Ok(client.streams().write(stream::iter(messages)).await?.into_inner().committed_size)
+    Ok(client.byte_stream().write(stream::iter(messages)).await?.into_inner().committed_size)
 }
 
 async fn read(client: &Client, name: &str, read_offset: i64, read_limit: i64) -> Result<Vec<u8>, Status> {
     let mut chunks = client
-        .streams()
+        .byte_stream()
         .read(ReadRequest { resource_name: name.into(), read_offset, read_limit })
         .await?
         .into_inner();
@@ -38,7 +38,7 @@ async fn read(client: &Client, name: &str, read_offset: i64, read_limit: i64) ->
 
 async fn query(client: &Client, name: &str) -> (usize, bool) {
     let status = client
-        .streams()
+        .byte_stream()
         .query_write_status(QueryWriteStatusRequest { resource_name: name.into() })
         .await
         .unwrap()
@@ -144,9 +144,9 @@ async fn a_write_resumes_while_its_old_stream_is_still_open() {
         );
 
         let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
-        let mut streams = client.streams();
+        let mut byte_stream = client.byte_stream();
         let stalled =
-            tokio::spawn(async move { streams.write(UnboundedReceiverStream::new(receiver)).await });
+            tokio::spawn(async move { byte_stream.write(UnboundedReceiverStream::new(receiver)).await });
         for message in messages(&name, 0, &encode(&data)[..1 << 20], false) {
             sender.send(message).unwrap();
         }
@@ -169,9 +169,9 @@ async fn a_write_resumes_after_its_deadline_and_abandoned_ones_are_bounded() {
     let client = farm.client().await;
     let (digest, data) = blob(1, 400_000);
     let name = format!("uploads/u/blobs/{digest}");
-    let mut streams = client.streams();
+    let mut byte_stream = client.byte_stream();
     let call =
-        streams.write(stream::iter(messages(&name, 0, &data[..200_000], false)).chain(stream::pending()));
+        byte_stream.write(stream::iter(messages(&name, 0, &data[..200_000], false)).chain(stream::pending()));
     tokio::select! {
         _ = call => panic!("the write ended"),
         () = until("half has arrived", async || query(&client, &name).await.0 == 200_000) => {}

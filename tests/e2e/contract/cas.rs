@@ -55,7 +55,7 @@ async fn digest_functions_are_kept_apart_and_others_refused() {
             ..Default::default()
         };
         client
-            .batches()
+            .raw_cas()
             .find_missing_blobs(request)
             .await
             .map(|reply| reply.into_inner().missing_blob_digests.len())
@@ -93,7 +93,7 @@ async fn batches_report_errors_for_each_blob() {
         upload(wrong.0.to_wire(), &wrong.1, Compressor::Brotli),
     ];
     let reply = client
-        .batches()
+        .raw_cas()
         .batch_update_blobs(reapi::BatchUpdateBlobsRequest { requests, ..Default::default() })
         .await
         .unwrap();
@@ -108,7 +108,7 @@ async fn batches_report_errors_for_each_blob() {
         acceptable_compressors: vec![Compressor::Zstd.into()],
         ..Default::default()
     };
-    let blobs = client.batches().batch_read_blobs(request).await.unwrap().into_inner().responses;
+    let blobs = client.raw_cas().batch_read_blobs(request).await.unwrap().into_inner().responses;
     let codes: Vec<Code> = blobs.iter().map(|blob| blob.status.as_ref().unwrap().code.into()).collect();
     assert_eq!(codes, [bad, Code::NotFound, Code::Ok, Code::Ok]);
     assert_eq!((blobs[2].compressor(), &blobs[2].data), (Compressor::Identity, &plain.1));
@@ -126,13 +126,13 @@ async fn full_batches_fit_their_messages() {
             compressor: 0,
         });
         let request = reapi::BatchUpdateBlobsRequest { requests: requests.collect(), ..Default::default() };
-        let replies = client.batches().batch_update_blobs(request).await.unwrap().into_inner().responses;
+        let replies = client.raw_cas().batch_update_blobs(request).await.unwrap().into_inner().responses;
         assert!(replies.iter().all(|blob| blob.status.as_ref().unwrap().code == 0));
     };
     let read = async |blobs: &[(Digest, Vec<u8>)]| {
         let digests = blobs.iter().map(|(digest, _)| digest.to_wire()).collect();
         client
-            .batches()
+            .raw_cas()
             .batch_read_blobs(reapi::BatchReadBlobsRequest { digests, ..Default::default() })
             .await
     };
@@ -146,7 +146,7 @@ async fn full_batches_fit_their_messages() {
 
     let blob_digests = (0..14_000).map(|seed| blob(seed, 9).0.to_wire()).collect();
     let reply = client
-        .batches()
+        .raw_cas()
         .find_missing_blobs(reapi::FindMissingBlobsRequest { blob_digests, ..Default::default() })
         .await;
     assert_eq!(reply.unwrap().into_inner().missing_blob_digests.len(), 14_000);
@@ -184,7 +184,7 @@ async fn get_tree_pages_and_resumes() {
     let pages = async |root_digest, page_size, token: &str| {
         let request =
             reapi::GetTreeRequest { root_digest, page_size, page_token: token.into(), ..Default::default() };
-        let (mut stream, mut pages) = (client.batches().get_tree(request).await?.into_inner(), Vec::new());
+        let (mut stream, mut pages) = (client.raw_cas().get_tree(request).await?.into_inner(), Vec::new());
         while let Some(page) = stream.message().await? {
             pages.push(page);
         }
@@ -209,7 +209,7 @@ async fn instances_share_nothing() {
     let (action, blobs) = job.blobs(client.function);
     let running = ours.start(&job).await;
     assert!(running.latest.name.starts_with("projects/jax/instances/default/"));
-    farm.marked("runs", 1).await;
+    farm.wait_for_marks("runs", 1).await;
     assert_eq!(ours.status().await.workers[0].running[0].name, "sh");
     assert_eq!(theirs.status().await.workers[0].running[0].name, "");
 
@@ -218,8 +218,8 @@ async fn instances_share_nothing() {
     assert!(!theirs.has(client.function.digest(b"ours")).await);
     assert_refused(theirs.execute(theirs.request(&job, action)).await, Code::FailedPrecondition, "lacks 1");
     let second = theirs.start(&job).await;
-    farm.marked("runs", 2).await;
-    farm.open("go");
+    farm.wait_for_marks("runs", 2).await;
+    farm.open_gate("go");
     running.succeed().await;
     second.succeed().await;
     assert_refused(client.result(action).await, Code::NotFound, "no cached result");
@@ -227,7 +227,7 @@ async fn instances_share_nothing() {
 
 #[tokio::test]
 async fn eviction_keeps_the_store_within_its_limit_and_keeps_recently_queried_blobs() {
-    let farm = BACK_END.limited("4M", "");
+    let farm = BACK_END.with_size_limit("4M", "");
     let client = farm.client().await;
     let (asked, idle) = (client.put(blob(1, 200_000).1).await, client.put(blob(2, 200_000).1).await);
     let queued = client.start(&Job::sh("wc -c <input").file("input", blob(3, 200_000).1)).await;
@@ -235,15 +235,15 @@ async fn eviction_keeps_the_store_within_its_limit_and_keeps_recently_queried_bl
         client.put(blob(seed, 200_000).1).await;
         assert!(client.has(asked).await);
         if seed % 5 == 4 {
-            BACK_END.settle(&client).await;
+            BACK_END.wait_for_eviction(&client).await;
         }
     }
     assert!(!client.has(idle).await);
     let store = client.status().await.store.unwrap();
     assert!(store.used_bytes <= 4 << 20 && store.evicted_early > 0, "{store:?}");
     until("what was evicted is deleted", async || (15..=21).contains(&farm.large_blobs())).await;
-    assert_says(&farm.companions.first().unwrap_or(&farm.server).log(), &["Bazel counts on three hours"]);
-    assert_says(&client.cas().write(vec![blob(4, 5 << 20)]).await.unwrap_err().to_string(), &[BACK_END.limit_flag()]);
+    assert_contains(&farm.other_processes.first().unwrap_or(&farm.server).log(), &["Bazel counts on three hours"]);
+    assert_contains(&client.cas().write(vec![blob(4, 5 << 20)]).await.unwrap_err().to_string(), &[BACK_END.limit_flag()]);
 
     let _worker = farm.worker("late", "").await;
     assert_eq!(stdout(&queued.succeed().await), "200000");

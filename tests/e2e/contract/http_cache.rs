@@ -5,7 +5,7 @@ use crate::harness::{http::{curl, get, put, send}, *};
 
 #[tokio::test]
 async fn http_and_grpc_share_one_store() {
-    let farm = BACK_END.limited("16M", "");
+    let farm = BACK_END.with_size_limit("16M", "");
     let client = farm.client().await.of("a b/c");
     let url = |kind: &str, digest: Digest| format!("/a%20b/c/{kind}/{}", digest.short(64));
     for size in [0, 1, 64 << 10, (64 << 10) + 1, 3 << 20] {
@@ -16,7 +16,7 @@ async fn http_and_grpc_share_one_store() {
         assert!(client.get(Some(&up.to_wire())).await == data);
         client.put(other.clone()).await;
         assert!(get(&farm, &url("cas", down)).body == other);
-        assert_says(
+        assert_contains(
             &send(&mut curl(&farm, "HEAD", &url("cas", down)), None).text(),
             &[&format!("content-length: {size}\r"), "nosniff"],
         );
@@ -49,7 +49,7 @@ async fn http_and_grpc_share_one_store() {
     ] {
         let reply = put(&farm, &path, &body);
         assert_eq!(reply.code, 400, "{path}");
-        assert_says(&reply.text(), &[phrase]);
+        assert_contains(&reply.text(), &[phrase]);
     }
     assert_eq!(get(&farm, &url("cas", action)).code, 404);
     assert!(!send(&mut curl(&farm, "PROPFIND", "/kv/%3Cb%3E/"), None).text().contains("<b>"));

@@ -7,7 +7,7 @@ use crate::harness::*;
 
 #[tokio::test]
 async fn an_instance_stays_within_its_quota_and_can_be_cleared() {
-    let farm = BACK_END.limited("64M", "[instances.'lab/*']\nquota = '2 mb'\n[instances.'lab/big']\nquota = '8M'",
+    let farm = BACK_END.with_size_limit("64M", "[instances.'lab/*']\nquota = '2 mb'\n[instances.'lab/big']\nquota = '8M'",
     );
     let client = farm.client().await;
     let (kept, small) = (client.put(blob(0, 100_000).1).await, client.of("lab/small"));
@@ -16,7 +16,7 @@ async fn an_instance_stays_within_its_quota_and_can_be_cleared() {
             client.of(instance).put(blob(seed, 200_000).1).await;
         }
     }
-    BACK_END.settle(&client).await;
+    BACK_END.wait_for_eviction(&client).await;
     let stats = json_of(&mut farm.command("cache stats"));
     let used = |index: usize| {
         (
@@ -25,21 +25,21 @@ async fn an_instance_stays_within_its_quota_and_can_be_cleared() {
         )
     };
     assert_eq!([used(0), used(1), used(2)], [("lab/big", 30), ("lab/small", 10), ("", 1)]);
-    assert_says(
+    assert_contains(
         &small.cas().write(vec![blob(1, 3 << 20)]).await.unwrap_err().to_string(),
         &["\"lab/small\", whose quota is 2 MiB"],
     );
     let _pinned = small.start(&Job::sh("true").file("in", blob(1, 1_500_000).1)).await;
     let surplus = small.cas().write(vec![blob(2, 1_000_000)]).await;
     if BACK_END == BackEnd::Embedded {
-        assert_says(&surplus.unwrap_err().to_string(), &["instance \"lab/small\", at its quota of 2 MiB", "pinned"]);
+        assert_contains(&surplus.unwrap_err().to_string(), &["instance \"lab/small\", at its quota of 2 MiB", "pinned"]);
     }
-    BACK_END.settle(&client).await;
+    BACK_END.wait_for_eviction(&client).await;
     assert!(!small.has(blob(2, 1_000_000).0).await);
     output_of(&mut farm.command("cache delete --all --instance lab/small"));
     assert!(small.has(blob(1, 1_500_000).0).await);
 
-    assert_says(&output_of(&mut farm.command("cache delete --all --instance lab/big")), &["deleted 30 of"]);
+    assert_contains(&output_of(&mut farm.command("cache delete --all --instance lab/big")), &["deleted 30 of"]);
     assert!(client.has(kept).await && !client.of("lab/big").has(blob(29, 200_000).0).await);
 }
 
@@ -66,12 +66,12 @@ async fn tokens_pools_history_and_invocations_survive_a_restart_of_every_server(
     farm.client().await.start_for("build-1", "//:kept", &job).await.succeed().await;
     output_of(&mut farm.command("token revoke --user gone"));
     drop(worker);
-    farm.companions.clear();
+    farm.other_processes.clear();
     farm.restart(Signal::TERM);
 
     assert!(farm.client().await.run(&job).await.cached_result);
-    assert_says(&output_of(&mut farm.command("pool")), &["lab"]);
-    assert_says(&output_of(&mut farm.command("history")), &["kept.cc"]);
-    assert_says(&output_of(&mut farm.command("explain //:kept")), &["succeeded on node", "build-1"]);
+    assert_contains(&output_of(&mut farm.command("pool")), &["lab"]);
+    assert_contains(&output_of(&mut farm.command("history")), &["kept.cc"]);
+    assert_contains(&output_of(&mut farm.command("explain //:kept")), &["succeeded on node", "build-1"]);
     assert_refused(farm.client_with(&revoked).await.result(blob(1, 1).0).await, Code::Unauthenticated, "revoked");
 }

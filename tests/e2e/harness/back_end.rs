@@ -14,7 +14,7 @@ use super::{Client, Farm, output_of, services::Service, tool, until};
 ///
 /// Tests that run at the same time share one PostgreSQL and one S3 server.
 #[derive(Clone)]
-pub struct Backing {
+pub struct SharedStore {
     /// The PostgreSQL server and the S3 server.
     services: Arc<(Service, Service)>,
     /// The name of the database.
@@ -25,7 +25,7 @@ pub struct Backing {
     snapshot: Option<Arc<Service>>,
 }
 
-impl Backing {
+impl SharedStore {
     /// Creates an empty database. Starts PostgreSQL and the S3 server first, unless another test has them running.
     pub fn new() -> Self {
         static RUNNING: Mutex<Weak<(Service, Service)>> = Mutex::new(Weak::new());
@@ -108,19 +108,19 @@ impl Backing {
     /// Starts one more server on this store. The arguments are those of [`Farm::start`].
     pub fn server(&self, arguments: &str, config: &str) -> Farm {
         let mut farm = Farm::start_with(self.variables(), "", arguments, config);
-        farm.backing = Some(self.clone());
+        farm.shared_store = Some(self.clone());
         farm
     }
 
     /// Returns the leader's URL, or an empty string if no server holds the lease.
-    pub fn scheduler(&self) -> String {
+    pub fn leader_url(&self) -> String {
         self.sql("SELECT url FROM headroom_scheduler WHERE expires > now()")
     }
 
     /// Takes the lease from the leader, and makes its renewals hang so that it does not find out.
     ///
     /// Until the lease runs out by the leader's own clock, only the fencing of its writes stops it.
-    pub fn depose_unheard(&self) {
+    pub fn revoke_lease_silently(&self) {
         self.sql(
             "CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(60); RETURN NULL; END';
              UPDATE headroom_scheduler SET epoch = epoch + 1, expires = 'infinity', url = '';
@@ -129,9 +129,9 @@ impl Backing {
     }
 
     /// Calls `start` twice, and returns the leader and a follower.
-    pub fn pair(&self, start: impl Fn() -> Farm) -> (Farm, Farm) {
+    pub fn leader_and_follower(&self, start: impl Fn() -> Farm) -> (Farm, Farm) {
         let first = start();
-        while self.scheduler() != first.url {
+        while self.leader_url() != first.url {
             std::thread::yield_now();
         }
         (first, start())
@@ -174,14 +174,14 @@ impl BackEnd {
     /// Starts a farm on this kind of store. The arguments are those of [`Farm::start`].
     ///
     /// With a shared store the farm has two servers, and the test talks to the follower. The leader is the first of
-    /// the farm's `companions`.
+    /// the farm's `other_processes`.
     pub fn start(self, arguments: &str, config: &str) -> Farm {
         if self == Self::Embedded {
             return Farm::start(arguments, config);
         }
-        let backing = Backing::new();
-        let (scheduler, mut farm) = backing.pair(|| backing.server(arguments, config));
-        farm.take_along(scheduler);
+        let shared_store = SharedStore::new();
+        let (leader, mut farm) = shared_store.leader_and_follower(|| shared_store.server(arguments, config));
+        farm.keep_alive(leader);
         farm
     }
 
@@ -194,7 +194,7 @@ impl BackEnd {
     pub async fn with_worker(self) -> Farm {
         let mut farm = self.server("");
         let worker = farm.worker("local", "--slots 4 --memory 4G").await;
-        farm.companions.insert(0, worker);
+        farm.other_processes.insert(0, worker);
         farm
     }
 
@@ -204,7 +204,7 @@ impl BackEnd {
     }
 
     /// Starts a farm that has no worker, and whose store holds at most `size`.
-    pub fn limited(self, size: &str, config: &str) -> Farm {
+    pub fn with_size_limit(self, size: &str, config: &str) -> Farm {
         self.start(&format!("server {} {size}", self.limit_flag()), config)
     }
 
@@ -212,7 +212,7 @@ impl BackEnd {
     ///
     /// A shared store evicts just after a write. An embedded store evicts before it, and so must be within its limits
     /// already.
-    pub async fn settle(self, client: &Client) {
+    pub async fn wait_for_eviction(self, client: &Client) {
         let fits = async || {
             let stats = client
                 .admin()

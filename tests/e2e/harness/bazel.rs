@@ -10,17 +10,17 @@ use std::{
 use super::{Farm, output_of, repository, until};
 
 /// The version of Bazel that `make test` uses.
-pub const USUAL: &str = "7.7.1";
+pub const DEFAULT_BAZEL: &str = "7.7.1";
 
 /// Returns the path of `name` in tests/workloads.
 pub fn workload(name: &str) -> PathBuf {
     repository().join("tests/workloads").join(name)
 }
 
-/// Lets two compiles of [`Workspace::hungry`] grow at the same time, and waits until the worker has evicted one.
+/// Lets two compiles of [`Workspace::memory_heavy`] grow at the same time, and waits until the worker has evicted one.
 ///
 /// No compile ends until the test opens the gate `finish`.
-pub async fn make_compiles_collide(farm: &Farm) {
+pub async fn force_eviction(farm: &Farm) {
     until("two tables are compiling", async || {
         let running = farm.status().await.workers.swap_remove(0).running;
         running
@@ -30,7 +30,7 @@ pub async fn make_compiles_collide(farm: &Farm) {
             >= 2
     })
     .await;
-    farm.open("start");
+    farm.open_gate("start");
     until("one is evicted", async || farm.counts().await.evicted > 0).await;
 }
 
@@ -67,9 +67,9 @@ impl Workspace {
 
     /// Creates a workspace from tests/workloads/hungry, whose three compiles each need several hundred MiB.
     ///
-    /// The compiles wait for [`make_compiles_collide`] on `farm`.
-    pub fn hungry(farm: &Farm) -> Self {
-        let (workspace, library) = (Self::of(USUAL, "hungry"), farm.path("gates.so"));
+    /// The compiles wait for [`force_eviction`] on `farm`.
+    pub fn memory_heavy(farm: &Farm) -> Self {
+        let (workspace, library) = (Self::of(DEFAULT_BAZEL, "hungry"), farm.path("gates.so"));
         super::host::compile(
             &library,
             &fs::read_to_string(workload("compile-gates.c")).unwrap(),
@@ -186,7 +186,7 @@ impl Build {
     /// Returns how many actions each runner handled, from Bazel's summary line. The runners have names such as
     /// `remote`, `remote cache hit` and `local`. Bazel's internal actions are left out.
     #[track_caller]
-    pub fn ways(&self) -> BTreeMap<&str, u64> {
+    pub fn runner_counts(&self) -> BTreeMap<&str, u64> {
         let summary = self
             .log
             .lines()
@@ -201,13 +201,13 @@ impl Build {
 
     /// Returns whether Bazel counts any action that neither ran remotely nor was a remote cache hit.
     pub fn ran_locally(&self) -> bool {
-        self.ways().keys().any(|runner| !runner.starts_with("remote"))
+        self.runner_counts().keys().any(|runner| !runner.starts_with("remote"))
     }
 
     /// Asserts that `runner` handled every action, and returns the number of actions.
     #[track_caller]
     pub fn all(&self, runner: &str) -> u64 {
-        let counts = self.ways();
+        let counts = self.runner_counts();
         assert!(counts.keys().eq([&runner]), "not all {runner}:\n{}", self.log);
         counts[runner]
     }

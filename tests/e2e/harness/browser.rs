@@ -11,7 +11,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 
-use super::{PATIENCE, tool, until};
+use super::{WAIT_TIMEOUT, tool, until};
 
 /// The width of a desktop's window, in pixels.
 const WIDE: u32 = 1200;
@@ -107,7 +107,7 @@ impl Browser {
     /// The page is not reloaded, so this tests that it keeps itself up to date.
     pub async fn shows(&self, selector: &str, phrase: &str) {
         let shown = until(phrase, async || self.text(selector).await.contains(phrase));
-        let outcome = tokio::time::timeout(PATIENCE / 2, shown).await;
+        let outcome = tokio::time::timeout(WAIT_TIMEOUT / 2, shown).await;
         assert!(outcome.is_ok(), "{selector} never showed {phrase:?} in:\n{}", self.text("body").await);
     }
 
@@ -170,12 +170,12 @@ impl Browser {
         self.set_view(WIDE, "light").await;
         let foreign = "return performance.getEntriesByType('resource').filter(e => new URL(e.name).origin != location.origin).length";
         assert_eq!(self.run(foreign).await, 0);
-        assert_eq!(self.complaints().await, json!([]), "{name}");
+        assert_eq!(self.console_errors().await, json!([]), "{name}");
     }
 
     /// Returns the errors in the console since the last call, such as those of a script or of the content security
     /// policy.
-    pub async fn complaints(&self) -> Value {
+    pub async fn console_errors(&self) -> Value {
         self.client.issue_cmd(Extension("se/log", json!({ "type": "browser" }))).await.unwrap()
     }
 

@@ -18,7 +18,7 @@ use headroom_proto::{
 };
 use tonic::{Status, Streaming};
 
-use super::{Code, Digest, DigestFunction, Job, Message, PATIENCE, reapi};
+use super::{Code, Digest, DigestFunction, Job, Message, WAIT_TIMEOUT, reapi};
 
 /// Returns a SHA-256 digest and its blob: `size` bytes that depend on `seed` and do not compress.
 pub fn blob(seed: u64, size: usize) -> (Digest, Vec<u8>) {
@@ -71,17 +71,17 @@ impl Client {
     }
 
     /// Returns the generated client of the ContentAddressableStorage service.
-    pub fn batches(&self) -> ContentAddressableStorageClient<Connection> {
+    pub fn raw_cas(&self) -> ContentAddressableStorageClient<Connection> {
         ContentAddressableStorageClient::new(self.connection.clone())
     }
 
     /// Returns the generated client of the ByteStream service.
-    pub fn streams(&self) -> ByteStreamClient<Connection> {
+    pub fn byte_stream(&self) -> ByteStreamClient<Connection> {
         ByteStreamClient::new(self.connection.clone())
     }
 
     /// Returns the generated client of the ActionCache service.
-    pub fn results(&self) -> ActionCacheClient<Connection> {
+    pub fn action_cache(&self) -> ActionCacheClient<Connection> {
         ActionCacheClient::new(self.connection.clone())
     }
 
@@ -132,7 +132,7 @@ impl Client {
             digest_function: self.function.to_wire(),
             ..Default::default()
         };
-        Ok(self.results().get_action_result(request).await?.into_inner())
+        Ok(self.action_cache().get_action_result(request).await?.into_inner())
     }
 
     /// Stores `result` in the action cache as the result of `action`.
@@ -143,7 +143,7 @@ impl Client {
             action_result: Some(result),
             ..Default::default()
         };
-        Ok(self.results().update_action_result(request).await?.into_inner())
+        Ok(self.action_cache().update_action_result(request).await?.into_inner())
     }
 
     /// Uploads every blob that `job` needs, and returns the request that runs it.
@@ -260,7 +260,7 @@ impl Run {
 
     /// Waits for the next message and returns its stage, or `None` if the stream has ended.
     pub async fn next(&mut self) -> Option<Stage> {
-        self.latest = tokio::time::timeout(PATIENCE, self.stream.message()).await.unwrap().unwrap()?;
+        self.latest = tokio::time::timeout(WAIT_TIMEOUT, self.stream.message()).await.unwrap().unwrap()?;
         Some(self.stage())
     }
 
@@ -274,7 +274,7 @@ impl Run {
                 self.next().await.expect("the stream ended before the operation");
             }
         };
-        tokio::time::timeout(PATIENCE, ended).await.expect("the action did not end");
+        tokio::time::timeout(WAIT_TIMEOUT, ended).await.expect("the action did not end");
         assert_eq!(self.stage(), Stage::Completed);
         assert_eq!(self.next().await, None, "the stream must close after the answer");
         let Some(operation::Result::Response(response)) = self.latest.result else {

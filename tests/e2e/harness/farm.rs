@@ -108,11 +108,11 @@ impl Drop for Process {
 /// directory. Actions find it in `$T`. Methods that take `arguments` or `flags` split them at whitespace.
 pub struct Farm {
     /// Other servers and workers, which are stopped when the farm is dropped.
-    pub companions: Vec<Process>,
+    pub other_processes: Vec<Process>,
     /// The process of `headroom server` or `headroom up`.
     pub server: Process,
-    /// The farm's shared store, if [`Backing::server`](super::Backing::server) started it.
-    pub backing: Option<super::Backing>,
+    /// The farm's shared store, if [`SharedStore::server`](super::Backing::server) started it.
+    pub shared_store: Option<super::SharedStore>,
     /// The server's `grpc://` or `grpcs://` URL.
     pub url: String,
     /// The address and credentials that the farm's clients, commands and workers use. A test may change them.
@@ -125,8 +125,8 @@ pub struct Farm {
     pub variables: Vec<(String, String)>,
     /// The farm's directory.
     dir: tempfile::TempDir,
-    /// The directories of the servers in `companions`.
-    companions_dirs: Vec<tempfile::TempDir>,
+    /// The directories of the servers in `other_processes`.
+    other_dirs: Vec<tempfile::TempDir>,
 }
 
 impl Farm {
@@ -142,7 +142,7 @@ impl Farm {
     }
 
     /// Starts a server with `--auth`, and gives the farm's clients, commands and workers an admin's token.
-    pub fn guarded(arguments: &str, config: &str) -> Self {
+    pub fn with_auth(arguments: &str, config: &str) -> Self {
         let mut farm = Self::start(&format!("{arguments} --auth"), config);
         farm.connect.token_file = Some(farm.token("admin --role admin"));
         farm
@@ -162,16 +162,16 @@ impl Farm {
     ///
     /// `config` is the text of the config file, in which `$T` stands for the farm's directory.
     pub fn start(arguments: &str, config: &str) -> Self {
-        Self::start_after("", arguments, config)
+        Self::start_in_namespace("", arguments, config)
     }
 
     /// Starts a server in user and mount namespaces of its own, after running the shell command `preamble` there.
-    pub fn start_after(preamble: &str, arguments: &str, config: &str) -> Self {
+    pub fn start_in_namespace(preamble: &str, arguments: &str, config: &str) -> Self {
         Self::start_with(Vec::new(), preamble, arguments, config)
     }
 
     /// Starts a server with more environment variables. An empty `preamble` gives the behaviour of [`Self::start`],
-    /// and any other that of [`Self::start_after`].
+    /// and any other that of [`Self::start_in_namespace`].
     pub fn start_with(
         variables: Vec<(String, String)>,
         preamble: &str,
@@ -199,23 +199,23 @@ impl Farm {
             arguments,
             variables,
             dir,
-            companions: Vec::new(),
-            companions_dirs: Vec::new(),
-            backing: None,
+            other_processes: Vec::new(),
+            other_dirs: Vec::new(),
+            shared_store: None,
         }
     }
 
     /// Keeps the server of `other` running, and its directory in place, until this farm is dropped.
-    pub fn take_along(&mut self, other: Self) {
-        self.companions.push(other.server);
-        self.companions_dirs.push(other.dir);
+    pub fn keep_alive(&mut self, other: Self) {
+        self.other_processes.push(other.server);
+        self.other_dirs.push(other.dir);
     }
 
     /// Counts the blobs that have a file of their own, or an object in the bucket.
     pub fn large_blobs(&self) -> usize {
-        self.backing.as_ref().map_or_else(
+        self.shared_store.as_ref().map_or_else(
             || super::files_under(&self.path("data/blobs")).len(),
-            |backing| backing.objects().len(),
+            |shared_store| shared_store.objects().len(),
         )
     }
 
@@ -239,12 +239,12 @@ impl Farm {
     /// user or environment.
     pub async fn worker_from(&self, mut program: Command, name: &str, flags: &str) -> Process {
         program.arg("worker");
-        self.small_worker(program, name, flags).await
+        self.standalone_worker(program, name, flags).await
     }
 
     /// Starts a worker as [`Self::worker_from`] does, but adds no `worker` subcommand, which the program
     /// `headroom-worker` lacks.
-    pub async fn small_worker(&self, program: Command, name: &str, flags: &str) -> Process {
+    pub async fn standalone_worker(&self, program: Command, name: &str, flags: &str) -> Process {
         let mut worker = self.spawn_worker(program, name, flags);
         until("the worker joins", async || {
             assert!(worker.child.try_wait().unwrap().is_none(), "the worker exited");
@@ -263,7 +263,7 @@ impl Farm {
 
     /// Adds the flags that every test's worker has to `program`, and starts it.
     fn spawn_worker(&self, mut program: Command, name: &str, flags: &str) -> Process {
-        self.aim(&mut program).args(["--slots=1", "--memory=1G", "--name", name]);
+        self.set_connection_env(&mut program).args(["--slots=1", "--memory=1G", "--name", name]);
         program.arg("--work-dir").arg(self.path(name)).arg("--config").arg(self.path("farm.toml"));
         Process::start(program.args(flags.split_whitespace()), self.path(&format!("{name}.log")))
     }
@@ -290,7 +290,7 @@ impl Farm {
 
     /// Gives `command` the farm's address and credentials. They go in environment variables, so that a test's own
     /// flags override them.
-    pub fn aim<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+    pub fn set_connection_env<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         let ConnectArgs { token_file, ca_cert, client_cert, client_key, .. } = &self.connect;
         let files = [
             ("TOKEN_FILE", token_file),
@@ -317,7 +317,7 @@ impl Farm {
     /// Returns a command that runs a client subcommand, such as `cache stats`, against this farm.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = headroom();
-        self.aim(&mut command).args(arguments.split_whitespace());
+        self.set_connection_env(&mut command).args(arguments.split_whitespace());
         command
     }
 
@@ -327,7 +327,7 @@ impl Farm {
     }
 
     /// Opens the gate `name`, so that actions which wait in `gate NAME` go on. A gate stays open.
-    pub fn open(&self, name: &str) {
+    pub fn open_gate(&self, name: &str) {
         writeln!(File::options().create(true).append(true).open(self.path(name)).unwrap()).unwrap();
     }
 
@@ -337,7 +337,7 @@ impl Farm {
     }
 
     /// Waits until actions have run `mark NAME` at least `count` times, and returns the marks.
-    pub async fn marked(&self, name: &str, count: usize) -> Vec<String> {
+    pub async fn wait_for_marks(&self, name: &str, count: usize) -> Vec<String> {
         until(&format!("{name} has {count} marks"), async || self.marks(name).len() >= count).await;
         self.marks(name)
     }

@@ -13,9 +13,9 @@ use super::output_of;
 /// A temporary directory that stands for a host's root. Its builder methods take paths on that host.
 ///
 /// Tests also use it for any small tree of files.
-pub struct Host(tempfile::TempDir);
+pub struct FakeHost(tempfile::TempDir);
 
-impl Host {
+impl FakeHost {
     /// Creates an empty root.
     pub fn new() -> Self {
         // Actions may run as another user.
@@ -88,7 +88,7 @@ pub fn write_script(path: &Path, body: &str) {
 
 /// Builds a shared library that defines the function `f0` at the first of `versions`, `f1` at the second, and so on.
 ///
-/// Its soname is its file name up to the first number, such as `libm.so.6`.
+/// The library's soname is its file name up to the first number, such as `libm.so.6`.
 pub fn library(path: &Path, versions: &[&str]) {
     let (mut source, mut script) = (String::new(), String::new());
     for (index, version) in versions.iter().enumerate() {

@@ -20,7 +20,7 @@ pub struct Reply {
     /// The body. The headers come first if the request was a HEAD, or if curl was given `--include`.
     pub body: Vec<u8>,
     /// Whether the response arrived in full, and was not cut short.
-    pub is_whole: bool,
+    pub is_complete: bool,
 }
 
 impl Reply {
@@ -49,7 +49,7 @@ pub fn send(command: &mut Command, body: Option<&[u8]>) -> Reply {
     child.stdin.take().unwrap().write_all(body.unwrap_or_default()).unwrap();
     let mut output = child.wait_with_output().unwrap();
     let code = String::from_utf8(output.stdout.split_off(output.stdout.len() - 3)).unwrap().parse().unwrap();
-    Reply { code, body: output.stdout, is_whole: output.status.success() }
+    Reply { code, body: output.stdout, is_complete: output.status.success() }
 }
 
 /// Sends a GET with no token.

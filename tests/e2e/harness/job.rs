@@ -46,7 +46,7 @@ impl Job {
     /// Describes an action that runs a shell script. The script can call two functions:
     ///
     /// - `mark NAME TEXT` appends a line to `$T/NAME`, which [`Farm::marks`](super::Farm::marks) reads.
-    /// - `gate NAME` waits until the test calls [`Farm::open`](super::Farm::open) with that name.
+    /// - `gate NAME` waits until the test calls [`Farm::open_gate`](super::Farm::open_gate) with that name.
     pub fn sh(script: &str) -> Self {
         Self::new(&["sh", "-c", &format!("{PRELUDE}\n{script}")])
     }

@@ -7,9 +7,9 @@
 //! let farm = Farm::up(""); // This starts a server and one worker.
 //! let client = farm.client().await;
 //! let run = client.start(&Job::sh("mark started; gate go; cat in").file("in", "text")).await;
-//! farm.marked("started", 1).await; // The action is now running, and waits at the gate.
-//! assert_says(&output_of(&mut farm.command("status")), &["1/4"]);
-//! farm.open("go");
+//! farm.wait_for_marks("started", 1).await; // The action is now running, and waits at the gate.
+//! assert_contains(&output_of(&mut farm.command("status")), &["1/4"]);
+//! farm.open_gate("go");
 //! assert_eq!(stdout(&run.succeed().await), "text");
 //! ```
 //!
@@ -19,13 +19,13 @@
 //! |---|---|
 //! | Start, stop and restart servers and workers | [`Farm`], [`Process`] |
 //! | Run actions, and use the CAS and the action cache | [`Client`], [`Job`], [`Run`], [`blob`] |
-//! | Run a subcommand | [`Farm::command`], with [`output_of`], [`complaint_of`] or [`json_of`] |
-//! | Use PostgreSQL and S3, or test both kinds of store | [`Backing`], [`BackEnd`] |
+//! | Run a subcommand | [`Farm::command`], with [`output_of`], [`error_of`] or [`json_of`] |
+//! | Use PostgreSQL and S3, or test both kinds of store | [`SharedStore`], [`BackEnd`] |
 //! | Build with real Bazel | [`bazel`] |
 //! | Send HTTP requests, or open pages in Chromium | [`http`], [`browser`] |
 //! | Fake a host's libraries, compilers and devices | [`host`] |
-//! | Run a worker that is not root | [`ordinary`] |
-//! | Make actions use memory, on each memory backend | [`rig`] |
+//! | Run a worker that is not root | [`unprivileged`] |
+//! | Make actions use memory, on each memory backend | [`memory_fixture`] |
 //! | Cut or stall a connection, or balance load | [`proxy`] |
 //! | Fill a disk, or listen beyond loopback in a private network | [`namespace`] |
 //! | Run Slurm, Kubernetes or another service | [`services`] |
@@ -38,11 +38,11 @@ mod farm;
 pub mod host;
 pub mod http;
 mod job;
+pub mod memory_fixture;
 pub mod namespace;
-pub mod ordinary;
 pub mod proxy;
-pub mod rig;
 pub mod services;
+pub mod unprivileged;
 
 use std::{
     path::{Path, PathBuf},
@@ -54,19 +54,19 @@ pub use headroom_proto::{ByteSize, Digest, DigestFunction, reapi};
 pub use prost::Message;
 pub use tonic::Code;
 
-pub use back_end::{BackEnd, Backing};
+pub use back_end::{BackEnd, SharedStore};
 pub use client::{Client, Run, blob, failure, stdout};
 pub use farm::{Farm, Process, headroom, program_under_test};
 pub use job::Job;
 
 /// The longest that a test waits for anything. Only a hung test waits this long.
-pub const PATIENCE: Duration = Duration::from_mins(3);
+pub const WAIT_TIMEOUT: Duration = Duration::from_mins(3);
 
-/// Polls `holds` until it returns true. Panics after [`PATIENCE`], with `what` in the message.
+/// Polls `holds` until it returns true. Panics after [`WAIT_TIMEOUT`], with `what` in the message.
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let began = Instant::now();
     while !holds().await {
-        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(began.elapsed() < WAIT_TIMEOUT, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }
@@ -79,7 +79,7 @@ pub fn not_tested(why: &str) {
 }
 
 /// Reads the token in the file `path`.
-pub fn secret(path: &Path) -> String {
+pub fn read_token(path: &Path) -> String {
     std::fs::read_to_string(path).unwrap().trim().into()
 }
 
@@ -96,7 +96,7 @@ pub fn output_of(command: &mut Command) -> String {
 }
 
 /// Runs a program that must fail, and returns its standard error.
-pub fn complaint_of(command: &mut Command) -> String {
+pub fn error_of(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(!output.status.success(), "{command:?} succeeded");
     String::from_utf8_lossy(&output.stderr).into()
@@ -134,7 +134,7 @@ pub fn files_under(dir: &Path) -> Vec<PathBuf> {
 
 /// Asserts that `text` contains each of `phrases`.
 #[track_caller]
-pub fn assert_says(text: &str, phrases: &[&str]) {
+pub fn assert_contains(text: &str, phrases: &[&str]) {
     for phrase in phrases {
         assert!(text.contains(phrase), "{phrase:?} is not in:\n{text}");
     }
@@ -145,5 +145,5 @@ pub fn assert_says(text: &str, phrases: &[&str]) {
 pub fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, tonic::Status>, code: Code, phrase: &str) {
     let status = outcome.unwrap_err();
     assert_eq!(status.code(), code, "{status:?}");
-    assert_says(status.message(), &[phrase]);
+    assert_contains(status.message(), &[phrase]);
 }

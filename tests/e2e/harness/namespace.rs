@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use super::{Process, complaint_of, host, output_of};
+use super::{Process, error_of, host, output_of};
 
 /// The host's address in a [`Namespace::network`]. It is not a loopback address, and has the names `head` and
 /// `farm.example`.
@@ -84,7 +84,7 @@ impl Namespace {
     pub fn fill_disk(&self) {
         let stats = rustix::fs::statvfs(self.disk_from_outside()).unwrap();
         self.resize(&((stats.f_blocks - stats.f_bfree) * stats.f_frsize + (200 << 20)).to_string());
-        complaint_of(Command::new("cp").arg("/dev/zero").arg(self.disk_from_outside().join("filler")));
+        error_of(Command::new("cp").arg("/dev/zero").arg(self.disk_from_outside().join("filler")));
     }
 
     /// Undoes [`Self::fill_disk`].

@@ -39,7 +39,7 @@ impl Proxy {
             }
         });
         let proxy = Self { url: own, link, targets };
-        proxy.aim(&[url]);
+        proxy.set_targets(&[url]);
         proxy
     }
 
@@ -49,7 +49,7 @@ impl Proxy {
     }
 
     /// Sends each new connection to the first of `urls` that accepts it. Open connections are left alone.
-    pub fn aim(&self, urls: &[&str]) {
+    pub fn set_targets(&self, urls: &[&str]) {
         self.targets.send_replace(urls.iter().map(|url| url.replace("grpc://", "")).collect());
     }
 

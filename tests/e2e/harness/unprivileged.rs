@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use super::{Farm, output_of, program_under_test, rig::guest_backends, tool};
+use super::{Farm, memory_fixture::guest_backends, output_of, program_under_test, tool};
 
 /// The user id and group id of `nobody`.
 const NOBODY: u32 = 65534;
@@ -32,7 +32,7 @@ pub fn has_landlock() -> bool {
 /// Returns a command that runs `headroom` as the unprivileged user, with `tools` in its PATH. Names of built-in
 /// sandboxes among `tools` are ignored.
 ///
-/// That user may be unable to reach root's files, and so gets copies in the farm's directory.
+/// The unprivileged user may be unable to reach root's files, and so gets copies in the farm's directory.
 pub fn headroom(farm: &Farm, tools: &[&str]) -> Command {
     let mut command = super::headroom();
     if is_root() && guest_backends().is_none() {
@@ -51,7 +51,7 @@ pub fn headroom(farm: &Farm, tools: &[&str]) -> Command {
     let directories = tools
         .iter()
         .filter(|name| !BUILT_IN.contains(name))
-        .map(|name| reachable(farm, name).with_file_name(""));
+        .map(|name| accessible_tool(farm, name).with_file_name(""));
     command.env("PATH", std::env::join_paths(directories.chain(["/usr/bin".into(), "/bin".into()])).unwrap());
     as_user(&mut command);
     command
@@ -76,8 +76,8 @@ pub fn with_small_disk(farm: &Farm, dir: &Path, options: &str) -> Command {
 /// space.
 pub fn fill_disk(process: &super::Process, dir: &Path) -> PathBuf {
     let filler = PathBuf::from(format!("/proc/{}/root{}/filler", process.pid(), dir.display()));
-    let stderr = super::complaint_of(as_user(Command::new("cp").arg("/dev/zero").arg(&filler)));
-    super::assert_says(&stderr, &["No space left"]);
+    let stderr = super::error_of(as_user(Command::new("cp").arg("/dev/zero").arg(&filler)));
+    super::assert_contains(&stderr, &["No space left"]);
     filler
 }
 
@@ -87,7 +87,7 @@ pub fn as_user(command: &mut Command) -> &mut Command {
 }
 
 /// Makes the unprivileged user the owner of `path` and all that is beneath it.
-pub fn give(path: &Path) {
+pub fn chown_to_user(path: &Path) {
     if is_root() {
         output_of(Command::new("chown").args(["-hR", &format!("{NOBODY}:{NOBODY}")]).arg(path));
     }
@@ -95,7 +95,7 @@ pub fn give(path: &Path) {
 
 /// Returns a path of the tool `name` that the unprivileged user can run. Copies the tool to the farm's directory if
 /// need be.
-pub fn reachable(farm: &Farm, name: &str) -> PathBuf {
+pub fn accessible_tool(farm: &Farm, name: &str) -> PathBuf {
     let (program, copy) = (PathBuf::from(tool(name)), farm.path(&format!("tool-{name}")));
     if !is_root() || program.starts_with("/usr") || program.starts_with("/bin") {
         return program;

@@ -10,7 +10,7 @@ use std::{
 
 use headroom_proto::v1;
 
-use super::{Client, Farm, Job, Process, Run, not_tested, ordinary, output_of, repository, until};
+use super::{Client, Farm, Job, Process, Run, not_tested, output_of, repository, unprivileged, until};
 
 /// Returns the memory backends that this virtual machine was booted to test, or `None` outside one. See
 /// tests/guest/run.sh.
@@ -34,7 +34,7 @@ pub fn hog() -> &'static Path {
 }
 
 /// A server, one worker and a client.
-pub struct Rig {
+pub struct MemoryFixture {
     /// The worker, whose name is `worker`.
     pub worker: Process,
     /// A client of the farm.
@@ -45,20 +45,20 @@ pub struct Rig {
     pub farm: Farm,
 }
 
-impl Rig {
+impl MemoryFixture {
     /// Runs `test` on a new farm for each available memory backend. `flags` go to the worker.
     ///
     /// The backends are /proc and the best that this host offers, or those of [`guest_backends`] in a virtual
     /// machine.
     pub async fn each(flags: &str, test: impl AsyncFn(&mut Self)) {
         for backend in guest_backends().unwrap_or("proc auto".into()).split(' ') {
-            let mut rig = Self::new(backend, flags).await;
-            if backend == "auto" && rig.backend == "proc" {
+            let mut fixture = Self::new(backend, flags).await;
+            if backend == "auto" && fixture.backend == "proc" {
                 not_tested("this user has no cgroups here. `make test-backends` tests them");
                 continue;
             }
-            println!("on {}", rig.backend);
-            test(&mut rig).await;
+            println!("on {}", fixture.backend);
+            test(&mut fixture).await;
         }
     }
 
@@ -68,7 +68,7 @@ impl Rig {
             "allow-unauthenticated = true\n[history]\ndefault-memory = '16MiB'\n[scheduler]\nworker-timeout = '3m'",
         );
         let program = match backend {
-            "proc" => ordinary::headroom(&farm, &[]),
+            "proc" => unprivileged::headroom(&farm, &[]),
             "cgroup1" | "cgroup2" => alone_in_a_cgroup(),
             _ => super::headroom(),
         };
