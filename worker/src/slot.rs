@@ -8,7 +8,7 @@ use std::{
 };
 
 use headroom_proto::v1;
-use headroom_support::try_blocking;
+use headroom_support::{blocking, try_blocking};
 
 use crate::{
     bounds::{Bounds, Breach},
@@ -144,9 +144,9 @@ impl Slot {
         let subject = Subject { lease, slot, helper, files_in_memory };
         // An overlay keeps what is written to it in the slot's directory.
         let written = [self.dir.clone()].into_iter().chain((!self.is_mounted).then(|| root.into())).collect();
-        let watched = try_blocking(move || {
+        let watched = blocking(move || {
             monitor.watch(subject);
-            io::Result::Ok((bounds.watch(helper, written), monitor, bounds))
+            (bounds.watch(helper, written), monitor, bounds)
         });
         let (breached, monitor, bounds) = watched.await?;
         let began = Instant::now();
@@ -192,10 +192,9 @@ impl Slot {
     }
 
     async fn start_runner(&self) -> io::Result<Runner> {
-        let group = self.monitor.group(self.number);
-        let mut runner = Runner::start(group.as_ref().map(|group| group.path.as_path()))?;
-        let pid = runner.pid();
-        try_blocking(move || group.map_or(Ok(()), |group| group.admit(pid))).await?;
+        let mut runner = Runner::start(self.monitor.slot_cgroup_dir(self.number).as_deref())?;
+        let controller = self.monitor.controller(self.number, runner.pid());
+        try_blocking(move || controller.attach_helper()).await?;
         if let Some(sandbox) = &self.sandbox {
             runner.isolate(sandbox.isolation()).await?;
             if sandbox.isolation().mounts {
@@ -207,10 +206,8 @@ impl Slot {
     }
 
     async fn stop_runner(&self, runner: Runner) {
+        let controller = self.monitor.controller(self.number, runner.pid());
         runner.stop().await;
-        // A cgroup also holds the processes that left the helper's session.
-        let group = self.monitor.group(self.number);
-        _ = try_blocking(move || io::Result::Ok(group.map(|group| crate::processes::kill(&group.members()))))
-            .await;
+        _ = blocking(move || controller.kill_orphans()).await;
     }
 }

@@ -9,7 +9,7 @@ use std::{
 
 use headroom_proto::ByteSize;
 
-use super::meter::Usage;
+use super::controller::Usage;
 use crate::processes::{self, field};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -2,9 +2,11 @@
 
 mod capacity;
 mod cgroup;
+mod cgroup_controller;
+mod controller;
 pub mod governor;
-mod meter;
 mod monitor;
+mod proc_controller;
 mod symptoms;
 
 use std::str::FromStr;

@@ -17,8 +17,10 @@ use super::{
     BackendChoice,
     capacity::Host,
     cgroup::{Group, Tree, Version},
+    cgroup_controller::CgroupController,
+    controller::{ProcessController, Usage},
     governor::{self, Contender},
-    meter::{Meter, Usage},
+    proc_controller::ProcController,
 };
 use crate::processes::{OomRank, field};
 
@@ -78,7 +80,7 @@ struct State {
 
 struct Watched {
     lease: v1::LeaseId,
-    meter: Meter,
+    controller: Box<dyn ProcessController>,
     started: Instant,
     usage: Usage,
     peak: ByteSize,
@@ -148,9 +150,17 @@ impl Monitor {
         self.groups.as_ref().map(|groups| groups.top().into())
     }
 
-    /// The cgroup for a slot's helper, if the backend has them.
-    pub fn group(&self, slot: usize) -> Option<Group> {
-        self.groups.as_ref().map(|groups| groups.slot(slot))
+    /// Returns the directory of a slot's cgroup, if the backend uses cgroups.
+    pub fn slot_cgroup_dir(&self, slot: usize) -> Option<PathBuf> {
+        self.groups.as_ref().map(|groups| groups.slot(slot).path)
+    }
+
+    /// Returns the backend's controller for the processes beneath `helper`, which is the helper of `slot`.
+    pub fn controller(&self, slot: usize, helper: u32) -> Box<dyn ProcessController> {
+        match &self.groups {
+            Some(groups) => Box::new(CgroupController::new(groups.slot(slot), helper)),
+            None => Box::new(ProcController::new(helper)),
+        }
     }
 
     /// The latest sample. It is marked as changed only when the scheduler should hear of it early.
@@ -160,11 +170,12 @@ impl Monitor {
 
     /// This blocks.
     pub fn watch(&self, subject: Subject) {
-        let meter = Meter::new(subject.helper, self.group(subject.slot), subject.files_in_memory);
+        let mut controller = self.controller(subject.slot, subject.helper);
+        controller.start_measuring(subject.files_in_memory);
         let watched = Watched {
             lease: subject.lease,
-            host_kills: meter.kernel_has_killed().map_or_else(host_kills, |_| None),
-            meter,
+            host_kills: controller.was_oom_killed().map_or_else(host_kills, |_| None),
+            controller,
             started: Instant::now(),
             usage: Usage::default(),
             peak: ByteSize::ZERO,
@@ -187,7 +198,7 @@ impl Monitor {
         let blame = state.blame(run.peak, 0);
         drop(state);
         _ = self.groups.as_ref().map(Tree::renew_limit);
-        let counted = run.meter.kernel_has_killed();
+        let counted = run.controller.was_oom_killed();
         Some(Observed {
             peak: run.peak,
             killed: run.killed.or((counted == Some(true)).then_some(blame)),
@@ -242,14 +253,14 @@ impl State {
     /// Measures, and evicts if need be. Returns the usage, and how long until the next sample.
     fn sample(&mut self) -> (ByteSize, Duration) {
         for run in self.watched.values_mut() {
-            run.usage = run.meter.usage();
+            run.usage = run.controller.memory_usage();
             run.peak = run.peak.max(run.usage.total());
         }
         self.budget = self.host.budget(self.watched.values().map(|run| run.usage.resident).sum());
         let budget = self.budget;
 
         // What is left of an action that lost a process to the kernel can give no sound result.
-        let struck = self.living().filter(|(_, run)| run.meter.kernel_has_killed() == Some(true));
+        let struck = self.living().filter(|(_, run)| run.controller.was_oom_killed() == Some(true));
         let struck: Vec<_> = struck.map(|(slot, run)| (*slot, self.blame(run.peak, 1))).collect();
         for (slot, kill) in struck {
             self.evict(slot, kill);
@@ -266,7 +277,7 @@ impl State {
                         *slot,
                         Contender {
                             usage: run.usage.total(),
-                            cpu: run.meter.cpu(),
+                            cpu: run.controller.cpu_time(),
                             age: run.started.elapsed(),
                         },
                     )
@@ -289,11 +300,11 @@ impl State {
     /// long compile. This has it spare the action that the governor would.
     fn shield(&mut self) {
         self.shielded_at = Instant::now();
-        let dearest = self.living().max_by_key(|(_, run)| run.meter.cpu()).map(|(slot, _)| *slot);
+        let dearest = self.living().max_by_key(|(_, run)| run.controller.cpu_time()).map(|(slot, _)| *slot);
         for (slot, run) in &mut self.watched {
             let deserves = dearest == Some(*slot);
             if deserves || run.is_shielded {
-                run.meter.set_oom_rank(if deserves { OomRank::Last } else { OomRank::First });
+                run.controller.set_oom_rank(if deserves { OomRank::Last } else { OomRank::First });
                 run.is_shielded = deserves;
             }
         }
@@ -306,7 +317,7 @@ impl State {
 
     fn evict(&mut self, slot: usize, kill: v1::OutOfMemory) {
         // One that has just ended by itself keeps its result.
-        if let Some(run) = self.watched.get_mut(&slot).filter(|run| run.meter.kill()) {
+        if let Some(run) = self.watched.get_mut(&slot).filter(|run| run.controller.kill()) {
             run.killed = Some(kill);
         }
     }

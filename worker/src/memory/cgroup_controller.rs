@@ -1,0 +1,67 @@
+//! Measures and controls an action through its slot's memory cgroup.
+
+use std::{io, path::PathBuf, time::Duration};
+
+use super::{
+    cgroup::Group,
+    controller::{ProcessController, Usage},
+    proc_controller::ProcController,
+};
+use crate::processes::{self, OomRank};
+
+pub struct CgroupController {
+    group: Group,
+    /// The controller for CPU time and signals. The cgroup cannot serve for those, since it has only the memory
+    /// controller and holds the helper too.
+    proc: ProcController,
+    /// The memory that the cgroup held when this action started.
+    baseline_usage: Usage,
+    /// The cgroup's count of OOM kills when this action started.
+    baseline_oom_kills: Option<u64>,
+}
+
+impl CgroupController {
+    pub fn new(group: Group, helper: u32) -> Self {
+        let proc = ProcController::new(helper);
+        Self { group, proc, baseline_usage: Usage::default(), baseline_oom_kills: None }
+    }
+}
+
+impl ProcessController for CgroupController {
+    fn attach_helper(&self) -> io::Result<()> {
+        self.group.admit(self.proc.helper())
+    }
+
+    /// Ignores the paths, since the kernel charges files on tmpfs to the cgroup.
+    fn start_measuring(&mut self, _tmpfs_paths: Vec<PathBuf>) {
+        self.baseline_usage = self.group.usage().unwrap_or_default();
+        self.baseline_oom_kills = self.group.kills();
+        self.proc.start_measuring(Vec::new());
+    }
+
+    fn memory_usage(&mut self) -> Usage {
+        let (now, baseline) = (self.group.usage().unwrap_or_default(), self.baseline_usage);
+        Usage { resident: now.resident - baseline.resident, swapped: now.swapped - baseline.swapped }
+    }
+
+    fn cpu_time(&self) -> Duration {
+        self.proc.cpu_time()
+    }
+
+    fn was_oom_killed(&self) -> Option<bool> {
+        Some(self.group.kills()? > self.baseline_oom_kills?)
+    }
+
+    fn set_oom_rank(&self, rank: OomRank) {
+        self.proc.set_oom_rank(rank);
+    }
+
+    fn kill(&self) -> bool {
+        self.proc.kill()
+    }
+
+    /// Kills all that is left in the cgroup, which also holds the processes that left the helper's session.
+    fn kill_orphans(&self) {
+        processes::kill(&self.group.members());
+    }
+}
