@@ -1,17 +1,10 @@
 //! Why a run gave no result, and so whose problem it is.
 
-use std::{
-    error::Error,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::{Duration, Instant},
-};
+use std::error::Error;
 
 use headroom_client::{cas::CasError, connect::describe};
 use headroom_proto::{Digest, Invalid, v1};
 use tonic::{Code, Status};
-
-/// How long a transfer is retried while the server is there, and yet fails it.
-const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub enum Failure {
@@ -29,6 +22,16 @@ pub enum Failure {
     DiskFull(v1::DiskFull),
     /// This worker's.
     Fault(String),
+}
+
+impl Failure {
+    /// Returns the failure's message if the failure is transient, which means that a retry may succeed.
+    pub fn transient_reason(&self) -> Option<&str> {
+        match self {
+            Self::Unreachable(reason) | Self::Outage(reason) | Self::Full(reason) => Some(reason),
+            _ => None,
+        }
+    }
 }
 
 impl From<Invalid> for Failure {
@@ -67,30 +70,5 @@ impl From<CasError> for Failure {
                 if passing.contains(&status.code()) { Self::Unreachable(why) } else { Self::Fault(why) }
             }
         }
-    }
-}
-
-/// Tries `transfer` again while its failure may pass, so that a blip does not cost a long compile.
-/// While the worker has no stream to the server it waits for as long as that takes.
-pub async fn patiently<T, F: Future<Output = Result<T, Failure>>>(
-    is_joined: &AtomicBool,
-    mut transfer: impl FnMut() -> F,
-) -> Result<T, Failure> {
-    let (mut pause, mut waited) = (Duration::from_millis(50), Duration::ZERO);
-    loop {
-        let began = Instant::now();
-        match transfer().await {
-            Err(Failure::Unreachable(why) | Failure::Outage(why) | Failure::Full(why))
-                if waited < PATIENCE =>
-            {
-                tracing::debug!("{why}; trying again");
-            }
-            outcome => return outcome,
-        }
-        // A long transfer that broke off has not used it all up.
-        let spent = began.elapsed().min(PATIENCE / 4) + pause;
-        tokio::time::sleep(pause).await;
-        waited = if is_joined.load(Relaxed) { waited + spent } else { Duration::ZERO };
-        pause = (2 * pause).min(Duration::from_secs(1));
     }
 }

@@ -20,6 +20,7 @@ mod memo;
 mod memory;
 mod outputs;
 mod processes;
+mod retry;
 mod run;
 mod sandbox;
 mod session;

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use backon::Retryable;
 use headroom_client::connect::{Connection, describe};
 use headroom_proto::{
     Invalid, invalid, limits,
@@ -22,13 +23,12 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
-use crate::{leases::Leases, lifetime::Lifetime};
+use crate::{leases::Leases, lifetime::Lifetime, retry::BACKOFF};
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 /// A large change in usage is sent early, but no more often than this.
 const EARLY_HEARTBEAT: Duration = Duration::from_millis(50);
 const JOIN_WAIT: Duration = Duration::from_secs(15);
-const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Session {
     pub connection: Connection,
@@ -56,38 +56,27 @@ pub struct Link {
 impl Session {
     /// Tries until the server takes the worker, or refuses it.
     pub async fn join(&mut self) -> Result<(), Invalid> {
-        let (mut pause, mut last_complaint) = (Duration::from_millis(50), String::new());
-        while self.link.is_none() {
-            self.show_joined(false).await?;
-            match timeout(JOIN_WAIT, self.open())
-                .await
-                .unwrap_or_else(|_| Err(Status::unavailable("it does not answer")))
-            {
-                Ok(link) => {
-                    tracing::info!(
-                        "{} is in pool \"{}\" of {}",
-                        self.hello.name,
-                        self.hello.pool,
-                        self.server
-                    );
-                    self.link = Some(link);
-                    self.show_joined(true).await?;
-                }
-                Err(status) if is_final(&status) => {
-                    return Err(invalid!("{} refused this worker: {}", self.server, describe(&status)));
-                }
-                Err(status) => {
-                    let complaint = describe(&status);
-                    if complaint != last_complaint {
-                        tracing::warn!("cannot reach {}: {complaint}. Trying until it is up", self.server);
-                        last_complaint = complaint;
-                    }
-                    sleep(pause).await;
-                    pause = (2 * pause).min(MAX_PAUSE);
-                }
-            }
+        if self.link.is_some() {
+            return Ok(());
         }
-        Ok(())
+        self.show_joined(false).await?;
+        let try_open = || async {
+            let opened = timeout(JOIN_WAIT, self.open()).await;
+            opened.unwrap_or_else(|_| Err(Status::unavailable("it does not answer")))
+        };
+        let mut last_error = String::new();
+        let warn_if_new = |status: &Status, _| {
+            let error = describe(status);
+            if error != last_error {
+                tracing::warn!("cannot reach {}: {error}. Trying until it is up", self.server);
+                last_error = error;
+            }
+        };
+        let link = (try_open.retry(BACKOFF).when(|status| !is_final(status)).notify(warn_if_new).await)
+            .map_err(|status| invalid!("{} refused this worker: {}", self.server, describe(&status)))?;
+        tracing::info!("{} is in pool \"{}\" of {}", self.hello.name, self.hello.pool, self.server);
+        self.link = Some(link);
+        self.show_joined(true).await
     }
 
     /// Works until it has drained, or the server refuses it.

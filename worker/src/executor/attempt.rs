@@ -24,12 +24,13 @@ use crate::{
     bounds::Breach,
     devices::Held,
     environment::{self, Temporary},
-    failure::{Failure, patiently},
+    failure::Failure,
     host_files::native,
     inputs::Staged,
     logs,
     memory::Symptoms,
     outputs::{self, Collected},
+    retry::retry_transfer,
     run::{Exit, Launch, Trace},
     sandbox,
     slot::{Ran, Slot},
@@ -339,7 +340,7 @@ impl<'a> Attempt<'a> {
         &self,
         transfer: impl FnMut() -> F,
     ) -> Result<T, Failure> {
-        self.unless_cancelled(patiently(&self.executor.is_joined, transfer)).await
+        self.unless_cancelled(retry_transfer(&self.executor.is_joined, transfer)).await
     }
 
     async fn unless_cancelled<T>(
