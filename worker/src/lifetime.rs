@@ -1,10 +1,8 @@
 //! When a worker ends by itself: once it is idle, or before its wall time is up.
 
-use std::{
-    future::pending,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::{future::pending, time::Duration};
 
+use headroom_support::clock;
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until, timeout},
@@ -67,5 +65,5 @@ impl Lifetime {
 /// Slurm has set this since 23.02. A time in the past is stale: the job's limit was raised.
 fn left_of_slurm_job() -> Option<Duration> {
     let end = Duration::from_secs(std::env::var("SLURM_JOB_END_TIME").ok()?.trim().parse().ok()?);
-    UNIX_EPOCH.checked_add(end)?.duration_since(SystemTime::now()).ok()
+    end.checked_sub(clock::now())
 }

@@ -15,7 +15,7 @@ use headroom_proto::{
     v1::{self, finished::Outcome},
     wire,
 };
-use headroom_support::try_blocking;
+use headroom_support::{blocking, try_blocking};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
@@ -224,17 +224,17 @@ impl<'a> Attempt<'a> {
     ) -> impl Future<Output = io::Result<v1::Completed>> + use<> {
         let (host_files, command) = (self.executor.host_files.clone(), command.clone());
         let (directory, site) = (root.join(&command.working_directory), self.executor.environment.clone());
-        try_blocking(move || {
+        blocking(move || {
             let words = command.arguments.iter().chain(command.environment.values()).chain(site.values());
             let targets_own_processor = trace.as_ref().is_some_and(|trace| trace.targets_own_processor)
                 || native::is_asked_for(words.map(String::as_str), None, &directory);
             let host_files = host_files.describe(trace, began);
-            Ok(v1::Completed {
+            v1::Completed {
                 is_uncacheable: host_files.is_none(),
                 host_files,
                 targets_own_processor,
                 ..Default::default()
-            })
+            }
         })
     }
 
@@ -245,9 +245,9 @@ impl<'a> Attempt<'a> {
             return Ok(false);
         }
         let logs = self.slot.logs();
-        try_blocking(move || {
+        blocking(move || {
             let said = logs::tails(logs.each_ref().map(PathBuf::as_path)).to_ascii_lowercase();
-            Ok(said.contains("cross-device link"))
+            said.contains("cross-device link")
         })
         .await
     }
@@ -264,8 +264,7 @@ impl<'a> Attempt<'a> {
         self.times.output_upload_start_timestamp = now();
         let (shared, logs, function, cancel) =
             (command.clone(), self.slot.logs(), cas.function(), self.cancel.clone());
-        let capacity =
-            ByteSize(Some(self.lease.max_output_bytes).filter(|most| *most > 0).unwrap_or(u64::MAX));
+        let capacity = ByteSize(self.lease.max_output_bytes);
         let in_doubt = stopped.is_none() && (observed.was_tight || observed.stray_kill == Some(true));
         let collected = try_blocking(move || {
             let logs = logs.each_ref().map(PathBuf::as_path);

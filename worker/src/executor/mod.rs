@@ -4,7 +4,6 @@ mod attempt;
 
 use std::{
     collections::BTreeMap,
-    io,
     sync::{Arc, atomic::AtomicBool},
 };
 
@@ -14,7 +13,7 @@ use headroom_proto::{
     v1::{self, finished::Outcome},
     wire,
 };
-use headroom_support::try_blocking;
+use headroom_support::blocking;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
@@ -97,7 +96,7 @@ impl Executor {
         else {
             return outcome;
         };
-        let look = try_blocking(move || io::Result::Ok(bounds.fullness().inspect(|_| inputs.shed())));
+        let look = blocking(move || bounds.fullness().inspect(|_| inputs.shed()));
         match (outcome, look.await?) {
             (Err(Failure::Fault(_)), Some(full)) => Err(Failure::DiskFull(full)),
             (outcome, _) => outcome,

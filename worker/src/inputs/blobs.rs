@@ -16,7 +16,7 @@ use std::{
 use futures::{StreamExt, TryStreamExt, stream};
 use headroom_client::cas::Cas;
 use headroom_proto::{ByteSize, Digest, batch};
-use headroom_support::{dirs, try_blocking};
+use headroom_support::{blocking, dirs, try_blocking};
 use lru::LruCache;
 use parking_lot::Mutex;
 use rustix::fs::{Stat, fstat, lstat};
@@ -207,7 +207,7 @@ impl Blobs {
             }
             if self.0.lock().is_over() {
                 let cache = self.clone();
-                try_blocking(move || io::Result::Ok(cache.trim())).await?;
+                blocking(move || cache.trim()).await?;
             }
             let batches = stream::iter(batch::batches(claimed, |(blob, _)| blob.digest.size));
             batches

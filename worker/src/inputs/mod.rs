@@ -18,7 +18,7 @@ use std::{
 
 use headroom_client::cas::Cas;
 use headroom_proto::{ByteSize, Digest};
-use headroom_support::try_blocking;
+use headroom_support::{blocking, try_blocking};
 use parking_lot::Mutex;
 
 pub use blobs::INPUT_DATE;
@@ -123,9 +123,9 @@ impl Inputs {
             let intact = !private && root.sweep().unwrap_or(false);
             let is_trusted = intact || private || (inputs.copies_only && root.is_fresh());
             inputs.release(root, intact);
-            io::Result::Ok(is_trusted)
+            is_trusted
         };
-        try_blocking(take_back).await.unwrap_or(false)
+        blocking(take_back).await.unwrap_or(false)
     }
 
     /// Gives back the disk space of all that no action is using. This blocks.

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use headroom_support::try_blocking;
+use headroom_support::{blocking, try_blocking};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
     process::{Child, ChildStdin, ChildStdout, Command},
@@ -146,9 +146,8 @@ impl Runner {
                 }
                 std::thread::sleep(Duration::from_millis(10));
             }
-            io::Result::Ok(())
         };
-        _ = try_blocking(sweep).await;
+        _ = blocking(sweep).await;
         _ = child.wait().await;
     }
 
