@@ -14,12 +14,7 @@ use headroom_support::{
     dirs,
 };
 
-use crate::{
-    bounds::Limits,
-    facts::{self, Probe},
-    memory::BackendChoice,
-    sandbox,
-};
+use crate::{facts, facts::Probe, memory::BackendChoice, sandbox, sandbox::SandboxConfig, watchdog::Limits};
 
 /// The flags that `headroom worker` and `headroom up` share.
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -95,8 +90,6 @@ pub struct WorkerConfig {
     pub(crate) name: String,
     pub(crate) pool: PoolName,
     pub(crate) work_dir: Option<PathBuf>,
-    /// The operator named `work_dir`.
-    pub(crate) is_work_dir_chosen: bool,
     pub(crate) memory: Option<ByteSize>,
     pub(crate) slots: u32,
     pub(crate) cache_size: Option<ByteSize>,
@@ -104,14 +97,8 @@ pub struct WorkerConfig {
     /// Those that the operator states.
     pub(crate) facts: Facts,
     pub(crate) probe: Probe,
-    pub(crate) expose: Vec<PathBuf>,
     pub(crate) memory_backend: BackendChoice,
-    pub(crate) sandbox: sandbox::Choice,
-    pub(crate) action_user: Option<String>,
-    pub(crate) overlay: bool,
-    pub(crate) image: Option<PathBuf>,
-    /// What no action may see, wherever it is.
-    pub(crate) secrets: Vec<PathBuf>,
+    pub(crate) sandbox: SandboxConfig,
     pub(crate) drain_timeout: Duration,
     pub(crate) idle_timeout: Option<Duration>,
     pub(crate) time_limit: Option<Duration>,
@@ -174,8 +161,6 @@ impl WorkerConfig {
         let config = Self {
             name,
             pool: args.pool.or(table.value("pool")?).unwrap_or_default(),
-            is_work_dir_chosen: work_dir.is_some(),
-            work_dir,
             memory: at_least(args.memory.or(table.value("memory")?), ByteSize::mib(32), "memory")?,
             slots,
             cache_size: at_least(
@@ -190,13 +175,16 @@ impl WorkerConfig {
                 env,
                 own_env: facts::own_environment(),
             },
-            expose: table.list("expose")?.into_iter().chain(args.expose).map(dirs::expand_home).collect(),
             memory_backend: args.memory_backend.or(table.value("memory-backend")?).unwrap_or_default(),
-            sandbox: args.sandbox.or(table.value("sandbox")?).unwrap_or_default(),
-            action_user: args.action_user.or(table.value("action-user")?),
-            overlay: args.overlay.or(table.flag("overlay")?).unwrap_or(true),
-            image: args.image.or(table.value("image")?).map(dirs::expand_home),
-            secrets: connect.token_file.iter().chain(&connect.client_key).cloned().collect(),
+            sandbox: SandboxConfig {
+                expose: table.list("expose")?.into_iter().chain(args.expose).map(dirs::expand_home).collect(),
+                choice: args.sandbox.or(table.value("sandbox")?).unwrap_or_default(),
+                action_user: args.action_user.or(table.value("action-user")?),
+                overlay: args.overlay.or(table.flag("overlay")?).unwrap_or(true),
+                image: args.image.or(table.value("image")?).map(dirs::expand_home),
+                secrets: connect.token_file.iter().chain(&connect.client_key).cloned().collect(),
+                is_work_dir_chosen: work_dir.is_some(),
+            },
             // Slurm and Kubernetes kill what is left after 30 seconds.
             drain_timeout: args
                 .drain_timeout
@@ -204,6 +192,7 @@ impl WorkerConfig {
                 .unwrap_or(Duration::from_secs(25)),
             idle_timeout: args.idle_timeout.or(table.duration("idle-timeout")?),
             time_limit: args.time_limit.or(table.duration("time-limit")?),
+            work_dir,
             ready_file: args.ready_file.or(table.value("ready-file")?).map(dirs::expand_home),
         };
         table.finish()?;
@@ -249,8 +238,8 @@ impl WorkerConfig {
     #[must_use]
     pub fn beside_server(mut self, dir: PathBuf, secrets: Vec<PathBuf>) -> Self {
         self.work_dir.get_or_insert(dir);
-        self.secrets.extend(secrets);
-        self.secrets.extend(
+        self.sandbox.secrets.extend(secrets);
+        self.sandbox.secrets.extend(
             ["HEADROOM_TOKEN_FILE", "HEADROOM_CLIENT_KEY"]
                 .into_iter()
                 .filter_map(std::env::var_os)

@@ -43,7 +43,7 @@ impl From<Invalid> for Failure {
 impl From<std::io::Error> for Failure {
     fn from(error: std::io::Error) -> Self {
         let message = format!("the work directory failed: {error}");
-        if crate::bounds::is_for_lack_of_room(&error) {
+        if crate::sys::disk::is_for_lack_of_room(&error) {
             Self::DiskFull(v1::DiskFull { message, ..Default::default() })
         } else {
             Self::Fault(message)

@@ -1,214 +1,55 @@
-//! Headroom's worker: it takes leases from a server, and runs them within a memory budget.
+//! Headroom's worker takes leases from a server, and runs their actions within a memory budget.
+//!
+//! Each module imports only from those below it in this map.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `commands` | The subcommands `worker` and `doctor` |
+//! | `reexec` | The hidden modes in which the worker starts its own program again |
+//! | `worker` | Building a [`Worker`] from the parts below, running it and stopping it |
+//! | `config` | Flags, environment variables and the config file |
+//! | `session` | The stream to the server, the leases that the worker holds, and draining |
+//! | `executor` | One action from lease to report: its slot, devices, environment and outputs |
+//! | `watchdog` | The limits on an action's disk space and processes, and noticing a full disk |
+//! | `inputs` | The local blob cache, and the input roots that are made from it |
+//! | `host_files` | The state of the host's files that a cached result depends on |
+//! | `sandbox` | Choosing a sandbox, and deciding what an action sees in it |
+//! | `work_dir` | Claiming the work directory, and cleaning up after a worker that died |
+//! | `memory` | Measuring actions' memory, and evicting actions when it runs short |
+//! | `facts` | Detecting the host's compilers, libraries and accelerators |
+//! | `run` | The helper process that confines, starts, traces and reaps a slot's commands |
+//! | `retry`, `failure` | Retrying calls to the server, and why an action gave no result |
+//! | `sys` | Files, /proc and user ids |
+//!
+//! The first process in a sandbox is a separate small program, in `launcher/`.
 
-mod bounds;
+#![warn(missing_docs)]
+
+mod commands;
 mod config;
-mod devices;
-mod disk;
-mod doctor;
-mod drain;
-mod environment;
 mod executor;
 mod facts;
 mod failure;
 mod host_files;
 mod inputs;
-mod leases;
-mod leftovers;
-mod lifetime;
-mod logs;
-mod memo;
 mod memory;
-mod outputs;
-mod processes;
+mod reexec;
 mod retry;
 mod run;
 mod sandbox;
 mod session;
-mod slot;
-mod standalone;
-mod user;
+mod sys;
+mod watchdog;
+mod work_dir;
+mod worker;
 
-use std::{io, sync::Arc, time::Duration};
-
-use headroom_client::connect::Connection;
-use headroom_proto::{Invalid, invalid, v1};
-use headroom_support::{
-    blocking,
-    process::{Signals, Stop},
-};
-
+pub use commands::{doctor::DoctorCommand, worker::WorkerCommand};
 pub use config::{WorkerArgs, WorkerConfig};
-pub use doctor::DoctorCommand;
-pub use run::helper::become_helper_if_asked;
-pub use standalone::WorkerCommand;
+pub use reexec::become_helper_if_asked;
+pub use worker::{Uplink, Worker};
 
-/// The pure core, for the simulator. It is no stable interface.
+/// Exposes the governor to the simulator. This is not a stable interface.
 #[doc(hidden)]
 pub mod internals {
     pub use crate::memory::governor;
-}
-
-const TMPFS: rustix::fs::FsWord = 0x0102_1994;
-
-/// The way to a server.
-pub struct Uplink {
-    /// Names the server in messages.
-    pub name: String,
-    pub control: Connection,
-    /// Apart from `control`, so that no heartbeat waits behind a large output.
-    pub blobs: Connection,
-}
-
-/// A worker that has its directory and its helpers. End it with [`Worker::stop`].
-pub struct Worker {
-    session: session::Session,
-    monitor: Arc<memory::Monitor>,
-    work_dir: disk::WorkDir,
-    drain_timeout: Duration,
-}
-
-impl Worker {
-    /// The program must have called [`become_helper_if_asked`].
-    pub async fn start(config: WorkerConfig, uplink: Uplink) -> Result<Self, Invalid> {
-        // Whatever umask the worker was given, actions must find the modes of a checkout. Their directory is private.
-        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-        let lifetime = lifetime::Lifetime::new(config.idle_timeout, config.time_limit);
-        let settings = config.clone();
-        let prepared = blocking(move || {
-            settings.expose.iter().try_for_each(|path| sandbox::check_exposed(path))?;
-            Ok::<_, Invalid>((
-                disk::WorkDir::claim(settings.work_dir)?,
-                facts::Survey::take(settings.probe, &settings.facts)?,
-            ))
-        });
-        let cannot_start = |error| invalid!("cannot start: {error}");
-        let (mut work_dir, mut survey) = prepared.await.map_err(cannot_start)??;
-        let setup = sandbox::set_up(&config, &mut survey, &mut work_dir).await?;
-        for message in
-            survey.evident_problems().into_iter().map(|problem| problem.message).chain(setup.warnings.clone())
-        {
-            tracing::warn!("{message}");
-        }
-        let has_overlay = setup.sandbox.as_ref().is_some_and(|sandbox| sandbox.has_overlay);
-        let user = setup.sandbox.as_ref().and_then(|sandbox| sandbox.user);
-        let dir = work_dir.path().to_owned();
-        let prepared = blocking(move || {
-            let unusable =
-                |error| invalid!("cannot use {}: {error}. Choose another --work-dir", dir.display());
-            let inputs =
-                inputs::Inputs::new(&dir, config.cache_size, config.slots as usize, !has_overlay, user)
-                    .map_err(unusable)?;
-            let monitor = memory::Monitor::start(config.memory_backend, config.memory)?;
-            monitor.top_group().map_or(Ok(()), |top| leftovers::note_cgroup(&dir, &top)).map_err(unusable)?;
-            Ok::<_, Invalid>((
-                Arc::new(monitor),
-                bounds::Bounds::start(&dir, config.limits).map_err(unusable)?,
-                inputs,
-                rustix::fs::statfs(&dir).is_ok_and(|found| found.f_type == TMPFS),
-            ))
-        });
-        let (monitor, bounds, inputs, writes_to_memory) = prepared.await.map_err(cannot_start)??;
-
-        let slots = (0..config.slots as usize).map(|number| {
-            slot::Slot::start(
-                number,
-                work_dir.path().join(format!("slot-{number}")),
-                monitor.clone(),
-                setup.sandbox.clone(),
-                bounds.clone(),
-            )
-        });
-        let slots = futures::future::join_all(slots).await.into_iter().collect::<io::Result<_>>();
-        let slots = slots.map_err(|error| {
-            invalid!("cannot start a helper process for each slot: {error}. Lower --slots")
-        })?;
-        let devices = devices::Devices::new(&survey);
-        let hello = v1::Hello {
-            id: uuid::Uuid::new_v4().to_string(),
-            name: config.name.clone(),
-            pool: config.pool.to_string(),
-            facts: survey.facts.as_map().clone(),
-            toolset: Some(survey.toolset),
-            slots: config.slots,
-            capacity_bytes: monitor.capacity().0,
-            memory_backend: monitor.backend().into(),
-            sandbox: setup.name().into(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            slurm_job: std::env::var("SLURM_JOB_ID").unwrap_or_default().trim().into(),
-            checks_host_files: true,
-            ..Default::default()
-        };
-        let host_files = host_files::HostFiles::new(setup.layout, setup.can_trace);
-        let (checks, checked) = host_files.clone().start_checking();
-        let executor = executor::Executor {
-            name: config.name,
-            connection: uplink.blobs,
-            inputs,
-            host_files,
-            bounds,
-            environment: config.probe.env,
-            devices,
-            writes_to_memory,
-            sandbox: setup.sandbox,
-            is_joined: Arc::default(),
-        };
-        let is_joined = executor.is_joined.clone();
-        let leases = leases::Leases::new(executor, slots);
-        let session = session::Session {
-            connection: uplink.control,
-            server: uplink.name,
-            hello,
-            samples: monitor.samples(),
-            leases,
-            checks,
-            checked,
-            lifetime,
-            link: None,
-            ready_file: config.ready_file,
-            is_joined,
-        };
-        Ok(Self { session, monitor, work_dir, drain_timeout: config.drain_timeout })
-    }
-
-    /// It is this process's own, and no other can guess it.
-    pub fn id(&self) -> &str {
-        &self.session.hello.id
-    }
-
-    /// Tries until the server takes the worker, or refuses it.
-    pub async fn join(&mut self) -> Result<(), Invalid> {
-        self.session.join().await
-    }
-
-    /// Joins if need be, and works until it has drained or is refused. SIGTERM starts a drain, and
-    /// SIGINT or a second signal cuts it short. Says whether there was a signal.
-    pub async fn work(&mut self, signals: &mut Signals) -> Result<bool, Invalid> {
-        let drain = self.session.leases.drain.clone();
-        let lifetime = self.session.lifetime.watch(&drain, self.session.leases.is_busy.subscribe());
-        let insisted = async {
-            if signals.next().await == Stop::Gently {
-                tracing::info!(
-                    "draining: actions have {:?} to finish. Another signal hands them back now",
-                    self.drain_timeout
-                );
-                drain.begin(Some(self.drain_timeout), true);
-                signals.next().await;
-            }
-            drain.begin(None, true);
-        };
-        tokio::select! {
-            outcome = self.session.work() => outcome?,
-            () = drain.overdue() => {}
-            () = insisted => {}
-            () = lifetime => {}
-        }
-        Ok(drain.is_by_signal())
-    }
-
-    /// Hands back the running actions, and removes all that the worker made.
-    pub async fn stop(self) {
-        let Self { session, monitor, work_dir, .. } = self;
-        session.leave().await;
-        _ = blocking(move || drop((monitor, work_dir))).await;
-    }
 }

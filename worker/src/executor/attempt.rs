@@ -19,21 +19,23 @@ use headroom_support::{blocking, try_blocking};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use super::Executor;
-use crate::{
-    bounds::Breach,
+use super::{
+    Executor,
     devices::Held,
-    environment::{self, Temporary},
-    failure::Failure,
-    host_files::native,
-    inputs::Staged,
-    logs,
-    memory::Symptoms,
-    outputs::{self, Collected},
-    retry::retry_transfer,
-    run::{Exit, Launch, Trace},
-    sandbox,
+    environment,
+    environment::Temporary,
+    outputs,
+    outputs::Collected,
     slot::{Ran, Slot},
+};
+use crate::{
+    failure::Failure,
+    inputs::Staged,
+    memory::Symptoms,
+    retry::retry_transfer,
+    run::{Exit, Launch, Trace, logs, native_flags},
+    sandbox,
+    watchdog::Breach,
 };
 
 /// A cleaner of old files can make staging fail, or cost an action a run. So can its overlay, or its trace.
@@ -227,7 +229,7 @@ impl<'a> Attempt<'a> {
         blocking(move || {
             let words = command.arguments.iter().chain(command.environment.values()).chain(site.values());
             let targets_own_processor = trace.as_ref().is_some_and(|trace| trace.targets_own_processor)
-                || native::is_asked_for(words.map(String::as_str), None, &directory);
+                || native_flags::is_asked_for(words.map(String::as_str), None, &directory);
             let host_files = host_files.describe(trace, began);
             v1::Completed {
                 is_uncacheable: host_files.is_none(),

@@ -1,6 +1,10 @@
 //! Carries a lease out, and turns whatever comes of it into a report.
 
 mod attempt;
+mod devices;
+mod environment;
+mod outputs;
+mod slot;
 
 use std::{
     collections::BTreeMap,
@@ -18,11 +22,10 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use attempt::Attempt;
+pub use devices::Devices;
+pub use slot::Slot;
 
-use crate::{
-    bounds::Bounds, devices::Devices, failure::Failure, host_files::HostFiles, inputs::Inputs,
-    sandbox::Sandbox, slot::Slot,
-};
+use crate::{failure::Failure, host_files::HostFiles, inputs::Inputs, sandbox::Sandbox, watchdog::Bounds};
 
 pub struct Executor {
     pub name: String,

@@ -4,7 +4,7 @@ mod accelerators;
 mod compilers;
 mod cpu;
 mod cuda;
-pub mod inside;
+pub mod image;
 mod libraries;
 mod probe;
 mod problems;
@@ -49,7 +49,9 @@ pub struct Survey {
     pub software: Roots,
     lacks_unified_memory: bool,
     image_problems: Option<Vec<Problem>>,
-    probe: Probe,
+    pub probe: Probe,
+    /// The facts that the operator stated, which override those that are detected.
+    stated: Facts,
     arch: String,
     cuda: Cuda,
     broken_compilers: Vec<String>,
@@ -122,6 +124,7 @@ impl Survey {
             lacks_unified_memory,
             image_problems: None,
             probe,
+            stated: stated.clone(),
             arch,
             cuda,
             broken_compilers,

@@ -3,7 +3,6 @@
 //! A result carries their paths and a digest of their state. Before the server gives it out again, a worker of the
 //! pool works that digest out afresh. So a changed header or compiler retires the results that used it, and no others.
 
-pub mod native;
 mod paths;
 mod states;
 mod trees;

@@ -20,10 +20,9 @@ use super::{Fields, changed_at};
 use crate::{
     run::Use,
     sandbox::{Layout, Location},
+    sys::disk::MAX_SYMLINKS,
 };
 
-/// Linux follows this many links in one path.
-const MAX_LINKS: u32 = 40;
 /// A larger file that was only looked at is known by its size. Python only looks at a source that it has compiled.
 const MAX_LOOKED_AT: ByteSize = ByteSize::mib(1);
 /// A larger file is known by its size and times, and is not read.
@@ -169,7 +168,7 @@ impl<'a> States<'a> {
     }
 
     /// Follows the absolute `path` as the kernel would in the sandbox. `links` have been followed to get this far.
-    fn find(&mut self, path: &Path, links: u32) -> Found {
+    fn find(&mut self, path: &Path, links: usize) -> Found {
         if let Some(found) = self.found.get(path) {
             return found.clone();
         }
@@ -195,7 +194,7 @@ impl<'a> States<'a> {
         found
     }
 
-    fn enter(&mut self, parent: &Found, name: &OsStr, links: u32) -> Found {
+    fn enter(&mut self, parent: &Found, name: &OsStr, links: usize) -> Found {
         let place = parent.place.join(name);
         let at = |kind, redirected_at| Found { place: place.clone(), kind, link: None, redirected_at };
         let location =
@@ -222,7 +221,7 @@ impl<'a> States<'a> {
                 }
             },
         };
-        if links >= MAX_LINKS {
+        if links >= MAX_SYMLINKS {
             return at(Kind::Absent, linked_at);
         }
         let found = self.find(&parent.place.join(&target).components().collect::<PathBuf>(), links + 1);

@@ -14,7 +14,7 @@ use headroom_proto::{ByteSize, Digest};
 use headroom_support::dirs;
 
 use super::{Fields, HOST_IDENTITY, changed_at, names_in};
-use crate::{facts::is_system, memo::Memo};
+use crate::{facts::is_system, sys::scan_cache::Memo};
 
 /// A tree with more entries has no state, so no untraced result is cached.
 const MAX_ENTRIES: usize = 3_000_000;

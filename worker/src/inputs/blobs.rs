@@ -22,8 +22,11 @@ use parking_lot::Mutex;
 use rustix::fs::{Stat, fstat, lstat};
 use tokio::sync::OwnedMutexGuard;
 
-use super::sweep::ChangeTime;
-use crate::{disk, failure::Failure, user::ActionUser};
+use super::change_time::ChangeTime;
+use crate::{
+    failure::Failure,
+    sys::{disk, user::ActionUser},
+};
 
 /// Every input has this one date in 2001. Make then takes no input for older than another, and any
 /// write shows, however coarse the file system's clock.

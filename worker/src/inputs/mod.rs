@@ -4,11 +4,12 @@
 //! takes the writes. Everywhere else they are copies. A check after each run finds what has changed.
 
 mod blobs;
+mod change_time;
+mod link_counts;
 mod root;
-mod spares;
-mod sweep;
+mod subtree_cache;
 mod trees;
-mod twins;
+mod verify;
 
 use std::{
     io,
@@ -26,7 +27,7 @@ use blobs::{Blobs, Sealing};
 use root::Root;
 use trees::Trees;
 
-use crate::{failure::Failure, user::ActionUser};
+use crate::{failure::Failure, sys::user::ActionUser};
 
 /// How many of the idle roots are compared with an action's tree.
 const ROOTS_WEIGHED: usize = 8;

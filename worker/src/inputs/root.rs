@@ -10,15 +10,13 @@ use std::{
 
 use super::{
     blobs::Copies,
-    spares::Spares,
-    sweep::{ChangeTime, Staging, Sweep},
+    change_time::{ChangeTime, Staging},
+    link_counts::Twins,
+    subtree_cache::Spares,
     trees::{Item, Tree},
-    twins::Twins,
+    verify::Sweep,
 };
-use crate::{
-    disk,
-    user::{self, ActionUser},
-};
+use crate::sys::{disk, user, user::ActionUser};
 
 /// Dropping it removes it from the disk.
 pub struct Root {

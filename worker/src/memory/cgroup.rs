@@ -10,7 +10,7 @@ use std::{
 use headroom_proto::ByteSize;
 
 use super::controller::Usage;
-use crate::processes::{self, field};
+use crate::sys::{processes, processes::field};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Version {

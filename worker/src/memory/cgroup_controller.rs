@@ -7,7 +7,7 @@ use super::{
     controller::{ProcessController, Usage},
     proc_controller::ProcController,
 };
-use crate::processes::{self, OomRank};
+use crate::sys::{processes, processes::OomRank};
 
 pub struct CgroupController {
     group: Group,

@@ -4,7 +4,7 @@ use std::{io, path::PathBuf, time::Duration};
 
 use headroom_proto::ByteSize;
 
-use crate::processes::OomRank;
+use crate::sys::processes::OomRank;
 
 /// The memory that some processes use. The page cache is never counted.
 #[derive(Debug, Clone, Copy, Default)]

@@ -6,8 +6,8 @@ mod cgroup_controller;
 mod controller;
 pub mod governor;
 mod monitor;
+mod oom_signs;
 mod proc_controller;
-mod symptoms;
 
 use std::str::FromStr;
 
@@ -15,7 +15,7 @@ use headroom_proto::{Invalid, invalid, quoted};
 
 pub use cgroup::{action_members, leave as leave_cgroup, remove_groups};
 pub use monitor::{Monitor, Observed, Subject};
-pub use symptoms::Symptoms;
+pub use oom_signs::Symptoms;
 
 /// How usage is to be measured.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

@@ -22,7 +22,7 @@ use super::{
     governor::{self, Contender},
     proc_controller::ProcController,
 };
-use crate::processes::{OomRank, field};
+use crate::sys::processes::{OomRank, field};
 
 const IDLE_LOOK: Duration = Duration::from_millis(250);
 /// Usage above this share of the budget makes a shortage a likely cause of failure.

@@ -11,7 +11,10 @@ use std::{
 use headroom_proto::ByteSize;
 
 use super::controller::{ProcessController, Usage};
-use crate::processes::{self, OomRank, field};
+use crate::sys::{
+    processes,
+    processes::{OomRank, field},
+};
 
 /// A process that uses less than this is not checked for shared pages, since the check costs more than it corrects.
 const MIN_USAGE_FOR_PSS: ByteSize = ByteSize::mib(16);

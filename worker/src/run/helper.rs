@@ -4,7 +4,6 @@ use std::{
     fs::File,
     io::{self, Write},
     os::unix::process::ExitStatusExt,
-    path::Path,
     process::ExitStatus,
     sync::{
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -20,46 +19,22 @@ use rustix::{
 };
 
 use super::{
-    Exit, HELPER_FLAG, Launch, Order, Reply, inheritance, namespaces, overlay, refusal, spawn, start,
+    namespaces, overlay, process_state,
+    protocol::{Exit, Launch, Order, Reply},
+    spawn, spawn_error, start,
 };
-use crate::processes;
+use crate::sys::processes;
 
 /// The command has been sent SIGTERM, and is to have its time to end whatever its trace says.
 static IS_TERMINATING: AtomicBool = AtomicBool::new(false);
 
-/// If this process was started as a worker's helper, or inside its sandbox, does that job and
-/// exits. A program that starts a worker must call this first.
-pub fn become_helper_if_asked() {
-    let mut arguments = std::env::args_os().skip(1);
-    match arguments.next().as_ref().and_then(|flag| flag.to_str()) {
-        Some(HELPER_FLAG) => {}
-        Some(refusal::FLAG) => leave_sandbox(refusal::serve(arguments)),
-        Some(crate::facts::inside::FLAG) => leave_sandbox(crate::facts::inside::report().is_err().into()),
-        _ => return,
-    }
-    let served = serve();
-    if let Some(group) = arguments.next() {
-        crate::memory::leave_cgroup(Path::new(&group));
-    }
-    if let Err(error) = &served {
-        eprintln!("headroom: a helper failed: {error}");
-    }
-    std::process::exit(served.is_err().into());
-}
-
-/// In a sandbox this program is started through its loader. glibc 2.17 then runs its constructors
-/// twice, and an ordinary exit would free RocksDB's globals twice.
-fn leave_sandbox(code: i32) -> ! {
-    // SAFETY: it only ends the process, and nothing is waiting to be written.
-    unsafe { libc::_exit(code) }
-}
-
-fn serve() -> io::Result<()> {
+/// Carries out the worker's requests until its standard input ends, and then kills what is left.
+pub fn serve() -> io::Result<()> {
     // Away from the terminal, whose Ctrl-C would look like an action's own failure.
     setsid()?;
     // An emulator may refuse. Then an orphan is found only while it stays in its process group.
     let adopts = set_child_subreaper(Some(getpid())).is_ok();
-    inheritance::reset();
+    process_state::reset();
     // Commands inherit this. If the kernel must kill, it takes one of them and not the worker.
     processes::set_oom_rank(std::process::id(), processes::OomRank::First);
 
@@ -126,7 +101,7 @@ fn run(launch: Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result<
     let started = match start::start(launch, abort)? {
         Ok(started) => started,
         Err(refused) => {
-            answer(&Ok(exit(refusal::explain(refused, File::create(stderr)?)?, None)));
+            answer(&Ok(exit(spawn_error::explain(refused, File::create(stderr)?)?, None)));
             return Ok(());
         }
     };

@@ -8,7 +8,7 @@ use std::{
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::{Launch, Wrapper};
+use super::protocol::{Launch, Wrapper};
 
 pub const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/launcher"));
 

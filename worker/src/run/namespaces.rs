@@ -23,7 +23,7 @@ use rustix::{
 };
 
 use super::{
-    Step,
+    protocol::Step,
     seccomp::{Action, Condition, Rule},
 };
 

@@ -6,8 +6,8 @@ use std::{env, fs, io, os::unix::fs::symlink, path::Path};
 
 use rustix::mount::{self, MountFlags, UnmountFlags};
 
-use super::OVERLAY;
-use crate::user::{self, ActionUser};
+use super::protocol::OVERLAY;
+use crate::sys::{user, user::ActionUser};
 
 pub fn mount(lower: &Path, dir: &Path, user: Option<ActionUser>) -> io::Result<()> {
     // Relative names need no escaping.

@@ -16,14 +16,17 @@ use std::{
 use rustix::thread::{CapabilitySet, CapabilitySets, gettid, set_capabilities, set_no_new_privs};
 
 use super::{
-    Confinement, Launch, Wrapper, landlock,
+    landlock,
     launcher::Handover,
     namespaces,
+    protocol::{Confinement, Launch, Wrapper},
     seccomp::{Action, Filter, Rule},
-    spawn::{self, Refusal},
-    trace::{self, Listener, Trace},
+    spawn,
+    spawn::Refusal,
+    trace,
+    trace::{Listener, Trace},
 };
-use crate::user;
+use crate::sys::user;
 
 /// A command that is running.
 pub struct Started {

@@ -8,7 +8,7 @@ use std::{
 use nix::unistd::{Gid, Group, Uid, User, getegid, geteuid};
 
 use super::view::View;
-use crate::user::ActionUser;
+use crate::sys::user::ActionUser;
 
 #[derive(Clone)]
 pub struct Account {

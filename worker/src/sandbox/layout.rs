@@ -8,14 +8,14 @@ use std::{
     sync::Arc,
 };
 
-use super::{Mount, Sandbox, View};
+use super::{
+    Mount, Sandbox, View,
+    view::{PRIVATE_DIRS, is_too_wide},
+};
 use crate::{
     facts::{Software, is_system},
     run::{Areas, Tracing},
 };
-
-/// These hold the action's own files, or the state of the running system, and no software.
-const PASSING: [&str; 7] = ["/dev", "/headroom", "/proc", "/run", "/sys", "/tmp", "/var/tmp"];
 
 pub struct Layout {
     sandbox: Option<Arc<Sandbox>>,
@@ -51,7 +51,7 @@ impl Layout {
             .as_ref()
             .filter(|sandbox| sandbox.kind.has_mounts())
             .and_then(|sandbox| sandbox.home.clone());
-        PASSING.into_iter().map(PathBuf::from).chain(home).for_each(|dir| areas.add_own(dir));
+        PRIVATE_DIRS.into_iter().map(PathBuf::from).chain(home).for_each(|dir| areas.add_own(dir));
         let shown = View::new(image, &software.shown).unwrap_or_default().0;
         let places = shown.keys().filter(|place| !place.starts_with("/sys"));
         places.for_each(|place| areas.add_hosts(place.clone()));
@@ -68,8 +68,7 @@ impl Layout {
         // A store is shown whole, but its other packages go unused.
         let given = software.shown.iter().filter(|path| !software.stores.contains(*path));
         let given = given.filter_map(|path| path.canonicalize().ok());
-        let given =
-            given.filter(|real| (image.is_some() || !is_system(real)) && !super::view::is_too_wide(real));
+        let given = given.filter(|real| (image.is_some() || !is_system(real)) && !is_too_wide(real));
         let all: BTreeSet<_> = system.cloned().chain(given).chain(image.map(PathBuf::from)).collect();
         let software = all.iter().filter(|path| !path.ancestors().skip(1).any(|above| all.contains(above)));
         Self { sandbox, own, areas, software: software.cloned().collect() }

@@ -3,12 +3,13 @@
 
 mod account;
 mod apparmor;
-mod grants;
-mod kit;
+mod config;
+mod external;
+mod landlock_rules;
 mod layout;
-mod programs;
+mod runtime_bundle;
+mod self_test;
 mod setup;
-mod trial;
 mod view;
 
 use std::{
@@ -16,11 +17,10 @@ use std::{
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    str::FromStr,
 };
 
-use headroom_proto::{Invalid, invalid, quoted};
-
+use config::Kind;
+pub use config::{Choice, SandboxConfig};
 pub use layout::{Layout, Location};
 pub use setup::{Setup, set_up};
 pub use view::check_exposed;
@@ -28,67 +28,12 @@ use view::{Mount, View};
 
 use crate::{
     facts::PrivateEntries,
-    run::{Confinement, DEVICES, Isolation, Permission, Step, Wrapper, refusal},
-    user::{self, ActionUser},
+    run::{Confinement, DEVICES, Isolation, Permission, Step, Wrapper, spawn_error},
+    sys::{user, user::ActionUser},
 };
 
 /// Where an action finds its input root, except under Landlock. It is the same on every worker, so outputs that hold it are too.
 pub const ROOT: &str = "/headroom/root";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Namespaces,
-    Bwrap,
-    Apptainer,
-    Landlock,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Choice {
-    /// The best that works.
-    #[default]
-    Auto,
-    None,
-    Only(Kind),
-}
-
-impl FromStr for Choice {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "none" => Ok(Self::None),
-            "namespaces" => Ok(Self::Only(Kind::Namespaces)),
-            "landlock" => Ok(Self::Only(Kind::Landlock)),
-            "bwrap" | "bubblewrap" => Ok(Self::Only(Kind::Bwrap)),
-            "apptainer" => Ok(Self::Only(Kind::Apptainer)),
-            _ => Err(invalid!(
-                "{} is not a sandbox; use auto, namespaces, bwrap, apptainer, landlock or none",
-                quoted(text)
-            )),
-        }
-    }
-}
-
-impl Kind {
-    /// `auto` tries them in this order, the strongest and quickest first.
-    const ALL: [Self; 4] = [Self::Namespaces, Self::Bwrap, Self::Apptainer, Self::Landlock];
-
-    /// Says whether an action has mounts of its own, and so its own /tmp and a fixed place for its input root.
-    pub fn has_mounts(self) -> bool {
-        self != Self::Landlock
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Namespaces => "namespaces",
-            Self::Landlock => "landlock",
-            Self::Bwrap => "bwrap",
-            Self::Apptainer => "apptainer",
-        }
-    }
-}
 
 pub struct Sandbox {
     pub kind: Kind,
@@ -100,7 +45,7 @@ pub struct Sandbox {
     program: PathBuf,
     /// Holds the kit, and the empty file and directory that stand in for secrets.
     dir: PathBuf,
-    kit: kit::Kit,
+    kit: runtime_bundle::Kit,
     view: View,
     /// Where each action gets an empty home directory, if anywhere.
     home: Option<PathBuf>,
@@ -139,15 +84,17 @@ impl Sandbox {
                 (Confinement::Landlock(self.grants(root, slot, &devices)), Vec::new(), Vec::new())
             }
             Kind::Bwrap => {
-                (Confinement::ByProgram, programs::bwrap(&steps()?, self.user.is_some()), Vec::new())
+                (Confinement::ByProgram, external::bwrap(&steps()?, self.user.is_some()), Vec::new())
             }
             Kind::Apptainer => (
                 Confinement::ByProgram,
-                programs::apptainer(&steps()?, &slot.join("skeleton"))?,
-                programs::apptainer_environment(&self.program, slot),
+                external::apptainer(&steps()?, &slot.join("skeleton"))?,
+                external::apptainer_environment(&self.program, slot),
             ),
         };
-        words.extend(self.kit.launcher.iter().chain(&self.kit.whole).cloned().chain([refusal::FLAG.into()]));
+        words.extend(
+            self.kit.launcher.iter().chain(&self.kit.whole).cloned().chain([spawn_error::FLAG.into()]),
+        );
         let is_built_in = !matches!(confinement, Confinement::ByProgram);
         let program = if is_built_in { words.remove(0).into() } else { self.program.clone() };
         // A device such as /dev/kfd is open only to its group.
@@ -167,7 +114,7 @@ impl Sandbox {
             Step::Writable(root.into(), ROOT.into()),
             Step::Writable(slot.join("tmp"), "/tmp".into()),
             Step::Writable(slot.join("tmp"), "/var/tmp".into()),
-            Step::ReadOnly(self.dir.join("kit"), kit::PLACE.into()),
+            Step::ReadOnly(self.dir.join("kit"), runtime_bundle::PLACE.into()),
         ];
         // Only root may write in the /dev/shm that bubblewrap makes for root.
         let shared_memory =
@@ -209,10 +156,10 @@ impl Sandbox {
         let real = self.secrets().into_iter().filter_map(|secret| secret.canonicalize().ok());
         let hidden: BTreeMap<_, _> = real.map(|secret| (secret.clone(), secret.is_dir())).collect();
         for (place, _) in self.view.0.iter().filter(|(_, mount)| matches!(mount, Mount::Bind(_))) {
-            grants::allow(place, Permission::Read, &hidden, &mut grants);
+            landlock_rules::allow(place, Permission::Read, &hidden, &mut grants);
         }
         // Python's multiprocessing needs this directory. It gives its files names that no other action can guess.
-        grants::allow(Path::new("/dev/shm"), Permission::WriteUnlisted, &hidden, &mut grants);
+        landlock_rules::allow(Path::new("/dev/shm"), Permission::WriteUnlisted, &hidden, &mut grants);
         grants
     }
 }

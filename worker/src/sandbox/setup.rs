@@ -10,14 +10,17 @@ use std::{
 
 use headroom_proto::{DigestFunction, Invalid, invalid};
 use headroom_support::{blocking, dirs};
+use strum::VariantArray;
 use tracing::subscriber::{NoSubscriber, with_default};
 
-use super::{Choice, Kind, Layout, Sandbox, View, account::Account, apparmor, kit, programs, trial};
+use super::{
+    Choice, Kind, Layout, Sandbox, SandboxConfig, View, account::Account, apparmor, external, runtime_bundle,
+    self_test,
+};
 use crate::{
-    WorkerConfig,
-    disk::{self, WorkDir},
-    facts::{Roots, Software, Survey},
-    user::ActionUser,
+    facts::{Probe, Roots, Software, Survey},
+    sys::{disk, user::ActionUser},
+    work_dir::WorkDir,
 };
 
 pub struct Setup {
@@ -37,7 +40,7 @@ impl Setup {
 
 /// What every kind of sandbox is made from.
 struct Materials {
-    config: WorkerConfig,
+    config: SandboxConfig,
     /// The root directory of the image, if there is one, and its name.
     image: Option<(PathBuf, String)>,
     /// Its `shown` includes the exposed paths other than `devices`.
@@ -51,11 +54,11 @@ struct Materials {
 
 impl Materials {
     /// An image that is a file is unpacked in `dir`. This blocks.
-    fn gather(config: WorkerConfig, roots: Roots, dir: &Path) -> Result<Self, Invalid> {
+    fn gather(config: SandboxConfig, probe: &Probe, roots: Roots, dir: &Path) -> Result<Self, Invalid> {
         let image = config.image.as_ref().map(|image| open_image(image, dir)).transpose()?;
         let (own, user) = (Account::look_up(None), ActionUser::choose(config.action_user.as_deref())?);
         let homes: Vec<_> = std::env::home_dir().into_iter().chain([own.home]).collect();
-        let mut software = match config.sandbox {
+        let mut software = match config.choice {
             _ if image.is_some() => Software::default(),
             // The search logs what actions cannot see, and these see everything.
             Choice::None => with_default(NoSubscriber::new(), || roots.find(&homes, &own.user)),
@@ -65,7 +68,7 @@ impl Materials {
             config.expose.iter().cloned().partition(|path| path.starts_with("/dev") && !path.is_dir());
         software.private = software.private.sparing(&files);
         software.shown.extend(files);
-        let cure = std::env::current_exe().ok().and_then(|program| apparmor::cure(&config.probe, &program));
+        let cure = std::env::current_exe().ok().and_then(|program| apparmor::cure(probe, &program));
         Ok(Self { config, image, software, devices, user, account: Account::look_up(user), cure })
     }
 
@@ -87,30 +90,31 @@ impl Materials {
 
 /// With an image, this also replaces what `survey` says of the host's software. It may move `work_dir`.
 pub async fn set_up(
-    config: &WorkerConfig,
+    config: &SandboxConfig,
     survey: &mut Survey,
     work_dir: &mut WorkDir,
 ) -> Result<Setup, Invalid> {
     let needs_sandbox =
         [("--image", config.image.is_some()), ("--action-user", config.action_user.is_some())];
     if let Some((flag, _)) =
-        needs_sandbox.iter().find(|(_, is_given)| *is_given && config.sandbox == Choice::None)
+        needs_sandbox.iter().find(|(_, is_given)| *is_given && config.choice == Choice::None)
     {
         return Err(invalid!("{flag} needs a sandbox. Leave out --sandbox none"));
     }
     let (settings, roots, dir) = (config.clone(), survey.software.clone(), work_dir.path().join("sandbox"));
-    let materials = blocking(move || Materials::gather(settings, roots, &dir));
+    let probe = survey.probe.clone();
+    let materials = blocking(move || Materials::gather(settings, &probe, roots, &dir));
     let materials = materials.await.map_err(|error| invalid!("cannot start: {error}"))??;
     let mut warnings = Vec::new();
-    let sandbox = match config.sandbox {
+    let sandbox = match config.choice {
         Choice::None => None,
-        Choice::Auto => Some(choose(&Kind::ALL, &materials, work_dir, &mut warnings).await?),
+        Choice::Auto => Some(choose(Kind::VARIANTS, &materials, work_dir, &mut warnings).await?),
         Choice::Only(kind) => Some(choose(&[kind], &materials, work_dir, &mut warnings).await?),
     };
     if let (Some(sandbox), Some((_, name))) = (&sandbox, &materials.image) {
-        let report = trial::survey(sandbox, config.probe.env.clone()).await;
+        let report = self_test::survey(sandbox, survey.probe.env.clone()).await;
         let report = report.map_err(|error| invalid!("cannot look into the image: {error}"))?;
-        survey.move_into(name, &report, &config.facts)?;
+        survey.move_into(name, &report)?;
     }
     warnings.extend(closed_devices(survey, sandbox.as_ref().and_then(|sandbox| sandbox.user)));
     let layout = tokio::task::block_in_place(|| {
@@ -119,7 +123,7 @@ pub async fn set_up(
     });
     // Apptainer's own processes would be traced too, and their signals would disturb every run.
     let can_trace = sandbox.as_ref().is_none_or(|sandbox| sandbox.kind != Kind::Apptainer)
-        && trial::can_trace(sandbox.as_deref(), work_dir.path(), layout.tracing(false)).await;
+        && self_test::can_trace(sandbox.as_deref(), work_dir.path(), layout.tracing(false)).await;
     if !can_trace {
         tracing::info!(
             "actions cannot be traced here, so any change to the worker's software retires its results"
@@ -173,13 +177,13 @@ async fn try_kind(kind: Kind, materials: &Materials, work_dir: &mut WorkDir) -> 
     })?;
     if materials.config.overlay && kind.has_mounts() {
         sandbox.has_overlay = true;
-        match trial::check(&sandbox).await {
+        match self_test::check(&sandbox).await {
             Ok(()) => return Ok(sandbox),
             Err(error) => tracing::debug!("{} does not work with overlays: {error}", kind.name()),
         }
         sandbox.has_overlay = false;
     }
-    trial::check(&sandbox).await.map(|()| sandbox)
+    self_test::check(&sandbox).await.map(|()| sandbox)
 }
 
 /// Warns of each GPU or TPU chip that only root may open.
@@ -215,12 +219,12 @@ fn open_image(image: &Path, dir: &Path) -> Result<(PathBuf, String), Invalid> {
             Err(failed(&"it has no usr or bin, so it is not a root file system"))
         };
     }
-    let apptainer = programs::find(&["apptainer"]).ok_or_else(|| {
+    let apptainer = external::find(&["apptainer"]).ok_or_else(|| {
         failed(&"a file needs Apptainer in PATH to unpack it. Install that, or name a directory")
     })?;
     let digest = File::open(&path).and_then(|file| DigestFunction::Blake3.hasher().read_all(file));
     let digest = fs::create_dir_all(dir).and(digest).map_err(|error| failed(&error))?;
-    programs::unpack(&apptainer, &path, &dir.join("image"), dir).map_err(|why| failed(&why))?;
+    external::unpack(&apptainer, &path, &dir.join("image"), dir).map_err(|why| failed(&why))?;
     Ok((dir.join("image"), format!("{name}@{}", digest.short(12))))
 }
 
@@ -232,7 +236,7 @@ fn assemble(kind: Kind, materials: &Materials, work_dir: &Path) -> io::Result<Sa
         Kind::Landlock if image.is_some() => return Err(io::Error::other("it cannot run an image")),
         Kind::Namespaces | Kind::Landlock => PathBuf::new(),
         Kind::Bwrap | Kind::Apptainer => {
-            programs::find(&[kind.name()]).ok_or_else(|| io::Error::other("it is not in PATH"))?
+            external::find(&[kind.name()]).ok_or_else(|| io::Error::other("it is not in PATH"))?
         }
     };
     if kind == Kind::Apptainer && is_root {
@@ -250,8 +254,8 @@ fn assemble(kind: Kind, materials: &Materials, work_dir: &Path) -> io::Result<Sa
         private.guard_system_files(image.unwrap_or(Path::new("/")));
     }
     let (secrets, devices) = (materials.secrets(work_dir), materials.devices.clone());
-    let kit_place = if kind.has_mounts() { kit::PLACE.into() } else { dir.join("kit") };
-    let kit = kit::assemble(&dir.join("kit"), &kit_place)?;
+    let kit_place = if kind.has_mounts() { runtime_bundle::PLACE.into() } else { dir.join("kit") };
+    let kit = runtime_bundle::assemble(&dir.join("kit"), &kit_place)?;
     let mut view = View::new(image, &software.shown)?;
     let home = view.make_room_for_home(&account.home, image.is_some());
     let account_files = account.complete_files(&view, &dir)?;

@@ -9,12 +9,11 @@ use std::{
 use headroom_proto::{Invalid, invalid};
 use rustix::fs::{StatVfs, StatVfsMountFlags, statvfs};
 
-use crate::{facts::is_system, run::mount_points};
+use crate::{facts::is_system, run::mount_points, sys::disk::MAX_SYMLINKS};
 
-/// The sandbox makes these itself.
-const OWN: [&str; 7] = ["/dev", "/headroom", "/proc", "/run", "/sys", "/tmp", "/var/tmp"];
-/// Linux follows this many links in one path.
-const MAX_LINKS: usize = 40;
+/// The directories that the sandbox makes itself. They hold the action's own files or the state of the running system,
+/// and no software.
+pub const PRIVATE_DIRS: [&str; 7] = ["/dev", "/headroom", "/proc", "/run", "/sys", "/tmp", "/var/tmp"];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Mount {
@@ -29,7 +28,7 @@ pub struct View(pub BTreeMap<PathBuf, Mount>);
 
 /// Whether showing `path` would replace a private directory.
 pub fn is_too_wide(path: &Path) -> bool {
-    OWN.iter().any(|own| Path::new(own).starts_with(path))
+    PRIVATE_DIRS.iter().any(|own| Path::new(own).starts_with(path))
         || path.starts_with("/proc")
         || path.starts_with("/headroom")
 }
@@ -55,7 +54,7 @@ impl View {
         added.retain(|path, _| !is_too_wide(path));
         if let Some(image) = image {
             let cut_outs: Vec<_> =
-                OWN.iter().map(Path::new).chain(added.keys().map(PathBuf::as_path)).collect();
+                PRIVATE_DIRS.iter().map(Path::new).chain(added.keys().map(PathBuf::as_path)).collect();
             view.graft(image, Path::new("/"), &cut_outs)?;
         } else {
             for entry in fs::read_dir("/")? {
@@ -175,7 +174,7 @@ impl View {
 fn links_on_the_way(path: &Path) -> Vec<(PathBuf, Mount)> {
     let (mut links, mut real) = (Vec::new(), PathBuf::new());
     let mut ahead: Vec<_> = path.iter().rev().map(PathBuf::from).collect();
-    while let Some(part) = ahead.pop().filter(|_| links.len() < MAX_LINKS) {
+    while let Some(part) = ahead.pop().filter(|_| links.len() < MAX_SYMLINKS) {
         if part == Path::new("..") {
             real.pop();
         } else if let Ok(target) = fs::read_link(real.join(&part)) {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{PRIVATE_DEPTH, is_program, names_in};
-use crate::memo::Memo;
+use crate::sys::scan_cache::Memo;
 
 /// Beneath a home directory, these hold keys and tokens beside any software.
 const MIXED: [&str; 5] = [".cache", ".config", ".local", ".local/share", ".ssh"];

@@ -5,9 +5,9 @@
 //! it never would in a local build. The trace sees each such interruption, and the worker runs the action again
 //! without one.
 
-mod areas;
-mod calls;
 mod listener;
+mod ownership;
+mod syscalls;
 
 use std::{
     cell::Cell,
@@ -20,12 +20,12 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-pub use areas::Areas;
-pub use calls::rules;
-use calls::{Meaning, PathAt};
 pub use listener::Listener;
+pub use ownership::Areas;
+pub use syscalls::rules;
+use syscalls::{Meaning, PathAt};
 
-use crate::{host_files::native, processes};
+use crate::{run::native_flags, sys::processes};
 
 /// A look at this path ends the trace. It follows the action's last call, and so shows whether that was interrupted.
 const END: &CStr = c"/headroom/end-of-trace";
@@ -116,7 +116,7 @@ pub fn record(listener: &Listener, starter: u32, tracing: Tracing, abort: impl F
 impl Tracer {
     /// An error means that the trace is partial.
     fn note(&mut self, call: &libc::seccomp_notif) -> io::Result<()> {
-        let meaning = calls::meaning(&call.data);
+        let meaning = syscalls::meaning(&call.data);
         if let Some(launcher) = &self.tracing.launcher {
             if matches!(meaning, Meaning::Runs(at) if path_of(call, at)?.as_ref() == Some(launcher)) {
                 self.tracing.launcher = None;
@@ -161,7 +161,8 @@ impl Tracer {
         mapped.into_iter().try_for_each(|file| self.add(pid, Path::new(file), Use::Opened))?;
         let line = processes::read(pid, "cmdline").unwrap_or_default();
         let [root, directory] = ["root", "cwd"].map(|link| PathBuf::from(format!("/proc/{pid}/{link}")));
-        self.trace.targets_own_processor |= native::is_asked_for(line.split('\0'), Some(&root), &directory);
+        self.trace.targets_own_processor |=
+            native_flags::is_asked_for(line.split('\0'), Some(&root), &directory);
         // An interpreter has its name from the script, and that name may be a link.
         let name = line.split('\0').next().map(Path::new).filter(|name| name.is_absolute());
         name.map_or(Ok(()), |name| self.add(pid, name, Use::Looked))

@@ -10,7 +10,7 @@ use std::{
 use lru::LruCache;
 
 use super::trees::Tree;
-use crate::disk;
+use crate::sys::disk;
 
 /// A smaller directory is made again almost as quickly as it is moved twice.
 const MIN_WEIGHT: u64 = 3;

@@ -11,7 +11,10 @@ use std::{
 use headroom_proto::ByteSize;
 use rustix::process::{Resource, getrlimit};
 
-use crate::{inputs::INPUT_DATE, processes};
+use crate::{
+    inputs::INPUT_DATE,
+    sys::{disk::is_for_lack_of_room, processes},
+};
 
 /// One measurement looks at this many files at most.
 const MAX_FILES: usize = 1_000_000;
@@ -88,10 +91,6 @@ pub fn refuses_writes(path: &Path, is_on_network: bool) -> bool {
     let outcome = write();
     _ = fs::remove_file(path);
     outcome.is_err_and(|error| is_for_lack_of_room(&error))
-}
-
-pub fn is_for_lack_of_room(error: &io::Error) -> bool {
-    [io::ErrorKind::StorageFull, io::ErrorKind::QuotaExceeded].contains(&error.kind())
 }
 
 /// Counts the processes and threads of the whole host.

@@ -6,7 +6,10 @@ use headroom_client::connect::ConnectArgs;
 use headroom_proto::Invalid;
 use headroom_support::{logging::LogArgs, process};
 
-use crate::{Uplink, Worker, WorkerArgs, WorkerConfig};
+use crate::{
+    config::{WorkerArgs, WorkerConfig},
+    worker::{Uplink, Worker},
+};
 
 /// Run actions for a server
 #[derive(Debug, clap::Args)]

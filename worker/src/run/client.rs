@@ -16,8 +16,8 @@ use tokio::{
     process::{Child, ChildStdin, ChildStdout, Command},
 };
 
-use super::{Exit, HELPER_FLAG, Launch, Order, Reply};
-use crate::{processes, user};
+use super::protocol::{Exit, HELPER_FLAG, Launch, Order, Reply};
+use crate::sys::{processes, user};
 
 /// A command that has timed out gets this long to dump its stacks and write its report, as under local Bazel.
 const GRACE: Duration = Duration::from_secs(15);

@@ -46,7 +46,7 @@ pub fn report() -> io::Result<()> {
 
 impl Survey {
     /// Replaces what was found of the host's software with what [`report`] found in the image `name`.
-    pub fn move_into(&mut self, name: &str, report: &[u8], stated: &Facts) -> Result<(), Invalid> {
+    pub fn move_into(&mut self, name: &str, report: &[u8]) -> Result<(), Invalid> {
         let Report { facts, toolset, errors } =
             Report::decode(report).map_err(|error| invalid!("cannot look into the image: {error}"))?;
         let is_hardware = |(name, _): &(String, String)| HARDWARE.contains(&name.as_str());
@@ -56,7 +56,7 @@ impl Survey {
             .filter(|fact| !is_hardware(fact))
             .chain(own)
             .chain([("image".into(), name.into())]);
-        self.facts = Facts::parse(all)?.overridden_by(stated)?;
+        self.facts = Facts::parse(all)?.overridden_by(&self.stated)?;
         self.toolset = v1::Toolset { processor: self.toolset.processor.clone(), ..toolset };
         self.image_problems =
             Some(errors.into_iter().map(|error| Problem::error(format!("in the image, {error}"))).collect());

@@ -16,11 +16,13 @@ use headroom_proto::{
 use headroom_support::dirs;
 
 use crate::{
-    WorkerArgs, WorkerConfig,
-    disk::{self, WorkDir},
+    config::{WorkerArgs, WorkerConfig},
     facts::{Problem, Survey},
     memory::Monitor,
-    sandbox::{self, Setup},
+    sandbox,
+    sandbox::{SandboxConfig, Setup},
+    sys::disk,
+    work_dir::WorkDir,
 };
 
 /// The exit code of every check that finds something wrong.
@@ -96,7 +98,7 @@ fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
             monitor.capacity()
         )));
     }
-    let unusable = config.expose.iter().filter_map(|path| sandbox::check_exposed(path).err());
+    let unusable = config.sandbox.expose.iter().filter_map(|path| sandbox::check_exposed(path).err());
     problems.extend(unusable.map(|error| Problem::error(format!("{error}."))));
     if let Some(dir) = &config.work_dir
         && let Some(kind) = dirs::network_file_system(dir)
@@ -123,7 +125,7 @@ fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
 fn try_sandbox(config: &WorkerConfig, survey: &mut Survey) -> Result<Result<Setup, Invalid>, Invalid> {
     let base = config.work_dir.clone().map_or_else(dirs::default_base, Ok)?;
     let dir = base.join(format!("doctor-{}", uuid::Uuid::new_v4()));
-    let config = &WorkerConfig { is_work_dir_chosen: false, ..config.clone() };
+    let config = &SandboxConfig { is_work_dir_chosen: false, ..config.sandbox.clone() };
     let mut work_dir = WorkDir::claim(Some(dir.clone()))?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     let setup = runtime.map(|runtime| runtime.block_on(sandbox::set_up(config, survey, &mut work_dir)));

@@ -7,8 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-/// Linux follows this many links in one path.
-const MAX_LINKS: usize = 40;
+use crate::sys::disk::MAX_SYMLINKS;
 
 /// Says for some directories whether they are the action's own. The nearest one above a path decides, and a path
 /// with none above it is the host's.
@@ -37,7 +36,7 @@ impl Areas {
     pub fn host_path(&self, path: &Path, read_link: impl Fn(&Path) -> Option<PathBuf>) -> Option<PathBuf> {
         let (mut reached, mut links) = (PathBuf::new(), 0);
         let mut ahead: Vec<_> = path.iter().rev().map(PathBuf::from).collect();
-        while let Some(part) = ahead.pop().filter(|_| links < MAX_LINKS) {
+        while let Some(part) = ahead.pop().filter(|_| links < MAX_SYMLINKS) {
             if part == Path::new("..") {
                 reached.pop();
                 continue;

@@ -4,10 +4,9 @@ use std::{collections::BTreeMap, io, path::Path, time::Duration};
 
 use super::{ROOT, Sandbox};
 use crate::{
-    disk,
-    facts::inside,
+    facts::image,
     run::{Exit, Launch, OVERLAY, Order, Runner, Tracing},
-    user,
+    sys::{disk, user},
 };
 
 /// Looking at an image's compilers can be slow, as it is on the host.
@@ -15,7 +14,7 @@ const PATIENCE: Duration = Duration::from_mins(5);
 
 /// Has this program start in `sandbox`, as an action, and do nothing.
 pub async fn check(sandbox: &Sandbox) -> io::Result<()> {
-    run(Some(sandbox), &sandbox.dir, own_words(sandbox, &[inside::NOTHING]), BTreeMap::new(), None)
+    run(Some(sandbox), &sandbox.dir, own_words(sandbox, &[image::NOTHING]), BTreeMap::new(), None)
         .await
         .map(drop)
 }
@@ -28,7 +27,7 @@ pub async fn survey(sandbox: &Sandbox, environment: BTreeMap<String, String>) ->
 /// Says whether commands can be traced. `dir` is for the trial's files.
 pub async fn can_trace(sandbox: Option<&Sandbox>, dir: &Path, tracing: Tracing) -> bool {
     let shell = || ["/bin/sh", "-c", ":"].map(String::from).to_vec();
-    let words = sandbox.map_or_else(shell, |sandbox| own_words(sandbox, &[inside::NOTHING]));
+    let words = sandbox.map_or_else(shell, |sandbox| own_words(sandbox, &[image::NOTHING]));
     let ran = run(sandbox, dir, words, BTreeMap::new(), Some(tracing)).await;
     let trace = ran
         .inspect_err(|error| tracing::debug!("cannot trace: {error}"))
@@ -39,7 +38,7 @@ pub async fn can_trace(sandbox: Option<&Sandbox>, dir: &Path, tracing: Tracing) 
 
 fn own_words(sandbox: &Sandbox, arguments: &[&str]) -> Vec<String> {
     let program = sandbox.kit.whole.iter().map(|word| word.to_string_lossy().into_owned());
-    program.chain([inside::FLAG].iter().chain(arguments).map(|word| (*word).into())).collect()
+    program.chain([image::FLAG].iter().chain(arguments).map(|word| (*word).into())).collect()
 }
 
 /// Runs a command that must succeed. Returns what it printed too.

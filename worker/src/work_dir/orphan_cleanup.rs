@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{memory, processes};
+use crate::{memory, sys::processes};
 
 const CGROUP_FILE: &str = "cgroup";
 

@@ -1,67 +1,15 @@
 //! Clearing an input root of what an action added, and checking the rest. All of it blocks.
 
-use std::{
-    fs, io,
-    os::fd::OwnedFd,
-    path::Path,
-    time::{Duration, Instant, SystemTime},
-};
+use std::{fs, io, os::fd::OwnedFd, path::Path};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat, openat, readlinkat, stat, statat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat, openat, readlinkat, statat};
 
 use super::{
     blobs::Copies,
+    change_time::ChangeTime,
     trees::{Item, Tree},
 };
-use crate::disk;
-
-/// An action can put a file's size, mode and date back, but not this.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ChangeTime(i128);
-
-impl ChangeTime {
-    pub fn of(found: &Stat) -> Self {
-        Self(i128::from(found.st_ctime) * 1_000_000_000 + i128::from(found.st_ctime_nsec))
-    }
-
-    /// By the clock of the file system that holds `dir`.
-    pub fn now(dir: &Path) -> io::Result<Self> {
-        disk::open_up(dir)?;
-        Ok(Self::of(&stat(dir)?))
-    }
-
-    /// Waits until that clock has moved on, so that all that exists is older.
-    pub fn next(dir: &Path) -> io::Result<Self> {
-        let before = Self::now(dir)?;
-        for _ in 0..3000 {
-            match Self::now(dir)? {
-                now if now > before => return Ok(now),
-                _ => std::thread::sleep(Duration::from_millis(1)),
-            }
-        }
-        Err(io::Error::other("its file system keeps no change times"))
-    }
-}
-
-/// When a root was staged. `wall` is read before `steady`, so it seems to lag only if it has been set back.
-#[derive(Clone, Copy)]
-pub struct Staging {
-    pub changed: ChangeTime,
-    pub wall: SystemTime,
-    pub steady: Instant,
-}
-
-impl Staging {
-    /// What is older than this has not been touched. After the clock is set back, no age proves that.
-    pub fn cutoff(self) -> ChangeTime {
-        let passed = self.steady.elapsed();
-        if self.wall.elapsed().is_ok_and(|shown| shown >= passed) {
-            self.changed
-        } else {
-            ChangeTime(i128::MIN)
-        }
-    }
-}
+use crate::sys::disk;
 
 pub struct Sweep<'a> {
     pub copies: &'a Copies,
@@ -129,16 +77,4 @@ fn open(parent: impl std::os::fd::AsFd, name: &Path) -> io::Result<OwnedFd> {
         OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
         Mode::empty(),
     )?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn nothing_counts_as_untouched_once_the_clock_is_set_back() {
-        let staging = Staging { changed: ChangeTime(7), wall: SystemTime::now(), steady: Instant::now() };
-        assert_eq!(staging.cutoff().0, 7);
-        assert_eq!(Staging { wall: staging.wall + Duration::from_secs(1), ..staging }.cutoff().0, i128::MIN);
-    }
 }

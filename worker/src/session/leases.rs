@@ -9,7 +9,8 @@ use headroom_proto::v1::{self, finished::Outcome};
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
-use crate::{drain::Drain, executor::Executor, slot::Slot};
+use super::drain::Drain;
+use crate::executor::{Executor, Slot};
 
 enum State {
     Running(CancellationToken),

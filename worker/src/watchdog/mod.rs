@@ -20,9 +20,8 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use usage::Space;
-pub use usage::is_for_lack_of_room;
 
-use crate::logs;
+use crate::run::logs;
 
 /// In this time a fast disk takes about as much as [`MAX_RESERVE`].
 const LOOK: Duration = Duration::from_millis(10);

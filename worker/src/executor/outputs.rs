@@ -22,9 +22,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use crate::{
-    disk,
     failure::Failure,
-    user::{self, ActionUser},
+    sys::{disk, user, user::ActionUser},
 };
 
 const UPLOADS_AT_ONCE: usize = 4;

@@ -11,13 +11,12 @@ use headroom_proto::v1;
 use headroom_support::{blocking, try_blocking};
 
 use crate::{
-    bounds::{Bounds, Breach},
-    disk,
     failure::Failure,
     memory::{Monitor, Observed, Subject},
     run::{Exit, Launch, OVERLAY, Order, Runner},
     sandbox::Sandbox,
-    user::{self, ActionUser},
+    sys::{disk, user, user::ActionUser},
+    watchdog::{Bounds, Breach},
 };
 
 pub struct Slot {

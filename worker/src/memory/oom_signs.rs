@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Observed;
-use crate::logs;
+use crate::run::logs;
 
 /// The words of compilers, shells and runtimes.
 const KILLED: [&str; 3] = ["Killed", "signal 9", "SIGKILL"];

@@ -8,7 +8,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use crate::drain::Drain;
+use super::drain::Drain;
 
 /// An action that has never been timed may turn out to be long, so the last tenth of a worker's time
 /// goes to finishing, up to this.

@@ -1,5 +1,9 @@
 //! The worker's stream to the server, which it opens again whenever it breaks.
 
+mod drain;
+mod leases;
+mod lifetime;
+
 use std::{
     path::PathBuf,
     sync::{
@@ -23,7 +27,10 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
-use crate::{leases::Leases, lifetime::Lifetime, retry::BACKOFF};
+pub use leases::Leases;
+pub use lifetime::Lifetime;
+
+use crate::retry::BACKOFF;
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 /// A large change in usage is sent early, but no more often than this.

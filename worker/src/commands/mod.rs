@@ -1,0 +1,4 @@
+//! Defines the subcommands `worker` and `doctor`, which both `headroom` and `headroom-worker` offer.
+
+pub mod doctor;
+pub mod worker;

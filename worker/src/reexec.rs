@@ -1,0 +1,35 @@
+//! Dispatches the hidden modes in which a worker starts its own program again.
+
+use std::path::Path;
+
+use crate::{
+    facts, memory,
+    run::{HELPER_FLAG, helper, spawn_error},
+};
+
+/// If this process was started as a worker's helper, or inside its sandbox, does that job and
+/// exits. A program that starts a worker must call this first.
+pub fn become_helper_if_asked() {
+    let mut arguments = std::env::args_os().skip(1);
+    match arguments.next().as_ref().and_then(|flag| flag.to_str()) {
+        Some(HELPER_FLAG) => {}
+        Some(spawn_error::FLAG) => leave_sandbox(spawn_error::serve(arguments)),
+        Some(facts::image::FLAG) => leave_sandbox(facts::image::report().is_err().into()),
+        _ => return,
+    }
+    let served = helper::serve();
+    if let Some(group) = arguments.next() {
+        memory::leave_cgroup(Path::new(&group));
+    }
+    if let Err(error) = &served {
+        eprintln!("headroom: a helper failed: {error}");
+    }
+    std::process::exit(served.is_err().into());
+}
+
+/// In a sandbox this program is started through its loader. glibc 2.17 then runs its constructors
+/// twice, and an ordinary exit would free RocksDB's globals twice.
+fn leave_sandbox(code: i32) -> ! {
+    // SAFETY: it only ends the process, and nothing is waiting to be written.
+    unsafe { libc::_exit(code) }
+}

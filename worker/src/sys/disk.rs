@@ -1,0 +1,93 @@
+//! Provides file operations that are safe on whatever an action left behind. All of them block.
+
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+/// The most symbolic links that Linux follows in one path.
+pub const MAX_SYMLINKS: usize = 40;
+/// A directory with a longer path is moved up before it is emptied, to keep within `PATH_MAX`.
+const DEEP_BYTES: usize = 2048;
+
+/// Leaves an empty directory at `path`, whatever was there.
+pub fn make_empty(path: &Path) -> io::Result<()> {
+    remove(path)?;
+    fs::create_dir_all(path)
+}
+
+/// Removes whatever is at `path`, however deep or read-only. It follows no symlink.
+pub fn remove(path: &Path) -> io::Result<()> {
+    match fs::symlink_metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        Err(error) => return Err(error),
+        Ok(found) if !found.is_dir() => return fs::remove_file(path),
+        Ok(_) => {}
+    }
+    let mut pending = vec![path.to_owned()];
+    while let Some(dir) = pending.pop() {
+        match fs::remove_dir(&dir) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::AlreadyExists
+                ) => {}
+            removed => {
+                removed?;
+                continue;
+            }
+        }
+        open_up(&dir)?;
+        pending.push(dir.clone());
+        for entry in fs::read_dir(&dir)? {
+            let entry = entry?;
+            let mut child = entry.path();
+            if !entry.file_type()?.is_dir() {
+                fs::remove_file(child)?;
+                continue;
+            }
+            if child.as_os_str().len() > DEEP_BYTES && dir != path {
+                let shallow = path.join(uuid::Uuid::new_v4().simple().to_string());
+                open_up(&child)?;
+                fs::rename(std::mem::replace(&mut child, shallow.clone()), shallow)?;
+            }
+            pending.push(child);
+        }
+    }
+    Ok(())
+}
+
+/// Lets this process list and change the directory `dir`.
+pub fn open_up(dir: &Path) -> io::Result<()> {
+    fs::set_permissions(dir, Permissions::from_mode(0o755))
+}
+
+pub fn is_for_lack_of_room(error: &io::Error) -> bool {
+    [io::ErrorKind::StorageFull, io::ErrorKind::QuotaExceeded].contains(&error.kind())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn removes_deep_and_read_only_trees_without_following_links() {
+        let dir = tempfile::tempdir().unwrap();
+        let (root, outside) = (dir.path().join("root"), dir.path().join("outside"));
+        fs::create_dir_all(outside.join("kept")).unwrap();
+        fs::create_dir_all(root.join("locked")).unwrap();
+        std::os::unix::fs::symlink(&outside, root.join("locked/link")).unwrap();
+        fs::set_permissions(root.join("locked"), Permissions::from_mode(0o0)).unwrap();
+        // Built from the inside out, since no call takes a path of this length.
+        fs::create_dir(root.join("deep")).unwrap();
+        for _ in 0..100 {
+            fs::create_dir(root.join("outer")).unwrap();
+            fs::rename(root.join("deep"), root.join("outer").join("n".repeat(200))).unwrap();
+            fs::rename(root.join("outer"), root.join("deep")).unwrap();
+        }
+        remove(&root).unwrap();
+        assert!(!root.exists() && outside.join("kept").exists());
+    }
+}
