@@ -71,11 +71,11 @@ fn run() -> io::Result<i32> {
     let environment: Vec<_> = environment.as_chunks().0.iter().map(|[name, value]| (*name, *value)).collect();
     match spawn::start(arguments, &environment, Path::new(directory), io::stdout(), io::stderr()) {
         Ok(main) => reap(main).inspect(|_| spawn::announce_end()),
-        Err(refusal) => {
-            let mut whole = env::args_os().skip(1);
-            let mut explain = Command::new(whole.next().unwrap_or_default());
-            let spawn::Refusal { name, path, program, code } = refusal;
-            Err(explain.args(whole).args([name, path, code.to_string()]).args(program).exec())
+        Err(error) => {
+            let mut worker_program = env::args_os().skip(1);
+            let mut explain = Command::new(worker_program.next().unwrap_or_default());
+            let spawn::SpawnError { name, path, program, code } = error;
+            Err(explain.args(worker_program).args([name, path, code.to_string()]).args(program).exec())
         }
     }
 }

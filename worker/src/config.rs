@@ -14,7 +14,9 @@ use headroom_support::{
     dirs,
 };
 
-use crate::{facts, facts::Probe, memory::BackendChoice, sandbox, sandbox::SandboxConfig, watchdog::Limits};
+use crate::{
+    facts, facts::Probe, memory::BackendChoice, sandbox, sandbox::SandboxConfig, watchdog::ActionLimits,
+};
 
 /// The flags that `headroom worker` and `headroom up` share.
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -69,10 +71,10 @@ pub struct WorkerArgs {
     ready_file: Option<PathBuf>,
     /// Add or override a fact that exec properties are matched against
     #[arg(long = "fact", value_name = "KEY=VALUE")]
-    facts: Vec<Pair>,
+    facts: Vec<KeyValue>,
     /// Set a variable for every action that does not set it itself. KEY alone takes this shell's value
-    #[arg(long, value_name = "KEY[=VALUE]", value_parser = variable)]
-    env: Vec<Variable>,
+    #[arg(long, value_name = "KEY[=VALUE]", value_parser = parse_env_flag)]
+    env: Vec<EnvFlag>,
     /// Look for facts beneath this directory in place of /, as tests do
     #[arg(long, value_name = "DIR", hide = true)]
     probe_root: Option<PathBuf>,
@@ -93,7 +95,7 @@ pub struct WorkerConfig {
     pub(crate) memory: Option<ByteSize>,
     pub(crate) slots: u32,
     pub(crate) cache_size: Option<ByteSize>,
-    pub(crate) limits: Limits,
+    pub(crate) limits: ActionLimits,
     /// Those that the operator states.
     pub(crate) facts: Facts,
     pub(crate) probe: Probe,
@@ -128,8 +130,8 @@ impl WorkerConfig {
             return Err(invalid!("slots is {slots}, but must be from 1 to {}", limits::SLOTS));
         }
         let at_least =
-            |size: Option<ByteSize>, least, key| size.map(|size| size.at_least(least, key)).transpose();
-        let flag_pairs = |pairs: Vec<Pair>| pairs.into_iter().map(|Pair(key, value)| (key, value));
+            |size: Option<ByteSize>, min, key| size.map(|size| size.at_least(min, key)).transpose();
+        let flag_pairs = |pairs: Vec<KeyValue>| pairs.into_iter().map(|KeyValue(key, value)| (key, value));
         let facts = table.pairs("facts")?.into_iter().chain(flag_pairs(args.facts));
         let env: BTreeMap<String, String> = table
             .pairs("env")?
@@ -146,7 +148,7 @@ impl WorkerConfig {
             ));
         }
 
-        let limits = Limits {
+        let limits = ActionLimits {
             disk: at_least(
                 args.action_disk.or(table.value("action-disk")?),
                 ByteSize::mib(1),
@@ -173,7 +175,7 @@ impl WorkerConfig {
             probe: Probe {
                 root: args.probe_root.unwrap_or("/".into()),
                 env,
-                own_env: facts::own_environment(),
+                process_env: facts::process_environment(),
             },
             memory_backend: args.memory_backend.or(table.value("memory-backend")?).unwrap_or_default(),
             sandbox: SandboxConfig {
@@ -200,7 +202,7 @@ impl WorkerConfig {
     }
 
     /// As [`Self::new`], for a program that has no use for the server's part of the file.
-    pub(crate) fn alone(
+    pub(crate) fn standalone(
         args: WorkerArgs,
         connect: &mut ConnectArgs,
         file: Option<&Path>,
@@ -250,9 +252,9 @@ impl WorkerConfig {
 }
 
 #[derive(Debug, Clone)]
-struct Pair(String, String);
+struct KeyValue(String, String);
 
-impl FromStr for Pair {
+impl FromStr for KeyValue {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
@@ -263,13 +265,13 @@ impl FromStr for Pair {
 }
 
 /// A name alone takes this process's value, if it has one: not every module sets `LD_LIBRARY_PATH`.
-fn variable(text: &str) -> Result<Variable, Invalid> {
+fn parse_env_flag(text: &str) -> Result<EnvFlag, Invalid> {
     if text.contains('=') {
         return text.parse().map(Some);
     }
     let value = std::env::var(text.trim())
         .inspect_err(|_| eprintln!("warning: --env {text} sets nothing, since this shell lacks it"));
-    Ok(value.ok().map(|value| Pair(text.trim().into(), value)))
+    Ok(value.ok().map(|value| KeyValue(text.trim().into(), value)))
 }
 
-type Variable = Option<Pair>;
+type EnvFlag = Option<KeyValue>;

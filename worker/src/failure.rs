@@ -9,15 +9,15 @@ use tonic::{Code, Status};
 #[derive(Debug)]
 pub enum Failure {
     /// The action's own: it would fail like this on any worker.
-    Refused(Status),
+    ActionError(Status),
     /// The store's.
-    Missing(Vec<Digest>),
+    MissingBlobs(Vec<Digest>),
     /// The network's. It may pass.
     Unreachable(String),
     /// The server says that its database or bucket is down. Another worker would do no better.
-    Outage(String),
+    StoreUnavailable(String),
     /// The store has no room for now.
-    Full(String),
+    StoreFull(String),
     /// This worker's disk was full.
     DiskFull(v1::DiskFull),
     /// This worker's.
@@ -28,7 +28,9 @@ impl Failure {
     /// Returns the failure's message if the failure is transient, which means that a retry may succeed.
     pub fn transient_reason(&self) -> Option<&str> {
         match self {
-            Self::Unreachable(reason) | Self::Outage(reason) | Self::Full(reason) => Some(reason),
+            Self::Unreachable(reason) | Self::StoreUnavailable(reason) | Self::StoreFull(reason) => {
+                Some(reason)
+            }
             _ => None,
         }
     }
@@ -36,14 +38,14 @@ impl Failure {
 
 impl From<Invalid> for Failure {
     fn from(error: Invalid) -> Self {
-        Self::Refused(error.into())
+        Self::ActionError(error.into())
     }
 }
 
 impl From<std::io::Error> for Failure {
     fn from(error: std::io::Error) -> Self {
         let message = format!("the work directory failed: {error}");
-        if crate::sys::disk::is_for_lack_of_room(&error) {
+        if crate::sys::disk::is_out_of_space(&error) {
             Self::DiskFull(v1::DiskFull { message, ..Default::default() })
         } else {
             Self::Fault(message)
@@ -54,20 +56,24 @@ impl From<std::io::Error> for Failure {
 impl From<CasError> for Failure {
     fn from(error: CasError) -> Self {
         match error {
-            CasError::Missing(digests) => Self::Missing(digests),
+            CasError::Missing(digests) => Self::MissingBlobs(digests),
             CasError::Io(error) => error.into(),
             CasError::Rpc(status) if status.code() == Code::ResourceExhausted => {
-                Self::Full(status.message().into())
+                Self::StoreFull(status.message().into())
             }
             // One that the network caused has a source.
             CasError::Rpc(status) if status.code() == Code::Unavailable && status.source().is_none() => {
-                Self::Outage(status.message().into())
+                Self::StoreUnavailable(status.message().into())
             }
             CasError::Rpc(status) => {
-                let why = format!("a call to the store failed: {}", describe(&status));
-                let passing =
+                let reason = format!("a call to the store failed: {}", describe(&status));
+                let transient =
                     [Code::Unavailable, Code::Unknown, Code::Cancelled, Code::Aborted, Code::Internal];
-                if passing.contains(&status.code()) { Self::Unreachable(why) } else { Self::Fault(why) }
+                if transient.contains(&status.code()) {
+                    Self::Unreachable(reason)
+                } else {
+                    Self::Fault(reason)
+                }
             }
         }
     }

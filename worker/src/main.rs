@@ -15,20 +15,21 @@ use headroom_worker::{DoctorCommand, WorkerCommand};
 )]
 struct Program {
     #[command(subcommand)]
-    other: Option<Other>,
+    subcommand: Option<Subcommand>,
     #[command(flatten)]
     worker: WorkerCommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Other {
+enum Subcommand {
     Doctor(DoctorCommand),
 }
 
 fn main() -> ExitCode {
     headroom_worker::become_helper_if_asked();
-    let Program { other, worker } = Program::parse();
-    match other.map_or_else(|| worker.run().map(|()| ExitCode::SUCCESS), |Other::Doctor(doctor)| doctor.run())
+    let Program { subcommand, worker } = Program::parse();
+    match subcommand
+        .map_or_else(|| worker.run().map(|()| ExitCode::SUCCESS), |Subcommand::Doctor(doctor)| doctor.run())
     {
         Ok(code) => code,
         Err(error) => {

@@ -13,8 +13,8 @@ pub fn become_helper_if_asked() {
     let mut arguments = std::env::args_os().skip(1);
     match arguments.next().as_ref().and_then(|flag| flag.to_str()) {
         Some(HELPER_FLAG) => {}
-        Some(spawn_error::FLAG) => leave_sandbox(spawn_error::serve(arguments)),
-        Some(facts::image::FLAG) => leave_sandbox(facts::image::report().is_err().into()),
+        Some(spawn_error::FLAG) => exit_immediately(spawn_error::serve(arguments)),
+        Some(facts::image::FLAG) => exit_immediately(facts::image::report().is_err().into()),
         _ => return,
     }
     let served = helper::serve();
@@ -29,7 +29,7 @@ pub fn become_helper_if_asked() {
 
 /// In a sandbox this program is started through its loader. glibc 2.17 then runs its constructors
 /// twice, and an ordinary exit would free RocksDB's globals twice.
-fn leave_sandbox(code: i32) -> ! {
+fn exit_immediately(code: i32) -> ! {
     // SAFETY: it only ends the process, and nothing is waiting to be written.
     unsafe { libc::_exit(code) }
 }

@@ -94,7 +94,8 @@ mod tests {
 
     #[tokio::test]
     async fn only_transient_failures_are_retried() {
-        let mut failures = vec![Failure::Fault("permanent".into()), Failure::Outage("transient".into())];
+        let mut failures =
+            vec![Failure::Fault("permanent".into()), Failure::StoreUnavailable("transient".into())];
         let transfer = || std::future::ready(failures.pop().map_or(Ok(()), Err));
         assert!(matches!(retry_transfer(&AtomicBool::new(true), transfer).await, Err(Failure::Fault(_))));
     }

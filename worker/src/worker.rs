@@ -12,17 +12,17 @@ use headroom_support::{
 use crate::{
     config::WorkerConfig,
     executor::{Devices, Executor, Slot},
-    facts::Survey,
+    facts::HostInfo,
     host_files::HostFiles,
     inputs::Inputs,
     memory::Monitor,
     sandbox,
     session::{Leases, Lifetime, Session},
-    watchdog::Bounds,
+    watchdog::Watchdog,
     work_dir::{self, WorkDir},
 };
 
-const TMPFS: rustix::fs::FsWord = 0x0102_1994;
+const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
 /// The way to a server.
 pub struct Uplink {
@@ -52,14 +52,17 @@ impl Worker {
             settings.sandbox.expose.iter().try_for_each(|path| sandbox::check_exposed(path))?;
             Ok::<_, Invalid>((
                 WorkDir::claim(settings.work_dir)?,
-                Survey::take(settings.probe, &settings.facts)?,
+                HostInfo::detect(settings.probe, &settings.facts)?,
             ))
         });
         let cannot_start = |error| invalid!("cannot start: {error}");
-        let (mut work_dir, mut survey) = prepared.await.map_err(cannot_start)??;
-        let setup = sandbox::set_up(&config.sandbox, &mut survey, &mut work_dir).await?;
-        for message in
-            survey.evident_problems().into_iter().map(|problem| problem.message).chain(setup.warnings.clone())
+        let (mut work_dir, mut host_info) = prepared.await.map_err(cannot_start)??;
+        let setup = sandbox::set_up(&config.sandbox, &mut host_info, &mut work_dir).await?;
+        for message in host_info
+            .startup_problems()
+            .into_iter()
+            .map(|problem| problem.message)
+            .chain(setup.warnings.clone())
         {
             tracing::warn!("{message}");
         }
@@ -72,15 +75,18 @@ impl Worker {
             let inputs = Inputs::new(&dir, config.cache_size, config.slots as usize, !has_overlay, user)
                 .map_err(unusable)?;
             let monitor = Monitor::start(config.memory_backend, config.memory)?;
-            monitor.top_group().map_or(Ok(()), |top| work_dir::note_cgroup(&dir, &top)).map_err(unusable)?;
+            monitor
+                .top_cgroup_dir()
+                .map_or(Ok(()), |top| work_dir::record_cgroup(&dir, &top))
+                .map_err(unusable)?;
             Ok::<_, Invalid>((
                 Arc::new(monitor),
-                Bounds::start(&dir, config.limits).map_err(unusable)?,
+                Watchdog::start(&dir, config.limits).map_err(unusable)?,
                 inputs,
-                rustix::fs::statfs(&dir).is_ok_and(|found| found.f_type == TMPFS),
+                rustix::fs::statfs(&dir).is_ok_and(|stat| stat.f_type == TMPFS_MAGIC),
             ))
         });
-        let (monitor, bounds, inputs, writes_to_memory) = prepared.await.map_err(cannot_start)??;
+        let (monitor, watchdog, inputs, is_on_tmpfs) = prepared.await.map_err(cannot_start)??;
 
         let slots = (0..config.slots as usize).map(|number| {
             Slot::start(
@@ -88,29 +94,15 @@ impl Worker {
                 work_dir.path().join(format!("slot-{number}")),
                 monitor.clone(),
                 setup.sandbox.clone(),
-                bounds.clone(),
+                watchdog.clone(),
             )
         });
         let slots = futures::future::join_all(slots).await.into_iter().collect::<io::Result<_>>();
         let slots = slots.map_err(|error| {
             invalid!("cannot start a helper process for each slot: {error}. Lower --slots")
         })?;
-        let devices = Devices::new(&survey);
-        let hello = v1::Hello {
-            id: uuid::Uuid::new_v4().to_string(),
-            name: config.name.clone(),
-            pool: config.pool.to_string(),
-            facts: survey.facts.as_map().clone(),
-            toolset: Some(survey.toolset),
-            slots: config.slots,
-            capacity_bytes: monitor.capacity().0,
-            memory_backend: monitor.backend().into(),
-            sandbox: setup.name().into(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            slurm_job: std::env::var("SLURM_JOB_ID").unwrap_or_default().trim().into(),
-            checks_host_files: true,
-            ..Default::default()
-        };
+        let devices = Devices::new(&host_info);
+        let hello = hello(&config, host_info, &monitor, setup.name());
         let host_files = HostFiles::new(setup.layout, setup.can_trace);
         let (checks, checked) = host_files.clone().start_checking();
         let executor = Executor {
@@ -118,10 +110,10 @@ impl Worker {
             connection: uplink.blobs,
             inputs,
             host_files,
-            bounds,
+            watchdog,
             environment: config.probe.env,
             devices,
-            writes_to_memory,
+            is_on_tmpfs,
             sandbox: setup.sandbox,
             is_joined: Arc::default(),
         };
@@ -136,7 +128,7 @@ impl Worker {
             checks,
             checked,
             lifetime,
-            link: None,
+            stream: None,
             ready_file: config.ready_file,
             is_joined,
         };
@@ -158,7 +150,7 @@ impl Worker {
     pub async fn work(&mut self, signals: &mut Signals) -> Result<bool, Invalid> {
         let drain = self.session.leases.drain.clone();
         let lifetime = self.session.lifetime.watch(&drain, self.session.leases.is_busy.subscribe());
-        let insisted = async {
+        let forced_stop = async {
             if signals.next().await == Stop::Gently {
                 tracing::info!(
                     "draining: actions have {:?} to finish. Another signal hands them back now",
@@ -171,8 +163,8 @@ impl Worker {
         };
         tokio::select! {
             outcome = self.session.work() => outcome?,
-            () = drain.overdue() => {}
-            () = insisted => {}
+            () = drain.deadline_passed() => {}
+            () = forced_stop => {}
             () = lifetime => {}
         }
         Ok(drain.is_by_signal())
@@ -183,5 +175,24 @@ impl Worker {
         let Self { session, monitor, work_dir, .. } = self;
         session.leave().await;
         _ = blocking(move || drop((monitor, work_dir))).await;
+    }
+}
+
+/// Builds the message with which the worker introduces itself to the server.
+fn hello(config: &WorkerConfig, host_info: HostInfo, monitor: &Monitor, sandbox: &str) -> v1::Hello {
+    v1::Hello {
+        id: uuid::Uuid::new_v4().to_string(),
+        name: config.name.clone(),
+        pool: config.pool.to_string(),
+        facts: host_info.facts.as_map().clone(),
+        toolset: Some(host_info.toolset),
+        slots: config.slots,
+        capacity_bytes: monitor.capacity().0,
+        memory_backend: monitor.backend().into(),
+        sandbox: sandbox.into(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        slurm_job: std::env::var("SLURM_JOB_ID").unwrap_or_default().trim().into(),
+        checks_host_files: true,
+        ..Default::default()
     }
 }

@@ -17,7 +17,7 @@ use headroom_support::dirs;
 
 use crate::{
     config::{WorkerArgs, WorkerConfig},
-    facts::{Problem, Survey},
+    facts::{HostInfo, Problem},
     memory::Monitor,
     sandbox,
     sandbox::{SandboxConfig, Setup},
@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// The exit code of every check that finds something wrong.
-const FINDING: u8 = 6;
+const PROBLEMS_EXIT_CODE: u8 = 6;
 
 /// Show what a worker would find on this host, and what is wrong. It takes a worker's flags
 #[derive(Debug, clap::Args)]
@@ -57,8 +57,9 @@ struct Report {
 impl DoctorCommand {
     /// This blocks.
     pub fn run(self) -> Result<ExitCode, Invalid> {
-        let config = WorkerConfig::alone(self.worker, &mut ConnectArgs::default(), self.config.as_deref())?;
-        let report = examine(&config)?;
+        let config =
+            WorkerConfig::standalone(self.worker, &mut ConnectArgs::default(), self.config.as_deref())?;
+        let report = diagnose(&config)?;
         let text = if self.json {
             serde_json::to_string_pretty(&report).unwrap_or_default()
         } else {
@@ -70,16 +71,16 @@ impl DoctorCommand {
             0 => Ok(ExitCode::SUCCESS),
             count => {
                 eprintln!("headroom: {count} of the problems will make builds fail");
-                Ok(FINDING.into())
+                Ok(PROBLEMS_EXIT_CODE.into())
             }
         }
     }
 }
 
-fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
-    let mut survey = Survey::take(config.probe.clone(), &config.facts)?;
-    let setup = try_sandbox(config, &mut survey)?;
-    let mut problems = survey.all_problems();
+fn diagnose(config: &WorkerConfig) -> Result<Report, Invalid> {
+    let mut host_info = HostInfo::detect(config.probe.clone(), &config.facts)?;
+    let setup = try_sandbox(config, &mut host_info)?;
+    let mut problems = host_info.all_problems();
     match &setup {
         Ok(setup) => problems.extend(setup.warnings.iter().cloned().map(Problem::warning)),
         Err(error) => problems.push(Problem::error(error.to_string())),
@@ -109,9 +110,9 @@ fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
         )));
     }
     Ok(Report {
-        fingerprint: Identity::of(&survey.facts, &survey.toolset).fingerprint(),
-        facts: survey.facts,
-        compilers: survey.toolset.compilers,
+        fingerprint: Identity::of(&host_info.facts, &host_info.toolset).fingerprint(),
+        facts: host_info.facts,
+        compilers: host_info.toolset.compilers,
         slots: config.slots,
         capacity_bytes: monitor.capacity().0,
         memory_backend: monitor.backend(),
@@ -122,13 +123,13 @@ fn examine(config: &WorkerConfig) -> Result<Report, Invalid> {
 }
 
 /// It works in a directory of its own, since a worker may be running. The inner error is the sandbox's.
-fn try_sandbox(config: &WorkerConfig, survey: &mut Survey) -> Result<Result<Setup, Invalid>, Invalid> {
+fn try_sandbox(config: &WorkerConfig, host_info: &mut HostInfo) -> Result<Result<Setup, Invalid>, Invalid> {
     let base = config.work_dir.clone().map_or_else(dirs::default_base, Ok)?;
     let dir = base.join(format!("doctor-{}", uuid::Uuid::new_v4()));
     let config = &SandboxConfig { is_work_dir_chosen: false, ..config.sandbox.clone() };
     let mut work_dir = WorkDir::claim(Some(dir.clone()))?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let setup = runtime.map(|runtime| runtime.block_on(sandbox::set_up(config, survey, &mut work_dir)));
+    let setup = runtime.map(|runtime| runtime.block_on(sandbox::set_up(config, host_info, &mut work_dir)));
     drop(work_dir);
     _ = disk::remove(&dir);
     setup.map_err(|error| invalid!("cannot start threads: {error}"))

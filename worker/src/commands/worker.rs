@@ -28,7 +28,7 @@ pub struct WorkerCommand {
 impl WorkerCommand {
     /// Works until it has drained. This blocks.
     pub fn run(mut self) -> Result<(), Invalid> {
-        let config = WorkerConfig::alone(self.worker, &mut self.connect, self.config.as_deref())?;
+        let config = WorkerConfig::standalone(self.worker, &mut self.connect, self.config.as_deref())?;
         process::run_service(self.logs.log_format.unwrap_or_default(), async {
             let mut signals = process::Signals::catch()?;
             let (control, blobs) = (self.connect.connect_for_control().await?, self.connect.connect().await?);

@@ -21,21 +21,21 @@ use tonic::Status;
 
 use super::{
     Executor,
-    devices::Held,
+    devices::DeviceLease,
     environment,
-    environment::Temporary,
+    environment::TempDir,
     outputs,
-    outputs::Collected,
-    slot::{Ran, Slot},
+    outputs::CollectedOutputs,
+    slot::{CompletedRun, Slot},
 };
 use crate::{
     failure::Failure,
-    inputs::Staged,
-    memory::Symptoms,
+    inputs::StagedRoot,
+    memory::OomSigns,
     retry::retry_transfer,
     run::{Exit, Launch, Trace, logs, native_flags},
     sandbox,
-    watchdog::Breach,
+    watchdog::Violation,
 };
 
 /// A cleaner of old files can make staging fail, or cost an action a run. So can its overlay, or its trace.
@@ -57,12 +57,12 @@ pub struct Attempt<'a> {
 }
 
 /// How one run of the command ended.
-enum Verdict {
+enum RunOutcome {
     Final(Box<Outcome>),
     /// The command failed in a way that only its overlay may have caused.
     OverlayRefused,
     /// The trace may have changed what the command did.
-    Disturbed,
+    TraceInterfered,
 }
 
 impl<'a> Attempt<'a> {
@@ -74,19 +74,19 @@ impl<'a> Attempt<'a> {
     ) -> Self {
         let times = ExecutedActionMetadata {
             worker: executor.name.clone(),
-            worker_start_timestamp: now(),
+            worker_start_timestamp: timestamp_now(),
             ..Default::default()
         };
         Self { executor, slot, lease, cancel, times, usage: v1::Usage::default(), is_traced: true }
     }
 
-    pub async fn carry_out(&mut self) -> Result<Outcome, Failure> {
+    pub async fn run(&mut self) -> Result<Outcome, Failure> {
         let function = DigestFunction::from_wire(self.lease.digest_function)?;
         let cas = Cas::new(self.executor.connection.clone(), self.lease.instance.parse()?, function);
         let command = function.parse(self.lease.command.as_ref(), "command")?;
         let input_root = function.parse(self.lease.input_root.as_ref(), "input_root")?;
         let inputs = &self.executor.inputs;
-        self.times.input_fetch_start_timestamp = now();
+        self.times.input_fetch_start_timestamp = timestamp_now();
         let encoded = self.transfer(|| async { Ok(cas.read(command).await?) });
         let (encoded, tree) = tokio::try_join!(encoded, self.transfer(|| inputs.fetch(&cas, input_root)))?;
         let (command, mut fetched) = (Arc::new(Command::parse(&encoded)?), Some(tree));
@@ -104,87 +104,94 @@ impl<'a> Attempt<'a> {
                     continue;
                 }
             };
-            let verdict = self.run_in(&staged, &command, &cas).await;
+            let run_outcome = self.run_once(&staged, &command, &cas).await;
             self.slot.clear().await;
-            let trusted = inputs.take_back(staged).await;
-            private |= !matches!(verdict, Ok(Verdict::Disturbed));
-            let (why, how) = match verdict {
-                Ok(Verdict::Final(outcome)) if trusted || matches!(*outcome, Outcome::OutOfMemory(_)) => {
+            let trusted = inputs.unstage(staged).await;
+            private |= !matches!(run_outcome, Ok(RunOutcome::TraceInterfered));
+            let (reason, how) = match run_outcome {
+                Ok(RunOutcome::Final(outcome)) if trusted || matches!(*outcome, Outcome::OutOfMemory(_)) => {
                     return Ok(*outcome);
                 }
                 Err(failure) if trusted || matches!(failure, Failure::DiskFull(_)) => return Err(failure),
-                Ok(Verdict::Disturbed) => ("the trace got in the way", "untraced"),
-                Ok(Verdict::OverlayRefused) => ("its overlay refused a rename", "with copies of its own"),
+                Ok(RunOutcome::TraceInterfered) => ("the trace got in the way", "untraced"),
+                Ok(RunOutcome::OverlayRefused) => ("its overlay refused a rename", "with copies of its own"),
                 _ => ("an input changed", "with copies of its own"),
             };
             tracing::info!(
                 operation = self.lease.operation,
                 invocation = self.lease.invocation,
-                "{why} while {:?} ran; running it again {how}",
+                "{reason} while {:?} ran; running it again {how}",
                 command.arguments[0]
             );
         }
         Err(last_failure.unwrap_or_else(|| Failure::Fault("its inputs kept changing".into())))
     }
 
-    async fn run_in(
+    async fn run_once(
         &mut self,
-        staged: &Staged,
+        staged: &StagedRoot,
         command: &Arc<Command>,
         cas: &Cas,
-    ) -> Result<Verdict, Failure> {
+    ) -> Result<RunOutcome, Failure> {
         let (shared, user) = (command.clone(), self.slot.user());
-        let furnish = move |root: &Path| outputs::prepare(root, &shared, user);
-        let stage = self.slot.prepare(staged.path(), staged.is_private(), furnish).await?;
-        let root = stage.for_worker;
-        self.times.input_fetch_completed_timestamp = now();
+        let create_output_dirs = move |root: &Path| outputs::create_output_dirs(root, &shared, user);
+        let prepared = self.slot.prepare(staged.path(), staged.is_private(), create_output_dirs).await?;
+        let root = prepared.for_worker;
+        self.times.input_fetch_completed_timestamp = timestamp_now();
 
         let sandbox = self.executor.sandbox.clone();
         let devices =
-            self.unless_cancelled(self.executor.devices.take(self.lease, sandbox.is_some())).await?;
-        let mut launch = self.launch(&root, command, &devices).await;
-        launch.tracing = self.executor.host_files.tracing(staged.has_links()).filter(|_| self.is_traced);
+            self.unless_cancelled(self.executor.devices.acquire(self.lease, sandbox.is_some())).await?;
+        let mut launch = self.build_launch(&root, command, &devices).await;
+        launch.trace_config =
+            self.executor.host_files.trace_config(staged.has_links()).filter(|_| self.is_traced);
         if let Some(sandbox) = sandbox {
             let (slot, nodes) = (self.slot.dir().clone(), devices.nodes.clone());
             launch.wrapper =
-                Some(try_blocking(move || sandbox.wrap(&stage.for_helper, &slot, &nodes)).await?);
+                Some(try_blocking(move || sandbox.wrap(&prepared.for_helper, &slot, &nodes)).await?);
         }
         let timeout = Duration::from_millis(self.lease.timeout_ms);
-        let (logs, mut flooded) = (self.slot.logs(), false);
+        let (logs, mut has_log_overflow) = (self.slot.logs(), false);
         let abort = async {
-            flooded = self.cancel.run_until_cancelled(logs::flood(&logs)).await.is_some();
+            has_log_overflow =
+                self.cancel.run_until_cancelled(logs::wait_for_overflow(&logs)).await.is_some();
         };
-        let files = self.files_in_memory(&root, command);
-        let began = SystemTime::now();
-        self.times.execution_start_timestamp = Some(wire::timestamp(began));
-        let ran = self
+        let files = self.tmpfs_paths(&root, command);
+        let started_at = SystemTime::now();
+        self.times.execution_start_timestamp = Some(wire::timestamp(started_at));
+        let completed = self
             .slot
             .run(self.lease.id.unwrap_or_default(), staged.path(), launch, files, timeout, abort)
             .await;
         drop(devices);
-        let mut ran = ran.map_err(|error| Failure::Fault(format!("cannot run the command: {error}")))?;
-        self.times.execution_completed_timestamp = now();
-        self.usage = ran.usage;
+        let mut completed =
+            completed.map_err(|error| Failure::Fault(format!("cannot run the command: {error}")))?;
+        self.times.execution_completed_timestamp = timestamp_now();
+        self.usage = completed.usage;
         let name = &self.executor.name;
         // A test may well print such a complaint. The second time its result stands, though it is not cached.
-        let is_excused = |breach: &mut Breach| matches!(breach, Breach::DiskFull(full) if full.is_suspected);
-        let is_in_doubt = self.lease.had_suspect_run && ran.breach.take_if(is_excused).is_some();
-        match (ran.breach.take(), ran.observed.killed) {
-            (Some(Breach::OverLimit(what)), _) => {
-                return Err(Failure::Refused(Status::failed_precondition(format!("on {name} it {what}"))));
+        let is_only_suspected =
+            |violation: &mut Violation| matches!(violation, Violation::DiskFull(full) if full.is_suspected);
+        let is_suspect =
+            self.lease.had_suspect_run && completed.violation.take_if(is_only_suspected).is_some();
+        match (completed.violation.take(), completed.memory_report.killed) {
+            (Some(Violation::OverLimit(what)), _) => {
+                return Err(Failure::ActionError(Status::failed_precondition(format!(
+                    "on {name} it {what}"
+                ))));
             }
-            (_, Some(kill)) => return Ok(Verdict::Final(Outcome::OutOfMemory(kill).into())),
-            (Some(Breach::DiskFull(full)), _) => return Err(Failure::DiskFull(full)),
+            (_, Some(kill)) => return Ok(RunOutcome::Final(Outcome::OutOfMemory(kill).into())),
+            (Some(Violation::DiskFull(full)), _) => return Err(Failure::DiskFull(full)),
             (None, None) => {}
         }
-        if !ran.stopped && ran.exit.trace.as_ref().is_some_and(|trace| trace.is_disturbed) {
+        if !completed.stopped && completed.exit.trace.as_ref().is_some_and(|trace| trace.has_interfered) {
             self.is_traced = false;
-            return Ok(Verdict::Disturbed);
+            return Ok(RunOutcome::TraceInterfered);
         }
-        if ran.exit.code != 0 && !ran.stopped && self.overlay_refused_a_rename().await? {
-            return Ok(Verdict::OverlayRefused);
+        if completed.exit.code != 0 && !completed.stopped && self.overlay_refused_a_rename().await? {
+            return Ok(RunOutcome::OverlayRefused);
         }
-        let is_signalled = !ran.stopped && STOP_SIGNAL_CODES.contains(&ran.exit.code);
+        let is_signalled = !completed.stopped && STOP_SIGNAL_CODES.contains(&completed.exit.code);
         let pause = async {
             if is_signalled {
                 tokio::time::sleep(STOP_SIGNAL_WAIT).await;
@@ -193,44 +200,49 @@ impl<'a> Attempt<'a> {
         };
         self.unless_cancelled(pause).await?;
 
-        let stopped = ran.stopped.then(|| {
-            if flooded {
+        let stopped = completed.stopped.then(|| {
+            if has_log_overflow {
                 Status::failed_precondition(format!(
                     "it printed over {} on {name}. Have it print less",
-                    logs::FLOOD
+                    logs::MAX_TOTAL_SIZE
                 ))
             } else {
                 Status::deadline_exceeded(format!("it ran for its whole timeout of {timeout:?} on {name}"))
             }
         });
-        let succeeded = ran.exit.code == 0 && stopped.is_none();
-        let described = succeeded.then(|| self.describe_host(&root, command, ran.exit.trace.take(), began));
-        let described = futures::future::OptionFuture::from(described);
-        let (outcome, described) = tokio::join!(self.hand_in(root, command, cas, &ran, stopped), described);
-        Ok(Verdict::Final(Box::new(match (outcome?, described.transpose()?) {
-            (Outcome::Completed(v1::Completed { result, status, .. }), Some(described)) => {
-                let is_uncacheable = described.is_uncacheable || is_in_doubt;
-                Outcome::Completed(v1::Completed { result, status, is_uncacheable, ..described })
+        let succeeded = completed.exit.code == 0 && stopped.is_none();
+        let dependencies = succeeded.then(|| {
+            self.describe_host_dependencies(&root, command, completed.exit.trace.take(), started_at)
+        });
+        let dependencies = futures::future::OptionFuture::from(dependencies);
+        let (outcome, dependencies) =
+            tokio::join!(self.upload_outputs(root, command, cas, &completed, stopped), dependencies);
+        Ok(RunOutcome::Final(Box::new(match (outcome?, dependencies.transpose()?) {
+            (Outcome::Completed(v1::Completed { result, status, .. }), Some(dependencies)) => {
+                let is_uncacheable = dependencies.is_uncacheable || is_suspect;
+                Outcome::Completed(v1::Completed { result, status, is_uncacheable, ..dependencies })
             }
             (outcome, _) => outcome,
         })))
     }
 
-    /// Says what the result of a run that began at `began` depends on, beside its inputs.
-    fn describe_host(
+    /// Says what the result of a run that began at `started_at` depends on, beside its inputs.
+    fn describe_host_dependencies(
         &self,
         root: &Path,
         command: &Arc<Command>,
         trace: Option<Trace>,
-        began: SystemTime,
+        started_at: SystemTime,
     ) -> impl Future<Output = io::Result<v1::Completed>> + use<> {
         let (host_files, command) = (self.executor.host_files.clone(), command.clone());
-        let (directory, site) = (root.join(&command.working_directory), self.executor.environment.clone());
+        let (directory, worker_env) =
+            (root.join(&command.working_directory), self.executor.environment.clone());
         blocking(move || {
-            let words = command.arguments.iter().chain(command.environment.values()).chain(site.values());
+            let args =
+                command.arguments.iter().chain(command.environment.values()).chain(worker_env.values());
             let targets_own_processor = trace.as_ref().is_some_and(|trace| trace.targets_own_processor)
-                || native_flags::is_asked_for(words.map(String::as_str), None, &directory);
-            let host_files = host_files.describe(trace, began);
+                || native_flags::has_native_flag(args.map(String::as_str), None, &directory);
+            let host_files = host_files.describe(trace, started_at);
             v1::Completed {
                 is_uncacheable: host_files.is_none(),
                 host_files,
@@ -248,33 +260,34 @@ impl<'a> Attempt<'a> {
         }
         let logs = self.slot.logs();
         blocking(move || {
-            let said = logs::tails(logs.each_ref().map(PathBuf::as_path)).to_ascii_lowercase();
-            said.contains("cross-device link")
+            let output = logs::tails(logs.each_ref().map(PathBuf::as_path)).to_ascii_lowercase();
+            output.contains("cross-device link")
         })
         .await
     }
 
     /// Uploads what a run left. `stopped` says why it did not end by itself.
-    async fn hand_in(
+    async fn upload_outputs(
         &mut self,
         root: PathBuf,
         command: &Arc<Command>,
         cas: &Cas,
-        &Ran { exit: Exit { code, .. }, observed, .. }: &Ran,
+        &CompletedRun { exit: Exit { code, .. }, memory_report, .. }: &CompletedRun,
         stopped: Option<Status>,
     ) -> Result<Outcome, Failure> {
-        self.times.output_upload_start_timestamp = now();
+        self.times.output_upload_start_timestamp = timestamp_now();
         let (shared, logs, function, cancel) =
             (command.clone(), self.slot.logs(), cas.function(), self.cancel.clone());
         let capacity = ByteSize(self.lease.max_output_bytes);
-        let in_doubt = stopped.is_none() && (observed.was_tight || observed.stray_kill == Some(true));
+        let may_be_oom = stopped.is_none()
+            && (memory_report.was_near_budget || memory_report.unattributed_kill == Some(true));
         let collected = try_blocking(move || {
             let logs = logs.each_ref().map(PathBuf::as_path);
-            if in_doubt && Symptoms::read(code, logs).suggest_shortage(&observed) {
+            if may_be_oom && OomSigns::read(code, logs).indicate_oom(&memory_report) {
                 return Ok(None);
             }
-            logs.into_iter().try_for_each(logs::shorten)?;
-            let collected = Collected::gather(&root, &shared, logs, function, capacity, cancel)?;
+            logs.into_iter().try_for_each(logs::truncate_middle)?;
+            let collected = CollectedOutputs::collect(&root, &shared, logs, function, capacity, cancel)?;
             // An overlay goes with its helper, and then the outputs only seem to be absent.
             if root.starts_with("/proc") {
                 std::fs::metadata(&root)?;
@@ -282,16 +295,18 @@ impl<'a> Attempt<'a> {
             Ok::<_, Failure>(Some(collected))
         });
         // Why it was stopped matters more than that its output is too large to store.
-        let blame = |failure| match (failure, &stopped) {
-            (Failure::Refused(_) | Failure::Full(_), Some(why)) => Failure::Refused(why.clone()),
+        let prefer_stop_reason = |failure| match (failure, &stopped) {
+            (Failure::ActionError(_) | Failure::StoreFull(_), Some(reason)) => {
+                Failure::ActionError(reason.clone())
+            }
             (failure, _) => failure,
         };
-        let Some(collected) = collected.await.map_err(blame)? else {
-            return Ok(Outcome::OutOfMemory(observed.suspicion));
+        let Some(collected) = collected.await.map_err(prefer_stop_reason)? else {
+            return Ok(Outcome::OutOfMemory(memory_report.suspected_oom));
         };
-        self.transfer(|| collected.upload(cas)).await.map_err(blame)?;
-        self.times.output_upload_completed_timestamp = now();
-        self.times.worker_completed_timestamp = now();
+        self.transfer(|| collected.upload(cas)).await.map_err(prefer_stop_reason)?;
+        self.times.output_upload_completed_timestamp = timestamp_now();
+        self.times.worker_completed_timestamp = timestamp_now();
 
         let result = ActionResult {
             exit_code: code,
@@ -305,16 +320,16 @@ impl<'a> Attempt<'a> {
         }))
     }
 
-    async fn launch(&self, root: &Path, command: &Command, devices: &Held) -> Launch {
-        let (kind, slots_own) =
-            (self.executor.sandbox.as_ref().map(|sandbox| sandbox.kind), self.slot.temporary_dir());
-        let (root, temporary) = match kind {
-            Some(kind) if kind.has_mounts() => (Path::new(sandbox::ROOT), Temporary::Mounted),
-            Some(_) => (root, Temporary::Only(&slots_own)),
-            None => (root, Temporary::Default(&slots_own)),
+    async fn build_launch(&self, root: &Path, command: &Command, devices: &DeviceLease) -> Launch {
+        let (kind, slot_temp_dir) =
+            (self.executor.sandbox.as_ref().map(|sandbox| sandbox.kind), self.slot.temp_dir());
+        let (root, temp_dir) = match kind {
+            Some(kind) if kind.has_mounts() => (Path::new(sandbox::ROOT), TempDir::Mounted),
+            Some(_) => (root, TempDir::Only(&slot_temp_dir)),
+            None => (root, TempDir::Default(&slot_temp_dir)),
         };
         let mut environment =
-            environment::merge(&self.executor.environment, &command.environment, temporary).await;
+            environment::merge(&self.executor.environment, &command.environment, temp_dir).await;
         environment.extend(devices.environment.clone());
         let [stdout, stderr] = self.slot.logs();
         Launch {
@@ -324,13 +339,13 @@ impl<'a> Attempt<'a> {
             stdout,
             stderr,
             wrapper: None,
-            tracing: None,
+            trace_config: None,
         }
     }
 
-    fn files_in_memory(&self, root: &Path, command: &Command) -> Vec<PathBuf> {
+    fn tmpfs_paths(&self, root: &Path, command: &Command) -> Vec<PathBuf> {
         let outputs = command.outputs.iter().map(|output| root.join(&output.path));
-        if self.executor.writes_to_memory {
+        if self.executor.is_on_tmpfs {
             outputs.chain([self.slot.dir().clone()]).collect()
         } else {
             Vec::new()
@@ -356,6 +371,6 @@ impl<'a> Attempt<'a> {
 }
 
 #[allow(clippy::unnecessary_wraps, reason = "the type of every field that takes it")]
-fn now() -> Option<headroom_proto::google::protobuf::Timestamp> {
+fn timestamp_now() -> Option<headroom_proto::google::protobuf::Timestamp> {
     Some(wire::timestamp(SystemTime::now()))
 }

@@ -18,15 +18,15 @@ use headroom_proto::{DigestFunction, v1};
 use tokio::sync::Mutex;
 
 use crate::{
-    facts::{Device, Survey, chip_bounds},
+    facts::{Device, HostInfo, chip_bounds},
     failure::Failure,
 };
 
 /// What any user of a GPU, or of a chip that is reached through VFIO, needs beside its own node.
-const GPU_CONTROLS: [&str; 4] =
+const GPU_CONTROL_NODES: [&str; 4] =
     ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-caps"];
-const TPU_CONTROL: &str = "/dev/vfio/vfio";
-const RETRY: Duration = Duration::from_millis(50);
+const TPU_CONTROL_NODE: &str = "/dev/vfio/vfio";
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Devices {
     /// `None` if the host has none of that kind.
@@ -35,12 +35,12 @@ pub struct Devices {
     gpu_nodes: Vec<PathBuf>,
     tpu_environment: BTreeMap<String, String>,
     /// Serves leases in order, so that one that needs many devices gets its turn.
-    turn: Mutex<()>,
+    queue_lock: Mutex<()>,
 }
 
 /// Dropping it frees the devices.
 #[derive(Default)]
-pub struct Held {
+pub struct DeviceLease {
     /// These override the action's own.
     pub environment: BTreeMap<String, String>,
     /// What a sandbox must show.
@@ -49,28 +49,28 @@ pub struct Held {
 }
 
 /// Some devices, and their locks.
-type Locked<'a> = (Vec<&'a Device>, Vec<UnixDatagram>);
+type LockedDevices<'a> = (Vec<&'a Device>, Vec<UnixDatagram>);
 
 impl Devices {
-    pub fn new(survey: &Survey) -> Self {
+    pub fn new(host_info: &HostInfo) -> Self {
         Self {
-            gpus: survey.has_gpus.then(|| survey.gpus.clone()),
-            tpu_chips: survey.has_tpu_chips.then(|| survey.tpu_chips.clone()),
-            gpu_nodes: survey.gpu_nodes.clone(),
-            tpu_environment: survey.tpu_environment.clone(),
-            turn: Mutex::new(()),
+            gpus: host_info.has_gpus.then(|| host_info.gpus.clone()),
+            tpu_chips: host_info.has_tpu_chips.then(|| host_info.tpu_chips.clone()),
+            gpu_nodes: host_info.gpu_nodes.clone(),
+            tpu_environment: host_info.tpu_environment.clone(),
+            queue_lock: Mutex::new(()),
         }
     }
 
     /// The scheduler counts devices, so this waits only for a cancelled action, or another worker's.
-    pub async fn take(&self, lease: &v1::Lease, is_sandboxed: bool) -> Result<Held, Failure> {
+    pub async fn acquire(&self, lease: &v1::Lease, is_sandboxed: bool) -> Result<DeviceLease, Failure> {
         let (gpus, chips) =
             (self.gpus.as_deref().unwrap_or_default(), self.tpu_chips.as_deref().unwrap_or_default());
         let (gpu_count, chip_count) = (lease.gpus as usize, lease.tpu_chips as usize);
         if gpu_count > gpus.len() || chip_count > chips.len() {
             return Err(Failure::Fault("the action needs more devices than this worker has".into()));
         }
-        let _turn = if gpu_count + chip_count > 0 { Some(self.turn.lock().await) } else { None };
+        let _queue_guard = if gpu_count + chip_count > 0 { Some(self.queue_lock.lock().await) } else { None };
         let failed = |error| Failure::Fault(format!("cannot lock a device: {error}"));
         let ((gpus, gpu_locks), (chips, chip_locks)) = loop {
             if let Some(gpus) = lock(gpus, gpu_count).map_err(failed)?
@@ -78,27 +78,27 @@ impl Devices {
             {
                 break (gpus, chips);
             }
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         };
 
         let names = |devices: &[&Device]| {
             devices.iter().map(|device| device.name.as_str()).collect::<Vec<_>>().join(",")
         };
-        let own_nodes: Option<Vec<_>> = gpus.iter().map(|gpu| gpu.node.clone()).collect();
-        let gpu_names = match own_nodes {
+        let leased_nodes: Option<Vec<_>> = gpus.iter().map(|gpu| gpu.node.clone()).collect();
+        let gpu_names = match leased_nodes {
             // CUDA numbers only the GPUs that it can open.
             Some(_) if is_sandboxed => {
                 (0..gpu_count).map(|index| index.to_string()).collect::<Vec<_>>().join(",")
             }
             _ => names(&gpus),
         };
-        let mut nodes = own_nodes.unwrap_or_else(|| self.gpu_nodes.clone());
-        nodes.extend(GPU_CONTROLS.into_iter().filter(|_| gpu_count > 0).map(PathBuf::from));
+        let mut nodes = leased_nodes.unwrap_or_else(|| self.gpu_nodes.clone());
+        nodes.extend(GPU_CONTROL_NODES.into_iter().filter(|_| gpu_count > 0).map(PathBuf::from));
         nodes.extend(
             chips
                 .iter()
                 .filter_map(|chip| chip.node.clone())
-                .chain((chip_count > 0).then(|| TPU_CONTROL.into())),
+                .chain((chip_count > 0).then(|| TPU_CONTROL_NODE.into())),
         );
         let (gpus, chips) = (gpu_names, names(&chips));
 
@@ -118,7 +118,7 @@ impl Devices {
                 ("ALLOW_MULTIPLE_LIBTPU_LOAD", "1"),
             ]);
         }
-        Ok(Held {
+        Ok(DeviceLease {
             environment: environment.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
             nodes,
             _locks: gpu_locks.into_iter().chain(chip_locks).collect(),
@@ -127,7 +127,7 @@ impl Devices {
 }
 
 /// Any `count` of `devices`, or none.
-fn lock(devices: &[Device], count: usize) -> io::Result<Option<Locked<'_>>> {
+fn lock(devices: &[Device], count: usize) -> io::Result<Option<LockedDevices<'_>>> {
     let (mut taken, mut locks) = (Vec::new(), Vec::new());
     for device in devices {
         if locks.len() == count {
@@ -150,9 +150,9 @@ fn lock(devices: &[Device], count: usize) -> io::Result<Option<Locked<'_>>> {
 }
 
 /// The chips of one process must be wired together, as each aligned block of them is.
-fn lock_block(chips: &[Device], count: usize) -> io::Result<Option<Locked<'_>>> {
+fn lock_block(chips: &[Device], count: usize) -> io::Result<Option<LockedDevices<'_>>> {
     if count == 0 {
-        return Ok(Some(Locked::default()));
+        return Ok(Some(LockedDevices::default()));
     }
     let first = |block: &[Device]| block.first()?.name.parse::<usize>().ok();
     let mut blocks: Vec<_> =

@@ -7,11 +7,11 @@ use crate::{facts::DEFAULT_PATH, sandbox};
 type Variables = BTreeMap<String, String>;
 
 /// A sandboxed command can write in these, which start empty, and beneath its input root.
-const WRITABLE: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+const WRITABLE_DIRS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
 /// Where a command may keep temporary files.
 #[derive(Clone, Copy)]
-pub enum Temporary<'a> {
+pub enum TempDir<'a> {
     /// The sandbox has the slot's directory at /tmp.
     Mounted,
     /// The sandbox allows this directory, and no other.
@@ -20,41 +20,43 @@ pub enum Temporary<'a> {
     Default(&'a Path),
 }
 
-/// Lays the command's `own` variables over the `site`'s.
-pub async fn merge(site: &Variables, own: &Variables, temporary: Temporary<'_>) -> Variables {
-    let usual_tmpdir = match temporary {
-        Temporary::Mounted => "/tmp".into(),
-        Temporary::Only(dir) | Temporary::Default(dir) => dir.to_string_lossy().into_owned(),
+/// Lays the command's `action_env` variables over the `worker_env`'s.
+pub async fn merge(worker_env: &Variables, action_env: &Variables, temp_dir: TempDir<'_>) -> Variables {
+    let default_tmpdir = match temp_dir {
+        TempDir::Mounted => "/tmp".into(),
+        TempDir::Only(dir) | TempDir::Default(dir) => dir.to_string_lossy().into_owned(),
     };
     let mut all =
-        Variables::from([("PATH".into(), DEFAULT_PATH.into()), ("TMPDIR".into(), usual_tmpdir.clone())]);
+        Variables::from([("PATH".into(), DEFAULT_PATH.into()), ("TMPDIR".into(), default_tmpdir.clone())]);
     // In a sandbox, a temporary directory that the site names is absent or read-only.
     let applies =
-        |name: &str| matches!(temporary, Temporary::Default(_)) || !["TMPDIR", "TMP", "TEMP"].contains(&name);
-    all.extend(site.clone().into_iter().filter(|(name, _)| applies(name)));
-    all.extend(own.clone());
+        |name: &str| matches!(temp_dir, TempDir::Default(_)) || !["TMPDIR", "TMP", "TEMP"].contains(&name);
+    all.extend(worker_env.clone().into_iter().filter(|(name, _)| applies(name)));
+    all.extend(action_env.clone());
 
     // Bazel always sets a PATH, which would otherwise hide the site's tools.
     for name in ["PATH", "LD_LIBRARY_PATH"] {
-        if let (Some(own), Some(site)) = (own.get(name), site.get(name)) {
-            let added = site.split(':').filter(|dir| !own.split(':').any(|listed| listed == *dir));
+        if let (Some(action_env), Some(worker_env)) = (action_env.get(name), worker_env.get(name)) {
+            let added =
+                worker_env.split(':').filter(|dir| !action_env.split(':').any(|listed| listed == *dir));
             let joined: Vec<_> =
-                [own.as_str()].into_iter().chain(added).filter(|dir| !dir.is_empty()).collect();
+                [action_env.as_str()].into_iter().chain(added).filter(|dir| !dir.is_empty()).collect();
             all.insert(name.into(), joined.join(":"));
         }
     }
 
     // `--action_env=TMPDIR` passes on a directory of the client's. A local build always gets one that works.
-    if let Some(dir) = own.get("TMPDIR").map(Path::new).filter(|dir| dir.is_absolute()) {
-        let is_usable = match temporary {
-            Temporary::Only(_) => false,
-            Temporary::Default(_) => tokio::fs::metadata(dir).await.is_ok_and(|found| found.is_dir()),
-            Temporary::Mounted => {
-                WRITABLE.iter().any(|writable| dir == Path::new(writable)) || dir.starts_with(sandbox::ROOT)
+    if let Some(dir) = action_env.get("TMPDIR").map(Path::new).filter(|dir| dir.is_absolute()) {
+        let is_usable = match temp_dir {
+            TempDir::Only(_) => false,
+            TempDir::Default(_) => tokio::fs::metadata(dir).await.is_ok_and(|metadata| metadata.is_dir()),
+            TempDir::Mounted => {
+                WRITABLE_DIRS.iter().any(|writable| dir == Path::new(writable))
+                    || dir.starts_with(sandbox::ROOT)
             }
         };
         if !is_usable {
-            all.insert("TMPDIR".into(), usual_tmpdir);
+            all.insert("TMPDIR".into(), default_tmpdir);
         }
     }
     all

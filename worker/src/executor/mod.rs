@@ -25,19 +25,19 @@ use attempt::Attempt;
 pub use devices::Devices;
 pub use slot::Slot;
 
-use crate::{failure::Failure, host_files::HostFiles, inputs::Inputs, sandbox::Sandbox, watchdog::Bounds};
+use crate::{failure::Failure, host_files::HostFiles, inputs::Inputs, sandbox::Sandbox, watchdog::Watchdog};
 
 pub struct Executor {
     pub name: String,
     pub connection: Connection,
     pub inputs: Arc<Inputs>,
     pub host_files: Arc<HostFiles>,
-    pub bounds: Arc<Bounds>,
+    pub watchdog: Arc<Watchdog>,
     /// The site's variables, beneath those of each command.
     pub environment: BTreeMap<String, String>,
     pub devices: Devices,
     /// The work directory is on tmpfs, so what actions write takes memory.
-    pub writes_to_memory: bool,
+    pub is_on_tmpfs: bool,
     pub sandbox: Option<Arc<Sandbox>>,
     /// The worker has its stream to the server.
     pub is_joined: Arc<AtomicBool>,
@@ -52,32 +52,32 @@ impl Executor {
         cancel: &CancellationToken,
     ) -> v1::Finished {
         let mut attempt = Attempt::new(self, slot, lease, cancel);
-        let ended = |status: &Status| {
+        let completed_with = |status: &Status| {
             Outcome::Completed(v1::Completed {
                 status: Some(wire::embedded_status(status)),
                 ..Default::default()
             })
         };
         let outcome =
-            self.blame_the_disk(attempt.carry_out().await).await.unwrap_or_else(|failure| match failure {
-                Failure::Refused(status) => ended(&status),
-                Failure::Missing(digests) => Outcome::MissingInputs(v1::MissingInputs {
+            self.attribute_to_full_disk(attempt.run().await).await.unwrap_or_else(|failure| match failure {
+                Failure::ActionError(status) => completed_with(&status),
+                Failure::MissingBlobs(digests) => Outcome::MissingInputs(v1::MissingInputs {
                     digests: digests.iter().map(Digest::to_wire).collect(),
                 }),
                 // Bazel runs the action again on these two codes.
-                Failure::Full(why) => {
-                    ended(&Status::resource_exhausted(format!("its outputs cannot be stored: {why}")))
-                }
-                Failure::Outage(why) => ended(&Status::unavailable(why)),
+                Failure::StoreFull(reason) => completed_with(&Status::resource_exhausted(format!(
+                    "its outputs cannot be stored: {reason}"
+                ))),
+                Failure::StoreUnavailable(reason) => completed_with(&Status::unavailable(reason)),
                 Failure::DiskFull(full) => Outcome::DiskFull(full),
-                Failure::Unreachable(why) | Failure::Fault(why) => Outcome::Fault(why),
+                Failure::Unreachable(reason) | Failure::Fault(reason) => Outcome::Fault(reason),
             });
         let (operation, invocation) = (lease.operation.as_str(), lease.invocation.as_str());
         match &outcome {
-            Outcome::Fault(why) | Outcome::DiskFull(v1::DiskFull { message: why, .. })
+            Outcome::Fault(reason) | Outcome::DiskFull(v1::DiskFull { message: reason, .. })
                 if !cancel.is_cancelled() =>
             {
-                tracing::warn!(operation, invocation, "an action was given back: {why}");
+                tracing::warn!(operation, invocation, "an action was given back: {reason}");
             }
             Outcome::OutOfMemory(_) => {
                 tracing::info!(
@@ -93,14 +93,14 @@ impl Executor {
     }
 
     /// Takes any fault for a full disk while the disk is full, and then frees what space the worker can.
-    async fn blame_the_disk(&self, outcome: Result<Outcome, Failure>) -> Result<Outcome, Failure> {
-        let (Err(Failure::Fault(_) | Failure::DiskFull(_)), bounds, inputs) =
-            (&outcome, self.bounds.clone(), self.inputs.clone())
+    async fn attribute_to_full_disk(&self, outcome: Result<Outcome, Failure>) -> Result<Outcome, Failure> {
+        let (Err(Failure::Fault(_) | Failure::DiskFull(_)), watchdog, inputs) =
+            (&outcome, self.watchdog.clone(), self.inputs.clone())
         else {
             return outcome;
         };
-        let look = blocking(move || bounds.fullness().inspect(|_| inputs.shed()));
-        match (outcome, look.await?) {
+        let disk_check = blocking(move || watchdog.describe_if_full().inspect(|_| inputs.evict_unused()));
+        match (outcome, disk_check.await?) {
             (Err(Failure::Fault(_)), Some(full)) => Err(Failure::DiskFull(full)),
             (outcome, _) => outcome,
         }

@@ -26,19 +26,19 @@ use crate::{
     sys::{disk, user, user::ActionUser},
 };
 
-const UPLOADS_AT_ONCE: usize = 4;
+const UPLOAD_CONCURRENCY: usize = 4;
 /// Outputs that take no more than this together are read once, and sent without asking whether the server has them.
-const SMALL: ByteSize = ByteSize::kib(64);
+const MAX_IN_MEMORY_SIZE: ByteSize = ByteSize::kib(64);
 
 /// Creates the working directory, and the directories that hold the outputs. This blocks.
-pub fn prepare(root: &Path, command: &Command, user: Option<ActionUser>) -> Result<(), Failure> {
+pub fn create_output_dirs(root: &Path, command: &Command, user: Option<ActionUser>) -> Result<(), Failure> {
     let parents = command.outputs.iter().filter_map(|output| Some(output.path.rsplit_once('/')?.0));
     for directory in parents.chain([command.working_directory.as_str()]).collect::<HashSet<_>>() {
         let mut path = root.to_owned();
         for name in directory.split('/').filter(|name| !name.is_empty()) {
             path.push(name);
             match fs::symlink_metadata(&path) {
-                Ok(found) if found.is_dir() => {}
+                Ok(metadata) if metadata.is_dir() => {}
                 Ok(_) => {
                     let (directory, name) = (quoted(directory), quoted(name));
                     return Err(invalid!(
@@ -61,7 +61,7 @@ pub fn prepare(root: &Path, command: &Command, user: Option<ActionUser>) -> Resu
 }
 
 /// A result, and the blobs that it refers to.
-pub struct Collected {
+pub struct CollectedOutputs {
     pub result: ActionResult,
     function: DigestFunction,
     blobs: HashMap<Digest, Source>,
@@ -74,9 +74,9 @@ pub struct Collected {
 }
 
 /// Hashing a huge file must not hold up a cancellation, or the worker's own end.
-struct Cancellable<'a>(File, &'a CancellationToken);
+struct CancellableReader<'a>(File, &'a CancellationToken);
 
-impl Read for Cancellable<'_> {
+impl Read for CancellableReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.1.is_cancelled() {
             Err(io::Error::other("the lease was cancelled"))
@@ -92,9 +92,9 @@ enum Source {
     Memory(Vec<u8>),
 }
 
-impl Collected {
+impl CollectedOutputs {
     /// Hashes what a command left in `root`, and its standard output and error. This blocks.
-    pub fn gather(
+    pub fn collect(
         root: &Path,
         command: &Command,
         logs: [&Path; 2],
@@ -113,18 +113,18 @@ impl Collected {
             cancel,
         };
         let mut log = |path: &Path| {
-            let found = fs::symlink_metadata(path).ok().filter(Metadata::is_file);
-            found.map(|found| all.add_file(path, &found)).transpose()
+            let metadata = fs::symlink_metadata(path).ok().filter(Metadata::is_file);
+            metadata.map(|metadata| all.add_file(path, &metadata)).transpose()
         };
         (all.result.stdout_digest, all.result.stderr_digest) = (log(logs[0])?, log(logs[1])?);
         for output in &command.outputs {
-            if let Some((path, found)) = find(root, &output.path)? {
-                all.add_output(output, &path, &found, command.directory_format)?;
+            if let Some((path, metadata)) = find(root, &output.path)? {
+                all.add_output(output, &path, &metadata, command.directory_format)?;
             }
         }
         if all.result.encoded_len() > limits::RESULT_BYTES {
             let size = ByteSize(all.result.encoded_len() as u64);
-            return Err(unusable(format!(
+            return Err(invalid_output(format!(
                 "the list of its outputs takes {size}, and may take {}. Declare a directory instead",
                 ByteSize(limits::RESULT_BYTES as u64)
             )));
@@ -135,7 +135,8 @@ impl Collected {
     /// Uploads the blobs that the server lacks.
     pub async fn upload(&self, cas: &Cas) -> Result<(), Failure> {
         let digests: Vec<_> = self.blobs.keys().filter(|digest| !digest.is_empty()).copied().collect();
-        let is_small = digests.iter().map(|digest| ByteSize(digest.size)).sum::<ByteSize>() <= SMALL;
+        let is_small =
+            digests.iter().map(|digest| ByteSize(digest.size)).sum::<ByteSize>() <= MAX_IN_MEMORY_SIZE;
         let wanted = if is_small { digests } else { cas.find_missing(&digests).await? };
         let batches = batch::batches(wanted, |digest| digest.size);
         let upload = |batch: Vec<Digest>| async move {
@@ -154,7 +155,7 @@ impl Collected {
             let read_all = move || sources.into_iter().map(read).collect::<io::Result<_>>();
             Ok(cas.write(if is_in_memory { read_all() } else { try_blocking(read_all).await }?).await?)
         };
-        stream::iter(batches).map(Ok).try_for_each_concurrent(UPLOADS_AT_ONCE, upload).await
+        stream::iter(batches).map(Ok).try_for_each_concurrent(UPLOAD_CONCURRENCY, upload).await
     }
 
     #[allow(deprecated, reason = "Bazel 6 reads only the old lists of symlinks")]
@@ -162,11 +163,11 @@ impl Collected {
         &mut self,
         output: &Output,
         path: &Path,
-        found: &Metadata,
+        metadata: &Metadata,
         format: OutputDirectoryFormat,
     ) -> Result<(), Failure> {
         let declared = output.declared.clone();
-        if found.is_symlink() {
+        if metadata.is_symlink() {
             let link =
                 reapi::OutputSymlink { path: declared, target: link_target(path)?, node_properties: None };
             if output.kind == OutputKind::Any {
@@ -180,16 +181,16 @@ impl Collected {
                 &mut self.result.output_file_symlinks
             }
             .push(link);
-        } else if found.is_file() && output.kind != OutputKind::Directory {
-            let digest = Some(self.add_file(path, found)?);
+        } else if metadata.is_file() && output.kind != OutputKind::Directory {
+            let digest = Some(self.add_file(path, metadata)?);
             let file = reapi::OutputFile {
                 path: declared,
                 digest,
-                is_executable: is_executable(found),
+                is_executable: is_executable(metadata),
                 ..Default::default()
             };
             self.result.output_files.push(file);
-        } else if found.is_dir() && output.kind != OutputKind::File {
+        } else if metadata.is_dir() && output.kind != OutputKind::File {
             let directory = self.add_tree(path, format)?;
             self.result.output_directories.push(reapi::OutputDirectory { path: declared, ..directory });
         } else {
@@ -198,7 +199,7 @@ impl Collected {
                 OutputKind::File => "a file, as declared",
                 OutputKind::Directory => "a directory, as declared",
             };
-            return Err(unusable(format!("its output {} is not {wanted}", quoted(&declared))));
+            return Err(invalid_output(format!("its output {} is not {wanted}", quoted(&declared))));
         }
         Ok(())
     }
@@ -223,7 +224,7 @@ impl Collected {
             directories.reverse();
             let tree = reapi::Tree { root, children: directories }.encode_to_vec();
             if tree.len() > limits::TREE_BYTES {
-                return Err(unusable(format!(
+                return Err(invalid_output(format!(
                     "the listing of an output directory takes {}. Archive it",
                     ByteSize(tree.len() as u64)
                 )));
@@ -241,7 +242,7 @@ impl Collected {
         all: &mut Vec<reapi::Directory>,
         seen: &mut HashSet<Digest>,
     ) -> Result<Digest, Failure> {
-        disk::open_up(dir)?;
+        disk::make_accessible(dir)?;
         let entries = fs::read_dir(dir)?.map(|entry| entry.map(|entry| entry.file_name()));
         let mut names = entries
             .take(limits::TREE_ENTRIES.try_into().unwrap_or(usize::MAX))
@@ -253,34 +254,34 @@ impl Collected {
             || dir.as_os_str().len() + limits::NAME_BYTES >= 4095
         {
             let (depth, entries) = (limits::TREE_DEPTH, limits::TREE_ENTRIES);
-            return Err(unusable(format!(
+            return Err(invalid_output(format!(
                 "an output directory is past the limits of {depth} levels, {entries} entries or a path's length"
             )));
         }
         let mut directory = reapi::Directory::default();
         for name in names {
             let path = dir.join(&name);
-            let name = name.into_string().map_err(|name| not_text(&name))?;
-            let found = fs::symlink_metadata(&path)?;
-            if found.is_symlink() {
+            let name = name.into_string().map_err(|name| not_utf8(&name))?;
+            let metadata = fs::symlink_metadata(&path)?;
+            if metadata.is_symlink() {
                 directory.symlinks.push(reapi::SymlinkNode {
                     name,
                     target: link_target(&path)?,
                     node_properties: None,
                 });
-            } else if found.is_dir() {
+            } else if metadata.is_dir() {
                 let digest = Some(self.add_directory(&path, depth + 1, all, seen)?.to_wire());
                 directory.directories.push(reapi::DirectoryNode { name, digest });
-            } else if found.is_file() {
-                let digest = Some(self.add_file(&path, &found)?);
+            } else if metadata.is_file() {
+                let digest = Some(self.add_file(&path, &metadata)?);
                 directory.files.push(reapi::FileNode {
                     name,
                     digest,
-                    is_executable: is_executable(&found),
+                    is_executable: is_executable(&metadata),
                     node_properties: None,
                 });
             } else {
-                return Err(unusable(format!(
+                return Err(invalid_output(format!(
                     "{} in an output directory is not a file, a directory or a symlink",
                     quoted(&name)
                 )));
@@ -291,43 +292,43 @@ impl Collected {
         Ok(digest)
     }
 
-    fn add_file(&mut self, path: &Path, found: &Metadata) -> Result<reapi::Digest, Failure> {
+    fn add_file(&mut self, path: &Path, metadata: &Metadata) -> Result<reapi::Digest, Failure> {
         // Before it is read: a sparse file of any size takes no time to make.
-        self.hashed = self.hashed + ByteSize(found.len());
+        self.hashed = self.hashed + ByteSize(metadata.len());
         if self.hashed.0 > limits::BLOB_BYTES {
-            return Err(unusable(format!(
+            return Err(invalid_output(format!(
                 "its outputs take over {}, which is the limit. Split it",
                 ByteSize(limits::BLOB_BYTES)
             )));
         }
-        self.check_room(ByteSize(found.len()))?;
+        self.check_capacity(ByteSize(metadata.len()))?;
         // An input is readable already, so this changes no file of the cache.
-        if found.mode() & 0o400 == 0 {
-            fs::set_permissions(path, Permissions::from_mode(found.mode() | 0o400))?;
+        if metadata.mode() & 0o400 == 0 {
+            fs::set_permissions(path, Permissions::from_mode(metadata.mode() | 0o400))?;
         }
-        let (digest, source) = if self.hashed <= SMALL {
-            let mut data = Vec::with_capacity(found.len().try_into().unwrap_or(0));
-            if found.len() > 0 {
-                File::open(path)?.take(found.len()).read_to_end(&mut data)?;
+        let (digest, source) = if self.hashed <= MAX_IN_MEMORY_SIZE {
+            let mut data = Vec::with_capacity(metadata.len().try_into().unwrap_or(0));
+            if metadata.len() > 0 {
+                File::open(path)?.take(metadata.len()).read_to_end(&mut data)?;
             }
             (self.function.digest(&data), Source::Memory(data))
         } else {
             (
-                self.function.hasher().read_all(Cancellable(File::open(path)?, &self.cancel))?,
+                self.function.hasher().read_all(CancellableReader(File::open(path)?, &self.cancel))?,
                 Source::File(path.to_owned()),
             )
         };
         if self.blobs.insert(digest, source).is_none() {
             self.stored = self.stored + ByteSize(digest.size);
         }
-        self.check_room(self.stored).map(|()| digest.to_wire())
+        self.check_capacity(self.stored).map(|()| digest.to_wire())
     }
 
-    fn check_room(&self, size: ByteSize) -> Result<(), Failure> {
+    fn check_capacity(&self, size: ByteSize) -> Result<(), Failure> {
         if size <= self.capacity {
             return Ok(());
         }
-        Err(unusable(format!(
+        Err(invalid_output(format!(
             "its outputs take at least {size}, and the store can take {}. Raise the server's --max-size, or the instance's quota",
             self.capacity
         )))
@@ -343,33 +344,33 @@ impl Collected {
 /// What is at `relative`, if every step to it is a real directory.
 fn find(root: &Path, relative: &str) -> io::Result<Option<(PathBuf, Metadata)>> {
     let mut path = root.to_owned();
-    let mut found = fs::symlink_metadata(&path).ok().filter(Metadata::is_dir);
+    let mut metadata = fs::symlink_metadata(&path).ok().filter(Metadata::is_dir);
     for name in relative.split('/').filter(|name| !name.is_empty()) {
-        let Some(parent) = found.filter(Metadata::is_dir) else { return Ok(None) };
+        let Some(parent) = metadata.filter(Metadata::is_dir) else { return Ok(None) };
         if parent.mode() & 0o100 == 0 {
-            disk::open_up(&path)?;
+            disk::make_accessible(&path)?;
         }
         path.push(name);
-        found = match fs::symlink_metadata(&path) {
+        metadata = match fs::symlink_metadata(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            found => Some(found?),
+            metadata => Some(metadata?),
         };
     }
-    Ok(found.map(|found| (path, found)))
+    Ok(metadata.map(|metadata| (path, metadata)))
 }
 
 fn link_target(path: &Path) -> Result<String, Failure> {
-    fs::read_link(path)?.into_os_string().into_string().map_err(|target| not_text(&target))
+    fs::read_link(path)?.into_os_string().into_string().map_err(|target| not_utf8(&target))
 }
 
-fn is_executable(found: &Metadata) -> bool {
-    found.mode() & 0o100 != 0
+fn is_executable(metadata: &Metadata) -> bool {
+    metadata.mode() & 0o100 != 0
 }
 
-fn not_text(name: &std::ffi::OsStr) -> Failure {
-    unusable(format!("the name {} among its outputs is not UTF-8", quoted(&name.to_string_lossy())))
+fn not_utf8(name: &std::ffi::OsStr) -> Failure {
+    invalid_output(format!("the name {} among its outputs is not UTF-8", quoted(&name.to_string_lossy())))
 }
 
-fn unusable(why: String) -> Failure {
-    Failure::Refused(Status::failed_precondition(why))
+fn invalid_output(reason: String) -> Failure {
+    Failure::ActionError(Status::failed_precondition(reason))
 }

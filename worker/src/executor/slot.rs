@@ -12,11 +12,11 @@ use headroom_support::{blocking, try_blocking};
 
 use crate::{
     failure::Failure,
-    memory::{Monitor, Observed, Subject},
-    run::{Exit, Launch, OVERLAY, Order, Runner},
+    memory::{MemoryReport, Monitor, NewAction},
+    run::{Exit, HelperClient, Launch, OVERLAY_DIR, Request},
     sandbox::Sandbox,
     sys::{disk, user, user::ActionUser},
-    watchdog::{Bounds, Breach},
+    watchdog::{Violation, Watchdog},
 };
 
 pub struct Slot {
@@ -24,26 +24,26 @@ pub struct Slot {
     dir: PathBuf,
     monitor: Arc<Monitor>,
     sandbox: Option<Arc<Sandbox>>,
-    bounds: Arc<Bounds>,
+    watchdog: Arc<Watchdog>,
     is_mounted: bool,
     /// `None` after a failure, until the next action.
-    runner: Option<Runner>,
+    helper: Option<HelperClient>,
 }
 
 /// An input root that is ready for its command.
-pub struct Stage {
+pub struct PreparedRoot {
     pub for_worker: PathBuf,
     pub for_helper: PathBuf,
 }
 
 /// A command whose processes are all gone.
-pub struct Ran {
+pub struct CompletedRun {
     pub exit: Exit,
     /// Its timeout or the `abort` future ended it.
     pub stopped: bool,
-    pub observed: Observed,
+    pub memory_report: MemoryReport,
     pub usage: v1::Usage,
-    pub breach: Option<Breach>,
+    pub violation: Option<Violation>,
 }
 
 impl Slot {
@@ -52,10 +52,10 @@ impl Slot {
         dir: PathBuf,
         monitor: Arc<Monitor>,
         sandbox: Option<Arc<Sandbox>>,
-        bounds: Arc<Bounds>,
+        watchdog: Arc<Watchdog>,
     ) -> io::Result<Self> {
-        let mut slot = Self { number, dir, monitor, sandbox, bounds, is_mounted: false, runner: None };
-        slot.runner = Some(slot.start_runner().await?);
+        let mut slot = Self { number, dir, monitor, sandbox, watchdog, is_mounted: false, helper: None };
+        slot.helper = Some(slot.start_helper().await?);
         Ok(slot)
     }
 
@@ -73,7 +73,7 @@ impl Slot {
         self.is_mounted
     }
 
-    pub fn temporary_dir(&self) -> PathBuf {
+    pub fn temp_dir(&self) -> PathBuf {
         self.dir.join("tmp")
     }
 
@@ -82,45 +82,49 @@ impl Slot {
         [self.dir.join("stdout"), self.dir.join("stderr")]
     }
 
-    /// Gets ready for a command on the input root `root`, and has `furnish`, which may block, add to that.
+    /// Gets ready for a command on the input root `root`, and has `create_output_dirs`, which may block, add to that.
     /// A `private` root gets no overlay.
     pub async fn prepare(
         &mut self,
         root: &Path,
         private: bool,
-        furnish: impl FnOnce(&Path) -> Result<(), Failure> + Send + 'static,
-    ) -> Result<Stage, Failure> {
-        let (dir, temporary, user) = (self.dir.clone(), self.temporary_dir(), self.user());
-        let empty = move || disk::make_empty(&dir).and_then(|()| user::create_dir_for(&temporary, user));
+        create_output_dirs: impl FnOnce(&Path) -> Result<(), Failure> + Send + 'static,
+    ) -> Result<PreparedRoot, Failure> {
+        let (dir, temp_dir, user) = (self.dir.clone(), self.temp_dir(), self.user());
+        let empty = move || disk::make_empty(&dir).and_then(|()| user::create_dir_for(&temp_dir, user));
         if private || !self.sandbox.as_ref().is_some_and(|sandbox| sandbox.has_overlay) {
-            let stage = Stage { for_worker: root.into(), for_helper: root.into() };
+            let prepared = PreparedRoot { for_worker: root.into(), for_helper: root.into() };
             return try_blocking(move || {
                 empty()?;
-                furnish(&stage.for_worker).map(|()| stage)
+                create_output_dirs(&prepared.for_worker).map(|()| prepared)
             })
             .await;
         }
         try_blocking(empty).await?;
-        let mut runner = self.take_runner().await?;
-        if let Err(error) = runner.ask(Order::Mount { lower: root.into(), dir: self.dir.clone(), user }).await
+        let mut helper = self.take_helper().await?;
+        if let Err(error) =
+            helper.call(Request::Mount { lower: root.into(), dir: self.dir.clone(), user }).await
         {
-            self.stop_runner(runner).await;
+            self.stop_helper(helper).await;
             return Err(error.into());
         }
-        let for_helper = self.dir.join(OVERLAY);
-        let for_worker = runner.path_to(&for_helper);
-        (self.runner, self.is_mounted) = (Some(runner), true);
-        try_blocking(move || furnish(&for_worker).map(|()| Stage { for_worker, for_helper })).await
+        let for_helper = self.dir.join(OVERLAY_DIR);
+        let for_worker = helper.path_to(&for_helper);
+        (self.helper, self.is_mounted) = (Some(helper), true);
+        try_blocking(move || {
+            create_output_dirs(&for_worker).map(|()| PreparedRoot { for_worker, for_helper })
+        })
+        .await
     }
 
     /// Removes what the last action left. If that fails, so does the next [`Self::prepare`].
     pub async fn clear(&mut self) {
         if std::mem::take(&mut self.is_mounted)
-            && let Some(mut runner) = self.runner.take()
+            && let Some(mut helper) = self.helper.take()
         {
-            match runner.ask(Order::Unmount { dir: self.dir.clone() }).await {
-                Ok(()) => self.runner = Some(runner),
-                Err(_) => self.stop_runner(runner).await,
+            match helper.call(Request::Unmount { dir: self.dir.clone() }).await {
+                Ok(()) => self.helper = Some(helper),
+                Err(_) => self.stop_helper(helper).await,
             }
         }
         let dir = self.dir.clone();
@@ -133,80 +137,80 @@ impl Slot {
         lease: v1::LeaseId,
         root: &Path,
         launch: Launch,
-        files_in_memory: Vec<PathBuf>,
+        tmpfs_paths: Vec<PathBuf>,
         timeout: Duration,
         abort: impl Future<Output = ()>,
-    ) -> io::Result<Ran> {
-        let mut runner = self.take_runner().await?;
-        let (monitor, bounds, slot, helper) =
-            (self.monitor.clone(), self.bounds.clone(), self.number, runner.pid());
-        let subject = Subject { lease, slot, helper, files_in_memory };
+    ) -> io::Result<CompletedRun> {
+        let mut helper = self.take_helper().await?;
+        let (monitor, watchdog, slot, helper_pid) =
+            (self.monitor.clone(), self.watchdog.clone(), self.number, helper.pid());
+        let action = NewAction { lease, slot, helper: helper_pid, tmpfs_paths };
         // An overlay keeps what is written to it in the slot's directory.
         let written = [self.dir.clone()].into_iter().chain((!self.is_mounted).then(|| root.into())).collect();
         let watched = blocking(move || {
-            monitor.watch(subject);
-            (bounds.watch(helper, written), monitor, bounds)
+            monitor.watch(action);
+            (watchdog.watch(helper_pid, written), monitor, watchdog)
         });
-        let (breached, monitor, bounds) = watched.await?;
-        let began = Instant::now();
+        let (violated, monitor, watchdog) = watched.await?;
+        let started_at = Instant::now();
         let outcome =
-            runner.run(launch, timeout, async { _ = breached.run_until_cancelled(abort).await }).await;
-        let wall_ms = headroom_proto::wire::millis(began.elapsed());
+            helper.run(launch, timeout, async { _ = violated.run_until_cancelled(abort).await }).await;
+        let wall_ms = headroom_proto::wire::millis(started_at.elapsed());
         let (has_failed, logs) = (outcome.as_ref().is_ok_and(|(exit, _)| exit.code != 0), self.logs());
         let finished = try_blocking(move || {
-            let breach = bounds.finish(helper, logs.each_ref().map(PathBuf::as_path), has_failed);
+            let violation = watchdog.finish(helper_pid, logs.each_ref().map(PathBuf::as_path), has_failed);
             io::Result::Ok((
                 monitor.finish(slot).ok_or(io::Error::other("the action was not measured"))?,
-                breach,
+                violation,
             ))
         });
-        let (observed, breach) = finished.await?;
+        let (memory_report, violation) = finished.await?;
         let (exit, stopped) = match outcome {
             Ok(outcome) => {
-                self.runner = Some(runner);
+                self.helper = Some(helper);
                 outcome
             }
             Err(error) => {
-                self.stop_runner(runner).await;
+                self.stop_helper(helper).await;
                 // The kernel may have taken the helper along with the action.
-                observed.killed.ok_or(error)?;
+                memory_report.killed.ok_or(error)?;
                 (Exit { code: 137, ..Exit::default() }, false)
             }
         };
-        let usage = v1::Usage { peak_bytes: observed.peak.0, cpu_ms: exit.cpu_ms, wall_ms };
-        Ok(Ran { exit, stopped, observed, usage, breach })
+        let usage = v1::Usage { peak_bytes: memory_report.peak.0, cpu_ms: exit.cpu_ms, wall_ms };
+        Ok(CompletedRun { exit, stopped, memory_report, usage, violation })
     }
 
     pub async fn stop(mut self) {
-        if let Some(runner) = self.runner.take() {
-            self.stop_runner(runner).await;
+        if let Some(helper) = self.helper.take() {
+            self.stop_helper(helper).await;
         }
     }
 
-    async fn take_runner(&mut self) -> io::Result<Runner> {
-        match self.runner.take() {
-            Some(runner) => Ok(runner),
-            None => self.start_runner().await,
+    async fn take_helper(&mut self) -> io::Result<HelperClient> {
+        match self.helper.take() {
+            Some(helper) => Ok(helper),
+            None => self.start_helper().await,
         }
     }
 
-    async fn start_runner(&self) -> io::Result<Runner> {
-        let mut runner = Runner::start(self.monitor.slot_cgroup_dir(self.number).as_deref())?;
-        let controller = self.monitor.controller(self.number, runner.pid());
+    async fn start_helper(&self) -> io::Result<HelperClient> {
+        let mut helper = HelperClient::start(self.monitor.slot_cgroup_dir(self.number).as_deref())?;
+        let controller = self.monitor.controller(self.number, helper.pid());
         try_blocking(move || controller.attach_helper()).await?;
         if let Some(sandbox) = &self.sandbox {
-            runner.isolate(sandbox.isolation()).await?;
+            helper.isolate(sandbox.isolation()).await?;
             if sandbox.isolation().mounts {
                 // The worker's own limit comes first, and gives a reason. This one holds a fork bomb until then.
-                runner.ask(Order::LimitProcesses(self.bounds.max_processes.saturating_mul(2))).await?;
+                helper.call(Request::LimitProcesses(self.watchdog.max_processes.saturating_mul(2))).await?;
             }
         }
-        Ok(runner)
+        Ok(helper)
     }
 
-    async fn stop_runner(&self, runner: Runner) {
-        let controller = self.monitor.controller(self.number, runner.pid());
-        runner.stop().await;
+    async fn stop_helper(&self, helper: HelperClient) {
+        let controller = self.monitor.controller(self.number, helper.pid());
+        helper.stop().await;
         _ = blocking(move || controller.kill_orphans()).await;
     }
 }

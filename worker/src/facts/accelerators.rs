@@ -7,14 +7,14 @@ use std::{
 
 use headroom_proto::platform::Version;
 
-use super::probe::{Probe, Said, after};
+use super::probe::{Probe, ProgramOutput, text_after};
 
-const NVIDIA: &str = "/proc/driver/nvidia";
-const PCI: &str = "/sys/bus/pci/devices";
-pub const GPU_GRANTS: &[&str] = &["CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"];
-pub const TPU_GRANTS: &[&str] = &["TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"];
+const NVIDIA_PROC_DIR: &str = "/proc/driver/nvidia";
+const PCI_DEVICES_DIR: &str = "/sys/bus/pci/devices";
+pub const GPU_VISIBILITY_VARIABLES: &[&str] = &["CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"];
+pub const TPU_VISIBILITY_VARIABLES: &[&str] = &["TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"];
 pub const UVM_NODE: &str = "/dev/nvidia-uvm";
-const GOOGLE: &str = "0x1ae0";
+const GOOGLE_VENDOR_ID: &str = "0x1ae0";
 /// Drivers before 510, which POWER9 hosts have, do not report a compute capability.
 const CAPABILITIES: [(&str, &str); 12] = [
     ("K80", "3.7"),
@@ -73,9 +73,9 @@ impl Gpus {
             let same = listed.iter().find(|gpu| gpu.device.identity == device.identity);
             device.node = same.and_then(|gpu| gpu.device.node.as_ref()).or(only).cloned();
         }
-        let is_slurm_job = probe.own_env.contains_key("SLURM_JOB_ID");
-        let granted = match grant(probe, GPU_GRANTS) {
-            Some(names) => names.into_iter().map_while(|name| named(&present, name)).collect(),
+        let is_slurm_job = probe.process_env.contains_key("SLURM_JOB_ID");
+        let granted = match granted_names(probe, GPU_VISIBILITY_VARIABLES) {
+            Some(names) => names.into_iter().map_while(|name| find_gpu(&present, name)).collect(),
             // Slurm sets one of them for any job that has GPUs.
             None if is_slurm_job => Vec::new(),
             None => present.clone(),
@@ -86,28 +86,28 @@ impl Gpus {
 
 /// Has NVIDIA's setuid helper make the unified memory node, and says whether the node is there. CUDA would do
 /// that on first use after a boot, but no setuid program runs in a sandbox.
-pub fn bring_up_unified_memory(probe: &Probe) -> bool {
+pub fn ensure_uvm_node(probe: &Probe) -> bool {
     // Under WSL, CUDA uses the second in its place.
-    let is_there = || probe.exists(UVM_NODE) || probe.exists("/dev/dxg");
-    if !is_there()
+    let node_exists = || probe.exists(UVM_NODE) || probe.exists("/dev/dxg");
+    if !node_exists()
         && let Some(helper) =
             probe.program("nvidia-modprobe").or_else(|| probe.program("/usr/bin/nvidia-modprobe"))
     {
         probe.run(&helper, &["-u", "-c", "0"]);
     }
-    is_there()
+    node_exists()
 }
 
 /// Those of all GPUs.
 pub fn numbered_nodes(probe: &Probe) -> Vec<PathBuf> {
-    let is_one =
+    let is_gpu_node =
         |name: &String| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
-    probe.list("/dev").into_iter().filter(is_one).map(|name| Path::new("/dev").join(name)).collect()
+    probe.list("/dev").into_iter().filter(is_gpu_node).map(|name| Path::new("/dev").join(name)).collect()
 }
 
 /// The entries of the first of `variables` that is set, without repeats.
-pub fn grant<'a>(probe: &'a Probe, variables: &[&str]) -> Option<Vec<&'a str>> {
-    let list = variables.iter().find_map(|name| probe.env.get(*name).or(probe.own_env.get(*name)))?;
+pub fn granted_names<'a>(probe: &'a Probe, variables: &[&str]) -> Option<Vec<&'a str>> {
+    let list = variables.iter().find_map(|name| probe.env.get(*name).or(probe.process_env.get(*name)))?;
     let mut names = Vec::new();
     for name in list.split(',').map(str::trim).filter(|name| !name.is_empty()) {
         if !names.contains(&name) {
@@ -118,15 +118,15 @@ pub fn grant<'a>(probe: &'a Probe, variables: &[&str]) -> Option<Vec<&'a str>> {
 }
 
 /// CUDA too stops reading the list at an entry that names nothing.
-fn named(present: &[Gpu], name: &str) -> Option<Gpu> {
+fn find_gpu(present: &[Gpu], name: &str) -> Option<Gpu> {
     if name.starts_with("MIG-") {
         let device = Device { name: name.into(), identity: name.into(), node: None };
         return present.first().map(|gpu| Gpu { device, ..gpu.clone() });
     }
-    let is_it = |Device { name: index, identity, .. }: &Device| {
+    let has_name = |Device { name: index, identity, .. }: &Device| {
         index == name || (name.starts_with("GPU-") && identity.starts_with(name))
     };
-    present.iter().find(|gpu| is_it(&gpu.device)).cloned()
+    present.iter().find(|gpu| has_name(&gpu.device)).cloned()
 }
 
 fn gpu(index: &str, uuid: &str, model: &str, capability: Option<&str>) -> Gpu {
@@ -140,9 +140,9 @@ fn gpu(index: &str, uuid: &str, model: &str, capability: Option<&str>) -> Gpu {
 
 fn from_smi(probe: &Probe) -> Option<(Vec<Gpu>, Option<Version>)> {
     let smi = probe.program("nvidia-smi").or_else(|| probe.program("/usr/bin/nvidia-smi"))?;
-    let query = |more| {
-        let fields = format!("--query-gpu=index,uuid,driver_version,name{more}");
-        probe.run(&smi, &[&fields, "--format=csv,noheader"]).and_then(Said::if_succeeded)
+    let query = |extra_fields| {
+        let fields = format!("--query-gpu=index,uuid,driver_version,name{extra_fields}");
+        probe.run(&smi, &[&fields, "--format=csv,noheader"]).and_then(ProgramOutput::if_succeeded)
     };
     let text = query(",compute_cap").or_else(|| query(""))?;
     let (mut gpus, mut version) = (Vec::new(), None);
@@ -159,29 +159,31 @@ fn from_smi(probe: &Probe) -> Option<(Vec<Gpu>, Option<Version>)> {
 
 /// The directories are named for PCI addresses, so their order is that of the indices.
 fn from_proc(probe: &Probe) -> (Vec<Gpu>, Option<Version>) {
-    let dir = Path::new(NVIDIA).join("gpus");
+    let dir = Path::new(NVIDIA_PROC_DIR).join("gpus");
     let gpus = probe.list(&dir).into_iter().filter_map(|address| {
         let text = probe.text(dir.join(&address).join("information"))?;
         // A container lists all of the host's, but has nodes only for its own.
-        let node = PathBuf::from(format!("/dev/nvidia{}", after(&text, "Device Minor:")?));
+        let node = PathBuf::from(format!("/dev/nvidia{}", text_after(&text, "Device Minor:")?));
         probe.exists(&node).then_some((address, text, node))
     });
     let gpus = gpus.enumerate().map(|(index, (address, text, node))| {
-        let uuid = after(&text, "GPU UUID:").filter(|uuid| !uuid.contains('?')).unwrap_or(&address);
-        let mut gpu = gpu(&index.to_string(), uuid, after(&text, "Model:").unwrap_or_default(), None);
+        let uuid = text_after(&text, "GPU UUID:").filter(|uuid| !uuid.contains('?')).unwrap_or(&address);
+        let mut gpu = gpu(&index.to_string(), uuid, text_after(&text, "Model:").unwrap_or_default(), None);
         gpu.device.node = Some(node);
         gpu
     });
-    let banner = probe.text(Path::new(NVIDIA).join("version")).unwrap_or_default();
+    let banner = probe.text(Path::new(NVIDIA_PROC_DIR).join("version")).unwrap_or_default();
     (gpus.collect(), banner.split_whitespace().filter(|word| word.contains('.')).find_map(Version::leading))
 }
 
 impl Tpus {
     pub fn find(probe: &Probe) -> Self {
         let mut chips = BTreeMap::new();
-        for address in probe.list(PCI) {
-            let id = |file: &str| probe.text(Path::new(PCI).join(&address).join(file)).unwrap_or_default();
-            if id("vendor").trim() != GOOGLE {
+        for address in probe.list(PCI_DEVICES_DIR) {
+            let id = |file: &str| {
+                probe.text(Path::new(PCI_DEVICES_DIR).join(&address).join(file)).unwrap_or_default()
+            };
+            if id("vendor").trim() != GOOGLE_VENDOR_ID {
                 continue;
             }
             let generation = match id("device").trim() {
@@ -200,7 +202,7 @@ impl Tpus {
             // A chip can have several functions.
             chips.insert(address.split('.').next().unwrap_or_default().to_owned(), generation);
         }
-        let allowed = grant(probe, TPU_GRANTS);
+        let allowed = granted_names(probe, TPU_VISIBILITY_VARIABLES);
         let all = chips.keys().enumerate().map(|(index, address)| Device {
             name: index.to_string(),
             identity: address.clone(),
@@ -214,7 +216,7 @@ impl Tpus {
 
 /// Chips up to v4 have a driver of their own. Later ones are reached through their IOMMU group.
 fn tpu_node(probe: &Probe, index: usize, address: &str) -> Option<PathBuf> {
-    let group = probe.resolve(format!("{PCI}/{address}.0/iommu_group"));
+    let group = probe.resolve(format!("{PCI_DEVICES_DIR}/{address}.0/iommu_group"));
     let vfio = group.and_then(|group| Some(Path::new("/dev/vfio").join(group.file_name()?)));
     [Some(format!("/dev/accel{index}").into()), vfio].into_iter().flatten().find(|node| probe.exists(node))
 }

@@ -9,11 +9,11 @@ use headroom_proto::{
 
 use super::{
     libraries::Libraries,
-    probe::{Probe, Said, after, version_in_macros},
+    probe::{Probe, ProgramOutput, text_after, version_in_macros},
 };
 
 /// These programs stand in for a compiler under its name, and run the next one in PATH.
-const MASQUERADERS: [&str; 4] = ["ccache", "sccache", "distcc", "icecc"];
+const COMPILER_WRAPPERS: [&str; 4] = ["ccache", "sccache", "distcc", "icecc"];
 
 /// What CC names, then the first gcc and clang in PATH: one of each kind. `broken` gets those that
 /// do not run, and why.
@@ -23,9 +23,11 @@ pub fn find(probe: &Probe, arch: &str, libraries: &Libraries, broken: &mut Vec<S
         broken.push(format!("CC is {name:?}, which is not a program in the actions' PATH"));
     }
     let named = named.and_then(|(_, path)| path).map(|path| ("", path));
-    let mut in_path: Vec<_> =
-        ["gcc", "clang"].into_iter().filter_map(|kind| Some((first(probe, arch, kind)?, kind))).collect();
-    in_path.sort_by_key(|((place, _), _)| *place);
+    let mut in_path: Vec<_> = ["gcc", "clang"]
+        .into_iter()
+        .filter_map(|kind| Some((find_in_path(probe, arch, kind)?, kind)))
+        .collect();
+    in_path.sort_by_key(|((path_index, _), _)| *path_index);
 
     let mut found: Vec<Compiler> = Vec::new();
     for (kind, path) in named.into_iter().chain(in_path.into_iter().map(|((_, path), kind)| (kind, path))) {
@@ -35,7 +37,7 @@ pub fn find(probe: &Probe, arch: &str, libraries: &Libraries, broken: &mut Vec<S
         match describe(probe, &path, libraries) {
             Ok(compiler) if found.iter().all(|other| other.kind != compiler.kind) => found.push(compiler),
             Ok(_) => {}
-            Err(why) => broken.push(format!("{} does not work for actions: {why}", path.display())),
+            Err(reason) => broken.push(format!("{} does not work for actions: {reason}", path.display())),
         }
     }
     found
@@ -43,27 +45,26 @@ pub fn find(probe: &Probe, arch: &str, libraries: &Libraries, broken: &mut Vec<S
 
 /// Finds the compiler in a value of CC, such as `gcc`, `/opt/bin/gcc` or `ccache gcc`.
 fn named_compiler(probe: &Probe, value: &str) -> Option<PathBuf> {
-    let after_masquerader =
-        value.trim().split_once(' ').filter(|(first, _)| is_masquerader(Path::new(first)));
-    let name = after_masquerader.map_or(value, |(_, rest)| rest).trim();
+    let after_wrapper = value.trim().split_once(' ').filter(|(first, _)| is_wrapper(Path::new(first)));
+    let name = after_wrapper.map_or(value, |(_, rest)| rest).trim();
     let link = probe.program(name)?;
     let in_path = probe.directories("PATH").into_iter().filter_map(|dir| Some(dir.join(link.file_name()?)));
     [link.clone()].into_iter().chain(in_path).find(|path| is_real_compiler(probe, path))
 }
 
-fn is_masquerader(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| MASQUERADERS.iter().any(|known| name == *known))
+fn is_wrapper(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| COMPILER_WRAPPERS.iter().any(|known| name == *known))
 }
 
 fn is_real_compiler(probe: &Probe, path: &Path) -> bool {
-    probe.is_program(path) && !probe.resolve(path).is_some_and(|real| is_masquerader(&real))
+    probe.is_program(path) && !probe.resolve(path).is_some_and(|real| is_wrapper(&real))
 }
 
 /// With its directory's place in PATH. conda's compilers have only names such as
 /// `x86_64-conda-linux-gnu-gcc`, and Debian's clang may have only `clang-16`.
-pub fn first(probe: &Probe, arch: &str, kind: &str) -> Option<(usize, PathBuf)> {
+pub fn find_in_path(probe: &Probe, arch: &str, kind: &str) -> Option<(usize, PathBuf)> {
     let (start, end) = (format!("{}-", arch.replace("ppc64le", "powerpc64le")), format!("-{kind}"));
-    probe.directories("PATH").iter().enumerate().find_map(|(place, dir)| {
+    probe.directories("PATH").iter().enumerate().find_map(|(path_index, dir)| {
         let other_name = || {
             let names = probe.list(dir);
             let prefixed = names.iter().find(|name| name.starts_with(&start) && name.ends_with(&end));
@@ -72,16 +73,16 @@ pub fn first(probe: &Probe, arch: &str, kind: &str) -> Option<(usize, PathBuf)> 
             prefixed.or(numbered).map(|name| dir.join(name))
         };
         let runnable = |path: &PathBuf| is_real_compiler(probe, path);
-        Some((place, Some(dir.join(kind)).filter(runnable).or_else(other_name).filter(runnable)?))
+        Some((path_index, Some(dir.join(kind)).filter(runnable).or_else(other_name).filter(runnable)?))
     })
 }
 
 fn describe(probe: &Probe, path: &Path, libraries: &Libraries) -> Result<Compiler, String> {
-    let ask = |language| probe.run(path, &[language, "-E", "-dM", "-v", "/dev/null"]);
-    let cxx = ask("-xc++").filter(|said| said.succeeded);
+    let query = |language| probe.run(path, &[language, "-E", "-dM", "-v", "/dev/null"]);
+    let cxx = query("-xc++").filter(|output| output.succeeded);
     let compiles_cxx = cxx.is_some();
-    let said = cxx.or_else(|| ask("-xc")).ok_or("it does not start, or does not answer")?;
-    let text = said.text;
+    let output = cxx.or_else(|| query("-xc")).ok_or("it does not start, or does not answer")?;
+    let text = output.text;
     let clang = version_in_macros(&text, ["__clang_major__", "__clang_minor__", "__clang_patchlevel__"]);
     let gcc = || version_in_macros(&text, ["__GNUC__", "__GNUC_MINOR__", "__GNUC_PATCHLEVEL__"]);
     let (kind, version) = (clang.map(|version| ("clang", version)).or_else(|| Some(("gcc", gcc()?))))
@@ -98,7 +99,7 @@ fn describe(probe: &Probe, path: &Path, libraries: &Libraries) -> Result<Compile
         path: path.display().to_string(),
         version,
         banner: banner.unwrap_or_default().trim().into(),
-        target: after(&text, "Target: ").unwrap_or_default().into(),
+        target: text_after(&text, "Target: ").unwrap_or_default().into(),
         include_directories,
         tools: tools.collect(),
         compiles_cxx,
@@ -111,25 +112,28 @@ fn describe(probe: &Probe, path: &Path, libraries: &Libraries) -> Result<Compile
 /// Asks the compiler for every directory whose headers it may read. `verbose` is its output under `-v` alone.
 fn include_directories(probe: &Probe, path: &Path, kind: &str, verbose: &str) -> Vec<String> {
     // The toolchain passes this option, which changes how the compiler spells its own directories.
-    let literal = if kind == "gcc" { "-fno-canonical-system-headers" } else { "-no-canonical-prefixes" };
-    let mut questions = vec![vec!["-xc", literal], vec!["-xc++", literal]];
-    questions.extend((kind == "clang").then(|| vec!["-xc++", literal, "-stdlib=libc++"]));
-    let ask = |options: Vec<&str>| probe.run(path, &[&options[..], &["-E", "-v", "/dev/null"]].concat());
-    let answers: Vec<_> = questions.into_iter().filter_map(ask).map(|said| said.text).collect();
+    let no_canonical_paths =
+        if kind == "gcc" { "-fno-canonical-system-headers" } else { "-no-canonical-prefixes" };
+    let mut queries = vec![vec!["-xc", no_canonical_paths], vec!["-xc++", no_canonical_paths]];
+    queries.extend((kind == "clang").then(|| vec!["-xc++", no_canonical_paths, "-stdlib=libc++"]));
+    let query = |options: Vec<&str>| probe.run(path, &[&options[..], &["-E", "-v", "/dev/null"]].concat());
+    let outputs: Vec<_> = queries.into_iter().filter_map(query).map(|output| output.text).collect();
 
     let mut listed = Vec::new();
-    for text in [verbose].into_iter().chain(answers.iter().map(String::as_str)) {
+    for text in [verbose].into_iter().chain(outputs.iter().map(String::as_str)) {
         let list = text.split_once("#include <...> search starts here:").map_or("", |(_, rest)| rest);
         listed.extend(list.lines().skip(1).map_while(|line| line.strip_prefix(' ')).map(PathBuf::from));
     }
     if kind == "clang" {
         // The sanitizers' lists of what to ignore are there, and clang reports them as it does headers.
-        let printed = probe.run(path, &[literal, "-print-resource-dir"]).and_then(Said::if_succeeded);
+        let printed = probe
+            .run(path, &[no_canonical_paths, "-print-resource-dir"])
+            .and_then(ProgramOutput::if_succeeded);
         listed.extend(printed.map(|dir| Path::new(dir.trim()).join("share")));
     }
     let mut found = Vec::new();
     // Bazel compares text, and a compiler may report a header by either path.
-    for dir in listed.iter().flat_map(|dir| [Some(without_dots(dir)), probe.resolve(dir)]).flatten() {
+    for dir in listed.iter().flat_map(|dir| [Some(normalize(dir)), probe.resolve(dir)]).flatten() {
         let dir = dir.display().to_string();
         if dir.starts_with('/') && !found.contains(&dir) {
             found.push(dir);
@@ -146,14 +150,14 @@ fn linker(probe: &Probe, compiler: &Path) -> (&'static str, bool) {
         let mut arguments =
             vec![&*search, options, "-shared", "-nostdlib", "-xc", "/dev/null", "-o", "/dev/null"];
         arguments.extend((!name.is_empty()).then_some(&*choice));
-        probe.run(compiler, &arguments).is_some_and(|said| said.succeeded)
+        probe.run(compiler, &arguments).is_some_and(|output| output.succeeded)
     };
     let name =
         ["lld", "gold"].into_iter().find(|name| links(name, "-Wl,--start-lib,--end-lib")).unwrap_or("");
     (name, links(name, "-Wl,--push-state,--pop-state"))
 }
 
-fn without_dots(path: &Path) -> PathBuf {
+fn normalize(path: &Path) -> PathBuf {
     let mut plain = PathBuf::new();
     for part in path.components() {
         match part {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use headroom_proto::DigestFunction;
 
-use super::probe::{Probe, after};
+use super::probe::{Probe, text_after};
 
 /// Each is a name, and the flags of /proc/cpuinfo that make it up. A level includes the one before.
 const X86_LEVELS: [(&str, &str); 3] = [
@@ -13,7 +13,7 @@ const X86_LEVELS: [(&str, &str); 3] = [
     ("x86-64-v4", "avx512f avx512bw avx512cd avx512dq avx512vl"),
 ];
 /// These lines of /proc/cpuinfo tell processors apart, on x86, Arm and POWER.
-const IDENTIFYING: [&str; 8] =
+const IDENTIFYING_FIELDS: [&str; 8] =
     ["vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "cpu"];
 const EXTENSIONS: [&str; 19] = [
     "sse4_1",
@@ -42,7 +42,7 @@ pub fn extensions(probe: &Probe, arch: &str) -> Vec<String> {
     if arch == "ppc64le" {
         // The little-endian ABI begins at POWER8.
         let generation =
-            after(&info, ": POWER").and_then(|rest| rest.split(|c: char| !c.is_ascii_digit()).next());
+            text_after(&info, ": POWER").and_then(|rest| rest.split(|c: char| !c.is_ascii_digit()).next());
         let generation = generation.and_then(|digits| digits.parse().ok()).unwrap_or(8_u8);
         let generations = (8..=generation).map(|generation| format!("power{generation}"));
         return ["altivec", "vsx"].map(String::from).into_iter().chain(generations).collect();
@@ -57,10 +57,10 @@ pub fn extensions(probe: &Probe, arch: &str) -> Vec<String> {
 }
 
 /// Gives a hash of all that `-march=native` depends on, and of the `gpus`, on which nvcc's `-arch=native` does.
-pub fn kind(probe: &Probe, gpus: &str) -> String {
+pub fn model_hash(probe: &Probe, gpus: &str) -> String {
     let info = probe.text("/proc/cpuinfo").unwrap_or_default();
     let is_kept =
-        |line: &&str| line.split_once(':').is_some_and(|(name, _)| IDENTIFYING.contains(&name.trim()));
+        |line: &&str| line.split_once(':').is_some_and(|(name, _)| IDENTIFYING_FIELDS.contains(&name.trim()));
     let lines: BTreeSet<_> = info.lines().filter(is_kept).chain([gpus]).collect();
     DigestFunction::Blake3.digest(Vec::from_iter(lines).join("\n").as_bytes()).short(16)
 }

@@ -6,7 +6,7 @@ use headroom_proto::platform::Version;
 
 use super::{
     libraries::Libraries,
-    probe::{Probe, Said, after, version_in_macros},
+    probe::{Probe, ProgramOutput, text_after, version_in_macros},
 };
 
 const HOME_VARIABLES: [&str; 4] = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_PATH"];
@@ -41,13 +41,13 @@ impl Cuda {
     pub fn find(probe: &Probe, loadable: &Libraries) -> Self {
         let named = HOME_VARIABLES.iter().flat_map(|variable| probe.directories(variable));
         let in_path = probe.program("nvcc");
-        let around = |nvcc: &Path| Some(nvcc.parent()?.parent()?.to_owned());
-        let around_nvcc = in_path.iter().flat_map(|nvcc| [Some(nvcc.clone()), probe.resolve(nvcc)]).flatten();
+        let home_of = |nvcc: &Path| Some(nvcc.parent()?.parent()?.to_owned());
+        let nvcc_homes = in_path.iter().flat_map(|nvcc| [Some(nvcc.clone()), probe.resolve(nvcc)]).flatten();
         // A link in /usr/bin may lead to the toolkit, and Debian's toolkit is /usr itself.
-        let mut around_nvcc: Vec<_> = around_nvcc.filter_map(|nvcc| around(&nvcc)).collect();
-        around_nvcc.sort_by_key(|home| home == Path::new("/usr") || home == Path::new("/usr/local"));
-        let usual = ["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from);
-        let mut homes = named.chain(around_nvcc).chain(probe.directories("CONDA_PREFIX")).chain(usual);
+        let mut nvcc_homes: Vec<_> = nvcc_homes.filter_map(|nvcc| home_of(&nvcc)).collect();
+        nvcc_homes.sort_by_key(|home| home == Path::new("/usr") || home == Path::new("/usr/local"));
+        let defaults = ["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from);
+        let mut homes = named.chain(nvcc_homes).chain(probe.directories("CONDA_PREFIX")).chain(defaults);
         let (home, version) =
             homes.find_map(|home| version(probe, &home).map(|version| (home, version))).unzip();
 
@@ -99,10 +99,10 @@ fn version(probe: &Probe, home: &Path) -> Option<Version> {
         let json: serde_json::Value = serde_json::from_str(&probe.text(home.join("version.json"))?).ok()?;
         Version::leading(json["cuda"]["version"].as_str()?)
     };
-    let from_text = || Version::leading(after(&probe.text(home.join("version.txt"))?, "CUDA Version ")?);
+    let from_text = || Version::leading(text_after(&probe.text(home.join("version.txt"))?, "CUDA Version ")?);
     let from_header = || {
         let number: u32 =
-            after(&probe.text(home.join("include/cuda.h"))?, "#define CUDA_VERSION ")?.parse().ok()?;
+            text_after(&probe.text(home.join("include/cuda.h"))?, "#define CUDA_VERSION ")?.parse().ok()?;
         Version::leading(&format!("{}.{}", number / 1000, number % 1000 / 10))
     };
     release(probe, &home.join("bin/nvcc")).or_else(from_json).or_else(from_text).or_else(from_header)
@@ -113,8 +113,8 @@ fn release(probe: &Probe, program: &Path) -> Option<Version> {
     let text = probe
         .is_program(program)
         .then(|| probe.run(program, &["--version"]))?
-        .and_then(Said::if_succeeded)?;
-    Version::leading(after(&text, ", V")?)
+        .and_then(ProgramOutput::if_succeeded)?;
+    Version::leading(text_after(&text, ", V")?)
 }
 
 fn cudnn_in_headers(probe: &Probe, directories: impl Iterator<Item = PathBuf>) -> Option<Version> {

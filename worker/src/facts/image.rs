@@ -8,13 +8,14 @@ use std::{
 use headroom_proto::{Invalid, invalid, platform::Facts, v1};
 use prost::Message;
 
-use super::{Probe, Problem, Survey};
+use super::{HostInfo, Probe, Problem};
 
 pub const FLAG: &str = "--internal-survey";
 /// After [`FLAG`], has it only show that it can run.
-pub const NOTHING: &str = "nothing";
+pub const NO_OP_ARGUMENT: &str = "nothing";
 /// These are the host's, whatever the image.
-const HARDWARE: [&str; 6] = ["compute-capability", "cuda-driver", "gpu-model", "gpus", "tpu", "tpu-chips"];
+const HARDWARE_FACTS: [&str; 6] =
+    ["compute-capability", "cuda-driver", "gpu-model", "gpus", "tpu", "tpu-chips"];
 
 #[derive(Message)]
 struct Report {
@@ -28,35 +29,36 @@ struct Report {
 
 /// This process's variables are the worker's `--env`.
 pub fn report() -> io::Result<()> {
-    if std::env::args_os().any(|argument| argument == NOTHING) {
+    if std::env::args_os().any(|argument| argument == NO_OP_ARGUMENT) {
         return Ok(());
     }
-    let probe = Probe { root: "/".into(), env: super::own_environment(), own_env: BTreeMap::new() };
-    let survey = Survey::take(probe, &Facts::default())
+    let probe = Probe { root: "/".into(), env: super::process_environment(), process_env: BTreeMap::new() };
+    let host_info = HostInfo::detect(probe, &Facts::default())
         .map_err(io::Error::other)
         .inspect_err(|error| eprintln!("{error}"))?;
-    let errors = survey.all_problems().into_iter().filter(|problem| problem.severity == "error");
+    let errors = host_info.all_problems().into_iter().filter(|problem| problem.severity == "error");
     let errors = errors.map(|problem| problem.message).collect();
     let mut stdout = io::stdout();
     stdout.write_all(
-        &Report { facts: survey.facts.as_map().clone(), toolset: survey.toolset, errors }.encode_to_vec(),
+        &Report { facts: host_info.facts.as_map().clone(), toolset: host_info.toolset, errors }
+            .encode_to_vec(),
     )?;
     stdout.flush()
 }
 
-impl Survey {
+impl HostInfo {
     /// Replaces what was found of the host's software with what [`report`] found in the image `name`.
-    pub fn move_into(&mut self, name: &str, report: &[u8]) -> Result<(), Invalid> {
+    pub fn apply_image_report(&mut self, name: &str, report: &[u8]) -> Result<(), Invalid> {
         let Report { facts, toolset, errors } =
             Report::decode(report).map_err(|error| invalid!("cannot look into the image: {error}"))?;
-        let is_hardware = |(name, _): &(String, String)| HARDWARE.contains(&name.as_str());
+        let is_hardware = |(name, _): &(String, String)| HARDWARE_FACTS.contains(&name.as_str());
         let own = self.facts.as_map().clone().into_iter().filter(is_hardware);
         let all = facts
             .into_iter()
             .filter(|fact| !is_hardware(fact))
             .chain(own)
             .chain([("image".into(), name.into())]);
-        self.facts = Facts::parse(all)?.overridden_by(&self.stated)?;
+        self.facts = Facts::parse(all)?.overridden_by(&self.operator_facts)?;
         self.toolset = v1::Toolset { processor: self.toolset.processor.clone(), ..toolset };
         self.image_problems =
             Some(errors.into_iter().map(|error| Problem::error(format!("in the image, {error}"))).collect());

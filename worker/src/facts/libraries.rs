@@ -10,7 +10,7 @@ use headroom_proto::{
     platform::{Elf, Version, newest},
 };
 
-use super::probe::{Probe, after};
+use super::probe::{Probe, text_after};
 
 pub struct Library {
     pub path: PathBuf,
@@ -23,7 +23,7 @@ impl Libraries {
     pub fn find(probe: &Probe, arch: &str) -> Self {
         let triple = format!("{}-linux-gnu", arch.replace("ppc64le", "powerpc64le"));
         let mut directories = probe.directories("LD_LIBRARY_PATH");
-        configured(probe, Path::new("/etc/ld.so.conf"), 0, &mut directories);
+        read_ld_so_conf(probe, Path::new("/etc/ld.so.conf"), 0, &mut directories);
         let system = [
             &format!("/lib/{triple}"),
             &format!("/usr/lib/{triple}"),
@@ -62,23 +62,25 @@ impl Libraries {
     /// Not every release adds a symbol version, so the library's own banner comes first.
     pub fn glibc(&self, probe: &Probe) -> Option<Version> {
         let contents = probe.text(&self.0.get("libc.so.6")?.path).unwrap_or_default();
-        after(&contents, " release version ").and_then(Version::leading).or(self.newest("libc.so.6", "GLIBC"))
+        text_after(&contents, " release version ")
+            .and_then(Version::leading)
+            .or(self.newest("libc.so.6", "GLIBC"))
     }
 }
 
-fn configured(probe: &Probe, file: &Path, depth: u32, directories: &mut Vec<PathBuf>) {
+fn read_ld_so_conf(probe: &Probe, file: &Path, depth: u32, directories: &mut Vec<PathBuf>) {
     let text = probe.text(file).filter(|_| depth < 4).unwrap_or_default();
     for line in text.lines().filter_map(|line| line.split('#').next()).map(str::trim) {
         if let Some(pattern) = line.strip_prefix("include") {
             let pattern = file.with_file_name("").join(pattern.trim());
             let (dir, name) =
                 (pattern.with_file_name(""), pattern.file_name().unwrap_or_default().to_string_lossy());
-            let fits = |other: &String| match name.split_once('*') {
+            let matches_pattern = |other: &String| match name.split_once('*') {
                 Some((start, end)) => other.starts_with(start) && other.ends_with(end),
                 None => *other == name,
             };
-            for included in probe.list(&dir).into_iter().filter(fits) {
-                configured(probe, &dir.join(included), depth + 1, directories);
+            for included in probe.list(&dir).into_iter().filter(matches_pattern) {
+                read_ld_so_conf(probe, &dir.join(included), depth + 1, directories);
             }
         } else if line.starts_with('/') {
             directories.push(line.into());

@@ -24,16 +24,16 @@ use headroom_proto::{
 use rustix::system::uname;
 
 pub use accelerators::Device;
-use accelerators::{GPU_GRANTS, Gpus, TPU_GRANTS, Tpus};
+use accelerators::{GPU_VISIBILITY_VARIABLES, Gpus, TPU_VISIBILITY_VARIABLES, Tpus};
 use cuda::Cuda;
 use libraries::Libraries;
 pub use probe::{DEFAULT_PATH, Probe};
 pub use problems::Problem;
-pub use software::{PrivateEntries, Roots, Software, is_system};
+pub use software::{PrivateEntries, SearchRoots, Software, is_system};
 pub use tpu_environment::chip_bounds;
 
 /// All that was found, with the operator's facts on top.
-pub struct Survey {
+pub struct HostInfo {
     pub facts: Facts,
     pub toolset: v1::Toolset,
     pub gpus: Vec<Device>,
@@ -46,20 +46,20 @@ pub struct Survey {
     /// What an action that leases TPU chips is told of the host.
     pub tpu_environment: BTreeMap<String, String>,
     /// Where the search begins for the software that a sandbox must show.
-    pub software: Roots,
+    pub software: SearchRoots,
     lacks_unified_memory: bool,
     image_problems: Option<Vec<Problem>>,
     pub probe: Probe,
     /// The facts that the operator stated, which override those that are detected.
-    stated: Facts,
+    operator_facts: Facts,
     arch: String,
     cuda: Cuda,
     broken_compilers: Vec<String>,
 }
 
-impl Survey {
+impl HostInfo {
     /// This blocks.
-    pub fn take(probe: Probe, stated: &Facts) -> Result<Self, Invalid> {
+    pub fn detect(probe: Probe, operator_facts: &Facts) -> Result<Self, Invalid> {
         let kernel_arch = probe.text("/proc/sys/kernel/arch").filter(|_| probe.root.parent().is_some());
         let arch = kernel_arch
             .map_or_else(|| uname().machine().to_string_lossy().into(), |arch| arch.trim().to_owned());
@@ -93,22 +93,23 @@ impl Survey {
         ];
         let of_compilers =
             compilers.iter().map(|compiler| (compiler.kind.as_str(), compiler.version.clone()));
-        let facts = Facts::parse(detected.into_iter().chain(of_compilers))?.overridden_by(stated)?;
+        let facts = Facts::parse(detected.into_iter().chain(of_compilers))?.overridden_by(operator_facts)?;
 
-        let lacks_unified_memory = !gpus.granted.is_empty() && !accelerators::bring_up_unified_memory(&probe);
+        let lacks_unified_memory = !gpus.granted.is_empty() && !accelerators::ensure_uvm_node(&probe);
         let granted = gpus.granted.into_iter().map(|gpu| gpu.device).collect();
-        let granted_gpus = devices(&probe, &facts, "gpus", granted, gpus.present, GPU_GRANTS)?;
-        let tpu_chips = devices(&probe, &facts, "tpu-chips", tpus.granted, tpus.present, TPU_GRANTS)?;
+        let granted_gpus = devices(&probe, &facts, "gpus", granted, gpus.present, GPU_VISIBILITY_VARIABLES)?;
+        let tpu_chips =
+            devices(&probe, &facts, "tpu-chips", tpus.granted, tpus.present, TPU_VISIBILITY_VARIABLES)?;
         let listed = |(name, library): (String, libraries::Library)| {
             (name, v1::Library { versions: library.defines.into_iter().collect() })
         };
-        let software = Roots::new(&probe, &compilers, &cuda, &libraries);
+        let software = SearchRoots::new(&probe, &compilers, &cuda, &libraries);
         let chips = tpus.present.max(tpu_chips.len());
         let toolset = v1::Toolset {
             compilers,
             libraries: libraries.0.into_iter().map(listed).collect(),
-            environment: probe.env.iter().map(|(name, value)| (name.clone(), shown(name, value))).collect(),
-            processor: cpu::kind(&probe, facts.get("compute-capability").unwrap_or_default()),
+            environment: probe.env.iter().map(|(name, value)| (name.clone(), redact(name, value))).collect(),
+            processor: cpu::model_hash(&probe, facts.get("compute-capability").unwrap_or_default()),
             lacks_python3: probe.program("python3").is_none(),
         };
         Ok(Self {
@@ -124,7 +125,7 @@ impl Survey {
             lacks_unified_memory,
             image_problems: None,
             probe,
-            stated: stated.clone(),
+            operator_facts: operator_facts.clone(),
             arch,
             cuda,
             broken_compilers,
@@ -143,7 +144,7 @@ fn devices(
 ) -> Result<Vec<Device>, Invalid> {
     let count = facts.count(fact) as usize;
     if present == 0 {
-        let names = match accelerators::grant(probe, variables) {
+        let names = match accelerators::granted_names(probe, variables) {
             Some(names) => names.into_iter().map(String::from).collect(),
             None => (0..count).map(|index| index.to_string()).collect::<Vec<_>>(),
         };
@@ -164,7 +165,7 @@ fn devices(
 }
 
 /// Any client can read a pool's variables, so only those that name files are given as they are.
-fn shown(name: &str, value: &str) -> String {
+fn redact(name: &str, value: &str) -> String {
     let is_plain =
         value.starts_with('/') || name.ends_with("PATH") || ["CC", "CXX", "LANG", "LC_ALL"].contains(&name);
     if is_plain {
@@ -174,7 +175,7 @@ fn shown(name: &str, value: &str) -> String {
     }
 }
 
-pub fn own_environment() -> BTreeMap<String, String> {
+pub fn process_environment() -> BTreeMap<String, String> {
     std::env::vars_os()
         .filter_map(|(key, value)| key.into_string().ok().zip(value.into_string().ok()))
         .collect()

@@ -20,7 +20,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 /// A compiler on a cold network file system, or a driver that wakes its GPUs, can be this slow.
-const PATIENCE: Duration = Duration::from_mins(1);
+const PROGRAM_TIMEOUT: Duration = Duration::from_mins(1);
 const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, Clone)]
@@ -29,28 +29,31 @@ pub struct Probe {
     /// The worker's `--env`.
     pub env: BTreeMap<String, String>,
     /// The worker's own variables, which say what Slurm granted.
-    pub own_env: BTreeMap<String, String>,
+    pub process_env: BTreeMap<String, String>,
 }
 
 /// What a program wrote to standard output and standard error.
-pub struct Said {
+pub struct ProgramOutput {
     pub succeeded: bool,
     pub text: String,
 }
 
 impl Probe {
-    fn real(&self, path: &Path) -> PathBuf {
+    fn under_root(&self, path: &Path) -> PathBuf {
         self.root.join(path.strip_prefix("/").unwrap_or(path))
     }
 
     pub fn exists(&self, path: impl AsRef<Path>) -> bool {
-        self.real(path.as_ref()).exists()
+        self.under_root(path.as_ref()).exists()
     }
 
     /// Only a plain file, since reading a pipe might never end.
     pub fn open(&self, path: impl AsRef<Path>) -> Option<File> {
-        let file =
-            File::options().read(true).custom_flags(libc::O_NONBLOCK).open(self.real(path.as_ref())).ok()?;
+        let file = File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(self.under_root(path.as_ref()))
+            .ok()?;
         file.metadata().ok()?.is_file().then_some(file)
     }
 
@@ -60,7 +63,7 @@ impl Probe {
 
     /// The names in a directory, in order.
     pub fn list(&self, dir: impl AsRef<Path>) -> Vec<String> {
-        let entries = fs::read_dir(self.real(dir.as_ref())).into_iter().flatten().flatten();
+        let entries = fs::read_dir(self.under_root(dir.as_ref())).into_iter().flatten().flatten();
         let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
         names.sort();
         names
@@ -68,7 +71,7 @@ impl Probe {
 
     /// With no links or `..` in it.
     pub fn resolve(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
-        let resolved = self.real(path.as_ref()).canonicalize().ok()?;
+        let resolved = self.under_root(path.as_ref()).canonicalize().ok()?;
         Some(Path::new("/").join(resolved.strip_prefix(self.root.canonicalize().ok()?).ok()?))
     }
 
@@ -80,7 +83,7 @@ impl Probe {
     }
 
     pub fn is_program(&self, path: &Path) -> bool {
-        is_program(&self.real(path))
+        is_program(&self.under_root(path))
     }
 
     /// Looks in PATH, unless `name` is an absolute path.
@@ -89,29 +92,29 @@ impl Probe {
     }
 
     /// `None` if it cannot start, or does not end in time.
-    pub fn run(&self, program: &Path, arguments: &[&str]) -> Option<Said> {
+    pub fn run(&self, program: &Path, arguments: &[&str]) -> Option<ProgramOutput> {
         let (reader, writer) = io::pipe().ok()?;
         let mut child = {
-            let mut command = Command::new(self.real(program));
+            let mut command = Command::new(self.under_root(program));
             command.args(arguments).env_clear().env("PATH", DEFAULT_PATH).envs(&self.env).env("LC_ALL", "C");
             command.stdin(Stdio::null()).stdout(writer.try_clone().ok()?).stderr(writer).process_group(0);
             command.spawn().ok()?
         };
         let (sender, receiver) = mpsc::sync_channel(1);
         _ = thread::Builder::new().spawn(move || sender.send(read_text(reader)));
-        let text = receiver.recv_timeout(PATIENCE).ok().and_then(Result::ok);
+        let text = receiver.recv_timeout(PROGRAM_TIMEOUT).ok().and_then(Result::ok);
         if text.is_none() {
-            tracing::warn!("{} did not answer within {PATIENCE:?}", program.display());
+            tracing::warn!("{} did not answer within {PROGRAM_TIMEOUT:?}", program.display());
             _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
             // One that is stuck in a driver does not die, so it is not waited for here.
             _ = thread::Builder::new().spawn(move || child.wait());
             return None;
         }
-        Some(Said { succeeded: child.wait().ok()?.success(), text: text? })
+        Some(ProgramOutput { succeeded: child.wait().ok()?.success(), text: text? })
     }
 }
 
-impl Said {
+impl ProgramOutput {
     pub fn if_succeeded(self) -> Option<String> {
         self.succeeded.then_some(self.text)
     }
@@ -129,13 +132,13 @@ fn read_text(source: impl Read) -> io::Result<String> {
 }
 
 /// The rest of the first line that holds `marker`, trimmed.
-pub fn after<'a>(text: &'a str, marker: &str) -> Option<&'a str> {
+pub fn text_after<'a>(text: &'a str, marker: &str) -> Option<&'a str> {
     Some(text.split_once(marker)?.1.lines().next()?.trim())
 }
 
 /// The version that C macros such as `CUDNN_MAJOR` and `CUDNN_MINOR` spell out between them.
 pub fn version_in_macros(text: &str, names: [&str; 3]) -> Option<String> {
-    let number = |name| after(text, &format!("#define {name} "))?.parse::<u32>().ok();
+    let number = |name| text_after(text, &format!("#define {name} "))?.parse::<u32>().ok();
     let [major, minor, patch] = names.map(number);
     Some(format!("{}.{}.{}", major?, minor?, patch?))
 }

@@ -9,7 +9,7 @@ use headroom_proto::{
 };
 use rustix::process::{Resource, getrlimit};
 
-use super::{Probe, Survey, accelerators::UVM_NODE, compilers};
+use super::{HostInfo, Probe, accelerators::UVM_NODE, compilers};
 
 /// What jaxlib loads at run time.
 const JAX_LIBRARIES: [&str; 6] = ["cublas", "cudnn", "cufft", "cupti", "cusolver", "cusparse"];
@@ -35,9 +35,9 @@ impl Problem {
     }
 }
 
-impl Survey {
+impl HostInfo {
     /// Those that take no more probing, which a worker logs as it starts.
-    pub fn evident_problems(&self) -> Vec<Problem> {
+    pub fn startup_problems(&self) -> Vec<Problem> {
         if let Some(problems) = &self.image_problems {
             return [problems.clone(), self.device_problems()].concat();
         }
@@ -86,10 +86,10 @@ impl Survey {
             )));
         }
         let lockable =
-            getrlimit(Resource::Memlock).maximum.map(ByteSize).filter(|most| *most < TPU_LOCKED_MEMORY);
-        if let Some(most) = lockable.filter(|_| !self.tpu_chips.is_empty()) {
+            getrlimit(Resource::Memlock).maximum.map(ByteSize).filter(|max| *max < TPU_LOCKED_MEMORY);
+        if let Some(max) = lockable.filter(|_| !self.tpu_chips.is_empty()) {
             problems.push(Problem::warning(format!(
-                "actions may lock only {most} of memory, and libtpu pins far more. Raise the hard limit \
+                "actions may lock only {max} of memory, and libtpu pins far more. Raise the hard limit \
                  (`ulimit -Hl`) to unlimited: with LimitMEMLOCK=infinity under systemd, or in /etc/security/limits.conf."
             )));
         }
@@ -98,7 +98,7 @@ impl Survey {
 
     /// This blocks.
     pub fn all_problems(&self) -> Vec<Problem> {
-        let mut problems = self.evident_problems();
+        let mut problems = self.startup_problems();
         if self.image_problems.is_some() {
             return problems;
         }
@@ -107,7 +107,7 @@ impl Survey {
                 "actions find no gcc or clang, so only hermetic toolchains work. Add --env PATH=... or --env CC=...".into(),
             ));
         }
-        problems.extend(self.unshared_module());
+        problems.extend(self.missing_module_problem());
         for variable in ["PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH"]
             .into_iter()
             .filter(|name| self.probe.env.contains_key(*name))
@@ -124,11 +124,11 @@ impl Survey {
     }
 
     /// The user has loaded a module, and expects actions to have it.
-    fn unshared_module(&self) -> Option<Problem> {
-        let shell = Probe { env: self.probe.own_env.clone(), ..self.probe.clone() };
+    fn missing_module_problem(&self) -> Option<Problem> {
+        let shell = Probe { env: self.probe.process_env.clone(), ..self.probe.clone() };
         let resolved = |probe: &Probe, name| match name {
             "nvcc" => probe.resolve(probe.program(name)?),
-            _ => probe.resolve(compilers::first(probe, &self.arch, name)?.1),
+            _ => probe.resolve(compilers::find_in_path(probe, &self.arch, name)?.1),
         };
         let differs =
             |name| resolved(&shell, name).filter(|own| Some(own) != resolved(&self.probe, name).as_ref());
@@ -155,11 +155,11 @@ impl Survey {
         }
         let driver = self.facts.get("cuda-driver").and_then(Version::leading);
         if let Some(driver) = driver
-            && let Some((_, least)) =
-                MIN_DRIVERS.iter().find(|(major, least)| *major == version.major() && driver.major() < *least)
+            && let Some((_, min)) =
+                MIN_DRIVERS.iter().find(|(major, min)| *major == version.major() && driver.major() < *min)
         {
             problems.push(Problem::error(format!(
-                "{toolkit} needs driver {least} or later to run, and this host has {driver}. Use an older toolkit, or a newer driver."
+                "{toolkit} needs driver {min} or later to run, and this host has {driver}. Use an older toolkit, or a newer driver."
             )));
         }
         problems.extend(self.cuda.nvcc.as_deref().and_then(|nvcc| self.nvcc_problem(nvcc)));
@@ -168,18 +168,19 @@ impl Survey {
 
     fn nvcc_problem(&self, nvcc: &Path) -> Option<Problem> {
         let compiler = &self.toolset.compilers.first()?.path;
-        let said =
+        let output =
             self.probe.run(nvcc, &["-ccbin", compiler, "-x", "cu", "-E", "-o", "/dev/null", "/dev/null"])?;
-        let why = said
+        let reason = output
             .text
             .lines()
             .find(|line| line.contains("error"))
-            .or(said.text.lines().next())
+            .or(output.text.lines().next())
             .unwrap_or_default();
-        let why = why.rsplit_once("#error").map_or(why, |(_, why)| why).trim_matches([' ', '-']);
-        (!said.succeeded).then(|| {
+        let reason =
+            reason.rsplit_once("#error").map_or(reason, |(_, reason)| reason).trim_matches([' ', '-']);
+        (!output.succeeded).then(|| {
             Problem::error(format!(
-                "{} does not work with {compiler}. Name another with --env CC=... It said: {why}",
+                "{} does not work with {compiler}. Name another with --env CC=... It said: {reason}",
                 nvcc.display()
             ))
         })

@@ -13,7 +13,8 @@ use super::Probe;
 pub fn describe(probe: &Probe, generation: &str, chips: usize) -> BTreeMap<String, String> {
     let mut all = BTreeMap::from([("TPU_SKIP_MDS_QUERY", "true".to_owned())]);
     all.extend(derive(generation, chips).into_iter().flatten());
-    let given = |name: &'static str| Some((name, probe.env.get(name).or(probe.own_env.get(name))?.clone()));
+    let given =
+        |name: &'static str| Some((name, probe.env.get(name).or(probe.process_env.get(name))?.clone()));
     all.extend(TPU_VARIABLES.into_iter().filter_map(given));
     all.into_iter().map(|(name, value)| (name.into(), value)).collect()
 }

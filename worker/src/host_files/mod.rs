@@ -4,7 +4,7 @@
 //! pool works that digest out afresh. So a changed header or compiler retires the results that used it, and no others.
 
 mod paths;
-mod states;
+mod snapshot;
 mod trees;
 
 use std::{
@@ -21,16 +21,16 @@ use headroom_support::blocking;
 use tokio::sync::mpsc;
 
 use paths::Paths;
-use states::{Memory, States};
+use snapshot::{FileCache, Snapshot};
 use trees::Tree;
 
 use crate::{
-    run::{Trace, Tracing},
+    run::{Trace, TraceConfig},
     sandbox::Layout,
 };
 
 /// These files describe one host and its users, and most programs read some of them.
-const HOST_IDENTITY: [&str; 9] = [
+const HOST_IDENTITY_FILES: [&str; 9] = [
     "/etc/group",
     "/etc/hostname",
     "/etc/hosts",
@@ -47,40 +47,40 @@ const MAX_WAITING_CHECKS: usize = 1024;
 pub struct HostFiles {
     layout: Layout,
     can_trace: bool,
-    memory: Memory,
+    cache: FileCache,
     trees: Vec<Tree>,
 }
 
 impl HostFiles {
     pub fn new(layout: Layout, can_trace: bool) -> Arc<Self> {
         let trees = layout.software.iter().cloned().map(Tree::new).collect();
-        Arc::new(Self { layout, can_trace, memory: Memory::default(), trees })
+        Arc::new(Self { layout, can_trace, cache: FileCache::default(), trees })
     }
 
     /// Says how to trace a command, if that works here.
-    pub fn tracing(&self, has_links: bool) -> Option<Tracing> {
-        self.can_trace.then(|| self.layout.tracing(has_links))
+    pub fn trace_config(&self, has_links: bool) -> Option<TraceConfig> {
+        self.can_trace.then(|| self.layout.trace_config(has_links))
     }
 
-    /// Describes what an action that began at `began` depends on. Returns `None` if that may have changed since
+    /// Describes what an action that began at `started_at` depends on. Returns `None` if that may have changed since
     /// then. This blocks.
-    pub fn describe(&self, trace: Option<Trace>, began: SystemTime) -> Option<v1::HostFiles> {
+    pub fn describe(&self, trace: Option<Trace>, started_at: SystemTime) -> Option<v1::HostFiles> {
         let listed = trace.filter(|trace| !trace.is_partial).and_then(|Trace { mut files, .. }| {
-            files.retain(|path, _| !HOST_IDENTITY.contains(&path.as_str()));
+            files.retain(|path, _| !HOST_IDENTITY_FILES.contains(&path.as_str()));
             Some((paths::encode(&files)?, files))
         });
         let (state, changed) = match &listed {
-            Some((_, files)) => state_of(files, &mut States::new(&self.layout, &self.memory)),
+            Some((_, files)) => state_of(files, &mut Snapshot::new(&self.layout, &self.cache)),
             None => self.state_of_all()?,
         };
         let paths = listed.map(|(encoded, _)| encoded).unwrap_or_default();
-        if changed > began {
+        if changed > started_at {
             tracing::info!(
                 "files of this host changed while an action used them, so its result is not cached"
             );
             return None;
         }
-        Some(v1::HostFiles { paths, state: stored(state) })
+        Some(v1::HostFiles { paths, state: encode_state(state) })
     }
 
     /// Starts a task that answers the checks that are sent to it.
@@ -110,58 +110,58 @@ impl HostFiles {
 
     /// Answers `checks` from one look at the host, which begins after they were all asked. This blocks.
     fn check(&self, checks: Vec<v1::Check>, answer: &mpsc::Sender<v1::Checked>) {
-        let mut states = States::new(&self.layout, &self.memory);
+        let mut snapshot = Snapshot::new(&self.layout, &self.cache);
         for v1::Check { id, host_files } in checks {
             let v1::HostFiles { paths, state } = host_files.unwrap_or_default();
             let present = if paths.is_empty() {
                 self.state_of_all()
             } else {
-                paths::decode(&paths).map(|files| state_of(&files, &mut states))
+                paths::decode(&paths).map(|files| state_of(&files, &mut snapshot))
             };
-            let is_unchanged = present.is_some_and(|(present, _)| stored(present) == state);
+            let is_unchanged = present.is_some_and(|(present, _)| encode_state(present) == state);
             // If the answers are backed up, the server has gone or has stopped waiting for them.
             _ = answer.try_send(v1::Checked { id, is_unchanged });
         }
     }
 
     fn state_of_all(&self) -> Option<(Digest, SystemTime)> {
-        let (hidden, mut fields, mut latest) =
-            (self.layout.secrets(), Fields::default(), SystemTime::UNIX_EPOCH);
+        let (hidden, mut hasher, mut latest) =
+            (self.layout.secrets(), FieldHasher::default(), SystemTime::UNIX_EPOCH);
         for tree in &self.trees {
             let (state, changed) = tree.state(&hidden)?;
-            fields.add_digest(state);
+            hasher.add_digest(state);
             latest = latest.max(changed);
         }
-        Some((fields.finish(), latest))
+        Some((hasher.finish(), latest))
     }
 }
 
-fn state_of(files: &Paths, states: &mut States) -> (Digest, SystemTime) {
-    let (mut fields, mut latest) = (Fields::default(), SystemTime::UNIX_EPOCH);
-    for (path, used) in files {
-        let (state, changed) = states.of(Path::new(path), *used);
-        fields.add(path.as_bytes());
-        fields.add_digest(state);
+fn state_of(files: &Paths, snapshot: &mut Snapshot) -> (Digest, SystemTime) {
+    let (mut hasher, mut latest) = (FieldHasher::default(), SystemTime::UNIX_EPOCH);
+    for (path, access) in files {
+        let (state, changed) = snapshot.state_of(Path::new(path), *access);
+        hasher.add(path.as_bytes());
+        hasher.add_digest(state);
         latest = latest.max(changed);
     }
-    (fields.finish(), latest)
+    (hasher.finish(), latest)
 }
 
-fn stored(state: Digest) -> Vec<u8> {
+fn encode_state(state: Digest) -> Vec<u8> {
     state.short(32).into_bytes()
 }
 
 /// Hashes a sequence of fields, so that no two sequences run together alike. Results store what this gives: a change
 /// to the fields retires them all.
-struct Fields(Hasher);
+struct FieldHasher(Hasher);
 
-impl Default for Fields {
+impl Default for FieldHasher {
     fn default() -> Self {
         Self(DigestFunction::Blake3.hasher())
     }
 }
 
-impl Fields {
+impl FieldHasher {
     fn add(&mut self, field: &[u8]) {
         self.0.update(&(field.len() as u64).to_le_bytes());
         self.0.update(field);
@@ -176,8 +176,8 @@ impl Fields {
     }
 }
 
-fn changed_at(found: &Metadata) -> SystemTime {
-    let (seconds, nanoseconds) = (found.ctime().try_into(), found.ctime_nsec().try_into());
+fn changed_at(metadata: &Metadata) -> SystemTime {
+    let (seconds, nanoseconds) = (metadata.ctime().try_into(), metadata.ctime_nsec().try_into());
     SystemTime::UNIX_EPOCH + Duration::new(seconds.unwrap_or(0), nanoseconds.unwrap_or(0))
 }
 

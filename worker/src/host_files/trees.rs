@@ -13,8 +13,8 @@ use std::{
 use headroom_proto::{ByteSize, Digest};
 use headroom_support::dirs;
 
-use super::{Fields, HOST_IDENTITY, changed_at, names_in};
-use crate::{facts::is_system, sys::scan_cache::Memo};
+use super::{FieldHasher, HOST_IDENTITY_FILES, changed_at, names_in};
+use crate::{facts::is_system, sys::scan_cache::ScanCache};
 
 /// A tree with more entries has no state, so no untraced result is cached.
 const MAX_ENTRIES: usize = 3_000_000;
@@ -46,12 +46,12 @@ const MAX_READ: ByteSize = ByteSize::mib(64);
 
 pub struct Tree {
     top: PathBuf,
-    state: Memo<Option<(Digest, SystemTime)>>,
+    state: ScanCache<Option<(Digest, SystemTime)>>,
 }
 
 impl Tree {
     pub fn new(top: PathBuf) -> Self {
-        Self { top, state: Memo::default() }
+        Self { top, state: ScanCache::default() }
     }
 
     /// Returns a digest of the tree without its `hidden` paths, and the time of its last change.
@@ -64,36 +64,37 @@ fn walk(top: &Path, hidden: &[PathBuf]) -> Option<(Digest, SystemTime)> {
     // A program can set a file's date, but not its change time. That differs between hosts, unless they share the file.
     let is_shared = dirs::network_file_system(top).is_some();
     let is_packaged = is_system(top) && top != "/etc";
-    let mut may_read = if is_shared || is_packaged { 0 } else { MAX_READ.0 };
+    let mut read_allowance = if is_shared || is_packaged { 0 } else { MAX_READ.0 };
     let skipped =
-        SKIPPED.iter().map(|path| Path::new("/").join(path)).chain(HOST_IDENTITY.map(PathBuf::from));
+        SKIPPED.iter().map(|path| Path::new("/").join(path)).chain(HOST_IDENTITY_FILES.map(PathBuf::from));
     let skipped: HashSet<_> = skipped.chain(hidden.iter().cloned()).collect();
-    let (mut fields, mut changed, mut pending) =
-        (Fields::default(), SystemTime::UNIX_EPOCH, vec![top.to_owned()]);
+    let (mut hasher, mut changed, mut pending) =
+        (FieldHasher::default(), SystemTime::UNIX_EPOCH, vec![top.to_owned()]);
     for _ in 0..MAX_ENTRIES {
-        let Some(path) = pending.pop() else { return Some((fields.finish(), changed)) };
-        let Some(found) = fs::symlink_metadata(&path).ok().filter(|_| !skipped.contains(&path)) else {
+        let Some(path) = pending.pop() else { return Some((hasher.finish(), changed)) };
+        let Some(metadata) = fs::symlink_metadata(&path).ok().filter(|_| !skipped.contains(&path)) else {
             continue;
         };
         // The host's keys and passwords are closed to actions.
-        if top == "/etc" && found.mode() & 0o004 == 0 {
+        if top == "/etc" && metadata.mode() & 0o004 == 0 {
             continue;
         }
-        changed = changed.max(changed_at(&found));
-        fields.add(path.strip_prefix(top).unwrap_or(&path).as_os_str().as_bytes());
-        fields.add(&found.mode().to_le_bytes());
-        if found.is_dir() {
+        changed = changed.max(changed_at(&metadata));
+        hasher.add(path.strip_prefix(top).unwrap_or(&path).as_os_str().as_bytes());
+        hasher.add(&metadata.mode().to_le_bytes());
+        if metadata.is_dir() {
             pending.extend(names_in(&path).into_iter().map(|name| path.join(name)));
-        } else if found.is_symlink() {
-            fields.add(fs::read_link(&path).unwrap_or_default().as_os_str().as_bytes());
-        } else if found.is_file() && found.len() < may_read.min(MAX_READ_FILE.0) {
+        } else if metadata.is_symlink() {
+            hasher.add(fs::read_link(&path).unwrap_or_default().as_os_str().as_bytes());
+        } else if metadata.is_file() && metadata.len() < read_allowance.min(MAX_READ_FILE.0) {
             // A tiny file takes as long to read as a block does.
-            may_read = may_read.saturating_sub(found.len().max(4096));
-            fields.add(&fs::read(&path).unwrap_or_default());
-        } else if found.is_file() {
-            let shared_time = if is_shared { found.ctime() } else { 0 };
-            let numbers = [found.size().cast_signed(), found.mtime(), found.mtime_nsec(), shared_time];
-            fields.add(numbers.map(i64::to_le_bytes).as_flattened());
+            read_allowance = read_allowance.saturating_sub(metadata.len().max(4096));
+            hasher.add(&fs::read(&path).unwrap_or_default());
+        } else if metadata.is_file() {
+            let shared_time = if is_shared { metadata.ctime() } else { 0 };
+            let numbers =
+                [metadata.size().cast_signed(), metadata.mtime(), metadata.mtime_nsec(), shared_time];
+            hasher.add(numbers.map(i64::to_le_bytes).as_flattened());
         }
     }
     tracing::warn!(

@@ -30,21 +30,21 @@ use crate::{
 
 /// Every input has this one date in 2001. Make then takes no input for older than another, and any
 /// write shows, however coarse the file system's clock.
-pub const INPUT_DATE: Duration = Duration::from_hours(11_323 * 24);
+pub const INPUT_MTIME: Duration = Duration::from_hours(11_323 * 24);
 const MAX_FILES: u64 = 200_000;
 const BLOCK_BYTES: u64 = 4096;
-const DOWNLOADS_AT_ONCE: usize = 4;
+const DOWNLOAD_CONCURRENCY: usize = 4;
 /// Creating a file searches its directory under a lock. So the directories are small, and files
 /// that are downloaded together share a few that other batches do not use.
-const DIRECTORIES: u64 = 1024;
-const FILES_IN_A_ROW: u64 = 32;
+const DIRECTORY_COUNT: u64 = 1024;
+const DIRECTORY_BATCH_SIZE: u64 = 32;
 
 /// What each copied input holds and when it was made, by its inode. Size and date alone do not tell two copies apart.
 pub type Copies = HashMap<u64, (Digest, ChangeTime)>;
 
 /// How the cache's files and their copies are finished.
 #[derive(Clone, Copy)]
-pub struct Sealing {
+pub struct FilePolicy {
     /// They belong to this user, so that its actions may write to their inputs.
     pub user: Option<ActionUser>,
     /// No link to them is ever made, so their change times prove that nothing has touched them. This is so wherever an
@@ -57,17 +57,17 @@ pub struct Blob {
     digest: Digest,
     executable: bool,
     path: PathBuf,
-    sealing: Sealing,
+    policy: FilePolicy,
     /// The file's inode and change time, once it is complete.
     stored: OnceLock<(u64, ChangeTime)>,
     download: Arc<tokio::sync::Mutex<()>>,
     /// An action changed it, and it has left the cache.
-    spoiled: AtomicBool,
+    invalidated: AtomicBool,
 }
 
 impl Blob {
     /// Puts the file at `path`. If that takes a copy in place of a link, it is added to `copies`.
-    pub fn place(&self, path: &Path, must_copy: bool, copies: &mut Copies) -> io::Result<()> {
+    pub fn materialize(&self, path: &Path, must_copy: bool, copies: &mut Copies) -> io::Result<()> {
         // Empty files are so common that they would soon reach the limit on links.
         if !must_copy && self.digest.size > 0 && fs::hard_link(&self.path, path).is_ok() {
             return Ok(());
@@ -80,28 +80,28 @@ impl Blob {
                 return Err(io::Error::other("something changed an input in the worker's cache"));
             }
         }
-        let (inode, changed) = self.seal(&copy)?;
+        let (inode, changed) = self.set_attributes(&copy)?;
         copies.insert(inode, (self.digest, changed));
         Ok(())
     }
 
-    /// Whether `found` is this file, or one of `copies` that was made from it, as it was placed.
-    pub fn is_unchanged(&self, found: &Stat, copies: &Copies) -> bool {
-        let is_untouched = |changed| !self.sealing.is_never_linked || changed == ChangeTime::of(found);
+    /// Whether `stat` is this file, or one of `copies` that was made from it, as it was placed.
+    pub fn is_unchanged(&self, stat: &Stat, copies: &Copies) -> bool {
+        let is_untouched = |changed| !self.policy.is_never_linked || changed == ChangeTime::of(stat);
         let is_original =
-            self.stored.get().is_some_and(|&(inode, at)| inode == found.st_ino && is_untouched(at));
+            self.stored.get().is_some_and(|&(inode, at)| inode == stat.st_ino && is_untouched(at));
         let is_copy = |&(digest, at): &(Digest, ChangeTime)| digest == self.digest && is_untouched(at);
-        self.is_as_stored(found) && (is_original || copies.get(&found.st_ino).is_some_and(is_copy))
+        self.has_expected_attributes(stat) && (is_original || copies.get(&stat.st_ino).is_some_and(is_copy))
     }
 
-    pub fn is_spoiled(&self) -> bool {
-        self.spoiled.load(Relaxed)
+    pub fn is_invalidated(&self) -> bool {
+        self.invalidated.load(Relaxed)
     }
 
-    fn is_as_stored(&self, found: &Stat) -> bool {
-        found.st_mode == libc::S_IFREG | self.mode()
-            && found.st_size.cast_unsigned() == self.digest.size
-            && (found.st_mtime.cast_unsigned(), found.st_mtime_nsec) == (INPUT_DATE.as_secs(), 0)
+    fn has_expected_attributes(&self, stat: &Stat) -> bool {
+        stat.st_mode == libc::S_IFREG | self.mode()
+            && stat.st_size.cast_unsigned() == self.digest.size
+            && (stat.st_mtime.cast_unsigned(), stat.st_mtime_nsec) == (INPUT_MTIME.as_secs(), 0)
     }
 
     fn is_ready(&self) -> bool {
@@ -113,19 +113,19 @@ impl Blob {
         if self.executable { 0o755 } else { 0o644 }
     }
 
-    pub fn cost(&self) -> ByteSize {
+    pub fn disk_size(&self) -> ByteSize {
         ByteSize(self.digest.size.div_ceil(BLOCK_BYTES).saturating_mul(BLOCK_BYTES))
     }
 
     /// Gives a file its owner, mode and date. Returns its inode and change time.
-    fn seal(&self, file: &File) -> io::Result<(u64, ChangeTime)> {
-        if let Some(ActionUser { uid, gid }) = self.sealing.user {
+    fn set_attributes(&self, file: &File) -> io::Result<(u64, ChangeTime)> {
+        if let Some(ActionUser { uid, gid }) = self.policy.user {
             fchown(file, Some(uid), Some(gid))?;
         }
         file.set_permissions(Permissions::from_mode(self.mode()))?;
-        file.set_modified(SystemTime::UNIX_EPOCH + INPUT_DATE)?;
-        let sealed = fstat(file)?;
-        Ok((sealed.st_ino, ChangeTime::of(&sealed)))
+        file.set_modified(SystemTime::UNIX_EPOCH + INPUT_MTIME)?;
+        let stat = fstat(file)?;
+        Ok((stat.st_ino, ChangeTime::of(&stat)))
     }
 
     /// The directory may be missing, or an earlier download may have been given up and even be
@@ -140,7 +140,7 @@ impl Blob {
 
     /// The file must be closed before anything runs it.
     fn complete(&self, file: File) -> io::Result<()> {
-        let stored = self.seal(&file)?;
+        let stored = self.set_attributes(&file)?;
         drop(file);
         _ = self.stored.set(stored);
         Ok(())
@@ -148,32 +148,32 @@ impl Blob {
 }
 
 #[derive(Clone)]
-pub struct Blobs(Arc<Mutex<Cache>>);
+pub struct BlobCache(Arc<Mutex<CacheState>>);
 
-pub struct Cache {
+pub struct CacheState {
     dir: PathBuf,
-    sealing: Sealing,
+    policy: FilePolicy,
     /// One digest can be wanted in both modes, and links share their mode.
     entries: LruCache<(Digest, bool), Arc<Blob>>,
     used: ByteSize,
     limit: ByteSize,
-    most_files: usize,
+    max_files: usize,
     last_file: u64,
 }
 
-impl Blobs {
-    pub fn new(dir: PathBuf, limit: Option<ByteSize>, sealing: Sealing) -> io::Result<Self> {
+impl BlobCache {
+    pub fn new(dir: PathBuf, limit: Option<ByteSize>, policy: FilePolicy) -> io::Result<Self> {
         fs::create_dir_all(&dir)?;
         let (free, inodes) = dirs::free_space(&dir)?;
         let limit = limit.unwrap_or(free.percent(25).min(ByteSize::gib(20)));
-        let most_files = (inodes / 4).min(MAX_FILES).try_into().unwrap_or(usize::MAX);
-        let cache = Cache {
+        let max_files = (inodes / 4).min(MAX_FILES).try_into().unwrap_or(usize::MAX);
+        let cache = CacheState {
             dir,
-            sealing,
+            policy,
             entries: LruCache::unbounded(),
             used: ByteSize::ZERO,
             limit,
-            most_files,
+            max_files,
             last_file: 0,
         };
         Ok(Self(Arc::new(Mutex::new(cache))))
@@ -186,12 +186,12 @@ impl Blobs {
             return blob.clone();
         }
         cache.last_file += 1;
-        let directory = cache.last_file / FILES_IN_A_ROW % DIRECTORIES;
+        let directory = cache.last_file / DIRECTORY_BATCH_SIZE % DIRECTORY_COUNT;
         let path = cache.dir.join(format!("{directory:x}/{:x}", cache.last_file));
-        let (stored, download, spoiled) = Default::default();
+        let (stored, download, invalidated) = Default::default();
         let blob =
-            Arc::new(Blob { digest, executable, path, sealing: cache.sealing, stored, download, spoiled });
-        cache.used = cache.used + blob.cost();
+            Arc::new(Blob { digest, executable, path, policy: cache.policy, stored, download, invalidated });
+        cache.used = cache.used + blob.disk_size();
         cache.entries.put((digest, executable), blob.clone());
         blob
     }
@@ -208,37 +208,39 @@ impl Blobs {
                 drop(first.download.lock().await);
                 continue;
             }
-            if self.0.lock().is_over() {
+            if self.0.lock().is_over_limit() {
                 let cache = self.clone();
                 blocking(move || cache.trim()).await?;
             }
             let batches = stream::iter(batch::batches(claimed, |(blob, _)| blob.digest.size));
             batches
                 .map(Ok)
-                .try_for_each_concurrent(DOWNLOADS_AT_ONCE, |batch| download_batch(cas, batch))
+                .try_for_each_concurrent(DOWNLOAD_CONCURRENCY, |batch| download_batch(cas, batch))
                 .await?;
         }
     }
 
     /// Evicts what nothing holds, and says whether the cache is now within its limits. This blocks.
     pub fn trim(&self) -> bool {
-        self.evict_while(Cache::is_over)
+        self.evict_while(CacheState::is_over_limit)
     }
 
-    /// As [`Self::trim`], for as long as `goes_on` says.
-    pub fn evict_while(&self, goes_on: impl Fn(&Cache) -> bool) -> bool {
+    /// As [`Self::trim`], for as long as `should_evict` says.
+    pub fn evict_while(&self, should_evict: impl Fn(&CacheState) -> bool) -> bool {
         let mut cache = self.0.lock();
         let mut evicted = Vec::new();
         for _ in 0..cache.entries.len() {
-            let Some((key, blob)) = goes_on(&cache).then(|| cache.entries.pop_lru()).flatten() else { break };
+            let Some((key, blob)) = should_evict(&cache).then(|| cache.entries.pop_lru()).flatten() else {
+                break;
+            };
             if Arc::strong_count(&blob) > 1 {
                 cache.entries.put(key, blob);
             } else {
-                cache.used = cache.used - blob.cost();
+                cache.used = cache.used - blob.disk_size();
                 evicted.push(blob);
             }
         }
-        let fits = !cache.is_over();
+        let fits = !cache.is_over_limit();
         drop(cache);
         for blob in evicted {
             _ = fs::remove_file(&blob.path);
@@ -250,14 +252,14 @@ impl Blobs {
     pub fn discard_changed(&self, blobs: Vec<&Arc<Blob>>) -> bool {
         let (mut seen, mut any) = (HashSet::new(), false);
         for blob in blobs.into_iter().filter(|blob| blob.digest.size > 0 && seen.insert(Arc::as_ptr(blob))) {
-            if lstat(&blob.path).is_ok_and(|found| blob.is_unchanged(&found, &Copies::new())) {
+            if lstat(&blob.path).is_ok_and(|stat| blob.is_unchanged(&stat, &Copies::new())) {
                 continue;
             }
             any = true;
-            if !blob.spoiled.swap(true, Relaxed) {
+            if !blob.invalidated.swap(true, Relaxed) {
                 let mut cache = self.0.lock();
                 cache.entries.pop(&(blob.digest, blob.executable));
-                cache.used = cache.used - blob.cost();
+                cache.used = cache.used - blob.disk_size();
                 drop(cache);
                 _ = disk::remove(&blob.path);
             }
@@ -266,9 +268,9 @@ impl Blobs {
     }
 }
 
-impl Cache {
-    fn is_over(&self) -> bool {
-        self.used > self.limit || self.entries.len() > self.most_files
+impl CacheState {
+    fn is_over_limit(&self) -> bool {
+        self.used > self.limit || self.entries.len() > self.max_files
     }
 }
 

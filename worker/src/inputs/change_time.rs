@@ -15,13 +15,13 @@ use crate::sys::disk;
 pub struct ChangeTime(i128);
 
 impl ChangeTime {
-    pub fn of(found: &Stat) -> Self {
-        Self(i128::from(found.st_ctime) * 1_000_000_000 + i128::from(found.st_ctime_nsec))
+    pub fn of(stat: &Stat) -> Self {
+        Self(i128::from(stat.st_ctime) * 1_000_000_000 + i128::from(stat.st_ctime_nsec))
     }
 
     /// By the clock of the file system that holds `dir`.
     pub fn now(dir: &Path) -> io::Result<Self> {
-        disk::open_up(dir)?;
+        disk::make_accessible(dir)?;
         Ok(Self::of(&stat(dir)?))
     }
 
@@ -38,19 +38,19 @@ impl ChangeTime {
     }
 }
 
-/// When a root was staged. `wall` is read before `steady`, so it seems to lag only if it has been set back.
+/// When a root was staged. `wall` is read before `monotonic`, so it seems to lag only if it has been set back.
 #[derive(Clone, Copy)]
-pub struct Staging {
+pub struct StagingTime {
     pub changed: ChangeTime,
     pub wall: SystemTime,
-    pub steady: Instant,
+    pub monotonic: Instant,
 }
 
-impl Staging {
+impl StagingTime {
     /// What is older than this has not been touched. After the clock is set back, no age proves that.
     pub fn cutoff(self) -> ChangeTime {
-        let passed = self.steady.elapsed();
-        if self.wall.elapsed().is_ok_and(|shown| shown >= passed) {
+        let elapsed = self.monotonic.elapsed();
+        if self.wall.elapsed().is_ok_and(|wall_elapsed| wall_elapsed >= elapsed) {
             self.changed
         } else {
             ChangeTime(i128::MIN)
@@ -64,8 +64,12 @@ mod tests {
 
     #[test]
     fn nothing_counts_as_untouched_once_the_clock_is_set_back() {
-        let staging = Staging { changed: ChangeTime(7), wall: SystemTime::now(), steady: Instant::now() };
+        let staging =
+            StagingTime { changed: ChangeTime(7), wall: SystemTime::now(), monotonic: Instant::now() };
         assert_eq!(staging.cutoff().0, 7);
-        assert_eq!(Staging { wall: staging.wall + Duration::from_secs(1), ..staging }.cutoff().0, i128::MIN);
+        assert_eq!(
+            StagingTime { wall: staging.wall + Duration::from_secs(1), ..staging }.cutoff().0,
+            i128::MIN
+        );
     }
 }

@@ -14,12 +14,12 @@ const MAX_SIZE: ByteSize = ByteSize::mib(1);
 
 /// How many times each blob is in a root or among its spares, by the blob's address.
 #[derive(Default)]
-pub struct Twins(HashMap<usize, usize>);
+pub struct LinkCounts(HashMap<usize, usize>);
 
-impl Twins {
+impl LinkCounts {
     /// Counts one more of `blob`. Returns true if the root holds it already.
     pub fn add(&mut self, blob: &Arc<Blob>) -> bool {
-        if blob.cost() > MAX_SIZE {
+        if blob.disk_size() > MAX_SIZE {
             return false;
         }
         let count = self.0.entry(Arc::as_ptr(blob).addr()).or_default();

@@ -22,22 +22,22 @@ use headroom_proto::{ByteSize, Digest};
 use headroom_support::{blocking, try_blocking};
 use parking_lot::Mutex;
 
-pub use blobs::INPUT_DATE;
-use blobs::{Blobs, Sealing};
-use root::Root;
-use trees::Trees;
+pub use blobs::INPUT_MTIME;
+use blobs::{BlobCache, FilePolicy};
+use root::InputRoot;
+use trees::TreeCache;
 
 use crate::{failure::Failure, sys::user::ActionUser};
 
 /// How many of the idle roots are compared with an action's tree.
-const ROOTS_WEIGHED: usize = 8;
+const MAX_ROOTS_COMPARED: usize = 8;
 
 pub struct Inputs {
     dir: PathBuf,
-    blobs: Blobs,
-    trees: Trees,
+    blobs: BlobCache,
+    trees: TreeCache,
     /// Beyond one for each slot, so that a link between two compiles does not cost them their root.
-    most_roots: usize,
+    max_roots: usize,
     /// No action ever gets a link.
     copies_only: bool,
     user: Option<ActionUser>,
@@ -47,18 +47,18 @@ pub struct Inputs {
 #[derive(Default)]
 struct State {
     /// The last used is last.
-    idle: Vec<Root>,
+    idle: Vec<InputRoot>,
     in_use: usize,
     last_root: u64,
 }
 
-/// A root that holds an action's inputs. Give it to [`Inputs::take_back`].
-pub struct Staged {
-    root: Root,
+/// A root that holds an action's inputs. Give it to [`Inputs::unstage`].
+pub struct StagedRoot {
+    root: InputRoot,
     private: bool,
 }
 
-impl Staged {
+impl StagedRoot {
     pub fn path(&self) -> &Path {
         self.root.path()
     }
@@ -82,12 +82,12 @@ impl Inputs {
         user: Option<ActionUser>,
     ) -> io::Result<Arc<Self>> {
         let blobs =
-            Blobs::new(dir.join("blobs"), cache_size, Sealing { user, is_never_linked: copies_only })?;
+            BlobCache::new(dir.join("blobs"), cache_size, FilePolicy { user, is_never_linked: copies_only })?;
         Ok(Arc::new(Self {
             dir: dir.join("roots"),
             blobs,
-            trees: Trees::default(),
-            most_roots: slots + 2,
+            trees: TreeCache::default(),
+            max_roots: slots + 2,
             copies_only,
             user,
             state: Mutex::default(),
@@ -100,12 +100,16 @@ impl Inputs {
     }
 
     /// With `private`, the files are copies in a root that is used only this once, so it needs no overlay.
-    pub async fn stage(self: &Arc<Self>, tree: Arc<trees::Tree>, private: bool) -> Result<Staged, Failure> {
+    pub async fn stage(
+        self: &Arc<Self>,
+        tree: Arc<trees::Tree>,
+        private: bool,
+    ) -> Result<StagedRoot, Failure> {
         let inputs = self.clone();
         try_blocking(move || {
             let mut root = inputs.check_out(&tree);
-            match root.change_to(&tree, private) {
-                Ok(()) => Ok(Staged { root, private }),
+            match root.update_to(&tree, private) {
+                Ok(()) => Ok(StagedRoot { root, private }),
                 Err(error) => {
                     // Perhaps something has cleaned the cache's directory.
                     inputs.release(root, false);
@@ -118,50 +122,51 @@ impl Inputs {
 
     /// Clears what the action left, and says whether its result can be trusted. It cannot if an input has changed
     /// and the action may not have done that itself, as when a cleaner of old files has passed.
-    pub async fn take_back(self: &Arc<Self>, Staged { root, private }: Staged) -> bool {
+    pub async fn unstage(self: &Arc<Self>, StagedRoot { root, private }: StagedRoot) -> bool {
         let inputs = self.clone();
-        let take_back = move || {
-            let intact = !private && root.sweep().unwrap_or(false);
+        let unstage = move || {
+            let intact = !private && root.clean_and_verify().unwrap_or(false);
             let is_trusted = intact || private || (inputs.copies_only && root.is_fresh());
             inputs.release(root, intact);
             is_trusted
         };
-        blocking(take_back).await.unwrap_or(false)
+        blocking(unstage).await.unwrap_or(false)
     }
 
     /// Gives back the disk space of all that no action is using. This blocks.
-    pub fn shed(&self) {
+    pub fn evict_unused(&self) {
         let idle = std::mem::take(&mut self.state.lock().idle);
         drop(idle);
         self.blobs.evict_while(|_| true);
     }
 
-    fn check_out(&self, tree: &trees::Tree) -> Root {
+    fn check_out(&self, tree: &trees::Tree) -> InputRoot {
         let mut state = self.state.lock();
-        let weighed = state.idle.iter().enumerate().rev().take(ROOTS_WEIGHED);
-        let closest =
-            weighed.map(|(index, root)| (root.distance(tree), index)).min_by_key(|(distance, _)| *distance);
-        let may_add = state.idle.len() + state.in_use < self.most_roots;
+        let candidates = state.idle.iter().enumerate().rev().take(MAX_ROOTS_COMPARED);
+        let closest = candidates
+            .map(|(index, root)| (root.distance(tree), index))
+            .min_by_key(|(distance, _)| *distance);
+        let may_add = state.idle.len() + state.in_use < self.max_roots;
         state.in_use += 1;
-        if let Some((_, index)) = closest.filter(|(distance, _)| !may_add || *distance <= tree.weight) {
+        if let Some((_, index)) = closest.filter(|(distance, _)| !may_add || *distance <= tree.entry_count) {
             return state.idle.remove(index);
         }
         state.last_root += 1;
-        Root::new(self.dir.join(state.last_root.to_string()), self.copies_only, self.user)
+        InputRoot::new(self.dir.join(state.last_root.to_string()), self.copies_only, self.user)
     }
 
-    fn release(&self, root: Root, intact: bool) {
-        let spoiled = !intact && root.tree().is_some_and(|tree| self.blobs.discard_changed(tree.blobs()));
+    fn release(&self, root: InputRoot, intact: bool) {
+        let invalidated = !intact && root.tree().is_some_and(|tree| self.blobs.discard_changed(tree.blobs()));
         let mut state = self.state.lock();
         state.in_use -= 1;
-        let mut doomed = Vec::new();
-        if spoiled {
-            self.trees.forget();
-            doomed.append(&mut state.idle);
+        let mut to_delete = Vec::new();
+        if invalidated {
+            self.trees.invalidate();
+            to_delete.append(&mut state.idle);
         }
-        if intact { &mut state.idle } else { &mut doomed }.push(root);
+        if intact { &mut state.idle } else { &mut to_delete }.push(root);
         drop(state);
-        drop(doomed);
+        drop(to_delete);
 
         // Idle roots keep their blobs in the cache, so they go if nothing else can.
         while !self.blobs.trim() {

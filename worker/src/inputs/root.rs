@@ -10,38 +10,38 @@ use std::{
 
 use super::{
     blobs::Copies,
-    change_time::{ChangeTime, Staging},
-    link_counts::Twins,
-    subtree_cache::Spares,
+    change_time::{ChangeTime, StagingTime},
+    link_counts::LinkCounts,
+    subtree_cache::SubtreeCache,
     trees::{Item, Tree},
-    verify::Sweep,
+    verify::Verifier,
 };
 use crate::sys::{disk, user, user::ActionUser};
 
 /// Dropping it removes it from the disk.
-pub struct Root {
+pub struct InputRoot {
     path: PathBuf,
     /// What it holds. `None` until it exists.
     tree: Option<Arc<Tree>>,
     copies: Copies,
     copies_only: bool,
     user: Option<ActionUser>,
-    twins: Twins,
-    spares: Spares,
-    staged_at: Option<Staging>,
+    link_counts: LinkCounts,
+    subtree_cache: SubtreeCache,
+    staged_at: Option<StagingTime>,
     is_fresh: bool,
 }
 
-impl Root {
+impl InputRoot {
     pub fn new(path: PathBuf, copies_only: bool, user: Option<ActionUser>) -> Self {
         Self {
-            spares: Spares::new(path.with_extension("spare")),
+            subtree_cache: SubtreeCache::new(path.with_extension("spare")),
             path,
             tree: None,
             copies: Copies::new(),
             copies_only,
             user,
-            twins: Twins::default(),
+            link_counts: LinkCounts::default(),
             staged_at: None,
             is_fresh: true,
         }
@@ -62,54 +62,62 @@ impl Root {
 
     /// How many entries must be added or removed to make this `wanted`.
     pub fn distance(&self, wanted: &Tree) -> u64 {
-        self.tree().map_or(wanted.weight, |held| distance(held, wanted))
+        self.tree().map_or(wanted.entry_count, |current| distance(current, wanted))
     }
 
     /// After an error the root is in no known state.
-    pub fn change_to(&mut self, wanted: &Arc<Tree>, private: bool) -> io::Result<()> {
+    pub fn update_to(&mut self, wanted: &Arc<Tree>, private: bool) -> io::Result<()> {
         // Copies that have been removed stay on record until the root is made afresh.
-        let is_cluttered = self.copies.len() as u64 > 4 * (wanted.weight + self.spares.weight());
-        let held = self.tree.replace(wanted.clone()).filter(|_| !private && !is_cluttered);
-        self.is_fresh = held.is_none();
+        let has_stale_copies =
+            self.copies.len() as u64 > 4 * (wanted.entry_count + self.subtree_cache.entry_count());
+        let current = self.tree.replace(wanted.clone()).filter(|_| !private && !has_stale_copies);
+        self.is_fresh = current.is_none();
         if self.is_fresh {
             disk::make_empty(&self.path)?;
-            disk::open_up(&self.path)?;
-            user::give(&self.path, self.user)?;
-            self.spares.clear()?;
-            (self.copies, self.twins) = (Copies::new(), Twins::default());
+            disk::make_accessible(&self.path)?;
+            user::chown_to(&self.path, self.user)?;
+            self.subtree_cache.clear()?;
+            (self.copies, self.link_counts) = (Copies::new(), LinkCounts::default());
         }
-        self.change(&self.path.clone(), &held.unwrap_or_default(), wanted, private || self.copies_only)?;
-        let (wall, steady) = (SystemTime::now(), Instant::now());
+        self.apply_diff(
+            &self.path.clone(),
+            &current.unwrap_or_default(),
+            wanted,
+            private || self.copies_only,
+        )?;
+        let (wall, monotonic) = (SystemTime::now(), Instant::now());
         let changed =
             if self.copies_only { ChangeTime::next(&self.path) } else { ChangeTime::now(&self.path) }?;
-        self.staged_at = Some(Staging { changed, wall, steady });
+        self.staged_at = Some(StagingTime { changed, wall, monotonic });
         Ok(())
     }
 
-    fn change(&mut self, dir: &Path, held: &Tree, wanted: &Tree, private: bool) -> io::Result<()> {
-        for (name, old) in held.entries.iter().filter(|(name, _)| !wanted.entries.contains_key(*name)) {
+    fn apply_diff(&mut self, dir: &Path, current: &Tree, wanted: &Tree, private: bool) -> io::Result<()> {
+        for (name, old) in current.entries.iter().filter(|(name, _)| !wanted.entries.contains_key(*name)) {
             self.remove(&dir.join(name), old)?;
         }
         for (name, new) in &wanted.entries {
-            let old = held.entries.get(name);
+            let old = current.entries.get(name);
             if old.is_some_and(|old| old.is_same(new)) {
                 continue;
             }
             let path = dir.join(name);
             match (old, new) {
-                (Some(Item::Directory(old)), Item::Directory(new)) if !self.spares.has(new) => {
-                    self.change(&path, old, new, private)?;
+                (Some(Item::Directory(old)), Item::Directory(new)) if !self.subtree_cache.has(new) => {
+                    self.apply_diff(&path, old, new, private)?;
                     continue;
                 }
                 (Some(old), _) => self.remove(&path, old)?,
                 (None, _) => {}
             }
             match new {
-                Item::File(blob) => blob.place(&path, private || self.twins.add(blob), &mut self.copies)?,
-                Item::Directory(new) if self.spares.take(new, &path)? => {}
+                Item::File(blob) => {
+                    blob.materialize(&path, private || self.link_counts.add(blob), &mut self.copies)?;
+                }
+                Item::Directory(new) if self.subtree_cache.take(new, &path)? => {}
                 Item::Directory(new) => {
                     user::create_dir_for(&path, self.user)?;
-                    self.change(&path, &Tree::default(), new, private)?;
+                    self.apply_diff(&path, &Tree::default(), new, private)?;
                 }
                 Item::Symlink(target) => symlink(target, &path)?,
             }
@@ -120,13 +128,13 @@ impl Root {
     fn remove(&mut self, path: &Path, old: &Item) -> io::Result<()> {
         match old {
             Item::Directory(tree) => {
-                for deleted in self.spares.put(path, tree)? {
-                    deleted.blobs().into_iter().for_each(|blob| self.twins.remove(blob));
+                for deleted in self.subtree_cache.put(path, tree)? {
+                    deleted.blobs().into_iter().for_each(|blob| self.link_counts.remove(blob));
                 }
                 Ok(())
             }
             Item::File(blob) => {
-                self.twins.remove(blob);
+                self.link_counts.remove(blob);
                 disk::remove(path)
             }
             Item::Symlink(_) => disk::remove(path),
@@ -134,14 +142,14 @@ impl Root {
     }
 
     /// Removes what an action added, and says whether its inputs are all as they were.
-    pub fn sweep(&self) -> io::Result<bool> {
+    pub fn clean_and_verify(&self) -> io::Result<bool> {
         let (Some(tree), Some(staged_at)) = (self.tree(), self.staged_at) else { return Ok(false) };
-        Sweep { copies: &self.copies, copies_only: self.copies_only, staged_at: staged_at.cutoff() }
-            .root(&self.path, tree)
+        Verifier { copies: &self.copies, copies_only: self.copies_only, staged_at: staged_at.cutoff() }
+            .check_root(&self.path, tree)
     }
 }
 
-impl Drop for Root {
+impl Drop for InputRoot {
     fn drop(&mut self) {
         if let Err(error) = disk::remove(&self.path) {
             tracing::warn!("cannot remove {}: {error}", self.path.display());
@@ -149,12 +157,12 @@ impl Drop for Root {
     }
 }
 
-fn distance(held: &Tree, wanted: &Tree) -> u64 {
-    let removed = held.entries.iter().filter(|(name, _)| !wanted.entries.contains_key(*name));
-    let changed = wanted.entries.iter().map(|(name, new)| match (held.entries.get(name), new) {
+fn distance(current: &Tree, wanted: &Tree) -> u64 {
+    let removed = current.entries.iter().filter(|(name, _)| !wanted.entries.contains_key(*name));
+    let changed = wanted.entries.iter().map(|(name, new)| match (current.entries.get(name), new) {
         (Some(old), _) if old.is_same(new) => 0,
         (Some(Item::Directory(old)), Item::Directory(new)) => distance(old, new),
-        (old, _) => old.map_or(0, Item::weight) + new.weight(),
+        (old, _) => old.map_or(0, Item::entry_count) + new.entry_count(),
     });
-    removed.map(|(_, old)| old.weight()).chain(changed).sum()
+    removed.map(|(_, old)| old.entry_count()).chain(changed).sum()
 }

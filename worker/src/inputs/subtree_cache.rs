@@ -13,17 +13,17 @@ use super::trees::Tree;
 use crate::sys::disk;
 
 /// A smaller directory is made again almost as quickly as it is moved twice.
-const MIN_WEIGHT: u64 = 3;
-const MAX_WEIGHT: u64 = 20_000;
+const MIN_ENTRIES: u64 = 3;
+const MAX_ENTRIES: u64 = 20_000;
 /// They keep their files in the cache, or are copies of them.
 const MAX_BYTES: u64 = 128 << 20;
 
 /// Dropping it removes them.
-pub struct Spares {
+pub struct SubtreeCache {
     dir: PathBuf,
     /// By the tree's address, which names its directory too.
     trees: LruCache<usize, Arc<Tree>>,
-    weight: u64,
+    entry_count: u64,
     bytes: u64,
 }
 
@@ -31,13 +31,13 @@ fn address(tree: &Arc<Tree>) -> usize {
     Arc::as_ptr(tree).addr()
 }
 
-impl Spares {
+impl SubtreeCache {
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir, trees: LruCache::unbounded(), weight: 0, bytes: 0 }
+        Self { dir, trees: LruCache::unbounded(), entry_count: 0, bytes: 0 }
     }
 
-    pub fn weight(&self) -> u64 {
-        self.weight
+    pub fn entry_count(&self) -> u64 {
+        self.entry_count
     }
 
     pub fn has(&self, tree: &Arc<Tree>) -> bool {
@@ -46,7 +46,10 @@ impl Spares {
 
     /// Takes away the directory at `path`, which holds `tree`. Returns the trees that this deleted from the disk.
     pub fn put(&mut self, path: &Path, tree: &Arc<Tree>) -> io::Result<Vec<Arc<Tree>>> {
-        if !(MIN_WEIGHT..=MAX_WEIGHT).contains(&tree.weight) || tree.bytes > MAX_BYTES || self.has(tree) {
+        if !(MIN_ENTRIES..=MAX_ENTRIES).contains(&tree.entry_count)
+            || tree.bytes > MAX_BYTES
+            || self.has(tree)
+        {
             return disk::remove(path).map(|()| vec![tree.clone()]);
         }
         if self.trees.is_empty() {
@@ -54,13 +57,13 @@ impl Spares {
         }
         fs::rename(path, self.dir.join(address(tree).to_string()))?;
         self.trees.put(address(tree), tree.clone());
-        self.weight += tree.weight;
+        self.entry_count += tree.entry_count;
         self.bytes += tree.bytes;
         let mut deleted = Vec::new();
-        while (self.weight > MAX_WEIGHT || self.bytes > MAX_BYTES)
+        while (self.entry_count > MAX_ENTRIES || self.bytes > MAX_BYTES)
             && let Some((name, oldest)) = self.trees.pop_lru()
         {
-            self.weight -= oldest.weight;
+            self.entry_count -= oldest.entry_count;
             self.bytes -= oldest.bytes;
             disk::remove(&self.dir.join(name.to_string()))?;
             deleted.push(oldest);
@@ -73,19 +76,19 @@ impl Spares {
         if self.trees.pop(&address(tree)).is_none() {
             return Ok(false);
         }
-        self.weight -= tree.weight;
+        self.entry_count -= tree.entry_count;
         self.bytes -= tree.bytes;
         fs::rename(self.dir.join(address(tree).to_string()), path).map(|()| true)
     }
 
     pub fn clear(&mut self) -> io::Result<()> {
         self.trees.clear();
-        (self.weight, self.bytes) = (0, 0);
+        (self.entry_count, self.bytes) = (0, 0);
         disk::remove(&self.dir)
     }
 }
 
-impl Drop for Spares {
+impl Drop for SubtreeCache {
     fn drop(&mut self) {
         if let Err(error) = self.clear() {
             tracing::warn!("cannot remove {}: {error}", self.dir.display());

@@ -13,7 +13,7 @@ use headroom_proto::{
 };
 use parking_lot::Mutex;
 
-use super::blobs::{Blob, Blobs};
+use super::blobs::{Blob, BlobCache};
 use crate::failure::Failure;
 
 /// A directory, whose files all stay in the cache while it lives.
@@ -21,7 +21,7 @@ use crate::failure::Failure;
 pub struct Tree {
     pub entries: BTreeMap<String, Item>,
     /// The entries in it and beneath it.
-    pub weight: u64,
+    pub entry_count: u64,
     /// Those of its files, and of those beneath it.
     pub bytes: u64,
     /// There is a symbolic link in it or beneath it.
@@ -44,8 +44,8 @@ impl Item {
         }
     }
 
-    pub fn weight(&self) -> u64 {
-        if let Self::Directory(tree) = self { 1 + tree.weight } else { 1 }
+    pub fn entry_count(&self) -> u64 {
+        if let Self::Directory(tree) = self { 1 + tree.entry_count } else { 1 }
     }
 }
 
@@ -67,32 +67,32 @@ impl Tree {
 
 /// The trees that some action or root holds.
 #[derive(Default)]
-pub struct Trees(Mutex<Known>);
+pub struct TreeCache(Mutex<TreeCacheState>);
 
 #[derive(Default)]
-struct Known {
+struct TreeCacheState {
     trees: HashMap<Digest, Weak<Tree>>,
     prune_at: usize,
     /// How many times the trees have been forgotten.
     generation: u64,
 }
 
-struct Loading<'a> {
-    blobs: &'a Blobs,
+struct TreeBuilder<'a> {
+    blobs: &'a BlobCache,
     listings: HashMap<Digest, Entries>,
     built: HashMap<Digest, Arc<Tree>>,
     files: Vec<Arc<Blob>>,
 }
 
-impl Trees {
-    pub async fn load(&self, cas: &Cas, blobs: &Blobs, root: Digest) -> Result<Arc<Tree>, Failure> {
+impl TreeCache {
+    pub async fn load(&self, cas: &Cas, blobs: &BlobCache, root: Digest) -> Result<Arc<Tree>, Failure> {
         loop {
             let generation = self.0.lock().generation;
-            let mut loading =
-                Loading { blobs, listings: HashMap::new(), built: HashMap::new(), files: Vec::new() };
-            self.list(cas, root, &mut loading).await?;
-            let tree = loading.build(root, 0)?;
-            blobs.download(cas, loading.files).await?;
+            let mut builder =
+                TreeBuilder { blobs, listings: HashMap::new(), built: HashMap::new(), files: Vec::new() };
+            self.list(cas, root, &mut builder).await?;
+            let tree = builder.build(root, 0)?;
+            blobs.download(cas, builder.files).await?;
 
             let mut known = self.0.lock();
             if known.generation == generation {
@@ -102,25 +102,25 @@ impl Trees {
                 }
                 known
                     .trees
-                    .extend(loading.built.iter().map(|(digest, tree)| (*digest, Arc::downgrade(tree))));
+                    .extend(builder.built.iter().map(|(digest, tree)| (*digest, Arc::downgrade(tree))));
                 return Ok(tree);
             }
             drop(known);
-            if !tree.blobs().iter().any(|blob| blob.is_spoiled()) {
+            if !tree.blobs().iter().any(|blob| blob.is_invalidated()) {
                 return Ok(tree);
             }
         }
     }
 
     /// For when a file has left the cache that some of the trees hold.
-    pub fn forget(&self) {
+    pub fn invalidate(&self) {
         let mut known = self.0.lock();
         known.trees.clear();
         known.generation += 1;
     }
 
     /// Reads the directories that are not known already, a level at a time.
-    async fn list(&self, cas: &Cas, root: Digest, loading: &mut Loading<'_>) -> Result<(), Failure> {
+    async fn list(&self, cas: &Cas, root: Digest, builder: &mut TreeBuilder<'_>) -> Result<(), Failure> {
         let (mut level, mut seen) = (vec![root], HashSet::from([root]));
         while !level.is_empty() {
             level.retain(|digest| {
@@ -129,7 +129,7 @@ impl Trees {
                 } else {
                     self.0.lock().trees.get(digest).and_then(Weak::upgrade)
                 };
-                known.map(|tree| loading.built.insert(*digest, tree)).is_none()
+                known.map(|tree| builder.built.insert(*digest, tree)).is_none()
             });
             for batch in batch::batches(std::mem::take(&mut level), |digest| digest.size) {
                 for (digest, encoded) in batch.iter().zip(cas.read_batch(&batch).await?) {
@@ -139,7 +139,7 @@ impl Trees {
                             level.extend(seen.insert(*child).then_some(*child));
                         }
                     }
-                    loading.listings.insert(*digest, entries);
+                    builder.listings.insert(*digest, entries);
                 }
             }
         }
@@ -147,7 +147,7 @@ impl Trees {
     }
 }
 
-impl Loading<'_> {
+impl TreeBuilder<'_> {
     /// The server has checked the tree's limits. The depth is checked again for the stack's sake.
     fn build(&mut self, digest: Digest, depth: usize) -> Result<Arc<Tree>, Failure> {
         if let Some(tree) = self.built.get(&digest) {
@@ -165,9 +165,9 @@ impl Loading<'_> {
                 Node::Directory(child) => Item::Directory(self.build(child, depth + 1)?),
                 Node::Symlink(target) => Item::Symlink(target),
             };
-            tree.weight = tree.weight.saturating_add(item.weight());
+            tree.entry_count = tree.entry_count.saturating_add(item.entry_count());
             let bytes = match &item {
-                Item::File(blob) => blob.cost().0,
+                Item::File(blob) => blob.disk_size().0,
                 Item::Directory(child) => child.bytes,
                 Item::Symlink(_) => 0,
             };

@@ -11,27 +11,28 @@ use super::{
 };
 use crate::sys::disk;
 
-pub struct Sweep<'a> {
+pub struct Verifier<'a> {
     pub copies: &'a Copies,
     /// Then every file must be older than `staged_at`. A link's change time moves with each new link.
     pub copies_only: bool,
     pub staged_at: ChangeTime,
 }
 
-impl Sweep<'_> {
+impl Verifier<'_> {
     /// Whether all of `tree` is at `path`, as it was placed.
-    pub fn root(&self, path: &Path, tree: &Tree) -> io::Result<bool> {
-        let found = statat(CWD, path, AtFlags::SYMLINK_NOFOLLOW)?;
-        Ok(self.remove_additions(path, &found, tree)? && self.entries(&open(CWD, path)?, path, tree, true)?)
+    pub fn check_root(&self, path: &Path, tree: &Tree) -> io::Result<bool> {
+        let stat = statat(CWD, path, AtFlags::SYMLINK_NOFOLLOW)?;
+        Ok(self.remove_additions(path, &stat, tree)?
+            && self.check_entries(&open(CWD, path)?, path, tree, true)?)
     }
 
     /// Says whether it is a directory.
-    fn remove_additions(&self, path: &Path, found: &Stat, tree: &Tree) -> io::Result<bool> {
-        if FileType::from_raw_mode(found.st_mode) != FileType::Directory {
+    fn remove_additions(&self, path: &Path, stat: &Stat, tree: &Tree) -> io::Result<bool> {
+        if FileType::from_raw_mode(stat.st_mode) != FileType::Directory {
             return Ok(false);
         }
-        if found.st_mode & 0o777 != 0o755 {
-            disk::open_up(path)?;
+        if stat.st_mode & 0o777 != 0o755 {
+            disk::make_accessible(path)?;
         }
         if self.copies_only {
             // It would set the modes of the next action's outputs.
@@ -47,20 +48,19 @@ impl Sweep<'_> {
     }
 
     /// A directory that has not changed need not be listed, unless it came here with one that was moved.
-    fn entries(&self, dir: &OwnedFd, path: &Path, tree: &Tree, is_in_place: bool) -> io::Result<bool> {
+    fn check_entries(&self, dir: &OwnedFd, path: &Path, tree: &Tree, is_in_place: bool) -> io::Result<bool> {
         for (name, item) in &tree.entries {
-            let found = statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
-            let is_old = ChangeTime::of(&found) < self.staged_at;
+            let stat = statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
+            let is_old = ChangeTime::of(&stat) < self.staged_at;
             let is_unchanged = match item {
-                Item::File(blob) => blob.is_unchanged(&found, self.copies) && (is_old || !self.copies_only),
+                Item::File(blob) => blob.is_unchanged(&stat, self.copies) && (is_old || !self.copies_only),
                 Item::Directory(child) => {
                     let (path, is_untouched) = (path.join(name), is_in_place && is_old);
-                    (is_untouched || self.remove_additions(&path, &found, child)?)
-                        && self.entries(&open(dir, name.as_ref())?, &path, child, is_untouched)?
+                    (is_untouched || self.remove_additions(&path, &stat, child)?)
+                        && self.check_entries(&open(dir, name.as_ref())?, &path, child, is_untouched)?
                 }
-                Item::Symlink(target) => {
-                    readlinkat(dir, name, Vec::new()).is_ok_and(|found| found.as_bytes() == target.as_bytes())
-                }
+                Item::Symlink(target) => readlinkat(dir, name, Vec::new())
+                    .is_ok_and(|actual| actual.as_bytes() == target.as_bytes()),
             };
             if !is_unchanged {
                 return Ok(false);

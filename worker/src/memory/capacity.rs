@@ -8,38 +8,39 @@ use std::{
 use headroom_proto::{ByteSize, limits::memory_margin};
 use sysinfo::{MemoryRefreshKind, System};
 
-use super::cgroup::Group;
+use super::cgroup::Cgroup;
 
 /// A shortage counts once it has lasted this long. The memory of a process that is exiting belongs
 /// to no action and is not yet free.
-const SETTLING: Duration = Duration::from_millis(500);
+const MIN_SHORTAGE_DURATION: Duration = Duration::from_millis(500);
 
-pub struct Host {
+pub struct HostMemory {
     pub capacity: ByteSize,
     /// What set the capacity, for the log.
     pub source: &'static str,
     /// Left free even when others press.
     reserve: ByteSize,
     system: System,
-    limited_groups: Vec<Group>,
+    limited_groups: Vec<Cgroup>,
     readings: VecDeque<(Instant, ByteSize)>,
 }
 
-impl Host {
-    pub fn detect(configured: Option<ByteSize>, mut groups: Vec<Group>) -> Self {
+impl HostMemory {
+    pub fn detect(configured: Option<ByteSize>, mut groups: Vec<Cgroup>) -> Self {
         let mut system = System::new();
         system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
         let ram = ByteSize(system.total_memory());
         groups.retain(|group| group.limit().is_some_and(|limit| limit < ram));
-        let (limit, source) = [
-            (groups.iter().filter_map(Group::limit).min(), "the cgroup's limit, less a margin"),
-            (slurm_allocation(|name| std::env::var(name).ok()), "the Slurm allocation, less a margin"),
-        ]
-        .into_iter()
-        .filter_map(|(limit, source)| Some((limit?, source)))
-        .fold((ram, "the host's memory, less a margin"), |least, other| {
-            if other.0 < least.0 { other } else { least }
-        });
+        let (limit, source) =
+            [
+                (groups.iter().filter_map(Cgroup::limit).min(), "the cgroup's limit, less a margin"),
+                (slurm_allocation(|name| std::env::var(name).ok()), "the Slurm allocation, less a margin"),
+            ]
+            .into_iter()
+            .filter_map(|(limit, source)| Some((limit?, source)))
+            .fold((ram, "the host's memory, less a margin"), |min, other| {
+                if other.0 < min.0 { other } else { min }
+            });
         let (capacity, source) = match (configured, limit - memory_margin(limit)) {
             (Some(configured), detected) if configured <= detected => (configured, "as configured"),
             (Some(configured), detected) => {
@@ -58,18 +59,18 @@ impl Host {
         }
     }
 
-    /// `held` is the memory that actions have in RAM now.
-    pub fn budget(&mut self, held: ByteSize) -> ByteSize {
+    /// `in_use` is the memory that actions have in RAM now.
+    pub fn budget(&mut self, in_use: ByteSize) -> ByteSize {
         self.system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
         let in_groups =
             self.limited_groups.iter().filter_map(|group| Some(group.limit()? - group.usage()?.resident));
         let available = in_groups.fold(ByteSize(self.system.available_memory()), ByteSize::min);
         let now = Instant::now();
-        self.readings.push_back((now, held + available - self.reserve));
-        while self.readings.get(1).is_some_and(|(time, _)| now - *time >= SETTLING) {
+        self.readings.push_back((now, in_use + available - self.reserve));
+        while self.readings.get(1).is_some_and(|(time, _)| now - *time >= MIN_SHORTAGE_DURATION) {
             self.readings.pop_front();
         }
-        self.readings.iter().map(|(_, room)| *room).max().unwrap_or_default().min(self.capacity)
+        self.readings.iter().map(|(_, budget)| *budget).max().unwrap_or_default().min(self.capacity)
     }
 }
 

@@ -19,12 +19,12 @@ pub enum Version {
 }
 
 #[derive(Debug, Clone)]
-pub struct Group {
+pub struct Cgroup {
     pub version: Version,
     pub path: PathBuf,
 }
 
-impl Group {
+impl Cgroup {
     /// This process's memory cgroup, and then those above it.
     pub fn own_and_ancestors() -> Vec<Self> {
         let read = |file| fs::read_to_string(file).unwrap_or_default();
@@ -78,7 +78,7 @@ impl Group {
     }
 
     /// How many processes here the kernel has killed for memory. Kernels before 4.13 do not count.
-    pub fn kills(&self) -> Option<u64> {
+    pub fn oom_kills(&self) -> Option<u64> {
         field(
             &self.read(if self.version == Version::V1 { "memory.oom_control" } else { "memory.events" })?,
             "oom_kill",
@@ -89,7 +89,7 @@ impl Group {
         processes::parse_pids(&self.read("cgroup.procs").unwrap_or_default())
     }
 
-    pub fn admit(&self, pid: u32) -> io::Result<()> {
+    pub fn add_process(&self, pid: u32) -> io::Result<()> {
         fs::create_dir_all(&self.path)?;
         self.write("cgroup.procs", &pid.to_string())
     }
@@ -110,22 +110,22 @@ impl Group {
 }
 
 /// The groups that a worker has made. Dropping this removes them.
-pub struct Tree {
-    own: Group,
-    top: Group,
+pub struct CgroupTree {
+    own: Cgroup,
+    top: Cgroup,
     /// The worker left its own group, so that the memory controller could be enabled beneath it.
-    moved: bool,
+    has_moved_worker: bool,
     limit: ByteSize,
 }
 
-impl Tree {
+impl CgroupTree {
     /// `limit` is the kernel's backstop for all actions together.
-    pub fn create(own: Group, limit: ByteSize) -> io::Result<Self> {
+    pub fn create(own: Cgroup, limit: ByteSize) -> io::Result<Self> {
         let top = own.child(&format!("headroom-{}", &uuid::Uuid::new_v4().simple().to_string()[..12]));
         fs::create_dir(&top.path).map_err(|error| {
             io::Error::other(format!("cannot create a group in {}: {error}", own.path.display()))
         })?;
-        let mut tree = Self { own, top, moved: false, limit };
+        let mut tree = Self { own, top, has_moved_worker: false, limit };
         let actions = tree.top.child("actions");
         if tree.own.version == Version::V1 {
             // Newer kernels have it on for good, and refuse the write.
@@ -136,12 +136,12 @@ impl Tree {
             fs::create_dir(&actions.path)?;
             actions.write("cgroup.subtree_control", "+memory")?;
         }
-        tree.renew_limit().map(|()| tree)
+        tree.update_limit().map(|()| tree)
     }
 
     /// Files that finished actions left on tmpfs are still charged here. They count as another
     /// program's memory does, through the budget, so the limit makes room for them.
-    pub fn renew_limit(&self) -> io::Result<()> {
+    pub fn update_limit(&self) -> io::Result<()> {
         let (file, shared) = if self.version() == Version::V1 {
             ("memory.limit_in_bytes", "total_shmem")
         } else {
@@ -167,8 +167,8 @@ impl Tree {
                     self.own.path.display()
                 )));
             }
-            self.top.child("worker").admit(std::process::id())?;
-            self.moved = true;
+            self.top.child("worker").add_process(std::process::id())?;
+            self.has_moved_worker = true;
             self.own.write("cgroup.subtree_control", "+memory")?;
         }
         self.top.write("cgroup.subtree_control", "+memory")
@@ -182,18 +182,18 @@ impl Tree {
         &self.top.path
     }
 
-    pub fn slot(&self, number: usize) -> Group {
+    pub fn slot(&self, number: usize) -> Cgroup {
         self.top.child("actions").child(&format!("slot-{number}"))
     }
 }
 
-impl Drop for Tree {
+impl Drop for CgroupTree {
     fn drop(&mut self) {
         remove_groups(&self.top.path.join("actions"));
-        if self.moved {
+        if self.has_moved_worker {
             _ = self.top.write("cgroup.subtree_control", "-memory");
             _ = self.own.write("cgroup.subtree_control", "-memory");
-            _ = self.own.admit(std::process::id());
+            _ = self.own.add_process(std::process::id());
         }
         remove_groups(&self.top.path);
         if self.top.path.exists() {
@@ -208,17 +208,17 @@ pub fn leave(slot: &Path) {
     let [_, actions, top, own] = slot.ancestors().take(4).collect::<Vec<_>>()[..] else { return };
     let enter = |group: &Path, pid: u32| fs::write(group.join("cgroup.procs"), pid.to_string());
     // This exists only if the worker had to leave its own group, which then takes no processes.
-    let refuge = top.join("worker");
-    _ = enter(&refuge, std::process::id()).or_else(|_| enter(own, std::process::id()));
+    let worker_group = top.join("worker");
+    _ = enter(&worker_group, std::process::id()).or_else(|_| enter(own, std::process::id()));
     remove_groups(slot);
     // A living worker keeps its end of standard output open, and may yet start another helper.
     let stdout = io::stdout();
     let mut pipe = [rustix::event::PollFd::new(&stdout, rustix::event::PollFlags::ERR)];
-    let brief = rustix::event::Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
-    if rustix::event::poll(&mut pipe, Some(&brief)).is_ok_and(|ready| ready > 0)
+    let timeout = rustix::event::Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+    if rustix::event::poll(&mut pipe, Some(&timeout)).is_ok_and(|ready| ready > 0)
         && fs::remove_dir(actions).is_ok()
     {
-        if let Ok(members) = fs::read_to_string(refuge.join("cgroup.procs")) {
+        if let Ok(members) = fs::read_to_string(worker_group.join("cgroup.procs")) {
             for group in [top, own] {
                 _ = fs::write(group.join("cgroup.subtree_control"), "-memory");
             }
@@ -263,7 +263,7 @@ fn locate(cgroups: &str, mounts: &str) -> Option<(Version, PathBuf, PathBuf)> {
         let (mount, file_system) = line.split_once(" - ")?;
         let (mount, file_system): (Vec<_>, Vec<_>) =
             (mount.split(' ').collect(), file_system.split(' ').collect());
-        let suits = match (version, file_system.as_slice()) {
+        let is_match = match (version, file_system.as_slice()) {
             (Version::V1, ["cgroup", _, options, ..]) => has_memory(options),
             (Version::V2, ["cgroup2", ..]) => true,
             _ => false,
@@ -272,7 +272,7 @@ fn locate(cgroups: &str, mounts: &str) -> Option<(Version, PathBuf, PathBuf)> {
         let below = Path::new(group)
             .strip_prefix(mount.get(3)?)
             .ok()
-            .filter(|below| suits && !below.starts_with(".."))?;
+            .filter(|below| is_match && !below.starts_with(".."))?;
         let point = PathBuf::from(mount.get(4)?.replace("\\040", " "));
         Some((version, point.clone(), point.join(below)))
     })

@@ -3,14 +3,14 @@
 use std::{io, path::PathBuf, time::Duration};
 
 use super::{
-    cgroup::Group,
+    cgroup::Cgroup,
     controller::{ProcessController, Usage},
     proc_controller::ProcController,
 };
 use crate::sys::{processes, processes::OomRank};
 
 pub struct CgroupController {
-    group: Group,
+    group: Cgroup,
     /// The controller for CPU time and signals. The cgroup cannot serve for those, since it has only the memory
     /// controller and holds the helper too.
     proc: ProcController,
@@ -21,7 +21,7 @@ pub struct CgroupController {
 }
 
 impl CgroupController {
-    pub fn new(group: Group, helper: u32) -> Self {
+    pub fn new(group: Cgroup, helper: u32) -> Self {
         let proc = ProcController::new(helper);
         Self { group, proc, baseline_usage: Usage::default(), baseline_oom_kills: None }
     }
@@ -29,13 +29,13 @@ impl CgroupController {
 
 impl ProcessController for CgroupController {
     fn attach_helper(&self) -> io::Result<()> {
-        self.group.admit(self.proc.helper())
+        self.group.add_process(self.proc.helper())
     }
 
     /// Ignores the paths, since the kernel charges files on tmpfs to the cgroup.
     fn start_measuring(&mut self, _tmpfs_paths: Vec<PathBuf>) {
         self.baseline_usage = self.group.usage().unwrap_or_default();
-        self.baseline_oom_kills = self.group.kills();
+        self.baseline_oom_kills = self.group.oom_kills();
         self.proc.start_measuring(Vec::new());
     }
 
@@ -49,7 +49,7 @@ impl ProcessController for CgroupController {
     }
 
     fn was_oom_killed(&self) -> Option<bool> {
-        Some(self.group.kills()? > self.baseline_oom_kills?)
+        Some(self.group.oom_kills()? > self.baseline_oom_kills?)
     }
 
     fn set_oom_rank(&self, rank: OomRank) {

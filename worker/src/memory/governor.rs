@@ -6,9 +6,9 @@ use std::{cmp::Reverse, time::Duration};
 use headroom_proto::{ByteSize, limits::memory_line};
 
 /// The fastest that one process is taken to fill memory, in a second.
-const GROWTH: ByteSize = ByteSize::gib(2);
-const SOONEST_LOOK: Duration = Duration::from_millis(4);
-const LATEST_LOOK: Duration = Duration::from_millis(50);
+const MAX_GROWTH_PER_SECOND: ByteSize = ByteSize::gib(2);
+const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(4);
+const MAX_SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A running action.
 #[derive(Debug, Clone, Copy)]
@@ -55,9 +55,10 @@ pub fn victims(budget: ByteSize, running: &[Contender]) -> Vec<usize> {
 }
 
 /// How long until `count` actions that use `total` could reach the line.
-pub fn next_look(budget: ByteSize, total: ByteSize, count: usize) -> Duration {
-    let growth = GROWTH.0 * count.clamp(1, 8) as u64;
-    Duration::from_millis((memory_line(budget) - total).0 / (growth / 1000)).clamp(SOONEST_LOOK, LATEST_LOOK)
+pub fn next_sample_delay(budget: ByteSize, total: ByteSize, count: usize) -> Duration {
+    let growth = MAX_GROWTH_PER_SECOND.0 * count.clamp(1, 8) as u64;
+    Duration::from_millis((memory_line(budget) - total).0 / (growth / 1000))
+        .clamp(MIN_SAMPLE_INTERVAL, MAX_SAMPLE_INTERVAL)
 }
 
 #[cfg(test)]

@@ -14,8 +14,8 @@ use std::str::FromStr;
 use headroom_proto::{Invalid, invalid, quoted};
 
 pub use cgroup::{action_members, leave as leave_cgroup, remove_groups};
-pub use monitor::{Monitor, Observed, Subject};
-pub use oom_signs::Symptoms;
+pub use monitor::{MemoryReport, Monitor, NewAction};
+pub use oom_signs::OomSigns;
 
 /// How usage is to be measured.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

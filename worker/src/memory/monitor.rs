@@ -15,8 +15,8 @@ use tokio::sync::watch;
 
 use super::{
     BackendChoice,
-    capacity::Host,
-    cgroup::{Group, Tree, Version},
+    capacity::HostMemory,
+    cgroup::{Cgroup, CgroupTree, Version},
     cgroup_controller::CgroupController,
     controller::{ProcessController, Usage},
     governor::{self, Contender},
@@ -24,39 +24,39 @@ use super::{
 };
 use crate::sys::processes::{OomRank, field};
 
-const IDLE_LOOK: Duration = Duration::from_millis(250);
+const IDLE_SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 /// Usage above this share of the budget makes a shortage a likely cause of failure.
-const NEAR_PERCENT: u64 = 80;
+const NEAR_BUDGET_PERCENT: u64 = 80;
 
 /// An action that is about to start.
-pub struct Subject {
+pub struct NewAction {
     pub lease: v1::LeaseId,
     pub slot: usize,
     pub helper: u32,
     /// Where it writes, if that is on tmpfs.
-    pub files_in_memory: Vec<PathBuf>,
+    pub tmpfs_paths: Vec<PathBuf>,
 }
 
 /// What was seen of one run.
 #[derive(Debug, Clone, Copy)]
-pub struct Observed {
+pub struct MemoryReport {
     pub peak: ByteSize,
     /// Set if the governor or the kernel's counter says that it was killed for memory.
     pub killed: Option<v1::OutOfMemory>,
     /// What to report if its output shows signs of a shortage that nothing counted.
-    pub suspicion: v1::OutOfMemory,
+    pub suspected_oom: v1::OutOfMemory,
     /// The worker was near its budget at some time during the run.
-    pub was_tight: bool,
+    pub was_near_budget: bool,
     /// The kernel counts this very action's kills.
-    pub is_counted: bool,
+    pub has_oom_counter: bool,
     /// Whether the kernel killed some process for memory, if nothing says whose. `None` if nothing counts even that.
-    pub stray_kill: Option<bool>,
+    pub unattributed_kill: Option<bool>,
 }
 
 pub struct Monitor {
     shared: Arc<Shared>,
     thread: Option<thread::JoinHandle<()>>,
-    groups: Option<Tree>,
+    groups: Option<CgroupTree>,
     capacity: ByteSize,
 }
 
@@ -67,42 +67,42 @@ struct Shared {
 }
 
 struct State {
-    host: Host,
+    host: HostMemory,
     budget: ByteSize,
     /// By slot.
-    watched: BTreeMap<usize, Watched>,
+    watched: BTreeMap<usize, WatchedAction>,
     /// When the kernel was last told which action to spare.
-    shielded_at: Instant,
+    ranked_at: Instant,
     /// The last sample found no action, so the next is some way off.
-    is_resting: bool,
+    is_idle: bool,
     stopping: bool,
 }
 
-struct Watched {
+struct WatchedAction {
     lease: v1::LeaseId,
     controller: Box<dyn ProcessController>,
     started: Instant,
     usage: Usage,
     peak: ByteSize,
     killed: Option<v1::OutOfMemory>,
-    was_tight: bool,
-    is_shielded: bool,
-    host_kills: Option<u64>,
+    was_near_budget: bool,
+    is_protected: bool,
+    host_oom_kills: Option<u64>,
 }
 
 impl Monitor {
     /// Chooses a backend and finds the capacity. This blocks.
     pub fn start(choice: BackendChoice, configured: Option<ByteSize>) -> Result<Self, Invalid> {
-        let own = Group::own_and_ancestors();
-        let mut host = Host::detect(configured, own.clone());
+        let own = Cgroup::own_and_ancestors();
+        let mut host = HostMemory::detect(configured, own.clone());
         let (capacity, budget) = (host.capacity, host.budget(ByteSize::ZERO));
         // The governor acts first. The slack is for page tables, and the page cache that compilers run from.
-        let backstop = capacity.percent(101) + ByteSize::mib(64);
+        let hard_limit = capacity.percent(101) + ByteSize::mib(64);
         let create = |wanted: Option<Version>| {
             let own = own.first().filter(|own| wanted.is_none_or(|version| version == own.version));
-            Tree::create(
+            CgroupTree::create(
                 own.ok_or_else(|| io::Error::other("this host has no such memory cgroups"))?.clone(),
-                backstop,
+                hard_limit,
             )
         };
         let groups = match choice {
@@ -118,15 +118,16 @@ impl Monitor {
                 host,
                 budget,
                 watched: BTreeMap::new(),
-                shielded_at: Instant::now(),
-                is_resting: false,
+                ranked_at: Instant::now(),
+                is_idle: false,
                 stopping: false,
             }),
             wake: Condvar::new(),
             latest: watch::Sender::new(v1::Heartbeat { budget_bytes: budget.0, ..Default::default() }),
         });
-        let governing = shared.clone();
-        let thread = thread::Builder::new().name("governor".into()).spawn(move || governing.govern());
+        let for_thread = shared.clone();
+        let thread =
+            thread::Builder::new().name("governor".into()).spawn(move || for_thread.run_sample_loop());
         let thread = Some(thread.map_err(|error| invalid!("cannot start a thread: {error}"))?);
         let monitor = Self { shared, thread, groups, capacity };
         tracing::info!("actions may use {capacity} ({source}), measured through {}", monitor.backend());
@@ -138,7 +139,7 @@ impl Monitor {
     }
 
     pub fn backend(&self) -> &'static str {
-        match self.groups.as_ref().map(Tree::version) {
+        match self.groups.as_ref().map(CgroupTree::version) {
             Some(Version::V2) => "cgroup2",
             Some(Version::V1) => "cgroup1",
             None => "proc",
@@ -146,7 +147,7 @@ impl Monitor {
     }
 
     /// The cgroup that holds all those that the worker has made.
-    pub fn top_group(&self) -> Option<PathBuf> {
+    pub fn top_cgroup_dir(&self) -> Option<PathBuf> {
         self.groups.as_ref().map(|groups| groups.top().into())
     }
 
@@ -169,43 +170,45 @@ impl Monitor {
     }
 
     /// This blocks.
-    pub fn watch(&self, subject: Subject) {
-        let mut controller = self.controller(subject.slot, subject.helper);
-        controller.start_measuring(subject.files_in_memory);
-        let watched = Watched {
-            lease: subject.lease,
-            host_kills: controller.was_oom_killed().map_or_else(host_kills, |_| None),
+    pub fn watch(&self, action: NewAction) {
+        let mut controller = self.controller(action.slot, action.helper);
+        controller.start_measuring(action.tmpfs_paths);
+        let watched = WatchedAction {
+            lease: action.lease,
+            host_oom_kills: controller.was_oom_killed().map_or_else(host_oom_kills, |_| None),
             controller,
             started: Instant::now(),
             usage: Usage::default(),
             peak: ByteSize::ZERO,
             killed: None,
-            was_tight: false,
-            is_shielded: false,
+            was_near_budget: false,
+            is_protected: false,
         };
         let mut state = self.shared.state.lock();
-        state.watched.insert(subject.slot, watched);
+        state.watched.insert(action.slot, watched);
         // Otherwise the thread is sampling often already.
-        if std::mem::take(&mut state.is_resting) {
+        if std::mem::take(&mut state.is_idle) {
             self.shared.wake.notify_one();
         }
     }
 
     /// Stops watching an action whose processes are gone. This blocks.
-    pub fn finish(&self, slot: usize) -> Option<Observed> {
+    pub fn finish(&self, slot: usize) -> Option<MemoryReport> {
         let mut state = self.shared.state.lock();
         let run = state.watched.remove(&slot)?;
-        let blame = state.blame(run.peak, 0);
+        let kill = state.describe_kernel_kill(run.peak, 0);
         drop(state);
-        _ = self.groups.as_ref().map(Tree::renew_limit);
+        _ = self.groups.as_ref().map(CgroupTree::update_limit);
         let counted = run.controller.was_oom_killed();
-        Some(Observed {
+        Some(MemoryReport {
             peak: run.peak,
-            killed: run.killed.or((counted == Some(true)).then_some(blame)),
-            suspicion: v1::OutOfMemory { suspected: true, ..blame },
-            was_tight: run.was_tight,
-            is_counted: counted.is_some(),
-            stray_kill: counted.map(|_| false).or_else(|| Some(host_kills()? > run.host_kills?)),
+            killed: run.killed.or((counted == Some(true)).then_some(kill)),
+            suspected_oom: v1::OutOfMemory { suspected: true, ..kill },
+            was_near_budget: run.was_near_budget,
+            has_oom_counter: counted.is_some(),
+            unattributed_kill: counted
+                .map(|_| false)
+                .or_else(|| Some(host_oom_kills()? > run.host_oom_kills?)),
         })
     }
 }
@@ -219,13 +222,13 @@ impl Drop for Monitor {
 }
 
 impl Shared {
-    fn govern(&self) {
+    fn run_sample_loop(&self) {
         let mut state = self.state.lock();
-        let mut announced = (ByteSize::ZERO, ByteSize::ZERO);
+        let mut last_reported = (ByteSize::ZERO, ByteSize::ZERO);
         while !state.stopping {
-            let began = Instant::now();
+            let started_at = Instant::now();
             let (total, pause) = state.sample();
-            state.is_resting = state.watched.is_empty();
+            state.is_idle = state.watched.is_empty();
             let leases = state.watched.values().map(|run| v1::LeaseUsage {
                 lease: Some(run.lease),
                 usage_bytes: run.usage.total().0,
@@ -234,17 +237,17 @@ impl Shared {
             let sample =
                 v1::Heartbeat { budget_bytes: state.budget.0, leases: leases.collect(), draining: false };
             let step = state.host.capacity.percent(2).0;
-            let notable =
-                announced.0.0.abs_diff(total.0) > step || announced.1.0.abs_diff(state.budget.0) > step;
-            if notable {
-                announced = (total, state.budget);
+            let is_significant = last_reported.0.0.abs_diff(total.0) > step
+                || last_reported.1.0.abs_diff(state.budget.0) > step;
+            if is_significant {
+                last_reported = (total, state.budget);
             }
             self.latest.send_if_modified(|latest| {
                 *latest = sample;
-                notable
+                is_significant
             });
             // With very many processes, sampling must not take a whole core.
-            self.wake.wait_for(&mut state, pause.max((2 * began.elapsed()).min(IDLE_LOOK)));
+            self.wake.wait_for(&mut state, pause.max((2 * started_at.elapsed()).min(IDLE_SAMPLE_INTERVAL)));
         }
     }
 }
@@ -260,18 +263,20 @@ impl State {
         let budget = self.budget;
 
         // What is left of an action that lost a process to the kernel can give no sound result.
-        let struck = self.living().filter(|(_, run)| run.controller.was_oom_killed() == Some(true));
-        let struck: Vec<_> = struck.map(|(slot, run)| (*slot, self.blame(run.peak, 1))).collect();
-        for (slot, kill) in struck {
+        let oom_killed = self.not_evicted().filter(|(_, run)| run.controller.was_oom_killed() == Some(true));
+        let oom_killed: Vec<_> =
+            oom_killed.map(|(slot, run)| (*slot, self.describe_kernel_kill(run.peak, 1))).collect();
+        for (slot, kill) in oom_killed {
             self.evict(slot, kill);
         }
 
-        let (total, count) = (self.living().map(|(_, run)| run.usage.total()).sum(), self.living().count());
-        if total > budget.percent(NEAR_PERCENT) {
-            self.watched.values_mut().for_each(|run| run.was_tight = true);
+        let (total, count) =
+            (self.not_evicted().map(|(_, run)| run.usage.total()).sum(), self.not_evicted().count());
+        if total > budget.percent(NEAR_BUDGET_PERCENT) {
+            self.watched.values_mut().for_each(|run| run.was_near_budget = true);
         }
         if governor::is_over(budget, total, count) {
-            let (slots, running): (Vec<_>, Vec<_>) = (self.living())
+            let (slots, running): (Vec<_>, Vec<_>) = (self.not_evicted())
                 .map(|(slot, run)| {
                     (
                         *slot,
@@ -290,28 +295,36 @@ impl State {
                 );
             }
         }
-        if count > 1 && self.shielded_at.elapsed() >= IDLE_LOOK {
-            self.shield();
+        if count > 1 && self.ranked_at.elapsed() >= IDLE_SAMPLE_INTERVAL {
+            self.update_oom_ranks();
         }
-        (total, if self.watched.is_empty() { IDLE_LOOK } else { governor::next_look(budget, total, count) })
+        (
+            total,
+            if self.watched.is_empty() {
+                IDLE_SAMPLE_INTERVAL
+            } else {
+                governor::next_sample_delay(budget, total, count)
+            },
+        )
     }
 
     /// If growth outruns the governor, the kernel kills the largest process, which is usually the
     /// long compile. This has it spare the action that the governor would.
-    fn shield(&mut self) {
-        self.shielded_at = Instant::now();
-        let dearest = self.living().max_by_key(|(_, run)| run.controller.cpu_time()).map(|(slot, _)| *slot);
+    fn update_oom_ranks(&mut self) {
+        self.ranked_at = Instant::now();
+        let protected_slot =
+            self.not_evicted().max_by_key(|(_, run)| run.controller.cpu_time()).map(|(slot, _)| *slot);
         for (slot, run) in &mut self.watched {
-            let deserves = dearest == Some(*slot);
-            if deserves || run.is_shielded {
-                run.controller.set_oom_rank(if deserves { OomRank::Last } else { OomRank::First });
-                run.is_shielded = deserves;
+            let should_protect = protected_slot == Some(*slot);
+            if should_protect || run.is_protected {
+                run.controller.set_oom_rank(if should_protect { OomRank::Last } else { OomRank::First });
+                run.is_protected = should_protect;
             }
         }
     }
 
     /// Those that have not been evicted. The others' memory is on its way back.
-    fn living(&self) -> impl Iterator<Item = (&usize, &Watched)> {
+    fn not_evicted(&self) -> impl Iterator<Item = (&usize, &WatchedAction)> {
         self.watched.iter().filter(|(_, run)| run.killed.is_none())
     }
 
@@ -323,13 +336,13 @@ impl State {
     }
 
     /// Describes a kill that was not the governor's. It proves the budget too small only if the action
-    /// had come near it, and nothing else ran: `itself` is 1 if the action is still being watched.
-    fn blame(&self, peak: ByteSize, itself: usize) -> v1::OutOfMemory {
-        let alone = self.watched.len() == itself && peak > self.budget.percent(NEAR_PERCENT);
+    /// had come near it, and nothing else ran: `own_count` is 1 if the action is still being watched.
+    fn describe_kernel_kill(&self, peak: ByteSize, own_count: usize) -> v1::OutOfMemory {
+        let alone = self.watched.len() == own_count && peak > self.budget.percent(NEAR_BUDGET_PERCENT);
         v1::OutOfMemory { alone, budget_bytes: self.budget.0, suspected: false }
     }
 }
 
-fn host_kills() -> Option<u64> {
+fn host_oom_kills() -> Option<u64> {
     field(&fs::read_to_string("/proc/vmstat").ok()?, "oom_kill")
 }

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use super::Observed;
+use super::MemoryReport;
 use crate::run::logs;
 
 /// The words of compilers, shells and runtimes.
-const KILLED: [&str; 3] = ["Killed", "signal 9", "SIGKILL"];
-const EXHAUSTED: [&str; 6] = [
+const KILLED_PHRASES: [&str; 3] = ["Killed", "signal 9", "SIGKILL"];
+const EXHAUSTED_PHRASES: [&str; 6] = [
     "memory exhausted",
     "out of memory allocating",
     "ERROR: out of memory",
@@ -18,13 +18,13 @@ const EXHAUSTED: [&str; 6] = [
 
 /// What a run's exit code and output say. Alone they prove nothing: any program can say the same.
 #[derive(Debug, Clone, Copy)]
-pub struct Symptoms {
+pub struct OomSigns {
     failed: bool,
     killed: bool,
     exhausted: bool,
 }
 
-impl Symptoms {
+impl OomSigns {
     /// Reads the ends of `logs`. This blocks.
     pub fn read(exit_code: i32, logs: [&Path; 2]) -> Self {
         Self::of(exit_code, &logs::tails(logs))
@@ -33,21 +33,26 @@ impl Symptoms {
     fn of(exit_code: i32, output: &str) -> Self {
         // A compiler quotes source after a bar.
         let lines = || output.lines().filter(|line| !line.contains(" | "));
-        let says = |phrases: &[&str]| lines().any(|line| phrases.iter().any(|phrase| line.contains(phrase)));
+        let contains_any =
+            |phrases: &[&str]| lines().any(|line| phrases.iter().any(|phrase| line.contains(phrase)));
         Self {
             failed: exit_code != 0,
-            killed: exit_code == 137 || says(&KILLED),
-            exhausted: says(&EXHAUSTED),
+            killed: exit_code == 137 || contains_any(&KILLED_PHRASES),
+            exhausted: contains_any(&EXHAUSTED_PHRASES),
         }
     }
 
     /// Whether the run should be repeated alone before its result is believed.
-    pub fn suggest_shortage(self, seen: &Observed) -> bool {
+    pub fn indicate_oom(self, report: &MemoryReport) -> bool {
         // A wrapper can exit 0 after its child was killed, so with a counter the code does not matter.
-        let killed = self.killed && seen.stray_kill.unwrap_or(self.failed && seen.was_tight);
+        let killed = self.killed && report.unattributed_kill.unwrap_or(self.failed && report.was_near_budget);
         // A refused allocation kills nothing, so once there is no neighbour to blame, the result stands.
         killed
-            || (self.failed && self.exhausted && seen.was_tight && !seen.is_counted && !seen.suspicion.alone)
+            || (self.failed
+                && self.exhausted
+                && report.was_near_budget
+                && !report.has_oom_counter
+                && !report.suspected_oom.alone)
     }
 }
 
@@ -58,20 +63,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn text_counts_only_beside_a_measurement() {
-        let check = |code, output, was_tight, stray_kill, expected| {
-            let seen = Observed {
+    fn output_indicates_oom_only_with_a_measurement() {
+        let check = |code, output, was_near_budget, unattributed_kill, expected| {
+            let report = MemoryReport {
                 peak: ByteSize::ZERO,
                 killed: None,
-                suspicion: v1::OutOfMemory::default(),
-                was_tight,
-                is_counted: false,
-                stray_kill,
+                suspected_oom: v1::OutOfMemory::default(),
+                was_near_budget,
+                has_oom_counter: false,
+                unattributed_kill,
             };
             assert_eq!(
-                Symptoms::of(code, output).suggest_shortage(&seen),
+                OomSigns::of(code, output).indicate_oom(&report),
                 expected,
-                "{code} {output} {seen:?}"
+                "{code} {output} {report:?}"
             );
         };
         let gcc = "g++: fatal error: Killed signal terminated program cc1plus";

@@ -84,7 +84,8 @@ impl ProcessController for ProcController {
 fn sum_processes(pids: &[u32], known_forks: &mut HashSet<u32>) -> Usage {
     let mut each: Vec<_> = pids.iter().filter_map(|&pid| Some((pid, rss_usage(pid)?))).collect();
     let is_large_fork = |(pid, usage): &&(u32, Usage)| {
-        usage.total() > MIN_USAGE_FOR_PSS && processes::stat(*pid).is_some_and(|stat| stat.is_bare_fork)
+        usage.total() > MIN_USAGE_FOR_PSS
+            && processes::stat(*pid).is_some_and(|stat| stat.is_fork_without_exec)
     };
     let forks: HashSet<_> = each.iter().filter(is_large_fork).map(|(pid, _)| *pid).collect();
     // A fork shows all of its parent's memory as its own, and most forks exec before the next sample.
@@ -124,15 +125,15 @@ fn read_usage(pid: u32, file: &str, [anonymous, shared, total, swap]: [&str; 4])
 fn file_bytes(path: &Path, allowance: &mut usize) -> ByteSize {
     let (mut pending, mut total) = (vec![path.to_owned()], 0);
     while let Some(path) = pending.pop() {
-        let Ok(found) = fs::symlink_metadata(&path) else { continue };
-        if found.is_dir() {
+        let Ok(metadata) = fs::symlink_metadata(&path) else { continue };
+        if metadata.is_dir() {
             let before = pending.len();
             pending.extend(
                 fs::read_dir(path).into_iter().flatten().flatten().take(*allowance).map(|entry| entry.path()),
             );
             *allowance -= pending.len() - before;
-        } else if found.nlink() == 1 {
-            total += found.blocks() * 512;
+        } else if metadata.nlink() == 1 {
+            total += metadata.blocks() * 512;
         }
     }
     ByteSize(total)

@@ -16,21 +16,21 @@ use tokio::{
     process::{Child, ChildStdin, ChildStdout, Command},
 };
 
-use super::protocol::{Exit, HELPER_FLAG, Launch, Order, Reply};
+use super::protocol::{Exit, HELPER_FLAG, Launch, Reply, Request};
 use crate::sys::{processes, user};
 
 /// A command that has timed out gets this long to dump its stacks and write its report, as under local Bazel.
-const GRACE: Duration = Duration::from_secs(15);
+const GRACE_PERIOD: Duration = Duration::from_secs(15);
 
 /// How to start this program again. If it was started through a loader or an emulator, that is the
 /// program to run, and its own arguments come first.
-static SELF: LazyLock<(PathBuf, Vec<OsString>)> = LazyLock::new(|| {
+static OWN_COMMAND: LazyLock<(PathBuf, Vec<OsString>)> = LazyLock::new(|| {
     // An emulator answers for /proc/self's files, but not for a thread's. The name outlives an upgrade.
     let thread = PathBuf::from(format!("/proc/{0}/task/{0}", std::process::id()));
     let line = fs::read(thread.join("cmdline")).unwrap_or_default();
-    let words: Vec<_> = line.strip_suffix(&[0]).unwrap_or_default().split(|byte| *byte == 0).collect();
-    let extra = words.len().saturating_sub(std::env::args_os().len());
-    let launcher = words.iter().skip(1).take(extra).map(|word| OsString::from_vec(word.to_vec()));
+    let args: Vec<_> = line.strip_suffix(&[0]).unwrap_or_default().split(|byte| *byte == 0).collect();
+    let extra = args.len().saturating_sub(std::env::args_os().len());
+    let launcher = args.iter().skip(1).take(extra).map(|arg| OsString::from_vec(arg.to_vec()));
     (thread.join("exe"), launcher.collect())
 });
 
@@ -45,41 +45,42 @@ pub struct Isolation {
     pub all_users: bool,
 }
 
-pub struct Runner {
+pub struct HelperClient {
     child: Child,
     pid: u32,
-    orders: ChildStdin,
+    requests: ChildStdin,
     replies: Lines<BufReader<ChildStdout>>,
 }
 
-impl Runner {
+impl HelperClient {
     /// `cgroup` is the one that the helper will be put in, and is to remove when it ends.
     pub fn start(cgroup: Option<&Path>) -> io::Result<Self> {
-        let mut command = Command::new(&SELF.0);
+        let mut command = Command::new(&OWN_COMMAND.0);
         command
             .arg0("headroom")
-            .args(&SELF.1)
+            .args(&OWN_COMMAND.1)
             .arg(HELPER_FLAG)
             .args(cgroup)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let mut child = command.spawn()?;
-        let (Some(pid), Some(orders), Some(replies)) = (child.id(), child.stdin.take(), child.stdout.take())
+        let (Some(pid), Some(requests), Some(replies)) =
+            (child.id(), child.stdin.take(), child.stdout.take())
         else {
             return Err(io::Error::other("the helper has no pipes"));
         };
-        Ok(Self { child, pid, orders, replies: BufReader::new(replies).lines() })
+        Ok(Self { child, pid, requests, replies: BufReader::new(replies).lines() })
     }
 
     /// Has a new helper enter its namespaces.
     pub async fn isolate(&mut self, isolation: Isolation) -> io::Result<()> {
         if isolation.mounts {
-            self.ask(Order::Isolate).await?;
+            self.call(Request::Isolate).await?;
             let pid = self.pid;
             let mapped = try_blocking(move || map_ids(pid, isolation.all_users)).await;
             mapped.map_err(|error| io::Error::other(format!("cannot set up a user namespace: {error}")))?;
         }
-        if isolation.network { self.ask(Order::LeaveNetwork).await } else { Ok(()) }
+        if isolation.network { self.call(Request::UnshareNetwork).await } else { Ok(()) }
     }
 
     /// The action's processes are this one's descendants.
@@ -93,29 +94,29 @@ impl Runner {
     }
 
     /// Runs a command, and says too whether it had to be stopped. At `timeout` the command gets SIGTERM and
-    /// [`GRACE`] to end. When `abort` ends, it is killed at once. After an error the runner must be replaced.
+    /// [`GRACE_PERIOD`] to end. When `abort` ends, it is killed at once. After an error the runner must be replaced.
     pub async fn run(
         &mut self,
         launch: Launch,
         timeout: Duration,
         abort: impl Future<Output = ()>,
     ) -> io::Result<(Exit, bool)> {
-        self.order(&Order::Run(Box::new(launch))).await?;
+        self.send(&Request::Run(Box::new(launch))).await?;
         let (mut abort, mut stopped) = (std::pin::pin!(abort), false);
-        for (wait, then) in [(timeout, Order::Terminate), (GRACE, Order::Kill)] {
-            let order = tokio::select! {
+        for (wait, then) in [(timeout, Request::Terminate), (GRACE_PERIOD, Request::Kill)] {
+            let request = tokio::select! {
                 biased;
                 line = self.replies.next_line() => return Ok((parse(line?)?, stopped)),
-                () = &mut abort => Order::Kill,
+                () = &mut abort => Request::Kill,
                 () = tokio::time::sleep(wait) => then,
             };
-            self.order(&order).await?;
+            self.send(&request).await?;
             stopped = true;
             // An action can suspend its parent.
             if let Some(pid) = rustix::process::Pid::from_raw(self.pid.cast_signed()) {
                 _ = rustix::process::kill_process(pid, rustix::process::Signal::CONT);
             }
-            if matches!(order, Order::Kill) {
+            if matches!(request, Request::Kill) {
                 break;
             }
         }
@@ -123,38 +124,38 @@ impl Runner {
     }
 
     /// Has the helper do something that takes no time.
-    pub async fn ask(&mut self, order: Order) -> io::Result<()> {
-        self.order(&order).await?;
+    pub async fn call(&mut self, request: Request) -> io::Result<()> {
+        self.send(&request).await?;
         parse(self.replies.next_line().await?).map(drop)
     }
 
     /// Ends the helper, and whatever it left if it was killed.
     pub async fn stop(self) {
-        let Self { mut child, pid, orders, replies } = self;
-        drop(orders);
+        let Self { mut child, pid, requests, replies } = self;
+        drop(requests);
         let mut replies = replies;
         let closed = async { while let Ok(Some(_)) = replies.next_line().await {} };
         _ = tokio::time::timeout(Duration::from_secs(10), closed).await;
         // The helper is not reaped yet, so its id cannot have gone to another session.
-        let sweep = move || {
+        let kill_session = move || {
             for _ in 0..100 {
                 let members = processes::session(pid);
-                let theirs: Vec<_> =
+                let descendants: Vec<_> =
                     members.iter().flat_map(|member| processes::descendants(*member)).collect();
-                if !processes::kill(&[members, theirs].concat()) {
+                if !processes::kill(&[members, descendants].concat()) {
                     break;
                 }
                 std::thread::sleep(Duration::from_millis(10));
             }
         };
-        _ = blocking(sweep).await;
+        _ = blocking(kill_session).await;
         _ = child.wait().await;
     }
 
-    async fn order(&mut self, order: &Order) -> io::Result<()> {
-        let mut line = serde_json::to_vec(order)?;
+    async fn send(&mut self, request: &Request) -> io::Result<()> {
+        let mut line = serde_json::to_vec(request)?;
         line.push(b'\n');
-        self.orders.write_all(&line).await
+        self.requests.write_all(&line).await
     }
 }
 

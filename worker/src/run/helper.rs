@@ -20,7 +20,7 @@ use rustix::{
 
 use super::{
     namespaces, overlay, process_state,
-    protocol::{Exit, Launch, Order, Reply},
+    protocol::{Exit, Launch, Reply, Request},
     spawn, spawn_error, start,
 };
 use crate::sys::processes;
@@ -33,7 +33,7 @@ pub fn serve() -> io::Result<()> {
     // Away from the terminal, whose Ctrl-C would look like an action's own failure.
     setsid()?;
     // An emulator may refuse. Then an orphan is found only while it stays in its process group.
-    let adopts = set_child_subreaper(Some(getpid())).is_ok();
+    let is_subreaper = set_child_subreaper(Some(getpid())).is_ok();
     process_state::reset();
     // Commands inherit this. If the kernel must kill, it takes one of them and not the worker.
     processes::set_oom_rank(std::process::id(), processes::OomRank::First);
@@ -42,34 +42,34 @@ pub fn serve() -> io::Result<()> {
     let (mut reaper, mut is_sandboxed) = (None, false);
     for line in io::stdin().lines() {
         let outcome = match line.ok().and_then(|line| serde_json::from_str(&line).ok()) {
-            Some(Order::Run(launch)) => {
+            Some(Request::Run(launch)) => {
                 is_sandboxed = launch.wrapper.is_some();
-                match run(*launch, adopts, &mut reaper) {
+                match run(*launch, is_subreaper, &mut reaper) {
                     Ok(()) => continue,
                     Err(error) => Err(error),
                 }
             }
-            Some(Order::Terminate) => {
+            Some(Request::Terminate) => {
                 IS_TERMINATING.store(true, Relaxed);
                 terminate(is_sandboxed);
                 continue;
             }
-            Some(Order::Kill) => {
+            Some(Request::Kill) => {
                 kill_all();
                 continue;
             }
-            Some(Order::Isolate) => namespaces::isolate_helper(),
-            Some(Order::LeaveNetwork) => namespaces::leave_network(),
-            Some(Order::LimitProcesses(limit)) => namespaces::limit_processes(limit),
-            Some(Order::Mount { lower, dir, user }) => overlay::mount(&lower, &dir, user),
-            Some(Order::Unmount { dir }) => overlay::unmount(&dir),
+            Some(Request::Isolate) => namespaces::isolate_helper(),
+            Some(Request::UnshareNetwork) => namespaces::unshare_network(),
+            Some(Request::LimitProcesses(limit)) => namespaces::limit_processes(limit),
+            Some(Request::Mount { lower, dir, user }) => overlay::mount(&lower, &dir, user),
+            Some(Request::Unmount { dir }) => overlay::unmount(&dir),
             None => break,
         };
-        answer(&outcome.map(|()| Exit::default()).map_err(|error| error.to_string()));
+        send_reply(&outcome.map(|()| Exit::default()).map_err(|error| error.to_string()));
     }
     kill_all();
-    if let Some((chores, thread)) = reaper {
-        drop(chores);
+    if let Some((tasks, thread)) = reaper {
+        drop(tasks);
         _ = thread.join();
     }
     Ok(())
@@ -78,12 +78,12 @@ pub fn serve() -> io::Result<()> {
 /// The thread that waits for each command, while the first takes orders.
 type Reaper = (mpsc::SyncSender<Box<dyn FnOnce() + Send>>, thread::JoinHandle<()>);
 
-fn run(launch: Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result<()> {
-    let (chores, _) = if let Some(reaper) = reaper {
+fn run(launch: Launch, is_subreaper: bool, reaper: &mut Option<Reaper>) -> io::Result<()> {
+    let (tasks, _) = if let Some(reaper) = reaper {
         reaper
     } else {
-        let (chores, queue) = mpsc::sync_channel::<Box<dyn FnOnce() + Send>>(1);
-        reaper.insert((chores, thread::Builder::new().spawn(move || queue.iter().for_each(|chore| chore()))?))
+        let (tasks, queue) = mpsc::sync_channel::<Box<dyn FnOnce() + Send>>(1);
+        reaper.insert((tasks, thread::Builder::new().spawn(move || queue.iter().for_each(|task| task()))?))
     };
     let before = children_cpu();
     let exit = move |code, trace| Exit {
@@ -100,16 +100,16 @@ fn run(launch: Launch, adopts: bool, reaper: &mut Option<Reaper>) -> io::Result<
     };
     let started = match start::start(launch, abort)? {
         Ok(started) => started,
-        Err(refused) => {
-            answer(&Ok(exit(spawn_error::explain(refused, File::create(stderr)?)?, None)));
+        Err(error) => {
+            send_reply(&Ok(exit(spawn_error::explain(error, File::create(stderr)?)?, None)));
             return Ok(());
         }
     };
     let wait = move || {
-        let code = reap(&started, adopts);
-        answer(&started.finish(code).map(|trace| exit(code, trace)));
+        let code = reap(&started, is_subreaper);
+        send_reply(&started.finish(code).map(|trace| exit(code, trace)));
     };
-    chores
+    tasks
         .send(Box::new(wait))
         .map_err(|_| io::Error::other("its reaper has ended"))
         .inspect_err(|_| kill_all())
@@ -132,13 +132,13 @@ fn terminate(is_sandboxed: bool) {
 }
 
 /// Waits for the command, then kills and reaps all that it left. Returns its exit code.
-fn reap(started: &start::Started, adopts: bool) -> i32 {
+fn reap(started: &start::Started, is_subreaper: bool) -> i32 {
     let mut code = None;
     loop {
         match wait(if code.is_some() { WaitOptions::NOHANG } else { WaitOptions::empty() }) {
             Ok(Some((pid, status))) if pid.as_raw_pid() == started.pid.cast_signed() => {
                 code = Some(spawn::exit_code(ExitStatus::from_raw(status.as_raw())));
-                if !adopts {
+                if !is_subreaper {
                     started.announce_end();
                     _ = kill_process_group(pid, Signal::KILL);
                 }
@@ -179,7 +179,7 @@ fn children_cpu() -> Duration {
 }
 
 /// If the worker is gone there is no one to tell, and the end of standard input follows.
-fn answer(reply: &Reply) {
+fn send_reply(reply: &Reply) {
     if let Ok(line) = serde_json::to_string(reply) {
         _ = writeln!(io::stdout(), "{line}");
     }

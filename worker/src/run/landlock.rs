@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::seccomp::{Action, Bits, Condition, Rule};
 
 /// Rights that came later are neither limited nor granted.
-const NEWEST: ABI = ABI::V6;
+const MAX_ABI: ABI = ABI::V6;
 
 /// What an action may do with a file, or with all that is beneath a directory.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -28,9 +28,9 @@ impl Permission {
     fn rights(self) -> BitFlags<AccessFs> {
         match self {
             Self::List => AccessFs::ReadDir.into(),
-            Self::Read => AccessFs::from_read(NEWEST),
-            Self::WriteUnlisted => AccessFs::from_all(NEWEST) & !AccessFs::ReadDir,
-            Self::Write => AccessFs::from_all(NEWEST),
+            Self::Read => AccessFs::from_read(MAX_ABI),
+            Self::WriteUnlisted => AccessFs::from_all(MAX_ABI) & !AccessFs::ReadDir,
+            Self::Write => AccessFs::from_all(MAX_ABI),
         }
     }
 }
@@ -43,11 +43,11 @@ pub fn ruleset(grants: &[(PathBuf, Permission)]) -> io::Result<RulesetCreated> {
         .map_err(|_| io::Error::other("it needs Linux 5.19 or later, with Landlock enabled"))?;
     let build = || {
         let ruleset =
-            base.set_compatibility(CompatLevel::BestEffort).handle_access(AccessFs::from_all(NEWEST))?;
+            base.set_compatibility(CompatLevel::BestEffort).handle_access(AccessFs::from_all(MAX_ABI))?;
         let opened =
             grants.iter().filter_map(|(path, permission)| Some((PathFd::new(path).ok()?, permission)));
         let rules = opened.map(|(path, permission)| Ok(PathBeneath::new(path, permission.rights())));
-        ruleset.scope(Scope::from_all(NEWEST))?.create()?.add_rules::<_, _, _, RulesetError>(rules)
+        ruleset.scope(Scope::from_all(MAX_ABI))?.create()?.add_rules::<_, _, _, RulesetError>(rules)
     };
     build().map_err(io::Error::other)
 }
@@ -64,7 +64,7 @@ pub fn rules() -> Vec<Rule> {
             Action::Fail(libc::EACCES),
         ),
     ];
-    let mut absent = vec![
+    let mut unavailable = vec![
         libc::SYS_io_uring_setup,
         libc::SYS_add_key,
         libc::SYS_request_key,
@@ -74,7 +74,7 @@ pub fn rules() -> Vec<Rule> {
     ];
     // These are System V's shared memory, semaphores and message queues.
     #[cfg(not(target_arch = "powerpc64"))]
-    absent.extend([
+    unavailable.extend([
         libc::SYS_shmget,
         libc::SYS_shmat,
         libc::SYS_shmctl,
@@ -89,21 +89,23 @@ pub fn rules() -> Vec<Rule> {
     ]);
     // The libc crate has no names for them here. The first two calls stand for all of them, and for all on sockets.
     #[cfg(target_arch = "powerpc64")]
-    absent.extend([libc::SYS_ipc, libc::SYS_socketcall].into_iter().chain(392..=402));
+    unavailable.extend([libc::SYS_ipc, libc::SYS_socketcall].into_iter().chain(392..=402));
 
     let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
     if strict.handle_access(AccessFs::Truncate).is_err() {
         // Before Linux 6.2, Landlock lets a process empty a file that it may not write.
-        absent.extend([libc::SYS_truncate, libc::SYS_openat2]);
-        let empties = |call, argument| {
+        unavailable.extend([libc::SYS_truncate, libc::SYS_openat2]);
+        let deny_truncation = |call, argument| {
             let bits = Bits { argument, mask: libc::O_TRUNC | libc::O_ACCMODE, value: libc::O_TRUNC };
             let in_no_mode = Bits { value: libc::O_TRUNC | libc::O_ACCMODE, ..bits };
             [bits, in_no_mode].map(|bits| Rule(call, Condition::If(bits), Action::Fail(libc::EACCES)))
         };
-        rules.extend(empties(libc::SYS_openat, 2));
+        rules.extend(deny_truncation(libc::SYS_openat, 2));
         #[cfg(not(target_arch = "aarch64"))]
-        rules.extend(empties(libc::SYS_open, 1));
+        rules.extend(deny_truncation(libc::SYS_open, 1));
     }
-    rules.extend(absent.into_iter().map(|call| Rule(call, Condition::Always, Action::Fail(libc::ENOSYS))));
+    rules.extend(
+        unavailable.into_iter().map(|call| Rule(call, Condition::Always, Action::Fail(libc::ENOSYS))),
+    );
     rules
 }

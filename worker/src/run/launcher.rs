@@ -13,12 +13,12 @@ use super::protocol::{Launch, Wrapper};
 pub const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/launcher"));
 
 /// The helper's end of the launcher's standard input.
-pub struct Handover {
+pub struct LauncherInput {
     file: File,
     stderr: PathBuf,
 }
 
-impl Handover {
+impl LauncherInput {
     /// Writes the command down. Returns the launcher's standard input too.
     pub fn new(launch: &Launch, wrapper: &Wrapper) -> io::Result<(Self, File)> {
         let mut file = File::from(match memfd_create("launch", MemfdFlags::CLOEXEC) {
@@ -37,11 +37,11 @@ impl Handover {
         if code > 128 && code != 255 || self.file.stream_position().is_ok_and(|position| position > 0) {
             return Ok(());
         }
-        let mut said = Vec::new();
-        _ = File::open(&self.stderr).and_then(|log| log.take(600).read_to_end(&mut said));
+        let mut output = Vec::new();
+        _ = File::open(&self.stderr).and_then(|log| log.take(600).read_to_end(&mut output));
         Err(format!(
             "the sandbox did not start: {}",
-            String::from_utf8_lossy(&said).trim().replace(char::is_control, " ")
+            String::from_utf8_lossy(&output).trim().replace(char::is_control, " ")
         ))
     }
 }

@@ -11,35 +11,36 @@ use std::{
 use headroom_proto::ByteSize;
 
 /// An action that has printed this much would go on to fill the disk.
-pub const FLOOD: ByteSize = ByteSize::gib(1);
+pub const MAX_TOTAL_SIZE: ByteSize = ByteSize::gib(1);
 /// How much is kept of each end of a log.
-const KEPT: ByteSize = ByteSize::mib(32);
+const SIZE_KEPT_PER_END: ByteSize = ByteSize::mib(32);
 const TAIL_BYTES: u64 = 64 * 1024;
-const LOOK: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Ends once `logs` hold a [`FLOOD`].
-pub async fn flood(logs: &[PathBuf]) {
+/// Ends once `logs` hold a [`MAX_TOTAL_SIZE`].
+pub async fn wait_for_overflow(logs: &[PathBuf]) {
     let mut total = 0;
-    while total < FLOOD.0 {
-        tokio::time::sleep(LOOK).await;
+    while total < MAX_TOTAL_SIZE.0 {
+        tokio::time::sleep(POLL_INTERVAL).await;
         total = 0;
         for log in logs {
-            total += tokio::fs::symlink_metadata(log).await.map_or(0, |found| found.len());
+            total += tokio::fs::symlink_metadata(log).await.map_or(0, |metadata| metadata.len());
         }
     }
 }
 
 /// Cuts the middle out of a long log. This blocks.
-pub fn shorten(log: &Path) -> io::Result<()> {
-    let size = fs::symlink_metadata(log).ok().filter(fs::Metadata::is_file).map_or(0, |found| found.len());
-    if size <= 2 * KEPT.0 + 4096 {
+pub fn truncate_middle(log: &Path) -> io::Result<()> {
+    let size =
+        fs::symlink_metadata(log).ok().filter(fs::Metadata::is_file).map_or(0, |metadata| metadata.len());
+    if size <= 2 * SIZE_KEPT_PER_END.0 + 4096 {
         return Ok(());
     }
     let (mut tail, mut file) = (File::open(log)?, File::options().write(true).open(log)?);
-    tail.seek(SeekFrom::Start(size - KEPT.0))?;
-    file.seek(SeekFrom::Start(KEPT.0))?;
-    write!(file, "\n[headroom left out {} here]\n", ByteSize(size - 2 * KEPT.0))?;
-    io::copy(&mut tail.take(KEPT.0), &mut file)?;
+    tail.seek(SeekFrom::Start(size - SIZE_KEPT_PER_END.0))?;
+    file.seek(SeekFrom::Start(SIZE_KEPT_PER_END.0))?;
+    write!(file, "\n[headroom left out {} here]\n", ByteSize(size - 2 * SIZE_KEPT_PER_END.0))?;
+    io::copy(&mut tail.take(SIZE_KEPT_PER_END.0), &mut file)?;
     let end = file.stream_position()?;
     file.set_len(end)
 }

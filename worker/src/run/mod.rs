@@ -21,8 +21,8 @@ pub mod spawn_error;
 mod start;
 mod trace;
 
-pub use client::{Isolation, Runner};
+pub use client::{HelperClient, Isolation};
 pub use landlock::Permission;
 pub use namespaces::{DEVICES, mount_points};
-pub use protocol::{Confinement, Exit, HELPER_FLAG, Launch, OVERLAY, Order, Step, Wrapper};
-pub use trace::{Areas, Trace, Tracing, Use};
+pub use protocol::{Confinement, Exit, HELPER_FLAG, Launch, MountStep, OVERLAY_DIR, Request, Wrapper};
+pub use trace::{FileAccess, PathOwnership, Trace, TraceConfig};

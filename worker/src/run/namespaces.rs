@@ -23,7 +23,7 @@ use rustix::{
 };
 
 use super::{
-    protocol::Step,
+    protocol::MountStep,
     seccomp::{Action, Condition, Rule},
 };
 
@@ -38,8 +38,8 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("pts/ptmx", "/dev/ptmx"),
 ];
 /// User 0 can change the host through these, even with no capability.
-const ROOTS_CONTROLS: [&CStr; 4] = [c"proc/sys", c"proc/sysrq-trigger", c"proc/irq", c"proc/bus"];
-const HARMLESS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+const ROOT_WRITABLE_PROC_PATHS: [&CStr; 4] = [c"proc/sys", c"proc/sysrq-trigger", c"proc/irq", c"proc/bus"];
+const NOSUID_NODEV: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 /// A keyring belongs to the slot's user namespace, so a key would pass from one action to the next.
 pub const RULES: [Rule; 2] = [
@@ -60,13 +60,13 @@ pub fn isolate_helper() -> io::Result<()> {
 }
 
 /// Leaves the helper and its commands with a loopback interface, and no other.
-pub fn leave_network() -> io::Result<()> {
+pub fn unshare_network() -> io::Result<()> {
     unshare(UnshareFlags::NEWNET)
         .map_err(|error| io::Error::other(format!("cannot create a network namespace: {error}")))?;
     // SAFETY: ifreq holds only integers and pointers, for which zeroes are valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    for (place, letter) in request.ifr_name.iter_mut().zip(*b"lo") {
-        *place = libc::c_char::from_ne_bytes([letter]);
+    for (byte, letter) in request.ifr_name.iter_mut().zip(*b"lo") {
+        *byte = libc::c_char::from_ne_bytes([letter]);
     }
     request.ifr_ifru.ifru_flags = libc::IFF_UP.try_into().map_err(io::Error::other)?;
     let socket = UnixDatagram::unbound()?;
@@ -92,43 +92,44 @@ pub fn limit_processes(limit: u64) -> io::Result<()> {
 
 /// Moves the calling thread into an action's namespaces, and lays the action's file system out on the empty
 /// directory `root`, which becomes the thread's working directory. The thread's next child has PID 1.
-pub fn lay_out(root: &Path, steps: &[Step]) -> io::Result<()> {
+pub fn build_root(root: &Path, steps: &[MountStep]) -> io::Result<()> {
     unshare(UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC)?;
-    mount("tmpfs", root, "tmpfs", HARMLESS, c"mode=755")?;
+    mount("tmpfs", root, "tmpfs", NOSUID_NODEV, c"mode=755")?;
     chdir(root)?;
     ["dev", "dev/pts", "dev/shm", "proc", "run"].into_iter().try_for_each(fs::create_dir)?;
-    mount("tmpfs", "dev/shm", "tmpfs", HARMLESS, c"mode=1777")?;
+    mount("tmpfs", "dev/shm", "tmpfs", NOSUID_NODEV, c"mode=1777")?;
     mount("devpts", "dev/pts", "devpts", MountFlags::NOSUID, c"newinstance,ptmxmode=666,mode=620")?;
     let devices =
-        DEVICES.iter().map(Path::new).filter(|node| node.exists()).map(|node| Step::Device(node.into()));
-    let links = DEVICE_LINKS.map(|(target, place)| Step::Symlink(target.into(), place.into()));
+        DEVICES.iter().map(Path::new).filter(|node| node.exists()).map(|node| MountStep::Device(node.into()));
+    let links =
+        DEVICE_LINKS.map(|(target, destination)| MountStep::Symlink(target.into(), destination.into()));
     for step in devices.chain(links).collect::<Vec<_>>().iter().chain(steps) {
-        let (source, place) = step.paths();
-        take(step).map_err(|error| {
+        let (source, destination) = step.paths();
+        apply_step(step).map_err(|error| {
             io::Error::new(
                 error.kind(),
-                format!("cannot show {} at {}: {error}", source.display(), place.display()),
+                format!("cannot show {} at {}: {error}", source.display(), destination.display()),
             )
         })?;
     }
-    Ok(mount_remount(".", MountFlags::BIND | MountFlags::RDONLY | HARMLESS, "")?)
+    Ok(mount_remount(".", MountFlags::BIND | MountFlags::RDONLY | NOSUID_NODEV, "")?)
 }
 
-fn take(step: &Step) -> io::Result<()> {
-    let (source, place) = step.paths();
-    let point = place.strip_prefix("/").unwrap_or(place);
+fn apply_step(step: &MountStep) -> io::Result<()> {
+    let (source, destination) = step.paths();
+    let point = destination.strip_prefix("/").unwrap_or(destination);
     if fs::symlink_metadata(point).is_err() {
         fs::create_dir_all(point.parent().unwrap_or(point))?;
         match step {
-            Step::Symlink(..) => symlink(source, point)?,
+            MountStep::Symlink(..) => symlink(source, point)?,
             _ if fs::metadata(source)?.is_dir() => fs::create_dir(point)?,
             _ => drop(File::create_new(point)?),
         }
     }
     match step {
-        Step::Symlink(..) => Ok(()),
-        Step::Writable(..) | Step::Device(_) => Ok(mount_bind_recursive(source, point)?),
-        Step::ReadOnly(..) => {
+        MountStep::Symlink(..) => Ok(()),
+        MountStep::Writable(..) | MountStep::Device(_) => Ok(mount_bind_recursive(source, point)?),
+        MountStep::ReadOnly(..) => {
             mount_bind_recursive(source, point)?;
             make_read_only(point)
         }
@@ -182,17 +183,17 @@ fn remount_each_read_only(top: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes the directory that [`lay_out`] filled the root of the action's first process. It runs between fork and
+/// Makes the directory that [`build_root`] filled the root of the action's first process. It runs between fork and
 /// exec, so it allocates nothing.
 pub fn switch_root(stays_root: bool) -> io::Result<()> {
     // Only a process within the PID namespace can mount its /proc, and only while the host's is in sight.
-    mount(c"proc", c"proc", c"proc", HARMLESS | MountFlags::NOEXEC, None)?;
-    for control in ROOTS_CONTROLS.into_iter().filter(|_| stays_root) {
-        match mount_bind(control, control) {
+    mount(c"proc", c"proc", c"proc", NOSUID_NODEV | MountFlags::NOEXEC, None)?;
+    for path in ROOT_WRITABLE_PROC_PATHS.into_iter().filter(|_| stays_root) {
+        match mount_bind(path, path) {
             Err(rustix::io::Errno::NOENT) => continue,
             bound => bound?,
         }
-        mount_remount(control, MountFlags::BIND | MountFlags::RDONLY | HARMLESS | MountFlags::NOEXEC, c"")?;
+        mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | NOSUID_NODEV | MountFlags::NOEXEC, c"")?;
     }
     pivot_root(c".", c".")?;
     unmount(c".", UnmountFlags::DETACH)?;

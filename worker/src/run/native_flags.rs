@@ -8,24 +8,24 @@ const OPTIONS: [&str; 5] = ["arch=native", "cpu=native", "tune=native", "-arch n
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_FILES: usize = 64;
 
-/// Says whether `words`, or the files of arguments that they name with `@`, hold such an option. A relative name is in
+/// Says whether `args`, or the files of arguments that they name with `@`, hold such an option. A relative name is in
 /// `directory`, and an absolute one beneath `root` if there is one. This blocks.
-pub fn is_asked_for<'a>(
-    words: impl IntoIterator<Item = &'a str>,
+pub fn has_native_flag<'a>(
+    args: impl IntoIterator<Item = &'a str>,
     root: Option<&Path>,
     directory: &Path,
 ) -> bool {
     let has_option = |text: &str| OPTIONS.iter().any(|option| text.contains(option));
-    let file_in = |word: &str| {
-        let name = word.strip_prefix('@')?;
+    let file_in = |arg: &str| {
+        let name = arg.strip_prefix('@')?;
         name.strip_prefix('/').map_or(Some(directory.join(name)), |rest| Some(root?.join(rest)))
     };
     let mut files = Vec::new();
-    for word in words {
-        if has_option(word) {
+    for arg in args {
+        if has_option(arg) {
             return true;
         }
-        files.extend(file_in(word));
+        files.extend(file_in(arg));
     }
     for _ in 0..MAX_FILES {
         let Some(file) = files.pop() else { break };
@@ -34,9 +34,7 @@ pub fn is_asked_for<'a>(
             return true;
         }
         files.extend(
-            text.split_whitespace()
-                .filter_map(|word| file_in(word.trim_matches(['"', '\''])))
-                .take(MAX_FILES),
+            text.split_whitespace().filter_map(|arg| file_in(arg.trim_matches(['"', '\'']))).take(MAX_FILES),
         );
     }
     false

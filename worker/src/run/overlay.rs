@@ -6,7 +6,7 @@ use std::{env, fs, io, os::unix::fs::symlink, path::Path};
 
 use rustix::mount::{self, MountFlags, UnmountFlags};
 
-use super::protocol::OVERLAY;
+use super::protocol::OVERLAY_DIR;
 use crate::sys::{user, user::ActionUser};
 
 pub fn mount(lower: &Path, dir: &Path, user: Option<ActionUser>) -> io::Result<()> {
@@ -15,15 +15,15 @@ pub fn mount(lower: &Path, dir: &Path, user: Option<ActionUser>) -> io::Result<(
     symlink(lower, "lower")?;
     // The overlay's top directory takes its owner from this one.
     user::create_dir_for(Path::new("upper"), user)?;
-    ["work", OVERLAY].into_iter().try_for_each(fs::create_dir)?;
+    ["work", OVERLAY_DIR].into_iter().try_for_each(fs::create_dir)?;
     // Unless it is volatile, each unmount syncs the whole disk.
     let options = c"lowerdir=lower,upperdir=upper,workdir=work,userxattr,volatile";
     let mounted =
-        mount::mount("overlay", OVERLAY, "overlay", MountFlags::NOSUID | MountFlags::NODEV, options);
+        mount::mount("overlay", OVERLAY_DIR, "overlay", MountFlags::NOSUID | MountFlags::NODEV, options);
     env::set_current_dir("/")?;
     Ok(mounted?)
 }
 
 pub fn unmount(dir: &Path) -> io::Result<()> {
-    Ok(mount::unmount(dir.join(OVERLAY), UnmountFlags::DETACH)?)
+    Ok(mount::unmount(dir.join(OVERLAY_DIR), UnmountFlags::DETACH)?)
 }

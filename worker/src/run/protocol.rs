@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     landlock::Permission,
-    trace::{Trace, Tracing},
+    trace::{Trace, TraceConfig},
 };
 use crate::sys::user::ActionUser;
 
@@ -21,7 +21,7 @@ pub const HELPER_FLAG: &str = "--internal-action-helper";
 
 /// From the worker to a helper, as a line of JSON.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum Request {
     Run(Box<Launch>),
     /// Sends SIGTERM to the command's process group. This order and the next get no reply of their own.
     Terminate,
@@ -30,10 +30,10 @@ pub enum Order {
     /// Enter namespaces in which overlays can be mounted. It must come first, if at all.
     Isolate,
     /// Enter a network namespace that has only loopback. It must come second, if at all.
-    LeaveNetwork,
+    UnshareNetwork,
     /// Have the kernel refuse more than this many processes and threads in the helper's user namespace.
     LimitProcesses(u64),
-    /// Show `lower` at [`OVERLAY`] in `dir`, and keep what is written there apart.
+    /// Show `lower` at [`OVERLAY_DIR`] in `dir`, and keep what is written there apart.
     Mount {
         lower: PathBuf,
         dir: PathBuf,
@@ -44,24 +44,24 @@ pub enum Order {
     },
 }
 
-pub const OVERLAY: &str = "root";
+pub const OVERLAY_DIR: &str = "root";
 
 /// One step in laying a sandbox out. Each has the path on the host first, or a link's target.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Step {
+pub enum MountStep {
     ReadOnly(PathBuf, PathBuf),
     Writable(PathBuf, PathBuf),
     Symlink(PathBuf, PathBuf),
     Device(PathBuf),
 }
 
-impl Step {
+impl MountStep {
     /// Returns the path on the host or the link's target, and the place in the sandbox.
     pub fn paths(&self) -> (&Path, &Path) {
         match self {
-            Self::ReadOnly(source, place) | Self::Writable(source, place) | Self::Symlink(source, place) => {
-                (source, place)
-            }
+            Self::ReadOnly(source, destination)
+            | Self::Writable(source, destination)
+            | Self::Symlink(source, destination) => (source, destination),
             Self::Device(node) => (node, node),
         }
     }
@@ -86,7 +86,7 @@ pub enum Confinement {
     /// The helper lays `steps` out on the empty directory `root`.
     Namespaces {
         root: PathBuf,
-        steps: Vec<Step>,
+        steps: Vec<MountStep>,
     },
     Landlock(Vec<(PathBuf, Permission)>),
 }
@@ -99,10 +99,10 @@ pub struct Launch {
     pub stdout: PathBuf,
     pub stderr: PathBuf,
     pub wrapper: Option<Wrapper>,
-    pub tracing: Option<Tracing>,
+    pub trace_config: Option<TraceConfig>,
 }
 
-/// A helper's reply to [`Order::Run`], once every process of the command is gone.
+/// A helper's reply to [`Request::Run`], once every process of the command is gone.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Exit {
     /// As a shell gives it: 128 plus the signal, 127 for no such program, 126 for one that cannot run.

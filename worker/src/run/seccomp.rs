@@ -55,37 +55,39 @@ pub struct Filter(Vec<libc::sock_filter>);
 impl Filter {
     /// `foreign` decides the calls of other architectures, such as those of a 32-bit program.
     pub fn new(rules: &[Rule], foreign: Option<Action>) -> Self {
-        let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset.try_into().unwrap_or(0), 0, 0);
-        let equals = |value, if_so, if_not| step(BPF_JMP | BPF_JEQ | BPF_K, value, if_so, if_not);
+        let load =
+            |offset: usize| instruction(BPF_LD | BPF_W | BPF_ABS, offset.try_into().unwrap_or(0), 0, 0);
+        let equals =
+            |value, if_true, if_false| instruction(BPF_JMP | BPF_JEQ | BPF_K, value, if_true, if_false);
         let number = load(offset_of!(libc::seccomp_data, nr));
-        let mut steps = vec![
+        let mut instructions = vec![
             load(offset_of!(libc::seccomp_data, arch)),
             equals(NATIVE_ARCH, 0, 2),
             number,
-            step(BPF_JMP | BPF_JGE | BPF_K, FIRST_X32_CALL, 0, 1),
-            verdict(foreign),
+            instruction(BPF_JMP | BPF_JGE | BPF_K, FIRST_X32_CALL, 0, 1),
+            return_action(foreign),
         ];
         for &Rule(call, condition, action) in rules {
             let call = call.try_into().unwrap_or(u32::MAX);
-            let (Bits { argument, mask, value }, if_so, if_not) = match condition {
+            let (Bits { argument, mask, value }, if_true, if_false) = match condition {
                 Condition::Always => {
-                    steps.extend([equals(call, 0, 1), verdict(Some(action))]);
+                    instructions.extend([equals(call, 0, 1), return_action(Some(action))]);
                     continue;
                 }
                 Condition::If(bits) => (bits, 0, 1),
                 Condition::Unless(bits) => (bits, 1, 0),
             };
-            steps.extend([
+            instructions.extend([
                 equals(call, 0, 5),
                 load(offset_of!(libc::seccomp_data, args) + 8 * argument),
-                step(BPF_ALU | BPF_AND | BPF_K, mask.cast_unsigned(), 0, 0),
-                equals(value.cast_unsigned(), if_so, if_not),
-                verdict(Some(action)),
+                instruction(BPF_ALU | BPF_AND | BPF_K, mask.cast_unsigned(), 0, 0),
+                equals(value.cast_unsigned(), if_true, if_false),
+                return_action(Some(action)),
                 number,
             ]);
         }
-        steps.push(verdict(None));
-        Self(steps)
+        instructions.push(return_action(None));
+        Self(instructions)
     }
 
     /// Applies the filter to the calling thread, and to all that it starts. Returns the listener if `flags` ask for one.
@@ -108,15 +110,15 @@ impl Filter {
     }
 }
 
-fn step(code: u32, value: u32, if_so: u8, if_not: u8) -> libc::sock_filter {
-    libc::sock_filter { code: code.try_into().unwrap_or(u16::MAX), jt: if_so, jf: if_not, k: value }
+fn instruction(code: u32, value: u32, if_true: u8, if_false: u8) -> libc::sock_filter {
+    libc::sock_filter { code: code.try_into().unwrap_or(u16::MAX), jt: if_true, jf: if_false, k: value }
 }
 
-fn verdict(action: Option<Action>) -> libc::sock_filter {
+fn return_action(action: Option<Action>) -> libc::sock_filter {
     let value = match action {
         None => libc::SECCOMP_RET_ALLOW,
         Some(Action::Fail(error)) => libc::SECCOMP_RET_ERRNO | error.cast_unsigned(),
         Some(Action::Notify) => libc::SECCOMP_RET_USER_NOTIF,
     };
-    step(BPF_RET | BPF_K, value, 0, 0)
+    instruction(BPF_RET | BPF_K, value, 0, 0)
 }

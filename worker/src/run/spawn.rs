@@ -20,10 +20,10 @@ use std::{
 const ENOEXEC: i32 = 8;
 
 /// A look at this path tells a trace that the command has ended.
-pub const ENDED: &str = "/headroom/command-ended";
+pub const COMMAND_ENDED_PATH: &str = "/headroom/command-ended";
 
 /// A command did not start.
-pub struct Refusal {
+pub struct SpawnError {
     pub name: String,
     /// The command's PATH.
     pub path: String,
@@ -36,7 +36,7 @@ pub struct Refusal {
 /// Tells the trace, if there is one, that the command has ended. To kill what it left running interrupts calls too,
 /// and that does no harm.
 pub fn announce_end() {
-    _ = fs::symlink_metadata(ENDED);
+    _ = fs::symlink_metadata(COMMAND_ENDED_PATH);
 }
 
 /// As a shell gives it.
@@ -51,11 +51,11 @@ pub fn start(
     directory: &Path,
     stdout: impl AsFd,
     stderr: impl AsFd,
-) -> Result<u32, Refusal> {
+) -> Result<u32, SpawnError> {
     let (name, arguments) = arguments.split_first().unwrap_or((&"", &[]));
     let path = environment.iter().find(|(name, _)| *name == "PATH").map_or("", |(_, path)| path);
-    let refusal = |program, code| Refusal { name: (*name).into(), path: path.into(), program, code };
-    let program = locate(name, path, directory).ok_or_else(|| refusal(None, 0))?;
+    let spawn_error = |program, code| SpawnError { name: (*name).into(), path: path.into(), program, code };
+    let program = locate(name, path, directory).ok_or_else(|| spawn_error(None, 0))?;
     let (stdout, stderr) = (stdout.as_fd(), stderr.as_fd());
     let spawn = |command: &mut Command| {
         command.args(arguments).env_clear().envs(environment.iter().copied()).current_dir(directory);
@@ -84,7 +84,7 @@ pub fn start(
             Ok(child) => return Ok(child.id()),
             // Only while the worker is replacing a helper can another process hold an input open.
             Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy && tries < 100 => tries += 1,
-            Err(error) => return Err(refusal(Some(program), error.raw_os_error().unwrap_or(0))),
+            Err(error) => return Err(spawn_error(Some(program), error.raw_os_error().unwrap_or(0))),
         }
         thread::sleep(Duration::from_millis(10));
     }
@@ -100,7 +100,8 @@ fn locate(name: &str, path: &str, directory: &Path) -> Option<PathBuf> {
         return Some(directory.join(name));
     }
     let runnable = |file: &PathBuf| {
-        fs::metadata(file).is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
+        fs::metadata(file)
+            .is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
     };
     path.split(':').map(|entry| directory.join(entry).join(name)).find(runnable)
 }

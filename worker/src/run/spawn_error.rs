@@ -10,7 +10,7 @@ use std::{
 use headroom_proto::platform::Elf;
 use rustix::io::Errno;
 
-use super::spawn::Refusal;
+use super::spawn::SpawnError;
 
 /// Makes this program do so for the launcher, whose arguments follow.
 pub const FLAG: &str = "--internal-explain-refusal";
@@ -20,14 +20,17 @@ pub fn serve(mut arguments: impl Iterator<Item = OsString>) -> i32 {
     let [name, path, code] =
         [(); 3].map(|()| arguments.next().unwrap_or_default().to_string_lossy().into_owned());
     let (program, code) = (arguments.next().map(PathBuf::from), code.parse().unwrap_or(0));
-    explain(Refusal { name, path, program, code }, io::stderr()).unwrap_or_else(|error| {
+    explain(SpawnError { name, path, program, code }, io::stderr()).unwrap_or_else(|error| {
         eprintln!("headroom: cannot start the command: {error}");
         126
     })
 }
 
 /// Returns an exit code if the command itself is to blame.
-pub fn explain(Refusal { name, path, program, code }: Refusal, mut stderr: impl Write) -> io::Result<i32> {
+pub fn explain(
+    SpawnError { name, path, program, code }: SpawnError,
+    mut stderr: impl Write,
+) -> io::Result<i32> {
     let Some(program) = program else {
         writeln!(
             stderr,
@@ -38,9 +41,9 @@ pub fn explain(Refusal { name, path, program, code }: Refusal, mut stderr: impl 
     let error = io::Error::from_raw_os_error(code);
     let (code, hint) = match Errno::from_io_error(&error) {
         Some(Errno::NOENT | Errno::NOTDIR) => {
-            (127, why_not(&program).unwrap_or(". It is neither an input nor on this worker".into()))
+            (127, diagnose(&program).unwrap_or(". It is neither an input nor on this worker".into()))
         }
-        Some(Errno::NOEXEC) => (126, why_not(&program).unwrap_or_default()),
+        Some(Errno::NOEXEC) => (126, diagnose(&program).unwrap_or_default()),
         Some(
             Errno::ACCESS
             | Errno::PERM
@@ -57,7 +60,7 @@ pub fn explain(Refusal { name, path, program, code }: Refusal, mut stderr: impl 
 }
 
 /// Why a file that is there does not start.
-fn why_not(program: &Path) -> Option<String> {
+fn diagnose(program: &Path) -> Option<String> {
     let interpreter = if let Some(elf) = Elf::read(File::open(program).ok()?) {
         if elf.arch != rustix::system::uname().machine().to_string_lossy() {
             return Some(format!(". It is built for another architecture, {}", elf.arch));

@@ -17,12 +17,12 @@ use rustix::thread::{CapabilitySet, CapabilitySets, gettid, set_capabilities, se
 
 use super::{
     landlock,
-    launcher::Handover,
+    launcher::LauncherInput,
     namespaces,
     protocol::{Confinement, Launch, Wrapper},
     seccomp::{Action, Filter, Rule},
     spawn,
-    spawn::Refusal,
+    spawn::SpawnError,
     trace,
     trace::{Listener, Trace},
 };
@@ -32,7 +32,7 @@ use crate::sys::user;
 pub struct Started {
     /// The command's process, or its sandbox's.
     pub pid: u32,
-    handover: Option<Handover>,
+    launcher_input: Option<LauncherInput>,
     /// Each message has the thread announce the end. Dropping this ends the thread, which bubblewrap takes for the death of its parent.
     release: mpsc::SyncSender<()>,
     tracer: Option<thread::JoinHandle<Option<Trace>>>,
@@ -53,34 +53,37 @@ impl Started {
     pub fn finish(self, code: i32) -> Result<Option<Trace>, String> {
         drop(self.release);
         let trace = self.tracer.and_then(|tracer| tracer.join().ok().flatten());
-        self.handover.map_or(Ok(()), |handover| handover.check(code)).map(|()| trace)
+        self.launcher_input.map_or(Ok(()), |launcher_input| launcher_input.check(code)).map(|()| trace)
     }
 }
 
 /// The inner error says that the command, which has no sandbox, cannot run. `abort` is called if its trace disturbs it.
-pub fn start(mut launch: Launch, abort: impl Fn() + Send + 'static) -> io::Result<Result<Started, Refusal>> {
+pub fn start(
+    mut launch: Launch,
+    abort: impl Fn() + Send + 'static,
+) -> io::Result<Result<Started, SpawnError>> {
     let (to_tracer, listener) = mpsc::sync_channel(1);
-    let spawn_tracer = |tracing| {
-        let record = |(listener, starter)| trace::record(&listener, starter, tracing, abort);
+    let spawn_tracer = |trace_config| {
+        let record = |(listener, starter)| trace::record(&listener, starter, trace_config, abort);
         thread::Builder::new().spawn(move || listener.recv().ok().map(record))
     };
-    let tracer = launch.tracing.take().map(spawn_tracer).transpose()?;
+    let tracer = launch.trace_config.take().map(spawn_tracer).transpose()?;
     let to_tracer = tracer.is_some().then_some(to_tracer);
     let (release, released) = mpsc::sync_channel(0);
     let (report, reported) = mpsc::sync_channel(1);
     thread::Builder::new().spawn(move || {
-        _ = report.send(start_here(&launch, to_tracer));
+        _ = report.send(start_on_this_thread(&launch, to_tracer));
         for () in released {
             spawn::announce_end();
         }
         trace::end();
     })?;
     let outcome = reported.recv().map_err(io::Error::other)??;
-    Ok(outcome.map(|(pid, handover)| Started { pid, handover, release, tracer }))
+    Ok(outcome.map(|(pid, launcher_input)| Started { pid, launcher_input, release, tracer }))
 }
 
 /// Applies `rules` and `foreign` to this thread, and after them those of the trace if there is a tracer.
-fn filter(rules: &[Rule], foreign: Option<Action>, to_tracer: Option<ToTracer>) -> io::Result<()> {
+fn install_filter(rules: &[Rule], foreign: Option<Action>, to_tracer: Option<ToTracer>) -> io::Result<()> {
     match to_tracer {
         None if rules.is_empty() => Ok(()),
         None => Filter::new(rules, foreign).install(0).map(drop),
@@ -92,13 +95,13 @@ fn filter(rules: &[Rule], foreign: Option<Action>, to_tracer: Option<ToTracer>) 
     }
 }
 
-fn start_here(
+fn start_on_this_thread(
     launch: &Launch,
     to_tracer: Option<ToTracer>,
-) -> io::Result<Result<(u32, Option<Handover>), Refusal>> {
+) -> io::Result<Result<(u32, Option<LauncherInput>), SpawnError>> {
     let (stdout, stderr) = (create_log(&launch.stdout)?, create_log(&launch.stderr)?);
     let Some(wrapper) = &launch.wrapper else {
-        filter(&[], None, to_tracer)?;
+        install_filter(&[], None, to_tracer)?;
         let arguments: Vec<_> = launch.arguments.iter().map(String::as_str).collect();
         let variables: Vec<_> = launch.environment.iter().map(|(name, value)| (&**name, &**value)).collect();
         return Ok(
@@ -106,15 +109,15 @@ fn start_here(
         );
     };
     for log in [&launch.stdout, &launch.stderr] {
-        user::give(log, wrapper.user.as_ref().map(|(user, _)| *user))?;
+        user::chown_to(log, wrapper.user.as_ref().map(|(user, _)| *user))?;
     }
-    let (handover, stdin) = Handover::new(launch, wrapper)?;
+    let (launcher_input, stdin) = LauncherInput::new(launch, wrapper)?;
     let mut command = Command::new(&wrapper.program);
     command.args(&wrapper.arguments).env_clear().envs(wrapper.environment.clone());
     command.stdin(stdin).stdout(stdout).stderr(stderr);
     let child = confine(wrapper, &mut command, to_tracer).and_then(|()| command.spawn());
     let child = child.map_err(|error| io::Error::other(format!("the sandbox did not start: {error}")))?;
-    Ok(Ok((child.id(), Some(handover))))
+    Ok(Ok((child.id(), Some(launcher_input))))
 }
 
 /// Puts this thread in the sandbox as far as it can be, and has `command` do the rest before it runs.
@@ -123,26 +126,27 @@ fn confine(wrapper: &Wrapper, command: &mut Command, to_tracer: Option<ToTracer>
     match &wrapper.confinement {
         Confinement::ByProgram => {
             command.process_group(0);
-            filter(&[], None, to_tracer)?;
+            install_filter(&[], None, to_tracer)?;
         }
         Confinement::Namespaces { root, steps } => {
-            namespaces::lay_out(root, steps)?;
+            namespaces::build_root(root, steps)?;
             // Kernels before 4.17 refuse this. They have no keyring for each user namespace either.
             let is_traced = to_tracer.is_some();
-            filter(&namespaces::RULES, None, to_tracer)
+            install_filter(&namespaces::RULES, None, to_tracer)
                 .or_else(|error| if is_traced { Err(error) } else { Ok(()) })?;
             let stays_root = !changes_user && rustix::process::geteuid().is_root();
-            let finish = move || namespaces::switch_root(stays_root).and_then(|()| drop_powers(changes_user));
+            let finish =
+                move || namespaces::switch_root(stays_root).and_then(|()| drop_capabilities(changes_user));
             // SAFETY: the closure only makes system calls. It takes no lock and allocates nothing.
             unsafe { command.pre_exec(finish) };
         }
         Confinement::Landlock(grants) => {
             let mut ruleset = Some(landlock::ruleset(grants)?);
-            filter(&landlock::rules(), Some(Action::Fail(libc::ENOSYS)), to_tracer)?;
+            install_filter(&landlock::rules(), Some(Action::Fail(libc::ENOSYS)), to_tracer)?;
             // The child restricts itself, since a command may trace any thread that is under its own rules.
             let finish = move || {
                 let restricted = ruleset.take().is_some_and(|ruleset| ruleset.restrict_self().is_ok());
-                if restricted { drop_powers(changes_user) } else { Err(io::Error::last_os_error()) }
+                if restricted { drop_capabilities(changes_user) } else { Err(io::Error::last_os_error()) }
             };
             // SAFETY: the closure only makes system calls. It takes no lock and allocates nothing.
             unsafe { command.pre_exec(finish) };
@@ -152,7 +156,7 @@ fn confine(wrapper: &Wrapper, command: &mut Command, to_tracer: Option<ToTracer>
 }
 
 /// Gives up every capability for good, but for those with which the launcher is to change its user.
-fn drop_powers(changes_user: bool) -> io::Result<()> {
+fn drop_capabilities(changes_user: bool) -> io::Result<()> {
     let none = CapabilitySet::empty();
     let kept = if changes_user { CapabilitySet::SETUID | CapabilitySet::SETGID } else { none };
     set_no_new_privs(true)?;

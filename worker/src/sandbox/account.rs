@@ -39,13 +39,13 @@ impl Account {
 
     /// Writes into `dir` a copy of each of the view's files that lacks an entry, with that entry added.
     /// Returns each copy with the place where the sandbox is to show it. This blocks.
-    pub fn complete_files(&self, view: &View, dir: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+    pub fn write_etc_files(&self, view: &View, dir: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
         let Self { uid, gid, user, group, home } = self;
         let (uid, gid, host) = (uid.to_string(), gid.to_string(), crate::facts::host_name());
         let is_entry = |name: &str, line: &str| match name {
             "passwd" => line.split(':').nth(2) == Some(&uid),
             "group" => line.split(':').nth(2) == Some(&gid),
-            _ => line.starts_with("127.") && line.split_whitespace().any(|word| word == host),
+            _ => line.starts_with("127.") && line.split_whitespace().any(|arg| arg == host),
         };
         let files = [
             ("passwd", format!("{user}:x:{uid}:{gid}::{}:/bin/sh", home.display())),
@@ -55,13 +55,13 @@ impl Account {
         ];
         let mut copies = Vec::new();
         for (name, entry) in files {
-            let place = Path::new("/etc").join(name);
-            let Some(present) = view.source_of(&place).and_then(|source| fs::read(source).ok()) else {
+            let destination = Path::new("/etc").join(name);
+            let Some(present) = view.source_of(&destination).and_then(|source| fs::read(source).ok()) else {
                 continue;
             };
             if !String::from_utf8_lossy(&present).lines().any(|line| is_entry(name, line)) {
                 fs::write(dir.join(name), [entry.as_bytes(), b"\n", &present].concat())?;
-                copies.push((dir.join(name), place));
+                copies.push((dir.join(name), destination));
             }
         }
         Ok(copies)

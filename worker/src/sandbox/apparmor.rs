@@ -6,11 +6,11 @@ use crate::facts::Probe;
 
 /// The profile that the packages ship.
 const PROFILE: &str = include_str!("../../../deploy/apparmor/headroom");
-const SWITCH: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
+const RESTRICTION_SYSCTL: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
 
 /// Gives the commands that let `program` use user namespaces, if AppArmor is what forbids that. This blocks.
-pub fn cure(probe: &Probe, program: &Path) -> Option<String> {
-    probe.text(SWITCH).filter(|setting| setting.trim() == "1")?;
+pub fn userns_hint(probe: &Probe, program: &Path) -> Option<String> {
+    probe.text(RESTRICTION_SYSCTL).filter(|setting| setting.trim() == "1")?;
     // These characters would end the quotes around the path, or make a pattern of it. `?` matches any one.
     let path = program.to_string_lossy().replace(|c: char| c.is_control() || "\"'\\*[]{}^@".contains(c), "?");
     let rules = PROFILE.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));

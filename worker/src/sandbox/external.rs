@@ -9,7 +9,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::run::Step;
+use crate::run::MountStep;
 
 /// Looks in PATH, and then beside this program, where one who has no root can put it.
 pub fn find(names: &[&str]) -> Option<PathBuf> {
@@ -23,81 +23,86 @@ pub fn find(names: &[&str]) -> Option<PathBuf> {
         .find(|path| path.is_file())
 }
 
-fn words(text: &str) -> Vec<OsString> {
+fn args(text: &str) -> Vec<OsString> {
     text.split(' ').map(OsString::from).collect()
 }
 
 /// With `changes_user`, the launcher is left the means to become another of the host's users.
-pub fn bwrap(steps: &[Step], changes_user: bool) -> Vec<OsString> {
-    let mut all = words(if changes_user {
+pub fn bwrap(steps: &[MountStep], changes_user: bool) -> Vec<OsString> {
+    let mut all = args(if changes_user {
         "--unshare-ipc --unshare-pid --unshare-net --unshare-uts --unshare-cgroup-try"
     } else {
         "--unshare-all"
     });
-    all.extend(words("--die-with-parent --as-pid-1 --proc /proc --dev /dev --dir /run --chdir /"));
+    all.extend(args("--die-with-parent --as-pid-1 --proc /proc --dev /dev --dir /run --chdir /"));
     // Only root has any, and only root may say this to a bwrap that is setuid.
-    all.extend(rustix::process::geteuid().is_root().then(|| words("--cap-drop ALL")).into_iter().flatten());
+    all.extend(rustix::process::geteuid().is_root().then(|| args("--cap-drop ALL")).into_iter().flatten());
     if changes_user {
-        all.extend(words("--cap-add CAP_SETUID --cap-add CAP_SETGID"));
+        all.extend(args("--cap-add CAP_SETUID --cap-add CAP_SETGID"));
     }
     for step in steps {
         let flag = match step {
-            Step::ReadOnly(..) => "--ro-bind",
-            Step::Writable(..) => "--bind",
-            Step::Symlink(..) => "--symlink",
-            Step::Device(_) => "--dev-bind",
+            MountStep::ReadOnly(..) => "--ro-bind",
+            MountStep::Writable(..) => "--bind",
+            MountStep::Symlink(..) => "--symlink",
+            MountStep::Device(_) => "--dev-bind",
         };
-        let (source, place) = step.paths();
+        let (source, destination) = step.paths();
         // The directories that bwrap makes by itself are for their owner alone.
-        let parents: Vec<_> = place.ancestors().skip(1).filter(|_| changes_user).collect();
+        let parents: Vec<_> = destination.ancestors().skip(1).filter(|_| changes_user).collect();
         all.extend(parents.into_iter().rev().skip(1).flat_map(|parent| ["--dir".into(), parent.into()]));
-        all.extend([flag.into(), source.into(), place.into()]);
+        all.extend([flag.into(), source.into(), destination.into()]);
     }
-    all.extend(words("--remount-ro / --"));
+    all.extend(args("--remount-ro / --"));
     all
 }
 
 /// Apptainer needs a root that has the mount points already, which this makes in `skeleton`.
-pub fn apptainer(steps: &[Step], skeleton: &Path) -> io::Result<Vec<OsString>> {
-    let mut all = words(
+pub fn apptainer(steps: &[MountStep], skeleton: &Path) -> io::Result<Vec<OsString>> {
+    let mut all = args(
         "--silent exec --containall --no-init --no-eval --no-privs --net --network none --pwd / \
          --no-mount bind-paths,cwd,home,hostfs,sys,tmp",
     );
-    let within = |root: &Path, place: &Path| root.join(place.strip_prefix("/").unwrap_or(place));
+    let within =
+        |root: &Path, destination: &Path| root.join(destination.strip_prefix("/").unwrap_or(destination));
     ["dev", "proc", "run"].iter().try_for_each(|dir| fs::create_dir_all(skeleton.join(dir)))?;
     for (index, step) in steps.iter().enumerate() {
         // A place within an earlier mount lies in that mount's source.
-        let point = |place: &Path| {
+        let point = |destination: &Path| {
             let mounted = steps[..index].iter().rev().find_map(|earlier| match earlier {
-                Step::ReadOnly(source, above) | Step::Writable(source, above) => {
-                    Some(source.components().chain(place.strip_prefix(above).ok()?.components()).collect())
-                }
+                MountStep::ReadOnly(source, ancestor) | MountStep::Writable(source, ancestor) => Some(
+                    source
+                        .components()
+                        .chain(destination.strip_prefix(ancestor).ok()?.components())
+                        .collect(),
+                ),
                 _ => None,
             });
-            mounted.unwrap_or_else(|| within(skeleton, place))
+            mounted.unwrap_or_else(|| within(skeleton, destination))
         };
-        let (source, place, mode) = match step {
-            Step::ReadOnly(source, place) => (source, place, ",ro"),
-            Step::Writable(source, place) => (source, place, ""),
-            Step::Device(node) => (node, node, ""),
-            Step::Symlink(target, place) => {
-                fs::create_dir_all(point(place).with_file_name(""))?;
-                symlink(target, point(place))?;
+        let (source, destination, mode) = match step {
+            MountStep::ReadOnly(source, destination) => (source, destination, ",ro"),
+            MountStep::Writable(source, destination) => (source, destination, ""),
+            MountStep::Device(node) => (node, node, ""),
+            MountStep::Symlink(target, destination) => {
+                fs::create_dir_all(point(destination).with_file_name(""))?;
+                symlink(target, point(destination))?;
                 continue;
             }
         };
-        let point = point(place);
+        let point = point(destination);
         if !point.exists() {
             fs::create_dir_all(point.with_file_name(""))?;
             // An overlay may have yet to be mounted.
-            let is_dir = matches!(step, Step::Writable(..)) || source.is_dir();
+            let is_dir = matches!(step, MountStep::Writable(..)) || source.is_dir();
             if is_dir { fs::create_dir(point) } else { File::create(point).map(drop) }?;
         }
         // A mount is one line of CSV.
         let field = |name, path: &Path| format!("\"{name}={}\"", path.to_string_lossy().replace('"', "\"\""));
         all.extend([
             "--mount".into(),
-            format!("type=bind,{},{}{mode}", field("source", source), field("destination", place)).into(),
+            format!("type=bind,{},{}{mode}", field("source", source), field("destination", destination))
+                .into(),
         ]);
     }
     all.push(skeleton.into());

@@ -17,7 +17,7 @@ pub fn allow(
     hidden: &BTreeMap<PathBuf, bool>,
     grants: &mut Vec<(PathBuf, Permission)>,
 ) {
-    if path.ancestors().any(|above| hidden.contains_key(above)) {
+    if path.ancestors().any(|ancestor| hidden.contains_key(ancestor)) {
         return;
     }
     let beneath = || hidden.range(path.to_owned()..).take_while(|(secret, _)| secret.starts_with(path));

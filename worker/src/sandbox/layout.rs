@@ -10,18 +10,18 @@ use std::{
 
 use super::{
     Mount, Sandbox, View,
-    view::{PRIVATE_DIRS, is_too_wide},
+    view::{PRIVATE_DIRS, covers_private_dir},
 };
 use crate::{
     facts::{Software, is_system},
-    run::{Areas, Tracing},
+    run::{PathOwnership, TraceConfig},
 };
 
 pub struct Layout {
     sandbox: Option<Arc<Sandbox>>,
     /// The worker's and the server's own files.
-    own: Vec<PathBuf>,
-    areas: Areas,
+    own_files: Vec<PathBuf>,
+    ownership: PathOwnership,
     /// The trees of the host that hold all the software that an action is given.
     pub software: Vec<PathBuf>,
 }
@@ -38,89 +38,99 @@ pub enum Location {
 }
 
 impl Layout {
-    /// `software.shown` must include the exposed paths. `own` lists the worker's and the server's files.
+    /// `software.visible` must include the exposed paths. `own_files` lists the worker's and the server's files.
     pub fn new(
         sandbox: Option<Arc<Sandbox>>,
         software: &Software,
         image: Option<&Path>,
-        own: &[PathBuf],
+        own_files: &[PathBuf],
     ) -> Self {
-        let own: Vec<_> = own.iter().filter_map(|path| path.canonicalize().ok()).collect();
-        let mut areas = Areas::default();
+        let own_files: Vec<_> = own_files.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let mut ownership = PathOwnership::default();
         let home = sandbox
             .as_ref()
             .filter(|sandbox| sandbox.kind.has_mounts())
             .and_then(|sandbox| sandbox.home.clone());
-        PRIVATE_DIRS.into_iter().map(PathBuf::from).chain(home).for_each(|dir| areas.add_own(dir));
-        let shown = View::new(image, &software.shown).unwrap_or_default().0;
-        let places = shown.keys().filter(|place| !place.starts_with("/sys"));
-        places.for_each(|place| areas.add_hosts(place.clone()));
+        PRIVATE_DIRS.into_iter().map(PathBuf::from).chain(home).for_each(|dir| ownership.add_action_dir(dir));
+        let visible = View::new(image, &software.visible).unwrap_or_default().0;
+        let destinations = visible.keys().filter(|destination| !destination.starts_with("/sys"));
+        destinations.for_each(|destination| ownership.add_host_path(destination.clone()));
         if sandbox.as_ref().is_none_or(|sandbox| !sandbox.kind.has_mounts()) {
             // What one action leaves there, the next can read.
-            areas.add_hosts("/dev/shm".into());
+            ownership.add_host_path("/dev/shm".into());
         }
-        for path in &own {
-            areas.add_own(path.clone());
+        for path in &own_files {
+            ownership.add_action_dir(path.clone());
         }
 
-        let system =
-            shown.keys().filter(|place| image.is_none() && is_system(place) && !place.starts_with("/sys"));
+        let system = visible.keys().filter(|destination| {
+            image.is_none() && is_system(destination) && !destination.starts_with("/sys")
+        });
         // A store is shown whole, but its other packages go unused.
-        let given = software.shown.iter().filter(|path| !software.stores.contains(*path));
+        let given = software.visible.iter().filter(|path| !software.stores.contains(*path));
         let given = given.filter_map(|path| path.canonicalize().ok());
-        let given = given.filter(|real| (image.is_some() || !is_system(real)) && !is_too_wide(real));
+        let given = given.filter(|real| (image.is_some() || !is_system(real)) && !covers_private_dir(real));
         let all: BTreeSet<_> = system.cloned().chain(given).chain(image.map(PathBuf::from)).collect();
-        let software = all.iter().filter(|path| !path.ancestors().skip(1).any(|above| all.contains(above)));
-        Self { sandbox, own, areas, software: software.cloned().collect() }
+        let software =
+            all.iter().filter(|path| !path.ancestors().skip(1).any(|ancestor| all.contains(ancestor)));
+        Self { sandbox, own_files, ownership, software: software.cloned().collect() }
     }
 
-    pub fn tracing(&self, has_links: bool) -> Tracing {
-        let launcher =
-            self.sandbox.as_ref().and_then(|sandbox| sandbox.kit.launcher.first()).map(PathBuf::from);
-        Tracing { areas: self.areas.clone(), has_links, launcher }
+    pub fn trace_config(&self, has_links: bool) -> TraceConfig {
+        let launcher = self
+            .sandbox
+            .as_ref()
+            .and_then(|sandbox| sandbox.runtime_bundle.launcher.first())
+            .map(PathBuf::from);
+        TraceConfig { ownership: self.ownership.clone(), has_links, launcher }
     }
 
     /// Lists the host's paths that no result depends on.
     pub fn secrets(&self) -> Vec<PathBuf> {
-        [self.own.clone(), self.sandbox.as_ref().map(|sandbox| sandbox.secrets()).unwrap_or_default()]
+        [self.own_files.clone(), self.sandbox.as_ref().map(|sandbox| sandbox.secrets()).unwrap_or_default()]
             .concat()
     }
 
     /// Lists the places at which those would appear to an action.
     pub fn hidden(&self) -> Vec<PathBuf> {
         match &self.sandbox {
-            Some(sandbox) => sandbox.view.places_of(&sandbox.secrets()).into_keys().collect(),
-            None => self.own.clone(),
+            Some(sandbox) => sandbox.view.destinations_of(&sandbox.secrets()).into_keys().collect(),
+            None => self.own_files.clone(),
         }
     }
 
     /// Says whether actions lack the permission `bit`, which is 4 to read or 1 to enter, where the worker has it.
-    pub fn is_closed(&self, found: &Metadata, bit: u32) -> bool {
+    pub fn denies(&self, metadata: &Metadata, bit: u32) -> bool {
         self.sandbox.as_ref().and_then(|sandbox| sandbox.user).is_some_and(|user| {
-            let class = if found.uid() == user.uid {
+            let class = if metadata.uid() == user.uid {
                 6
-            } else if found.gid() == user.gid {
+            } else if metadata.gid() == user.gid {
                 3
             } else {
                 0
             };
-            (found.mode() >> class) & bit == 0
+            (metadata.mode() >> class) & bit == 0
         })
     }
 
-    pub fn locate(&self, place: &Path) -> Location {
-        let Some(sandbox) = &self.sandbox else { return Location::Host(place.into()) };
+    pub fn locate(&self, destination: &Path) -> Location {
+        let Some(sandbox) = &self.sandbox else { return Location::Host(destination.into()) };
         let view = &sandbox.view;
-        if let Some(Mount::Symlink(target)) = view.0.get(place).filter(|_| sandbox.kind.has_mounts()) {
+        if let Some(Mount::Symlink(target)) = view.0.get(destination).filter(|_| sandbox.kind.has_mounts()) {
             Location::Link(target.clone())
-        } else if let Some(source) = view.source_of(place) {
+        } else if let Some(source) = view.source_of(destination) {
             Location::Host(source)
         } else if !sandbox.kind.has_mounts() {
             // Landlock lets an action pass through any directory and link, and see that a file is there.
-            let is_closed =
-                !place.starts_with("/dev/shm") && place.symlink_metadata().is_ok_and(|found| found.is_file());
-            if is_closed { Location::Opaque } else { Location::Host(place.into()) }
-        } else if view.0.range(place.to_owned()..).next().is_some_and(|(shown, _)| shown.starts_with(place)) {
+            let is_unreadable = !destination.starts_with("/dev/shm")
+                && destination.symlink_metadata().is_ok_and(|metadata| metadata.is_file());
+            if is_unreadable { Location::Opaque } else { Location::Host(destination.into()) }
+        } else if view
+            .0
+            .range(destination.to_owned()..)
+            .next()
+            .is_some_and(|(visible, _)| visible.starts_with(destination))
+        {
             Location::Opaque
         } else {
             Location::Absent

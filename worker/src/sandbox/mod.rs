@@ -28,7 +28,7 @@ use view::{Mount, View};
 
 use crate::{
     facts::PrivateEntries,
-    run::{Confinement, DEVICES, Isolation, Permission, Step, Wrapper, spawn_error},
+    run::{Confinement, DEVICES, Isolation, MountStep, Permission, Wrapper, spawn_error},
     sys::{user, user::ActionUser},
 };
 
@@ -45,7 +45,7 @@ pub struct Sandbox {
     program: PathBuf,
     /// Holds the kit, and the empty file and directory that stand in for secrets.
     dir: PathBuf,
-    kit: runtime_bundle::Kit,
+    runtime_bundle: runtime_bundle::RuntimeBundle,
     view: View,
     /// Where each action gets an empty home directory, if anywhere.
     home: Option<PathBuf>,
@@ -74,7 +74,7 @@ impl Sandbox {
         let devices: Vec<_> =
             self.devices.iter().chain(leased).filter(|node| node.exists()).cloned().collect();
         let steps = || self.steps(root, slot, &devices);
-        let (confinement, mut words, environment) = match self.kind {
+        let (confinement, mut args, environment) = match self.kind {
             Kind::Namespaces => (
                 Confinement::Namespaces { root: self.dir.join("root"), steps: steps()? },
                 Vec::new(),
@@ -92,16 +92,21 @@ impl Sandbox {
                 external::apptainer_environment(&self.program, slot),
             ),
         };
-        words.extend(
-            self.kit.launcher.iter().chain(&self.kit.whole).cloned().chain([spawn_error::FLAG.into()]),
+        args.extend(
+            self.runtime_bundle
+                .launcher
+                .iter()
+                .chain(&self.runtime_bundle.worker_program)
+                .cloned()
+                .chain([spawn_error::FLAG.into()]),
         );
         let is_built_in = !matches!(confinement, Confinement::ByProgram);
-        let program = if is_built_in { words.remove(0).into() } else { self.program.clone() };
+        let program = if is_built_in { args.remove(0).into() } else { self.program.clone() };
         // A device such as /dev/kfd is open only to its group.
         let groups =
             devices.iter().filter_map(|node| Some(node.metadata().ok()?.gid())).filter(|gid| *gid != 0);
         let user = self.user.map(|user| (user, groups.collect()));
-        Ok(Wrapper { confinement, program, arguments: words, environment, user })
+        Ok(Wrapper { confinement, program, arguments: args, environment, user })
     }
 
     /// Lists the host's files that no action may see. This blocks.
@@ -109,42 +114,54 @@ impl Sandbox {
         [&self.secrets[..], &self.private.list()].concat()
     }
 
-    fn steps(&self, root: &Path, slot: &Path, devices: &[PathBuf]) -> io::Result<Vec<Step>> {
+    fn steps(&self, root: &Path, slot: &Path, devices: &[PathBuf]) -> io::Result<Vec<MountStep>> {
         let mut steps = vec![
-            Step::Writable(root.into(), ROOT.into()),
-            Step::Writable(slot.join("tmp"), "/tmp".into()),
-            Step::Writable(slot.join("tmp"), "/var/tmp".into()),
-            Step::ReadOnly(self.dir.join("kit"), runtime_bundle::PLACE.into()),
+            MountStep::Writable(root.into(), ROOT.into()),
+            MountStep::Writable(slot.join("tmp"), "/tmp".into()),
+            MountStep::Writable(slot.join("tmp"), "/var/tmp".into()),
+            MountStep::ReadOnly(self.dir.join("kit"), runtime_bundle::MOUNT_POINT.into()),
         ];
         // Only root may write in the /dev/shm that bubblewrap makes for root.
         let shared_memory =
             (self.kind == Kind::Bwrap && self.user.is_some()).then(|| PathBuf::from("/dev/shm"));
-        for (name, place) in [("home", self.home.clone()), ("shm", shared_memory)] {
-            if let Some(place) = place {
+        for (name, destination) in [("home", self.home.clone()), ("shm", shared_memory)] {
+            if let Some(destination) = destination {
                 user::create_dir_for(&slot.join(name), self.user)?;
-                steps.push(Step::Writable(slot.join(name), place));
+                steps.push(MountStep::Writable(slot.join(name), destination));
             }
         }
-        steps.extend(self.view.0.clone().into_iter().map(|(place, mount)| match mount {
-            Mount::Bind(source) => Step::ReadOnly(source, place),
-            Mount::Symlink(target) => Step::Symlink(target, place),
+        steps.extend(self.view.0.clone().into_iter().map(|(destination, mount)| match mount {
+            Mount::Bind(source) => MountStep::ReadOnly(source, destination),
+            Mount::Symlink(target) => MountStep::Symlink(target, destination),
         }));
         // Apptainer leaves the mounts beneath a read-only one writable, so each is bound again.
         if self.kind == Kind::Apptainer {
             steps.extend(
-                self.view.nested_mounts()?.into_iter().map(|(source, place)| Step::ReadOnly(source, place)),
+                self.view
+                    .nested_mounts()?
+                    .into_iter()
+                    .map(|(source, destination)| MountStep::ReadOnly(source, destination)),
             );
         }
-        steps.extend(self.account_files.iter().cloned().map(|(copy, place)| Step::ReadOnly(copy, place)));
-        let blank = |is_dir| self.dir.join(if is_dir { "empty" } else { "empty-file" });
-        let hidden = self.view.places_of(&self.secrets());
-        steps.extend(hidden.into_iter().map(|(place, is_dir)| Step::ReadOnly(blank(is_dir), place)));
+        steps.extend(
+            self.account_files
+                .iter()
+                .cloned()
+                .map(|(copy, destination)| MountStep::ReadOnly(copy, destination)),
+        );
+        let placeholder = |is_dir| self.dir.join(if is_dir { "empty" } else { "empty-file" });
+        let hidden = self.view.destinations_of(&self.secrets());
+        steps.extend(
+            hidden
+                .into_iter()
+                .map(|(destination, is_dir)| MountStep::ReadOnly(placeholder(is_dir), destination)),
+        );
         // These hold the memory limit, and Apptainer would leave them writable.
         let cgroups = Path::new("/sys/fs/cgroup");
         if self.kind == Kind::Apptainer && cgroups.exists() {
-            steps.push(Step::ReadOnly(blank(true), cgroups.into()));
+            steps.push(MountStep::ReadOnly(placeholder(true), cgroups.into()));
         }
-        steps.extend(devices.iter().cloned().map(Step::Device));
+        steps.extend(devices.iter().cloned().map(MountStep::Device));
         Ok(steps)
     }
 
@@ -155,8 +172,8 @@ impl Sandbox {
         grants.extend([self.dir.join("kit"), "/proc".into()].map(|path| (path, Permission::Read)));
         let real = self.secrets().into_iter().filter_map(|secret| secret.canonicalize().ok());
         let hidden: BTreeMap<_, _> = real.map(|secret| (secret.clone(), secret.is_dir())).collect();
-        for (place, _) in self.view.0.iter().filter(|(_, mount)| matches!(mount, Mount::Bind(_))) {
-            landlock_rules::allow(place, Permission::Read, &hidden, &mut grants);
+        for (destination, _) in self.view.0.iter().filter(|(_, mount)| matches!(mount, Mount::Bind(_))) {
+            landlock_rules::allow(destination, Permission::Read, &hidden, &mut grants);
         }
         // Python's multiprocessing needs this directory. It gives its files names that no other action can guess.
         landlock_rules::allow(Path::new("/dev/shm"), Permission::WriteUnlisted, &hidden, &mut grants);

@@ -12,21 +12,21 @@ use std::{
 use headroom_proto::platform::Elf;
 
 /// Where the kit is in a sandbox that has mounts of its own.
-pub const PLACE: &str = "/headroom/kit";
+pub const MOUNT_POINT: &str = "/headroom/kit";
 
 /// The words that run each program within a sandbox.
-pub struct Kit {
-    pub whole: Vec<OsString>,
+pub struct RuntimeBundle {
+    pub worker_program: Vec<OsString>,
     pub launcher: Vec<OsString>,
 }
 
-/// Fills `dir` from what this process has loaded. The sandbox will have it at `place`. This blocks.
-pub fn assemble(dir: &Path, place: &Path) -> io::Result<Kit> {
+/// Fills `dir` from what this process has loaded. The sandbox will have it at `destination`. This blocks.
+pub fn create(dir: &Path, destination: &Path) -> io::Result<RuntimeBundle> {
     fs::create_dir_all(dir)?;
     fs::write(dir.join("launcher"), crate::run::launcher::PROGRAM)?;
     fs::set_permissions(dir.join("launcher"), Permissions::from_mode(0o555))?;
     let maps = fs::read_to_string("/proc/self/maps")?;
-    let own_code = assemble as *const () as usize;
+    let own_code = create as *const () as usize;
     let (mut loader, mut seen) = (None, BTreeSet::new());
     for line in maps.lines() {
         let [range, modes, _, _, _, path] = line.splitn(6, ' ').collect::<Vec<_>>()[..] else { continue };
@@ -55,10 +55,11 @@ pub fn assemble(dir: &Path, place: &Path) -> io::Result<Kit> {
             loader = Some(name);
         }
     }
-    let words = |program| {
-        let through =
-            loader.iter().flat_map(|loader| [place.join(loader), "--library-path".into(), place.into()]);
-        through.chain([place.join(program)]).map(OsString::from).collect()
+    let args = |program| {
+        let loader_args = loader
+            .iter()
+            .flat_map(|loader| [destination.join(loader), "--library-path".into(), destination.into()]);
+        loader_args.chain([destination.join(program)]).map(OsString::from).collect()
     };
-    Ok(Kit { whole: words("headroom"), launcher: words("launcher") })
+    Ok(RuntimeBundle { worker_program: args("headroom"), launcher: args("launcher") })
 }

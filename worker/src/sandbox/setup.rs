@@ -18,7 +18,7 @@ use super::{
     self_test,
 };
 use crate::{
-    facts::{Probe, Roots, Software, Survey},
+    facts::{HostInfo, Probe, SearchRoots, Software},
     sys::{disk, user::ActionUser},
     work_dir::WorkDir,
 };
@@ -39,22 +39,27 @@ impl Setup {
 }
 
 /// What every kind of sandbox is made from.
-struct Materials {
+struct SetupContext {
     config: SandboxConfig,
     /// The root directory of the image, if there is one, and its name.
     image: Option<(PathBuf, String)>,
-    /// Its `shown` includes the exposed paths other than `devices`.
+    /// Its `visible` includes the exposed paths other than `devices`.
     software: Software,
     devices: Vec<PathBuf>,
     user: Option<ActionUser>,
     account: Account,
     /// How to have AppArmor allow user namespaces, if it forbids them.
-    cure: Option<String>,
+    userns_hint: Option<String>,
 }
 
-impl Materials {
+impl SetupContext {
     /// An image that is a file is unpacked in `dir`. This blocks.
-    fn gather(config: SandboxConfig, probe: &Probe, roots: Roots, dir: &Path) -> Result<Self, Invalid> {
+    fn collect(
+        config: SandboxConfig,
+        probe: &Probe,
+        roots: SearchRoots,
+        dir: &Path,
+    ) -> Result<Self, Invalid> {
         let image = config.image.as_ref().map(|image| open_image(image, dir)).transpose()?;
         let (own, user) = (Account::look_up(None), ActionUser::choose(config.action_user.as_deref())?);
         let homes: Vec<_> = std::env::home_dir().into_iter().chain([own.home]).collect();
@@ -66,10 +71,11 @@ impl Materials {
         };
         let (devices, files): (Vec<_>, Vec<_>) =
             config.expose.iter().cloned().partition(|path| path.starts_with("/dev") && !path.is_dir());
-        software.private = software.private.sparing(&files);
-        software.shown.extend(files);
-        let cure = std::env::current_exe().ok().and_then(|program| apparmor::cure(probe, &program));
-        Ok(Self { config, image, software, devices, user, account: Account::look_up(user), cure })
+        software.private = software.private.with_exposed(&files);
+        software.visible.extend(files);
+        let userns_hint =
+            std::env::current_exe().ok().and_then(|program| apparmor::userns_hint(probe, &program));
+        Ok(Self { config, image, software, devices, user, account: Account::look_up(user), userns_hint })
     }
 
     fn image_root(&self) -> Option<&Path> {
@@ -88,10 +94,10 @@ impl Materials {
     }
 }
 
-/// With an image, this also replaces what `survey` says of the host's software. It may move `work_dir`.
+/// With an image, this also replaces what `host_info` says of the host's software. It may move `work_dir`.
 pub async fn set_up(
     config: &SandboxConfig,
-    survey: &mut Survey,
+    host_info: &mut HostInfo,
     work_dir: &mut WorkDir,
 ) -> Result<Setup, Invalid> {
     let needs_sandbox =
@@ -101,29 +107,31 @@ pub async fn set_up(
     {
         return Err(invalid!("{flag} needs a sandbox. Leave out --sandbox none"));
     }
-    let (settings, roots, dir) = (config.clone(), survey.software.clone(), work_dir.path().join("sandbox"));
-    let probe = survey.probe.clone();
-    let materials = blocking(move || Materials::gather(settings, &probe, roots, &dir));
-    let materials = materials.await.map_err(|error| invalid!("cannot start: {error}"))??;
+    let (settings, roots, dir) =
+        (config.clone(), host_info.software.clone(), work_dir.path().join("sandbox"));
+    let probe = host_info.probe.clone();
+    let context = blocking(move || SetupContext::collect(settings, &probe, roots, &dir));
+    let context = context.await.map_err(|error| invalid!("cannot start: {error}"))??;
     let mut warnings = Vec::new();
     let sandbox = match config.choice {
         Choice::None => None,
-        Choice::Auto => Some(choose(Kind::VARIANTS, &materials, work_dir, &mut warnings).await?),
-        Choice::Only(kind) => Some(choose(&[kind], &materials, work_dir, &mut warnings).await?),
+        Choice::Auto => Some(choose(Kind::VARIANTS, &context, work_dir, &mut warnings).await?),
+        Choice::Only(kind) => Some(choose(&[kind], &context, work_dir, &mut warnings).await?),
     };
-    if let (Some(sandbox), Some((_, name))) = (&sandbox, &materials.image) {
-        let report = self_test::survey(sandbox, survey.probe.env.clone()).await;
+    if let (Some(sandbox), Some((_, name))) = (&sandbox, &context.image) {
+        let report = self_test::inspect_image(sandbox, host_info.probe.env.clone()).await;
         let report = report.map_err(|error| invalid!("cannot look into the image: {error}"))?;
-        survey.move_into(name, &report)?;
+        host_info.apply_image_report(name, &report)?;
     }
-    warnings.extend(closed_devices(survey, sandbox.as_ref().and_then(|sandbox| sandbox.user)));
+    warnings
+        .extend(inaccessible_device_warnings(host_info, sandbox.as_ref().and_then(|sandbox| sandbox.user)));
     let layout = tokio::task::block_in_place(|| {
         let own = [&config.secrets[..], &[work_dir.path().into()]].concat();
-        Layout::new(sandbox.clone(), &materials.software, materials.image_root(), &own)
+        Layout::new(sandbox.clone(), &context.software, context.image_root(), &own)
     });
     // Apptainer's own processes would be traced too, and their signals would disturb every run.
     let can_trace = sandbox.as_ref().is_none_or(|sandbox| sandbox.kind != Kind::Apptainer)
-        && self_test::can_trace(sandbox.as_deref(), work_dir.path(), layout.tracing(false)).await;
+        && self_test::can_trace(sandbox.as_deref(), work_dir.path(), layout.trace_config(false)).await;
     if !can_trace {
         tracing::info!(
             "actions cannot be traced here, so any change to the worker's software retires its results"
@@ -135,47 +143,48 @@ pub async fn set_up(
 /// Takes the first of `kinds` that works.
 async fn choose(
     kinds: &[Kind],
-    materials: &Materials,
+    context: &SetupContext,
     work_dir: &mut WorkDir,
     warnings: &mut Vec<String>,
 ) -> Result<Arc<Sandbox>, Invalid> {
-    let mut obstacles = Vec::new();
-    let cure =
-        materials.cure.as_deref().unwrap_or("Allow user namespaces, or install bubblewrap or Apptainer.");
+    let mut errors = Vec::new();
+    let userns_hint = context
+        .userns_hint
+        .as_deref()
+        .unwrap_or("Allow user namespaces, or install bubblewrap or Apptainer.");
     for &kind in kinds {
-        let sandbox = match try_kind(kind, materials, work_dir).await {
+        let sandbox = match try_kind(kind, context, work_dir).await {
             Ok(sandbox) => sandbox,
             Err(error) => {
-                obstacles.push(format!("{}: {error}", kind.name()));
+                errors.push(format!("{}: {error}", kind.name()));
                 continue;
             }
         };
-        let (user, inputs) =
-            (&materials.account.user, if sandbox.has_overlay { "overlays" } else { "copies" });
+        let (user, inputs) = (&context.account.user, if sandbox.has_overlay { "overlays" } else { "copies" });
         tracing::info!("actions run in {} as {user}, and their inputs are {inputs}", kind.name());
-        if kind == Kind::Landlock && !obstacles.is_empty() {
+        if kind == Kind::Landlock && !errors.is_empty() {
             warnings.push(format!(
-                "only Landlock works here, so actions can open no socket and cannot write to /tmp ({}). {cure}",
-                obstacles.join("; ")
+                "only Landlock works here, so actions can open no socket and cannot write to /tmp ({}). {userns_hint}",
+                errors.join("; ")
             ));
         }
         return Ok(Arc::new(sandbox));
     }
     Err(invalid!(
-        "no sandbox works here ({}). A worker with --sandbox none would let actions do all that this user can. {cure}",
-        obstacles.join("; ")
+        "no sandbox works here ({}). A worker with --sandbox none would let actions do all that this user can. {userns_hint}",
+        errors.join("; ")
     ))
 }
 
 /// Tries a kind of sandbox with overlays, and then without.
-async fn try_kind(kind: Kind, materials: &Materials, work_dir: &mut WorkDir) -> io::Result<Sandbox> {
+async fn try_kind(kind: Kind, context: &SetupContext, work_dir: &mut WorkDir) -> io::Result<Sandbox> {
     let mut sandbox = tokio::task::block_in_place(|| {
-        if let Some(user) = materials.user.filter(|_| !kind.has_mounts()) {
-            work_dir.open_to(user, materials.config.is_work_dir_chosen)?;
+        if let Some(user) = context.user.filter(|_| !kind.has_mounts()) {
+            work_dir.grant_access(user, context.config.is_work_dir_chosen)?;
         }
-        assemble(kind, materials, work_dir.path())
+        build_sandbox(kind, context, work_dir.path())
     })?;
-    if materials.config.overlay && kind.has_mounts() {
+    if context.config.overlay && kind.has_mounts() {
         sandbox.has_overlay = true;
         match self_test::check(&sandbox).await {
             Ok(()) => return Ok(sandbox),
@@ -187,24 +196,28 @@ async fn try_kind(kind: Kind, materials: &Materials, work_dir: &mut WorkDir) -> 
 }
 
 /// Warns of each GPU or TPU chip that only root may open.
-fn closed_devices(survey: &Survey, user: Option<ActionUser>) -> Vec<String> {
-    let is_closed = |node: &&PathBuf| {
-        let is_open = |found: fs::Metadata| found.mode() & if found.gid() == 0 { 0o006 } else { 0o066 } != 0;
-        user.is_some_and(|user| node.metadata().is_ok_and(|found| found.uid() != user.uid && !is_open(found)))
+fn inaccessible_device_warnings(host_info: &HostInfo, user: Option<ActionUser>) -> Vec<String> {
+    let is_inaccessible = |node: &&PathBuf| {
+        let is_accessible =
+            |metadata: fs::Metadata| metadata.mode() & if metadata.gid() == 0 { 0o006 } else { 0o066 } != 0;
+        user.is_some_and(|user| {
+            node.metadata().is_ok_and(|metadata| metadata.uid() != user.uid && !is_accessible(metadata))
+        })
     };
-    let nodes = survey.gpus.iter().chain(&survey.tpu_chips).filter_map(|device| device.node.as_ref());
+    let nodes = host_info.gpus.iter().chain(&host_info.tpu_chips).filter_map(|device| device.node.as_ref());
     let warning = |node: &PathBuf| {
         format!(
             "only root may open {}, and actions do not run as root. Give it a group, or the mode 666.",
             node.display()
         )
     };
-    nodes.filter(is_closed).map(warning).collect()
+    nodes.filter(is_inaccessible).map(warning).collect()
 }
 
 /// Returns its root directory, and the value of the fact `image`. This blocks.
 fn open_image(image: &Path, dir: &Path) -> Result<(PathBuf, String), Invalid> {
-    let failed = |why: &dyn std::fmt::Display| invalid!("cannot use --image {}: {why}", image.display());
+    let failed =
+        |reason: &dyn std::fmt::Display| invalid!("cannot use --image {}: {reason}", image.display());
     let path = image.canonicalize().map_err(|error| failed(&error))?;
     let name = path
         .file_name()
@@ -224,13 +237,13 @@ fn open_image(image: &Path, dir: &Path) -> Result<(PathBuf, String), Invalid> {
     })?;
     let digest = File::open(&path).and_then(|file| DigestFunction::Blake3.hasher().read_all(file));
     let digest = fs::create_dir_all(dir).and(digest).map_err(|error| failed(&error))?;
-    external::unpack(&apptainer, &path, &dir.join("image"), dir).map_err(|why| failed(&why))?;
+    external::unpack(&apptainer, &path, &dir.join("image"), dir).map_err(|reason| failed(&reason))?;
     Ok((dir.join("image"), format!("{name}@{}", digest.short(12))))
 }
 
 /// This blocks.
-fn assemble(kind: Kind, materials: &Materials, work_dir: &Path) -> io::Result<Sandbox> {
-    let (Materials { config, software, user, account, .. }, image) = (materials, materials.image_root());
+fn build_sandbox(kind: Kind, context: &SetupContext, work_dir: &Path) -> io::Result<Sandbox> {
+    let (SetupContext { config, software, user, account, .. }, image) = (context, context.image_root());
     let is_root = rustix::process::geteuid().is_root();
     let program = match kind {
         Kind::Landlock if image.is_some() => return Err(io::Error::other("it cannot run an image")),
@@ -251,14 +264,15 @@ fn assemble(kind: Kind, materials: &Materials, work_dir: &Path) -> io::Result<Sa
     let mut private = software.private.clone();
     if is_root && user.is_none() && config.action_user.is_none() {
         // The worker cannot change its user, so its actions own /etc/shadow and the host's keys.
-        private.guard_system_files(image.unwrap_or(Path::new("/")));
+        private.add_system_files(image.unwrap_or(Path::new("/")));
     }
-    let (secrets, devices) = (materials.secrets(work_dir), materials.devices.clone());
-    let kit_place = if kind.has_mounts() { runtime_bundle::PLACE.into() } else { dir.join("kit") };
-    let kit = runtime_bundle::assemble(&dir.join("kit"), &kit_place)?;
-    let mut view = View::new(image, &software.shown)?;
-    let home = view.make_room_for_home(&account.home, image.is_some());
-    let account_files = account.complete_files(&view, &dir)?;
+    let (secrets, devices) = (context.secrets(work_dir), context.devices.clone());
+    let bundle_destination =
+        if kind.has_mounts() { runtime_bundle::MOUNT_POINT.into() } else { dir.join("kit") };
+    let runtime_bundle = runtime_bundle::create(&dir.join("kit"), &bundle_destination)?;
+    let mut view = View::new(image, &software.visible)?;
+    let home = view.reserve_home(&account.home, image.is_some());
+    let account_files = account.write_etc_files(&view, &dir)?;
     let (has_overlay, user) = (false, *user);
     Ok(Sandbox {
         kind,
@@ -266,7 +280,7 @@ fn assemble(kind: Kind, materials: &Materials, work_dir: &Path) -> io::Result<Sa
         user,
         program,
         dir,
-        kit,
+        runtime_bundle,
         view,
         home,
         account_files,

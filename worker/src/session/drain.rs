@@ -39,7 +39,7 @@ impl Drain {
     }
 
     /// Ends at the deadline.
-    pub async fn overdue(&self) {
+    pub async fn deadline_passed(&self) {
         let mut changes = self.0.subscribe();
         loop {
             let deadline = changes.borrow_and_update().deadline;

@@ -12,11 +12,11 @@ use super::drain::Drain;
 
 /// An action that has never been timed may turn out to be long, so the last tenth of a worker's time
 /// goes to finishing, up to this.
-const MAX_WIND_DOWN: Duration = Duration::from_mins(5);
+const MAX_DRAIN_TIME: Duration = Duration::from_mins(5);
 /// For handing actions back and removing files, out of a twentieth of its time.
-const MAX_CLEAN_UP: Duration = Duration::from_secs(30);
+const MAX_CLEANUP_TIME: Duration = Duration::from_secs(30);
 /// For the server to acknowledge an idle worker's last reports.
-const LAST_REPORTS: Duration = Duration::from_secs(5);
+const IDLE_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Lifetime {
@@ -29,11 +29,11 @@ impl Lifetime {
     /// It counts from now.
     pub fn new(idle_timeout: Option<Duration>, time_limit: Option<Duration>) -> Self {
         let now = Instant::now();
-        let limit = time_limit.into_iter().chain(left_of_slurm_job()).min();
+        let limit = time_limit.into_iter().chain(slurm_time_left()).min();
         let before =
-            |limit: Duration, share, most| now.checked_add(limit.saturating_sub((limit / share).min(most)));
-        let end =
-            limit.and_then(|limit| before(limit, 10, MAX_WIND_DOWN).zip(before(limit, 20, MAX_CLEAN_UP)));
+            |limit: Duration, divisor, max| now.checked_add(limit.saturating_sub((limit / divisor).min(max)));
+        let end = limit
+            .and_then(|limit| before(limit, 10, MAX_DRAIN_TIME).zip(before(limit, 20, MAX_CLEANUP_TIME)));
         Self { idle_timeout, end }
     }
 
@@ -48,13 +48,13 @@ impl Lifetime {
             while is_busy.wait_for(|is_busy| !is_busy).await.is_ok() {
                 if timeout(wait, is_busy.changed()).await.is_err() {
                     tracing::info!("exiting, after {wait:?} with nothing to do");
-                    return drain.begin(Some(LAST_REPORTS), false);
+                    return drain.begin(Some(IDLE_DRAIN_TIMEOUT), false);
                 }
             }
         };
         let limit = async {
-            let Some((wind_down, _)) = self.end else { return };
-            sleep_until(wind_down).await;
+            let Some((drain_at, _)) = self.end else { return };
+            sleep_until(drain_at).await;
             tracing::info!("draining, since its time is nearly up");
             drain.begin(self.time_left(), false);
         };
@@ -63,7 +63,7 @@ impl Lifetime {
 }
 
 /// Slurm has set this since 23.02. A time in the past is stale: the job's limit was raised.
-fn left_of_slurm_job() -> Option<Duration> {
+fn slurm_time_left() -> Option<Duration> {
     let end = Duration::from_secs(std::env::var("SLURM_JOB_END_TIME").ok()?.trim().parse().ok()?);
     end.checked_sub(clock::now())
 }

@@ -17,7 +17,10 @@ use backon::Retryable;
 use headroom_client::connect::{Connection, describe};
 use headroom_proto::{
     Invalid, invalid, limits,
-    v1::{self, server_message::Kind as Heard, worker_message::Kind as Said, workers_client::WorkersClient},
+    v1::{
+        self, server_message::Kind as FromServer, worker_message::Kind as ToServer,
+        workers_client::WorkersClient,
+    },
     wire,
 };
 use tokio::{
@@ -32,10 +35,10 @@ pub use lifetime::Lifetime;
 
 use crate::retry::BACKOFF;
 
-const HEARTBEAT: Duration = Duration::from_millis(500);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// A large change in usage is sent early, but no more often than this.
-const EARLY_HEARTBEAT: Duration = Duration::from_millis(50);
-const JOIN_WAIT: Duration = Duration::from_secs(15);
+const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(50);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Session {
     pub connection: Connection,
@@ -48,14 +51,14 @@ pub struct Session {
     pub checks: mpsc::Sender<v1::Check>,
     pub checked: mpsc::Receiver<v1::Checked>,
     pub lifetime: Lifetime,
-    pub link: Option<Link>,
+    pub stream: Option<ServerStream>,
     /// Whether there is a link, for transfers to see.
     pub is_joined: Arc<AtomicBool>,
     /// The same, for a probe.
     pub ready_file: Option<PathBuf>,
 }
 
-pub struct Link {
+pub struct ServerStream {
     outbox: mpsc::Sender<v1::WorkerMessage>,
     inbox: Streaming<v1::ServerMessage>,
 }
@@ -63,12 +66,12 @@ pub struct Link {
 impl Session {
     /// Tries until the server takes the worker, or refuses it.
     pub async fn join(&mut self) -> Result<(), Invalid> {
-        if self.link.is_some() {
+        if self.stream.is_some() {
             return Ok(());
         }
-        self.show_joined(false).await?;
+        self.set_joined(false).await?;
         let try_open = || async {
-            let opened = timeout(JOIN_WAIT, self.open()).await;
+            let opened = timeout(JOIN_TIMEOUT, self.open()).await;
             opened.unwrap_or_else(|_| Err(Status::unavailable("it does not answer")))
         };
         let mut last_error = String::new();
@@ -79,11 +82,11 @@ impl Session {
                 last_error = error;
             }
         };
-        let link = (try_open.retry(BACKOFF).when(|status| !is_final(status)).notify(warn_if_new).await)
+        let stream = (try_open.retry(BACKOFF).when(|status| !is_permanent(status)).notify(warn_if_new).await)
             .map_err(|status| invalid!("{} refused this worker: {}", self.server, describe(&status)))?;
         tracing::info!("{} is in pool \"{}\" of {}", self.hello.name, self.hello.pool, self.server);
-        self.link = Some(link);
-        self.show_joined(true).await
+        self.stream = Some(stream);
+        self.set_joined(true).await
     }
 
     /// Works until it has drained, or the server refuses it.
@@ -94,12 +97,12 @@ impl Session {
                 joined = self.join() => joined?,
                 () = drain.begun(), if is_idle => return Ok(()),
             }
-            match self.converse().await {
+            match self.exchange_messages().await {
                 Ok(None) => return Ok(()),
-                Ok(Some(why)) => tracing::warn!("lost the connection to {}: {why}", self.server),
+                Ok(Some(reason)) => tracing::warn!("lost the connection to {}: {reason}", self.server),
                 Err(error) => return Err(invalid!("a slot failed: {error}")),
             }
-            self.link = None;
+            self.stream = None;
             self.is_joined.store(false, Relaxed);
             sleep(Duration::from_millis(50)).await;
         }
@@ -107,17 +110,17 @@ impl Session {
 
     /// Hands the leases back, so that the server need not wait to be sure that the worker is gone.
     pub async fn leave(self) {
-        _ = self.show_joined(false).await;
-        let Self { link, leases, .. } = self;
+        _ = self.set_joined(false).await;
+        let Self { stream, leases, .. } = self;
         let goodbye = async {
-            let Some(Link { outbox, mut inbox }) = link else { return };
-            _ = outbox.send(v1::WorkerMessage { kind: Some(Said::Goodbye(v1::Goodbye {})) }).await;
+            let Some(ServerStream { outbox, mut inbox }) = stream else { return };
+            _ = outbox.send(v1::WorkerMessage { kind: Some(ToServer::Goodbye(v1::Goodbye {})) }).await;
             while let Ok(Some(_)) = inbox.message().await {}
         };
         _ = tokio::join!(timeout(Duration::from_secs(2), goodbye), leases.stop());
     }
 
-    async fn show_joined(&self, is_joined: bool) -> Result<(), Invalid> {
+    async fn set_joined(&self, is_joined: bool) -> Result<(), Invalid> {
         self.is_joined.store(is_joined, Relaxed);
         match &self.ready_file {
             Some(path) if is_joined => {
@@ -132,7 +135,7 @@ impl Session {
         }
     }
 
-    async fn open(&self) -> Result<Link, Status> {
+    async fn open(&self) -> Result<ServerStream, Status> {
         let hello = v1::Hello {
             budget_bytes: self.samples.borrow().budget_bytes,
             leases: self.leases.ids(),
@@ -140,35 +143,38 @@ impl Session {
             ..self.hello.clone()
         };
         let (outbox, outgoing) = mpsc::channel(64);
-        _ = outbox.try_send(v1::WorkerMessage { kind: Some(Said::Hello(hello)) });
+        _ = outbox.try_send(v1::WorkerMessage { kind: Some(ToServer::Hello(hello)) });
         let mut client =
             WorkersClient::new(self.connection.clone()).max_decoding_message_size(limits::MESSAGE_BYTES);
         let mut inbox = client.join(ReceiverStream::new(outgoing)).await?.into_inner();
         match inbox.message().await?.and_then(|message| message.kind) {
-            Some(Heard::Welcome(_)) => Ok(Link { outbox, inbox }),
+            Some(FromServer::Welcome(_)) => Ok(ServerStream { outbox, inbox }),
             _ => Err(Status::unavailable("it sent no welcome")),
         }
     }
 
     /// Returns why the stream ended, or nothing once the worker has drained.
-    async fn converse(&mut self) -> Result<Option<String>, tokio::task::JoinError> {
-        let Self { link: Some(link), leases, samples, checks, checked, .. } = self else { return Ok(None) };
+    async fn exchange_messages(&mut self) -> Result<Option<String>, tokio::task::JoinError> {
+        let Self { stream: Some(stream), leases, samples, checks, checked, .. } = self else {
+            return Ok(None);
+        };
         let drain = leases.drain.clone();
         let mut reports = leases.unacknowledged();
         loop {
             // The heartbeat goes first, so that the server knows what pushed an evicted action out.
             let draining = drain.has_begun();
             let heartbeat = v1::Heartbeat { draining, ..samples.borrow_and_update().clone() };
-            for kind in [Said::Heartbeat(heartbeat)].into_iter().chain(reports.drain(..).map(Said::Finished))
+            for kind in
+                [ToServer::Heartbeat(heartbeat)].into_iter().chain(reports.drain(..).map(ToServer::Finished))
             {
-                if link.outbox.send(v1::WorkerMessage { kind: Some(kind) }).await.is_err() {
+                if stream.outbox.send(v1::WorkerMessage { kind: Some(kind) }).await.is_err() {
                     return Ok(Some("the stream was closed".into()));
                 }
             }
             let sent = Instant::now();
             let due = async {
-                sleep_until(sent + EARLY_HEARTBEAT).await;
-                _ = tokio::time::timeout_at(sent + HEARTBEAT, samples.changed()).await;
+                sleep_until(sent + MIN_HEARTBEAT_INTERVAL).await;
+                _ = tokio::time::timeout_at(sent + HEARTBEAT_INTERVAL, samples.changed()).await;
             };
             tokio::pin!(due);
             while reports.is_empty() {
@@ -181,16 +187,16 @@ impl Session {
                     report = leases.next_report() => reports.push(report?),
                     Some(answer) = checked.recv() => {
                         // If the stream is closed, the next heartbeat finds that out.
-                        _ = link.outbox.send(v1::WorkerMessage { kind: Some(Said::Checked(answer)) }).await;
+                        _ = stream.outbox.send(v1::WorkerMessage { kind: Some(ToServer::Checked(answer)) }).await;
                     }
-                    message = link.inbox.message() => match message.map(|message| message.map(|message| message.kind)) {
-                        Ok(Some(Some(Heard::Lease(lease)))) => reports.extend(leases.accept(lease)),
-                        Ok(Some(Some(Heard::Drain(order)))) => {
+                    message = stream.inbox.message() => match message.map(|message| message.map(|message| message.kind)) {
+                        Ok(Some(Some(FromServer::Lease(lease)))) => reports.extend(leases.accept(lease)),
+                        Ok(Some(Some(FromServer::Drain(request)))) => {
                             tracing::info!("draining, as the operator asked");
-                            drain.begin(order.timeout_ms.map(Duration::from_millis), false);
+                            drain.begin(request.timeout_ms.map(Duration::from_millis), false);
                         }
-                        Ok(Some(Some(Heard::Cancel(id) | Heard::Acknowledge(id)))) => leases.drop_lease(id),
-                        Ok(Some(Some(Heard::Check(check)))) => _ = checks.try_send(check),
+                        Ok(Some(Some(FromServer::Cancel(id) | FromServer::Acknowledge(id)))) => leases.drop_lease(id),
+                        Ok(Some(Some(FromServer::Check(check)))) => _ = checks.try_send(check),
                         // A later server may send what this worker has never heard of.
                         Ok(Some(_)) => {}
                         Ok(None) => return Ok(Some("the server closed the stream".into())),
@@ -203,7 +209,7 @@ impl Session {
 }
 
 /// Whether trying again would get the same answer.
-fn is_final(status: &Status) -> bool {
+fn is_permanent(status: &Status) -> bool {
     [
         Code::FailedPrecondition,
         Code::InvalidArgument,

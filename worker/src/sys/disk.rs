@@ -10,7 +10,7 @@ use std::{
 /// The most symbolic links that Linux follows in one path.
 pub const MAX_SYMLINKS: usize = 40;
 /// A directory with a longer path is moved up before it is emptied, to keep within `PATH_MAX`.
-const DEEP_BYTES: usize = 2048;
+const MAX_PATH_BYTES: usize = 2048;
 
 /// Leaves an empty directory at `path`, whatever was there.
 pub fn make_empty(path: &Path) -> io::Result<()> {
@@ -23,7 +23,7 @@ pub fn remove(path: &Path) -> io::Result<()> {
     match fs::symlink_metadata(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         Err(error) => return Err(error),
-        Ok(found) if !found.is_dir() => return fs::remove_file(path),
+        Ok(metadata) if !metadata.is_dir() => return fs::remove_file(path),
         Ok(_) => {}
     }
     let mut pending = vec![path.to_owned()];
@@ -39,7 +39,7 @@ pub fn remove(path: &Path) -> io::Result<()> {
                 continue;
             }
         }
-        open_up(&dir)?;
+        make_accessible(&dir)?;
         pending.push(dir.clone());
         for entry in fs::read_dir(&dir)? {
             let entry = entry?;
@@ -48,9 +48,9 @@ pub fn remove(path: &Path) -> io::Result<()> {
                 fs::remove_file(child)?;
                 continue;
             }
-            if child.as_os_str().len() > DEEP_BYTES && dir != path {
+            if child.as_os_str().len() > MAX_PATH_BYTES && dir != path {
                 let shallow = path.join(uuid::Uuid::new_v4().simple().to_string());
-                open_up(&child)?;
+                make_accessible(&child)?;
                 fs::rename(std::mem::replace(&mut child, shallow.clone()), shallow)?;
             }
             pending.push(child);
@@ -60,11 +60,11 @@ pub fn remove(path: &Path) -> io::Result<()> {
 }
 
 /// Lets this process list and change the directory `dir`.
-pub fn open_up(dir: &Path) -> io::Result<()> {
+pub fn make_accessible(dir: &Path) -> io::Result<()> {
     fs::set_permissions(dir, Permissions::from_mode(0o755))
 }
 
-pub fn is_for_lack_of_room(error: &io::Error) -> bool {
+pub fn is_out_of_space(error: &io::Error) -> bool {
     [io::ErrorKind::StorageFull, io::ErrorKind::QuotaExceeded].contains(&error.kind())
 }
 

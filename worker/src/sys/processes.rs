@@ -16,7 +16,7 @@ pub struct Stat {
     pub group: u32,
     pub session: u32,
     /// It has forked and not called exec since, so it may share its parent's pages.
-    pub is_bare_fork: bool,
+    pub is_fork_without_exec: bool,
     /// Its own, and that of the children that it has reaped.
     pub cpu: Duration,
     pub is_zombie: bool,
@@ -33,7 +33,7 @@ pub fn stat(pid: u32) -> Option<Stat> {
         parent: number(1)?.try_into().ok()?,
         group: number(2)?.try_into().ok()?,
         session: number(3)?.try_into().ok()?,
-        is_bare_fork: number(6)? & 0x40 != 0,
+        is_fork_without_exec: number(6)? & 0x40 != 0,
         cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
         threads: number(17)?,
         is_zombie: fields.first() == Some(&"Z"),

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 /// These are the ids of `nobody`, for a container image that has no entry for it.
 const NOBODY: u32 = 65534;
 /// The worker needs these to become another user, and to stage, read and remove that user's files.
-const NEEDED: CapabilitySet = CapabilitySet::SETUID
+const REQUIRED_CAPABILITIES: CapabilitySet = CapabilitySet::SETUID
     .union(CapabilitySet::SETGID)
     .union(CapabilitySet::CHOWN)
     .union(CapabilitySet::DAC_OVERRIDE)
@@ -27,18 +27,20 @@ impl ActionUser {
     /// Finds the user that `--action-user` names, or else `nobody`. Returns `None` if actions keep the worker's
     /// own user: it is not root, or is root only in name, as in a rootless container. This blocks.
     pub fn choose(name: Option<&str>) -> Result<Option<Self>, Invalid> {
-        let of = |user: User| Self { uid: user.uid.as_raw(), gid: user.gid.as_raw() };
+        let from_entry = |user: User| Self { uid: user.uid.as_raw(), gid: user.gid.as_raw() };
         let Some(name) = name.map(str::trim) else {
-            let nobody = User::from_name("nobody").ok().flatten().map(of);
+            let nobody = User::from_name("nobody").ok().flatten().map(from_entry);
             return Ok(
-                Some(nobody.unwrap_or(Self { uid: NOBODY, gid: NOBODY })).filter(|user| user.is_possible())
+                Some(nobody.unwrap_or(Self { uid: NOBODY, gid: NOBODY })).filter(|user| user.can_switch_to())
             );
         };
         let user = match name.parse() {
-            Ok(uid) => {
-                User::from_uid(Uid::from_raw(uid)).ok().flatten().map(of).or(Some(Self { uid, gid: uid }))
-            }
-            Err(_) => User::from_name(name).ok().flatten().map(of),
+            Ok(uid) => User::from_uid(Uid::from_raw(uid))
+                .ok()
+                .flatten()
+                .map(from_entry)
+                .or(Some(Self { uid, gid: uid })),
+            Err(_) => User::from_name(name).ok().flatten().map(from_entry),
         };
         match user {
             None => Err(invalid!(
@@ -46,7 +48,7 @@ impl ActionUser {
                 quoted(name)
             )),
             Some(user) if user.uid == geteuid().as_raw() => Ok(None),
-            Some(user) if user.is_possible() => Ok(Some(user)),
+            Some(user) if user.can_switch_to() => Ok(Some(user)),
             Some(_) => Err(invalid!(
                 "only root can run actions as another user. Leave out --action-user, or start the worker as {}",
                 quoted(name)
@@ -54,11 +56,11 @@ impl ActionUser {
         }
     }
 
-    fn is_possible(self) -> bool {
+    fn can_switch_to(self) -> bool {
         let is_mapped =
             |file, id| id_ranges(file).iter().any(|(first, count)| (*first..first + count).contains(&id));
         geteuid().is_root()
-            && capabilities(None).is_ok_and(|held| held.effective.contains(NEEDED))
+            && capabilities(None).is_ok_and(|held| held.effective.contains(REQUIRED_CAPABILITIES))
             && is_mapped("uid_map", self.uid.into())
             && is_mapped("gid_map", self.gid.into())
     }
@@ -77,12 +79,12 @@ pub fn id_ranges(file: &str) -> Vec<(u64, u64)> {
 }
 
 /// Gives what is at `path` to `user`, if actions run as one. This blocks.
-pub fn give(path: &Path, user: Option<ActionUser>) -> io::Result<()> {
+pub fn chown_to(path: &Path, user: Option<ActionUser>) -> io::Result<()> {
     user.map_or(Ok(()), |ActionUser { uid, gid }| lchown(path, Some(uid), Some(gid)))
 }
 
 /// Makes a directory in which actions may write. This blocks.
 pub fn create_dir_for(path: &Path, user: Option<ActionUser>) -> io::Result<()> {
     fs::create_dir(path)?;
-    give(path, user)
+    chown_to(path, user)
 }

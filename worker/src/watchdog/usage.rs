@@ -12,23 +12,23 @@ use headroom_proto::ByteSize;
 use rustix::process::{Resource, getrlimit};
 
 use crate::{
-    inputs::INPUT_DATE,
-    sys::{disk::is_for_lack_of_room, processes},
+    inputs::INPUT_MTIME,
+    sys::{disk::is_out_of_space, processes},
 };
 
 /// One measurement looks at this many files at most.
 const MAX_FILES: usize = 1_000_000;
 /// A JAX test on a host with 200 cores has some thousands of threads.
-const USUAL_MAX_PROCESSES: u64 = 16_384;
+const DEFAULT_MAX_PROCESSES: u64 = 16_384;
 
 /// An amount of a disk.
 #[derive(Clone, Copy, Default)]
-pub struct Space {
+pub struct DiskSpace {
     pub bytes: ByteSize,
     pub inodes: u64,
 }
 
-impl Space {
+impl DiskSpace {
     pub fn total(dir: &Path) -> io::Result<Self> {
         let stats = rustix::fs::statvfs(dir)?;
         Ok(Self { bytes: ByteSize(stats.f_blocks.saturating_mul(stats.f_frsize)), inodes: stats.f_files })
@@ -42,25 +42,25 @@ impl Space {
     }
 
     /// Says whether this has fewer bytes than `other`, or fewer inodes.
-    pub fn is_short_of(self, other: Self) -> bool {
+    pub fn is_below(self, other: Self) -> bool {
         self.bytes < other.bytes || self.inodes < other.inodes
     }
 
     /// Measures what is in `dirs` but for inputs, and the deleted files that processes beneath `helper` hold open there.
     pub fn written(dirs: &[PathBuf], helper: u32) -> Self {
         let (mut pending, mut written) = (dirs.to_vec(), Self::default());
-        let mut add = |found: &fs::Metadata| {
+        let mut add = |metadata: &fs::Metadata| {
             written =
-                Self { bytes: written.bytes + ByteSize(found.blocks() * 512), inodes: written.inodes + 1 };
+                Self { bytes: written.bytes + ByteSize(metadata.blocks() * 512), inodes: written.inodes + 1 };
         };
         for _ in 0..MAX_FILES {
             let Some(path) = pending.pop() else { break };
-            let Ok(found) = fs::symlink_metadata(&path) else { continue };
-            if found.is_dir() {
+            let Ok(metadata) = fs::symlink_metadata(&path) else { continue };
+            if metadata.is_dir() {
                 pending.extend(entries(&path).take(MAX_FILES - pending.len().min(MAX_FILES)));
             }
-            if found.modified().is_ok_and(|date| date != SystemTime::UNIX_EPOCH + INPUT_DATE) {
-                add(&found);
+            if metadata.modified().is_ok_and(|mtime| mtime != SystemTime::UNIX_EPOCH + INPUT_MTIME) {
+                add(&metadata);
             }
         }
         let device = dirs.first().and_then(|dir| dir.metadata().ok()).map(|dir| dir.dev());
@@ -68,9 +68,9 @@ impl Space {
             .into_iter()
             .flat_map(|pid| entries(Path::new(&format!("/proc/{pid}/fd"))));
         let mut deleted: Vec<_> = open.filter_map(|link| link.metadata().ok()).collect();
-        deleted.retain(|found| found.nlink() == 0 && Some(found.dev()) == device);
+        deleted.retain(|metadata| metadata.nlink() == 0 && Some(metadata.dev()) == device);
         deleted.sort_by_key(MetadataExt::ino);
-        deleted.dedup_by_key(|found| found.ino());
+        deleted.dedup_by_key(|metadata| metadata.ino());
         deleted.iter().for_each(add);
         written
     }
@@ -81,7 +81,7 @@ fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 /// Says whether a write to `path` is refused for lack of room. Only this shows that a quota is used up.
-pub fn refuses_writes(path: &Path, is_on_network: bool) -> bool {
+pub fn write_probe_fails(path: &Path, is_on_network: bool) -> bool {
     let write = || {
         let mut file = File::create(path)?;
         file.write_all(&[1; 4096])?;
@@ -90,7 +90,7 @@ pub fn refuses_writes(path: &Path, is_on_network: bool) -> bool {
     };
     let outcome = write();
     _ = fs::remove_file(path);
-    outcome.is_err_and(|error| is_for_lack_of_room(&error))
+    outcome.is_err_and(|error| is_out_of_space(&error))
 }
 
 /// Counts the processes and threads of the whole host.
@@ -106,17 +106,18 @@ pub fn threads_beneath(helper: u32) -> u64 {
 /// Gives the most processes and threads that one action may have: a third of what the worker may, or fewer.
 pub fn default_max_processes() -> u64 {
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = groups.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
+    let own_cgroups = groups.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
         (controller @ ("" | "pids"), group) => {
             Some(Path::new("/sys/fs/cgroup").join(format!("{controller}{group}").trim_start_matches('/')))
         }
         _ => None,
     });
-    let files = own.flat_map(|group| group.ancestors().map(|dir| dir.join("pids.max")).collect::<Vec<_>>());
+    let files =
+        own_cgroups.flat_map(|group| group.ancestors().map(|dir| dir.join("pids.max")).collect::<Vec<_>>());
     let files = files.chain(["/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"].map(PathBuf::from));
     let limits = files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse::<u64>().ok());
     limits
         .chain(getrlimit(Resource::Nproc).maximum)
         .map(|limit| limit / 3)
-        .fold(USUAL_MAX_PROCESSES, u64::min)
+        .fold(DEFAULT_MAX_PROCESSES, u64::min)
 }

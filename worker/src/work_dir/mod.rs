@@ -12,14 +12,14 @@ use std::{
 use headroom_proto::{Invalid, invalid};
 use headroom_support::dirs;
 
-pub use orphan_cleanup::note_cgroup;
+pub use orphan_cleanup::record_cgroup;
 
 use crate::sys::{disk, user::ActionUser};
 
 /// A worker started as root works here if its actions' user cannot reach the default directory.
 const SYSTEM_BASE: &str = "/var/cache/headroom";
 /// Everything goes under this name, so that clearing it harms nothing in a directory that has other uses.
-const OWN: &str = "headroom-work";
+const SUBDIRECTORY: &str = "headroom-work";
 
 /// A locked directory that starts empty, and is emptied again when this is dropped.
 pub struct WorkDir {
@@ -44,8 +44,8 @@ impl WorkDir {
     fn claim_exactly(dir: &Path) -> Result<Self, Invalid> {
         let lock = dirs::claim(dir, "--work-dir")?;
         let prepare = || {
-            let path = dir.canonicalize()?.join(OWN);
-            orphan_cleanup::end(&path);
+            let path = dir.canonicalize()?.join(SUBDIRECTORY);
+            orphan_cleanup::kill_orphans(&path);
             disk::make_empty(&path)?;
             // The directory that the operator chose may be open to other users, and this one holds everyone's inputs.
             fs::set_permissions(&path, Permissions::from_mode(0o700)).map(|()| path)
@@ -62,22 +62,22 @@ impl WorkDir {
     }
 
     /// Lets `user` reach the directory by its path. If those above it are closed, it moves, unless it `is_chosen`.
-    pub fn open_to(&mut self, user: ActionUser, is_chosen: bool) -> io::Result<()> {
-        let is_closed = |dir: &&Path| {
-            dir.metadata().is_ok_and(|found| found.mode() & 0o001 == 0 && found.uid() != user.uid)
+    pub fn grant_access(&mut self, user: ActionUser, is_chosen: bool) -> io::Result<()> {
+        let is_inaccessible = |dir: &&Path| {
+            dir.metadata().is_ok_and(|metadata| metadata.mode() & 0o001 == 0 && metadata.uid() != user.uid)
         };
-        if let Some(closed) = self.path.ancestors().skip(2).find(is_closed) {
+        if let Some(inaccessible) = self.path.ancestors().skip(2).find(is_inaccessible) {
             if is_chosen {
-                let closed = closed.display();
+                let inaccessible = inaccessible.display();
                 return Err(io::Error::other(format!(
-                    "the actions' user cannot enter {closed}, so choose another --work-dir"
+                    "the actions' user cannot enter {inaccessible}, so choose another --work-dir"
                 )));
             }
             fs::create_dir_all(SYSTEM_BASE)?;
             *self = Self::claim_within(Path::new(SYSTEM_BASE)).map_err(io::Error::other)?;
         }
-        let above = self.path.with_file_name("");
-        fs::set_permissions(&above, Permissions::from_mode(above.metadata()?.mode() | 0o001))?;
+        let parent = self.path.with_file_name("");
+        fs::set_permissions(&parent, Permissions::from_mode(parent.metadata()?.mode() | 0o001))?;
         chown(&self.path, None, Some(user.gid))?;
         fs::set_permissions(&self.path, Permissions::from_mode(0o710))
     }

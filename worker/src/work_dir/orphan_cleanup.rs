@@ -15,23 +15,24 @@ use crate::{memory, sys::processes};
 const CGROUP_FILE: &str = "cgroup";
 
 /// Tells the next worker in `work_dir` where this one's cgroups are.
-pub fn note_cgroup(work_dir: &Path, top: &Path) -> io::Result<()> {
+pub fn record_cgroup(work_dir: &Path, top: &Path) -> io::Result<()> {
     fs::write(work_dir.join(CGROUP_FILE), top.as_os_str().as_bytes())
 }
 
 /// The caller must hold the directory's lock.
-pub fn end(work_dir: &Path) {
+pub fn kill_orphans(work_dir: &Path) {
     if !work_dir.exists() {
         return;
     }
     let top = fs::read(work_dir.join(CGROUP_FILE)).ok().map(|path| PathBuf::from(OsString::from_vec(path)));
     let top = top.filter(|top| top.file_name().is_some_and(|name| name.as_bytes().starts_with(b"headroom-")));
     for round in 0..200 {
-        let mut left: Vec<_> = top.iter().flat_map(|top| memory::action_members(top)).collect();
-        let marked = processes::all().filter(|(pid, stat)| !stat.is_zombie && was_started_in(work_dir, *pid));
-        left.extend(marked.flat_map(|(pid, _)| [vec![pid], processes::descendants(pid)].concat()));
-        left.retain(|pid| *pid != std::process::id());
-        if !processes::kill(&left) {
+        let mut orphans: Vec<_> = top.iter().flat_map(|top| memory::action_members(top)).collect();
+        let started_here =
+            processes::all().filter(|(pid, stat)| !stat.is_zombie && was_started_in(work_dir, *pid));
+        orphans.extend(started_here.flat_map(|(pid, _)| [vec![pid], processes::descendants(pid)].concat()));
+        orphans.retain(|pid| *pid != std::process::id());
+        if !processes::kill(&orphans) {
             break;
         }
         if round == 0 {
@@ -45,13 +46,13 @@ pub fn end(work_dir: &Path) {
 /// Only an action's processes write to a slot's log, or have a slot's TMPDIR.
 fn was_started_in(work_dir: &Path, pid: u32) -> bool {
     let slots = work_dir.join("slot-");
-    let is_slots = |path: &[u8]| path.starts_with(slots.as_os_str().as_bytes());
+    let is_in_slot = |path: &[u8]| path.starts_with(slots.as_os_str().as_bytes());
     let writes_log = |fd| {
-        fs::read_link(format!("/proc/{pid}/fd/{fd}")).is_ok_and(|log| is_slots(log.as_os_str().as_bytes()))
+        fs::read_link(format!("/proc/{pid}/fd/{fd}")).is_ok_and(|log| is_in_slot(log.as_os_str().as_bytes()))
     };
     writes_log(1)
         || writes_log(2)
         || fs::read(format!("/proc/{pid}/environ")).is_ok_and(|all| {
-            all.split(|byte| *byte == 0).filter_map(|entry| entry.strip_prefix(b"TMPDIR=")).any(is_slots)
+            all.split(|byte| *byte == 0).filter_map(|entry| entry.strip_prefix(b"TMPDIR=")).any(is_in_slot)
         })
 }

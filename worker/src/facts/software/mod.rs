@@ -22,25 +22,25 @@ use references::Reference;
 use super::{
     cuda::Cuda,
     libraries::Libraries,
-    probe::{Probe, Said, is_program},
+    probe::{Probe, ProgramOutput, is_program},
 };
 
 /// An installation prefix has directories of these names.
-const PREFIX_PARTS: [&str; 8] = ["bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share"];
+const PREFIX_SUBDIRS: [&str; 8] = ["bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share"];
 /// A variable whose name ends in one of these is a search path.
-const SEARCH_PATHS: [&str; 6] = ["PATH", "PATHS", "DIRS", "LIB", "LIBS", "INCLUDE"];
+const SEARCH_PATH_SUFFIXES: [&str; 6] = ["PATH", "PATHS", "DIRS", "LIB", "LIBS", "INCLUDE"];
 /// These name directories, but no software.
-const PLACES: [&str; 7] = ["HOME", "PWD", "OLDPWD", "TMPDIR", "TMP", "TEMP", "CDPATH"];
+const NON_SOFTWARE_VARIABLES: [&str; 7] = ["HOME", "PWD", "OLDPWD", "TMPDIR", "TMP", "TEMP", "CDPATH"];
 /// The search looks at this many files at most, those nearest to the roots first.
 const MAX_FILES: usize = 50_000;
 /// Python's extension modules lie this deep in a directory of packages.
-const PACKAGE_DEPTH: u8 = 2;
+const MAX_PACKAGE_DEPTH: u8 = 2;
 /// A directory in a home is searched this deep for private files.
-const PRIVATE_DEPTH: u8 = 8;
+const MAX_PRIVATE_DEPTH: u8 = 8;
 
 /// Where the search begins.
 #[derive(Clone)]
-pub struct Roots {
+pub struct SearchRoots {
     probe: Probe,
     compilers: Vec<PathBuf>,
     references: Vec<Reference>,
@@ -49,15 +49,15 @@ pub struct Roots {
 #[derive(Clone, Default)]
 pub struct Software {
     /// The files and directories to show, by the paths that name them, which may lead through links.
-    pub shown: Vec<PathBuf>,
-    /// Those of `shown` in which Spack, EasyBuild or Nix keeps all of a site's packages.
+    pub visible: Vec<PathBuf>,
+    /// Those of `visible` in which Spack, EasyBuild or Nix keeps all of a site's packages.
     pub stores: BTreeSet<PathBuf>,
     pub private: PrivateEntries,
 }
 
 struct Search {
     privacy: Privacy,
-    shown: BTreeSet<PathBuf>,
+    visible: BTreeSet<PathBuf>,
     stores: BTreeSet<PathBuf>,
     private: PrivateEntries,
     followed: BTreeSet<Reference>,
@@ -67,7 +67,7 @@ struct Search {
     queue: VecDeque<(PathBuf, u8)>,
 }
 
-impl Roots {
+impl SearchRoots {
     pub(super) fn new(probe: &Probe, compilers: &[Compiler], cuda: &Cuda, libraries: &Libraries) -> Self {
         let tools = compilers.iter().flat_map(|compiler| compiler.tools.values().chain([&compiler.path]));
         let programs = tools.map(PathBuf::from).chain(cuda.nvcc.clone());
@@ -88,7 +88,7 @@ impl Roots {
     pub fn find(self, homes: &[PathBuf], user: &str) -> Software {
         let mut search = Search {
             privacy: Privacy::new(homes, user),
-            shown: BTreeSet::new(),
+            visible: BTreeSet::new(),
             stores: BTreeSet::new(),
             private: PrivateEntries::default(),
             followed: BTreeSet::new(),
@@ -103,40 +103,41 @@ impl Roots {
                 );
             }
         }
-        let named = self.probe.env.iter().flat_map(|(name, value)| named_by(name, value));
-        let searched = self.compilers.iter().flat_map(|compiler| searched_by(&self.probe, compiler));
+        let named = self.probe.env.iter().flat_map(|(name, value)| references_in_variable(name, value));
+        let searched = self.compilers.iter().flat_map(|compiler| compiler_search_dirs(&self.probe, compiler));
         for reference in self.references.iter().cloned().chain(named).chain(searched) {
             search.follow(reference);
         }
         search.list_queued();
-        let Search { shown, stores, private, privacy, .. } = search;
-        let real: BTreeSet<_> = shown.iter().filter_map(|path| path.canonicalize().ok()).collect();
-        let is_outermost = |path: &&PathBuf| !path.ancestors().skip(1).any(|above| real.contains(above));
+        let Search { visible, stores, private, privacy, .. } = search;
+        let real: BTreeSet<_> = visible.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let is_outermost =
+            |path: &&PathBuf| !path.ancestors().skip(1).any(|ancestor| real.contains(ancestor));
         let in_homes = real.iter().filter(is_outermost).filter(|path| privacy.is_in_home(path));
         let in_homes: Vec<_> = in_homes.map(|path| path.display().to_string()).collect();
         if !in_homes.is_empty() {
             tracing::info!("in home directories, actions see {:.2000}", in_homes.join(", "));
         }
-        Software { shown: shown.into_iter().collect(), stores, private: private.around(real) }
+        Software { visible: visible.into_iter().collect(), stores, private: private.with_software(real) }
     }
 }
 
 /// Lists the software that one of the worker's variables names.
-fn named_by(name: &str, value: &str) -> Vec<Reference> {
-    if PLACES.contains(&name) {
+fn references_in_variable(name: &str, value: &str) -> Vec<Reference> {
+    if NON_SOFTWARE_VARIABLES.contains(&name) {
         return Vec::new();
     }
-    let is_search_path = SEARCH_PATHS.iter().any(|end| name.ends_with(end));
+    let is_search_path = SEARCH_PATH_SUFFIXES.iter().any(|end| name.ends_with(end));
     // These are the directories of options such as `-I/dir`, `-isystem /dir` and `-Wl,-rpath,/dir`.
     let words = value.split([' ', ',']).filter(|_| name.ends_with("FLAGS"));
     let flags = words.filter_map(|word| word.get(word.find('/')?..));
     let reference = |path: PathBuf| {
         if path.is_file() {
-            (!privacy::is_for_owner_alone(&path) || is_search_path).then_some(Reference::File(path))
+            (!privacy::is_owner_only(&path) || is_search_path).then_some(Reference::File(path))
         } else if is_search_path {
             Some(Reference::Directory(path))
         } else {
-            PREFIX_PARTS.iter().any(|part| path.join(part).is_dir()).then_some(Reference::Prefix(path))
+            PREFIX_SUBDIRS.iter().any(|part| path.join(part).is_dir()).then_some(Reference::Prefix(path))
         }
     };
     let entries = value.split(':').map(PathBuf::from).filter_map(reference);
@@ -144,9 +145,12 @@ fn named_by(name: &str, value: &str) -> Vec<Reference> {
 }
 
 /// Asks a compiler where it looks for its own programs and libraries.
-fn searched_by(probe: &Probe, compiler: &Path) -> Vec<Reference> {
-    let said = probe.run(compiler, &["-print-search-dirs"]).and_then(Said::if_succeeded).unwrap_or_default();
-    let lists = said.lines().filter_map(|line| Some(line.split_once(": ")?.1.trim_start_matches('=')));
+fn compiler_search_dirs(probe: &Probe, compiler: &Path) -> Vec<Reference> {
+    let output = probe
+        .run(compiler, &["-print-search-dirs"])
+        .and_then(ProgramOutput::if_succeeded)
+        .unwrap_or_default();
+    let lists = output.lines().filter_map(|line| Some(line.split_once(": ")?.1.trim_start_matches('=')));
     lists.flat_map(|list| list.split(':')).map(|dir| Reference::Directory(dir.into())).collect()
 }
 
@@ -161,7 +165,7 @@ impl Search {
         let Ok(real) = named.canonicalize() else { return };
         if is_system(&real) {
             // The sandbox has these already, but not the links that lead into them or out of them.
-            self.shown.insert(named);
+            self.visible.insert(named);
             if real.ends_with("bin") {
                 self.enqueue(real, 0);
             }
@@ -170,7 +174,7 @@ impl Search {
         if let Some(store) = store_of(&real)
             .filter(|store| !self.privacy.is_personal(store) || !self.privacy.is_in_home(store))
         {
-            self.shown.insert(store.clone());
+            self.visible.insert(store.clone());
             self.stores.insert(store);
         }
         match kind {
@@ -178,18 +182,20 @@ impl Search {
             Reference::File(_) => self.add_file(named, &real),
             Reference::Prefix(_) => self.add_prefix(named, &real),
             Reference::Directory(_) if real.is_dir() => self.add_directory(named, real),
-            Reference::Directory(_) => _ = self.shown.insert(named),
+            Reference::Directory(_) => _ = self.visible.insert(named),
         }
     }
 
     fn add_file(&mut self, named: PathBuf, real: &Path) {
         // A program may keep its data beside itself. In a home, what lies beside it may be anything.
-        let is_own =
-            |dir: &&Path| is_prefix_part(dir) || (references::is_code(real) && !self.privacy.is_in_home(dir));
-        let directories = [named.parent().filter(|dir| is_prefix_part(dir)), real.parent().filter(is_own)];
+        let is_program_dir = |dir: &&Path| {
+            is_prefix_subdir(dir) || (references::is_code(real) && !self.privacy.is_in_home(dir))
+        };
+        let directories =
+            [named.parent().filter(|dir| is_prefix_subdir(dir)), real.parent().filter(is_program_dir)];
         let directories: Vec<_> =
             directories.into_iter().flatten().map(|dir| Reference::Directory(dir.into())).collect();
-        self.shown.insert(named);
+        self.visible.insert(named);
         for reference in directories.into_iter().chain(references::of_file(real)) {
             self.follow(reference);
         }
@@ -203,12 +209,12 @@ impl Search {
                 && ["bin", "include", "lib", "lib64"].iter().any(|part| dir.join(part).is_dir())
         };
         let is_installed = !self.privacy.is_in_home(real) && real.ancestors().any(is_prefix);
-        let is_public = !privacy::is_for_owner_alone(real);
+        let is_public = !privacy::is_owner_only(real);
         if real.is_file() {
             if is_program(real) || (is_public && (is_installed || references::is_code(real))) {
                 self.follow(Reference::File(named));
             }
-        } else if is_prefix_part(real) || real.join("__init__.py").exists() {
+        } else if is_prefix_subdir(real) || real.join("__init__.py").exists() {
             self.follow(Reference::Directory(named));
         } else if real.is_dir() && (privacy::is_installation(real) || (is_installed && is_public)) {
             self.follow(Reference::Prefix(named));
@@ -227,18 +233,18 @@ impl Search {
             is_package_directory(&real) || real.ancestors().take(2).any(privacy::is_installation);
         if is_in_home && !is_installed {
             // Libraries and headers are many, and people keep nothing else among them.
-            let is_plain = is_prefix_part(&real) && !real.ends_with("bin") && !real.ends_with("share");
-            self.private.guard(&real, if is_plain { 0 } else { PRIVATE_DEPTH }, true);
+            let is_plain = is_prefix_subdir(&real) && !real.ends_with("bin") && !real.ends_with("share");
+            self.private.add_scan_dir(&real, if is_plain { 0 } else { MAX_PRIVATE_DEPTH }, true);
         }
-        if is_prefix_part(&real) || is_package_directory(&real) {
-            let depth = if is_package_directory(&real) { PACKAGE_DEPTH } else { 0 };
+        if is_prefix_subdir(&real) || is_package_directory(&real) {
+            let depth = if is_package_directory(&real) { MAX_PACKAGE_DEPTH } else { 0 };
             self.enqueue(real, depth);
         } else {
             // An entry of CMAKE_PREFIX_PATH is itself a prefix, and one of PYTHONPATH holds packages.
             self.add_prefix(named.clone(), &real);
             self.enqueue(real, 1);
         }
-        self.shown.insert(named);
+        self.visible.insert(named);
     }
 
     /// Shows a prefix whole, or else only its `bin`, `lib` and the like if it may hold a person's own files.
@@ -246,18 +252,18 @@ impl Search {
         let (is_personal, is_in_home) = (self.privacy.is_personal(real), self.privacy.is_in_home(real));
         let mut references = references::of_prefix(real);
         for part in
-            names_in(real).into_iter().filter(|name| is_prefix_part(Path::new(name)) || is_triple(name))
+            names_in(real).into_iter().filter(|name| is_prefix_subdir(Path::new(name)) || is_triple(name))
         {
             if part == "share" && is_personal {
-                let data = privacy::data_of_programs(real).into_iter();
+                let data = privacy::program_data_dirs(real).into_iter();
                 references.extend(data.map(|name| Reference::Directory(named.join(&part).join(name))));
             } else {
                 references.push(Reference::Directory(named.join(part)));
             }
         }
         if !is_personal && (!is_in_home || privacy::is_installation(real)) {
-            self.private.guard(real, 0, is_in_home);
-            self.shown.insert(named);
+            self.private.add_scan_dir(real, 0, is_in_home);
+            self.visible.insert(named);
         }
         for reference in references {
             self.follow(reference);
@@ -294,7 +300,7 @@ impl Search {
                     self.enqueue(path, depth - 1);
                 } else if kind.is_dir() && entry.file_name().as_encoded_bytes().starts_with(b"python") {
                     self.follow(Reference::Directory(path.join("site-packages")));
-                } else if kind.is_file() && !links_only && references::may_refer(&path) {
+                } else if kind.is_file() && !links_only && references::may_have_references(&path) {
                     for reference in references::of_file(&path) {
                         self.follow(reference);
                     }
@@ -305,8 +311,8 @@ impl Search {
 
     fn follow_link(&mut self, dir: &Path, link: &Path) {
         // Most links are other names of a library in the same directory.
-        let leaves = fs::read_link(link).is_ok_and(|target| target.components().count() > 1);
-        if leaves && link.canonicalize().is_ok_and(|real| !(is_system(dir) && is_system(&real))) {
+        let leaves_dir = fs::read_link(link).is_ok_and(|target| target.components().count() > 1);
+        if leaves_dir && link.canonicalize().is_ok_and(|real| !(is_system(dir) && is_system(&real))) {
             self.follow(Reference::Mention(link.into()));
         }
     }
@@ -323,8 +329,8 @@ pub fn is_system(real: &Path) -> bool {
     ["bin", "etc", "sbin", "sys", "usr"].contains(&&*top) || top.starts_with("lib")
 }
 
-fn is_prefix_part(dir: &Path) -> bool {
-    PREFIX_PARTS.iter().any(|part| dir.ends_with(part))
+fn is_prefix_subdir(dir: &Path) -> bool {
+    PREFIX_SUBDIRS.iter().any(|part| dir.ends_with(part))
 }
 
 /// Says whether `name` is a GNU target triple, under which a compiler keeps its sysroot.
@@ -339,7 +345,7 @@ fn is_package_directory(dir: &Path) -> bool {
 /// Finds the prefix of PREFIX/bin or of PREFIX/lib/python3.11/site-packages.
 fn prefix_of(dir: &Path) -> Option<&Path> {
     let part = if is_package_directory(dir) { dir.ancestors().nth(2)? } else { dir };
-    part.parent().filter(|_| is_prefix_part(part))
+    part.parent().filter(|_| is_prefix_subdir(part))
 }
 
 /// Finds the tree in which Spack, EasyBuild or Nix keeps `real` with all of its dependencies.

@@ -8,17 +8,17 @@ use std::{
     sync::Arc,
 };
 
-use super::{PRIVATE_DEPTH, is_program, names_in};
-use crate::sys::scan_cache::Memo;
+use super::{MAX_PRIVATE_DEPTH, is_program, names_in};
+use crate::sys::scan_cache::ScanCache;
 
 /// Beneath a home directory, these hold keys and tokens beside any software.
-const MIXED: [&str; 5] = [".cache", ".config", ".local", ".local/share", ".ssh"];
+const USER_STATE_DIRS: [&str; 5] = [".cache", ".config", ".local", ".local/share", ".ssh"];
 /// A directory with one of these is an installation, wherever it is: of a virtual environment, conda, Spack,
 /// EasyBuild, pyenv, CUDA or a JDK.
-const MARKERS: [&str; 7] =
+const INSTALLATION_MARKERS: [&str; 7] =
     ["pyvenv.cfg", "conda-meta", ".spack", "easybuild", "pyenv.d", "nvvm", "lib/modules"];
 /// A program's data is installed within this many seconds of the program. What is written later is its user's.
-const INSTALL_SECONDS: i64 = 600;
+const MAX_INSTALL_SECONDS: i64 = 600;
 /// One directory is searched for private files through this many entries at most.
 const MAX_ENTRIES: usize = 20_000;
 
@@ -39,9 +39,11 @@ impl Privacy {
     /// above one, or is one of the directories in which programs keep their user's state.
     pub fn is_personal(&self, real: &Path) -> bool {
         let is_top = real.parent().is_none_or(|parent| parent.parent().is_none());
-        let holds_own =
-            |home: &PathBuf| home.starts_with(real) || MIXED.iter().any(|name| home.join(name) == real);
-        self.homes.iter().any(holds_own) || ((is_top || self.looks_like_home(real)) && !is_installation(real))
+        let holds_user_files = |home: &PathBuf| {
+            home.starts_with(real) || USER_STATE_DIRS.iter().any(|name| home.join(name) == real)
+        };
+        self.homes.iter().any(holds_user_files)
+            || ((is_top || self.looks_like_home(real)) && !is_installation(real))
     }
 
     /// Says whether `real` lies beneath someone's home, or a place such as /scratch/USER.
@@ -62,30 +64,30 @@ impl Privacy {
 #[derive(Clone, Default)]
 pub struct PrivateEntries {
     /// Each directory has the depth to which it is searched, and says whether it is in a home.
-    guarded: BTreeSet<(PathBuf, u8, bool)>,
+    scan_dirs: BTreeSet<(PathBuf, u8, bool)>,
     /// A private directory stays visible if one of these lies within it, as in a project's `.venv`.
     software: BTreeSet<PathBuf>,
     /// The operator shows these on purpose, with all that is in them.
     exposed: Vec<PathBuf>,
-    listed: Arc<Memo<Vec<PathBuf>>>,
+    listed: Arc<ScanCache<Vec<PathBuf>>>,
 }
 
 impl PrivateEntries {
-    pub(super) fn guard(&mut self, real: &Path, depth: u8, is_in_home: bool) {
-        self.guarded.insert((real.into(), depth, is_in_home));
+    pub(super) fn add_scan_dir(&mut self, real: &Path, depth: u8, is_in_home: bool) {
+        self.scan_dirs.insert((real.into(), depth, is_in_home));
     }
 
     /// Hides what is for its owner alone in the /etc of the root file system `root`.
-    pub fn guard_system_files(&mut self, root: &Path) {
-        self.guard(&root.join("etc"), PRIVATE_DEPTH, false);
+    pub fn add_system_files(&mut self, root: &Path) {
+        self.add_scan_dir(&root.join("etc"), MAX_PRIVATE_DEPTH, false);
     }
 
-    pub(super) fn around(self, software: BTreeSet<PathBuf>) -> Self {
+    pub(super) fn with_software(self, software: BTreeSet<PathBuf>) -> Self {
         Self { software, ..self }
     }
 
     #[must_use]
-    pub fn sparing(self, exposed: &[PathBuf]) -> Self {
+    pub fn with_exposed(self, exposed: &[PathBuf]) -> Self {
         let exposed = exposed.iter().filter_map(|path| path.canonicalize().ok()).collect();
         Self { exposed, listed: Arc::default(), ..self }
     }
@@ -97,33 +99,36 @@ impl PrivateEntries {
                 || self.exposed.iter().any(|path| path.starts_with(entry) || entry.starts_with(path))
         };
         self.listed.get(|| {
-            let all =
-                self.guarded.iter().flat_map(|(dir, depth, in_home)| private_entries(dir, *depth, *in_home));
+            let all = self
+                .scan_dirs
+                .iter()
+                .flat_map(|(dir, depth, in_home)| private_entries(dir, *depth, *in_home));
             all.filter(|entry| !is_wanted(entry)).collect()
         })
     }
 }
 
 pub fn is_installation(dir: &Path) -> bool {
-    MARKERS.iter().any(|marker| dir.join(marker).exists())
+    INSTALLATION_MARKERS.iter().any(|marker| dir.join(marker).exists())
 }
 
-pub fn is_for_owner_alone(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|found| found.permissions().mode() & 0o044 == 0)
+pub fn is_owner_only(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|metadata| metadata.permissions().mode() & 0o044 == 0)
 }
 
 /// Lists the entries of `dir`, down to `depth` levels beneath it, that are for their owner alone. If `is_in_home`,
 /// it lists hidden ones too, such as `.git` and `.env`.
 fn private_entries(dir: &Path, depth: u8, is_in_home: bool) -> Vec<PathBuf> {
     // Under a umask of 077 all files are for their owner alone, and then only the name can tell.
-    let modes_tell = !is_for_owner_alone(dir);
+    let are_modes_meaningful = !is_owner_only(dir);
     // /etc/shadow is for its group too.
     let readers = if dir.ends_with("etc") { 0o004 } else { 0o044 };
-    let is_closed = |entry: &Path| fs::metadata(entry).is_ok_and(|found| found.mode() & readers == 0);
+    let is_unreadable =
+        |entry: &Path| fs::metadata(entry).is_ok_and(|metadata| metadata.mode() & readers == 0);
     let is_private = |entry: &Path| {
         let name = entry.file_name().unwrap_or_default().to_string_lossy();
         let is_hidden = name.starts_with('.') && ![".libs", ".spack"].contains(&&*name);
-        (is_in_home && is_hidden) || (modes_tell && is_closed(entry) && !is_program(entry))
+        (is_in_home && is_hidden) || (are_modes_meaningful && is_unreadable(entry) && !is_program(entry))
     };
     let (mut private, mut pending, mut seen) = (Vec::new(), vec![(dir.to_owned(), depth)], 0);
     while let Some((dir, depth)) = pending.pop().filter(|_| seen < MAX_ENTRIES) {
@@ -142,25 +147,29 @@ fn private_entries(dir: &Path, depth: u8, is_in_home: bool) -> Vec<PathBuf> {
 
 /// Lists the entries of `prefix`/share that were installed with a program in `prefix`/bin, such as `cmake-3.27`.
 /// In ~/.local, the others hold the user's histories and keys.
-pub fn data_of_programs(prefix: &Path) -> Vec<String> {
+pub fn program_data_dirs(prefix: &Path) -> Vec<String> {
     let is_data = |name: &String| {
         let program = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.').trim_end_matches('-');
         let installed = fs::metadata(prefix.join("bin").join(program)).ok().filter(fs::Metadata::is_file);
-        installed.is_some_and(|program| is_as_installed(&prefix.join("share").join(name), program.ctime()))
+        installed
+            .is_some_and(|program| is_unmodified_since(&prefix.join("share").join(name), program.ctime()))
     };
     names_in(&prefix.join("share")).into_iter().filter(is_data).collect()
 }
 
 /// Says whether all that is in `dir` is public, and no newer than an installation at the time `installed`.
-fn is_as_installed(dir: &Path, installed: i64) -> bool {
+fn is_unmodified_since(dir: &Path, installed: i64) -> bool {
     let (mut pending, mut seen) = (vec![dir.to_owned()], 0);
     while let Some(path) = pending.pop() {
         seen += 1;
-        let Ok(found) = fs::symlink_metadata(&path) else { continue };
-        if seen > MAX_ENTRIES || found.mtime() > installed + INSTALL_SECONDS || found.mode() & 0o044 == 0 {
+        let Ok(metadata) = fs::symlink_metadata(&path) else { continue };
+        if seen > MAX_ENTRIES
+            || metadata.mtime() > installed + MAX_INSTALL_SECONDS
+            || metadata.mode() & 0o044 == 0
+        {
             return false;
         }
-        if found.is_dir() {
+        if metadata.is_dir() {
             pending.extend(names_in(&path).into_iter().map(|name| path.join(name)));
         }
     }

@@ -8,7 +8,7 @@ use std::{
 
 use headroom_proto::platform::Elf;
 
-use super::{is_prefix_part, is_program};
+use super::{is_prefix_subdir, is_program};
 
 /// A longer script is a program in its own right, and the paths in it are as likely to be examples.
 const MAX_WRAPPER_BYTES: u64 = 8 * 1024;
@@ -41,9 +41,9 @@ pub fn is_code(path: &Path) -> bool {
 }
 
 /// Says by its name whether a file is worth opening.
-pub fn may_refer(path: &Path) -> bool {
+pub fn may_have_references(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let is_among_programs = path.parent().is_some_and(|dir| is_prefix_part(dir) || dir.ends_with("shims"));
+    let is_among_programs = path.parent().is_some_and(|dir| is_prefix_subdir(dir) || dir.ends_with("shims"));
     name.contains(".so") || is_python_path_file(&name) || is_among_programs || !name.contains('.')
 }
 
@@ -57,7 +57,7 @@ pub fn of_file(real: &Path) -> Vec<Reference> {
     let dir = real.parent().unwrap_or(real);
     let name = real.file_name().unwrap_or_default().to_string_lossy();
     if is_python_path_file(&name) {
-        let text = start_of(real, MAX_TEXT_BYTES);
+        let text = read_start(real, MAX_TEXT_BYTES);
         let lines =
             text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with(['#', '"']));
         let paths = lines.chain(text.split(['"', '\'']).filter(|quoted| quoted.starts_with('/')));
@@ -65,8 +65,8 @@ pub fn of_file(real: &Path) -> Vec<Reference> {
         let paths = paths.flat_map(|path| [dir.join(path), dir.join(format!("{path}.py"))]);
         return paths.filter(|path| path.exists()).map(Reference::Directory).collect();
     }
-    match start_of(real, 2).as_str() {
-        "#!" => of_script(&start_of(real, MAX_WRAPPER_BYTES + 1)),
+    match read_start(real, 2).as_str() {
+        "#!" => of_script(&read_start(real, MAX_WRAPPER_BYTES + 1)),
         "\x7fE" => File::open(real).ok().and_then(Elf::read).map(|elf| of_elf(&elf, dir)).unwrap_or_default(),
         _ => Vec::new(),
     }
@@ -74,7 +74,7 @@ pub fn of_file(real: &Path) -> Vec<Reference> {
 
 /// Lists the interpreter that a virtual environment in `prefix` was made from.
 pub fn of_prefix(prefix: &Path) -> Vec<Reference> {
-    let settings = start_of(&prefix.join("pyvenv.cfg"), MAX_TEXT_BYTES);
+    let settings = read_start(&prefix.join("pyvenv.cfg"), MAX_TEXT_BYTES);
     let home =
         settings.lines().filter_map(|line| line.split_once('=')).find(|(name, _)| name.trim() == "home");
     home.map(|(_, dir)| Reference::Directory(dir.trim().into())).into_iter().collect()
@@ -106,7 +106,7 @@ fn of_elf(elf: &Elf, origin: &Path) -> Vec<Reference> {
 }
 
 /// Reads the first `bytes` of a plain file, or nothing if it is not one.
-fn start_of(path: &Path, bytes: u64) -> String {
+fn read_start(path: &Path, bytes: u64) -> String {
     let mut start = Vec::new();
     if path.is_file() {
         _ = File::open(path).and_then(|file| file.take(bytes).read_to_end(&mut start));

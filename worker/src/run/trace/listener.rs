@@ -52,14 +52,14 @@ impl Listener {
             let error = io::Error::last_os_error();
             // The first of these errors means that a call was interrupted, or that no process is left to make one.
             if ![io::ErrorKind::NotFound, io::ErrorKind::Interrupted].contains(&error.kind())
-                || self.is_deserted()
+                || self.has_no_processes()
             {
                 return Err(error);
             }
         }
     }
 
-    fn is_deserted(&self) -> bool {
+    fn has_no_processes(&self) -> bool {
         let mut watched = [PollFd::new(&self.descriptor, PollFlags::IN)];
         poll(&mut watched, Some(&Timespec::default())).is_ok()
             && watched[0].revents().contains(PollFlags::HUP)
@@ -68,10 +68,10 @@ impl Listener {
     /// Lets the call go ahead. Returns false if a signal may have interrupted it meanwhile.
     pub fn resume(&self, id: u64) -> io::Result<bool> {
         let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE.try_into().map_err(io::Error::other)?;
-        let answer = libc::seccomp_notif_resp { id, val: 0, error: 0, flags };
-        // SAFETY: the request only reads `answer`, which is of the size that the request's number states.
+        let response = libc::seccomp_notif_resp { id, val: 0, error: 0, flags };
+        // SAFETY: the request only reads `response`, which is of the size that the request's number states.
         if unsafe {
-            libc::ioctl(self.descriptor.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer)
+            libc::ioctl(self.descriptor.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const response)
         } == 0
         {
             return Ok(true);

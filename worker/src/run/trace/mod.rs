@@ -21,14 +21,14 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 pub use listener::Listener;
-pub use ownership::Areas;
+pub use ownership::PathOwnership;
 pub use syscalls::rules;
-use syscalls::{Meaning, PathAt};
+use syscalls::{PathArgument, SyscallKind};
 
 use crate::{run::native_flags, sys::processes};
 
 /// A look at this path ends the trace. It follows the action's last call, and so shows whether that was interrupted.
-const END: &CStr = c"/headroom/end-of-trace";
+const END_OF_TRACE_PATH: &CStr = c"/headroom/end-of-trace";
 /// A trace holds this many bytes of paths at most.
 const MAX_BYTES: usize = 8 << 20;
 /// This many processes may have called `exec`, and nothing since, before the oldest are forgotten.
@@ -36,8 +36,8 @@ const MAX_NEW_PROGRAMS: usize = 4096;
 
 /// What a helper needs in order to trace a command.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Tracing {
-    pub areas: Areas,
+pub struct TraceConfig {
+    pub ownership: PathOwnership,
     /// The inputs hold a symbolic link.
     pub has_links: bool,
     /// The trace begins when this program starts, since the calls before that make the sandbox.
@@ -45,9 +45,9 @@ pub struct Tracing {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Use {
+pub enum FileAccess {
     /// The action asked whether the file is there, or what kind it is.
-    Looked,
+    Stat,
     /// The action could read the file, or list the directory.
     Opened,
 }
@@ -55,17 +55,17 @@ pub enum Use {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Trace {
     /// The host's files, by the paths that the action gave.
-    pub files: BTreeMap<String, Use>,
+    pub files: BTreeMap<String, FileAccess>,
     /// The action may have used others too.
     pub is_partial: bool,
     /// The trace may have changed what the action did.
-    pub is_disturbed: bool,
+    pub has_interfered: bool,
     /// One of the action's programs was told to compile for this very processor.
     pub targets_own_processor: bool,
 }
 
 struct Tracer {
-    tracing: Tracing,
+    trace_config: TraceConfig,
     trace: Trace,
     is_sandboxed: bool,
     has_ended: bool,
@@ -76,14 +76,14 @@ struct Tracer {
 /// Ends the trace. The thread that installed the filter calls this once the command's processes are gone.
 pub fn end() {
     // SAFETY: the call only reads the string, which is a constant.
-    unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, END.as_ptr(), libc::F_OK) };
+    unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, END_OF_TRACE_PATH.as_ptr(), libc::F_OK) };
 }
 
 /// Answers the filter's calls until the thread `starter` calls [`end`]. It calls `abort` once a run is of no use.
-pub fn record(listener: &Listener, starter: u32, tracing: Tracing, abort: impl Fn()) -> Trace {
-    let is_sandboxed = tracing.launcher.is_some();
+pub fn record(listener: &Listener, starter: u32, trace_config: TraceConfig, abort: impl Fn()) -> Trace {
+    let is_sandboxed = trace_config.launcher.is_some();
     let mut tracer = Tracer {
-        tracing,
+        trace_config,
         trace: Trace::default(),
         is_sandboxed,
         has_ended: false,
@@ -92,22 +92,23 @@ pub fn record(listener: &Listener, starter: u32, tracing: Tracing, abort: impl F
     };
     let (mut next_id, mut has_aborted) = (None, false);
     loop {
-        let Ok(call) = listener.receive() else { return Trace { is_disturbed: true, ..tracer.trace } };
+        let Ok(call) = listener.receive() else { return Trace { has_interfered: true, ..tracer.trace } };
         let is_last = call.pid == starter
-            && listener::read_path(call.pid, call.data.args[1]).is_ok_and(|path| path == END.to_bytes());
+            && listener::read_path(call.pid, call.data.args[1])
+                .is_ok_and(|path| path == END_OF_TRACE_PATH.to_bytes());
         let was_running = !tracer.has_ended;
-        tracer.trace.is_partial |= !is_last && tracer.note(&call).is_err();
+        tracer.trace.is_partial |= !is_last && tracer.record_call(&call).is_err();
         let Ok(was_waiting) = listener.resume(call.id) else {
-            return Trace { is_disturbed: true, ..tracer.trace };
+            return Trace { has_interfered: true, ..tracer.trace };
         };
         let follows_a_gap =
             next_id.replace(call.id.wrapping_add(1)).is_some_and(|expected| expected != call.id);
-        tracer.trace.is_disturbed |= was_running && (follows_a_gap || !was_waiting);
+        tracer.trace.has_interfered |= was_running && (follows_a_gap || !was_waiting);
         if is_last {
-            tracer.trace.is_partial |= tracer.tracing.launcher.is_some();
+            tracer.trace.is_partial |= tracer.trace_config.launcher.is_some();
             return tracer.trace;
         }
-        if tracer.trace.is_disturbed && !std::mem::replace(&mut has_aborted, true) {
+        if tracer.trace.has_interfered && !std::mem::replace(&mut has_aborted, true) {
             abort();
         }
     }
@@ -115,85 +116,86 @@ pub fn record(listener: &Listener, starter: u32, tracing: Tracing, abort: impl F
 
 impl Tracer {
     /// An error means that the trace is partial.
-    fn note(&mut self, call: &libc::seccomp_notif) -> io::Result<()> {
-        let meaning = syscalls::meaning(&call.data);
-        if let Some(launcher) = &self.tracing.launcher {
-            if matches!(meaning, Meaning::Runs(at) if path_of(call, at)?.as_ref() == Some(launcher)) {
-                self.tracing.launcher = None;
+    fn record_call(&mut self, call: &libc::seccomp_notif) -> io::Result<()> {
+        let kind = syscalls::classify(&call.data);
+        if let Some(launcher) = &self.trace_config.launcher {
+            if matches!(kind, SyscallKind::Executes(at) if path_of(call, at)?.as_ref() == Some(launcher)) {
+                self.trace_config.launcher = None;
             }
             return Ok(());
         }
         if self.new_programs.remove(&call.pid) {
-            self.note_program(call.pid)?;
+            self.record_program(call.pid)?;
         }
-        let (at, used) = match meaning {
-            Meaning::Names(at, used) => (at, used),
-            Meaning::Runs(at) => (at, Use::Opened),
-            Meaning::Opens(at) => {
-                let only_looks = call.data.args[at as usize + 1] & libc::O_PATH as u64 != 0;
-                (at, if only_looks { Use::Looked } else { Use::Opened })
+        let (at, access) = match kind {
+            SyscallKind::Accesses(at, access) => (at, access),
+            SyscallKind::Executes(at) => (at, FileAccess::Opened),
+            SyscallKind::Opens(at) => {
+                let is_path_only = call.data.args[at as usize + 1] & libc::O_PATH as u64 != 0;
+                (at, if is_path_only { FileAccess::Stat } else { FileAccess::Opened })
             }
-            Meaning::Evades => return Err(io::ErrorKind::Unsupported.into()),
-            Meaning::Links | Meaning::Conflicts => {
-                self.tracing.has_links = true;
-                self.trace.is_disturbed |= matches!(meaning, Meaning::Conflicts);
+            SyscallKind::Untraceable => return Err(io::ErrorKind::Unsupported.into()),
+            SyscallKind::CreatesSymlink | SyscallKind::InstallsListener => {
+                self.trace_config.has_links = true;
+                self.trace.has_interfered |= matches!(kind, SyscallKind::InstallsListener);
                 return Ok(());
             }
         };
         let Some(path) = path_of(call, at)? else { return Ok(()) };
-        self.has_ended |= path == Path::new(super::spawn::ENDED);
-        if matches!(meaning, Meaning::Runs(_)) {
+        self.has_ended |= path == Path::new(super::spawn::COMMAND_ENDED_PATH);
+        if matches!(kind, SyscallKind::Executes(_)) {
             if self.new_programs.len() >= MAX_NEW_PROGRAMS {
                 self.new_programs.clear();
             }
             self.new_programs.insert(call.pid);
             // Under a filter, a program such as sudo gains no privilege. In a sandbox it never does.
-            let is_privileged = |found: fs::Metadata| found.mode() & (libc::S_ISUID | libc::S_ISGID) != 0;
-            self.trace.is_disturbed |= !self.is_sandboxed && fs::metadata(&path).is_ok_and(is_privileged);
+            let is_privileged =
+                |metadata: fs::Metadata| metadata.mode() & (libc::S_ISUID | libc::S_ISGID) != 0;
+            self.trace.has_interfered |= !self.is_sandboxed && fs::metadata(&path).is_ok_and(is_privileged);
         }
-        self.add(call.pid, &path, used)
+        self.add(call.pid, &path, access)
     }
 
     /// Notes what the kernel itself opened to start the program in `pid`: its loader, or a script's interpreter.
-    fn note_program(&mut self, pid: u32) -> io::Result<()> {
+    fn record_program(&mut self, pid: u32) -> io::Result<()> {
         let maps = processes::read(pid, "maps").unwrap_or_default();
         let mapped: HashSet<_> = maps.lines().filter_map(|line| line.get(line.find(" /")? + 1..)).collect();
-        mapped.into_iter().try_for_each(|file| self.add(pid, Path::new(file), Use::Opened))?;
+        mapped.into_iter().try_for_each(|file| self.add(pid, Path::new(file), FileAccess::Opened))?;
         let line = processes::read(pid, "cmdline").unwrap_or_default();
         let [root, directory] = ["root", "cwd"].map(|link| PathBuf::from(format!("/proc/{pid}/{link}")));
         self.trace.targets_own_processor |=
-            native_flags::is_asked_for(line.split('\0'), Some(&root), &directory);
+            native_flags::has_native_flag(line.split('\0'), Some(&root), &directory);
         // An interpreter has its name from the script, and that name may be a link.
         let name = line.split('\0').next().map(Path::new).filter(|name| name.is_absolute());
-        name.map_or(Ok(()), |name| self.add(pid, name, Use::Looked))
+        name.map_or(Ok(()), |name| self.add(pid, name, FileAccess::Stat))
     }
 
-    fn add(&mut self, pid: u32, path: &Path, used: Use) -> io::Result<()> {
-        let is_lost = Cell::new(false);
+    fn add(&mut self, pid: u32, path: &Path, access: FileAccess) -> io::Result<()> {
+        let is_unresolvable = Cell::new(false);
         let read_link = |link: &Path| match link.iter().skip(1).filter_map(OsStr::to_str).collect::<Vec<_>>()
             [..]
         {
             ["dev", "fd"] => Some("/proc/self/fd".into()),
             ["proc", process, ref rest @ ..] if matches!(rest, ["cwd" | "root"] | ["fd", _]) => {
                 // Within a PID namespace, a number names another process than it does here.
-                is_lost.set(is_lost.get() || !process.ends_with("self"));
+                is_unresolvable.set(is_unresolvable.get() || !process.ends_with("self"));
                 fs::read_link(format!("/proc/{pid}/{}", rest.join("/"))).ok()
             }
             ["proc" | "dev", ..] => None,
-            _ if !self.tracing.has_links => None,
+            _ if !self.trace_config.has_links => None,
             _ => {
                 fs::read_link(Path::new(&format!("/proc/{pid}/root")).join(link.strip_prefix("/").ok()?)).ok()
             }
         };
-        let path = self.tracing.areas.host_path(path, read_link);
-        self.trace.is_partial |= is_lost.get();
+        let path = self.trace_config.ownership.host_path(path, read_link);
+        self.trace.is_partial |= is_unresolvable.get();
         let Some(path) = path else { return Ok(()) };
         let path = path.into_os_string().into_string().map_err(|_| io::ErrorKind::InvalidFilename)?;
         if let Some(earlier) = self.trace.files.get_mut(&path) {
-            *earlier = used.max(*earlier);
+            *earlier = access.max(*earlier);
         } else if self.bytes < MAX_BYTES {
             self.bytes += path.len();
-            self.trace.files.insert(path, used);
+            self.trace.files.insert(path, access);
         } else {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
@@ -202,7 +204,7 @@ impl Tracer {
 }
 
 /// Gives the absolute path that a call names, as its process sees it. There is none if the call cannot succeed.
-fn path_of(call: &libc::seccomp_notif, at: PathAt) -> io::Result<Option<PathBuf>> {
+fn path_of(call: &libc::seccomp_notif, at: PathArgument) -> io::Result<Option<PathBuf>> {
     let (pid, arguments) = (call.pid, &call.data.args);
     let path = PathBuf::from(OsString::from_vec(listener::read_path(pid, arguments[at as usize])?));
     if path.is_absolute() || path.as_os_str().is_empty() {
@@ -210,8 +212,8 @@ fn path_of(call: &libc::seccomp_notif, at: PathAt) -> io::Result<Option<PathBuf>
     }
     #[allow(clippy::cast_possible_truncation, reason = "the kernel too reads only the low half")]
     let base = match (at, arguments[0] as i32) {
-        (PathAt::First, _) | (_, libc::AT_FDCWD) => format!("/proc/{pid}/cwd"),
-        (PathAt::Second, descriptor) => format!("/proc/{pid}/fd/{descriptor}"),
+        (PathArgument::First, _) | (_, libc::AT_FDCWD) => format!("/proc/{pid}/cwd"),
+        (PathArgument::Second, descriptor) => format!("/proc/{pid}/fd/{descriptor}"),
     };
     match fs::read_link(base) {
         Ok(base) => Ok(base.is_absolute().then(|| base.join(path))),

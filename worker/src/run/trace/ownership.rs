@@ -12,49 +12,55 @@ use crate::sys::disk::MAX_SYMLINKS;
 /// Says for some directories whether they are the action's own. The nearest one above a path decides, and a path
 /// with none above it is the host's.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Areas(BTreeMap<PathBuf, bool>);
+pub struct PathOwnership(BTreeMap<PathBuf, bool>);
 
-impl Areas {
-    pub fn add_own(&mut self, dir: PathBuf) {
+impl PathOwnership {
+    pub fn add_action_dir(&mut self, dir: PathBuf) {
         self.0.insert(dir, true);
     }
 
     /// Notes that `path` is the host's, even if it lies within one of the action's own directories.
-    pub fn add_hosts(&mut self, path: PathBuf) {
-        if self.is_own(&path) {
+    pub fn add_host_path(&mut self, path: PathBuf) {
+        if self.belongs_to_action(&path) {
             self.0.insert(path, false);
         }
     }
 
-    fn is_own(&self, path: &Path) -> bool {
-        let above = self.0.iter().rev().find(|(dir, _)| path.starts_with(dir));
-        above.is_some_and(|(_, is_own)| *is_own)
+    fn belongs_to_action(&self, path: &Path) -> bool {
+        let ancestor = self.0.iter().rev().find(|(dir, _)| path.starts_with(dir));
+        ancestor.is_some_and(|(_, belongs_to_action)| *belongs_to_action)
     }
 
     /// Follows the absolute `path` through the action's own directories, in which `read_link` gives a link's target.
     /// Returns the path by which it goes on among the host's files, if it does.
     pub fn host_path(&self, path: &Path, read_link: impl Fn(&Path) -> Option<PathBuf>) -> Option<PathBuf> {
         let (mut reached, mut links) = (PathBuf::new(), 0);
-        let mut ahead: Vec<_> = path.iter().rev().map(PathBuf::from).collect();
-        while let Some(part) = ahead.pop().filter(|_| links < MAX_SYMLINKS) {
+        let mut remaining: Vec<_> = path.iter().rev().map(PathBuf::from).collect();
+        while let Some(part) = remaining.pop().filter(|_| links < MAX_SYMLINKS) {
             if part == Path::new("..") {
                 reached.pop();
                 continue;
             }
             reached.push(part);
-            if self.is_own(&reached) {
+            if self.belongs_to_action(&reached) {
                 if let Some(target) = read_link(&reached) {
-                    ahead.extend(target.iter().rev().filter(|part| *part != ".").map(PathBuf::from));
+                    remaining.extend(target.iter().rev().filter(|part| *part != ".").map(PathBuf::from));
                     reached.pop();
                     links += 1;
                 }
-            } else if !self.0.iter().any(|(dir, is_own)| *is_own && dir.starts_with(&reached)) {
+            } else if !self
+                .0
+                .iter()
+                .any(|(dir, belongs_to_action)| *belongs_to_action && dir.starts_with(&reached))
+            {
                 // The host's links are followed later, so what is left keeps its `..`.
-                return Some(reached.iter().chain(ahead.iter().rev().map(|part| part.as_os_str())).collect());
+                return Some(
+                    reached.iter().chain(remaining.iter().rev().map(|part| part.as_os_str())).collect(),
+                );
             }
         }
         // A directory that holds the action's own, such as a work directory, has another name on each worker.
-        self.0.get(&reached).is_some_and(|is_own| !is_own).then_some(reached)
+        self.0.get(&reached).is_some_and(|belongs_to_action| !belongs_to_action).then_some(reached)
     }
 }
 
@@ -64,11 +70,11 @@ mod tests {
 
     #[test]
     fn follows_a_path_until_it_is_among_the_hosts_files() {
-        let mut areas = Areas::default();
+        let mut ownership = PathOwnership::default();
         for dir in ["/tmp", "/tmp/sw/work", "/scratch/job/root"] {
-            areas.add_own(dir.into());
+            ownership.add_action_dir(dir.into());
         }
-        areas.add_hosts("/tmp/sw".into());
+        ownership.add_host_path("/tmp/sw".into());
         let read_link = |path: &Path| match path.to_str()? {
             "/scratch/job/root/cuda" => Some("/opt/cuda".into()),
             "/scratch/job/root/near" => Some("./cuda/bin".into()),
@@ -88,7 +94,7 @@ mod tests {
             ("/tmp/sw/work/x.h", None),
         ] {
             assert_eq!(
-                areas.host_path(Path::new(path), read_link).as_deref(),
+                ownership.host_path(Path::new(path), read_link).as_deref(),
                 expected.map(Path::new),
                 "{path}"
             );
