@@ -1,4 +1,4 @@
-//! Compiles the sandbox's launcher, which the worker carries within itself.
+//! Compiles the sandbox's launcher, which the worker embeds in its own executable.
 
 use std::{env, error::Error, path::PathBuf, process::Command};
 

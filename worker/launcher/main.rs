@@ -1,8 +1,9 @@
-//! The first process of a sandbox. It starts the command just as a helper would with no sandbox, and
-//! exits with its code. All that the command leaves running dies then.
+//! The launcher is the first process of a sandbox. It starts the command just as a helper would with no sandbox, and
+//! exits with the command's code. Any process that the command leaves running dies then.
 //!
-//! It is a program apart, with no dependencies, because the whole one takes 5 ms to load. Its arguments
-//! run that one, which is asked only to say why a command cannot start. `src/run/launcher.rs` writes its input.
+//! The launcher is a separate program with no dependencies, because the worker's program takes 5 ms to load. Its
+//! arguments are a command line for the worker's program, which it runs only to explain why a command cannot start.
+//! `src/run/launcher.rs` writes its standard input.
 
 #[path = "../src/run/spawn.rs"]
 mod spawn;
@@ -51,14 +52,16 @@ fn run() -> io::Result<i32> {
             return Err(io::Error::last_os_error());
         }
     }
-    // In a PID namespace, the command can then neither trace this process nor reach its descriptors.
+    // In a PID namespace this process becomes undumpable, so that the command can neither trace it nor reach its
+    // descriptors.
     // SAFETY: this option takes a number, and touches no memory.
     if unsafe { prctl(PR_SET_DUMPABLE, c_ulong::from(process::id() != 1)) } != 0 {
         return Err(io::Error::last_os_error());
     }
     let (arguments, environment) =
         rest.split_at_checked(count.parse().map_err(io::Error::other)?).ok_or(io::ErrorKind::InvalidData)?;
-    // No namespace covers the session's keyring, where a cluster keeps Kerberos tickets.
+    // The command gets a new session keyring, since no namespace covers that keyring and a cluster keeps Kerberos
+    // tickets in it.
     // SAFETY: with a null name, this call reads and writes no memory.
     unsafe {
         syscall(
@@ -80,11 +83,11 @@ fn run() -> io::Result<i32> {
     }
 }
 
-/// Waits for `main`, and meanwhile for the orphans that come to this process.
+/// Waits for the process `main` and returns its exit code. Meanwhile it reaps the orphans that this process adopts.
 fn reap(main: u32) -> io::Result<i32> {
     loop {
         let mut status = 0;
-        // SAFETY: it writes only to `status`.
+        // SAFETY: the call writes only to `status`.
         match u32::try_from(unsafe { wait(&raw mut status) }).map_err(|_| io::Error::last_os_error()) {
             Ok(pid) if pid == main => return Ok(spawn::exit_code(ExitStatus::from_raw(status))),
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),

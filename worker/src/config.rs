@@ -1,4 +1,4 @@
-//! A worker's settings, from flags, `HEADROOM_*` variables and the config file, in that order.
+//! Reads a worker's settings from flags, `HEADROOM_*` variables and the config file, in that order of precedence.
 
 use std::{
     collections::BTreeMap,
@@ -86,7 +86,7 @@ pub struct WorkerArgs {
     memory_backend: Option<BackendChoice>,
 }
 
-/// All that a worker needs to start.
+/// The validated settings of a worker.
 #[derive(Debug, Clone)]
 pub struct WorkerConfig {
     pub(crate) name: String,
@@ -96,7 +96,7 @@ pub struct WorkerConfig {
     pub(crate) slots: u32,
     pub(crate) cache_size: Option<ByteSize>,
     pub(crate) limits: ActionLimits,
-    /// Those that the operator states.
+    /// The facts that the operator states, which override those that are detected.
     pub(crate) facts: Facts,
     pub(crate) probe: Probe,
     pub(crate) memory_backend: BackendChoice,
@@ -108,8 +108,8 @@ pub struct WorkerConfig {
 }
 
 impl WorkerConfig {
-    /// Reads the `[worker]` table of `file`. The table may also say how to reach the server, and
-    /// fills in what `connect` lacks.
+    /// Builds the settings from `args` and the `[worker]` table of `file`. The table may also say how to reach the
+    /// server, which fills in what `connect` lacks.
     pub fn new(args: WorkerArgs, connect: &mut ConnectArgs, file: &mut Table) -> Result<Self, Invalid> {
         let mut table = file.table("worker")?;
         connect.server = connect.server.take().or(table.value("server")?);
@@ -187,7 +187,7 @@ impl WorkerConfig {
                 secrets: connect.token_file.iter().chain(&connect.client_key).cloned().collect(),
                 is_work_dir_chosen: work_dir.is_some(),
             },
-            // Slurm and Kubernetes kill what is left after 30 seconds.
+            // Slurm and Kubernetes kill what is left 30 seconds after SIGTERM.
             drain_timeout: args
                 .drain_timeout
                 .or(table.duration("drain-timeout")?)
@@ -201,7 +201,7 @@ impl WorkerConfig {
         Ok(config)
     }
 
-    /// As [`Self::new`], for a program that has no use for the server's part of the file.
+    /// Does the same as [`Self::new`] for a program that runs no server, and so ignores the server's part of the file.
     pub(crate) fn standalone(
         args: WorkerArgs,
         connect: &mut ConnectArgs,
@@ -235,8 +235,8 @@ impl WorkerConfig {
         Ok(config)
     }
 
-    /// For a worker in its server's process. It works in `dir` unless the user chose a directory, and
-    /// hides the server's `secrets`.
+    /// Adapts the settings for a worker that runs in its server's process. The worker uses `dir` unless the user chose
+    /// a work directory, and hides the server's `secrets` from actions.
     #[must_use]
     pub fn beside_server(mut self, dir: PathBuf, secrets: Vec<PathBuf>) -> Self {
         self.work_dir.get_or_insert(dir);
@@ -264,7 +264,8 @@ impl FromStr for KeyValue {
     }
 }
 
-/// A name alone takes this process's value, if it has one: not every module sets `LD_LIBRARY_PATH`.
+/// Parses an `--env` flag. A name alone takes this process's value. A name that is not set here gives only a warning,
+/// since not every environment module sets `LD_LIBRARY_PATH`.
 fn parse_env_flag(text: &str) -> Result<EnvFlag, Invalid> {
     if text.contains('=') {
         return text.parse().map(Some);
@@ -274,4 +275,5 @@ fn parse_env_flag(text: &str) -> Result<EnvFlag, Invalid> {
     Ok(value.ok().map(|value| KeyValue(text.trim().into(), value)))
 }
 
+/// The value of one `--env` flag, or `None` if the flag sets nothing.
 type EnvFlag = Option<KeyValue>;

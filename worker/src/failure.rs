@@ -1,4 +1,4 @@
-//! Why a run gave no result, and so whose problem it is.
+//! Classifies the reasons why a run gave no result, by which party is at fault.
 
 use std::error::Error;
 
@@ -8,19 +8,19 @@ use tonic::{Code, Status};
 
 #[derive(Debug)]
 pub enum Failure {
-    /// The action's own: it would fail like this on any worker.
+    /// The action is at fault, and would fail in the same way on any worker.
     ActionError(Status),
-    /// The store's.
+    /// The store lacks these blobs.
     MissingBlobs(Vec<Digest>),
-    /// The network's. It may pass.
+    /// The network failed, and may recover.
     Unreachable(String),
     /// The server says that its database or bucket is down. Another worker would do no better.
     StoreUnavailable(String),
-    /// The store has no room for now.
+    /// The store has no space for now.
     StoreFull(String),
     /// This worker's disk was full.
     DiskFull(v1::DiskFull),
-    /// This worker's.
+    /// This worker is at fault.
     Fault(String),
 }
 
@@ -61,7 +61,7 @@ impl From<CasError> for Failure {
             CasError::Rpc(status) if status.code() == Code::ResourceExhausted => {
                 Self::StoreFull(status.message().into())
             }
-            // One that the network caused has a source.
+            // A status that the network caused has a source, so this one came from the server.
             CasError::Rpc(status) if status.code() == Code::Unavailable && status.source().is_none() => {
                 Self::StoreUnavailable(status.message().into())
             }

@@ -1,4 +1,4 @@
-//! `headroom-worker`: the worker alone, for hosts that need no server and cannot build RocksDB.
+//! `headroom-worker` is the worker alone, for hosts that need no server and cannot build RocksDB.
 
 use std::process::ExitCode;
 

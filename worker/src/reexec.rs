@@ -7,8 +7,8 @@ use crate::{
     run::{HELPER_FLAG, helper, spawn_error},
 };
 
-/// If this process was started as a worker's helper, or inside its sandbox, does that job and
-/// exits. A program that starts a worker must call this first.
+/// Runs a hidden mode and exits, if this process was started as a worker's helper or inside its sandbox. Otherwise it
+/// returns at once. A program that starts a worker must call this first.
 pub fn become_helper_if_asked() {
     let mut arguments = std::env::args_os().skip(1);
     match arguments.next().as_ref().and_then(|flag| flag.to_str()) {
@@ -27,9 +27,9 @@ pub fn become_helper_if_asked() {
     std::process::exit(served.is_err().into());
 }
 
-/// In a sandbox this program is started through its loader. glibc 2.17 then runs its constructors
-/// twice, and an ordinary exit would free RocksDB's globals twice.
+/// Exits without running destructors. In a sandbox this program is started through its loader. glibc 2.17 then runs its
+/// constructors twice, and an ordinary exit would free RocksDB's globals twice.
 fn exit_immediately(code: i32) -> ! {
-    // SAFETY: it only ends the process, and nothing is waiting to be written.
+    // SAFETY: the call only ends the process, and nothing is waiting to be written.
     unsafe { libc::_exit(code) }
 }

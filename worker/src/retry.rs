@@ -54,7 +54,7 @@ impl RetryBudget {
     /// used up already.
     fn spend(&mut self, now: Instant, delay: Duration, is_joined: bool) -> bool {
         let may_retry = !is_joined || self.spent < MAX_RETRY_TIME;
-        // One long transfer that breaks off must not use up the whole budget.
+        // A single long transfer that breaks off must not use up the whole budget.
         let cost = now.saturating_duration_since(self.try_started_at).min(MAX_RETRY_TIME / 4) + delay;
         self.spent = if is_joined { self.spent + cost } else { Duration::ZERO };
         self.try_started_at = now + delay;

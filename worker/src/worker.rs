@@ -24,16 +24,17 @@ use crate::{
 
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
-/// The way to a server.
+/// The connections through which a worker reaches its server.
 pub struct Uplink {
-    /// Names the server in messages.
+    /// The server's name in messages.
     pub name: String,
+    /// The connection for the stream of leases, heartbeats and reports.
     pub control: Connection,
-    /// Apart from `control`, so that no heartbeat waits behind a large output.
+    /// The connection for blobs. It is separate from `control`, so that no heartbeat waits behind a large output.
     pub blobs: Connection,
 }
 
-/// A worker that has its directory and its helpers. End it with [`Worker::stop`].
+/// A worker that has claimed its directory and started its helpers. End it with [`Worker::stop`].
 pub struct Worker {
     session: Session,
     monitor: Arc<Monitor>,
@@ -42,9 +43,11 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// The program must have called [`crate::become_helper_if_asked`].
+    /// Examines the host, chooses a sandbox and starts a helper for each slot, but does not contact the server yet. The
+    /// program must have called [`crate::become_helper_if_asked`].
     pub async fn start(config: WorkerConfig, uplink: Uplink) -> Result<Self, Invalid> {
-        // Whatever umask the worker was given, actions must find the modes of a checkout. Their directory is private.
+        // Actions must find the file modes of a checkout, whatever umask the worker was given. This is safe, since the
+        // work directory is private.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
         let lifetime = Lifetime::new(config.idle_timeout, config.time_limit);
         let settings = config.clone();
@@ -135,18 +138,18 @@ impl Worker {
         Ok(Self { session, monitor, work_dir, drain_timeout: config.drain_timeout })
     }
 
-    /// It is this process's own, and no other can guess it.
+    /// Returns the worker's id, which is random, so no other process can guess it.
     pub fn id(&self) -> &str {
         &self.session.hello.id
     }
 
-    /// Tries until the server takes the worker, or refuses it.
+    /// Joins the server's pool, and retries until the server accepts the worker or refuses it.
     pub async fn join(&mut self) -> Result<(), Invalid> {
         self.session.join().await
     }
 
-    /// Joins if need be, and works until it has drained or is refused. SIGTERM starts a drain, and
-    /// SIGINT or a second signal cuts it short. Says whether there was a signal.
+    /// Joins if need be, and runs leases until the worker has drained or is refused. SIGTERM starts a drain, and SIGINT
+    /// or a second signal cuts it short. Returns true if there was a signal.
     pub async fn work(&mut self, signals: &mut Signals) -> Result<bool, Invalid> {
         let drain = self.session.leases.drain.clone();
         let lifetime = self.session.lifetime.watch(&drain, self.session.leases.is_busy.subscribe());

@@ -1,4 +1,4 @@
-//! `headroom doctor`: what a worker would find on this host, and what is wrong with it.
+//! Implements `headroom doctor`, which reports what a worker would find on this host and what is wrong with it.
 
 use std::{
     fmt::Write as _,
@@ -25,7 +25,7 @@ use crate::{
     work_dir::WorkDir,
 };
 
-/// The exit code of every check that finds something wrong.
+/// The exit code with which every command reports that a check found something wrong.
 const PROBLEMS_EXIT_CODE: u8 = 6;
 
 /// Show what a worker would find on this host, and what is wrong. It takes a worker's flags
@@ -55,7 +55,7 @@ struct Report {
 }
 
 impl DoctorCommand {
-    /// This blocks.
+    /// Prints the report. The exit code is a failure if a problem will make builds fail. This blocks.
     pub fn run(self) -> Result<ExitCode, Invalid> {
         let config =
             WorkerConfig::standalone(self.worker, &mut ConnectArgs::default(), self.config.as_deref())?;
@@ -122,7 +122,8 @@ fn diagnose(config: &WorkerConfig) -> Result<Report, Invalid> {
     })
 }
 
-/// It works in a directory of its own, since a worker may be running. The inner error is the sandbox's.
+/// Sets up the sandbox in a temporary directory, since a worker may be using the work directory. The inner error says
+/// why no sandbox works.
 fn try_sandbox(config: &WorkerConfig, host_info: &mut HostInfo) -> Result<Result<Setup, Invalid>, Invalid> {
     let base = config.work_dir.clone().map_or_else(dirs::default_base, Ok)?;
     let dir = base.join(format!("doctor-{}", uuid::Uuid::new_v4()));

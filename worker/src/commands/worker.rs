@@ -1,4 +1,4 @@
-//! A worker as a process of its own: `headroom worker`, and `headroom-worker`.
+//! Implements `headroom worker` and `headroom-worker`, which run a worker as a process of its own.
 
 use std::path::PathBuf;
 
@@ -26,7 +26,7 @@ pub struct WorkerCommand {
 }
 
 impl WorkerCommand {
-    /// Works until it has drained. This blocks.
+    /// Runs a worker until it has drained. This blocks.
     pub fn run(mut self) -> Result<(), Invalid> {
         let config = WorkerConfig::standalone(self.worker, &mut self.connect, self.config.as_deref())?;
         process::run_service(self.logs.log_format.unwrap_or_default(), async {

@@ -1,4 +1,4 @@
-//! One lease from start to finish: stage the inputs, run the command, and upload the outputs.
+//! Runs one lease from start to finish: it stages the inputs, runs the command, and uploads the outputs.
 
 use std::{
     io,
@@ -38,13 +38,16 @@ use crate::{
     watchdog::Violation,
 };
 
-/// A cleaner of old files can make staging fail, or cost an action a run. So can its overlay, or its trace.
+/// The most times that one lease is staged and run. A cleaner of old files can make staging fail or spoil a run, and so
+/// can the action's overlay or its trace.
 const MAX_TRIES: u32 = 5;
-/// Slurm and systemd signal every process of a job, and an action may get its signal before the worker.
+/// The exit codes of a command that a stop signal ended.
 const STOP_SIGNAL_CODES: [i32; 3] = [128 + libc::SIGHUP, 128 + libc::SIGINT, 128 + libc::SIGTERM];
+/// The time to wait before such an exit is reported. Slurm and systemd signal every process of a job, and an action may
+/// get its signal before the worker.
 const STOP_SIGNAL_WAIT: Duration = Duration::from_secs(1);
 
-/// One lease in progress.
+/// The state of a lease that is being run.
 pub struct Attempt<'a> {
     executor: &'a Executor,
     slot: &'a mut Slot,
@@ -52,11 +55,11 @@ pub struct Attempt<'a> {
     cancel: &'a CancellationToken,
     times: ExecutedActionMetadata,
     pub usage: v1::Usage,
-    /// The next run is to be traced.
+    /// Whether the next run of the command is traced.
     is_traced: bool,
 }
 
-/// How one run of the command ended.
+/// The way in which one run of the command ended.
 enum RunOutcome {
     Final(Box<Outcome>),
     /// The command failed in a way that only its overlay may have caused.
@@ -80,6 +83,7 @@ impl<'a> Attempt<'a> {
         Self { executor, slot, lease, cancel, times, usage: v1::Usage::default(), is_traced: true }
     }
 
+    /// Runs the lease. The command runs again if its inputs changed, or if its overlay or trace may have affected it.
     pub async fn run(&mut self) -> Result<Outcome, Failure> {
         let function = DigestFunction::from_wire(self.lease.digest_function)?;
         let cas = Cas::new(self.executor.connection.clone(), self.lease.instance.parse()?, function);
@@ -127,6 +131,7 @@ impl<'a> Attempt<'a> {
         Err(last_failure.unwrap_or_else(|| Failure::Fault("its inputs kept changing".into())))
     }
 
+    /// Runs the command once on the `staged` inputs, and uploads its outputs.
     async fn run_once(
         &mut self,
         staged: &StagedRoot,
@@ -169,7 +174,8 @@ impl<'a> Attempt<'a> {
         self.times.execution_completed_timestamp = timestamp_now();
         self.usage = completed.usage;
         let name = &self.executor.name;
-        // A test may well print such a complaint. The second time its result stands, though it is not cached.
+        // A test may print "no space left on device" on purpose. So on the second such run its result stands, though it
+        // is not cached.
         let is_only_suspected =
             |violation: &mut Violation| matches!(violation, Violation::DiskFull(full) if full.is_suspected);
         let is_suspect =
@@ -226,7 +232,7 @@ impl<'a> Attempt<'a> {
         })))
     }
 
-    /// Says what the result of a run that began at `started_at` depends on, beside its inputs.
+    /// Describes the host's files and processor as far as the result depends on them. The run began at `started_at`.
     fn describe_host_dependencies(
         &self,
         root: &Path,
@@ -252,8 +258,8 @@ impl<'a> Attempt<'a> {
         })
     }
 
-    /// An overlay that an ordinary user mounts answers EXDEV to the renaming of an input directory. `mv` then
-    /// copies it, but most other programs fail.
+    /// Returns true if the logs show that the overlay refused a rename. An overlay that an ordinary user mounts answers
+    /// EXDEV when an input directory is renamed. `mv` then copies the directory, but most other programs fail.
     async fn overlay_refused_a_rename(&self) -> io::Result<bool> {
         if !self.slot.is_mounted() {
             return Ok(false);
@@ -266,7 +272,8 @@ impl<'a> Attempt<'a> {
         .await
     }
 
-    /// Uploads what a run left. `stopped` says why it did not end by itself.
+    /// Uploads a run's outputs and builds its result, unless the run seems to have run out of memory. `stopped` says
+    /// why the command did not end by itself.
     async fn upload_outputs(
         &mut self,
         root: PathBuf,
@@ -288,13 +295,13 @@ impl<'a> Attempt<'a> {
             }
             logs.into_iter().try_for_each(logs::truncate_middle)?;
             let collected = CollectedOutputs::collect(&root, &shared, logs, function, capacity, cancel)?;
-            // An overlay goes with its helper, and then the outputs only seem to be absent.
+            // An overlay disappears if its helper dies, and then the outputs only seem to be absent.
             if root.starts_with("/proc") {
                 std::fs::metadata(&root)?;
             }
             Ok::<_, Failure>(Some(collected))
         });
-        // Why it was stopped matters more than that its output is too large to store.
+        // The reason for stopping a command matters more than that its output is too large to store.
         let prefer_stop_reason = |failure| match (failure, &stopped) {
             (Failure::ActionError(_) | Failure::StoreFull(_), Some(reason)) => {
                 Failure::ActionError(reason.clone())
@@ -343,6 +350,7 @@ impl<'a> Attempt<'a> {
         }
     }
 
+    /// Lists where the action writes, if the work directory is on tmpfs.
     fn tmpfs_paths(&self, root: &Path, command: &Command) -> Vec<PathBuf> {
         let outputs = command.outputs.iter().map(|output| root.join(&output.path));
         if self.executor.is_on_tmpfs {

@@ -1,7 +1,7 @@
-//! Leasing GPUs and TPU chips, each to one action at a time.
+//! Leases GPUs and TPU chips, each to one action at a time.
 //!
-//! A device is held by binding an abstract socket that is named for it. That keeps other workers on
-//! the host off it too, whoever runs them, and the kernel frees it if the worker dies.
+//! The worker locks a device by binding an abstract socket that is named for it. That also excludes other workers on
+//! the host, whoever runs them, and the kernel releases the lock if the worker dies.
 
 use std::{
     collections::BTreeMap,
@@ -22,33 +22,34 @@ use crate::{
     failure::Failure,
 };
 
-/// What any user of a GPU, or of a chip that is reached through VFIO, needs beside its own node.
+/// The device nodes that any user of a GPU needs beside the GPU's own.
 const GPU_CONTROL_NODES: [&str; 4] =
     ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-caps"];
+/// The device node that any user of a chip needs if the chip is reached through VFIO.
 const TPU_CONTROL_NODE: &str = "/dev/vfio/vfio";
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Devices {
-    /// `None` if the host has none of that kind.
+    /// The GPUs that this worker may lease, or `None` if the host has none. The same holds for `tpu_chips`.
     gpus: Option<Vec<Device>>,
     tpu_chips: Option<Vec<Device>>,
     gpu_nodes: Vec<PathBuf>,
     tpu_environment: BTreeMap<String, String>,
-    /// Serves leases in order, so that one that needs many devices gets its turn.
+    /// The lock that serves leases in order, so that a lease that needs many devices is not starved.
     queue_lock: Mutex<()>,
 }
 
-/// Dropping it frees the devices.
+/// The devices that one action holds. Dropping this releases them.
 #[derive(Default)]
 pub struct DeviceLease {
-    /// These override the action's own.
+    /// The variables that select the devices. They override the action's own.
     pub environment: BTreeMap<String, String>,
-    /// What a sandbox must show.
+    /// The device nodes that a sandbox must show.
     pub nodes: Vec<PathBuf>,
     _locks: Vec<UnixDatagram>,
 }
 
-/// Some devices, and their locks.
+/// A set of devices, with the sockets that lock them.
 type LockedDevices<'a> = (Vec<&'a Device>, Vec<UnixDatagram>);
 
 impl Devices {
@@ -62,7 +63,8 @@ impl Devices {
         }
     }
 
-    /// The scheduler counts devices, so this waits only for a cancelled action, or another worker's.
+    /// Locks the devices that `lease` needs. The scheduler counts devices, so this waits only for an action that is
+    /// being cancelled, or for another worker's action.
     pub async fn acquire(&self, lease: &v1::Lease, is_sandboxed: bool) -> Result<DeviceLease, Failure> {
         let (gpus, chips) =
             (self.gpus.as_deref().unwrap_or_default(), self.tpu_chips.as_deref().unwrap_or_default());
@@ -104,7 +106,7 @@ impl Devices {
 
         let mut environment = Vec::new();
         if self.gpus.is_some() {
-            // Indices are then those of nvidia-smi and Slurm.
+            // This order makes CUDA's indices agree with those of nvidia-smi and Slurm.
             environment
                 .extend([("CUDA_VISIBLE_DEVICES", gpus.as_str()), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID")]);
         }
@@ -126,7 +128,7 @@ impl Devices {
     }
 }
 
-/// Any `count` of `devices`, or none.
+/// Locks any `count` of `devices`. Locks none and returns `None` if too few are free.
 fn lock(devices: &[Device], count: usize) -> io::Result<Option<LockedDevices<'_>>> {
     let (mut taken, mut locks) = (Vec::new(), Vec::new());
     for device in devices {
@@ -149,7 +151,8 @@ fn lock(devices: &[Device], count: usize) -> io::Result<Option<LockedDevices<'_>
     Ok((locks.len() == count).then_some((taken, locks)))
 }
 
-/// The chips of one process must be wired together, as each aligned block of them is.
+/// Locks an aligned block of `count` chips. The chips of one process must be wired together, as those of such a block
+/// are.
 fn lock_block(chips: &[Device], count: usize) -> io::Result<Option<LockedDevices<'_>>> {
     if count == 0 {
         return Ok(Some(LockedDevices::default()));
@@ -157,7 +160,7 @@ fn lock_block(chips: &[Device], count: usize) -> io::Result<Option<LockedDevices
     let first = |block: &[Device]| block.first()?.name.parse::<usize>().ok();
     let mut blocks: Vec<_> =
         chips.windows(count).filter(|block| first(block).is_some_and(|index| index % count == 0)).collect();
-    // A grant that holds no such block is used as it stands.
+    // If the worker's chips hold no aligned block, they are used in the order given.
     if blocks.is_empty() {
         blocks.extend(chips.chunks_exact(count));
     }

@@ -1,4 +1,4 @@
-//! The variables that a command gets.
+//! Builds the environment variables that a command gets.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -6,21 +6,21 @@ use crate::{facts::DEFAULT_PATH, sandbox};
 
 type Variables = BTreeMap<String, String>;
 
-/// A sandboxed command can write in these, which start empty, and beneath its input root.
+/// The directories in which a sandboxed command can write, beside its input root. They start empty.
 const WRITABLE_DIRS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
-/// Where a command may keep temporary files.
+/// The place where a command may keep temporary files.
 #[derive(Clone, Copy)]
 pub enum TempDir<'a> {
     /// The sandbox has the slot's directory at /tmp.
     Mounted,
     /// The sandbox allows this directory, and no other.
     Only(&'a Path),
-    /// There is no sandbox, and this directory serves unless another is named.
+    /// There is no sandbox, and the command uses this directory unless TMPDIR names another.
     Default(&'a Path),
 }
 
-/// Lays the command's `action_env` variables over the `worker_env`'s.
+/// Merges the action's variables with the worker's `--env`. The action's take precedence.
 pub async fn merge(worker_env: &Variables, action_env: &Variables, temp_dir: TempDir<'_>) -> Variables {
     let default_tmpdir = match temp_dir {
         TempDir::Mounted => "/tmp".into(),
@@ -28,13 +28,13 @@ pub async fn merge(worker_env: &Variables, action_env: &Variables, temp_dir: Tem
     };
     let mut all =
         Variables::from([("PATH".into(), DEFAULT_PATH.into()), ("TMPDIR".into(), default_tmpdir.clone())]);
-    // In a sandbox, a temporary directory that the site names is absent or read-only.
+    // In a sandbox, a temporary directory that `--env` names is absent or read-only.
     let applies =
         |name: &str| matches!(temp_dir, TempDir::Default(_)) || !["TMPDIR", "TMP", "TEMP"].contains(&name);
     all.extend(worker_env.clone().into_iter().filter(|(name, _)| applies(name)));
     all.extend(action_env.clone());
 
-    // Bazel always sets a PATH, which would otherwise hide the site's tools.
+    // Search paths are joined, since Bazel always sets a PATH, which would otherwise hide the worker's tools.
     for name in ["PATH", "LD_LIBRARY_PATH"] {
         if let (Some(action_env), Some(worker_env)) = (action_env.get(name), worker_env.get(name)) {
             let added =
@@ -45,7 +45,8 @@ pub async fn merge(worker_env: &Variables, action_env: &Variables, temp_dir: Tem
         }
     }
 
-    // `--action_env=TMPDIR` passes on a directory of the client's. A local build always gets one that works.
+    // `--action_env=TMPDIR` passes on a directory of the client's, which is replaced if it is unusable here. A local
+    // build always gets one that works.
     if let Some(dir) = action_env.get("TMPDIR").map(Path::new).filter(|dir| dir.is_absolute()) {
         let is_usable = match temp_dir {
             TempDir::Only(_) => false,

@@ -1,4 +1,4 @@
-//! Carries a lease out, and turns whatever comes of it into a report.
+//! Runs the action of a lease in a slot, and turns the outcome into a report for the server.
 
 mod attempt;
 mod devices;
@@ -27,24 +27,26 @@ pub use slot::Slot;
 
 use crate::{failure::Failure, host_files::HostFiles, inputs::Inputs, sandbox::Sandbox, watchdog::Watchdog};
 
+/// The parts of a worker that all of its slots share.
 pub struct Executor {
     pub name: String,
     pub connection: Connection,
     pub inputs: Arc<Inputs>,
     pub host_files: Arc<HostFiles>,
     pub watchdog: Arc<Watchdog>,
-    /// The site's variables, beneath those of each command.
+    /// The worker's `--env`. A command's own variables take precedence.
     pub environment: BTreeMap<String, String>,
     pub devices: Devices,
-    /// The work directory is on tmpfs, so what actions write takes memory.
+    /// Whether the work directory is on tmpfs, so that what actions write takes memory.
     pub is_on_tmpfs: bool,
     pub sandbox: Option<Arc<Sandbox>>,
-    /// The worker has its stream to the server.
+    /// Whether the worker has a stream to the server.
     pub is_joined: Arc<AtomicBool>,
 }
 
 impl Executor {
-    /// After `cancel`, the report means nothing. Either way the slot is left clean.
+    /// Runs `lease` in `slot` and returns its report. The report is meaningless if `cancel` was cancelled. The slot is
+    /// left clean in either case.
     pub async fn execute(
         &self,
         slot: &mut Slot,
@@ -92,7 +94,7 @@ impl Executor {
         v1::Finished { lease: lease.id, usage: Some(attempt.usage), outcome: Some(outcome) }
     }
 
-    /// Takes any fault for a full disk while the disk is full, and then frees what space the worker can.
+    /// Reports any fault of the worker as a full disk while the disk is full, and then frees what space the worker can.
     async fn attribute_to_full_disk(&self, outcome: Result<Outcome, Failure>) -> Result<Outcome, Failure> {
         let (Err(Failure::Fault(_) | Failure::DiskFull(_)), watchdog, inputs) =
             (&outcome, self.watchdog.clone(), self.inputs.clone())

@@ -1,4 +1,4 @@
-//! An action's outputs: making room for them, finding them, and uploading them. No symlink is followed.
+//! Creates the directories for an action's outputs, collects the outputs and uploads them. No symlink is followed.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -27,7 +27,7 @@ use crate::{
 };
 
 const UPLOAD_CONCURRENCY: usize = 4;
-/// Outputs that take no more than this together are read once, and sent without asking whether the server has them.
+/// The total size up to which outputs are read only once, and are sent without asking whether the server has them.
 const MAX_IN_MEMORY_SIZE: ByteSize = ByteSize::kib(64);
 
 /// Creates the working directory, and the directories that hold the outputs. This blocks.
@@ -50,7 +50,8 @@ pub fn create_output_dirs(root: &Path, command: &Command, user: Option<ActionUse
             }
         }
     }
-    // Bazel puts a declared output directory among the inputs, where an overlay would refuse to rename it.
+    // Bazel puts a declared output directory among the inputs, where an overlay would refuse to rename it. So an empty
+    // one is made afresh.
     for output in command.outputs.iter().filter(|output| !output.path.is_empty()) {
         let path = root.join(&output.path);
         if fs::remove_dir(&path).is_ok() {
@@ -66,14 +67,16 @@ pub struct CollectedOutputs {
     function: DigestFunction,
     blobs: HashMap<Digest, Source>,
     entries: u64,
-    /// The most that the store can take, and what the distinct blobs so far would.
+    /// The most bytes that the store can take.
     capacity: ByteSize,
+    /// The size of the distinct blobs so far.
     stored: ByteSize,
     hashed: ByteSize,
     cancel: CancellationToken,
 }
 
-/// Hashing a huge file must not hold up a cancellation, or the worker's own end.
+/// A file whose reads fail after a cancellation. Hashing a huge file must not hold up a cancellation, or the worker's
+/// exit.
 struct CancellableReader<'a>(File, &'a CancellationToken);
 
 impl Read for CancellableReader<'_> {
@@ -293,7 +296,7 @@ impl CollectedOutputs {
     }
 
     fn add_file(&mut self, path: &Path, metadata: &Metadata) -> Result<reapi::Digest, Failure> {
-        // Before it is read: a sparse file of any size takes no time to make.
+        // The size is checked before the file is read, since a sparse file of any size takes no time to make.
         self.hashed = self.hashed + ByteSize(metadata.len());
         if self.hashed.0 > limits::BLOB_BYTES {
             return Err(invalid_output(format!(
@@ -341,7 +344,7 @@ impl CollectedOutputs {
     }
 }
 
-/// What is at `relative`, if every step to it is a real directory.
+/// Returns the path and metadata of `relative`, if it exists and every step to it is a real directory.
 fn find(root: &Path, relative: &str) -> io::Result<Option<(PathBuf, Metadata)>> {
     let mut path = root.to_owned();
     let mut metadata = fs::symlink_metadata(&path).ok().filter(Metadata::is_dir);

@@ -1,4 +1,4 @@
-//! A place for one action at a time: its helper, its temporary directory and its logs.
+//! Manages a slot, which runs one action at a time and has a helper, a temporary directory and logs.
 
 use std::{
     io,
@@ -26,11 +26,11 @@ pub struct Slot {
     sandbox: Option<Arc<Sandbox>>,
     watchdog: Arc<Watchdog>,
     is_mounted: bool,
-    /// `None` after a failure, until the next action.
+    /// The slot's helper. This is `None` after a failure, until the next action.
     helper: Option<HelperClient>,
 }
 
-/// An input root that is ready for its command.
+/// An input root that is ready for its command, by the paths through which the worker and the helper reach it.
 pub struct PreparedRoot {
     pub for_worker: PathBuf,
     pub for_helper: PathBuf,
@@ -39,7 +39,7 @@ pub struct PreparedRoot {
 /// A command whose processes are all gone.
 pub struct CompletedRun {
     pub exit: Exit,
-    /// Its timeout or the `abort` future ended it.
+    /// Whether the command's timeout or the `abort` future ended it.
     pub stopped: bool,
     pub memory_report: MemoryReport,
     pub usage: v1::Usage,
@@ -68,7 +68,7 @@ impl Slot {
         self.sandbox.as_ref()?.user
     }
 
-    /// Says whether the input root that was prepared last lies under an overlay.
+    /// Returns true if the input root that was prepared last lies under an overlay.
     pub fn is_mounted(&self) -> bool {
         self.is_mounted
     }
@@ -77,13 +77,13 @@ impl Slot {
         self.dir.join("tmp")
     }
 
-    /// Standard output and standard error.
+    /// Returns the paths of standard output and standard error.
     pub fn logs(&self) -> [PathBuf; 2] {
         [self.dir.join("stdout"), self.dir.join("stderr")]
     }
 
-    /// Gets ready for a command on the input root `root`, and has `create_output_dirs`, which may block, add to that.
-    /// A `private` root gets no overlay.
+    /// Prepares the slot for a command on the input root `root`, and calls `create_output_dirs` on that root from a
+    /// thread that may block. A `private` root gets no overlay.
     pub async fn prepare(
         &mut self,
         root: &Path,
@@ -131,7 +131,7 @@ impl Slot {
         _ = try_blocking(move || disk::remove(&dir)).await;
     }
 
-    /// Runs a command on the input root `root`, under the governor and within the bounds.
+    /// Runs a command on the input root `root`, under the memory monitor and the watchdog.
     pub async fn run(
         &mut self,
         lease: v1::LeaseId,
@@ -172,7 +172,7 @@ impl Slot {
             }
             Err(error) => {
                 self.stop_helper(helper).await;
-                // The kernel may have taken the helper along with the action.
+                // The OOM killer may have killed the helper along with the action.
                 memory_report.killed.ok_or(error)?;
                 (Exit { code: 137, ..Exit::default() }, false)
             }
@@ -201,7 +201,8 @@ impl Slot {
         if let Some(sandbox) = &self.sandbox {
             helper.isolate(sandbox.isolation()).await?;
             if sandbox.isolation().mounts {
-                // The worker's own limit comes first, and gives a reason. This one holds a fork bomb until then.
+                // The watchdog's limit is reached first, and gives a reason. The kernel's limit contains a fork bomb
+                // until then.
                 helper.call(Request::LimitProcesses(self.watchdog.max_processes.saturating_mul(2))).await?;
             }
         }

@@ -1,4 +1,4 @@
-//! The GPUs and TPU chips that this worker may lease out. No network is asked.
+//! Detects the GPUs and TPU chips that this worker may lease out. It makes no network request.
 
 use std::{
     collections::BTreeMap,
@@ -15,7 +15,7 @@ pub const GPU_VISIBILITY_VARIABLES: &[&str] = &["CUDA_VISIBLE_DEVICES", "SLURM_S
 pub const TPU_VISIBILITY_VARIABLES: &[&str] = &["TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"];
 pub const UVM_NODE: &str = "/dev/nvidia-uvm";
 const GOOGLE_VENDOR_ID: &str = "0x1ae0";
-/// Drivers before 510, which POWER9 hosts have, do not report a compute capability.
+/// The compute capabilities of GPU models. Drivers before 510, which POWER9 hosts have, do not report them.
 const CAPABILITIES: [(&str, &str); 12] = [
     ("K80", "3.7"),
     ("P100", "6.0"),
@@ -33,11 +33,11 @@ const CAPABILITIES: [(&str, &str); 12] = [
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Device {
-    /// What an action is told, such as an entry of `CUDA_VISIBLE_DEVICES`.
+    /// The name by which an action selects the device, such as an entry of `CUDA_VISIBLE_DEVICES`.
     pub name: String,
-    /// The same for every worker on the host.
+    /// An identifier of the device that is the same for every worker on the host.
     pub identity: String,
-    /// Its file under /dev, if that is known.
+    /// The device's node under /dev, if that is known.
     pub node: Option<PathBuf>,
 }
 
@@ -51,7 +51,7 @@ pub struct Gpu {
 #[derive(Default)]
 pub struct Gpus {
     pub driver: Option<Version>,
-    /// How many the host shows, granted or not.
+    /// The number of GPUs that the host shows, whether or not this worker may use them.
     pub present: usize,
     pub granted: Vec<Gpu>,
 }
@@ -76,7 +76,7 @@ impl Gpus {
         let is_slurm_job = probe.process_env.contains_key("SLURM_JOB_ID");
         let granted = match granted_names(probe, GPU_VISIBILITY_VARIABLES) {
             Some(names) => names.into_iter().map_while(|name| find_gpu(&present, name)).collect(),
-            // Slurm sets one of them for any job that has GPUs.
+            // Slurm sets one of those variables for any job that has GPUs.
             None if is_slurm_job => Vec::new(),
             None => present.clone(),
         };
@@ -84,10 +84,10 @@ impl Gpus {
     }
 }
 
-/// Has NVIDIA's setuid helper make the unified memory node, and says whether the node is there. CUDA would do
-/// that on first use after a boot, but no setuid program runs in a sandbox.
+/// Runs NVIDIA's setuid helper to make the unified memory node, and returns true if the node exists. CUDA would run the
+/// helper on first use after a boot, but no setuid program works in a sandbox.
 pub fn ensure_uvm_node(probe: &Probe) -> bool {
-    // Under WSL, CUDA uses the second in its place.
+    // Under WSL, CUDA uses /dev/dxg instead.
     let node_exists = || probe.exists(UVM_NODE) || probe.exists("/dev/dxg");
     if !node_exists()
         && let Some(helper) =
@@ -98,14 +98,14 @@ pub fn ensure_uvm_node(probe: &Probe) -> bool {
     node_exists()
 }
 
-/// Those of all GPUs.
+/// Lists the device nodes of all GPUs.
 pub fn numbered_nodes(probe: &Probe) -> Vec<PathBuf> {
     let is_gpu_node =
         |name: &String| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
     probe.list("/dev").into_iter().filter(is_gpu_node).map(|name| Path::new("/dev").join(name)).collect()
 }
 
-/// The entries of the first of `variables` that is set, without repeats.
+/// Returns the device names in the first of `variables` that is set, without repeats.
 pub fn granted_names<'a>(probe: &'a Probe, variables: &[&str]) -> Option<Vec<&'a str>> {
     let list = variables.iter().find_map(|name| probe.env.get(*name).or(probe.process_env.get(*name)))?;
     let mut names = Vec::new();
@@ -117,7 +117,8 @@ pub fn granted_names<'a>(probe: &'a Probe, variables: &[&str]) -> Option<Vec<&'a
     Some(names)
 }
 
-/// CUDA too stops reading the list at an entry that names nothing.
+/// Finds the GPU that an entry of `CUDA_VISIBLE_DEVICES` names. The caller stops at an entry that names nothing, as
+/// CUDA does.
 fn find_gpu(present: &[Gpu], name: &str) -> Option<Gpu> {
     if name.starts_with("MIG-") {
         let device = Device { name: name.into(), identity: name.into(), node: None };
@@ -157,12 +158,13 @@ fn from_smi(probe: &Probe) -> Option<(Vec<Gpu>, Option<Version>)> {
     Some((gpus, version))
 }
 
-/// The directories are named for PCI addresses, so their order is that of the indices.
+/// Reads the GPUs and the driver's version from /proc. The directories there are named for PCI addresses, so their
+/// order is that of the indices.
 fn from_proc(probe: &Probe) -> (Vec<Gpu>, Option<Version>) {
     let dir = Path::new(NVIDIA_PROC_DIR).join("gpus");
     let gpus = probe.list(&dir).into_iter().filter_map(|address| {
         let text = probe.text(dir.join(&address).join("information"))?;
-        // A container lists all of the host's, but has nodes only for its own.
+        // A container lists all of the host's GPUs, but has nodes only for its own.
         let node = PathBuf::from(format!("/dev/nvidia{}", text_after(&text, "Device Minor:")?));
         probe.exists(&node).then_some((address, text, node))
     });
@@ -214,7 +216,8 @@ impl Tpus {
     }
 }
 
-/// Chips up to v4 have a driver of their own. Later ones are reached through their IOMMU group.
+/// Finds a chip's device node. Chips up to v4 have a driver of their own, and later ones are reached through their
+/// IOMMU group.
 fn tpu_node(probe: &Probe, index: usize, address: &str) -> Option<PathBuf> {
     let group = probe.resolve(format!("{PCI_DEVICES_DIR}/{address}.0/iommu_group"));
     let vfio = group.and_then(|group| Some(Path::new("/dev/vfio").join(group.file_name()?)));

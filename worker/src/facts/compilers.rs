@@ -1,4 +1,4 @@
-//! The C and C++ compilers that actions find, and what a Bazel toolchain must know of them.
+//! Detects the C and C++ compilers that actions find, and what a Bazel toolchain must know of them.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -12,11 +12,11 @@ use super::{
     probe::{Probe, ProgramOutput, text_after, version_in_macros},
 };
 
-/// These programs stand in for a compiler under its name, and run the next one in PATH.
+/// The programs that can be installed under a compiler's name, and then run the next compiler in PATH.
 const COMPILER_WRAPPERS: [&str; 4] = ["ccache", "sccache", "distcc", "icecc"];
 
-/// What CC names, then the first gcc and clang in PATH: one of each kind. `broken` gets those that
-/// do not run, and why.
+/// Finds at most one compiler of each kind: the one that CC names, and then the first gcc and clang in PATH. Adds a
+/// message to `broken` for each compiler that does not run.
 pub fn find(probe: &Probe, arch: &str, libraries: &Libraries, broken: &mut Vec<String>) -> Vec<Compiler> {
     let named = probe.env.get("CC").map(|name| (name, named_compiler(probe, name)));
     if let Some((name, None)) = named {
@@ -60,8 +60,8 @@ fn is_real_compiler(probe: &Probe, path: &Path) -> bool {
     probe.is_program(path) && !probe.resolve(path).is_some_and(|real| is_wrapper(&real))
 }
 
-/// With its directory's place in PATH. conda's compilers have only names such as
-/// `x86_64-conda-linux-gnu-gcc`, and Debian's clang may have only `clang-16`.
+/// Finds the first compiler of `kind` in PATH, and the index of its directory there. conda's compilers have only names
+/// such as `x86_64-conda-linux-gnu-gcc`, and Debian's clang may have only `clang-16`.
 pub fn find_in_path(probe: &Probe, arch: &str, kind: &str) -> Option<(usize, PathBuf)> {
     let (start, end) = (format!("{}-", arch.replace("ppc64le", "powerpc64le")), format!("-{kind}"));
     probe.directories("PATH").iter().enumerate().find_map(|(path_index, dir)| {
@@ -125,7 +125,7 @@ fn include_directories(probe: &Probe, path: &Path, kind: &str, verbose: &str) ->
         listed.extend(list.lines().skip(1).map_while(|line| line.strip_prefix(' ')).map(PathBuf::from));
     }
     if kind == "clang" {
-        // The sanitizers' lists of what to ignore are there, and clang reports them as it does headers.
+        // The sanitizers' ignore lists are in the resource directory, and clang reports them as it does headers.
         let printed = probe
             .run(path, &[no_canonical_paths, "-print-resource-dir"])
             .and_then(ProgramOutput::if_succeeded);
@@ -142,7 +142,7 @@ fn include_directories(probe: &Probe, path: &Path, kind: &str, verbose: &str) ->
     found
 }
 
-/// Chooses the linker as Bazel's own toolchain does, and says whether it knows `--push-state`.
+/// Chooses the linker as Bazel's own toolchain does. Returns its name, and whether it supports `--push-state`.
 fn linker(probe: &Probe, compiler: &Path) -> (&'static str, bool) {
     let search = format!("-B{}", compiler.parent().unwrap_or(compiler).display());
     let links = |name: &str, options: &str| {
@@ -168,7 +168,7 @@ fn normalize(path: &Path) -> PathBuf {
     plain
 }
 
-/// The compiler's own, if it has one beside it.
+/// Finds the tool `name`, such as `ar`, preferring one that is installed beside the compiler.
 fn tool(probe: &Probe, compiler: &Path, name: &str) -> Option<PathBuf> {
     let own_name = compiler.file_name()?.to_str()?;
     let prefix =
@@ -179,7 +179,8 @@ fn tool(probe: &Probe, compiler: &Path, name: &str) -> Option<PathBuf> {
     own.or_else(|| probe.program(name)).or_else(|| beside(format!("llvm-{name}")))
 }
 
-/// What a module's compiler links against is not what the loader finds, unless it is told.
+/// Returns the directory of the compiler's libstdc++ if that is newer than the one that the loader finds. This happens
+/// with a compiler from an environment module, unless `LD_LIBRARY_PATH` is set.
 fn unloaded_runtime(probe: &Probe, compiler: &Path, libraries: &Libraries) -> Option<String> {
     let printed = probe.run(compiler, &["-print-file-name=libstdc++.so"])?.if_succeeded()?;
     let own = probe.resolve(printed.trim())?;

@@ -1,4 +1,4 @@
-//! The kind of processor, and the extensions of the instruction set that every core has.
+//! Detects the processor's model, and the instruction set extensions that every core has.
 
 use std::collections::BTreeSet;
 
@@ -6,13 +6,13 @@ use headroom_proto::DigestFunction;
 
 use super::probe::{Probe, text_after};
 
-/// Each is a name, and the flags of /proc/cpuinfo that make it up. A level includes the one before.
+/// The x86-64 levels, each with the flags of /proc/cpuinfo that make it up. A level includes the one before.
 const X86_LEVELS: [(&str, &str); 3] = [
     ("x86-64-v2", "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3"),
     ("x86-64-v3", "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave"),
     ("x86-64-v4", "avx512f avx512bw avx512cd avx512dq avx512vl"),
 ];
-/// These lines of /proc/cpuinfo tell processors apart, on x86, Arm and POWER.
+/// The fields of /proc/cpuinfo that tell processors apart, on x86, Arm and POWER.
 const IDENTIFYING_FIELDS: [&str; 8] =
     ["vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "cpu"];
 const EXTENSIONS: [&str; 19] = [
@@ -56,7 +56,7 @@ pub fn extensions(probe: &Probe, arch: &str) -> Vec<String> {
     levels.chain(base).chain(EXTENSIONS.into_iter().filter(|flag| has(flag))).map(String::from).collect()
 }
 
-/// Gives a hash of all that `-march=native` depends on, and of the `gpus`, on which nvcc's `-arch=native` does.
+/// Returns a hash of all that `-march=native` depends on, and of the `gpus`, on which nvcc's `-arch=native` depends.
 pub fn model_hash(probe: &Probe, gpus: &str) -> String {
     let info = probe.text("/proc/cpuinfo").unwrap_or_default();
     let is_kept =

@@ -1,4 +1,4 @@
-//! The CUDA toolkit that actions find. It needs no GPU.
+//! Detects the CUDA toolkit that actions find. This needs no GPU.
 
 use std::path::{Path, PathBuf};
 
@@ -33,7 +33,7 @@ pub struct Cuda {
     pub version: Option<Version>,
     pub ptxas: Option<Version>,
     pub cudnn: Option<Version>,
-    /// In lower case, without `lib`.
+    /// The names of the toolkit's libraries, in lower case and without `lib`.
     pub libraries: Vec<String>,
 }
 
@@ -108,7 +108,7 @@ fn version(probe: &Probe, home: &Path) -> Option<Version> {
     release(probe, &home.join("bin/nvcc")).or_else(from_json).or_else(from_text).or_else(from_header)
 }
 
-/// From "Cuda compilation tools, release 12.4, V12.4.131".
+/// Reads a program's version from a banner such as "Cuda compilation tools, release 12.4, V12.4.131".
 fn release(probe: &Probe, program: &Path) -> Option<Version> {
     let text = probe
         .is_program(program)

@@ -1,4 +1,4 @@
-//! Surveying an image: this program runs within it, and reports to the worker outside.
+//! Detects the facts of an image. This program runs inside the image, and reports to the worker outside.
 
 use std::{
     collections::BTreeMap,
@@ -10,10 +10,11 @@ use prost::Message;
 
 use super::{HostInfo, Probe, Problem};
 
+/// The first argument that makes this program print a report and exit.
 pub const FLAG: &str = "--internal-survey";
-/// After [`FLAG`], has it only show that it can run.
+/// The argument that, after [`FLAG`], makes this program exit at once, which shows only that it can run.
 pub const NO_OP_ARGUMENT: &str = "nothing";
-/// These are the host's, whatever the image.
+/// The facts that come from the host, whatever the image.
 const HARDWARE_FACTS: [&str; 6] =
     ["compute-capability", "cuda-driver", "gpu-model", "gpus", "tpu", "tpu-chips"];
 
@@ -27,7 +28,8 @@ struct Report {
     errors: Vec<String>,
 }
 
-/// This process's variables are the worker's `--env`.
+/// Prints the facts of the root file system that this process runs in. This process's variables must be the worker's
+/// `--env`.
 pub fn report() -> io::Result<()> {
     if std::env::args_os().any(|argument| argument == NO_OP_ARGUMENT) {
         return Ok(());

@@ -1,4 +1,4 @@
-//! The shared libraries that the loader would find for an action.
+//! Lists the shared libraries that the loader would find for an action.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -42,7 +42,7 @@ impl Libraries {
                     continue;
                 }
                 let path = dir.join(&name);
-                // The loader passes over another architecture's. Programs ask for a library by its soname.
+                // The loader skips a library of another architecture, and programs ask for a library by its soname.
                 if let Some(elf) = probe.open(&path).and_then(Elf::read)
                     && elf.arch == arch
                     && elf.soname.is_none_or(|soname| soname == name)
@@ -54,12 +54,12 @@ impl Libraries {
         Self(found)
     }
 
-    /// The newest symbol version of a family, such as GLIBCXX, that `library` defines.
+    /// Returns the newest symbol version of a family, such as GLIBCXX, that `library` defines.
     pub fn newest(&self, library: &str, family: &str) -> Option<Version> {
         newest(&self.0.get(library)?.defines, family)
     }
 
-    /// Not every release adds a symbol version, so the library's own banner comes first.
+    /// Returns glibc's version. The library's own banner is preferred, since not every release adds a symbol version.
     pub fn glibc(&self, probe: &Probe) -> Option<Version> {
         let contents = probe.text(&self.0.get("libc.so.6")?.path).unwrap_or_default();
         text_after(&contents, " release version ")
@@ -68,6 +68,7 @@ impl Libraries {
     }
 }
 
+/// Adds the directories that the loader's config `file` and its includes list.
 fn read_ld_so_conf(probe: &Probe, file: &Path, depth: u32, directories: &mut Vec<PathBuf>) {
     let text = probe.text(file).filter(|_| depth < 4).unwrap_or_default();
     for line in text.lines().filter_map(|line| line.split('#').next()).map(str::trim) {

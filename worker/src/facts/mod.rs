@@ -1,4 +1,4 @@
-//! What a worker finds out about its machine.
+//! Detects the facts of a worker's host: its processor, compilers, libraries and accelerators.
 
 mod accelerators;
 mod compilers;
@@ -32,20 +32,20 @@ pub use problems::Problem;
 pub use software::{PrivateEntries, SearchRoots, Software, is_system};
 pub use tpu_environment::chip_bounds;
 
-/// All that was found, with the operator's facts on top.
+/// Everything that was detected about the host. The operator's facts override the detected ones.
 pub struct HostInfo {
     pub facts: Facts,
     pub toolset: v1::Toolset,
     pub gpus: Vec<Device>,
     pub tpu_chips: Vec<Device>,
-    /// The host has some, so an action that leases none must be kept from them.
+    /// Whether the host has GPUs, in which case an action that leases none must be kept from them.
     pub has_gpus: bool,
     pub has_tpu_chips: bool,
-    /// The files under /dev of all the host's GPUs.
+    /// The device nodes of all the host's GPUs.
     pub gpu_nodes: Vec<PathBuf>,
-    /// What an action that leases TPU chips is told of the host.
+    /// The variables that describe the host to an action that leases TPU chips.
     pub tpu_environment: BTreeMap<String, String>,
-    /// Where the search begins for the software that a sandbox must show.
+    /// The starting points of the search for the software that a sandbox must show.
     pub software: SearchRoots,
     lacks_unified_memory: bool,
     image_problems: Option<Vec<Problem>>,
@@ -58,7 +58,7 @@ pub struct HostInfo {
 }
 
 impl HostInfo {
-    /// This blocks.
+    /// Examines the host through `probe`. This blocks.
     pub fn detect(probe: Probe, operator_facts: &Facts) -> Result<Self, Invalid> {
         let kernel_arch = probe.text("/proc/sys/kernel/arch").filter(|_| probe.root.parent().is_some());
         let arch = kernel_arch
@@ -133,7 +133,8 @@ impl HostInfo {
     }
 }
 
-/// As many as the fact says. Where none were detected, the operator's word is taken for them.
+/// Returns as many of the `granted` devices as the fact `fact` says. If none were detected, the operator's count is
+/// trusted.
 fn devices(
     probe: &Probe,
     facts: &Facts,
@@ -164,7 +165,8 @@ fn devices(
     Ok(granted)
 }
 
-/// Any client can read a pool's variables, so only those that name files are given as they are.
+/// Replaces a variable's value with a hash, unless it names files, a compiler or a locale. Any client can read a pool's
+/// variables.
 fn redact(name: &str, value: &str) -> String {
     let is_plain =
         value.starts_with('/') || name.ends_with("PATH") || ["CC", "CXX", "LANG", "LC_ALL"].contains(&name);
@@ -185,7 +187,7 @@ pub fn host_name() -> String {
     Some(headroom_support::process::host_name()).filter(|name| !name.is_empty()).unwrap_or("worker".into())
 }
 
-/// The cores that affinity, the cgroup and Slurm allow.
+/// Returns the number of cores that affinity, the cgroup and Slurm allow.
 pub fn cores() -> u32 {
     let allowed =
         std::thread::available_parallelism().map_or(1, |cores| cores.get().try_into().unwrap_or(u32::MAX));

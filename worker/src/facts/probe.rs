@@ -1,5 +1,5 @@
-//! Looking at a host as its actions will see it. Every path goes through one root, which tests
-//! replace. All of it blocks.
+//! Reads files and runs programs as the host's actions will. Every path is taken beneath one root, which tests replace.
+//! Everything here blocks.
 
 use std::{
     collections::BTreeMap,
@@ -19,7 +19,8 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process_group};
 
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-/// A compiler on a cold network file system, or a driver that wakes its GPUs, can be this slow.
+/// The time that a program has to answer. A compiler on a cold network file system, or a driver that wakes its GPUs,
+/// can be this slow.
 const PROGRAM_TIMEOUT: Duration = Duration::from_mins(1);
 const MAX_BYTES: u64 = 16 << 20;
 
@@ -32,7 +33,7 @@ pub struct Probe {
     pub process_env: BTreeMap<String, String>,
 }
 
-/// What a program wrote to standard output and standard error.
+/// The outcome of a program, with its standard output and standard error together.
 pub struct ProgramOutput {
     pub succeeded: bool,
     pub text: String,
@@ -47,7 +48,7 @@ impl Probe {
         self.under_root(path.as_ref()).exists()
     }
 
-    /// Only a plain file, since reading a pipe might never end.
+    /// Opens `path` if it is a regular file. Reading a pipe might never end.
     pub fn open(&self, path: impl AsRef<Path>) -> Option<File> {
         let file = File::options()
             .read(true)
@@ -61,7 +62,7 @@ impl Probe {
         read_text(self.open(path)?).ok()
     }
 
-    /// The names in a directory, in order.
+    /// Lists the names in a directory, sorted.
     pub fn list(&self, dir: impl AsRef<Path>) -> Vec<String> {
         let entries = fs::read_dir(self.under_root(dir.as_ref())).into_iter().flatten().flatten();
         let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
@@ -69,13 +70,13 @@ impl Probe {
         names
     }
 
-    /// With no links or `..` in it.
+    /// Returns the canonical form of `path`, which has no links or `..` in it.
     pub fn resolve(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
         let resolved = self.under_root(path.as_ref()).canonicalize().ok()?;
         Some(Path::new("/").join(resolved.strip_prefix(self.root.canonicalize().ok()?).ok()?))
     }
 
-    /// The absolute entries of a variable such as PATH.
+    /// Lists the absolute entries of a variable such as PATH.
     pub fn directories(&self, variable: &str) -> Vec<PathBuf> {
         let default = if variable == "PATH" { DEFAULT_PATH } else { "" };
         let entries = self.env.get(variable).map_or(default, String::as_str).split(':');
@@ -86,12 +87,12 @@ impl Probe {
         is_program(&self.under_root(path))
     }
 
-    /// Looks in PATH, unless `name` is an absolute path.
+    /// Finds the program `name` in PATH, or at `name` if that is an absolute path.
     pub fn program(&self, name: &str) -> Option<PathBuf> {
         self.directories("PATH").into_iter().map(|dir| dir.join(name)).find(|path| self.is_program(path))
     }
 
-    /// `None` if it cannot start, or does not end in time.
+    /// Runs `program` with the actions' variables. Returns `None` if it cannot start, or does not end in time.
     pub fn run(&self, program: &Path, arguments: &[&str]) -> Option<ProgramOutput> {
         let (reader, writer) = io::pipe().ok()?;
         let mut child = {
@@ -106,7 +107,7 @@ impl Probe {
         if text.is_none() {
             tracing::warn!("{} did not answer within {PROGRAM_TIMEOUT:?}", program.display());
             _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
-            // One that is stuck in a driver does not die, so it is not waited for here.
+            // A process that is stuck in a driver does not die, so another thread waits for it.
             _ = thread::Builder::new().spawn(move || child.wait());
             return None;
         }
@@ -120,7 +121,7 @@ impl ProgramOutput {
     }
 }
 
-/// Says whether `path` on this host is a plain file that someone may run.
+/// Returns true if `path` on this host is a regular file that someone may execute.
 pub fn is_program(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
 }
@@ -131,12 +132,12 @@ fn read_text(source: impl Read) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// The rest of the first line that holds `marker`, trimmed.
+/// Returns the rest of the line after the first `marker`, trimmed.
 pub fn text_after<'a>(text: &'a str, marker: &str) -> Option<&'a str> {
     Some(text.split_once(marker)?.1.lines().next()?.trim())
 }
 
-/// The version that C macros such as `CUDNN_MAJOR` and `CUDNN_MINOR` spell out between them.
+/// Returns the version that three C macros, such as `CUDNN_MAJOR` and its companions, define in `text`.
 pub fn version_in_macros(text: &str, names: [&str; 3]) -> Option<String> {
     let number = |name| text_after(text, &format!("#define {name} "))?.parse::<u32>().ok();
     let [major, minor, patch] = names.map(number);

@@ -1,4 +1,4 @@
-//! What is wrong with a host, and how to put it right.
+//! Finds what is wrong with a host, and says how to put it right.
 
 use std::path::Path;
 
@@ -11,16 +11,16 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{HostInfo, Probe, accelerators::UVM_NODE, compilers};
 
-/// What jaxlib loads at run time.
+/// The CUDA libraries that jaxlib loads at run time.
 const JAX_LIBRARIES: [&str; 6] = ["cublas", "cudnn", "cufft", "cupti", "cusolver", "cusparse"];
 /// The oldest driver that runs each major version of CUDA.
 const MIN_DRIVERS: [(u32, u32); 4] = [(10, 410), (11, 450), (12, 525), (13, 580)];
-/// A limit on locked memory that is this high does not hold libtpu back.
+/// The lowest limit on locked memory that is known not to hold libtpu back.
 const TPU_LOCKED_MEMORY: ByteSize = ByteSize::gib(64);
 
 #[derive(Debug, Clone, serde::Serialize)]
 pub struct Problem {
-    /// "error" if builds will fail, or else "warning".
+    /// The severity, which is "error" if builds will fail and otherwise "warning".
     pub severity: &'static str,
     pub message: String,
 }
@@ -36,7 +36,7 @@ impl Problem {
 }
 
 impl HostInfo {
-    /// Those that take no more probing, which a worker logs as it starts.
+    /// Lists the problems that need no further probing, which a worker logs as it starts.
     pub fn startup_problems(&self) -> Vec<Problem> {
         if let Some(problems) = &self.image_problems {
             return [problems.clone(), self.device_problems()].concat();
@@ -96,7 +96,7 @@ impl HostInfo {
         problems
     }
 
-    /// This blocks.
+    /// Lists all problems, including those that take further probing. This blocks.
     pub fn all_problems(&self) -> Vec<Problem> {
         let mut problems = self.startup_problems();
         if self.image_problems.is_some() {
@@ -123,7 +123,8 @@ impl HostInfo {
         problems
     }
 
-    /// The user has loaded a module, and expects actions to have it.
+    /// Warns if the user's shell finds a compiler that actions do not. The user has probably loaded an environment
+    /// module, and expects actions to have it.
     fn missing_module_problem(&self) -> Option<Problem> {
         let shell = Probe { env: self.probe.process_env.clone(), ..self.probe.clone() };
         let resolved = |probe: &Probe, name| match name {

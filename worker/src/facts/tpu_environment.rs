@@ -1,6 +1,6 @@
-//! The variables that tell libtpu about its host.
+//! Derives the variables that tell libtpu about its host.
 //!
-//! Without them it asks the cloud's metadata server, and waits for ever in a sandbox that has no network.
+//! Without them libtpu asks the cloud's metadata server, and waits for ever in a sandbox that has no network.
 
 use std::collections::BTreeMap;
 
@@ -19,12 +19,12 @@ pub fn describe(probe: &Probe, generation: &str, chips: usize) -> BTreeMap<Strin
     all.into_iter().map(|(name, value)| (name.into(), value)).collect()
 }
 
-/// Gives the columns and rows in which this many chips are wired together.
+/// Returns the columns and rows in which this many chips are wired together.
 fn grid(chips: usize) -> Option<(usize, usize)> {
     [(1, 1), (1, 2), (2, 2), (2, 4)].into_iter().find(|(columns, rows)| columns * rows == chips)
 }
 
-/// Spells the grid of this many chips as libtpu's variables do, such as `2,2,1`.
+/// Formats the grid of this many chips as libtpu's variables do, such as `2,2,1`.
 pub fn chip_bounds(chips: usize) -> Option<String> {
     grid(chips).map(|(columns, rows)| format!("{columns},{rows},1"))
 }

@@ -1,7 +1,8 @@
-//! What a result depends on beside its inputs: the files of its host that the action used.
+//! Describes the files of its host that an action used, on which its result depends beside its inputs.
 //!
-//! A result carries their paths and a digest of their state. Before the server gives it out again, a worker of the
-//! pool works that digest out afresh. So a changed header or compiler retires the results that used it, and no others.
+//! A result carries those files' paths and a digest of their state. Before the server serves the result again, a worker
+//! of the pool computes that digest afresh. So a changed header or compiler invalidates the results that used it, and
+//! no others.
 
 mod paths;
 mod snapshot;
@@ -29,7 +30,7 @@ use crate::{
     sandbox::Layout,
 };
 
-/// These files describe one host and its users, and most programs read some of them.
+/// The files that describe one host and its users. They are ignored, since most programs read some of them.
 const HOST_IDENTITY_FILES: [&str; 9] = [
     "/etc/group",
     "/etc/hostname",
@@ -41,7 +42,7 @@ const HOST_IDENTITY_FILES: [&str; 9] = [
     "/etc/passwd",
     "/etc/resolv.conf",
 ];
-/// This many of the server's questions may wait. It asks fewer at once.
+/// The most checks from the server that may be queued. The server sends fewer at once.
 const MAX_WAITING_CHECKS: usize = 1024;
 
 pub struct HostFiles {
@@ -57,7 +58,7 @@ impl HostFiles {
         Arc::new(Self { layout, can_trace, cache: FileCache::default(), trees })
     }
 
-    /// Says how to trace a command, if that works here.
+    /// Returns the settings for tracing a command, if tracing works on this host.
     pub fn trace_config(&self, has_links: bool) -> Option<TraceConfig> {
         self.can_trace.then(|| self.layout.trace_config(has_links))
     }
@@ -98,7 +99,8 @@ impl HostFiles {
                     let (host, answer) = (self.clone(), answer.clone());
                     blocking(move || host.check(checks, &answer))
                 };
-                // A walk of all the software must not hold the others up. Those that come meanwhile share one look.
+                // A scan of all the software must not delay the other checks. Checks that arrive meanwhile share one
+                // snapshot.
                 if !slow.is_empty() {
                     drop(start(slow));
                 }
@@ -108,7 +110,7 @@ impl HostFiles {
         (checks, answers)
     }
 
-    /// Answers `checks` from one look at the host, which begins after they were all asked. This blocks.
+    /// Answers `checks` from one snapshot of the host, which is taken after they all arrived. This blocks.
     fn check(&self, checks: Vec<v1::Check>, answer: &mpsc::Sender<v1::Checked>) {
         let mut snapshot = Snapshot::new(&self.layout, &self.cache);
         for v1::Check { id, host_files } in checks {
@@ -124,6 +126,7 @@ impl HostFiles {
         }
     }
 
+    /// Returns a digest of all the software that an action could read, and the time of its last change.
     fn state_of_all(&self) -> Option<(Digest, SystemTime)> {
         let (hidden, mut hasher, mut latest) =
             (self.layout.secrets(), FieldHasher::default(), SystemTime::UNIX_EPOCH);
@@ -151,8 +154,8 @@ fn encode_state(state: Digest) -> Vec<u8> {
     state.short(32).into_bytes()
 }
 
-/// Hashes a sequence of fields, so that no two sequences run together alike. Results store what this gives: a change
-/// to the fields retires them all.
+/// Hashes a sequence of fields with their lengths, so that different sequences never give the same bytes. Results store
+/// these digests, so a change to the fields invalidates them all.
 struct FieldHasher(Hasher);
 
 impl Default for FieldHasher {
@@ -181,7 +184,7 @@ fn changed_at(metadata: &Metadata) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::new(seconds.unwrap_or(0), nanoseconds.unwrap_or(0))
 }
 
-/// Lists a directory in order. Python adds its caches to whatever it imports from, so those are left out.
+/// Lists a directory, sorted. Python adds its caches to whatever it imports from, so those are left out.
 fn names_in(dir: &Path) -> Vec<OsString> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut names: Vec<_> =

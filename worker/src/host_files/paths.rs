@@ -1,17 +1,17 @@
-//! The list of paths that a result carries. It is stored, so its format stays: zstd over entries that each have a
-//! letter for the use, the path, and a NUL.
+//! Encodes the list of paths that a result carries. The list is stored, so its format must not change: zstd over
+//! entries that each have a letter for the kind of access, the path, and a NUL.
 
 use std::{collections::BTreeMap, io::Read};
 
 use crate::run::FileAccess;
 
-/// A longer list would not fit in a report beside the largest result.
+/// The size of the largest encoded list. A larger one would not fit in a report beside the largest result.
 const MAX_ENCODED_BYTES: usize = 512 * 1024;
 const MAX_DECODED_BYTES: u64 = 16 << 20;
 
 pub type Paths = BTreeMap<String, FileAccess>;
 
-/// Returns `None` if the list is too long.
+/// Encodes `paths`. Returns `None` if the list is too long.
 pub fn encode(paths: &Paths) -> Option<Vec<u8>> {
     let entries = paths
         .iter()

@@ -1,4 +1,4 @@
-//! The state of single files, as an action would find them now. All of it blocks.
+//! Computes the state of single files, as an action would find them now. Everything here blocks.
 
 use std::{
     collections::HashMap,
@@ -23,18 +23,20 @@ use crate::{
     sys::disk::MAX_SYMLINKS,
 };
 
-/// A larger file that was only looked at is known by its size. Python only looks at a source that it has compiled.
+/// The size of the largest file that is hashed if the action only called `stat` on it. A larger one is identified by
+/// its size. Python only calls `stat` on a source that it has compiled.
 const MAX_HASHED_SIZE_ON_STAT: ByteSize = ByteSize::mib(1);
-/// A larger file is known by its size and times, and is not read.
+/// The size of the largest file that is hashed. A larger one is identified by its size and times.
 const MAX_HASHED_SIZE: ByteSize = ByteSize::gib(1);
-/// A file that changed this lately may change again within one tick of its file system's clock.
+/// The age that a file must have for its digest to be cached. A newer file may change again within one tick of its file
+/// system's clock.
 const MIN_AGE_TO_CACHE: Duration = Duration::from_secs(2);
 const MAX_CACHE_ENTRIES: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 const LOADER_CACHE: &str = "/etc/ld.so.cache";
 
-/// What has been learned of files, which holds for as long as they are untouched.
+/// A cache of what snapshots have learned of files. An entry holds for as long as its file is untouched.
 pub struct FileCache {
-    /// By device, inode and change time.
+    /// The digests of files, by device, inode and change time.
     digests: Mutex<LruCache<(u64, u64, SystemTime), Digest>>,
     absent_since: Mutex<LruCache<PathBuf, SystemTime>>,
 }
@@ -48,7 +50,7 @@ impl Default for FileCache {
     }
 }
 
-/// Where a path leads.
+/// The result of resolving a path.
 #[derive(Clone)]
 struct Resolved {
     /// The path in the sandbox, with no link in it.
@@ -56,7 +58,7 @@ struct Resolved {
     kind: Kind,
     /// The target of the path's last part, if that is a link.
     link: Option<PathBuf>,
-    /// When what it leads to may last have become another file.
+    /// The last time at which the path may have come to lead to another file.
     redirected_at: SystemTime,
 }
 
@@ -67,7 +69,7 @@ enum Kind {
     Host(Rc<(PathBuf, Metadata)>),
 }
 
-/// One look at the host. It asks about no path twice, so it must not be kept.
+/// A view of the host's files at one time. It reads no path twice, so it goes stale and must not be kept.
 pub struct Snapshot<'a> {
     layout: &'a Layout,
     hidden: Vec<PathBuf>,
@@ -96,7 +98,8 @@ impl<'a> Snapshot<'a> {
         self.add_same_name_libraries(&mut hasher, path);
         match kind {
             Kind::Absent => {
-                // Any new entry beside it moves its directory's change time, so an earlier absence is better evidence.
+                // Any new entry beside the path moves its directory's change time, so an earlier absence is better
+                // evidence.
                 let mut absences = self.cache.absent_since.lock();
                 changed = changed.min(*absences.get_or_insert_ref(path, SystemTime::now));
             }
@@ -168,7 +171,8 @@ impl<'a> Snapshot<'a> {
         }
     }
 
-    /// Follows the absolute `path` as the kernel would in the sandbox. `links` have been followed to get this far.
+    /// Resolves the absolute `path` as the kernel would in the sandbox. `links` counts the links that were followed to
+    /// get this far.
     fn resolve(&mut self, path: &Path, links: usize) -> Resolved {
         if let Some(resolved) = self.resolved.get(path) {
             return resolved.clone();
@@ -219,7 +223,8 @@ impl<'a> Snapshot<'a> {
                     (fs::read_link(source).unwrap_or_default(), changed_at(&metadata))
                 }
                 Ok(metadata) => {
-                    // A new entry moves both of a directory's times, and a new name for it moves only one.
+                    // A new entry moves both of a directory's times, and a rename of the directory moves only its
+                    // change time.
                     let was_moved =
                         metadata.modified().is_ok_and(|modified| modified != changed_at(&metadata));
                     let moved_at = if was_moved { changed_at(&metadata) } else { SystemTime::UNIX_EPOCH };

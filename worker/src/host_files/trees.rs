@@ -1,6 +1,7 @@
-//! The state of all the software that an action could read, for a run that has no full trace. All of it blocks.
+//! Computes the state of all the software that an action could read, for a run that has no full trace. Everything here
+//! blocks.
 //!
-//! It rests mostly on the files' sizes and dates, since there are far too many to read.
+//! The state rests mostly on the files' sizes and dates, since there are far too many files to read.
 
 use std::{
     collections::HashSet,
@@ -16,9 +17,10 @@ use headroom_support::dirs;
 use super::{FieldHasher, HOST_IDENTITY_FILES, changed_at, names_in};
 use crate::{facts::is_system, sys::scan_cache::ScanCache};
 
-/// A tree with more entries has no state, so no untraced result is cached.
+/// The most entries that a tree may have. A larger tree has no state, so no untraced result is cached.
 const MAX_ENTRIES: usize = 3_000_000;
-/// These differ between the hosts of one cluster or change by themselves, and hold nothing that a build uses.
+/// The paths that are left out. They differ between the hosts of one cluster or change by themselves, and hold nothing
+/// that a build uses.
 const SKIPPED: [&str; 19] = [
     "etc/NetworkManager",
     "etc/adjtime",
@@ -40,8 +42,9 @@ const SKIPPED: [&str; 19] = [
     "usr/share/rpm",
     "usr/tmp",
 ];
-/// Outside the system's packages, files of up to this size are known by their contents, until [`MAX_READ`] is spent.
+/// The size of the largest file that is identified by its contents, outside the system's packages.
 const MAX_READ_FILE: ByteSize = ByteSize::mib(1);
+/// The most that is read of one tree's files.
 const MAX_READ: ByteSize = ByteSize::mib(64);
 
 pub struct Tree {
@@ -61,7 +64,8 @@ impl Tree {
 }
 
 fn walk(top: &Path, hidden: &[PathBuf]) -> Option<(Digest, SystemTime)> {
-    // A program can set a file's date, but not its change time. That differs between hosts, unless they share the file.
+    // A program can set a file's date, but not its change time. The change time differs between hosts, though, unless
+    // they share the file.
     let is_shared = dirs::network_file_system(top).is_some();
     let is_packaged = is_system(top) && top != "/etc";
     let mut read_allowance = if is_shared || is_packaged { 0 } else { MAX_READ.0 };
@@ -75,7 +79,7 @@ fn walk(top: &Path, hidden: &[PathBuf]) -> Option<(Digest, SystemTime)> {
         let Some(metadata) = fs::symlink_metadata(&path).ok().filter(|_| !skipped.contains(&path)) else {
             continue;
         };
-        // The host's keys and passwords are closed to actions.
+        // Actions cannot read the host's keys and passwords.
         if top == "/etc" && metadata.mode() & 0o004 == 0 {
             continue;
         }

@@ -1,4 +1,4 @@
-//! The worker's bounded cache of input files.
+//! Caches input files on the worker's disk, within limits on their size and number.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -28,31 +28,32 @@ use crate::{
     sys::{disk, user::ActionUser},
 };
 
-/// Every input has this one date in 2001. Make then takes no input for older than another, and any
+/// The modification time of every input, which is in 2001. Make then takes no input for older than another, and any
 /// write shows, however coarse the file system's clock.
 pub const INPUT_MTIME: Duration = Duration::from_hours(11_323 * 24);
 const MAX_FILES: u64 = 200_000;
 const BLOCK_BYTES: u64 = 4096;
 const DOWNLOAD_CONCURRENCY: usize = 4;
-/// Creating a file searches its directory under a lock. So the directories are small, and files
-/// that are downloaded together share a few that other batches do not use.
+/// The number of directories that hold the cache's files. Creating a file searches its directory under a lock, so the
+/// directories are kept small.
 const DIRECTORY_COUNT: u64 = 1024;
+/// The number of consecutive files that go in one directory, so that concurrent downloads use different directories.
 const DIRECTORY_BATCH_SIZE: u64 = 32;
 
-/// What each copied input holds and when it was made, by its inode. Size and date alone do not tell two copies apart.
+/// The digest and change time of each copied input, by its inode. Size and date alone do not tell two copies apart.
 pub type Copies = HashMap<u64, (Digest, ChangeTime)>;
 
-/// How the cache's files and their copies are finished.
+/// The rules for the cache's files and their copies.
 #[derive(Clone, Copy)]
 pub struct FilePolicy {
-    /// They belong to this user, so that its actions may write to their inputs.
+    /// The user that owns the files, so that its actions may write to their inputs.
     pub user: Option<ActionUser>,
-    /// No link to them is ever made, so their change times prove that nothing has touched them. This is so wherever an
-    /// action could reach them by their paths.
+    /// Whether the files are never hard-linked, so that their change times prove that nothing has touched them. This is
+    /// so wherever an action could reach them by their paths.
     pub is_never_linked: bool,
 }
 
-/// One file of the cache. It cannot be evicted while anything else holds it.
+/// A file of the cache. It cannot be evicted while anything else holds it.
 pub struct Blob {
     digest: Digest,
     executable: bool,
@@ -61,12 +62,12 @@ pub struct Blob {
     /// The file's inode and change time, once it is complete.
     stored: OnceLock<(u64, ChangeTime)>,
     download: Arc<tokio::sync::Mutex<()>>,
-    /// An action changed it, and it has left the cache.
+    /// Whether an action changed the file, which has therefore left the cache.
     invalidated: AtomicBool,
 }
 
 impl Blob {
-    /// Puts the file at `path`. If that takes a copy in place of a link, it is added to `copies`.
+    /// Puts the file at `path`, as a hard link if possible. A copy is recorded in `copies`.
     pub fn materialize(&self, path: &Path, must_copy: bool, copies: &mut Copies) -> io::Result<()> {
         // Empty files are so common that they would soon reach the limit on links.
         if !must_copy && self.digest.size > 0 && fs::hard_link(&self.path, path).is_ok() {
@@ -85,7 +86,7 @@ impl Blob {
         Ok(())
     }
 
-    /// Whether `stat` is this file, or one of `copies` that was made from it, as it was placed.
+    /// Returns true if `stat` describes this file, or one of its `copies`, and nothing has changed it.
     pub fn is_unchanged(&self, stat: &Stat, copies: &Copies) -> bool {
         let is_untouched = |changed| !self.policy.is_never_linked || changed == ChangeTime::of(stat);
         let is_original =
@@ -108,7 +109,7 @@ impl Blob {
         self.digest.is_empty() || self.stored.get().is_some()
     }
 
-    /// These are the modes of a checkout's files. A copy that an action makes inherits them.
+    /// Returns the mode that the file would have in a checkout. A copy that an action makes inherits it.
     fn mode(&self) -> u32 {
         if self.executable { 0o755 } else { 0o644 }
     }
@@ -128,8 +129,8 @@ impl Blob {
         Ok((stat.st_ino, ChangeTime::of(&stat)))
     }
 
-    /// The directory may be missing, or an earlier download may have been given up and even be
-    /// writing still.
+    /// Creates the file. Its directory may be missing, or an abandoned download may have left a file and even be
+    /// writing to it still.
     fn create(&self) -> io::Result<File> {
         File::create_new(&self.path).or_else(|_| {
             disk::remove(&self.path)?;
@@ -138,7 +139,8 @@ impl Blob {
         })
     }
 
-    /// The file must be closed before anything runs it.
+    /// Marks the download as complete. The file is closed first, since nothing can execute a file that is open for
+    /// writing.
     fn complete(&self, file: File) -> io::Result<()> {
         let stored = self.set_attributes(&file)?;
         drop(file);
@@ -153,7 +155,8 @@ pub struct BlobCache(Arc<Mutex<CacheState>>);
 pub struct CacheState {
     dir: PathBuf,
     policy: FilePolicy,
-    /// One digest can be wanted in both modes, and links share their mode.
+    /// The files, by digest and executable bit. One digest can be wanted in both modes, and hard links share their
+    /// mode.
     entries: LruCache<(Digest, bool), Arc<Blob>>,
     used: ByteSize,
     limit: ByteSize,
@@ -179,7 +182,7 @@ impl BlobCache {
         Ok(Self(Arc::new(Mutex::new(cache))))
     }
 
-    /// The cache's entry for a file, which may have yet to be downloaded.
+    /// Returns the cache's entry for a file, which may have yet to be downloaded.
     pub fn entry(&self, digest: Digest, executable: bool) -> Arc<Blob> {
         let mut cache = self.0.lock();
         if let Some(blob) = cache.entries.get(&(digest, executable)) {
@@ -196,7 +199,7 @@ impl BlobCache {
         blob
     }
 
-    /// Makes sure that all of `blobs` are on disk. What another action is downloading is waited for.
+    /// Downloads those of `blobs` that are not on disk, and waits for those that another action is downloading.
     pub async fn download(&self, cas: &Cas, mut blobs: Vec<Arc<Blob>>) -> Result<(), Failure> {
         loop {
             blobs.retain(|blob| !blob.is_ready());
@@ -220,12 +223,12 @@ impl BlobCache {
         }
     }
 
-    /// Evicts what nothing holds, and says whether the cache is now within its limits. This blocks.
+    /// Evicts unused files until the cache is within its limits. Returns false if it is still over them. This blocks.
     pub fn trim(&self) -> bool {
         self.evict_while(CacheState::is_over_limit)
     }
 
-    /// As [`Self::trim`], for as long as `should_evict` says.
+    /// Does the same as [`Self::trim`], but evicts for as long as `should_evict` returns true.
     pub fn evict_while(&self, should_evict: impl Fn(&CacheState) -> bool) -> bool {
         let mut cache = self.0.lock();
         let mut evicted = Vec::new();
@@ -248,7 +251,7 @@ impl BlobCache {
         fits
     }
 
-    /// Drops those of `blobs` whose files have been changed, and says whether any had. This blocks.
+    /// Discards those of `blobs` whose files have been changed. Returns true if there were any. This blocks.
     pub fn discard_changed(&self, blobs: Vec<&Arc<Blob>>) -> bool {
         let (mut seen, mut any) = (HashSet::new(), false);
         for blob in blobs.into_iter().filter(|blob| blob.digest.size > 0 && seen.insert(Arc::as_ptr(blob))) {
@@ -275,7 +278,7 @@ impl CacheState {
 }
 
 async fn download_batch(cas: &Cas, mut batch: Vec<(Arc<Blob>, OwnedMutexGuard<()>)>) -> Result<(), Failure> {
-    // Each claim goes along to the blocking thread, which runs on if this future is dropped.
+    // Each claim moves to the blocking thread, which runs on if this future is dropped.
     if let Some((blob, claim)) = batch.pop_if(|(blob, _)| blob.digest.size > batch::BATCHED_BYTES) {
         let (file, blob, claim) = try_blocking(move || blob.create().map(|file| (file, blob, claim))).await?;
         let mut file = tokio::fs::File::from_std(file);

@@ -10,7 +10,7 @@ use rustix::fs::{Stat, stat};
 
 use crate::sys::disk;
 
-/// An action can put a file's size, mode and date back, but not this.
+/// A file's ctime, in nanoseconds. An action can restore a file's size, mode and modification time, but not its ctime.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ChangeTime(i128);
 
@@ -19,13 +19,14 @@ impl ChangeTime {
         Self(i128::from(stat.st_ctime) * 1_000_000_000 + i128::from(stat.st_ctime_nsec))
     }
 
-    /// By the clock of the file system that holds `dir`.
+    /// Returns the present time by the clock of the file system that holds `dir`.
     pub fn now(dir: &Path) -> io::Result<Self> {
         disk::make_accessible(dir)?;
         Ok(Self::of(&stat(dir)?))
     }
 
-    /// Waits until that clock has moved on, so that all that exists is older.
+    /// Waits until the file system's clock has moved on, and returns a time that is later than that of every existing
+    /// file.
     pub fn next(dir: &Path) -> io::Result<Self> {
         let before = Self::now(dir)?;
         for _ in 0..3000 {
@@ -38,7 +39,8 @@ impl ChangeTime {
     }
 }
 
-/// When a root was staged. `wall` is read before `monotonic`, so it seems to lag only if it has been set back.
+/// The time at which a root was staged, by three clocks. `wall` is read before `monotonic`, so it seems to lag only if
+/// it has been set back.
 #[derive(Clone, Copy)]
 pub struct StagingTime {
     pub changed: ChangeTime,
@@ -47,7 +49,8 @@ pub struct StagingTime {
 }
 
 impl StagingTime {
-    /// What is older than this has not been touched. After the clock is set back, no age proves that.
+    /// Returns the change time before which a file is known to be untouched. After the clock is set back, no age proves
+    /// that.
     pub fn cutoff(self) -> ChangeTime {
         let elapsed = self.monotonic.elapsed();
         if self.wall.elapsed().is_ok_and(|wall_elapsed| wall_elapsed >= elapsed) {

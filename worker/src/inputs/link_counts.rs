@@ -1,7 +1,7 @@
-//! Counting the files of one input root that have equal contents.
+//! Counts the files of one input root that have equal contents.
 //!
-//! Two links to one cached file share an inode, and programs take them for one file: clang skips the second
-//! header under `#pragma once`, and tar stores a link. So only the first is linked, and the rest are copied.
+//! Two links to one cached file share an inode, and programs take them for one file: clang skips the second header
+//! under `#pragma once`, and tar stores a link. So only the first is linked, and the rest are copied.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -9,10 +9,11 @@ use headroom_proto::ByteSize;
 
 use super::blobs::Blob;
 
-/// Larger files stay links. A hermetic compiler is an input under several names, and each root would copy it.
+/// The size of the largest file that is counted. Larger files stay links, since a hermetic compiler is an input under
+/// several names, and each root would copy it.
 const MAX_SIZE: ByteSize = ByteSize::mib(1);
 
-/// How many times each blob is in a root or among its spares, by the blob's address.
+/// The number of times that each blob is in a root or its subtree cache, by the blob's address.
 #[derive(Default)]
 pub struct LinkCounts(HashMap<usize, usize>);
 

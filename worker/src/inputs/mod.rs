@@ -1,7 +1,7 @@
-//! Putting an action's inputs on disk, at the cost of what differs from an earlier action's.
+//! Puts an action's inputs on disk, at the cost of what differs from an earlier action's inputs.
 //!
-//! An action may write to its inputs. Under an overlay they are hard links into a cache, and the overlay
-//! takes the writes. Everywhere else they are copies. A check after each run finds what has changed.
+//! An action may write to its inputs. Under an overlay they are hard links into a cache, and the overlay takes the
+//! writes. Everywhere else they are copies. A check after each run finds what has changed.
 
 mod blobs;
 mod change_time;
@@ -29,16 +29,17 @@ use trees::TreeCache;
 
 use crate::{failure::Failure, sys::user::ActionUser};
 
-/// How many of the idle roots are compared with an action's tree.
+/// The most idle roots that are compared with an action's tree.
 const MAX_ROOTS_COMPARED: usize = 8;
 
 pub struct Inputs {
     dir: PathBuf,
     blobs: BlobCache,
     trees: TreeCache,
-    /// Beyond one for each slot, so that a link between two compiles does not cost them their root.
+    /// The most roots that are kept. It exceeds the number of slots, so that a link action between two compiles does
+    /// not cost them their root.
     max_roots: usize,
-    /// No action ever gets a link.
+    /// Whether inputs are always copies, and never hard links.
     copies_only: bool,
     user: Option<ActionUser>,
     state: Mutex<State>,
@@ -46,13 +47,13 @@ pub struct Inputs {
 
 #[derive(Default)]
 struct State {
-    /// The last used is last.
+    /// The roots that no action is using, with the most recently used last.
     idle: Vec<InputRoot>,
     in_use: usize,
     last_root: u64,
 }
 
-/// A root that holds an action's inputs. Give it to [`Inputs::unstage`].
+/// A root that holds an action's inputs. Return it through [`Inputs::unstage`].
 pub struct StagedRoot {
     root: InputRoot,
     private: bool,
@@ -73,7 +74,7 @@ impl StagedRoot {
 }
 
 impl Inputs {
-    /// This blocks.
+    /// Creates an empty cache in `dir`. This blocks.
     pub fn new(
         dir: &Path,
         cache_size: Option<ByteSize>,
@@ -94,12 +95,13 @@ impl Inputs {
         }))
     }
 
-    /// Brings the tree at `digest` into the cache. It stays there while the result lives.
+    /// Downloads the tree at `digest` into the cache. Its files stay there while the returned tree lives.
     pub async fn fetch(&self, cas: &Cas, digest: Digest) -> Result<Arc<trees::Tree>, Failure> {
         self.trees.load(cas, &self.blobs, digest).await
     }
 
-    /// With `private`, the files are copies in a root that is used only this once, so it needs no overlay.
+    /// Puts `tree` in the idle root that is most like it, or in a new one. With `private`, the files are copies in a
+    /// root that is used only this once, so it needs no overlay.
     pub async fn stage(
         self: &Arc<Self>,
         tree: Arc<trees::Tree>,
@@ -111,7 +113,7 @@ impl Inputs {
             match root.update_to(&tree, private) {
                 Ok(()) => Ok(StagedRoot { root, private }),
                 Err(error) => {
-                    // Perhaps something has cleaned the cache's directory.
+                    // Something may have deleted files from the cache's directory, which releasing the root checks.
                     inputs.release(root, false);
                     Err(error.into())
                 }
@@ -120,8 +122,8 @@ impl Inputs {
         .await
     }
 
-    /// Clears what the action left, and says whether its result can be trusted. It cannot if an input has changed
-    /// and the action may not have done that itself, as when a cleaner of old files has passed.
+    /// Clears what the action left, and returns whether its result can be trusted. It cannot if an input has changed
+    /// and the action may not have done that itself, as when a cleaner of old files has run.
     pub async fn unstage(self: &Arc<Self>, StagedRoot { root, private }: StagedRoot) -> bool {
         let inputs = self.clone();
         let unstage = move || {
@@ -133,7 +135,7 @@ impl Inputs {
         blocking(unstage).await.unwrap_or(false)
     }
 
-    /// Gives back the disk space of all that no action is using. This blocks.
+    /// Frees the disk space of all that no action is using. This blocks.
     pub fn evict_unused(&self) {
         let idle = std::mem::take(&mut self.state.lock().idle);
         drop(idle);
@@ -168,7 +170,7 @@ impl Inputs {
         drop(state);
         drop(to_delete);
 
-        // Idle roots keep their blobs in the cache, so they go if nothing else can.
+        // Idle roots keep their blobs in the cache, so they are removed if nothing else can be evicted.
         while !self.blobs.trim() {
             let mut state = self.state.lock();
             let oldest = (!state.idle.is_empty()).then(|| state.idle.remove(0));

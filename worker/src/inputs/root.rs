@@ -1,4 +1,4 @@
-//! One input root on disk, which is turned from one action's tree into the next. All of it blocks.
+//! Maintains one input root on disk, and turns it from one action's tree into the next. Everything here blocks.
 
 use std::{
     io,
@@ -18,10 +18,10 @@ use super::{
 };
 use crate::sys::{disk, user, user::ActionUser};
 
-/// Dropping it removes it from the disk.
+/// A directory that holds an action's inputs. Dropping this removes the directory.
 pub struct InputRoot {
     path: PathBuf,
-    /// What it holds. `None` until it exists.
+    /// The tree that the directory holds, or `None` until the directory exists.
     tree: Option<Arc<Tree>>,
     copies: Copies,
     copies_only: bool,
@@ -55,17 +55,17 @@ impl InputRoot {
         self.tree.as_deref()
     }
 
-    /// Says whether the last change made the root from nothing, so that no file of it has lain idle.
+    /// Returns true if the last update made the root from nothing, so that none of its files has lain idle.
     pub fn is_fresh(&self) -> bool {
         self.is_fresh
     }
 
-    /// How many entries must be added or removed to make this `wanted`.
+    /// Returns how many entries must be added or removed to turn this root into `wanted`.
     pub fn distance(&self, wanted: &Tree) -> u64 {
         self.tree().map_or(wanted.entry_count, |current| distance(current, wanted))
     }
 
-    /// After an error the root is in no known state.
+    /// Turns the root into `wanted`. After an error the root is in no known state.
     pub fn update_to(&mut self, wanted: &Arc<Tree>, private: bool) -> io::Result<()> {
         // Copies that have been removed stay on record until the root is made afresh.
         let has_stale_copies =
@@ -141,7 +141,7 @@ impl InputRoot {
         }
     }
 
-    /// Removes what an action added, and says whether its inputs are all as they were.
+    /// Removes what an action added, and returns true if its inputs are all unchanged.
     pub fn clean_and_verify(&self) -> io::Result<bool> {
         let (Some(tree), Some(staged_at)) = (self.tree(), self.staged_at) else { return Ok(false) };
         Verifier { copies: &self.copies, copies_only: self.copies_only, staged_at: staged_at.cutoff() }

@@ -1,5 +1,5 @@
-//! Directories that a root has set aside whole, since a later action is likely to want them back.
-//! All of it blocks.
+//! Keeps whole directories that an input root no longer needs, since a later action is likely to want them back.
+//! Everything here blocks.
 
 use std::{
     fs, io,
@@ -12,16 +12,17 @@ use lru::LruCache;
 use super::trees::Tree;
 use crate::sys::disk;
 
-/// A smaller directory is made again almost as quickly as it is moved twice.
+/// The fewest entries that a directory must have to be kept. A smaller one is made again almost as quickly as it is
+/// moved twice.
 const MIN_ENTRIES: u64 = 3;
 const MAX_ENTRIES: u64 = 20_000;
-/// They keep their files in the cache, or are copies of them.
+/// The most bytes that the kept directories may hold. They pin their files in the blob cache, or hold copies of them.
 const MAX_BYTES: u64 = 128 << 20;
 
-/// Dropping it removes them.
+/// The directories that one input root has set aside. Dropping this removes them.
 pub struct SubtreeCache {
     dir: PathBuf,
-    /// By the tree's address, which names its directory too.
+    /// The kept trees, by their addresses in memory, which also name their directories.
     trees: LruCache<usize, Arc<Tree>>,
     entry_count: u64,
     bytes: u64,
@@ -44,7 +45,8 @@ impl SubtreeCache {
         self.trees.contains(&address(tree))
     }
 
-    /// Takes away the directory at `path`, which holds `tree`. Returns the trees that this deleted from the disk.
+    /// Moves the directory at `path`, which holds `tree`, into the cache, or deletes it if it is not worth keeping.
+    /// Returns the trees that this deleted from the disk.
     pub fn put(&mut self, path: &Path, tree: &Arc<Tree>) -> io::Result<Vec<Arc<Tree>>> {
         if !(MIN_ENTRIES..=MAX_ENTRIES).contains(&tree.entry_count)
             || tree.bytes > MAX_BYTES
@@ -71,7 +73,7 @@ impl SubtreeCache {
         Ok(deleted)
     }
 
-    /// Puts `tree` at `path`, and says so, if it is here.
+    /// Moves `tree` out of the cache to `path`. Returns false if the cache does not hold it.
     pub fn take(&mut self, tree: &Arc<Tree>, path: &Path) -> io::Result<bool> {
         if self.trees.pop(&address(tree)).is_none() {
             return Ok(false);

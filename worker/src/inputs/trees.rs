@@ -1,4 +1,4 @@
-//! Input trees in memory. Actions share whichever directories they have in common.
+//! Holds input trees in memory. Actions share whichever directories they have in common.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -20,11 +20,11 @@ use crate::failure::Failure;
 #[derive(Default)]
 pub struct Tree {
     pub entries: BTreeMap<String, Item>,
-    /// The entries in it and beneath it.
+    /// The number of entries in the directory and beneath it.
     pub entry_count: u64,
-    /// Those of its files, and of those beneath it.
+    /// The disk space of the files in the directory and beneath it.
     pub bytes: u64,
-    /// There is a symbolic link in it or beneath it.
+    /// Whether there is a symbolic link in the directory or beneath it.
     pub has_links: bool,
 }
 
@@ -73,7 +73,7 @@ pub struct TreeCache(Mutex<TreeCacheState>);
 struct TreeCacheState {
     trees: HashMap<Digest, Weak<Tree>>,
     prune_at: usize,
-    /// How many times the trees have been forgotten.
+    /// The number of times that the cache has been invalidated.
     generation: u64,
 }
 
@@ -85,6 +85,7 @@ struct TreeBuilder<'a> {
 }
 
 impl TreeCache {
+    /// Returns the tree at `root`, once all of its files are in the blob cache.
     pub async fn load(&self, cas: &Cas, blobs: &BlobCache, root: Digest) -> Result<Arc<Tree>, Failure> {
         loop {
             let generation = self.0.lock().generation;
@@ -112,7 +113,7 @@ impl TreeCache {
         }
     }
 
-    /// For when a file has left the cache that some of the trees hold.
+    /// Forgets all trees. Call this when the blob cache has discarded a file that some of them hold.
     pub fn invalidate(&self) {
         let mut known = self.0.lock();
         known.trees.clear();
@@ -148,7 +149,8 @@ impl TreeCache {
 }
 
 impl TreeBuilder<'_> {
-    /// The server has checked the tree's limits. The depth is checked again for the stack's sake.
+    /// Builds the tree at `digest` from its listings. The server has checked the tree's limits, but the depth is
+    /// checked again to protect the stack.
     fn build(&mut self, digest: Digest, depth: usize) -> Result<Arc<Tree>, Failure> {
         if let Some(tree) = self.built.get(&digest) {
             return Ok(tree.clone());

@@ -1,4 +1,4 @@
-//! Clearing an input root of what an action added, and checking the rest. All of it blocks.
+//! Clears an input root of what an action added, and checks that the rest is unchanged. Everything here blocks.
 
 use std::{fs, io, os::fd::OwnedFd, path::Path};
 
@@ -13,20 +13,21 @@ use crate::sys::disk;
 
 pub struct Verifier<'a> {
     pub copies: &'a Copies,
-    /// Then every file must be older than `staged_at`. A link's change time moves with each new link.
+    /// Whether all files are copies, in which case each must be older than `staged_at`. That cannot be asked of a hard
+    /// link, whose change time moves with each new link.
     pub copies_only: bool,
     pub staged_at: ChangeTime,
 }
 
 impl Verifier<'_> {
-    /// Whether all of `tree` is at `path`, as it was placed.
+    /// Returns true if all of `tree` is at `path`, unchanged.
     pub fn check_root(&self, path: &Path, tree: &Tree) -> io::Result<bool> {
         let stat = statat(CWD, path, AtFlags::SYMLINK_NOFOLLOW)?;
         Ok(self.remove_additions(path, &stat, tree)?
             && self.check_entries(&open(CWD, path)?, path, tree, true)?)
     }
 
-    /// Says whether it is a directory.
+    /// Removes the entries of `path` that `tree` lacks. Returns false if `path` is no longer a directory.
     fn remove_additions(&self, path: &Path, stat: &Stat, tree: &Tree) -> io::Result<bool> {
         if FileType::from_raw_mode(stat.st_mode) != FileType::Directory {
             return Ok(false);
@@ -35,7 +36,7 @@ impl Verifier<'_> {
             disk::make_accessible(path)?;
         }
         if self.copies_only {
-            // It would set the modes of the next action's outputs.
+            // A default ACL would set the modes of the next action's outputs.
             _ = rustix::fs::lremovexattr(path, "system.posix_acl_default");
         }
         for entry in fs::read_dir(path)? {
@@ -47,7 +48,8 @@ impl Verifier<'_> {
         Ok(true)
     }
 
-    /// A directory that has not changed need not be listed, unless it came here with one that was moved.
+    /// Returns true if the entries of `tree` are unchanged in `dir`. A subdirectory with an old change time need not be
+    /// listed, unless it may have come here inside one that was moved, which `is_in_place` rules out.
     fn check_entries(&self, dir: &OwnedFd, path: &Path, tree: &Tree, is_in_place: bool) -> io::Result<bool> {
         for (name, item) in &tree.entries {
             let stat = statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;

@@ -1,4 +1,4 @@
-//! What a worker may spend on actions: its capacity, and its budget while others use the host.
+//! Works out how much memory actions may use: the worker's capacity, and its budget while other programs use the host.
 
 use std::{
     collections::VecDeque,
@@ -10,15 +10,15 @@ use sysinfo::{MemoryRefreshKind, System};
 
 use super::cgroup::Cgroup;
 
-/// A shortage counts once it has lasted this long. The memory of a process that is exiting belongs
+/// The time for which a shortage must last before it lowers the budget. The memory of a process that is exiting belongs
 /// to no action and is not yet free.
 const MIN_SHORTAGE_DURATION: Duration = Duration::from_millis(500);
 
 pub struct HostMemory {
     pub capacity: ByteSize,
-    /// What set the capacity, for the log.
+    /// The limit that set the capacity, in words for the log.
     pub source: &'static str,
-    /// Left free even when others press.
+    /// The memory that is left free even when other programs need much.
     reserve: ByteSize,
     system: System,
     limited_groups: Vec<Cgroup>,
@@ -59,7 +59,7 @@ impl HostMemory {
         }
     }
 
-    /// `in_use` is the memory that actions have in RAM now.
+    /// Returns how much memory actions may use now. `in_use` is the memory that they have in RAM.
     pub fn budget(&mut self, in_use: ByteSize) -> ByteSize {
         self.system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
         let in_groups =
@@ -74,7 +74,8 @@ impl HostMemory {
     }
 }
 
-/// Slurm may grant memory without a cgroup to enforce it. Zero means the whole node.
+/// Returns the memory that Slurm granted, which it may do without a cgroup to enforce it. A grant of zero means the
+/// whole node, and gives `None`.
 fn slurm_allocation(variable: impl Fn(&str) -> Option<String>) -> Option<ByteSize> {
     let size = |name| ByteSize::parse_in(&variable(name)?, ByteSize::mib(1)).ok().filter(|size| size.0 > 0);
     let cores = || variable("SLURM_CPUS_ON_NODE")?.trim().parse::<u64>().ok().filter(|cores| *cores > 0);

@@ -1,6 +1,6 @@
-//! Memory cgroups of either version: the worker's own, and the ones that it makes beneath that.
+//! Reads and creates memory cgroups of either version: the worker's own, and the ones that it makes beneath that.
 //!
-//! It makes `headroom-ID/actions`, which has the limit, and beneath that a group for each slot.
+//! The worker makes `headroom-ID/actions`, which has the limit, and beneath that a group for each slot.
 
 use std::{
     fs, io,
@@ -25,7 +25,7 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
-    /// This process's memory cgroup, and then those above it.
+    /// Lists this process's memory cgroup, and then its ancestors.
     pub fn own_and_ancestors() -> Vec<Self> {
         let read = |file| fs::read_to_string(file).unwrap_or_default();
         let Some((version, mount, path)) = locate(&read("/proc/self/cgroup"), &read("/proc/self/mountinfo"))
@@ -50,7 +50,7 @@ impl Cgroup {
             .map(ByteSize)
     }
 
-    /// Anonymous, shared and swapped memory, in this group and beneath it.
+    /// Returns the anonymous, shared and swapped memory in this group and beneath it.
     pub fn usage(&self) -> Option<Usage> {
         let stat = self.read("memory.stat")?;
         let prefix = if self.version == Version::V1 { "total_" } else { "" };
@@ -77,7 +77,7 @@ impl Cgroup {
         Some(Usage { resident, swapped })
     }
 
-    /// How many processes here the kernel has killed for memory. Kernels before 4.13 do not count.
+    /// Returns how many of this group's processes the OOM killer has killed. Kernels before 4.13 do not count that.
     pub fn oom_kills(&self) -> Option<u64> {
         field(
             &self.read(if self.version == Version::V1 { "memory.oom_control" } else { "memory.events" })?,
@@ -113,13 +113,14 @@ impl Cgroup {
 pub struct CgroupTree {
     own: Cgroup,
     top: Cgroup,
-    /// The worker left its own group, so that the memory controller could be enabled beneath it.
+    /// Whether the worker left its own group, so that the memory controller could be enabled beneath it.
     has_moved_worker: bool,
     limit: ByteSize,
 }
 
 impl CgroupTree {
-    /// `limit` is the kernel's backstop for all actions together.
+    /// Creates the groups beneath `own`. The kernel enforces `limit` on all actions together, in case the governor is
+    /// too slow.
     pub fn create(own: Cgroup, limit: ByteSize) -> io::Result<Self> {
         let top = own.child(&format!("headroom-{}", &uuid::Uuid::new_v4().simple().to_string()[..12]));
         fs::create_dir(&top.path).map_err(|error| {
@@ -128,7 +129,7 @@ impl CgroupTree {
         let mut tree = Self { own, top, has_moved_worker: false, limit };
         let actions = tree.top.child("actions");
         if tree.own.version == Version::V1 {
-            // Newer kernels have it on for good, and refuse the write.
+            // Newer kernels always use the hierarchy, and refuse the write.
             _ = tree.top.write("memory.use_hierarchy", "1");
             fs::create_dir(&actions.path)?;
         } else {
@@ -139,8 +140,8 @@ impl CgroupTree {
         tree.update_limit().map(|()| tree)
     }
 
-    /// Files that finished actions left on tmpfs are still charged here. They count as another
-    /// program's memory does, through the budget, so the limit makes room for them.
+    /// Sets the kernel's limit, raised by the size of the files that finished actions left on tmpfs. Those files are
+    /// still charged to this group, but they count through the budget, as another program's memory does.
     pub fn update_limit(&self) -> io::Result<()> {
         let (file, shared) = if self.version() == Version::V1 {
             ("memory.limit_in_bytes", "total_shmem")
@@ -152,7 +153,8 @@ impl CgroupTree {
         actions.write(file, &(self.limit + ByteSize(left)).0.to_string())
     }
 
-    /// In version 2 a group has processes, or controllers for its children, but not both.
+    /// Enables the memory controller beneath the worker's group. In version 2 a group has processes, or controllers for
+    /// its children, but not both, so the worker may have to move into a child.
     fn enable_memory_controller(&mut self) -> io::Result<()> {
         let lists_memory = |file| {
             self.own.read(file).is_some_and(|list| list.split_whitespace().any(|name| name == "memory"))
@@ -202,12 +204,12 @@ impl Drop for CgroupTree {
     }
 }
 
-/// Takes a helper out of its slot's group and removes that. If the worker has died, the last
-/// helper to go removes the rest.
+/// Moves the calling helper out of its slot's group, and removes that group. If the worker has died, the last helper to
+/// leave removes the other groups.
 pub fn leave(slot: &Path) {
     let [_, actions, top, own] = slot.ancestors().take(4).collect::<Vec<_>>()[..] else { return };
     let enter = |group: &Path, pid: u32| fs::write(group.join("cgroup.procs"), pid.to_string());
-    // This exists only if the worker had to leave its own group, which then takes no processes.
+    // This group exists only if the worker had to leave its own, which then takes no processes.
     let worker_group = top.join("worker");
     _ = enter(&worker_group, std::process::id()).or_else(|_| enter(own, std::process::id()));
     remove_groups(slot);
@@ -230,7 +232,7 @@ pub fn leave(slot: &Path) {
     }
 }
 
-/// The processes of actions in the tree at `top`.
+/// Lists the processes of actions in the tree at `top`.
 pub fn action_members(top: &Path) -> Vec<u32> {
     let slots = fs::read_dir(top.join("actions")).into_iter().flatten().flatten();
     slots
@@ -239,7 +241,7 @@ pub fn action_members(top: &Path) -> Vec<u32> {
         .collect()
 }
 
-/// The kernel refuses to remove a group that has processes.
+/// Removes the group at `path` and those beneath it. The kernel refuses to remove a group that has processes.
 pub fn remove_groups(path: &Path) {
     for entry in fs::read_dir(path).into_iter().flatten().flatten() {
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
@@ -249,7 +251,7 @@ pub fn remove_groups(path: &Path) {
     _ = fs::remove_dir(path);
 }
 
-/// The version, mount point and directory of the memory cgroup, from /proc/self/{cgroup,mountinfo}.
+/// Finds the version, mount point and directory of the memory cgroup in the text of /proc/self/{cgroup,mountinfo}.
 fn locate(cgroups: &str, mounts: &str) -> Option<(Version, PathBuf, PathBuf)> {
     let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
     let memberships = || cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));

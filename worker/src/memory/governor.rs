@@ -1,11 +1,11 @@
-//! Which actions give way when memory runs short. Nothing here does I/O or reads a clock, so the
-//! simulator uses it too.
+//! Decides which actions are evicted when memory runs short. Nothing here does I/O or reads a clock, so the simulator
+//! uses it too.
 
 use std::{cmp::Reverse, time::Duration};
 
 use headroom_proto::{ByteSize, limits::memory_line};
 
-/// The fastest that one process is taken to fill memory, in a second.
+/// The most memory that one process is assumed to fill in a second.
 const MAX_GROWTH_PER_SECOND: ByteSize = ByteSize::gib(2);
 const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(4);
 const MAX_SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
@@ -13,17 +13,20 @@ const MAX_SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
 /// A running action.
 #[derive(Debug, Clone, Copy)]
 pub struct Contender {
+    /// The memory that the action uses now.
     pub usage: ByteSize,
+    /// The CPU time that the action has used, which an eviction would waste.
     pub cpu: Duration,
+    /// The time since the action started.
     pub age: Duration,
 }
 
-/// Whether `count` actions that use `total` between them are too much.
+/// Returns true if `count` actions that use `total` between them need an eviction.
 pub fn is_over(budget: ByteSize, total: ByteSize, count: usize) -> bool {
     total > if count > 1 { memory_line(budget) } else { budget }
 }
 
-/// The indices of the actions to evict. One that is evicted while it is the only one has died alone.
+/// Returns the indices of the actions to evict. The action with the most CPU time is evicted only if it runs alone.
 pub fn victims(budget: ByteSize, running: &[Contender]) -> Vec<usize> {
     let (mut total, mut count) = (running.iter().map(|action| action.usage).sum(), running.len());
     let mut order: Vec<_> = (0..count).collect();
@@ -31,7 +34,7 @@ pub fn victims(budget: ByteSize, running: &[Contender]) -> Vec<usize> {
     if count > 1 {
         order.pop();
     }
-    // The least work lost for each byte freed comes first.
+    // The action that loses the least work for each byte freed comes first.
     let cost = |action: &Contender| ((action.cpu.as_millis() + 1) << 40) / u128::from(action.usage.0.max(1));
     order.sort_by_key(|&index| cost(&running[index]));
 
@@ -54,7 +57,8 @@ pub fn victims(budget: ByteSize, running: &[Contender]) -> Vec<usize> {
     chosen
 }
 
-/// How long until `count` actions that use `total` could reach the line.
+/// Returns the time until the next sample, which is how soon `count` actions that use `total` could reach the eviction
+/// threshold.
 pub fn next_sample_delay(budget: ByteSize, total: ByteSize, count: usize) -> Duration {
     let growth = MAX_GROWTH_PER_SECOND.0 * count.clamp(1, 8) as u64;
     Duration::from_millis((memory_line(budget) - total).0 / (growth / 1000))
@@ -69,7 +73,7 @@ mod tests {
 
     const BUDGET: ByteSize = ByteSize::mib(1000);
 
-    /// Each is MiB and CPU seconds.
+    /// Builds actions from pairs of MiB and CPU seconds.
     fn contenders(actions: &[(u64, u64)]) -> Vec<Contender> {
         let contender = |&(usage, cpu)| Contender {
             usage: ByteSize::mib(usage),
@@ -87,10 +91,10 @@ mod tests {
         check(&[], &[]);
         check(&[(500, 9), (480, 1)], &[]);
         check(&[(500, 9), (481, 1)], &[1]);
-        // The one with most CPU time stays, even if it is the smaller.
+        // The action with the most CPU time stays, even if it is the smaller.
         check(&[(100, 9), (900, 8)], &[1]);
         check(&[(600, 900), (200, 60), (200, 2)], &[2]);
-        // Evicting the new one would not be enough, so it is spared.
+        // Evicting the new action would not be enough, so it is spared.
         check(&[(600, 900), (450, 600), (10, 0)], &[1]);
         // Alone, an action has the whole budget.
         check(&[(990, 9), (1, 1)], &[1]);

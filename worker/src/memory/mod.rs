@@ -1,4 +1,7 @@
-//! Measuring actions' memory, and holding them to the worker's budget.
+//! Measures actions' memory, and holds them to the worker's budget.
+//!
+//! The monitor's thread samples each action through a `ProcessController`, asks the governor which actions to evict,
+//! and kills those through the same controller.
 
 mod capacity;
 mod cgroup;
@@ -17,10 +20,10 @@ pub use cgroup::{action_members, leave as leave_cgroup, remove_groups};
 pub use monitor::{MemoryReport, Monitor, NewAction};
 pub use oom_signs::OomSigns;
 
-/// How usage is to be measured.
+/// The operator's choice of how memory is measured.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum BackendChoice {
-    /// The host's cgroups if this process may make them, or else /proc.
+    /// The worker uses cgroups if it may make them, and otherwise /proc.
     #[default]
     Auto,
     Cgroup(cgroup::Version),

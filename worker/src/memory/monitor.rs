@@ -1,4 +1,4 @@
-//! The thread that samples every running action, and carries out the governor's evictions.
+//! Runs the thread that samples every running action and carries out the governor's evictions.
 
 use std::{
     collections::BTreeMap,
@@ -25,7 +25,7 @@ use super::{
 use crate::sys::processes::{OomRank, field};
 
 const IDLE_SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
-/// Usage above this share of the budget makes a shortage a likely cause of failure.
+/// The share of the budget above which a shortage of memory is a likely cause of failure.
 const NEAR_BUDGET_PERCENT: u64 = 80;
 
 /// An action that is about to start.
@@ -33,23 +33,24 @@ pub struct NewAction {
     pub lease: v1::LeaseId,
     pub slot: usize,
     pub helper: u32,
-    /// Where it writes, if that is on tmpfs.
+    /// The paths where the action writes, if those are on tmpfs.
     pub tmpfs_paths: Vec<PathBuf>,
 }
 
-/// What was seen of one run.
+/// The monitor's measurements of one run.
 #[derive(Debug, Clone, Copy)]
 pub struct MemoryReport {
     pub peak: ByteSize,
-    /// Set if the governor or the kernel's counter says that it was killed for memory.
+    /// The kill to report, if the governor evicted the action or the kernel counted an OOM kill in it.
     pub killed: Option<v1::OutOfMemory>,
-    /// What to report if its output shows signs of a shortage that nothing counted.
+    /// The kill to report if the action's output shows signs of a shortage that nothing counted.
     pub suspected_oom: v1::OutOfMemory,
-    /// The worker was near its budget at some time during the run.
+    /// Whether the worker was near its budget at some time during the run.
     pub was_near_budget: bool,
-    /// The kernel counts this very action's kills.
+    /// Whether the kernel counts OOM kills for this action alone.
     pub has_oom_counter: bool,
-    /// Whether the kernel killed some process for memory, if nothing says whose. `None` if nothing counts even that.
+    /// Whether the OOM killer killed some process during the run, with nothing to say whose it was. This is `None` if
+    /// the kernel does not count even that.
     pub unattributed_kill: Option<bool>,
 }
 
@@ -69,11 +70,11 @@ struct Shared {
 struct State {
     host: HostMemory,
     budget: ByteSize,
-    /// By slot.
+    /// The running actions, by slot.
     watched: BTreeMap<usize, WatchedAction>,
-    /// When the kernel was last told which action to spare.
+    /// The time at which the kernel was last told which action to spare.
     ranked_at: Instant,
-    /// The last sample found no action, so the next is some way off.
+    /// Whether the last sample found no action, so that the next is some way off.
     is_idle: bool,
     stopping: bool,
 }
@@ -96,7 +97,8 @@ impl Monitor {
         let own = Cgroup::own_and_ancestors();
         let mut host = HostMemory::detect(configured, own.clone());
         let (capacity, budget) = (host.capacity, host.budget(ByteSize::ZERO));
-        // The governor acts first. The slack is for page tables, and the page cache that compilers run from.
+        // The kernel's limit is above the capacity, so that the governor acts first. The slack is for page tables, and
+        // the page cache that compilers run from.
         let hard_limit = capacity.percent(101) + ByteSize::mib(64);
         let create = |wanted: Option<Version>| {
             let own = own.first().filter(|own| wanted.is_none_or(|version| version == own.version));
@@ -146,7 +148,7 @@ impl Monitor {
         }
     }
 
-    /// The cgroup that holds all those that the worker has made.
+    /// Returns the directory of the cgroup that holds all those that the worker has made.
     pub fn top_cgroup_dir(&self) -> Option<PathBuf> {
         self.groups.as_ref().map(|groups| groups.top().into())
     }
@@ -164,12 +166,12 @@ impl Monitor {
         }
     }
 
-    /// The latest sample. It is marked as changed only when the scheduler should hear of it early.
+    /// Subscribes to the latest sample. It is marked as changed only when the scheduler should hear of it early.
     pub fn samples(&self) -> watch::Receiver<v1::Heartbeat> {
         self.shared.latest.subscribe()
     }
 
-    /// This blocks.
+    /// Starts watching an action. This blocks.
     pub fn watch(&self, action: NewAction) {
         let mut controller = self.controller(action.slot, action.helper);
         controller.start_measuring(action.tmpfs_paths);
@@ -186,7 +188,7 @@ impl Monitor {
         };
         let mut state = self.shared.state.lock();
         state.watched.insert(action.slot, watched);
-        // Otherwise the thread is sampling often already.
+        // The thread needs waking only if it is idle, since otherwise it is sampling often already.
         if std::mem::take(&mut state.is_idle) {
             self.shared.wake.notify_one();
         }
@@ -253,7 +255,7 @@ impl Shared {
 }
 
 impl State {
-    /// Measures, and evicts if need be. Returns the usage, and how long until the next sample.
+    /// Measures every action, and evicts some if need be. Returns the total usage, and the time until the next sample.
     fn sample(&mut self) -> (ByteSize, Duration) {
         for run in self.watched.values_mut() {
             run.usage = run.controller.memory_usage();
@@ -262,7 +264,7 @@ impl State {
         self.budget = self.host.budget(self.watched.values().map(|run| run.usage.resident).sum());
         let budget = self.budget;
 
-        // What is left of an action that lost a process to the kernel can give no sound result.
+        // An action that lost a process to the OOM killer can give no sound result, so the rest of it is killed too.
         let oom_killed = self.not_evicted().filter(|(_, run)| run.controller.was_oom_killed() == Some(true));
         let oom_killed: Vec<_> =
             oom_killed.map(|(slot, run)| (*slot, self.describe_kernel_kill(run.peak, 1))).collect();
@@ -308,8 +310,8 @@ impl State {
         )
     }
 
-    /// If growth outruns the governor, the kernel kills the largest process, which is usually the
-    /// long compile. This has it spare the action that the governor would.
+    /// Has the OOM killer spare the action that the governor would. If growth outruns the governor, the kernel
+    /// otherwise kills the largest process, which is usually the long compile.
     fn update_oom_ranks(&mut self) {
         self.ranked_at = Instant::now();
         let protected_slot =
@@ -323,20 +325,20 @@ impl State {
         }
     }
 
-    /// Those that have not been evicted. The others' memory is on its way back.
+    /// Lists the actions that have not been evicted. The others' memory is being freed.
     fn not_evicted(&self) -> impl Iterator<Item = (&usize, &WatchedAction)> {
         self.watched.iter().filter(|(_, run)| run.killed.is_none())
     }
 
     fn evict(&mut self, slot: usize, kill: v1::OutOfMemory) {
-        // One that has just ended by itself keeps its result.
+        // An action that has just ended by itself keeps its result.
         if let Some(run) = self.watched.get_mut(&slot).filter(|run| run.controller.kill()) {
             run.killed = Some(kill);
         }
     }
 
-    /// Describes a kill that was not the governor's. It proves the budget too small only if the action
-    /// had come near it, and nothing else ran: `own_count` is 1 if the action is still being watched.
+    /// Describes a kill that was not the governor's. The kill proves the budget too small only if the action had come
+    /// near it and nothing else ran. `own_count` is 1 if the action is still being watched, and otherwise 0.
     fn describe_kernel_kill(&self, peak: ByteSize, own_count: usize) -> v1::OutOfMemory {
         let alone = self.watched.len() == own_count && peak > self.budget.percent(NEAR_BUDGET_PERCENT);
         v1::OutOfMemory { alone, budget_bytes: self.budget.0, suspected: false }

@@ -1,12 +1,13 @@
-//! Telling a shortage of memory from a real failure, where no counter names the victim.
+//! Tells a shortage of memory from a real failure, where no counter names the OOM killer's victim.
 
 use std::path::Path;
 
 use super::MemoryReport;
 use crate::run::logs;
 
-/// The words of compilers, shells and runtimes.
+/// The phrases with which compilers, shells and runtimes report a killed process.
 const KILLED_PHRASES: [&str; 3] = ["Killed", "signal 9", "SIGKILL"];
+/// The phrases with which they report a refused allocation.
 const EXHAUSTED_PHRASES: [&str; 6] = [
     "memory exhausted",
     "out of memory allocating",
@@ -16,7 +17,8 @@ const EXHAUSTED_PHRASES: [&str; 6] = [
     "MemoryError",
 ];
 
-/// What a run's exit code and output say. Alone they prove nothing: any program can say the same.
+/// The signs of a shortage in a run's exit code and output. Alone they prove nothing, since any program can print the
+/// same.
 #[derive(Debug, Clone, Copy)]
 pub struct OomSigns {
     failed: bool,
@@ -42,11 +44,11 @@ impl OomSigns {
         }
     }
 
-    /// Whether the run should be repeated alone before its result is believed.
+    /// Returns true if the run should be repeated alone before its result is believed.
     pub fn indicate_oom(self, report: &MemoryReport) -> bool {
         // A wrapper can exit 0 after its child was killed, so with a counter the code does not matter.
         let killed = self.killed && report.unattributed_kill.unwrap_or(self.failed && report.was_near_budget);
-        // A refused allocation kills nothing, so once there is no neighbour to blame, the result stands.
+        // A refused allocation kills nothing, so the result stands once no other action can have caused it.
         killed
             || (self.failed
                 && self.exhausted

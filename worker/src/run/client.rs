@@ -1,4 +1,4 @@
-//! The worker's end of one helper.
+//! Starts a helper, and sends it the worker's requests.
 
 use std::{
     ffi::OsString,
@@ -19,13 +19,14 @@ use tokio::{
 use super::protocol::{Exit, HELPER_FLAG, Launch, Reply, Request};
 use crate::sys::{processes, user};
 
-/// A command that has timed out gets this long to dump its stacks and write its report, as under local Bazel.
+/// The time that a command has after its timeout to dump its stacks and write its report, as under local Bazel.
 const GRACE_PERIOD: Duration = Duration::from_secs(15);
 
-/// How to start this program again. If it was started through a loader or an emulator, that is the
-/// program to run, and its own arguments come first.
+/// The program and first arguments that start this program again. If it was started through a loader or an emulator,
+/// that is the program to run, and its own arguments come first.
 static OWN_COMMAND: LazyLock<(PathBuf, Vec<OsString>)> = LazyLock::new(|| {
-    // An emulator answers for /proc/self's files, but not for a thread's. The name outlives an upgrade.
+    // An emulator fakes the files of /proc/self, but not those of a thread. This path also stays valid if the
+    // executable is replaced by an upgrade.
     let thread = PathBuf::from(format!("/proc/{0}/task/{0}", std::process::id()));
     let line = fs::read(thread.join("cmdline")).unwrap_or_default();
     let args: Vec<_> = line.strip_suffix(&[0]).unwrap_or_default().split(|byte| *byte == 0).collect();
@@ -37,11 +38,11 @@ static OWN_COMMAND: LazyLock<(PathBuf, Vec<OsString>)> = LazyLock::new(|| {
 /// The namespaces that a helper enters before its first command.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Isolation {
-    /// It has user and mount namespaces, which overlays and the built-in sandbox need.
+    /// Whether the helper has user and mount namespaces, which overlays and the built-in sandbox need.
     pub mounts: bool,
-    /// It has a network namespace too.
+    /// Whether the helper has a network namespace too.
     pub network: bool,
-    /// Its user namespace has all of the host's users, so that an action can run as another.
+    /// Whether the helper's user namespace maps all of the host's users, so that an action can run as another.
     pub all_users: bool,
 }
 
@@ -53,7 +54,7 @@ pub struct HelperClient {
 }
 
 impl HelperClient {
-    /// `cgroup` is the one that the helper will be put in, and is to remove when it ends.
+    /// Starts a helper. `cgroup` is the one that the helper will be put in, and is to remove when it ends.
     pub fn start(cgroup: Option<&Path>) -> io::Result<Self> {
         let mut command = Command::new(&OWN_COMMAND.0);
         command
@@ -83,18 +84,19 @@ impl HelperClient {
         if isolation.network { self.call(Request::UnshareNetwork).await } else { Ok(()) }
     }
 
-    /// The action's processes are this one's descendants.
+    /// Returns the helper's process id. The action's processes are its descendants.
     pub fn pid(&self) -> u32 {
         self.pid
     }
 
-    /// How the worker reaches what the helper has mounted at the absolute `path`.
+    /// Returns the path by which the worker reaches what the helper has mounted at the absolute `path`.
     pub fn path_to(&self, path: &Path) -> PathBuf {
         Path::new(&format!("/proc/{}/root", self.pid)).join(path.strip_prefix("/").unwrap_or(path))
     }
 
-    /// Runs a command, and says too whether it had to be stopped. At `timeout` the command gets SIGTERM and
-    /// [`GRACE_PERIOD`] to end. When `abort` ends, it is killed at once. After an error the runner must be replaced.
+    /// Runs a command, and returns its exit and whether it had to be stopped. At `timeout` the command gets SIGTERM and
+    /// [`GRACE_PERIOD`] to end. When `abort` completes, the command is killed at once. After an error the helper must
+    /// be replaced.
     pub async fn run(
         &mut self,
         launch: Launch,
@@ -112,7 +114,7 @@ impl HelperClient {
             };
             self.send(&request).await?;
             stopped = true;
-            // An action can suspend its parent.
+            // The helper is resumed, since an action can suspend its parent.
             if let Some(pid) = rustix::process::Pid::from_raw(self.pid.cast_signed()) {
                 _ = rustix::process::kill_process(pid, rustix::process::Signal::CONT);
             }
@@ -123,7 +125,7 @@ impl HelperClient {
         Ok((parse(self.replies.next_line().await?)?, true))
     }
 
-    /// Has the helper do something that takes no time.
+    /// Sends a request that the helper answers at once, and waits for the reply.
     pub async fn call(&mut self, request: Request) -> io::Result<()> {
         self.send(&request).await?;
         parse(self.replies.next_line().await?).map(drop)

@@ -1,4 +1,4 @@
-//! The helper process: it runs one command at a time, and leaves none of its processes behind.
+//! Implements the helper process, which runs one command at a time and leaves none of the command's processes behind.
 
 use std::{
     fs::File,
@@ -25,20 +25,22 @@ use super::{
 };
 use crate::sys::processes;
 
-/// The command has been sent SIGTERM, and is to have its time to end whatever its trace says.
+/// Whether the command has been sent SIGTERM. It then gets its grace period, even if its trace has interfered with it.
 static IS_TERMINATING: AtomicBool = AtomicBool::new(false);
 
 /// Carries out the worker's requests until its standard input ends, and then kills what is left.
 pub fn serve() -> io::Result<()> {
-    // Away from the terminal, whose Ctrl-C would look like an action's own failure.
+    // The helper leaves the terminal's session, since a Ctrl-C would look like an action's own failure.
     setsid()?;
-    // An emulator may refuse. Then an orphan is found only while it stays in its process group.
+    // An emulator may refuse to make the helper a subreaper. Then an orphan is found only while it stays in its process
+    // group.
     let is_subreaper = set_child_subreaper(Some(getpid())).is_ok();
     process_state::reset();
-    // Commands inherit this. If the kernel must kill, it takes one of them and not the worker.
+    // Commands inherit this rank, so the OOM killer takes one of them and not the worker.
     processes::set_oom_rank(std::process::id(), processes::OomRank::First);
 
-    // It starts with the first command, since a process with threads cannot enter a user namespace.
+    // The reaper's thread starts only with the first command, since a process with threads cannot enter a user
+    // namespace.
     let (mut reaper, mut is_sandboxed) = (None, false);
     for line in io::stdin().lines() {
         let outcome = match line.ok().and_then(|line| serde_json::from_str(&line).ok()) {
@@ -75,7 +77,7 @@ pub fn serve() -> io::Result<()> {
     Ok(())
 }
 
-/// The thread that waits for each command, while the first takes orders.
+/// The thread that waits for each command while the main thread takes requests, with the queue of its tasks.
 type Reaper = (mpsc::SyncSender<Box<dyn FnOnce() + Send>>, thread::JoinHandle<()>);
 
 fn run(launch: Launch, is_subreaper: bool, reaper: &mut Option<Reaper>) -> io::Result<()> {
@@ -178,7 +180,8 @@ fn children_cpu() -> Duration {
     duration(usage.ru_utime) + duration(usage.ru_stime)
 }
 
-/// If the worker is gone there is no one to tell, and the end of standard input follows.
+/// Writes `reply` to the worker. A failure is ignored, since it means that the worker is gone, and the end of standard
+/// input follows.
 fn send_reply(reply: &Reply) {
     if let Ok(line) = serde_json::to_string(reply) {
         _ = writeln!(io::stdout(), "{line}");

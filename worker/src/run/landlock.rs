@@ -1,4 +1,4 @@
-//! The built-in sandbox for hosts that forbid user namespaces: Landlock limits files, and seccomp the rest.
+//! Implements the built-in sandbox for hosts that forbid user namespaces. Landlock limits files, and seccomp the rest.
 
 use std::{io, path::PathBuf};
 
@@ -10,16 +10,16 @@ use serde::{Deserialize, Serialize};
 
 use super::seccomp::{Action, Bits, Condition, Rule};
 
-/// Rights that came later are neither limited nor granted.
+/// The newest version of Landlock that is used. Rights that came later are neither limited nor granted.
 const MAX_ABI: ABI = ABI::V6;
 
-/// What an action may do with a file, or with all that is beneath a directory.
+/// The access that an action has to a file, or to all that is beneath a directory.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Permission {
-    /// It may list directories, but read no file.
+    /// The action may list directories, but read no file.
     List,
     Read,
-    /// It may use files whose names it knows, but list nothing.
+    /// The action may use files whose names it knows, but list nothing.
     WriteUnlisted,
     Write,
 }
@@ -57,7 +57,7 @@ pub fn rules() -> Vec<Rule> {
     // Through a socket an action could reach the server as its owner, or have the user's systemd run anything.
     let mut rules = vec![
         Rule(libc::SYS_socket, Condition::Always, Action::Fail(libc::ENETUNREACH)),
-        // One of a pair of datagram sockets can send to any address. SOCK_RAW means the same here, and shares this bit.
+        // A datagram socket of a pair can send to any address. SOCK_RAW means the same here, and shares this bit.
         Rule(
             libc::SYS_socketpair,
             Condition::If(Bits { argument: 1, mask: libc::SOCK_DGRAM, value: libc::SOCK_DGRAM }),
@@ -72,7 +72,7 @@ pub fn rules() -> Vec<Rule> {
         libc::SYS_mq_open,
         libc::SYS_mq_unlink,
     ];
-    // These are System V's shared memory, semaphores and message queues.
+    // These calls reach System V's shared memory, semaphores and message queues.
     #[cfg(not(target_arch = "powerpc64"))]
     unavailable.extend([
         libc::SYS_shmget,
@@ -87,7 +87,8 @@ pub fn rules() -> Vec<Rule> {
         libc::SYS_msgrcv,
         libc::SYS_msgctl,
     ]);
-    // The libc crate has no names for them here. The first two calls stand for all of them, and for all on sockets.
+    // On ppc64le the libc crate has no names for those calls. `ipc` multiplexes all of them, and `socketcall` all the
+    // calls on sockets.
     #[cfg(target_arch = "powerpc64")]
     unavailable.extend([libc::SYS_ipc, libc::SYS_socketcall].into_iter().chain(392..=402));
 

@@ -1,4 +1,4 @@
-//! Handing a command to its sandbox's first process: the program in `launcher/`.
+//! Passes a command to its sandbox's first process, which is the program in `launcher/`.
 
 use std::{
     fs::File,
@@ -19,11 +19,11 @@ pub struct LauncherInput {
 }
 
 impl LauncherInput {
-    /// Writes the command down. Returns the launcher's standard input too.
+    /// Writes the command to a file. Returns a second handle to the file too, for the launcher's standard input.
     pub fn new(launch: &Launch, wrapper: &Wrapper) -> io::Result<(Self, File)> {
         let mut file = File::from(match memfd_create("launch", MemfdFlags::CLOEXEC) {
             Ok(memory) => memory,
-            // That call came with Linux 3.17.
+            // `memfd_create` came with Linux 3.17.
             Err(_) => File::create_new(launch.stdout.with_file_name("launch"))?.into(),
         });
         file.write_all(encode(launch, wrapper)?.as_bytes())?;
@@ -31,8 +31,8 @@ impl LauncherInput {
         Ok((Self { file: file.try_clone()?, stderr: launch.stderr.clone() }, file))
     }
 
-    /// A sandbox that failed to start must not pass for a failed action. The two share the file's
-    /// position, which shows whether the launcher ever ran.
+    /// Returns an error if the sandbox failed to start, which must not pass for a failed action. The helper and the
+    /// launcher share the file's position, which shows whether the launcher ever ran.
     pub fn check(mut self, code: i32) -> Result<(), String> {
         if code > 128 && code != 255 || self.file.stream_position().is_ok_and(|position| position > 0) {
             return Ok(());
@@ -46,8 +46,8 @@ impl LauncherInput {
     }
 }
 
-/// Makes fields that end in NUL: the number of the call `keyctl`, the user and groups to become, the directory, how
-/// many arguments there are, those, and then each variable's name and value.
+/// Encodes the command as fields that end in NUL: the number of the system call `keyctl`, the user and groups to
+/// become, the directory, the number of arguments, the arguments, and then each variable's name and value.
 fn encode(launch: &Launch, wrapper: &Wrapper) -> io::Result<String> {
     let ids = wrapper.user.iter().flat_map(|(user, groups)| [&user.uid, &user.gid].into_iter().chain(groups));
     let head = [

@@ -1,4 +1,4 @@
-//! An action's standard output and error: their bounds, and reading their ends.
+//! Limits the size of an action's standard output and standard error, and reads their ends.
 
 use std::{
     fs::{self, File},
@@ -10,14 +10,14 @@ use std::{
 
 use headroom_proto::ByteSize;
 
-/// An action that has printed this much would go on to fill the disk.
+/// The size of its logs at which an action is stopped, since it would go on to fill the disk.
 pub const MAX_TOTAL_SIZE: ByteSize = ByteSize::gib(1);
-/// How much is kept of each end of a log.
+/// The amount that is kept of each end of a long log.
 const SIZE_KEPT_PER_END: ByteSize = ByteSize::mib(32);
 const TAIL_BYTES: u64 = 64 * 1024;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Ends once `logs` hold a [`MAX_TOTAL_SIZE`].
+/// Waits until `logs` together hold [`MAX_TOTAL_SIZE`].
 pub async fn wait_for_overflow(logs: &[PathBuf]) {
     let mut total = 0;
     while total < MAX_TOTAL_SIZE.0 {

@@ -1,9 +1,9 @@
-//! Running an action's command.
+//! Runs an action's command.
 //!
-//! Each slot has a helper process, started with the worker, that spawns its commands. The helper
-//! never writes an input, so no command inherits a handle that would make a tool "busy". It adopts
-//! orphans, so every process of an action stays beneath it. And it kills them if the worker dies.
-//! In a sandbox, a launcher stands between the helper and the command.
+//! Each slot has a helper process, started with the worker, that spawns its commands. The helper never writes an input,
+//! so no command inherits a handle that would make a tool "busy". It adopts orphans, so every process of an action
+//! stays beneath it, and it kills them if the worker dies. In a sandbox, a launcher stands between the helper and the
+//! command.
 
 mod client;
 pub mod helper;

@@ -1,6 +1,7 @@
-//! The built-in sandbox of Linux's namespaces.
+//! Implements the built-in sandbox of Linux's namespaces.
 //!
-//! A slot's helper has its own user and network namespaces. Each action gets mount, PID and IPC namespaces within those.
+//! A slot's helper has its own user and network namespaces. Each action gets mount, PID and IPC namespaces within
+//! those.
 
 use std::{
     ffi::CStr,
@@ -27,7 +28,7 @@ use super::{
     seccomp::{Action, Condition, Rule},
 };
 
-/// Every action may use these devices.
+/// The devices that every action may use.
 pub const DEVICES: [&str; 6] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -37,11 +38,12 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/proc/self/fd/2", "/dev/stderr"),
     ("pts/ptmx", "/dev/ptmx"),
 ];
-/// User 0 can change the host through these, even with no capability.
+/// The paths through which root can change the host, even with no capability.
 const ROOT_WRITABLE_PROC_PATHS: [&CStr; 4] = [c"proc/sys", c"proc/sysrq-trigger", c"proc/irq", c"proc/bus"];
 const NOSUID_NODEV: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
-/// A keyring belongs to the slot's user namespace, so a key would pass from one action to the next.
+/// The seccomp rules that forbid adding keys. A keyring belongs to the slot's user namespace, so a key would pass from
+/// one action to the next.
 pub const RULES: [Rule; 2] = [
     Rule(libc::SYS_add_key, Condition::Always, Action::Fail(libc::ENOSYS)),
     Rule(libc::SYS_request_key, Condition::Always, Action::Fail(libc::ENOSYS)),
@@ -80,7 +82,7 @@ pub fn unshare_network() -> io::Result<()> {
 }
 
 /// Has the kernel refuse more than `limit` processes and threads in this user namespace. Before Linux 5.14 it would
-/// count all of the user's, so there this does nothing.
+/// count all of the user's, so this does nothing there.
 pub fn limit_processes(limit: u64) -> io::Result<()> {
     let kernel = Version::leading(&rustix::system::uname().release().to_string_lossy());
     if kernel.is_none_or(|kernel| kernel.compare_to(&[5, 14]).is_lt()) {
@@ -90,8 +92,8 @@ pub fn limit_processes(limit: u64) -> io::Result<()> {
     Ok(setrlimit(Resource::Nproc, Rlimit { current: limit, maximum: limit })?)
 }
 
-/// Moves the calling thread into an action's namespaces, and lays the action's file system out on the empty
-/// directory `root`, which becomes the thread's working directory. The thread's next child has PID 1.
+/// Moves the calling thread into an action's namespaces, and builds the action's file system on the empty directory
+/// `root`, which becomes the thread's working directory. The thread's next child has PID 1.
 pub fn build_root(root: &Path, steps: &[MountStep]) -> io::Result<()> {
     unshare(UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC)?;
     mount("tmpfs", root, "tmpfs", NOSUID_NODEV, c"mode=755")?;
@@ -151,7 +153,7 @@ fn make_read_only(point: &Path) -> io::Result<()> {
         let (dir, flags) = (libc::AT_FDCWD, libc::AT_RECURSIVE);
         libc::syscall(libc::SYS_mount_setattr, dir, name.as_ptr(), flags, &raw const attributes, size)
     };
-    // That call came with Linux 5.12.
+    // `mount_setattr` came with Linux 5.12.
     if returned == 0 { Ok(()) } else { remount_each_read_only(&point.canonicalize()?) }
 }
 
@@ -175,7 +177,7 @@ fn remount_each_read_only(top: &Path) -> io::Result<()> {
         let kept = kept.into_iter().filter(|(flag, _)| present.f_flag.contains(*flag)).map(|(_, flag)| flag);
         let wanted = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID;
         match mount_remount(&point, wanted | kept.collect(), "") {
-            // Another mount covers it.
+            // Another mount hides this one.
             Err(rustix::io::Errno::INVAL) if point != top => {}
             outcome => outcome?,
         }
@@ -183,10 +185,10 @@ fn remount_each_read_only(top: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes the directory that [`build_root`] filled the root of the action's first process. It runs between fork and
-/// exec, so it allocates nothing.
+/// Makes the directory that [`build_root`] filled the root of the action's first process. This runs between fork and
+/// exec, so it must not allocate.
 pub fn switch_root(stays_root: bool) -> io::Result<()> {
-    // Only a process within the PID namespace can mount its /proc, and only while the host's is in sight.
+    // Only a process within the PID namespace can mount its /proc, and only while the host's /proc is visible.
     mount(c"proc", c"proc", c"proc", NOSUID_NODEV | MountFlags::NOEXEC, None)?;
     for path in ROOT_WRITABLE_PROC_PATHS.into_iter().filter(|_| stays_root) {
         match mount_bind(path, path) {

@@ -2,14 +2,15 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-/// GCC, clang, rustc, nvcc and Intel's compilers have options that hold one of these.
+/// The text by which such an option of GCC, clang, rustc, nvcc or Intel's compilers is recognised.
 const OPTIONS: [&str; 5] = ["arch=native", "cpu=native", "tune=native", "-arch native", "-xHost"];
-/// This much of a file of arguments is read, and this many such files.
+/// The most bytes that are read of one response file.
 const MAX_FILE_BYTES: u64 = 16 << 20;
+/// The most response files that are read for one command.
 const MAX_FILES: usize = 64;
 
-/// Says whether `args`, or the files of arguments that they name with `@`, hold such an option. A relative name is in
-/// `directory`, and an absolute one beneath `root` if there is one. This blocks.
+/// Returns true if `args`, or the response files that they name with `@`, hold such an option. A relative name is in
+/// `directory`, and an absolute one is beneath `root` if there is one. This blocks.
 pub fn has_native_flag<'a>(
     args: impl IntoIterator<Item = &'a str>,
     root: Option<&Path>,
@@ -41,7 +42,7 @@ pub fn has_native_flag<'a>(
 }
 
 fn read(path: &Path) -> Option<String> {
-    // To open a pipe would disturb the command.
+    // Only a regular file is read, since opening a pipe would disturb the command.
     let file = path.is_file().then(|| File::open(path))?.ok()?;
     let mut bytes = Vec::new();
     file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;

@@ -1,6 +1,6 @@
-//! Overlays on input roots, so that nothing an action writes reaches the cache that they link to.
+//! Mounts overlays on input roots, so that nothing an action writes reaches the cache that they link to.
 //!
-//! The helper mounts them, in namespaces of its own. The worker looks in through /proc.
+//! The helper mounts them in namespaces of its own. The worker reaches them through /proc.
 
 use std::{env, fs, io, os::unix::fs::symlink, path::Path};
 
@@ -16,7 +16,7 @@ pub fn mount(lower: &Path, dir: &Path, user: Option<ActionUser>) -> io::Result<(
     // The overlay's top directory takes its owner from this one.
     user::create_dir_for(Path::new("upper"), user)?;
     ["work", OVERLAY_DIR].into_iter().try_for_each(fs::create_dir)?;
-    // Unless it is volatile, each unmount syncs the whole disk.
+    // The overlay is volatile, since otherwise each unmount syncs the whole disk.
     let options = c"lowerdir=lower,upperdir=upper,workdir=work,userxattr,volatile";
     let mounted =
         mount::mount("overlay", OVERLAY_DIR, "overlay", MountFlags::NOSUID | MountFlags::NODEV, options);

@@ -1,6 +1,7 @@
 //! Makes the helper's process state that of a local build, since every command inherits it.
 //!
-//! A worker may be started by `nohup`, a batch system or a shell script, each of which leaves its own marks.
+//! A worker may be started by `nohup`, a batch system or a shell script, each of which changes signals, limits or open
+//! files.
 
 use std::{fs, mem::MaybeUninit, ptr};
 
@@ -14,7 +15,8 @@ pub fn reset() {
     umask(Mode::from_raw_mode(0o022));
     reset_signals();
     close_descriptors_on_exec();
-    // Bazel raises the first for local actions. Drivers of TPUs and of RDMA pin memory against the second.
+    // Bazel raises the limit on processes for local actions. Drivers of TPUs and of RDMA pin memory against the limit
+    // on locked memory.
     for resource in [Resource::Nproc, Resource::Memlock] {
         let Rlimit { maximum, .. } = getrlimit(resource);
         _ = setrlimit(resource, Rlimit { current: maximum, maximum });
@@ -37,7 +39,8 @@ fn reset_signals() {
     }
 }
 
-/// Keeps the files that the worker's parent left open from commands, which could reach past a sandbox by them.
+/// Keeps commands from inheriting the files that the worker's parent left open, through which they could reach past a
+/// sandbox.
 fn close_descriptors_on_exec() {
     let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok());

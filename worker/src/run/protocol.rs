@@ -16,24 +16,24 @@ use super::{
 };
 use crate::sys::user::ActionUser;
 
-/// Makes this program a helper, when it is the first argument.
+/// The first argument that makes this program a helper.
 pub const HELPER_FLAG: &str = "--internal-action-helper";
 
-/// From the worker to a helper, as a line of JSON.
+/// A request from the worker to a helper.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Run(Box<Launch>),
-    /// Sends SIGTERM to the command's process group. This order and the next get no reply of their own.
+    /// Sends SIGTERM to the command's process group. This request and the next get no reply of their own.
     Terminate,
     /// Sends SIGKILL to every process of the command.
     Kill,
-    /// Enter namespaces in which overlays can be mounted. It must come first, if at all.
+    /// Enters namespaces in which overlays can be mounted. This request must come first, if at all.
     Isolate,
-    /// Enter a network namespace that has only loopback. It must come second, if at all.
+    /// Enters a network namespace that has only loopback. This request must come second, if at all.
     UnshareNetwork,
-    /// Have the kernel refuse more than this many processes and threads in the helper's user namespace.
+    /// Has the kernel refuse more than this many processes and threads in the helper's user namespace.
     LimitProcesses(u64),
-    /// Show `lower` at [`OVERLAY_DIR`] in `dir`, and keep what is written there apart.
+    /// Mounts an overlay of `lower` at [`OVERLAY_DIR`] in `dir`, which keeps what is written there apart from `lower`.
     Mount {
         lower: PathBuf,
         dir: PathBuf,
@@ -44,9 +44,11 @@ pub enum Request {
     },
 }
 
+/// The name of the overlay's mount point in a slot's directory.
 pub const OVERLAY_DIR: &str = "root";
 
-/// One step in laying a sandbox out. Each has the path on the host first, or a link's target.
+/// A step in building a sandbox's file system. The first path is the source on the host or a link's target, and the
+/// second is the destination in the sandbox.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum MountStep {
     ReadOnly(PathBuf, PathBuf),
@@ -56,7 +58,7 @@ pub enum MountStep {
 }
 
 impl MountStep {
-    /// Returns the path on the host or the link's target, and the place in the sandbox.
+    /// Returns the source on the host or the link's target, and the destination in the sandbox.
     pub fn paths(&self) -> (&Path, &Path) {
         match self {
             Self::ReadOnly(source, destination)
@@ -67,15 +69,15 @@ impl MountStep {
     }
 }
 
-/// How the launcher is started in a sandbox. It gets none of the action's variables, which could otherwise load
-/// code into it.
+/// The command line that starts the launcher in a sandbox. It gets none of the action's variables, which could
+/// otherwise load code into it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Wrapper {
     pub confinement: Confinement,
     pub program: PathBuf,
     pub arguments: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
-    /// The launcher becomes this user, with these further groups, before it starts the command.
+    /// The user and the further groups that the launcher switches to before it starts the command.
     pub user: Option<(ActionUser, Vec<u32>)>,
 }
 
@@ -83,7 +85,7 @@ pub struct Wrapper {
 pub enum Confinement {
     /// The wrapper's program is bubblewrap or Apptainer, and makes the sandbox itself.
     ByProgram,
-    /// The helper lays `steps` out on the empty directory `root`.
+    /// The helper applies `steps` to the empty directory `root`.
     Namespaces {
         root: PathBuf,
         steps: Vec<MountStep>,
@@ -91,6 +93,7 @@ pub enum Confinement {
     Landlock(Vec<(PathBuf, Permission)>),
 }
 
+/// A command to run, with its sandbox and its trace.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Launch {
     pub arguments: Vec<String>,
@@ -105,7 +108,7 @@ pub struct Launch {
 /// A helper's reply to [`Request::Run`], once every process of the command is gone.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Exit {
-    /// As a shell gives it: 128 plus the signal, 127 for no such program, 126 for one that cannot run.
+    /// The exit code as a shell gives it: 128 plus the signal, 127 for no such program, 126 for one that cannot run.
     pub code: i32,
     pub cpu_ms: u64,
     pub trace: Option<Trace>,

@@ -10,7 +10,7 @@ use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, c_long, c_ulong,
 };
 
-/// This is the kernel's `AUDIT_ARCH_*` for the calls that this program's own architecture makes.
+/// The kernel's `AUDIT_ARCH_*` value for the calls that this program's own architecture makes.
 pub const NATIVE_ARCH: u32 = if cfg!(target_arch = "x86_64") {
     0xC000_003E
 } else if cfg!(target_arch = "aarch64") {
@@ -20,7 +20,7 @@ pub const NATIVE_ARCH: u32 = if cfg!(target_arch = "x86_64") {
 } else {
     0
 };
-/// The calls of x86's x32 interface have the native architecture, and numbers from this one up.
+/// The lowest call number of x86's x32 interface, whose calls report the native architecture.
 const FIRST_X32_CALL: u32 = 0x4000_0000;
 
 #[derive(Clone, Copy)]
@@ -46,14 +46,16 @@ pub enum Condition {
     Unless(Bits),
 }
 
-/// The first rule that matches a call decides it. A call that none matches is allowed.
+/// A system call's number, a condition on it, and the action to take. The first rule that matches a call decides it,
+/// and a call that none matches is allowed.
 #[derive(Clone, Copy)]
 pub struct Rule(pub c_long, pub Condition, pub Action);
 
 pub struct Filter(Vec<libc::sock_filter>);
 
 impl Filter {
-    /// `foreign` decides the calls of other architectures, such as those of a 32-bit program.
+    /// Compiles `rules` into a filter. `foreign` decides the calls of other architectures, such as those of a 32-bit
+    /// program.
     pub fn new(rules: &[Rule], foreign: Option<Action>) -> Self {
         let load =
             |offset: usize| instruction(BPF_LD | BPF_W | BPF_ABS, offset.try_into().unwrap_or(0), 0, 0);
@@ -90,14 +92,15 @@ impl Filter {
         Self(instructions)
     }
 
-    /// Applies the filter to the calling thread, and to all that it starts. Returns the listener if `flags` ask for one.
+    /// Applies the filter to the calling thread, and to all that it starts. Returns the listener if `flags` ask for
+    /// one.
     pub fn install(&self, flags: c_ulong) -> io::Result<Option<OwnedFd>> {
         rustix::thread::set_no_new_privs(true)?;
         let length = self.0.len().try_into().map_err(io::Error::other)?;
         let program = libc::sock_fprog { len: length, filter: self.0.as_ptr().cast_mut() };
         // Without this flag, kernels before 5.16 slow every filtered process down against Spectre.
         let flags = flags | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-        // SAFETY: the kernel only reads `program` and the steps that it points to, which outlive the call.
+        // SAFETY: the kernel only reads `program` and the instructions that it points to, which outlive the call.
         let returned = unsafe {
             libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
         };

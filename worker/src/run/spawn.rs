@@ -1,4 +1,4 @@
-//! Starting a command. The sandbox's launcher shares this file, so it uses only the standard library.
+//! Spawns a command. The sandbox's launcher shares this file, so it uses only the standard library.
 
 use std::{
     fs::{self, File},
@@ -16,35 +16,35 @@ use std::{
     time::Duration,
 };
 
-/// The error "Exec format error" has this number on every architecture.
+/// The number of the error "Exec format error", which is the same on every architecture.
 const ENOEXEC: i32 = 8;
 
-/// A look at this path tells a trace that the command has ended.
+/// The path whose `stat` tells a trace that the command has ended.
 pub const COMMAND_ENDED_PATH: &str = "/headroom/command-ended";
 
-/// A command did not start.
+/// The reason why a command did not start.
 pub struct SpawnError {
     pub name: String,
     /// The command's PATH.
     pub path: String,
-    /// `None` if it is not there.
+    /// The program's path, or `None` if it was not found.
     pub program: Option<PathBuf>,
     /// The system's number for the error.
     pub code: i32,
 }
 
-/// Tells the trace, if there is one, that the command has ended. To kill what it left running interrupts calls too,
-/// and that does no harm.
+/// Tells the trace, if there is one, that the command has ended. Killing what the command left running interrupts calls
+/// too, and that does no harm.
 pub fn announce_end() {
     _ = fs::symlink_metadata(COMMAND_ENDED_PATH);
 }
 
-/// As a shell gives it.
+/// Returns the exit code as a shell gives it.
 pub fn exit_code(status: ExitStatus) -> i32 {
     status.code().unwrap_or(128 + status.signal().unwrap_or(0))
 }
 
-/// Returns the command's process.
+/// Starts the command in a process group of its own, and returns its process id.
 pub fn start(
     arguments: &[&str],
     environment: &[(&str, &str)],
@@ -68,7 +68,7 @@ pub fn start(
     let mut tries = 0;
     loop {
         let started = spawn(Command::new(&program).arg0(name)).or_else(|error| {
-            // As execvp does, this takes a file with no `#!` line for a shell script.
+            // A file with no `#!` line is run as a shell script, as `execvp` does.
             let is_script = error.raw_os_error() == Some(ENOEXEC) && !is_elf(&program);
             if is_script {
                 spawn(Command::new("/bin/sh").arg(if name.contains('/') {

@@ -1,4 +1,4 @@
-//! Saying why a command did not start.
+//! Explains why a command did not start.
 
 use std::{
     ffi::OsString,
@@ -12,10 +12,10 @@ use rustix::io::Errno;
 
 use super::spawn::SpawnError;
 
-/// Makes this program do so for the launcher, whose arguments follow.
+/// The first argument that makes this program explain a failure for the launcher. The error's fields follow it.
 pub const FLAG: &str = "--internal-explain-refusal";
 
-/// Returns the command's exit code.
+/// Explains the failure that the launcher's `arguments` describe, and returns the command's exit code.
 pub fn serve(mut arguments: impl Iterator<Item = OsString>) -> i32 {
     let [name, path, code] =
         [(); 3].map(|()| arguments.next().unwrap_or_default().to_string_lossy().into_owned());
@@ -26,7 +26,8 @@ pub fn serve(mut arguments: impl Iterator<Item = OsString>) -> i32 {
     })
 }
 
-/// Returns an exit code if the command itself is to blame.
+/// Writes the explanation to `stderr` and returns an exit code, if the command itself is at fault. Otherwise it returns
+/// the system's error.
 pub fn explain(
     SpawnError { name, path, program, code }: SpawnError,
     mut stderr: impl Write,
@@ -59,7 +60,7 @@ pub fn explain(
     Ok(code)
 }
 
-/// Why a file that is there does not start.
+/// Says why `program` does not start although it exists: it has another architecture, or its interpreter is missing.
 fn diagnose(program: &Path) -> Option<String> {
     let interpreter = if let Some(elf) = Elf::read(File::open(program).ok()?) {
         if elf.arch != rustix::system::uname().machine().to_string_lossy() {

@@ -30,15 +30,16 @@ use crate::sys::user;
 
 /// A command that is running.
 pub struct Started {
-    /// The command's process, or its sandbox's.
+    /// The process id of the command, or of its sandbox.
     pub pid: u32,
     launcher_input: Option<LauncherInput>,
-    /// Each message has the thread announce the end. Dropping this ends the thread, which bubblewrap takes for the death of its parent.
+    /// The channel to the thread that started the command. Each message has that thread announce the command's end.
+    /// Dropping the channel ends the thread, which bubblewrap takes for the death of its parent.
     release: mpsc::SyncSender<()>,
     tracer: Option<thread::JoinHandle<Option<Trace>>>,
 }
 
-/// Takes a filter's listener, and the id of the thread that installed it, to the thread that traces.
+/// The channel that takes a filter's listener, and the id of the thread that installed it, to the thread that traces.
 type ToTracer = mpsc::SyncSender<(Listener, u32)>;
 
 impl Started {
@@ -57,7 +58,8 @@ impl Started {
     }
 }
 
-/// The inner error says that the command, which has no sandbox, cannot run. `abort` is called if its trace disturbs it.
+/// Starts the command. The inner error says that a command with no sandbox cannot run. `abort` is called if the trace
+/// interferes with the command.
 pub fn start(
     mut launch: Launch,
     abort: impl Fn() + Send + 'static,
@@ -130,7 +132,8 @@ fn confine(wrapper: &Wrapper, command: &mut Command, to_tracer: Option<ToTracer>
         }
         Confinement::Namespaces { root, steps } => {
             namespaces::build_root(root, steps)?;
-            // Kernels before 4.17 refuse this. They have no keyring for each user namespace either.
+            // Kernels before 4.17 refuse this filter. They do not need it, since they have no keyring for each user
+            // namespace.
             let is_traced = to_tracer.is_some();
             install_filter(&namespaces::RULES, None, to_tracer)
                 .or_else(|error| if is_traced { Err(error) } else { Ok(()) })?;
@@ -155,7 +158,8 @@ fn confine(wrapper: &Wrapper, command: &mut Command, to_tracer: Option<ToTracer>
     Ok(())
 }
 
-/// Gives up every capability for good, but for those with which the launcher is to change its user.
+/// Drops every capability for good, except those with which the launcher is to change its user. This runs between fork
+/// and exec, so it must not allocate.
 fn drop_capabilities(changes_user: bool) -> io::Result<()> {
     let none = CapabilitySet::empty();
     let kept = if changes_user { CapabilitySet::SETUID | CapabilitySet::SETGID } else { none };

@@ -1,4 +1,4 @@
-//! The names of the actions' user, group and host, for a sandbox that can ask no directory service.
+//! Supplies the names of the actions' user, group and host, for a sandbox that can ask no directory service.
 
 use std::{
     fs, io,
@@ -21,7 +21,8 @@ pub struct Account {
 }
 
 impl Account {
-    /// Asks the host's name services, which may be LDAP or sssd, about `other` or else the worker's own user. This blocks.
+    /// Asks the host's name services, which may be LDAP or sssd, about `other` or else the worker's own user. This
+    /// blocks.
     pub fn look_up(other: Option<ActionUser>) -> Self {
         let (uid, gid) = other.map_or((geteuid(), getegid()), |user| (user.uid.into(), user.gid.into()));
         let (user, group) = (User::from_uid(uid).ok().flatten(), Group::from_gid(gid).ok().flatten());
@@ -37,8 +38,8 @@ impl Account {
         }
     }
 
-    /// Writes into `dir` a copy of each of the view's files that lacks an entry, with that entry added.
-    /// Returns each copy with the place where the sandbox is to show it. This blocks.
+    /// Writes into `dir` a copy of each of /etc/passwd, /etc/group and /etc/hosts that lacks an entry, with that entry
+    /// added. Returns each copy with its destination in the sandbox. This blocks.
     pub fn write_etc_files(&self, view: &View, dir: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
         let Self { uid, gid, user, group, home } = self;
         let (uid, gid, host) = (uid.to_string(), gid.to_string(), crate::facts::host_name());

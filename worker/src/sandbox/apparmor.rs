@@ -1,4 +1,4 @@
-//! The cure for hosts such as Ubuntu 24.04, where AppArmor lets only listed programs use user namespaces.
+//! Words the fix for hosts such as Ubuntu 24.04, where AppArmor lets only listed programs use user namespaces.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use crate::facts::Probe;
 const PROFILE: &str = include_str!("../../../deploy/apparmor/headroom");
 const RESTRICTION_SYSCTL: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
 
-/// Gives the commands that let `program` use user namespaces, if AppArmor is what forbids that. This blocks.
+/// Returns the commands that let `program` use user namespaces, if AppArmor is what forbids that. This blocks.
 pub fn userns_hint(probe: &Probe, program: &Path) -> Option<String> {
     probe.text(RESTRICTION_SYSCTL).filter(|setting| setting.trim() == "1")?;
     // These characters would end the quotes around the path, or make a pattern of it. `?` matches any one.

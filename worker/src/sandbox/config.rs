@@ -32,7 +32,7 @@ pub enum Kind {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Choice {
-    /// The best that works.
+    /// The worker uses the best kind that works.
     #[default]
     Auto,
     None,
@@ -59,7 +59,7 @@ impl FromStr for Choice {
 }
 
 impl Kind {
-    /// Says whether an action has mounts of its own, and so its own /tmp and a fixed place for its input root.
+    /// Returns true if an action has mounts of its own, and so its own /tmp and a fixed place for its input root.
     pub fn has_mounts(self) -> bool {
         self != Self::Landlock
     }

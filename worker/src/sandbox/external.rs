@@ -1,4 +1,4 @@
-//! The command lines of bubblewrap and Apptainer. All of it blocks.
+//! Builds the command lines of bubblewrap and Apptainer. Everything here blocks.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -11,7 +11,7 @@ use std::{
 
 use crate::run::MountStep;
 
-/// Looks in PATH, and then beside this program, where one who has no root can put it.
+/// Finds one of the programs `names` in PATH, or else beside this program, where a user without root can put it.
 pub fn find(names: &[&str]) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or(crate::facts::DEFAULT_PATH.into());
     let beside = std::env::current_exe().ok().map(|own| own.with_file_name(""));
@@ -27,7 +27,8 @@ fn args(text: &str) -> Vec<OsString> {
     text.split(' ').map(OsString::from).collect()
 }
 
-/// With `changes_user`, the launcher is left the means to become another of the host's users.
+/// Returns bubblewrap's arguments. With `changes_user`, the launcher keeps the capabilities to become another of the
+/// host's users.
 pub fn bwrap(steps: &[MountStep], changes_user: bool) -> Vec<OsString> {
     let mut all = args(if changes_user {
         "--unshare-ipc --unshare-pid --unshare-net --unshare-uts --unshare-cgroup-try"
@@ -35,7 +36,7 @@ pub fn bwrap(steps: &[MountStep], changes_user: bool) -> Vec<OsString> {
         "--unshare-all"
     });
     all.extend(args("--die-with-parent --as-pid-1 --proc /proc --dev /dev --dir /run --chdir /"));
-    // Only root has any, and only root may say this to a bwrap that is setuid.
+    // Only root has capabilities to drop, and only root may pass this flag to a bwrap that is setuid.
     all.extend(rustix::process::geteuid().is_root().then(|| args("--cap-drop ALL")).into_iter().flatten());
     if changes_user {
         all.extend(args("--cap-add CAP_SETUID --cap-add CAP_SETGID"));
@@ -48,7 +49,7 @@ pub fn bwrap(steps: &[MountStep], changes_user: bool) -> Vec<OsString> {
             MountStep::Device(_) => "--dev-bind",
         };
         let (source, destination) = step.paths();
-        // The directories that bwrap makes by itself are for their owner alone.
+        // Only their owner may enter the directories that bwrap makes by itself.
         let parents: Vec<_> = destination.ancestors().skip(1).filter(|_| changes_user).collect();
         all.extend(parents.into_iter().rev().skip(1).flat_map(|parent| ["--dir".into(), parent.into()]));
         all.extend([flag.into(), source.into(), destination.into()]);
@@ -57,7 +58,8 @@ pub fn bwrap(steps: &[MountStep], changes_user: bool) -> Vec<OsString> {
     all
 }
 
-/// Apptainer needs a root that has the mount points already, which this makes in `skeleton`.
+/// Returns Apptainer's arguments. Apptainer needs a root that has the mount points already, which this makes in
+/// `skeleton`.
 pub fn apptainer(steps: &[MountStep], skeleton: &Path) -> io::Result<Vec<OsString>> {
     let mut all = args(
         "--silent exec --containall --no-init --no-eval --no-privs --net --network none --pwd / \
@@ -67,7 +69,7 @@ pub fn apptainer(steps: &[MountStep], skeleton: &Path) -> io::Result<Vec<OsStrin
         |root: &Path, destination: &Path| root.join(destination.strip_prefix("/").unwrap_or(destination));
     ["dev", "proc", "run"].iter().try_for_each(|dir| fs::create_dir_all(skeleton.join(dir)))?;
     for (index, step) in steps.iter().enumerate() {
-        // A place within an earlier mount lies in that mount's source.
+        // A destination within an earlier mount lies in that mount's source.
         let point = |destination: &Path| {
             let mounted = steps[..index].iter().rev().find_map(|earlier| match earlier {
                 MountStep::ReadOnly(source, ancestor) | MountStep::Writable(source, ancestor) => Some(
@@ -109,7 +111,7 @@ pub fn apptainer(steps: &[MountStep], skeleton: &Path) -> io::Result<Vec<OsStrin
     Ok(all)
 }
 
-/// All the variables that Apptainer gets. It keeps its own files in `home`.
+/// Returns all the variables that Apptainer gets. Apptainer keeps its own files in `home`.
 pub fn apptainer_environment(program: &Path, home: &Path) -> Vec<(OsString, OsString)> {
     let mut path = program.with_file_name("").into_os_string();
     path.push(":/usr/sbin:/usr/bin:/sbin:/bin");

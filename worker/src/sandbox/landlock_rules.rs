@@ -1,4 +1,4 @@
-//! Turns what a sandbox shows into Landlock's rules. All of it blocks.
+//! Turns what a sandbox shows into Landlock's rules. Everything here blocks.
 //!
 //! Landlock can only allow. So a directory that holds a secret is allowed entry by entry.
 

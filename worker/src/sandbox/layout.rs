@@ -1,4 +1,4 @@
-//! How the paths that an action gives correspond to the files of its host. All of it blocks.
+//! Maps the paths that an action gives to the files of its host. Everything here blocks.
 
 use std::{
     collections::BTreeSet,
@@ -26,19 +26,20 @@ pub struct Layout {
     pub software: Vec<PathBuf>,
 }
 
-/// What is at a path whose parent has no link in it.
+/// The thing that an action finds at a path whose parent has no link in it.
 pub enum Location {
     Absent,
-    /// Something is there, but nothing of the host can be read from it, as with a directory that the sandbox makes.
+    /// The path exists, but nothing of the host can be read from it, as with a directory that the sandbox makes.
     Opaque,
     /// The sandbox makes a link there, with this target.
     Link(PathBuf),
-    /// It is whatever is at this path on the host.
+    /// The path shows whatever is at this path on the host.
     Host(PathBuf),
 }
 
 impl Layout {
-    /// `software.visible` must include the exposed paths. `own_files` lists the worker's and the server's files.
+    /// Builds the mapping for `sandbox`. `software.visible` must include the exposed paths. `own_files` lists the
+    /// worker's and the server's files.
     pub fn new(
         sandbox: Option<Arc<Sandbox>>,
         software: &Software,
@@ -56,7 +57,7 @@ impl Layout {
         let destinations = visible.keys().filter(|destination| !destination.starts_with("/sys"));
         destinations.for_each(|destination| ownership.add_host_path(destination.clone()));
         if sandbox.as_ref().is_none_or(|sandbox| !sandbox.kind.has_mounts()) {
-            // What one action leaves there, the next can read.
+            // Without mounts of its own, an action can read what an earlier one left in /dev/shm.
             ownership.add_host_path("/dev/shm".into());
         }
         for path in &own_files {
@@ -91,7 +92,7 @@ impl Layout {
             .concat()
     }
 
-    /// Lists the places at which those would appear to an action.
+    /// Lists the paths at which those secrets would appear to an action.
     pub fn hidden(&self) -> Vec<PathBuf> {
         match &self.sandbox {
             Some(sandbox) => sandbox.view.destinations_of(&sandbox.secrets()).into_keys().collect(),
@@ -99,7 +100,7 @@ impl Layout {
         }
     }
 
-    /// Says whether actions lack the permission `bit`, which is 4 to read or 1 to enter, where the worker has it.
+    /// Returns true if actions lack the permission `bit`, which is 4 to read or 1 to enter, where the worker has it.
     pub fn denies(&self, metadata: &Metadata, bit: u32) -> bool {
         self.sandbox.as_ref().and_then(|sandbox| sandbox.user).is_some_and(|user| {
             let class = if metadata.uid() == user.uid {

@@ -1,4 +1,4 @@
-//! Isolating actions from the host and from each other: with namespaces or Landlock, which are built in, or with
+//! Isolates actions from the host and from each other: with namespaces or Landlock, which are built in, or with
 //! bubblewrap or Apptainer.
 
 mod account;
@@ -32,33 +32,34 @@ use crate::{
     sys::{user, user::ActionUser},
 };
 
-/// Where an action finds its input root, except under Landlock. It is the same on every worker, so outputs that hold it are too.
+/// The path of an action's input root, except under Landlock. It is the same on every worker, so outputs that hold it
+/// are too.
 pub const ROOT: &str = "/headroom/root";
 
 pub struct Sandbox {
     pub kind: Kind,
-    /// Input roots get an overlay. Otherwise they hold copies.
+    /// Whether input roots get an overlay. Otherwise they hold copies.
     pub has_overlay: bool,
-    /// Actions run as this user, and not as the worker's.
+    /// The user that actions run as, if that is not the worker's.
     pub user: Option<ActionUser>,
     /// The path of bubblewrap or Apptainer. It is empty for the built-in kinds.
     program: PathBuf,
-    /// Holds the kit, and the empty file and directory that stand in for secrets.
+    /// The directory that holds the runtime bundle, and the empty file and directory that are mounted over secrets.
     dir: PathBuf,
     runtime_bundle: runtime_bundle::RuntimeBundle,
     view: View,
-    /// Where each action gets an empty home directory, if anywhere.
+    /// The path at which each action gets an empty home directory, if any.
     home: Option<PathBuf>,
-    /// Copies of /etc/passwd and the like that name the user and the host, each with its place.
+    /// The copies of /etc/passwd and the like that name the user and the host, each with its destination.
     account_files: Vec<(PathBuf, PathBuf)>,
     secrets: Vec<PathBuf>,
     private: PrivateEntries,
-    /// Those that every action gets.
+    /// The device nodes that every action gets.
     devices: Vec<PathBuf>,
 }
 
 impl Sandbox {
-    /// Says which namespaces a helper must enter to run actions in this sandbox.
+    /// Returns the namespaces that a helper must enter to run actions in this sandbox.
     pub fn isolation(&self) -> Isolation {
         let is_built_in = self.kind == Kind::Namespaces;
         Isolation {
@@ -68,7 +69,7 @@ impl Sandbox {
         }
     }
 
-    /// What runs a command on the input root `root`. The slot's directory must have a `tmp`, and be
+    /// Builds the wrapper that runs a command on the input root `root`. The slot's directory must have a `tmp`, and be
     /// otherwise new. This blocks.
     pub fn wrap(&self, root: &Path, slot: &Path, leased: &[PathBuf]) -> io::Result<Wrapper> {
         let devices: Vec<_> =
@@ -156,7 +157,7 @@ impl Sandbox {
                 .into_iter()
                 .map(|(destination, is_dir)| MountStep::ReadOnly(placeholder(is_dir), destination)),
         );
-        // These hold the memory limit, and Apptainer would leave them writable.
+        // The cgroups are hidden, since they hold the memory limit and Apptainer would leave them writable.
         let cgroups = Path::new("/sys/fs/cgroup");
         if self.kind == Kind::Apptainer && cgroups.exists() {
             steps.push(MountStep::ReadOnly(placeholder(true), cgroups.into()));

@@ -1,4 +1,4 @@
-//! Copies of this program and its launcher, with a loader and libraries, which run on any root file system.
+//! Bundles this program and its launcher with their loader and libraries, so that they run on any root file system.
 
 use std::{
     collections::BTreeSet,
@@ -11,10 +11,10 @@ use std::{
 
 use headroom_proto::platform::Elf;
 
-/// Where the kit is in a sandbox that has mounts of its own.
+/// The bundle's path in a sandbox that has mounts of its own.
 pub const MOUNT_POINT: &str = "/headroom/kit";
 
-/// The words that run each program within a sandbox.
+/// The command lines that run each program within a sandbox.
 pub struct RuntimeBundle {
     pub worker_program: Vec<OsString>,
     pub launcher: Vec<OsString>,
@@ -43,7 +43,7 @@ pub fn create(dir: &Path, destination: &Path) -> io::Result<RuntimeBundle> {
             File::open(path).ok().and_then(Elf::read).and_then(|elf| elf.soname)
         };
         let Some(name) = name.filter(|name| !name.contains('/')) else { continue };
-        // Actions may run as another user, who cannot read a file that is for its owner alone.
+        // Actions may run as another user, who cannot read a file that only its owner may read.
         let is_public = fs::metadata(path)?.permissions().mode() & 0o005 >= 0o004;
         // A link would move a system library's change time, and running actions would take that for an update.
         let may_link = is_public && (is_own || !crate::facts::is_system(path));

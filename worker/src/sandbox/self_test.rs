@@ -1,4 +1,4 @@
-//! Trial runs, which show what works on this host.
+//! Runs test commands in a sandbox, to find out what works on this host.
 
 use std::{collections::BTreeMap, io, path::Path, time::Duration};
 
@@ -9,22 +9,22 @@ use crate::{
     sys::{disk, user},
 };
 
-/// Looking at an image's compilers can be slow, as it is on the host.
+/// The time that a test command may take. Examining an image's compilers can be slow, as it is on the host.
 const TIMEOUT: Duration = Duration::from_mins(5);
 
-/// Has this program start in `sandbox`, as an action, and do nothing.
+/// Checks that this program can start in `sandbox` as an action.
 pub async fn check(sandbox: &Sandbox) -> io::Result<()> {
     run(Some(sandbox), &sandbox.dir, own_command(sandbox, &[image::NO_OP_ARGUMENT]), BTreeMap::new(), None)
         .await
         .map(drop)
 }
 
-/// Has this program look around in `sandbox`, with these variables. Returns its report.
+/// Runs this program in `sandbox` with these variables, and returns its report of the facts there.
 pub async fn inspect_image(sandbox: &Sandbox, environment: BTreeMap<String, String>) -> io::Result<Vec<u8>> {
     Ok(run(Some(sandbox), &sandbox.dir, own_command(sandbox, &[]), environment, None).await?.0)
 }
 
-/// Says whether commands can be traced. `dir` is for the trial's files.
+/// Returns true if commands can be traced. `dir` is for the test's files.
 pub async fn can_trace(sandbox: Option<&Sandbox>, dir: &Path, trace_config: TraceConfig) -> bool {
     let shell = || ["/bin/sh", "-c", ":"].map(String::from).to_vec();
     let args = sandbox.map_or_else(shell, |sandbox| own_command(sandbox, &[image::NO_OP_ARGUMENT]));
@@ -41,7 +41,7 @@ fn own_command(sandbox: &Sandbox, arguments: &[&str]) -> Vec<String> {
     program.chain([image::FLAG].iter().chain(arguments).map(|arg| (*arg).into())).collect()
 }
 
-/// Runs a command that must succeed. Returns what it printed too.
+/// Runs a command that must succeed. Returns its standard output and its exit.
 async fn run(
     sandbox: Option<&Sandbox>,
     dir: &Path,
@@ -74,7 +74,7 @@ async fn run(
         helper.isolate(sandbox.map(Sandbox::isolation).unwrap_or_default()).await?;
         if overlay {
             helper.call(Request::Mount { lower, dir: slot.clone(), user }).await?;
-            // Some kernels mount it read-only, where the disk does not suit.
+            // Some kernels mount the overlay read-only if the disk's file system does not suit it.
             tokio::fs::create_dir(helper.path_to(&slot.join(OVERLAY_DIR)).join("written")).await?;
         }
         helper.run(launch, TIMEOUT, std::future::pending()).await

@@ -1,4 +1,4 @@
-//! Finding out which sandbox works on this host, by running this program in each.
+//! Finds out which sandbox works on this host, by running this program in each kind.
 
 use std::{
     fs::{self, File},
@@ -26,9 +26,9 @@ use crate::{
 pub struct Setup {
     pub sandbox: Option<Arc<Sandbox>>,
     pub layout: Layout,
-    /// The files that an action uses can be traced.
+    /// Whether the files that an action uses can be traced.
     pub can_trace: bool,
-    /// What the operator should know.
+    /// The warnings for the operator.
     pub warnings: Vec<String>,
 }
 
@@ -38,22 +38,23 @@ impl Setup {
     }
 }
 
-/// What every kind of sandbox is made from.
+/// The settings and findings from which every kind of sandbox is built.
 struct SetupContext {
     config: SandboxConfig,
     /// The root directory of the image, if there is one, and its name.
     image: Option<(PathBuf, String)>,
-    /// Its `visible` includes the exposed paths other than `devices`.
+    /// The software to show, which includes the exposed paths other than `devices`.
     software: Software,
     devices: Vec<PathBuf>,
     user: Option<ActionUser>,
     account: Account,
-    /// How to have AppArmor allow user namespaces, if it forbids them.
+    /// The instructions for having AppArmor allow user namespaces, if it forbids them.
     userns_hint: Option<String>,
 }
 
 impl SetupContext {
-    /// An image that is a file is unpacked in `dir`. This blocks.
+    /// Looks up the actions' user and searches for the software. An image that is a file is unpacked in `dir`. This
+    /// blocks.
     fn collect(
         config: SandboxConfig,
         probe: &Probe,
@@ -65,7 +66,7 @@ impl SetupContext {
         let homes: Vec<_> = std::env::home_dir().into_iter().chain([own.home]).collect();
         let mut software = match config.choice {
             _ if image.is_some() => Software::default(),
-            // The search logs what actions cannot see, and these see everything.
+            // The search logs what actions cannot see, and actions with no sandbox see everything.
             Choice::None => with_default(NoSubscriber::new(), || roots.find(&homes, &own.user)),
             _ => roots.find(&homes, &own.user),
         };
@@ -82,7 +83,8 @@ impl SetupContext {
         self.image.as_ref().map(|(root, _)| root.as_path())
     }
 
-    /// Lists the worker's and the server's own files. Other farms' are in the default place, unless they were moved.
+    /// Lists the worker's and the server's own files, and the default directory, where other farms keep theirs unless
+    /// they were moved.
     fn secrets(&self, work_dir: &Path) -> Vec<PathBuf> {
         self.config
             .secrets
@@ -94,7 +96,8 @@ impl SetupContext {
     }
 }
 
-/// With an image, this also replaces what `host_info` says of the host's software. It may move `work_dir`.
+/// Chooses a sandbox that works, and finds out whether actions can be traced in it. With an image, this also replaces
+/// what `host_info` says of the host's software. It may move `work_dir`.
 pub async fn set_up(
     config: &SandboxConfig,
     host_info: &mut HostInfo,
@@ -140,7 +143,7 @@ pub async fn set_up(
     Ok(Setup { sandbox, layout, can_trace, warnings })
 }
 
-/// Takes the first of `kinds` that works.
+/// Returns a sandbox of the first of `kinds` that works.
 async fn choose(
     kinds: &[Kind],
     context: &SetupContext,
@@ -214,7 +217,7 @@ fn inaccessible_device_warnings(host_info: &HostInfo, user: Option<ActionUser>) 
     nodes.filter(is_inaccessible).map(warning).collect()
 }
 
-/// Returns its root directory, and the value of the fact `image`. This blocks.
+/// Returns the image's root directory, and the value of the fact `image`. This blocks.
 fn open_image(image: &Path, dir: &Path) -> Result<(PathBuf, String), Invalid> {
     let failed =
         |reason: &dyn std::fmt::Display| invalid!("cannot use --image {}: {reason}", image.display());
@@ -241,7 +244,7 @@ fn open_image(image: &Path, dir: &Path) -> Result<(PathBuf, String), Invalid> {
     Ok((dir.join("image"), format!("{name}@{}", digest.short(12))))
 }
 
-/// This blocks.
+/// Prepares the files of a sandbox of `kind` in `work_dir`, without testing it. This blocks.
 fn build_sandbox(kind: Kind, context: &SetupContext, work_dir: &Path) -> io::Result<Sandbox> {
     let (SetupContext { config, software, user, account, .. }, image) = (context, context.image_root());
     let is_root = rustix::process::geteuid().is_root();

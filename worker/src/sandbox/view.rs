@@ -1,4 +1,4 @@
-//! What an action sees of the file system, beside its own directories. All of it blocks.
+//! Decides what an action sees of the file system, beside its own directories. Everything here blocks.
 
 use std::{
     collections::BTreeMap,
@@ -17,16 +17,16 @@ pub const PRIVATE_DIRS: [&str; 7] = ["/dev", "/headroom", "/proc", "/run", "/sys
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Mount {
-    /// Of this path on the host, read-only.
+    /// A read-only bind mount of this path on the host.
     Bind(PathBuf),
     Symlink(PathBuf),
 }
 
-/// By where each appears, so parents come first.
+/// The mounts of a sandbox, by their destinations, so that parents come first.
 #[derive(Debug, Default)]
 pub struct View(pub BTreeMap<PathBuf, Mount>);
 
-/// Whether showing `path` would replace a private directory.
+/// Returns true if showing `path` would replace one of [`PRIVATE_DIRS`], or reach into /proc or /headroom.
 pub fn covers_private_dir(path: &Path) -> bool {
     PRIVATE_DIRS.iter().any(|own| Path::new(own).starts_with(path))
         || path.starts_with("/proc")
@@ -73,8 +73,8 @@ impl View {
         Ok(view)
     }
 
-    /// Makes room for an empty home directory of the action's own, and returns its place. There is none where
-    /// the view shows something already.
+    /// Reserves a path for an empty home directory of the action's own, and returns it. Returns `None` if the view
+    /// shows something there already.
     pub fn reserve_home(&mut self, home: &Path, has_image: bool) -> Option<PathBuf> {
         let real = home.canonicalize().ok().filter(|_| !has_image);
         let links = if real.is_some() { symlinks_in_path(home) } else { Vec::new() };
@@ -93,7 +93,7 @@ impl View {
         Some(destination)
     }
 
-    /// Says whether `path` or a directory above it is in the view.
+    /// Returns true if `path` or a directory above it is in the view.
     fn contains(&self, path: &Path) -> bool {
         path.ancestors().any(|ancestor| self.0.contains_key(ancestor))
     }
@@ -133,7 +133,8 @@ impl View {
         Ok(())
     }
 
-    /// Lists the host's writable mounts that lie within the view, other than the kernel's own, each with its place.
+    /// Lists the host's writable mounts that lie within the view, other than the kernel's own, each with its
+    /// destination.
     pub fn nested_mounts(&self) -> io::Result<Vec<(PathBuf, PathBuf)>> {
         let is_writable = |point: &PathBuf| {
             let is_read_only = |stat: StatVfs| stat.f_flag.contains(StatVfsMountFlags::RDONLY);
@@ -153,8 +154,8 @@ impl View {
             .collect())
     }
 
-    /// Where the host's `secrets` would appear, and whether each is a directory. Files come and go, so
-    /// this is worked out for each action.
+    /// Returns where the host's `secrets` would appear, and whether each is a directory. Files come and go, so this is
+    /// worked out for each action.
     pub fn destinations_of(&self, secrets: &[PathBuf]) -> BTreeMap<PathBuf, bool> {
         let mut destinations = BTreeMap::new();
         for secret in secrets.iter().filter_map(|secret| secret.canonicalize().ok()) {
@@ -170,13 +171,13 @@ impl View {
             }
         }
         let all = destinations.clone();
-        // What is hidden already has no mount point.
+        // A path within a hidden directory has no mount point.
         destinations.retain(|path, _| !path.ancestors().skip(1).any(|ancestor| all.contains_key(ancestor)));
         destinations
     }
 }
 
-/// Lists the symbolic links that the kernel follows to reach the absolute `path`, each at its real place.
+/// Lists the symbolic links that the kernel follows to reach the absolute `path`, each by its canonical location.
 fn symlinks_in_path(path: &Path) -> Vec<(PathBuf, Mount)> {
     let (mut links, mut real) = (Vec::new(), PathBuf::new());
     let mut remaining: Vec<_> = path.iter().rev().map(PathBuf::from).collect();

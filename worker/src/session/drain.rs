@@ -1,4 +1,4 @@
-//! Whether a worker is finishing up, and how long it has.
+//! Tracks whether a worker is draining, and its deadline. A draining worker finishes its actions and takes no more.
 
 use std::time::Duration;
 
@@ -11,12 +11,13 @@ struct State {
     by_signal: bool,
 }
 
-/// Clones share it.
+/// A handle to a worker's drain state. Clones share the state.
 #[derive(Clone, Default)]
 pub struct Drain(watch::Sender<State>);
 
 impl Drain {
-    /// A later call can bring the deadline forward, but not put it off.
+    /// Begins the drain, with a deadline if there is a `timeout`. A later call can bring the deadline forward, but not
+    /// put it off.
     pub fn begin(&self, timeout: Option<Duration>, by_signal: bool) {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         self.0.send_modify(|state| {
@@ -34,11 +35,12 @@ impl Drain {
         self.0.borrow().by_signal
     }
 
+    /// Waits until the drain has begun.
     pub async fn begun(&self) {
         _ = self.0.subscribe().wait_for(|state| state.has_begun).await;
     }
 
-    /// Ends at the deadline.
+    /// Waits until the deadline has passed.
     pub async fn deadline_passed(&self) {
         let mut changes = self.0.subscribe();
         loop {

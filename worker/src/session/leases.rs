@@ -1,4 +1,5 @@
-//! The leases that a worker holds: waiting for a slot, running, or finished and not yet acknowledged.
+//! Tracks the leases that a worker holds: those that wait for a slot, those that run, and those that have finished and
+//! are not yet acknowledged.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -23,7 +24,8 @@ pub struct Leases {
     pub is_busy: watch::Sender<bool>,
     executor: Arc<Executor>,
     held: HashMap<v1::LeaseId, State>,
-    /// The server counts a slot as free once it has cancelled its lease, so a few may have to wait.
+    /// The leases that wait for a slot. The server counts a slot as free once it has cancelled its lease, so a few may
+    /// have to wait.
     waiting: VecDeque<(v1::Lease, CancellationToken)>,
     free: Vec<Slot>,
     running: JoinSet<(Slot, v1::Finished)>,
@@ -58,7 +60,8 @@ impl Leases {
         self.held.is_empty()
     }
 
-    /// Returns a report at once for a lease that was sent before the server heard of a drain.
+    /// Starts or queues `lease`. If the server sent it before hearing of a drain, returns a report that hands it back
+    /// instead.
     pub fn accept(&mut self, lease: v1::Lease) -> Option<v1::Finished> {
         if self.drain.has_begun() {
             let report = handed_back(lease.id);
@@ -80,7 +83,7 @@ impl Leases {
         }
     }
 
-    /// The next report. It is kept until it is acknowledged, and this may be cancelled at any time.
+    /// Waits for the next report, which is also kept until it is acknowledged. The future may be dropped at any time.
     /// An error means that a task has panicked, and its slot is lost.
     pub async fn next_report(&mut self) -> Result<v1::Finished, tokio::task::JoinError> {
         loop {

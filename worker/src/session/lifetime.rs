@@ -1,4 +1,4 @@
-//! When a worker ends by itself: once it is idle, or before its wall time is up.
+//! Decides when a worker exits by itself: once it is idle, or before its wall time is up.
 
 use std::{future::pending, time::Duration};
 
@@ -10,23 +10,24 @@ use tokio::{
 
 use super::drain::Drain;
 
-/// An action that has never been timed may turn out to be long, so the last tenth of a worker's time
-/// goes to finishing, up to this.
+/// The most time that a worker spends draining before its time limit, which is otherwise the last tenth of its time. An
+/// action that has never been timed may turn out to be long.
 const MAX_DRAIN_TIME: Duration = Duration::from_mins(5);
-/// For handing actions back and removing files, out of a twentieth of its time.
+/// The most time that is kept for handing actions back and removing files, which is otherwise a twentieth of the
+/// worker's time.
 const MAX_CLEANUP_TIME: Duration = Duration::from_secs(30);
-/// For the server to acknowledge an idle worker's last reports.
+/// The time that the server has to acknowledge an idle worker's last reports.
 const IDLE_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Lifetime {
     idle_timeout: Option<Duration>,
-    /// When it stops taking actions, and when it hands back those that still run.
+    /// The times at which the worker stops taking actions, and hands back those that still run.
     end: Option<(Instant, Instant)>,
 }
 
 impl Lifetime {
-    /// It counts from now.
+    /// Starts the worker's lifetime now. A Slurm job's end shortens `time_limit`.
     pub fn new(idle_timeout: Option<Duration>, time_limit: Option<Duration>) -> Self {
         let now = Instant::now();
         let limit = time_limit.into_iter().chain(slurm_time_left()).min();
@@ -62,7 +63,8 @@ impl Lifetime {
     }
 }
 
-/// Slurm has set this since 23.02. A time in the past is stale: the job's limit was raised.
+/// Returns the time until the Slurm job ends, which Slurm has given since 23.02. An end in the past is ignored, since
+/// it means that the job's limit was raised.
 fn slurm_time_left() -> Option<Duration> {
     let end = Duration::from_secs(std::env::var("SLURM_JOB_END_TIME").ok()?.trim().parse().ok()?);
     end.checked_sub(clock::now())

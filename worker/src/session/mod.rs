@@ -1,4 +1,4 @@
-//! The worker's stream to the server, which it opens again whenever it breaks.
+//! Keeps the worker's stream to the server, and opens it again whenever it breaks.
 
 mod drain;
 mod leases;
@@ -36,25 +36,25 @@ pub use lifetime::Lifetime;
 use crate::retry::BACKOFF;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
-/// A large change in usage is sent early, but no more often than this.
+/// The shortest time between heartbeats. A large change in memory usage is sent early, but no more often than this.
 const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(50);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Session {
     pub connection: Connection,
-    /// Names the server in the log.
+    /// The server's name in the log.
     pub server: String,
     pub hello: v1::Hello,
     pub samples: watch::Receiver<v1::Heartbeat>,
     pub leases: Leases,
-    /// These take the server's questions about cached results, and bring the answers.
+    /// The queue for the server's checks of cached results. `checked` brings the answers.
     pub checks: mpsc::Sender<v1::Check>,
     pub checked: mpsc::Receiver<v1::Checked>,
     pub lifetime: Lifetime,
     pub stream: Option<ServerStream>,
-    /// Whether there is a link, for transfers to see.
+    /// Whether there is a stream. Transfers read this to decide how long to retry.
     pub is_joined: Arc<AtomicBool>,
-    /// The same, for a probe.
+    /// The file that exists while there is a stream, for a readiness probe.
     pub ready_file: Option<PathBuf>,
 }
 
@@ -64,7 +64,7 @@ pub struct ServerStream {
 }
 
 impl Session {
-    /// Tries until the server takes the worker, or refuses it.
+    /// Opens the stream, and retries until the server accepts the worker or refuses it.
     pub async fn join(&mut self) -> Result<(), Invalid> {
         if self.stream.is_some() {
             return Ok(());
@@ -89,7 +89,7 @@ impl Session {
         self.set_joined(true).await
     }
 
-    /// Works until it has drained, or the server refuses it.
+    /// Runs leases until the worker has drained, or the server refuses it.
     pub async fn work(&mut self) -> Result<(), Invalid> {
         loop {
             let (drain, is_idle) = (self.leases.drain.clone(), self.leases.is_empty());
@@ -153,7 +153,8 @@ impl Session {
         }
     }
 
-    /// Returns why the stream ended, or nothing once the worker has drained.
+    /// Sends heartbeats and reports, and handles the server's messages. Returns why the stream ended, or `None` once
+    /// the worker has drained.
     async fn exchange_messages(&mut self) -> Result<Option<String>, tokio::task::JoinError> {
         let Self { stream: Some(stream), leases, samples, checks, checked, .. } = self else {
             return Ok(None);
@@ -197,7 +198,7 @@ impl Session {
                         }
                         Ok(Some(Some(FromServer::Cancel(id) | FromServer::Acknowledge(id)))) => leases.drop_lease(id),
                         Ok(Some(Some(FromServer::Check(check)))) => _ = checks.try_send(check),
-                        // A later server may send what this worker has never heard of.
+                        // A newer server may send messages that this worker does not know.
                         Ok(Some(_)) => {}
                         Ok(None) => return Ok(Some("the server closed the stream".into())),
                         Err(status) => return Ok(Some(describe(&status))),
@@ -208,7 +209,7 @@ impl Session {
     }
 }
 
-/// Whether trying again would get the same answer.
+/// Returns true if trying again would get the same answer.
 fn is_permanent(status: &Status) -> bool {
     [
         Code::FailedPrecondition,

@@ -9,7 +9,8 @@ use std::{
 
 /// The most symbolic links that Linux follows in one path.
 pub const MAX_SYMLINKS: usize = 40;
-/// A directory with a longer path is moved up before it is emptied, to keep within `PATH_MAX`.
+/// The longest path at which a directory is emptied in place. A deeper directory is moved up first, to keep within
+/// `PATH_MAX`.
 const MAX_PATH_BYTES: usize = 2048;
 
 /// Leaves an empty directory at `path`, whatever was there.
@@ -18,7 +19,7 @@ pub fn make_empty(path: &Path) -> io::Result<()> {
     fs::create_dir_all(path)
 }
 
-/// Removes whatever is at `path`, however deep or read-only. It follows no symlink.
+/// Removes whatever is at `path`, however deep or read-only. No symlink is followed.
 pub fn remove(path: &Path) -> io::Result<()> {
     match fs::symlink_metadata(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -64,6 +65,7 @@ pub fn make_accessible(dir: &Path) -> io::Result<()> {
     fs::set_permissions(dir, Permissions::from_mode(0o755))
 }
 
+/// Returns true if `error` means that the disk is full or a quota is used up.
 pub fn is_out_of_space(error: &io::Error) -> bool {
     [io::ErrorKind::StorageFull, io::ErrorKind::QuotaExceeded].contains(&error.kind())
 }
@@ -80,7 +82,7 @@ mod tests {
         fs::create_dir_all(root.join("locked")).unwrap();
         std::os::unix::fs::symlink(&outside, root.join("locked/link")).unwrap();
         fs::set_permissions(root.join("locked"), Permissions::from_mode(0o0)).unwrap();
-        // Built from the inside out, since no call takes a path of this length.
+        // The tree is built from the inside out, since no call takes a path of this length.
         fs::create_dir(root.join("deep")).unwrap();
         for _ in 0..100 {
             fs::create_dir(root.join("outer")).unwrap();

@@ -1,10 +1,10 @@
-//! Finding, measuring and killing the processes beneath another, through /proc.
+//! Finds, measures and kills processes through /proc.
 
 use std::{collections::HashMap, fs, path::Path, sync::LazyLock, time::Duration};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Some kernels are built without these lists.
+/// Whether /proc lists each thread's children. Some kernels are built without these lists.
 static HAS_CHILD_LISTS: LazyLock<bool> = LazyLock::new(|| {
     let own = std::process::id();
     Path::new(&format!("/proc/{own}/task/{own}/children")).exists()
@@ -15,9 +15,9 @@ pub struct Stat {
     pub parent: u32,
     pub group: u32,
     pub session: u32,
-    /// It has forked and not called exec since, so it may share its parent's pages.
+    /// Whether the process has forked and not called `exec` since, so that it may share its parent's pages.
     pub is_fork_without_exec: bool,
-    /// Its own, and that of the children that it has reaped.
+    /// The CPU time of the process, and of the children that it has reaped.
     pub cpu: Duration,
     pub is_zombie: bool,
     pub threads: u64,
@@ -40,12 +40,12 @@ pub fn stat(pid: u32) -> Option<Stat> {
     })
 }
 
-/// One of a process's files. A process's name need not be UTF-8.
+/// Reads `file` in the /proc directory of `pid`. Invalid UTF-8 is replaced, since a process's name may hold any bytes.
 pub fn read(pid: u32, file: &str) -> Option<String> {
     fs::read(format!("/proc/{pid}/{file}")).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// The number after `name` at the start of a line, as in /proc and cgroup files.
+/// Returns the number after `name` at the start of a line, as in /proc and cgroup files.
 pub fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| {
         let mut words = line.split_ascii_whitespace();
@@ -53,7 +53,7 @@ pub fn field(text: &str, name: &str) -> Option<u64> {
     })
 }
 
-/// Every process beneath `root`, parents first.
+/// Lists every process beneath `root`, parents first.
 pub fn descendants(root: u32) -> Vec<u32> {
     if *HAS_CHILD_LISTS { walk(root, children) } else { scan(root) }
 }
@@ -93,25 +93,25 @@ pub fn all() -> impl Iterator<Item = (u32, Stat)> {
         .filter_map(|pid| Some((pid, stat(pid)?)))
 }
 
-/// The living processes of the session that `leader` began, whoever their parents are now.
+/// Lists the living processes of the session that `leader` began, whoever their parents are now.
 pub fn session(leader: u32) -> Vec<u32> {
     all().filter(|(_, stat)| stat.session == leader && !stat.is_zombie).map(|(pid, _)| pid).collect()
 }
 
-/// How soon the kernel takes a process when it must kill for memory. Both go before the worker.
+/// A value of `oom_score_adj`, which says how soon the OOM killer takes a process. Both ranks go before the worker.
 #[derive(Debug, Clone, Copy)]
 pub enum OomRank {
     First = 1000,
-    /// Behind any of the first, unless it holds nine tenths of the memory.
+    /// A process of this rank goes after any of the first rank, unless it holds nine tenths of the memory.
     Last = 100,
 }
 
-/// Any user may move a process of their own between the two.
+/// Sets the rank of `pid`. Any user may move a process of their own between the two ranks.
 pub fn set_oom_rank(pid: u32, rank: OomRank) {
     _ = fs::write(format!("/proc/{pid}/oom_score_adj"), (rank as u32).to_string());
 }
 
-/// Sends SIGKILL to each, and says whether there was any to send it to.
+/// Sends SIGKILL to each of `pids`. Returns false if none received it.
 pub fn kill(pids: &[u32]) -> bool {
     let pids = pids.iter().filter_map(|pid| Pid::from_raw(pid.cast_signed()));
     pids.filter(|pid| kill_process(*pid, Signal::KILL).is_ok()).count() > 0

@@ -1,10 +1,10 @@
-//! Keeps the outcome of a slow look at the disk for a time in proportion to its cost.
+//! Caches the result of a slow scan of the disk, for a time in proportion to its cost.
 
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
-/// An outcome is kept for this many times as long as it took, so looking takes a twentieth of a core at most.
+/// A result is kept for this many times as long as its scan took, so scanning takes a twentieth of a core at most.
 const TTL_FACTOR: u32 = 20;
 
 pub struct ScanCache<T>(Mutex<Option<(T, Instant)>>);
@@ -16,7 +16,7 @@ impl<T> Default for ScanCache<T> {
 }
 
 impl<T: Clone> ScanCache<T> {
-    /// Returns the last outcome if it is recent, and otherwise calls `scan`. Other callers block meanwhile.
+    /// Returns the last result if it is recent, and otherwise calls `scan`. Other callers block meanwhile.
     pub fn get(&self, scan: impl FnOnce() -> T) -> T {
         let mut cached = self.0.lock();
         let started_at = Instant::now();

@@ -1,4 +1,4 @@
-//! The unprivileged user that a worker started as root runs its sandboxed actions as.
+//! Chooses the unprivileged user that a worker started as root runs its sandboxed actions as.
 
 use std::{fs, io, os::unix::fs::lchown, path::Path};
 
@@ -7,9 +7,9 @@ use nix::unistd::{Uid, User, geteuid};
 use rustix::thread::{CapabilitySet, capabilities};
 use serde::{Deserialize, Serialize};
 
-/// These are the ids of `nobody`, for a container image that has no entry for it.
+/// The user and group id of `nobody`, for a container image that has no entry for it.
 const NOBODY: u32 = 65534;
-/// The worker needs these to become another user, and to stage, read and remove that user's files.
+/// The capabilities that the worker needs to become another user, and to stage, read and remove that user's files.
 const REQUIRED_CAPABILITIES: CapabilitySet = CapabilitySet::SETUID
     .union(CapabilitySet::SETGID)
     .union(CapabilitySet::CHOWN)
@@ -78,7 +78,7 @@ pub fn id_ranges(file: &str) -> Vec<(u64, u64)> {
     map.lines().filter_map(range).collect()
 }
 
-/// Gives what is at `path` to `user`, if actions run as one. This blocks.
+/// Makes `user` the owner of `path`, if actions run as another user. This blocks.
 pub fn chown_to(path: &Path, user: Option<ActionUser>) -> io::Result<()> {
     user.map_or(Ok(()), |ActionUser { uid, gid }| lchown(path, Some(uid), Some(gid)))
 }

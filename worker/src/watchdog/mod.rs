@@ -1,7 +1,8 @@
-//! Keeps one action from taking the worker's disk or processes, and notices a disk that was full while an action ran.
+//! Stops an action that takes too much of the worker's disk or too many processes, and notices a disk that was full
+//! while an action ran.
 //!
-//! An ordinary user can set no quota. So a thread watches the free space, which costs little, and measures the
-//! actions only when that gives cause.
+//! An ordinary user can set no quota. So a thread polls the free space, which is cheap, and measures the actions only
+//! when space is low or the operator has set a limit.
 
 mod usage;
 
@@ -23,15 +24,18 @@ use usage::DiskSpace;
 
 use crate::run::logs;
 
-/// In this time a fast disk takes about as much as [`MAX_RESERVE`].
+/// The time between polls of the free space. A fast disk writes about [`MAX_RESERVE`] in this time.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// The thread tries a write, and counts processes, at every so many looks.
+/// The number of polls from one probe to the next. A probe tries a write and counts processes.
 const POLLS_PER_PROBE: u32 = 10;
-/// A disk with less than a fiftieth free, or than this if that is less, may have been full between two looks.
+/// The upper bound on the reserve, which is otherwise a fiftieth of the disk. A disk with less than its reserve free
+/// counts as full, since it may have been full between two polls.
 const MAX_RESERVE: DiskSpace = DiskSpace { bytes: ByteSize::mib(64), inodes: 256 };
-/// With less than a tenth free, or than this if that is less, the action that took the space is stopped.
+/// The upper bound on the low-water mark, which is otherwise a tenth of the disk. Below that mark, the action that took
+/// the space is stopped.
 const MAX_LOW_WATER: DiskSpace = DiskSpace { bytes: ByteSize::gib(1), inodes: 8192 };
-/// A linker asks for all of its output's space at once, and so can be refused while this much is free.
+/// The most space that a program is assumed to allocate in one call. A linker allocates its whole output at once, and
+/// so can be refused while this much is free.
 const MAX_ALLOCATION: ByteSize = ByteSize::gib(4);
 
 /// The operator's limits for one action.
@@ -41,7 +45,7 @@ pub struct ActionLimits {
     pub processes: Option<u64>,
 }
 
-/// Why a run cannot stand.
+/// The reason why a run's result must be discarded.
 #[derive(Clone)]
 pub enum Violation {
     /// The action went over a limit. The text completes "it ...".
@@ -49,6 +53,7 @@ pub enum Violation {
     DiskFull(v1::DiskFull),
 }
 
+/// Watches the disk and the process counts of all running actions from one thread.
 pub struct Watchdog {
     dir: PathBuf,
     is_on_network: bool,
@@ -56,7 +61,7 @@ pub struct Watchdog {
     low_water: DiskSpace,
     max_disk: Option<ByteSize>,
     pub max_processes: u64,
-    /// By helper.
+    /// The running actions, by their helpers' process ids.
     watched: Mutex<BTreeMap<u32, WatchedAction>>,
     thread: std::sync::OnceLock<thread::Thread>,
 }
@@ -113,9 +118,10 @@ impl Watchdog {
         stop
     }
 
-    /// Stops watching an action that has ended, and whose files and `logs` are still there. This blocks.
+    /// Stops watching an action that has ended, and returns its violation, if any. The action's files and `logs` must
+    /// still exist. This blocks.
     pub fn finish(&self, helper: u32, logs: [&Path; 2], has_failed: bool) -> Option<Violation> {
-        // This action may have filled the disk since the last look, and its neighbours must hear of that.
+        // This action may have filled the disk since the last poll, and the other running actions must be marked too.
         self.check_disk(true, |measured| measured == helper);
         let WatchedAction { violation, min_free, .. } = self.watched.lock().remove(&helper)?;
         let was_low_on_space = min_free < MAX_ALLOCATION;
@@ -158,8 +164,8 @@ impl Watchdog {
         }
     }
 
-    /// Stops the actions that the state of the disk condemns. Unless the disk is full, it measures only those
-    /// beneath the helpers that `may_measure` allows.
+    /// Stops the actions that are over their disk limit, that took most of a low disk, or that ran while the disk was
+    /// full. If the disk is not full, only the actions whose helpers `may_measure` accepts are measured.
     fn check_disk(&self, with_write_probe: bool, may_measure: impl Fn(u32) -> bool) {
         let free = DiskSpace::free(&self.dir);
         let is_full = free.is_below(self.reserve) || (with_write_probe && self.write_probe_fails());
@@ -189,7 +195,8 @@ impl Watchdog {
             } else if is_main_consumer(written.bytes.0, before.bytes.0, free.bytes.0, low.bytes.0)
                 || is_main_consumer(written.inodes, before.inodes, free.inodes, low.inodes)
             {
-                // On a disk that was nearly full already, any action would have done so.
+                // The action is to blame only if the disk had ample space at its start. Any action would fill a disk
+                // that was nearly full already.
                 let mut full = self.describe(
                     free,
                     before.bytes > DiskSpace::total(&self.dir).unwrap_or_default().bytes.percent(25),
@@ -225,7 +232,7 @@ impl Watchdog {
         }
     }
 
-    /// Stops the action that had the token `stop`, unless its helper has gone on to another.
+    /// Stops the action that has the token `stop`. Does nothing if its helper has gone on to another action.
     fn stop(&self, helper: u32, stop: &CancellationToken, violation: Violation) {
         if let Some(run) = self.watched.lock().get_mut(&helper).filter(|run| run.stop == *stop) {
             run.abort(violation);

@@ -1,4 +1,4 @@
-//! Measures the disk, and what one action takes of it and of the host's processes. All of it blocks.
+//! Measures the disk, and how much of the disk and of the host's processes one action takes. Everything here blocks.
 
 use std::{
     fs::{self, File},
@@ -16,12 +16,13 @@ use crate::{
     sys::{disk::is_out_of_space, processes},
 };
 
-/// One measurement looks at this many files at most.
+/// The most files that one measurement visits.
 const MAX_FILES: usize = 1_000_000;
-/// A JAX test on a host with 200 cores has some thousands of threads.
+/// The default limit on an action's processes and threads, where the host allows that many. A JAX test on a host with
+/// 200 cores has some thousands of threads.
 const DEFAULT_MAX_PROCESSES: u64 = 16_384;
 
-/// An amount of a disk.
+/// An amount of disk space, in bytes and inodes.
 #[derive(Clone, Copy, Default)]
 pub struct DiskSpace {
     pub bytes: ByteSize,
@@ -34,19 +35,21 @@ impl DiskSpace {
         Ok(Self { bytes: ByteSize(stats.f_blocks.saturating_mul(stats.f_frsize)), inodes: stats.f_files })
     }
 
-    /// A disk that cannot be asked is taken to have room, and then fails its actions in other ways.
+    /// Returns the free space of the disk that holds `dir`. A disk that cannot be queried is assumed to have space, and
+    /// then fails its actions in other ways.
     pub fn free(dir: &Path) -> Self {
         let (bytes, inodes) =
             headroom_support::dirs::free_space(dir).unwrap_or((ByteSize(u64::MAX), u64::MAX));
         Self { bytes, inodes }
     }
 
-    /// Says whether this has fewer bytes than `other`, or fewer inodes.
+    /// Returns true if this amount has fewer bytes than `other`, or fewer inodes.
     pub fn is_below(self, other: Self) -> bool {
         self.bytes < other.bytes || self.inodes < other.inodes
     }
 
-    /// Measures what is in `dirs` but for inputs, and the deleted files that processes beneath `helper` hold open there.
+    /// Measures what an action has written: the files in `dirs` other than inputs, and the deleted files on that disk
+    /// that processes beneath `helper` hold open.
     pub fn written(dirs: &[PathBuf], helper: u32) -> Self {
         let (mut pending, mut written) = (dirs.to_vec(), Self::default());
         let mut add = |metadata: &fs::Metadata| {
@@ -80,12 +83,12 @@ fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// Says whether a write to `path` is refused for lack of room. Only this shows that a quota is used up.
+/// Returns true if a write to `path` is refused for lack of space. Only a write shows that a quota is used up.
 pub fn write_probe_fails(path: &Path, is_on_network: bool) -> bool {
     let write = || {
         let mut file = File::create(path)?;
         file.write_all(&[1; 4096])?;
-        // A file server sees the write only now.
+        // A file server sees the write only when the file is synced.
         if is_on_network { file.sync_data() } else { Ok(()) }
     };
     let outcome = write();
@@ -103,7 +106,8 @@ pub fn threads_beneath(helper: u32) -> u64 {
     processes::descendants(helper).into_iter().filter_map(processes::stat).map(|stat| stat.threads).sum()
 }
 
-/// Gives the most processes and threads that one action may have: a third of what the worker may, or fewer.
+/// Returns the default limit on one action's processes and threads: a third of the worker's own limit, up to
+/// [`DEFAULT_MAX_PROCESSES`].
 pub fn default_max_processes() -> u64 {
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let own_cgroups = groups.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {

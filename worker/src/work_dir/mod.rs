@@ -16,9 +16,10 @@ pub use orphan_cleanup::record_cgroup;
 
 use crate::sys::{disk, user::ActionUser};
 
-/// A worker started as root works here if its actions' user cannot reach the default directory.
+/// The base directory of a worker that was started as root, if its actions' user cannot reach the default one.
 const SYSTEM_BASE: &str = "/var/cache/headroom";
-/// Everything goes under this name, so that clearing it harms nothing in a directory that has other uses.
+/// The subdirectory that holds all of the worker's files, so that clearing it harms nothing in a directory that has
+/// other uses.
 const SUBDIRECTORY: &str = "headroom-work";
 
 /// A locked directory that starts empty, and is emptied again when this is dropped.
@@ -28,11 +29,12 @@ pub struct WorkDir {
 }
 
 impl WorkDir {
+    /// Locks and empties the `chosen` directory, or else the first free default one.
     pub fn claim(chosen: Option<PathBuf>) -> Result<Self, Invalid> {
         chosen.map_or_else(|| Self::claim_within(&dirs::default_base()?), |dir| Self::claim_exactly(&dir))
     }
 
-    /// Takes the first free directory in `base`, so that several workers on one host need no flags to keep apart.
+    /// Claims the first free directory in `base`, so that several workers on one host need no flags to keep apart.
     fn claim_within(base: &Path) -> Result<Self, Invalid> {
         Self::claim_exactly(&base.join("worker")).or_else(|error| {
             (2..=64)
@@ -61,7 +63,8 @@ impl WorkDir {
         Ok(Self { path, _lock: lock })
     }
 
-    /// Lets `user` reach the directory by its path. If those above it are closed, it moves, unless it `is_chosen`.
+    /// Lets `user` reach the directory by its path. If `user` cannot enter an ancestor, the work directory moves to
+    /// [`SYSTEM_BASE`], or this fails if the directory `is_chosen` by the operator.
     pub fn grant_access(&mut self, user: ActionUser, is_chosen: bool) -> io::Result<()> {
         let is_inaccessible = |dir: &&Path| {
             dir.metadata().is_ok_and(|metadata| metadata.mode() & 0o001 == 0 && metadata.uid() != user.uid)

@@ -1,5 +1,5 @@
-//! Ending what an earlier worker left running in this work directory. Its helpers do that if they
-//! outlive it, so this is for when they were killed with it. All of it blocks.
+//! Kills the processes that an earlier worker left running in this work directory. Helpers do that themselves if they
+//! outlive their worker, so this is for when they were killed with it. Everything here blocks.
 
 use std::{
     ffi::OsString,
@@ -14,12 +14,13 @@ use crate::{memory, sys::processes};
 
 const CGROUP_FILE: &str = "cgroup";
 
-/// Tells the next worker in `work_dir` where this one's cgroups are.
+/// Records where this worker's cgroups are, for the next worker in `work_dir`.
 pub fn record_cgroup(work_dir: &Path, top: &Path) -> io::Result<()> {
     fs::write(work_dir.join(CGROUP_FILE), top.as_os_str().as_bytes())
 }
 
-/// The caller must hold the directory's lock.
+/// Kills the processes of an earlier worker's actions, and removes its cgroups. The caller must hold the lock of
+/// `work_dir`.
 pub fn kill_orphans(work_dir: &Path) {
     if !work_dir.exists() {
         return;
@@ -43,7 +44,8 @@ pub fn kill_orphans(work_dir: &Path) {
     top.inspect(|top| memory::remove_groups(top));
 }
 
-/// Only an action's processes write to a slot's log, or have a slot's TMPDIR.
+/// Returns true if an action in `work_dir` started `pid`. Only an action's processes write to a slot's log, or have a
+/// slot's TMPDIR.
 fn was_started_in(work_dir: &Path, pid: u32) -> bool {
     let slots = work_dir.join("slot-");
     let is_in_slot = |path: &[u8]| path.starts_with(slots.as_os_str().as_bytes());

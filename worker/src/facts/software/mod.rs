@@ -1,8 +1,8 @@
-//! Works out all that the worker's software needs in order to run, for a sandbox to show. All of it blocks.
+//! Finds all that the worker's software needs in order to run, so that a sandbox can show it. Everything here blocks.
 //!
-//! The search begins at the worker's `--env` and its compilers. It widens a `bin` or `lib` to the installation
-//! prefix that holds it, and follows what the files there refer to: links, interpreters, rpaths and Python's
-//! path files. Sites install software this way with modules, Spack, EasyBuild, conda and virtual environments.
+//! The search begins at the worker's `--env` and its compilers. It widens a `bin` or `lib` to the installation prefix
+//! that holds it, and follows what the files there refer to: links, interpreters, rpaths and Python's path files. Sites
+//! install software this way with modules, Spack, EasyBuild, conda and virtual environments.
 
 mod privacy;
 mod references;
@@ -25,20 +25,20 @@ use super::{
     probe::{Probe, ProgramOutput, is_program},
 };
 
-/// An installation prefix has directories of these names.
+/// The usual subdirectories of an installation prefix.
 const PREFIX_SUBDIRS: [&str; 8] = ["bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share"];
-/// A variable whose name ends in one of these is a search path.
+/// The endings of the names of variables that are search paths.
 const SEARCH_PATH_SUFFIXES: [&str; 6] = ["PATH", "PATHS", "DIRS", "LIB", "LIBS", "INCLUDE"];
-/// These name directories, but no software.
+/// The variables that name directories but no software.
 const NON_SOFTWARE_VARIABLES: [&str; 7] = ["HOME", "PWD", "OLDPWD", "TMPDIR", "TMP", "TEMP", "CDPATH"];
-/// The search looks at this many files at most, those nearest to the roots first.
+/// The most files that the search visits. It visits those nearest to the roots first.
 const MAX_FILES: usize = 50_000;
-/// Python's extension modules lie this deep in a directory of packages.
+/// The depth to which a directory of Python packages is searched for extension modules.
 const MAX_PACKAGE_DEPTH: u8 = 2;
-/// A directory in a home is searched this deep for private files.
+/// The depth to which a directory in a home is searched for private files.
 const MAX_PRIVATE_DEPTH: u8 = 8;
 
-/// Where the search begins.
+/// The paths at which the search begins.
 #[derive(Clone)]
 pub struct SearchRoots {
     probe: Probe,
@@ -46,11 +46,12 @@ pub struct SearchRoots {
     references: Vec<Reference>,
 }
 
+/// The result of the search.
 #[derive(Clone, Default)]
 pub struct Software {
     /// The files and directories to show, by the paths that name them, which may lead through links.
     pub visible: Vec<PathBuf>,
-    /// Those of `visible` in which Spack, EasyBuild or Nix keeps all of a site's packages.
+    /// The entries of `visible` in which Spack, EasyBuild or Nix keeps all of a site's packages.
     pub stores: BTreeSet<PathBuf>,
     pub private: PrivateEntries,
 }
@@ -63,7 +64,7 @@ struct Search {
     followed: BTreeSet<Reference>,
     /// The real directories that have been queued for listing.
     listed: BTreeSet<PathBuf>,
-    /// Directories to list, each with how many levels beneath it to list too.
+    /// The directories to list, each with how many levels beneath it to list too.
     queue: VecDeque<(PathBuf, u8)>,
 }
 
@@ -128,7 +129,7 @@ fn references_in_variable(name: &str, value: &str) -> Vec<Reference> {
         return Vec::new();
     }
     let is_search_path = SEARCH_PATH_SUFFIXES.iter().any(|end| name.ends_with(end));
-    // These are the directories of options such as `-I/dir`, `-isystem /dir` and `-Wl,-rpath,/dir`.
+    // Compiler flags name directories in options such as `-I/dir`, `-isystem /dir` and `-Wl,-rpath,/dir`.
     let words = value.split([' ', ',']).filter(|_| name.ends_with("FLAGS"));
     let flags = words.filter_map(|word| word.get(word.find('/')?..));
     let reference = |path: PathBuf| {
@@ -164,7 +165,7 @@ impl Search {
         self.followed.insert(reference);
         let Ok(real) = named.canonicalize() else { return };
         if is_system(&real) {
-            // The sandbox has these already, but not the links that lead into them or out of them.
+            // The sandbox has the system's directories already, but not the links that lead into them or out of them.
             self.visible.insert(named);
             if real.ends_with("bin") {
                 self.enqueue(real, 0);
@@ -323,7 +324,7 @@ fn names_in(dir: &Path) -> Vec<String> {
     entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
-/// Says whether every sandbox shows `real`.
+/// Returns true if `real` is in one of the system's directories, which every sandbox shows.
 pub fn is_system(real: &Path) -> bool {
     let top = real.iter().nth(1).unwrap_or_default().to_string_lossy();
     ["bin", "etc", "sbin", "sys", "usr"].contains(&&*top) || top.starts_with("lib")
@@ -333,7 +334,7 @@ fn is_prefix_subdir(dir: &Path) -> bool {
     PREFIX_SUBDIRS.iter().any(|part| dir.ends_with(part))
 }
 
-/// Says whether `name` is a GNU target triple, under which a compiler keeps its sysroot.
+/// Returns true if `name` is a GNU target triple, under which a compiler keeps its sysroot.
 fn is_triple(name: &str) -> bool {
     name.ends_with("-linux-gnu") || name.ends_with("-linux-musl") || name.ends_with("-redhat-linux")
 }

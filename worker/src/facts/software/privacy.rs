@@ -1,4 +1,4 @@
-//! Tells a person's own files from the software that lies among them. All of it blocks.
+//! Tells a person's own files from the software that lies among them. Everything here blocks.
 
 use std::{
     collections::BTreeSet,
@@ -11,19 +11,19 @@ use std::{
 use super::{MAX_PRIVATE_DEPTH, is_program, names_in};
 use crate::sys::scan_cache::ScanCache;
 
-/// Beneath a home directory, these hold keys and tokens beside any software.
+/// The directories of a home that hold keys and tokens beside any software.
 const USER_STATE_DIRS: [&str; 5] = [".cache", ".config", ".local", ".local/share", ".ssh"];
-/// A directory with one of these is an installation, wherever it is: of a virtual environment, conda, Spack,
+/// The entries that mark a directory as an installation, wherever it is: of a virtual environment, conda, Spack,
 /// EasyBuild, pyenv, CUDA or a JDK.
 const INSTALLATION_MARKERS: [&str; 7] =
     ["pyvenv.cfg", "conda-meta", ".spack", "easybuild", "pyenv.d", "nvvm", "lib/modules"];
-/// A program's data is installed within this many seconds of the program. What is written later is its user's.
+/// The most seconds between the installation of a program and of its data. What is written later belongs to the user.
 const MAX_INSTALL_SECONDS: i64 = 600;
-/// One directory is searched for private files through this many entries at most.
+/// The most entries that are visited when one directory is searched for private files.
 const MAX_ENTRIES: usize = 20_000;
 
 pub struct Privacy {
-    /// Real paths.
+    /// The canonical paths of the user's home directories.
     homes: Vec<PathBuf>,
     user: String,
 }
@@ -35,7 +35,7 @@ impl Privacy {
         Self { homes: real.filter(|home| home.parent().is_some()).collect(), user: user.into() }
     }
 
-    /// Says whether `real` holds far more than software: it is a home or a place such as /scratch/USER, lies
+    /// Returns true if `real` holds far more than software: it is a home or a place such as /scratch/USER, lies
     /// above one, or is one of the directories in which programs keep their user's state.
     pub fn is_personal(&self, real: &Path) -> bool {
         let is_top = real.parent().is_none_or(|parent| parent.parent().is_none());
@@ -46,7 +46,7 @@ impl Privacy {
             || ((is_top || self.looks_like_home(real)) && !is_installation(real))
     }
 
-    /// Says whether `real` lies beneath someone's home, or a place such as /scratch/USER.
+    /// Returns true if `real` lies beneath someone's home, or a place such as /scratch/USER.
     pub fn is_in_home(&self, real: &Path) -> bool {
         real.ancestors().any(|dir| self.homes.iter().any(|home| home == dir) || self.looks_like_home(dir))
     }
@@ -59,15 +59,16 @@ impl Privacy {
     }
 }
 
-/// The private entries of the shown directories. They are listed again as the worker runs, since people go on
-/// making them.
+/// The private entries of the directories that a sandbox shows. They are listed again as the worker runs, since people
+/// go on making them.
 #[derive(Clone, Default)]
 pub struct PrivateEntries {
-    /// Each directory has the depth to which it is searched, and says whether it is in a home.
+    /// The directories to search, each with the depth of the search and whether the directory is in a home.
     scan_dirs: BTreeSet<(PathBuf, u8, bool)>,
-    /// A private directory stays visible if one of these lies within it, as in a project's `.venv`.
+    /// The canonical paths of the software. A private directory stays visible if one of them lies within it, as in a
+    /// project's `.venv`.
     software: BTreeSet<PathBuf>,
-    /// The operator shows these on purpose, with all that is in them.
+    /// The paths that the operator exposes on purpose, with all that is in them.
     exposed: Vec<PathBuf>,
     listed: Arc<ScanCache<Vec<PathBuf>>>,
 }
@@ -77,7 +78,7 @@ impl PrivateEntries {
         self.scan_dirs.insert((real.into(), depth, is_in_home));
     }
 
-    /// Hides what is for its owner alone in the /etc of the root file system `root`.
+    /// Hides the files that only their owner may read in the /etc of the root file system `root`.
     pub fn add_system_files(&mut self, root: &Path) {
         self.add_scan_dir(&root.join("etc"), MAX_PRIVATE_DEPTH, false);
     }
@@ -116,12 +117,12 @@ pub fn is_owner_only(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|metadata| metadata.permissions().mode() & 0o044 == 0)
 }
 
-/// Lists the entries of `dir`, down to `depth` levels beneath it, that are for their owner alone. If `is_in_home`,
-/// it lists hidden ones too, such as `.git` and `.env`.
+/// Lists the entries of `dir`, down to `depth` levels beneath it, that only their owner may read. If `is_in_home`,
+/// hidden ones such as `.git` and `.env` are listed too.
 fn private_entries(dir: &Path, depth: u8, is_in_home: bool) -> Vec<PathBuf> {
-    // Under a umask of 077 all files are for their owner alone, and then only the name can tell.
+    // Under a umask of 077 only the owner may read any file, and then only a file's name can show that it is private.
     let are_modes_meaningful = !is_owner_only(dir);
-    // /etc/shadow is for its group too.
+    // /etc/shadow is private, though its group may read it.
     let readers = if dir.ends_with("etc") { 0o004 } else { 0o044 };
     let is_unreadable =
         |entry: &Path| fs::metadata(entry).is_ok_and(|metadata| metadata.mode() & readers == 0);
@@ -157,7 +158,7 @@ pub fn program_data_dirs(prefix: &Path) -> Vec<String> {
     names_in(&prefix.join("share")).into_iter().filter(is_data).collect()
 }
 
-/// Says whether all that is in `dir` is public, and no newer than an installation at the time `installed`.
+/// Returns true if all that is in `dir` is public, and no newer than an installation at the time `installed`.
 fn is_unmodified_since(dir: &Path, installed: i64) -> bool {
     let (mut pending, mut seen) = (vec![dir.to_owned()], 0);
     while let Some(path) = pending.pop() {

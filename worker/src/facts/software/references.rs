@@ -1,4 +1,4 @@
-//! What a program, a library or a Python installation refers to. All of it blocks.
+//! Finds the paths that a program, a library or a Python installation refers to. Everything here blocks.
 
 use std::{
     fs::File,
@@ -10,7 +10,8 @@ use headroom_proto::platform::Elf;
 
 use super::{is_prefix_subdir, is_program};
 
-/// A longer script is a program in its own right, and the paths in it are as likely to be examples.
+/// The size of the longest script that counts as a wrapper. A longer one is a program in its own right, and the paths
+/// in it are as likely to be examples.
 const MAX_WRAPPER_BYTES: u64 = 8 * 1024;
 const MAX_TEXT_BYTES: u64 = 256 * 1024;
 
@@ -32,7 +33,7 @@ impl Reference {
     }
 }
 
-/// Says whether a file is a program, a library, or the source of one that an interpreter runs.
+/// Returns true if a file is a program, a library, or the source of one that an interpreter runs.
 pub fn is_code(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     is_program(path)
@@ -40,14 +41,15 @@ pub fn is_code(path: &Path) -> bool {
         || [".a", ".jar", ".pl", ".py", ".sh"].iter().any(|end| name.ends_with(end))
 }
 
-/// Says by its name whether a file is worth opening.
+/// Returns true if a file's name suggests that it is worth opening to look for references.
 pub fn may_have_references(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let is_among_programs = path.parent().is_some_and(|dir| is_prefix_subdir(dir) || dir.ends_with("shims"));
     name.contains(".so") || is_python_path_file(&name) || is_among_programs || !name.contains('.')
 }
 
-/// These files add directories to Python's path. `pip install -e` writes the last kind.
+/// Returns true if a file of this name adds directories to Python's path. `pip install -e` writes the `__editable__`
+/// kind.
 fn is_python_path_file(name: &str) -> bool {
     [".pth", ".egg-link"].iter().any(|end| name.ends_with(end)) || name.starts_with("__editable__")
 }
@@ -88,7 +90,7 @@ fn of_script(text: &str) -> Vec<Reference> {
     let words = code
         .chain([first_line])
         .flat_map(|line| line.split(|c: char| c.is_whitespace() || "!\"'=:;()`".contains(c)));
-    // The host's state is no software.
+    // These directories hold the host's state, and no software.
     let is_state = |path: &PathBuf| ["/dev", "/proc", "/run", "/var"].iter().any(|top| path.starts_with(top));
     let paths = words.filter(|word| word.starts_with('/')).map(PathBuf::from);
     paths.filter(|path| !is_state(path)).map(Reference::Mention).collect()

@@ -1,4 +1,4 @@
-//! The supervisor's end of a seccomp filter, and reading a waiting process's memory.
+//! Receives and answers a seccomp filter's notifications, and reads a waiting process's memory.
 
 use std::{
     io,
@@ -9,17 +9,17 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::run::seccomp::Filter;
 
-/// This is `SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP`.
+/// The value of `SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP`.
 const SYNC_WAKE_UP: u64 = 1;
-/// No page is smaller, and a read that crosses into an unmapped one may fail whole.
+/// The size of the smallest page. No read crosses a page, since one that reaches an unmapped page may fail whole.
 const PAGE_BYTES: u64 = 4096;
 const MAX_PATH_BYTES: usize = 4096;
-/// Most paths are shorter than this, and take one read.
+/// The size of one read. Most paths are shorter, and so take only one.
 const READ_BYTES: u64 = 256;
 
 pub struct Listener {
     descriptor: OwnedFd,
-    /// Once a call has been received, only its process's death can interrupt it. This came with Linux 5.19.
+    /// Whether only its process's death can interrupt a call that has been received. This came with Linux 5.19.
     holds_received_calls: bool,
 }
 
@@ -50,7 +50,7 @@ impl Listener {
                 return Ok(call);
             }
             let error = io::Error::last_os_error();
-            // The first of these errors means that a call was interrupted, or that no process is left to make one.
+            // `NotFound` means that a call was interrupted, or that no process is left to make one.
             if ![io::ErrorKind::NotFound, io::ErrorKind::Interrupted].contains(&error.kind())
                 || self.has_no_processes()
             {
@@ -81,8 +81,8 @@ impl Listener {
     }
 }
 
-/// Reads the string at `address` in the process `pid`. It is empty if the process is gone or the address is bad, in
-/// which case the call fails too.
+/// Reads the string at `address` in the process `pid`. The result is empty if the process is gone or the address is
+/// bad, in which case the traced call fails too.
 pub fn read_path(pid: u32, address: u64) -> io::Result<Vec<u8>> {
     let mut path = Vec::new();
     while path.len() < MAX_PATH_BYTES {

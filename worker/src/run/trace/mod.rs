@@ -1,9 +1,8 @@
-//! Notes which of its host's files an action uses, through seccomp's notifications.
+//! Records which of its host's files an action uses, through seccomp's notifications.
 //!
-//! Each call that names a file waits while a thread of the helper reads the name. Unlike ptrace, this leaves
-//! debuggers and sanitizers working. But a signal can interrupt the wait, and a call such as `stat` then fails as
-//! it never would in a local build. The trace sees each such interruption, and the worker runs the action again
-//! without one.
+//! Each call that names a file waits while a thread of the helper reads the name. Unlike ptrace, this leaves debuggers
+//! and sanitizers working. But a signal can interrupt the wait, and a call such as `stat` then fails as it never would
+//! in a local build. The trace sees each such interruption, and the worker runs the action again untraced.
 
 mod listener;
 mod ownership;
@@ -27,20 +26,21 @@ use syscalls::{PathArgument, SyscallKind};
 
 use crate::{run::native_flags, sys::processes};
 
-/// A look at this path ends the trace. It follows the action's last call, and so shows whether that was interrupted.
+/// The path whose access ends the trace. That access follows the action's last call, and so shows whether the last call
+/// was interrupted.
 const END_OF_TRACE_PATH: &CStr = c"/headroom/end-of-trace";
-/// A trace holds this many bytes of paths at most.
+/// The most bytes of paths that a trace holds.
 const MAX_BYTES: usize = 8 << 20;
-/// This many processes may have called `exec`, and nothing since, before the oldest are forgotten.
+/// The most processes that are remembered as having called `exec` and nothing since. Beyond that, all are forgotten.
 const MAX_NEW_PROGRAMS: usize = 4096;
 
-/// What a helper needs in order to trace a command.
+/// The settings with which a helper traces a command.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TraceConfig {
     pub ownership: PathOwnership,
-    /// The inputs hold a symbolic link.
+    /// Whether the inputs hold a symbolic link.
     pub has_links: bool,
-    /// The trace begins when this program starts, since the calls before that make the sandbox.
+    /// The program whose start begins the trace. The calls before that make the sandbox.
     pub launcher: Option<PathBuf>,
 }
 
@@ -56,11 +56,11 @@ pub enum FileAccess {
 pub struct Trace {
     /// The host's files, by the paths that the action gave.
     pub files: BTreeMap<String, FileAccess>,
-    /// The action may have used others too.
+    /// Whether the action may have used other files too.
     pub is_partial: bool,
-    /// The trace may have changed what the action did.
+    /// Whether the trace may have changed what the action did.
     pub has_interfered: bool,
-    /// One of the action's programs was told to compile for this very processor.
+    /// Whether one of the action's programs was told to compile for this very processor.
     pub targets_own_processor: bool,
 }
 
@@ -79,7 +79,8 @@ pub fn end() {
     unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, END_OF_TRACE_PATH.as_ptr(), libc::F_OK) };
 }
 
-/// Answers the filter's calls until the thread `starter` calls [`end`]. It calls `abort` once a run is of no use.
+/// Answers the filter's calls until the thread `starter` calls [`end`], and returns the trace. Calls `abort` once the
+/// trace has interfered with the run.
 pub fn record(listener: &Listener, starter: u32, trace_config: TraceConfig, abort: impl Fn()) -> Trace {
     let is_sandboxed = trace_config.launcher.is_some();
     let mut tracer = Tracer {
@@ -115,7 +116,7 @@ pub fn record(listener: &Listener, starter: u32, trace_config: TraceConfig, abor
 }
 
 impl Tracer {
-    /// An error means that the trace is partial.
+    /// Adds what `call` accesses to the trace. An error means that the trace is partial.
     fn record_call(&mut self, call: &libc::seccomp_notif) -> io::Result<()> {
         let kind = syscalls::classify(&call.data);
         if let Some(launcher) = &self.trace_config.launcher {
@@ -156,7 +157,7 @@ impl Tracer {
         self.add(call.pid, &path, access)
     }
 
-    /// Notes what the kernel itself opened to start the program in `pid`: its loader, or a script's interpreter.
+    /// Records what the kernel itself opened to start the program in `pid`: its loader, or a script's interpreter.
     fn record_program(&mut self, pid: u32) -> io::Result<()> {
         let maps = processes::read(pid, "maps").unwrap_or_default();
         let mapped: HashSet<_> = maps.lines().filter_map(|line| line.get(line.find(" /")? + 1..)).collect();
@@ -203,7 +204,7 @@ impl Tracer {
     }
 }
 
-/// Gives the absolute path that a call names, as its process sees it. There is none if the call cannot succeed.
+/// Returns the absolute path that a call names, as its process sees it, or `None` if the call cannot succeed.
 fn path_of(call: &libc::seccomp_notif, at: PathArgument) -> io::Result<Option<PathBuf>> {
     let (pid, arguments) = (call.pid, &call.data.args);
     let path = PathBuf::from(OsString::from_vec(listener::read_path(pid, arguments[at as usize])?));

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::sys::disk::MAX_SYMLINKS;
 
-/// Says for some directories whether they are the action's own. The nearest one above a path decides, and a path
-/// with none above it is the host's.
+/// A map that says for some directories whether they are the action's own. The nearest one above a path decides, and a
+/// path with none above it is the host's.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct PathOwnership(BTreeMap<PathBuf, bool>);
 
@@ -19,7 +19,7 @@ impl PathOwnership {
         self.0.insert(dir, true);
     }
 
-    /// Notes that `path` is the host's, even if it lies within one of the action's own directories.
+    /// Records that `path` is the host's, even if it lies within one of the action's own directories.
     pub fn add_host_path(&mut self, path: PathBuf) {
         if self.belongs_to_action(&path) {
             self.0.insert(path, false);

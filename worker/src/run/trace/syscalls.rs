@@ -1,32 +1,32 @@
-//! The system calls by which a process can learn something of a file, and the filter that catches them.
+//! Lists the system calls by which a process can learn something of a file, and builds the rules that catch them.
 
 use libc::c_long;
 
 use super::FileAccess;
 use crate::run::seccomp::{Action, Bits, Condition, Rule};
 
-/// What a caught call means.
+/// The effect of a caught call, as far as the trace is concerned.
 #[derive(Clone, Copy)]
 pub enum SyscallKind {
-    /// It names a file.
+    /// The call accesses a file in this way.
     Accesses(PathArgument, FileAccess),
-    /// It opens a file, with flags in the argument after the path.
+    /// The call opens a file, with flags in the argument after the path.
     Opens(PathArgument),
     Executes(PathArgument),
-    /// It makes a symbolic link, which may lead from the action's own files to the host's.
+    /// The call makes a symbolic link, which may lead from the action's own files to the host's.
     CreatesSymlink,
-    /// After it, the action can reach files in ways that the trace does not see.
+    /// After the call, the action can reach files in ways that the trace does not see.
     Untraceable,
-    /// It installs a listener of the action's own, and a process can have only one.
+    /// The call installs a seccomp listener of the action's own, and a process can have only one.
     InstallsListener,
 }
 
-/// Where a call has its path.
+/// The argument in which a call has its path.
 #[derive(Clone, Copy)]
 pub enum PathArgument {
-    /// It is the first argument, and is relative to the working directory.
+    /// The path is the first argument, and is relative to the working directory.
     First,
-    /// It is the second argument, and is relative to the directory that the first describes.
+    /// The path is the second argument, and is relative to the directory that the first describes.
     Second,
 }
 
@@ -34,14 +34,14 @@ const fn unless(argument: usize, mask: i32, value: i32) -> Condition {
     Condition::Unless(Bits { argument, mask, value })
 }
 
-/// `fstat` is spelled with this flag, and its file has been opened already.
+/// Skips a call that has `AT_EMPTY_PATH` in `argument`. Such a call is an `fstat`, whose file has been opened already.
 const fn unless_empty_path(argument: usize) -> Condition {
     unless(argument, libc::AT_EMPTY_PATH, libc::AT_EMPTY_PATH)
 }
 
 const STATS_AT: SyscallKind = SyscallKind::Accesses(PathArgument::Second, FileAccess::Stat);
 const STATS: SyscallKind = SyscallKind::Accesses(PathArgument::First, FileAccess::Stat);
-/// This is `SECCOMP_FILTER_FLAG_NEW_LISTENER`.
+/// The value of `SECCOMP_FILTER_FLAG_NEW_LISTENER`.
 const NEW_LISTENER: i32 = 8;
 
 const SYSCALLS: &[(c_long, Condition, SyscallKind)] = &[
@@ -65,7 +65,7 @@ const SYSCALLS: &[(c_long, Condition, SyscallKind)] = &[
     (libc::SYS_seccomp, unless(1, NEW_LISTENER, 0), SyscallKind::InstallsListener),
 ];
 
-/// Newer architectures have only the calls that end in `at`.
+/// The calls that newer architectures lack, since they have only the ones that end in `at`.
 #[cfg(target_arch = "aarch64")]
 const LEGACY_SYSCALLS: &[(c_long, Condition, SyscallKind)] = &[];
 #[cfg(not(target_arch = "aarch64"))]
@@ -83,7 +83,7 @@ pub fn rules() -> impl Iterator<Item = Rule> {
     SYSCALLS.iter().chain(LEGACY_SYSCALLS).map(|&(call, condition, _)| Rule(call, condition, Action::Notify))
 }
 
-/// A call that the table lacks is of another architecture.
+/// Looks `call` up in the tables. A call that they lack is of another architecture, and cannot be traced.
 pub fn classify(call: &libc::seccomp_data) -> SyscallKind {
     let known = SYSCALLS.iter().chain(LEGACY_SYSCALLS).find(|(number, ..)| *number == c_long::from(call.nr));
     known
