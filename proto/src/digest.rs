@@ -52,6 +52,11 @@ impl DigestFunction {
         let digest = digest.ok_or_else(|| invalid!("{what} is not set"))?;
         Digest::new(self, &digest.hash, digest.size_bytes).map_err(|error| error.within(what))
     }
+
+    pub fn parse_text(self, text: &str) -> Option<Digest> {
+        let (hash, size) = text.split_once('/')?;
+        Digest::new(self, hash, size.parse().ok()?).ok()
+    }
 }
 
 /// The identity of a blob.
@@ -101,14 +106,6 @@ impl Digest {
              Did the file change while it was being read?",
             self.function
         ))
-    }
-}
-
-impl DigestFunction {
-    /// Reads what a [`Digest`] displays as.
-    pub fn parse_text(self, text: &str) -> Option<Digest> {
-        let (hash, size) = text.split_once('/')?;
-        Digest::new(self, hash, size.parse().ok()?).ok()
     }
 }
 

@@ -10,9 +10,9 @@ use prost::{
 use crate::{Digest, DigestFunction, Invalid, invalid, limits, quoted, reapi};
 
 /// The tags of a Directory's fields.
-const FILES: u32 = 1;
-const DIRECTORIES: u32 = 2;
-const SYMLINKS: u32 = 3;
+const FILES_TAG: u32 = 1;
+const DIRECTORIES_TAG: u32 = 2;
+const SYMLINKS_TAG: u32 = 3;
 
 /// What a name in a directory stands for.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -30,20 +30,20 @@ pub fn parse(function: DigestFunction, encoded: &[u8]) -> Result<Entries, Invali
     let mut entries = Entries::new();
     for_each_field(encoded, |tag, bytes| {
         let (name, node) = match tag {
-            FILES => {
+            FILES_TAG => {
                 let file: reapi::FileNode = decode(bytes)?;
                 let digest = function.parse(file.digest.as_ref(), "digest");
                 (file.name, digest.map(|digest| Node::File { digest, executable: file.is_executable }))
             }
-            DIRECTORIES => {
+            DIRECTORIES_TAG => {
                 let child: reapi::DirectoryNode = decode(bytes)?;
                 (child.name, function.parse(child.digest.as_ref(), "digest").map(Node::Directory))
             }
-            SYMLINKS => {
+            SYMLINKS_TAG => {
                 let reapi::SymlinkNode { name, target, .. } = decode(bytes)?;
-                let is_sound = (1..4096).contains(&target.len()) && !target.contains('\0');
-                let unsound = || invalid!("a symlink's target must be 1 to 4,095 bytes, with no NUL");
-                (name, is_sound.then_some(Node::Symlink(target)).ok_or_else(unsound))
+                let is_valid = (1..4096).contains(&target.len()) && !target.contains('\0');
+                let error = || invalid!("a symlink's target must be 1 to 4,095 bytes, with no NUL");
+                (name, is_valid.then_some(Node::Symlink(target)).ok_or_else(error))
             }
             _ => return Ok(()),
         };
@@ -63,7 +63,7 @@ pub fn files_in_tree(function: DigestFunction, encoded: &[u8]) -> Result<Vec<Dig
     let mut files = Vec::new();
     for_each_field(encoded, |_, directory| {
         for_each_field(directory, |tag, bytes| {
-            if tag == FILES {
+            if tag == FILES_TAG {
                 files.push(function.parse(decode::<reapi::FileNode>(bytes)?.digest.as_ref(), "digest")?);
             }
             Ok(())
@@ -80,7 +80,7 @@ fn for_each_field(
 ) -> Result<(), Invalid> {
     while !encoded.is_empty() {
         let (tag, kind) = encoding::decode_key(&mut encoded).map_err(malformed)?;
-        if kind != WireType::LengthDelimited && tag > SYMLINKS {
+        if kind != WireType::LengthDelimited && tag > SYMLINKS_TAG {
             encoding::skip_field(kind, tag, &mut encoded, DecodeContext::default()).map_err(malformed)?;
             continue;
         }

@@ -38,7 +38,7 @@ impl MessageType {
 
     /// Fails if `encoded` holds too many entries. A malformed message passes, for its decoder to report.
     pub fn check(&self, encoded: &[u8]) -> Result<(), Invalid> {
-        if count(self.0.as_ref(), encoded) > MESSAGE_ENTRIES {
+        if count_entries(self.0.as_ref(), encoded) > MESSAGE_ENTRIES {
             return Err(invalid!(
                 "a message may list {MESSAGE_ENTRIES} entries, and this one has more. Send fewer at once"
             ));
@@ -53,7 +53,7 @@ pub fn check(name: &str, encoded: &[u8]) -> Result<(), Invalid> {
 }
 
 /// Counts until the limit is passed. The recursion ends because no message in the schema holds its own type.
-fn count(descriptor: Option<&MessageDescriptor>, mut encoded: &[u8]) -> usize {
+fn count_entries(descriptor: Option<&MessageDescriptor>, mut encoded: &[u8]) -> usize {
     let Some(descriptor) = descriptor else { return encoded.len() / 2 };
     let mut entries = 0;
     while entries <= MESSAGE_ENTRIES
@@ -68,11 +68,11 @@ fn count(descriptor: Option<&MessageDescriptor>, mut encoded: &[u8]) -> usize {
         let length = prost::decode_length_delimiter(&mut encoded).ok();
         let Some(value) = length.and_then(|length| encoded.split_off(..length)) else { break };
         entries += match descriptor.get_field(tag) {
-            None => 1 + count(None, value),
+            None => 1 + count_entries(None, value),
             Some(field) => {
-                let within =
-                    if let Kind::Message(inner) = field.kind() { count(Some(&inner), value) } else { 0 };
-                usize::from(field.is_list() || field.is_map()) + within
+                let nested =
+                    if let Kind::Message(inner) = field.kind() { count_entries(Some(&inner), value) } else { 0 };
+                usize::from(field.is_list() || field.is_map()) + nested
             }
         };
     }

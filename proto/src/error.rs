@@ -33,12 +33,12 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
-/// ` Did you mean "x"?` if one of `known` is close to `typed`; otherwise nothing.
-pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+/// ` Did you mean "x"?` if one of `known` is close to `input`; otherwise nothing.
+pub fn suggestion<'a>(input: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     known
         .into_iter()
-        .filter(|name| name.len().abs_diff(typed.len()) <= 2)
-        .map(|name| (strsim::damerau_levenshtein(typed, name), name))
+        .filter(|name| name.len().abs_diff(input.len()) <= 2)
+        .map(|name| (strsim::damerau_levenshtein(input, name), name))
         .filter(|(distance, name)| (1..=2).contains(distance) && distance * 2 < name.len())
         .min()
         .map(|(_, name)| format!(" Did you mean {name:?}?"))

@@ -9,13 +9,13 @@ use crate::{Invalid, invalid, quoted};
 pub struct Instance(Arc<str>);
 
 /// Segments that would make a resource name ambiguous.
-const RESERVED: [&str; 7] =
+const RESERVED_SEGMENTS: [&str; 7] =
     ["blobs", "uploads", "actions", "actionResults", "operations", "capabilities", "compressed-blobs"];
 
 impl Instance {
     /// One that no client can name.
     pub fn private() -> Self {
-        Self(RESERVED[0].into())
+        Self(RESERVED_SEGMENTS[0].into())
     }
 
     pub fn as_str(&self) -> &str {
@@ -41,7 +41,7 @@ impl FromStr for Instance {
             "is longer than 255 bytes".into()
         } else if name.chars().any(char::is_control) {
             "holds a control character".into()
-        } else if let Some(word) = name.split('/').find(|part| RESERVED.contains(part)) {
+        } else if let Some(word) = name.split('/').find(|part| RESERVED_SEGMENTS.contains(part)) {
             format!("holds the reserved word {word:?}")
         } else {
             return Ok(Self(name.into()));

@@ -111,10 +111,10 @@ impl HttpName {
         let digest = |hash| Digest::new(DigestFunction::Sha256, hash, 0);
         // This comes first, since ccache can put "ac" in its keys.
         let (instance, name) = match (parts.iter().position(|part| *part == "kv"), &parts[..]) {
-            (Some(place), _) => {
-                let key = parts[place + 1..].join("/");
+            (Some(index), _) => {
+                let key = parts[index + 1..].join("/");
                 let end = if path.ends_with('/') && !key.is_empty() { "/" } else { "" };
-                (&parts[..place], Self::Value(key + end))
+                (&parts[..index], Self::Value(key + end))
             }
             (None, [instance @ .., "ac", hash]) => (instance, Self::Result(digest(hash)?)),
             (None, [instance @ .., "cas", hash]) => (instance, Self::Blob(digest(hash)?)),
@@ -136,8 +136,8 @@ fn split_instance<'a>(name: &'a str, keywords: &[&str]) -> Result<(Instance, &'a
     Err(invalid!("it has no {:?} segment", keywords[0]))
 }
 
-fn malformed(name: &str, error: &Invalid, start: &str) -> Invalid {
-    invalid!("resource name {} is malformed: {error}. The form is {start}{BLOB_FORM}", quoted(name))
+fn malformed(name: &str, error: &Invalid, prefix: &str) -> Invalid {
+    invalid!("resource name {} is malformed: {error}. The form is {prefix}{BLOB_FORM}", quoted(name))
 }
 
 #[cfg(test)]

@@ -59,11 +59,11 @@ impl ByteSize {
             .ok_or_else(|| invalid!("{} is too large a size", quoted(text)))
     }
 
-    /// Refuses a setting below `least`, which is usually a number that lacks its unit.
-    pub fn at_least(self, least: Self, setting: &str) -> Result<Self, Invalid> {
-        if self < least {
+    /// Refuses a setting below `min`, which is usually a number that lacks its unit.
+    pub fn at_least(self, min: Self, setting: &str) -> Result<Self, Invalid> {
+        if self < min {
             return Err(invalid!(
-                "{setting} is {self}, but must be at least {least}. A bare number counts bytes; add a unit, as in 8G"
+                "{setting} is {self}, but must be at least {min}. A bare number counts bytes; add a unit, as in 8G"
             ));
         }
         Ok(self)

@@ -19,6 +19,9 @@ use tonic::{Code, Status};
 
 use crate::connect::{Connection, describe};
 
+/// The number of digests in one `FindMissingBlobs` call.
+const FIND_MISSING_BATCH_SIZE: usize = 10_000;
+
 #[derive(Debug, thiserror::Error)]
 pub enum CasError {
     /// The server lacks these blobs, or sent wrong bytes for them.
@@ -50,7 +53,7 @@ impl Cas {
     /// Which of `digests` the server lacks.
     pub async fn find_missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, CasError> {
         let mut missing = Vec::new();
-        for chunk in digests.chunks(10_000) {
+        for chunk in digests.chunks(FIND_MISSING_BATCH_SIZE) {
             let request = reapi::FindMissingBlobsRequest {
                 instance_name: self.instance.as_str().into(),
                 blob_digests: chunk.iter().map(Digest::to_wire).collect(),
@@ -111,7 +114,7 @@ impl Cas {
             Code::NotFound | Code::DataLoss => CasError::Missing(vec![digest]),
             _ => status.into(),
         };
-        let request = ReadRequest { resource_name: self.name(digest).to_read(), ..Default::default() };
+        let request = ReadRequest { resource_name: self.blob_name(digest).to_read(), ..Default::default() };
         let mut client = ByteStreamClient::new(self.connection.clone());
         let mut chunks = client.read(request).await.map_err(classify)?.into_inner();
         let mut hasher = self.function.hasher();
@@ -181,7 +184,7 @@ impl Cas {
         digest: Digest,
         chunks: impl Stream<Item = Vec<u8>> + Send + 'static,
     ) -> Result<(), CasError> {
-        let mut name = self.name(digest).to_write(&uuid::Uuid::new_v4().to_string());
+        let mut name = self.blob_name(digest).to_write(&uuid::Uuid::new_v4().to_string());
         let mut offset = 0;
         let requests = chunks.map(move |data| {
             let write_offset = offset;
@@ -204,7 +207,7 @@ impl Cas {
         ContentAddressableStorageClient::new(self.connection.clone())
     }
 
-    fn name(&self, digest: Digest) -> BlobName {
+    fn blob_name(&self, digest: Digest) -> BlobName {
         BlobName { instance: self.instance.clone(), digest, compressed: false }
     }
 }

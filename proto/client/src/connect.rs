@@ -1,131 +1,20 @@
 //! Reaching a server: its address, TLS and a token.
 
-use std::{fmt, net::SocketAddr, path::PathBuf, str::FromStr, sync::Arc, time::Duration};
+use std::{fmt, path::{Path, PathBuf}, sync::Arc, time::Duration};
 
-use headroom_proto::{Invalid, invalid, quoted};
-use headroom_support::{config_file, dirs, process, tls::Verifier};
+use headroom_proto::{Invalid, invalid};
+use headroom_support::{blocking, config_file, dirs, process, tls::Verifier};
 use tonic::{
     Status,
     codegen::http::HeaderValue,
-    transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Uri},
+    transport::{Certificate, ClientTlsConfig, Endpoint, Identity},
 };
 
-pub use crate::connection::Connection;
 use crate::pin::{self, Expected, FarmRule};
-
-pub const DEFAULT_PORT: u16 = 8980;
-
-/// `grpc://HOST:PORT`, or `grpcs://` for TLS. The scheme and the port may be left out.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ServerUrl {
-    /// `None` if the scheme was left out.
-    tls: Option<bool>,
-    host: String,
-    port: u16,
-}
-
-impl Default for ServerUrl {
-    fn default() -> Self {
-        Self { tls: None, host: "127.0.0.1".into(), port: DEFAULT_PORT }
-    }
-}
-
-impl ServerUrl {
-    pub fn new(address: SocketAddr, tls: bool) -> Self {
-        let host = if address.is_ipv6() { format!("[{}]", address.ip()) } else { address.ip().to_string() };
-        Self { tls: Some(tls), host, port: address.port() }
-    }
-
-    pub fn host(&self) -> &str {
-        &self.host
-    }
-
-    /// With the scheme that browsers and HTTP libraries know it by.
-    pub fn for_http(&self) -> String {
-        self.to_string().replacen("grpc", "http", 1)
-    }
-
-    pub fn is_loopback(&self) -> bool {
-        self.host == "localhost" || self.ip().is_some_and(|ip| ip.is_loopback())
-    }
-
-    pub fn uses_tls(&self) -> bool {
-        self.tls == Some(true)
-    }
-
-    #[must_use]
-    pub fn with_tls(self) -> Self {
-        Self { tls: Some(true), ..self }
-    }
-
-    /// Gives an address that has no scheme the one for `tls`.
-    #[must_use]
-    pub fn with_default_scheme(self, tls: bool) -> Self {
-        Self { tls: self.tls.or(Some(tls)), ..self }
-    }
-
-    /// Says whether what is sent to this address stays on this host.
-    fn is_local(&self) -> bool {
-        self.is_loopback() || self.ip().is_some_and(|ip| ip.is_unspecified())
-    }
-
-    /// Says whether TLS clients send this host in their greeting. Java sends no name that lacks a dot.
-    pub fn is_domain_name(&self) -> bool {
-        self.ip().is_none() && self.host.contains('.')
-    }
-
-    /// With this host's name in place of an address that stands for all of its own.
-    #[must_use]
-    pub fn for_others(mut self) -> Self {
-        if self.ip().is_some_and(|ip| ip.is_unspecified()) {
-            self.host = process::host_name().to_lowercase();
-        }
-        self
-    }
-
-    #[must_use]
-    pub fn moved_to(self, host: &str, port: Option<u16>) -> Self {
-        Self { host: host.into(), port: port.unwrap_or(self.port), ..self }
-    }
-
-    fn ip(&self) -> Option<std::net::IpAddr> {
-        self.host.trim_matches(['[', ']']).parse().ok()
-    }
-}
-
-impl FromStr for ServerUrl {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let error = || {
-            invalid!(
-                "{} is not a server's address; write grpc://HOST:PORT, or grpcs:// for TLS",
-                quoted(text)
-            )
-        };
-        let lower = text.trim().to_ascii_lowercase();
-        let (tls, authority) = match lower.split_once("://") {
-            None => (None, lower.as_str()),
-            Some(("grpc" | "http", rest)) => (Some(false), rest),
-            Some(("grpcs" | "https", rest)) => (Some(true), rest),
-            Some(_) => return Err(error()),
-        };
-        let authority = authority.trim_end_matches('/');
-        let uri: Uri = format!("http://{authority}").parse().map_err(|_| error())?;
-        let host = uri.host().filter(|host| !host.is_empty()).ok_or_else(error)?;
-        let port = match authority.strip_prefix(host).ok_or_else(error)? {
-            "" => DEFAULT_PORT,
-            rest => rest.strip_prefix(':').and_then(|port| port.parse().ok()).ok_or_else(error)?,
-        };
-        Ok(Self { tls, host: host.to_owned(), port })
-    }
-}
-
-impl fmt::Display for ServerUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "grpc{}://{}:{}", if self.uses_tls() { "s" } else { "" }, self.host, self.port)
-    }
-}
+pub use crate::{
+    connection::Connection,
+    url::{DEFAULT_PORT, ServerUrl},
+};
 
 /// The flags with which workers and client commands find a server.
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -167,7 +56,7 @@ impl ConnectArgs {
     /// Reads the token, if there is one.
     pub async fn token(&self) -> Result<Option<String>, Invalid> {
         let Some(path) = &self.token_file else { return Ok(None) };
-        let token = read(path, "--token-file").await?.trim().to_owned();
+        let token = read_text_file(path, "--token-file").await?.trim().to_owned();
         if token.is_empty() || HeaderValue::from_str(&token).is_err() {
             return Err(invalid!("--token-file {} must hold one token, on one line", path.display()));
         }
@@ -183,10 +72,10 @@ impl ConnectArgs {
         endpoint
             .connect()
             .await
-            .map_err(|error| invalid!("cannot reach {}: {}", self.url(), causes(&error)))?;
+            .map_err(|error| invalid!("cannot reach {}: {}", self.url(), root_cause(&error)))?;
         let encode = |der: &Vec<u8>| {
-            let plain = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-            pem::encode_config(&pem::Pem::new("CERTIFICATE", &**der), plain)
+            let pem_config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+            pem::encode_config(&pem::Pem::new("CERTIFICATE", &**der), pem_config)
         };
         Ok(verifier.rule.found.get().map(encode))
     }
@@ -198,17 +87,17 @@ impl ConnectArgs {
 
     /// For a worker's stream. It gives up on a silent server in time to join that server's successor.
     pub async fn connect_for_control(&self) -> Result<Connection, Invalid> {
-        let alert = |endpoint| {
+        let with_fast_keepalive = |endpoint| {
             tuned(endpoint)
                 .http2_keep_alive_interval(Duration::from_secs(3))
                 .keep_alive_timeout(Duration::from_secs(7))
         };
-        self.connect_with(alert).await
+        self.connect_with(with_fast_keepalive).await
     }
 
-    async fn connect_with(&self, tuned: fn(Endpoint) -> Endpoint) -> Result<Connection, Invalid> {
+    async fn connect_with(&self, configure: fn(Endpoint) -> Endpoint) -> Result<Connection, Invalid> {
         let token = self.token().await?;
-        let (endpoint, _) = self.endpoint(tuned, token.as_deref()).await?;
+        let (endpoint, _) = self.endpoint(configure, token.as_deref()).await?;
         let mut header = token.and_then(|token| HeaderValue::try_from(format!("Bearer {token}")).ok());
         if let Some(header) = &mut header {
             header.set_sensitive(true);
@@ -219,12 +108,12 @@ impl ConnectArgs {
     /// Returns the verifier of the server's certificate too, unless `--ca-cert` does that job or there is no TLS.
     async fn endpoint(
         &self,
-        tuned: fn(Endpoint) -> Endpoint,
+        configure: fn(Endpoint) -> Endpoint,
         token: Option<&str>,
     ) -> Result<(Endpoint, Option<Arc<Verifier<FarmRule>>>), Invalid> {
         let url = self.url();
         let endpoint =
-            tuned(Endpoint::from_shared(url.for_http()).map_err(|error| invalid!("{url}: {error}"))?);
+            configure(Endpoint::from_shared(url.for_http()).map_err(|error| invalid!("{url}: {error}"))?);
         if !url.uses_tls() {
             if self.ca_cert.is_some() || self.client_cert.is_some() {
                 return Err(invalid!("a certificate is given, but {url} does not use TLS; write grpcs://"));
@@ -240,25 +129,25 @@ impl ConnectArgs {
         let mut tls = ClientTlsConfig::new();
         match (&self.client_cert, &self.client_key) {
             (Some(cert), Some(key)) => {
-                let (cert, key) = (read(cert, "--client-cert").await?, read(key, "--client-key").await?);
+                let (cert, key) = (read_text_file(cert, "--client-cert").await?, read_text_file(key, "--client-key").await?);
                 tls = tls.identity(Identity::from_pem(cert, key));
             }
             (None, None) => {}
             _ => return Err(invalid!("give both --client-cert and --client-key")),
         }
-        let failed = |error: &dyn std::error::Error| invalid!("cannot set up TLS: {}", causes(error));
+        let failed = |error: &dyn std::error::Error| invalid!("cannot set up TLS: {}", root_cause(error));
         if let Some(path) = &self.ca_cert {
-            let tls = tls.ca_certificate(Certificate::from_pem(read(path, "--ca-cert").await?));
+            let tls = tls.ca_certificate(Certificate::from_pem(read_text_file(path, "--ca-cert").await?));
             return Ok((endpoint.tls_config(tls).map_err(|error| failed(&error))?, None));
         }
         let expected = match token.map(pin::split) {
             Some((_, Some(pin))) => Expected::Pinned(pin.into()),
             _ if url.is_local() => Expected::Any,
             // The server's owner makes the first token so, and sends no secret.
-            None if url.host.eq_ignore_ascii_case(&process::host_name()) => Expected::Any,
+            None if url.host().eq_ignore_ascii_case(&process::host_name()) => Expected::Any,
             _ => Expected::None,
         };
-        let verifier = tokio::task::spawn_blocking(|| Verifier::new(FarmRule::new(expected)))
+        let verifier = blocking(|| Verifier::new(FarmRule::new(expected)))
             .await
             .map_err(|error| failed(&error))?;
         let endpoint =
@@ -281,14 +170,14 @@ pub fn tuned(endpoint: Endpoint) -> Endpoint {
 /// A failed call in one line. tonic's own text for a transport error leaves out the cause.
 pub fn describe(status: &Status) -> String {
     match std::error::Error::source(status) {
-        Some(source) => causes(source),
+        Some(source) => root_cause(source),
         None if status.message().is_empty() => status.code().to_string(),
         None => status.message().to_owned(),
     }
 }
 
 /// The innermost cause of `error`.
-fn causes(mut error: &dyn std::error::Error) -> String {
+fn root_cause(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
@@ -310,41 +199,18 @@ fn causes(mut error: &dyn std::error::Error) -> String {
     }
 }
 
-async fn read(path: &std::path::Path, flag: &str) -> Result<String, Invalid> {
-    let failed = |why: &dyn fmt::Display| invalid!("cannot read {flag} {}: {why}", shown(path));
+async fn read_text_file(path: &Path, flag: &str) -> Result<String, Invalid> {
+    let failed = |why: &dyn fmt::Display| invalid!("cannot read {flag} {}: {why}", redacted_path(path));
     let bytes = tokio::fs::read(dirs::expand_home(path.into())).await.map_err(|error| failed(&error))?;
     config_file::decode(&bytes).ok_or_else(|| failed(&"it is not text"))
 }
 
 /// People give the token itself in place of its file, and it must not reach a log.
-fn shown(path: &std::path::Path) -> String {
+fn redacted_path(path: &Path) -> String {
     let text = path.display().to_string();
     if text.starts_with("headroom_") && text.len() > 60 {
         "(give a file that holds the token, not the token)".into()
     } else {
         text
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn reads_addresses_as_people_type_them() {
-        for (text, expected) in [
-            ("grpc://farm:1", Some("grpc://farm:1")),
-            (" GRPCS://Farm:443/ ", Some("grpcs://farm:443")),
-            ("farm", Some("grpc://farm:8980")),
-            ("http://[::1]:7", Some("grpc://[::1]:7")),
-            ("ftp://farm", None),
-            ("grpc://", None),
-            ("farm:99999", None),
-            ("farm:1/path", None),
-            ("user@farm:1", None),
-        ] {
-            let url = text.parse::<ServerUrl>().ok().map(|url| url.to_string());
-            assert_eq!(url.as_deref(), expected, "{text}");
-        }
     }
 }

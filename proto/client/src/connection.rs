@@ -16,53 +16,53 @@ use tonic::{
     transport::Channel,
 };
 
-type Answer = BoxFuture<'static, Result<Response<Body>, Status>>;
+type ResponseFuture = BoxFuture<'static, Result<Response<Body>, Status>>;
 
 #[derive(Clone)]
-pub struct Connection(Way);
+pub struct Connection(Transport);
 
 #[derive(Clone)]
-enum Way {
+enum Transport {
     Remote { channel: Channel, authorization: Option<HeaderValue> },
-    Local(Arc<dyn Fn(Request<Body>) -> Answer + Send + Sync>),
+    Local(Arc<dyn Fn(Request<Body>) -> ResponseFuture + Send + Sync>),
 }
 
 impl Connection {
     pub fn remote(channel: Channel, authorization: Option<HeaderValue>) -> Self {
-        Self(Way::Remote { channel, authorization })
+        Self(Transport::Remote { channel, authorization })
     }
 
     /// To a server in this process, with no HTTP/2 between.
     pub fn local<F: Future<Output = Response<Body>> + Send + 'static>(
-        answer: impl Fn(Request<Body>) -> F + Send + Sync + 'static,
+        handler: impl Fn(Request<Body>) -> F + Send + Sync + 'static,
     ) -> Self {
-        Self(Way::Local(Arc::new(move |request| answer(request).map(Ok).boxed())))
+        Self(Transport::Local(Arc::new(move |request| handler(request).map(Ok).boxed())))
     }
 }
 
 impl Service<Request<Body>> for Connection {
     type Response = Response<Body>;
     type Error = Status;
-    type Future = Answer;
+    type Future = ResponseFuture;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Status>> {
         match &mut self.0 {
-            Way::Remote { channel, .. } => channel.poll_ready(context).map_err(status),
-            Way::Local(_) => Poll::Ready(Ok(())),
+            Transport::Remote { channel, .. } => channel.poll_ready(context).map_err(to_status),
+            Transport::Local(_) => Poll::Ready(Ok(())),
         }
     }
 
-    fn call(&mut self, mut request: Request<Body>) -> Answer {
+    fn call(&mut self, mut request: Request<Body>) -> ResponseFuture {
         match &mut self.0 {
-            Way::Remote { channel, authorization } => {
+            Transport::Remote { channel, authorization } => {
                 request.headers_mut().extend(authorization.clone().map(|value| (AUTHORIZATION, value)));
-                channel.call(request).map_err(status).boxed()
+                channel.call(request).map_err(to_status).boxed()
             }
-            Way::Local(answer) => answer(request),
+            Transport::Local(handler) => handler(request),
         }
     }
 }
 
-fn status(error: tonic::transport::Error) -> Status {
+fn to_status(error: tonic::transport::Error) -> Status {
     Status::from_error(error.into())
 }

@@ -4,3 +4,4 @@ pub mod cas;
 pub mod connect;
 mod connection;
 pub mod pin;
+mod url;

@@ -18,8 +18,8 @@ pub fn pin_of(authority: &[u8]) -> String {
 /// Splits `headroom_ID_SECRET_PIN` into the token proper and its pin, if it has one.
 pub fn split(token: &str) -> (&str, Option<&str>) {
     match token.rsplit_once('_') {
-        Some((proper, pin)) if pin.len() == PIN_DIGITS && proper.matches('_').count() == 2 => {
-            (proper, Some(pin))
+        Some((bare_token, pin)) if pin.len() == PIN_DIGITS && bare_token.matches('_').count() == 2 => {
+            (bare_token, Some(pin))
         }
         _ => (token, None),
     }
@@ -39,7 +39,7 @@ pub enum Expected {
 #[derive(Debug)]
 pub struct FarmRule {
     expected: Expected,
-    system: RootCertStore,
+    system_roots: RootCertStore,
     /// The farm's own authority, once a server has proved to have it.
     pub found: OnceLock<Vec<u8>>,
 }
@@ -47,12 +47,12 @@ pub struct FarmRule {
 impl FarmRule {
     /// This blocks, to read the system's authorities.
     pub fn new(expected: Expected) -> Self {
-        let mut system = RootCertStore::empty();
-        system.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        Self { expected, system, found: OnceLock::new() }
+        let mut system_roots = RootCertStore::empty();
+        system_roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        Self { expected, system_roots, found: OnceLock::new() }
     }
 
-    fn expects(&self, authority: &[u8]) -> bool {
+    fn is_expected(&self, authority: &[u8]) -> bool {
         match &self.expected {
             Expected::Pinned(pin) => pin_of(authority).eq_ignore_ascii_case(pin),
             Expected::Any => {
@@ -65,11 +65,11 @@ impl FarmRule {
 
 impl Rule for FarmRule {
     fn check(&self, chain: &Chain) -> Result<(), rustls::Error> {
-        let Some(authority) = chain.others.iter().find(|other| self.expects(other)) else {
-            if self.system.is_empty() {
+        let Some(authority) = chain.others.iter().find(|other| self.is_expected(other)) else {
+            if self.system_roots.is_empty() {
                 return Err(CertificateError::UnknownIssuer.into());
             }
-            return chain.check_signed_by(&self.system).and_then(|()| chain.check_name());
+            return chain.check_signed_by(&self.system_roots).and_then(|()| chain.check_name());
         };
         let mut roots = RootCertStore::empty();
         roots.add(authority.clone())?;

@@ -32,14 +32,14 @@ pub struct Elf {
 impl Elf {
     /// `None` unless `file` is sound ELF. Only the parts that matter are read. This blocks.
     pub fn read(file: File) -> Option<Self> {
-        Self::read_as(file, false)
+        Self::read_file(file, false)
     }
 
     pub fn read_with_symbols(file: File) -> Option<Self> {
-        Self::read_as(file, true)
+        Self::read_file(file, true)
     }
 
-    fn read_as(file: File, symbols: bool) -> Option<Self> {
+    fn read_file(file: File, symbols: bool) -> Option<Self> {
         let data = &ReadCache::new(file);
         (parse::<elf::FileHeader64<Endianness>>(data, symbols))
             .or_else(|_| parse::<elf::FileHeader32<Endianness>>(data, symbols))
@@ -47,7 +47,7 @@ impl Elf {
     }
 }
 
-fn text(bytes: &[u8]) -> String {
+fn printable(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).replace(char::is_control, "?")
 }
 
@@ -71,7 +71,7 @@ fn parse<'a, H: FileHeader<Endian = Endianness>>(
     let is_loadable = is_linked && !matches!(header.e_machine(endian), elf::EM_CUDA | elf::EM_AMDGPU);
     let mut found = Elf { arch, is_loadable, ..Elf::default() };
     for segment in header.program_headers(endian, data)? {
-        found.interpreter = found.interpreter.or(segment.interpreter(endian, data)?.map(text));
+        found.interpreter = found.interpreter.or(segment.interpreter(endian, data)?.map(printable));
     }
     let sections = header.sections(endian, data)?;
     let is_dynamic =
@@ -80,7 +80,7 @@ fn parse<'a, H: FileHeader<Endian = Endianness>>(
     if let Some((entries, link)) = sections.dynamic(endian, data)? {
         let strings = sections.strings(endian, data, link)?;
         for entry in entries.iter().filter(|entry| entry.is_string(endian)) {
-            let value = text(entry.string(endian, strings)?);
+            let value = printable(entry.string(endian, strings)?);
             match entry.tag(endian) {
                 elf::DT_NEEDED => found.needed.push(value),
                 elf::DT_SONAME => found.soname = Some(value),
@@ -97,15 +97,15 @@ fn parse<'a, H: FileHeader<Endian = Endianness>>(
             if let Some(name) = names.next()?
                 && !definition.vd_flags.get(endian).contains(elf::VER_FLG_BASE)
             {
-                found.defines.insert(text(name.name(endian, strings)?));
+                found.defines.insert(printable(name.name(endian, strings)?));
             }
         }
     }
-    found.requires = requirements(&sections, endian, data, symbols)?;
+    found.requires = required_versions(&sections, endian, data, symbols)?;
     Ok(found)
 }
 
-fn requirements<'a, H: FileHeader<Endian = Endianness>, R: ReadRef<'a>>(
+fn required_versions<'a, H: FileHeader<Endian = Endianness>, R: ReadRef<'a>>(
     sections: &SectionTable<'a, H, R>,
     endian: Endianness,
     data: R,
@@ -117,7 +117,7 @@ fn requirements<'a, H: FileHeader<Endian = Endianness>, R: ReadRef<'a>>(
         while let Some((library, mut versions)) = libraries.next()? {
             while let Some(version) = versions.next()? {
                 if !version.vna_flags.get(endian).contains(elf::VER_FLG_WEAK) {
-                    let key = (text(library.file(endian, strings)?), text(version.name(endian, strings)?));
+                    let key = (printable(library.file(endian, strings)?), printable(version.name(endian, strings)?));
                     requires.insert(key, None);
                 }
             }
@@ -128,9 +128,9 @@ fn requirements<'a, H: FileHeader<Endian = Endianness>, R: ReadRef<'a>>(
         for (index, symbol) in symbols.enumerate() {
             if let Some(version) = versions.version(versions.version_index(endian, index).index())?
                 && let Some(library) = version.file()
-                && let Some(example @ None) = requires.get_mut(&(text(library), text(version.name())))
+                && let Some(example @ None) = requires.get_mut(&(printable(library), printable(version.name())))
             {
-                *example = Some(text(symbol.name(endian, symbols.strings())?));
+                *example = Some(printable(symbol.name(endian, symbols.strings())?));
             }
         }
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use super::{
     Version,
-    spelling::{NUMERIC, canonical},
+    canonical::{NUMERIC_FACTS, canonicalize},
     version::VersionRange,
 };
 use crate::{Invalid, invalid, limits, quoted};
@@ -22,8 +22,8 @@ impl Facts {
     ) -> Result<Self, Invalid> {
         let mut facts = BTreeMap::new();
         for (name, value) in pairs {
-            let (name, value) = canonical(name.as_ref(), value.as_ref())?;
-            check_number(&name, &value)?;
+            let (name, value) = canonicalize(name.as_ref(), value.as_ref())?;
+            check_numeric_fact(&name, &value)?;
             facts.insert(name, value);
             if facts.len() > MAX_FACTS {
                 return Err(invalid!("a worker may have at most {MAX_FACTS} facts"));
@@ -33,8 +33,8 @@ impl Facts {
     }
 
     /// An empty value takes a fact away.
-    pub fn overridden_by(self, stated: &Self) -> Result<Self, Invalid> {
-        let mut all = Self::parse(self.0.iter().chain(&stated.0))?;
+    pub fn overridden_by(self, overrides: &Self) -> Result<Self, Invalid> {
+        let mut all = Self::parse(self.0.iter().chain(&overrides.0))?;
         all.0.retain(|_, value| !value.is_empty());
         Ok(all)
     }
@@ -56,11 +56,11 @@ impl Facts {
     /// does not matter.
     pub fn provides(&self, name: &str, wanted: &str) -> bool {
         let listed = || self.get(name).unwrap_or_default().split(',').map(str::trim);
-        if NUMERIC.contains(&name) {
+        if NUMERIC_FACTS.contains(&name) {
             // With several kinds of GPU, an action may get any of them.
-            let holds =
-                |range: VersionRange| listed().all(|own| own.parse().is_ok_and(|own| range.contains(&own)));
-            return wanted.parse().is_ok_and(holds);
+            let is_in_range =
+                |range: VersionRange| listed().all(|value| value.parse().is_ok_and(|value| range.contains(&value)));
+            return wanted.parse().is_ok_and(is_in_range);
         }
         wanted.split(',').map(str::trim).all(|item| {
             let is_implied = match (name, item) {
@@ -72,14 +72,14 @@ impl Facts {
                 }
                 _ => false,
             };
-            is_implied || listed().any(|own| own.eq_ignore_ascii_case(item))
+            is_implied || listed().any(|value| value.eq_ignore_ascii_case(item))
         })
     }
 }
 
-fn check_number(name: &str, value: &str) -> Result<(), Invalid> {
+fn check_numeric_fact(name: &str, value: &str) -> Result<(), Invalid> {
     let checked = match name {
-        _ if value.is_empty() || !NUMERIC.contains(&name) => Ok(()),
+        _ if value.is_empty() || !NUMERIC_FACTS.contains(&name) => Ok(()),
         "gpus" | "tpu-chips" => parse_count(value).map(drop),
         _ => value.split(',').try_for_each(|version| version.parse::<Version>().map(drop)),
     };

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Facts;
 use crate::v1;
 
-const FACTS: [&str; 9] = ["os", "arch", "glibc", "glibcxx", "cxxabi", "gcc", "clang", "cuda", "image"];
+const ABI_FACTS: [&str; 9] = ["os", "arch", "glibc", "glibcxx", "cxxabi", "gcc", "clang", "cuda", "image"];
 /// These differ from job to job, and change no result.
-const PASSING_VARIABLES: [&str; 6] =
+const PER_JOB_VARIABLES: [&str; 6] =
     ["TMPDIR", "TMP", "TEMP", "CUDA_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"];
 
 /// These tell libtpu about one host, so they differ between the workers of a pool. JAX's CI passes the same list.
@@ -33,12 +33,12 @@ pub struct Identity(BTreeMap<String, String>);
 
 impl Identity {
     pub fn of(facts: &Facts, toolset: &v1::Toolset) -> Self {
-        let facts = FACTS.into_iter().filter_map(|name| Some((name.into(), facts.get(name)?.into())));
+        let facts = ABI_FACTS.into_iter().filter_map(|name| Some((name.into(), facts.get(name)?.into())));
         let compilers = (toolset.compilers.iter()).map(|compiler| {
             (format!("{} program", compiler.kind), format!("{}: {}", compiler.path, compiler.banner))
         });
-        let counts = |name: &str| !PASSING_VARIABLES.contains(&name) && !TPU_VARIABLES.contains(&name);
-        let variables = toolset.environment.iter().filter(|(name, _)| counts(name));
+        let is_significant = |name: &str| !PER_JOB_VARIABLES.contains(&name) && !TPU_VARIABLES.contains(&name);
+        let variables = toolset.environment.iter().filter(|(name, _)| is_significant(name));
         let variables = variables.map(|(name, value)| (format!("--env {name}"), value.clone()));
         Self(facts.chain(compilers).chain(variables).collect())
     }

@@ -4,14 +4,14 @@ mod elf;
 mod facts;
 mod identity;
 mod requirements;
-mod spelling;
+mod canonical;
 mod version;
 
 pub use elf::Elf;
 pub use facts::Facts;
 pub use identity::{Identity, TPU_VARIABLES};
 pub use requirements::{Constraints, Requirements};
-pub use spelling::PROPERTIES;
+pub use canonical::PROPERTIES;
 pub use version::{Version, newest};
 
 /// The programs that a worker looks for beside each compiler. Bazel wants a path for each, used or not.

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt};
 
 use super::{
     facts::{Facts, parse_count},
-    spelling::{NUMERIC, canonical},
+    canonical::{NUMERIC_FACTS, canonicalize},
     version::VersionRange,
 };
 use crate::{ByteSize, Invalid, PoolName, invalid, quoted, reapi};
@@ -12,7 +12,7 @@ use crate::{ByteSize, Invalid, PoolName, invalid, quoted, reapi};
 const MAX_PROPERTIES: usize = 128;
 
 /// Hints for other farms, and those that Bazel adds by itself. They change nothing about what an action computes.
-const IGNORED: [&str; 14] = [
+const IGNORED_PROPERTIES: [&str; 14] = [
     "persistentworkerkey",
     "persistentworkerprotocol",
     "dockernetwork",
@@ -67,7 +67,7 @@ impl Requirements {
         }
         let mut requirements = Self::default();
         for property in properties {
-            let (name, value) = canonical(&property.name, &property.value)?;
+            let (name, value) = canonicalize(&property.name, &property.value)?;
             (requirements.add(name, value))
                 .map_err(|error| error.within(format!("exec property {}", quoted(&property.name))))?;
         }
@@ -90,7 +90,7 @@ impl Requirements {
 
     fn add(&mut self, name: String, value: String) -> Result<(), Invalid> {
         // An empty value is how a target drops a property that its platform sets.
-        if value.is_empty() || IGNORED.contains(&name.as_str()) {
+        if value.is_empty() || IGNORED_PROPERTIES.contains(&name.as_str()) {
             return Ok(());
         }
         match name.as_str() {
@@ -113,7 +113,7 @@ impl Requirements {
             }
             "dockerruntime" if value == "runc" => {}
             _ => {
-                if NUMERIC.contains(&name.as_str()) {
+                if NUMERIC_FACTS.contains(&name.as_str()) {
                     value.parse::<VersionRange>()?;
                 }
                 self.constraints.0.insert((name, value));

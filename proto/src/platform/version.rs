@@ -58,18 +58,18 @@ impl fmt::Display for Version {
 /// The newest of the symbol versions of one family, such as GLIBCXX.
 pub fn newest<'a>(symbols: impl IntoIterator<Item = &'a String>, family: &str) -> Option<Version> {
     let versions = symbols.into_iter().filter_map(|symbol| Version::of_symbol(symbol));
-    versions.filter(|(own, _)| *own == family).map(|(_, version)| version).max()
+    versions.filter(|(symbol_family, _)| *symbol_family == family).map(|(_, version)| version).max()
 }
 
 /// Bounds that must all hold, and bare versions, of which one must match.
 #[derive(Debug, Default)]
 pub struct VersionRange {
     bounds: Vec<(&'static [Ordering], Version)>,
-    choices: Vec<Version>,
+    alternatives: Vec<Version>,
 }
 
 /// Longer signs come first.
-const SIGNS: [(&str, &[Ordering]); 5] = [
+const OPERATORS: [(&str, &[Ordering]); 5] = [
     (">=", &[Ordering::Greater, Ordering::Equal]),
     ("<=", &[Ordering::Less, Ordering::Equal]),
     ("!=", &[Ordering::Less, Ordering::Greater]),
@@ -80,8 +80,8 @@ const SIGNS: [(&str, &[Ordering]); 5] = [
 impl VersionRange {
     pub fn contains(&self, version: &Version) -> bool {
         self.bounds.iter().all(|(allowed, bound)| allowed.contains(&version.compare_to(&bound.0)))
-            && (self.choices.is_empty()
-                || self.choices.iter().any(|choice| version.compare_to(&choice.0).is_eq()))
+            && (self.alternatives.is_empty()
+                || self.alternatives.iter().any(|alternative| version.compare_to(&alternative.0).is_eq()))
     }
 }
 
@@ -89,7 +89,7 @@ impl FromStr for VersionRange {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let bad = |_| {
+        let error = |_| {
             invalid!(
                 "{} is not a version or a range; write one like 11.2, <=2.17 or >=11.2,<12",
                 quoted(text)
@@ -97,11 +97,11 @@ impl FromStr for VersionRange {
         };
         let mut range = Self::default();
         for term in text.trim_end_matches([',', ' ']).split(',').map(str::trim) {
-            let signed = SIGNS.iter().find_map(|(sign, allowed)| Some((*allowed, term.strip_prefix(sign)?)));
-            let or_later = || Some((SIGNS[0].1, term.strip_suffix('+')?));
-            match signed.or_else(or_later) {
-                Some((allowed, bound)) => range.bounds.push((allowed, bound.parse().map_err(bad)?)),
-                None => range.choices.push(term.trim_start_matches('=').parse().map_err(bad)?),
+            let with_operator = OPERATORS.iter().find_map(|(operator, allowed)| Some((*allowed, term.strip_prefix(operator)?)));
+            let or_later = || Some((OPERATORS[0].1, term.strip_suffix('+')?));
+            match with_operator.or_else(or_later) {
+                Some((allowed, bound)) => range.bounds.push((allowed, bound.parse().map_err(error)?)),
+                None => range.alternatives.push(term.trim_start_matches('=').parse().map_err(error)?),
             }
         }
         Ok(range)

@@ -9,10 +9,10 @@ use toml::Value;
 #[derive(Debug, Default)]
 pub struct Table {
     /// Such as `farm.toml: pools.gpu.`, to put before a key in an error.
-    place: String,
+    location: String,
     /// In the file's order, with keys as typed.
     entries: Vec<(String, Value)>,
-    known: Vec<&'static str>,
+    known_keys: Vec<&'static str>,
 }
 
 impl Table {
@@ -31,13 +31,13 @@ impl Table {
         let table: toml::Table =
             (text.replace("\r\n", "\n").replace('\r', "\n").parse()).map_err(|error: toml::de::Error| {
                 // It quotes the line, which may hold a password.
-                let whole = error.to_string();
-                match whole.lines().next().filter(|_| whole.contains('@') || whole.contains("password")) {
-                    Some(place) => invalid!("{name}: {place}: {}", error.message()),
-                    None => invalid!("{name}: {}", whole.trim_end()),
+                let full_message = error.to_string();
+                match full_message.lines().next().filter(|_| full_message.contains('@') || full_message.contains("password")) {
+                    Some(location) => invalid!("{name}: {location}: {}", error.message()),
+                    None => invalid!("{name}: {}", full_message.trim_end()),
                 }
             })?;
-        Ok(Self { place: format!("{name}: "), entries: table.into_iter().collect(), known: Vec::new() })
+        Ok(Self { location: format!("{name}: "), entries: table.into_iter().collect(), known_keys: Vec::new() })
     }
 
     /// A value that reads as it would on the command line. Numbers may be quoted or not.
@@ -46,16 +46,16 @@ impl Table {
     }
 
     pub fn flag(&mut self, key: &'static str) -> Result<Option<bool>, Invalid> {
-        self.take(key, |value| parse_flag(&scalar(&value)?))
+        self.take(key, |value| parse_flag(&scalar_text(&value)?))
     }
 
     pub fn duration(&mut self, key: &'static str) -> Result<Option<Duration>, Invalid> {
-        self.take(key, |value| parse_duration(&scalar(&value)?))
+        self.take(key, |value| parse_duration(&scalar_text(&value)?))
     }
 
     /// Reads how long something is kept, which may be `forever`.
     pub fn retention(&mut self, key: &'static str) -> Result<Option<Duration>, Invalid> {
-        self.take(key, |value| match scalar(&value)? {
+        self.take(key, |value| match scalar_text(&value)? {
             text if text.trim().eq_ignore_ascii_case("forever") => Ok(Duration::MAX),
             text => parse_duration(&text),
         })
@@ -75,11 +75,11 @@ impl Table {
         &mut self,
         key: &'static str,
     ) -> Result<Vec<(String, T)>, Invalid> {
-        let Self { place, entries, .. } = self.table(key)?;
+        let Self { location, entries, .. } = self.table(key)?;
         (entries.into_iter())
             .map(|(name, value)| match parse_scalar(&value) {
                 Ok(value) => Ok((name, value)),
-                Err(error) => Err(error.within(format!("{place}{name}"))),
+                Err(error) => Err(error.within(format!("{location}{name}"))),
             })
             .collect()
     }
@@ -105,35 +105,35 @@ impl Table {
 
     /// Says where in the file `error` arose.
     pub fn locate(&self, error: Invalid) -> Invalid {
-        error.within(self.place.trim_end_matches(['.', ':', ' ']))
+        error.within(self.location.trim_end_matches(['.', ':', ' ']))
     }
 
     /// As [`Self::finish`], but allows `others`: the keys of another program that reads the same file.
     pub fn finish_beside(mut self, others: &[&'static str]) -> Result<(), Invalid> {
-        self.entries.retain(|(typed, _)| !others.contains(&spelling(typed).as_str()));
-        self.known.extend(others);
+        self.entries.retain(|(raw_key, _)| !others.contains(&normalize_key(raw_key).as_str()));
+        self.known_keys.extend(others);
         self.finish()
     }
 
     /// Refuses any key that was not taken.
     pub fn finish(self) -> Result<(), Invalid> {
         let Some((key, _)) = self.entries.first() else { return Ok(()) };
-        let hint = suggestion(&spelling(key), self.known.iter().copied());
+        let hint = suggestion(&normalize_key(key), self.known_keys.iter().copied());
         Err(self.locate(invalid!(
             "unknown key {}.{hint} The keys here are: {}",
             quoted(key),
-            self.known.join(", ")
+            self.known_keys.join(", ")
         )))
     }
 
     fn child(&self, key: &str, value: Value) -> Result<Self, Invalid> {
-        let place = format!("{}{key}", self.place);
+        let location = format!("{}{key}", self.location);
         match value {
             Value::Table(table) => {
-                Ok(Self { place: place + ".", entries: table.into_iter().collect(), known: Vec::new() })
+                Ok(Self { location: location + ".", entries: table.into_iter().collect(), known_keys: Vec::new() })
             }
             other => {
-                Err(invalid!("{place}: expected a table, such as [{key}], but found {}", other.type_str()))
+                Err(invalid!("{location}: expected a table, such as [{key}], but found {}", other.type_str()))
             }
         }
     }
@@ -143,17 +143,17 @@ impl Table {
         key: &'static str,
         read: impl FnOnce(Value) -> Result<T, Invalid>,
     ) -> Result<Option<T>, Invalid> {
-        self.known.push(key);
+        self.known_keys.push(key);
         let mut found: BTreeMap<_, _> =
-            self.entries.extract_if(.., |(typed, _)| spelling(typed) == key).collect();
-        let place = format!("{}{key}", self.place);
+            self.entries.extract_if(.., |(raw_key, _)| normalize_key(raw_key) == key).collect();
+        let location = format!("{}{key}", self.location);
         if found.len() > 1 {
             return Err(invalid!(
-                "{place} is set twice, as {:?}; keep one",
+                "{location} is set twice, as {:?}; keep one",
                 found.keys().collect::<Vec<_>>()
             ));
         }
-        found.pop_first().map(|(_, value)| read(value).map_err(|error| error.within(place))).transpose()
+        found.pop_first().map(|(_, value)| read(value).map_err(|error| error.within(location))).transpose()
     }
 }
 
@@ -181,11 +181,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
         })
 }
 
-fn spelling(key: &str) -> String {
+fn normalize_key(key: &str) -> String {
     key.trim().to_ascii_lowercase().replace(['_', ' '], "-")
 }
 
-fn scalar(value: &Value) -> Result<String, Invalid> {
+fn scalar_text(value: &Value) -> Result<String, Invalid> {
     match value {
         Value::String(text) => Ok(text.trim().to_owned()),
         Value::Integer(number) => Ok(number.to_string()),
@@ -198,7 +198,7 @@ fn scalar(value: &Value) -> Result<String, Invalid> {
 }
 
 fn parse_scalar<T: FromStr<Err: Display>>(value: &Value) -> Result<T, Invalid> {
-    scalar(value)?.parse().map_err(|error: T::Err| Invalid(error.to_string()))
+    scalar_text(value)?.parse().map_err(|error: T::Err| Invalid(error.to_string()))
 }
 
 /// Decodes a text file as its byte order mark says, and as UTF-8 if it has none. Returns `None` if it is malformed.

@@ -15,13 +15,13 @@ pub fn run_service(
     raise_file_limit();
     // Each blocking thread keeps a stack and buffers, and disks gain nothing from hundreds.
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .max_blocking_threads(blocking_threads())
+        .max_blocking_threads(max_blocking_threads())
         .enable_all()
         .build();
     runtime.map_err(|error| invalid!("cannot start threads: {error}"))?.block_on(service)
 }
 
-fn blocking_threads() -> usize {
+fn max_blocking_threads() -> usize {
     16 + 2 * std::thread::available_parallelism().map_or(1, std::num::NonZero::get)
 }
 

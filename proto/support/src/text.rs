@@ -35,23 +35,23 @@ pub fn json(encoded: &str) -> String {
     escaped
 }
 
-fn escape(text: &str, wanted: impl Fn(char) -> bool) -> Cow<'_, str> {
-    if !text.contains(&wanted) {
+fn escape(text: &str, needs_escape: impl Fn(char) -> bool) -> Cow<'_, str> {
+    if !text.contains(&needs_escape) {
         return text.into();
     }
     let mut escaped = String::with_capacity(text.len() + 8);
     for c in text.chars() {
-        if wanted(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
+        if needs_escape(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
     }
     escaped.into()
 }
 
-/// At most `most` characters. The middle goes, since a path's end says most and a message's start.
-pub fn shortened(text: &str, most: usize) -> Cow<'_, str> {
-    match text.chars().count().checked_sub(most) {
+/// At most `max_chars` characters. The middle goes, since a path's end says most and a message's start.
+pub fn shortened(text: &str, max_chars: usize) -> Cow<'_, str> {
+    match text.chars().count().checked_sub(max_chars) {
         None | Some(0) => text.into(),
         Some(excess) => {
-            let head = most / 3;
+            let head = max_chars / 3;
             text.chars().take(head).chain(['…']).chain(text.chars().skip(head + excess + 1)).collect()
         }
     }
@@ -76,8 +76,8 @@ pub fn duration(ms: u64) -> String {
 }
 
 /// "1 worker", or "2 workers".
-pub fn counted(count: u64, thing: &str) -> String {
-    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 pub fn times(count: u64) -> String {
@@ -107,11 +107,11 @@ pub const SLURM_STATES: [&str; 4] = ["working", "starting", "pending", "ending"]
 
 /// Where a pool's Slurm jobs stand, in a sentence or two.
 pub fn slurm_progress(status: &v1::SlurmStatus) -> String {
-    let of = |state: &'static str| status.jobs.iter().filter(move |job| job.state == state);
+    let jobs_in = |state: &'static str| status.jobs.iter().filter(move |job| job.state == state);
     let counts = SLURM_STATES.into_iter().filter_map(|state| {
-        let reason = Some(&of(state).next()?.reason).filter(|reason| !reason.is_empty());
+        let reason = Some(&jobs_in(state).next()?.reason).filter(|reason| !reason.is_empty());
         let reason = reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
-        Some(format!("{} {state}{reason}", of(state).count()))
+        Some(format!("{} {state}{reason}", jobs_in(state).count()))
     });
     let counts = counts.collect::<Vec<_>>().join(", ");
     let jobs =

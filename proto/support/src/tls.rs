@@ -74,19 +74,19 @@ impl<R: Rule> ServerCertVerifier for Verifier<R> {
     fn verify_tls12_signature(
         &self,
         message: &[u8],
-        shown: &CertificateDer,
-        signed: &DigitallySignedStruct,
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, shown, signed, &self.algorithms)
+        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
-        shown: &CertificateDer,
-        signed: &DigitallySignedStruct,
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, shown, signed, &self.algorithms)
+        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -2,10 +2,10 @@
 
 use crate::{Invalid, invalid, quoted};
 
-const MAX_TEXT: usize = 1024;
+const MAX_TEXT_BYTES: usize = 1024;
 
 /// The facts whose values are compared as numbers.
-pub const NUMERIC: [&str; 12] = [
+pub const NUMERIC_FACTS: [&str; 12] = [
     "glibc",
     "glibcxx",
     "cxxabi",
@@ -49,7 +49,7 @@ pub const PROPERTIES: [&str; 24] = [
 ];
 
 /// In each of these, the first of a row is the spelling of the rest.
-const NAMES: [&[&str]; 6] = [
+const NAME_ALIASES: [&[&str]; 6] = [
     &["os", "osfamily"],
     &["gpus", "gpu-count", "resources:gpu", "resources:gpus"],
     &["cuda-driver", "nvidia-driver"],
@@ -57,7 +57,7 @@ const NAMES: [&[&str]; 6] = [
     &["tpu-chips", "tpus"],
     &["glibcxx", "libstdc++"],
 ];
-const INSTRUCTION_SETS: [&[&str]; 12] = [
+const ISA_ALIASES: [&[&str]; 12] = [
     &["x86_64", "amd64", "k8", "x86-64", "x64"],
     &["ppc64le", "ppc", "power-isa-le", "powerpc64le", "ppc64el"],
     &["aarch64", "arm64", "arm-a64"],
@@ -71,34 +71,34 @@ const INSTRUCTION_SETS: [&[&str]; 12] = [
     &["sve", "arm-sve"],
     &["power9", "p9"],
 ];
-const TPUS: [&[&str]; 3] =
+const TPU_ALIASES: [&[&str]; 3] =
     [&["v5e", "v5litepod", "v5lite", "v5 lite"], &["v6e", "trillium"], &["7x", "v7x", "tpu7x", "ironwood"]];
 
-fn spelt<'a>(text: &'a str, rows: &[&[&'a str]]) -> &'a str {
-    rows.iter().find(|row| row.contains(&text)).map_or(text, |row| row[0])
+fn resolve_alias<'a>(text: &'a str, aliases: &[&[&'a str]]) -> &'a str {
+    aliases.iter().find(|row| row.contains(&text)).map_or(text, |row| row[0])
 }
 
-pub fn canonical(name: &str, value: &str) -> Result<(String, String), Invalid> {
+pub fn canonicalize(name: &str, value: &str) -> Result<(String, String), Invalid> {
     let (name, value) = (name.trim(), value.trim());
-    let fits = |text: &str| text.len() <= MAX_TEXT && !text.chars().any(char::is_control);
+    let fits = |text: &str| text.len() <= MAX_TEXT_BYTES && !text.chars().any(char::is_control);
     if name.is_empty() || !fits(name) || !fits(value) {
         return Err(invalid!(
-            "property {} needs a name, and at most {MAX_TEXT} printable characters in its name and value",
+            "property {} needs a name, and at most {MAX_TEXT_BYTES} printable characters in its name and value",
             quoted(name)
         ));
     }
-    let typed = name.to_ascii_lowercase();
-    let hyphenated = typed.replace('_', "-");
-    let known = spelt(hyphenated.trim_end_matches("-version"), &NAMES);
-    let name = if known == "os" || PROPERTIES.contains(&known) { known } else { &typed };
+    let lower_name = name.to_ascii_lowercase();
+    let hyphenated = lower_name.replace('_', "-");
+    let known = resolve_alias(hyphenated.trim_end_matches("-version"), &NAME_ALIASES);
+    let name = if known == "os" || PROPERTIES.contains(&known) { known } else { &lower_name };
 
     let lower = value.to_ascii_lowercase();
     let items = || lower.split(',').map(str::trim).filter(|item| !item.is_empty());
     let value = match name {
         "os" | "dockerruntime" => lower.clone(),
-        "arch" | "isa" => items().map(|item| spelt(item, &INSTRUCTION_SETS)).collect::<Vec<_>>().join(","),
+        "arch" | "isa" => items().map(|item| resolve_alias(item, &ISA_ALIASES)).collect::<Vec<_>>().join(","),
         "cuda-libs" => items().map(|item| item.trim_start_matches("lib")).collect::<Vec<_>>().join(","),
-        "tpu" => spelt(&lower, &TPUS).into(),
+        "tpu" => resolve_alias(&lower, &TPU_ALIASES).into(),
         _ => value.into(),
     };
     Ok((name.into(), value))
