@@ -1,9 +1,10 @@
-//! Compiles Headroom's own protos, and the descriptors that reflection serves.
+//! Compiles Headroom's own protos to Rust, and writes the descriptors that gRPC reflection serves.
 
 use std::{env, error::Error, fs, path::Path};
 
 use prost::Message;
 
+/// The files to compile. The messages of the first three also derive `Serialize`.
 const FILES: [&str; 5] = [
     "headroom/v1/activity.proto",
     "headroom/v1/admin.proto",

@@ -1,11 +1,11 @@
-//! Groups blobs for the batch calls of the content-addressed store.
+//! Groups blobs for the batch calls of the content-addressable store (CAS).
 
-/// Blobs up to this size go in batches; larger ones are streamed.
+/// The size of the largest blob that goes in a batch call. Larger blobs are streamed.
 pub const BATCHED_BYTES: u64 = 1 << 20;
-/// What a digest and a status add to each blob of a batch, generously.
+/// A generous estimate of the bytes that a digest and a status add to each blob of a batch.
 const ENTRY_OVERHEAD_BYTES: u64 = 256;
 
-/// Groups `items` so that each group fits one batch call, or is one blob too large for any.
+/// Groups `items` so that each group either fits one batch call, or is a single blob that is too large to batch.
 pub fn batches<T>(items: impl IntoIterator<Item = T>, size: impl Fn(&T) -> u64) -> Vec<Vec<T>> {
     let (mut groups, mut current, mut bytes) = (Vec::new(), Vec::new(), 0);
     for item in items {

@@ -1,4 +1,4 @@
-//! An action's Command, checked so that no path in it leaves the input root.
+//! Parses an action's Command message, and checks that no path in it leaves the input root.
 
 use std::collections::BTreeMap;
 
@@ -7,39 +7,47 @@ use reapi::command::OutputDirectoryFormat;
 
 use crate::{Invalid, directory::check_name, invalid, limits, quoted, reapi};
 
-/// What to run, and what to collect afterwards.
+/// A validated command: the program to run, and the outputs to collect afterwards.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Command {
-    /// Never empty.
+    /// The program and its arguments. The list is never empty.
     pub arguments: Vec<String>,
+    /// The environment variables, by name.
     pub environment: BTreeMap<String, String>,
-    /// From the input root, with no `.` or `..`. Empty for the root itself.
+    /// The directory to run in, relative to the input root and with no `.` or `..`. It is empty for the root itself.
     pub working_directory: String,
-    /// In the client's order, without repeats.
+    /// The outputs, in the client's order and without duplicates.
     pub outputs: Vec<Output>,
+    /// The form in which the client wants output directories: as a Tree, as Directory messages, or both.
     pub directory_format: OutputDirectoryFormat,
+    /// The platform, which older clients set here and not in the Action.
     pub platform: Option<reapi::Platform>,
 }
 
 /// A path that the action may produce.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Output {
-    /// As the client wrote it, and as the result must repeat it.
+    /// The path as the client wrote it, which is how the result must repeat it.
     pub declared: String,
-    /// From the input root, with no `.` or `..`.
+    /// The path relative to the input root, with no `.` or `..`.
     pub path: String,
+    /// The kind of file that the client expects at this path.
     pub kind: OutputKind,
 }
 
-/// What the client expects at an output path. Clients before API 2.1 say; later ones do not.
+/// The kind of file that a client expects at an output path. Only clients before REAPI 2.1 specify it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OutputKind {
+    /// The path is listed in `output_paths`, and may be of any kind.
     Any,
+    /// The path is listed in `output_files`.
     File,
+    /// The path is listed in `output_directories`.
     Directory,
 }
 
 impl Command {
+    /// Decodes and validates an encoded Command message.
     #[allow(deprecated, reason = "Bazel 6 and Buck2 still send the old fields")]
     pub fn parse(encoded: &[u8]) -> Result<Self, Invalid> {
         crate::entries::check("Command", encoded)?;
@@ -88,7 +96,8 @@ impl Command {
     }
 }
 
-/// Follows `path` from `base` by name alone. Both are relative to the input root, as is the result.
+/// Resolves `path` against `base` lexically, without following symlinks. Both `base` and the result are relative to
+/// the input root.
 fn resolve(base: &str, path: &str) -> Result<String, Invalid> {
     let escapes = || invalid!("path {} leaves the input root; give a relative path within it", quoted(path));
     if path.starts_with('/') {

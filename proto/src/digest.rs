@@ -1,4 +1,4 @@
-//! Content digests, and the hash functions that make them.
+//! Defines content digests, and the hash functions that compute them.
 
 use std::fmt;
 
@@ -7,15 +7,18 @@ use crate::{Invalid, invalid, quoted, reapi, reapi::digest_function::Value};
 /// A hash function that Headroom supports.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum DigestFunction {
+    /// SHA-256, which is the default of Bazel and of the Remote Execution API.
     #[default]
     Sha256,
+    /// BLAKE3, with a hash of 32 bytes.
     Blake3,
 }
 
 impl DigestFunction {
+    /// Every supported function.
     pub const ALL: [Self; 2] = [Self::Sha256, Self::Blake3];
 
-    /// Reads a request's `digest_function`. Unset means SHA-256.
+    /// Parses a request's `digest_function` field. An unset field means SHA-256.
     pub fn from_wire(value: i32) -> Result<Self, Invalid> {
         let name = match Value::try_from(value) {
             Ok(Value::Unknown | Value::Sha256) => return Ok(Self::Sha256),
@@ -26,6 +29,7 @@ impl DigestFunction {
         Err(invalid!("digest function {name} is not supported; use SHA256 or BLAKE3"))
     }
 
+    /// Returns this function's number in the Remote Execution API.
     pub fn to_wire(self) -> i32 {
         match self {
             Self::Sha256 => Value::Sha256.into(),
@@ -33,6 +37,7 @@ impl DigestFunction {
         }
     }
 
+    /// Returns a hasher for data that arrives in pieces.
     pub fn hasher(self) -> Hasher {
         let state = match self {
             Self::Sha256 => State::Sha256(Box::new(ring::digest::Context::new(&ring::digest::SHA256))),
@@ -41,36 +46,42 @@ impl DigestFunction {
         Hasher { state, size: 0 }
     }
 
+    /// Computes the digest of `data`.
     pub fn digest(self, data: &[u8]) -> Digest {
         let mut hasher = self.hasher();
         hasher.update(data);
         hasher.finish()
     }
 
-    /// Reads a digest made with this function. `what` names the field in an error.
+    /// Validates a wire digest that was made with this function. `what` names the field in an error.
     pub fn parse(self, digest: Option<&reapi::Digest>, what: &str) -> Result<Digest, Invalid> {
         let digest = digest.ok_or_else(|| invalid!("{what} is not set"))?;
         Digest::new(self, &digest.hash, digest.size_bytes).map_err(|error| error.within(what))
     }
 
+    /// Parses `HASH/SIZE`, which is how a [`Digest`] is displayed. Returns `None` if `text` is malformed.
     pub fn parse_text(self, text: &str) -> Option<Digest> {
         let (hash, size) = text.split_once('/')?;
         Digest::new(self, hash, size.parse().ok()?).ok()
     }
 }
 
-/// The identity of a blob.
+/// The hash and size that identify a blob. It is displayed as `HASH/SIZE`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Digest {
+    /// The function that computed the hash.
     pub function: DigestFunction,
+    /// The hash of the blob's contents.
     pub hash: [u8; 32],
+    /// The blob's size in bytes.
     pub size: u64,
 }
 
 impl Digest {
+    /// Makes a digest from its wire fields. Fails unless the hash is 64 hex digits and the size is not negative.
     pub fn new(function: DigestFunction, hex_hash: &str, size: i64) -> Result<Self, Invalid> {
         let mut hash = [0; 32];
-        // The library would take a leading "0x".
+        // The length is checked here because the hex library would accept a leading "0x".
         if hex_hash.len() != 64 || hex::decode_to_slice(hex_hash, &mut hash).is_err() {
             return Err(invalid!("hash {} is not the 64 hex digits of SHA-256 or BLAKE3", quoted(hex_hash)));
         }
@@ -78,25 +89,27 @@ impl Digest {
         Ok(Self { function, hash, size })
     }
 
-    /// Whether this is the empty blob, which always exists.
+    /// Returns true if this is the digest of the empty blob, which always exists.
     pub fn is_empty(&self) -> bool {
         self.size == 0 && *self == self.function.digest(&[])
     }
 
+    /// Converts this digest to its message in the Remote Execution API.
     pub fn to_wire(&self) -> reapi::Digest {
         reapi::Digest { hash: hex::encode(self.hash), size_bytes: self.wire_size() }
     }
 
+    /// Returns the size as the signed number that the protocols use, saturating at `i64::MAX`.
     pub fn wire_size(&self) -> i64 {
         self.size.try_into().unwrap_or(i64::MAX)
     }
 
-    /// The first `digits` of the hash in hex, for a name or a checksum.
+    /// Returns the first `digits` hex digits of the hash, for use in a name or as a checksum.
     pub fn short(&self, digits: usize) -> String {
         format!("{:.digits$}", hex::encode(self.hash))
     }
 
-    /// Checks that `actual`, the digest of some data, is this one.
+    /// Checks that `actual`, the digest computed from some data, equals this digest.
     pub fn verify(&self, actual: &Self) -> Result<(), Invalid> {
         if self == actual {
             return Ok(());
@@ -115,7 +128,7 @@ impl fmt::Display for Digest {
     }
 }
 
-/// Computes a [`Digest`] piece by piece.
+/// A hasher that computes a [`Digest`] incrementally.
 #[derive(Clone)]
 pub struct Hasher {
     state: State,
@@ -129,6 +142,7 @@ enum State {
 }
 
 impl Hasher {
+    /// Adds `data` to the hash.
     pub fn update(&mut self, data: &[u8]) {
         self.size += data.len() as u64;
         match &mut self.state {
@@ -137,11 +151,12 @@ impl Hasher {
         }
     }
 
-    /// How many bytes have been hashed.
+    /// Returns the number of bytes hashed so far.
     pub fn size(&self) -> u64 {
         self.size
     }
 
+    /// Returns the digest of all the data that was added.
     pub fn finish(self) -> Digest {
         let (function, hash) = match self.state {
             State::Sha256(context) => {
@@ -154,7 +169,7 @@ impl Hasher {
         Digest { function, hash, size: self.size }
     }
 
-    /// The digest of all that `reader` holds. This blocks.
+    /// Adds everything that `reader` holds, and returns the digest. This call blocks.
     pub fn read_all(mut self, mut reader: impl std::io::Read) -> std::io::Result<Digest> {
         let mut buffer = vec![0; 64 * 1024];
         loop {

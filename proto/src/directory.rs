@@ -1,4 +1,4 @@
-//! One level of an input tree, checked so that it is safe to put on a disk.
+//! Parses a Directory message, which is one level of an input tree, and checks that it is safe to create on disk.
 
 use std::collections::BTreeMap;
 
@@ -9,23 +9,31 @@ use prost::{
 
 use crate::{Digest, DigestFunction, Invalid, invalid, limits, quoted, reapi};
 
-/// The tags of a Directory's fields.
+/// The protobuf tag of a Directory's `files` field. The next two are the tags of its other lists.
 const FILES_TAG: u32 = 1;
 const DIRECTORIES_TAG: u32 = 2;
 const SYMLINKS_TAG: u32 = 3;
 
-/// What a name in a directory stands for.
+/// An entry of a directory.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Node {
-    File { digest: Digest, executable: bool },
+    /// A regular file.
+    File {
+        /// The digest of the file's contents.
+        digest: Digest,
+        /// True if the file has its executable bit set.
+        executable: bool,
+    },
+    /// A subdirectory, with the digest of its Directory message.
     Directory(Digest),
+    /// A symbolic link, with its target.
     Symlink(String),
 }
 
 /// A directory's entries by name.
 pub type Entries = BTreeMap<String, Node>;
 
-/// Decodes a Directory. Its entries may come in any order.
+/// Decodes and validates a Directory message. Its entries may come in any order.
 pub fn parse(function: DigestFunction, encoded: &[u8]) -> Result<Entries, Invalid> {
     let mut entries = Entries::new();
     for_each_field(encoded, |tag, bytes| {
@@ -58,7 +66,7 @@ pub fn parse(function: DigestFunction, encoded: &[u8]) -> Result<Entries, Invali
     Ok(entries)
 }
 
-/// The digests of the files in an encoded Tree, whose only fields are directories.
+/// Returns the digests of all the files in an encoded Tree message. Every field of a Tree is a Directory.
 pub fn files_in_tree(function: DigestFunction, encoded: &[u8]) -> Result<Vec<Digest>, Invalid> {
     let mut files = Vec::new();
     for_each_field(encoded, |_, directory| {
@@ -72,8 +80,8 @@ pub fn files_in_tree(function: DigestFunction, encoded: &[u8]) -> Result<Vec<Dig
     Ok(files)
 }
 
-/// Visits each field that has a length. Decoding a whole message at once would let each two bytes of
-/// an empty entry take a hundred of memory.
+/// Calls `visit` with the tag and bytes of each length-delimited field. The message is not decoded all at once,
+/// because an empty entry takes two bytes on the wire and a hundred in memory.
 fn for_each_field(
     mut encoded: &[u8],
     mut visit: impl FnMut(u32, &[u8]) -> Result<(), Invalid>,
@@ -92,7 +100,7 @@ fn for_each_field(
 }
 
 fn decode<T: Message + Default>(bytes: &[u8]) -> Result<T, Invalid> {
-    // One entry is a name and a digest, so one this large can only be a list of properties.
+    // An entry is a name and a digest, so only a long list of node properties could make it this large.
     if crate::entries::may_exceed(bytes.len()) {
         return Err(malformed("one of its entries is too large"));
     }

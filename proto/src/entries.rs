@@ -1,6 +1,7 @@
 //! Counts the entries of a message's repeated fields before the message is decoded.
 //!
-//! An empty entry takes two bytes on the wire and over a hundred in memory, so a message's size is no bound.
+//! An empty entry takes two bytes on the wire and over a hundred in memory, so a limit on a message's size does not
+//! bound the memory that decoding it takes.
 
 use std::sync::LazyLock;
 
@@ -14,21 +15,21 @@ const REAPI: &str = "build.bazel.remote.execution.v2";
 static SCHEMA: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(crate::DESCRIPTORS).unwrap_or_default());
 
-/// The type of a message. One that the schema lacks is taken to hold as many entries as it has room for.
+/// The protobuf type of a message. A message of an unknown type is assumed to hold as many entries as it has room for.
 pub struct MessageType(Option<MessageDescriptor>);
 
-/// Says whether a message of this size could hold too many entries.
+/// Returns true if a message of this size could hold more than [`MESSAGE_ENTRIES`] entries.
 pub fn may_exceed(bytes: usize) -> bool {
     bytes / 2 > MESSAGE_ENTRIES
 }
 
 impl MessageType {
-    /// Finds a message of the Remote Execution API, such as `Command`.
+    /// Looks up a message type of the Remote Execution API by its short name, such as `Command`.
     pub fn of_reapi(name: &str) -> Self {
         Self(SCHEMA.get_message_by_name(&format!("{REAPI}.{name}")))
     }
 
-    /// Finds the request of the call at `path`, which is `/package.Service/Method`.
+    /// Looks up the request type of the gRPC method at `path`, which has the form `/package.Service/Method`.
     pub fn of_request(path: &str) -> Self {
         let method = path.trim_start_matches('/').split_once('/').and_then(|(service, method)| {
             SCHEMA.get_service_by_name(service)?.methods().find(|known| known.name() == method)
@@ -36,7 +37,7 @@ impl MessageType {
         Self(method.map(|method| method.input()))
     }
 
-    /// Fails if `encoded` holds too many entries. A malformed message passes, for its decoder to report.
+    /// Fails if `encoded` holds too many entries. A malformed message passes, so that its decoder can report it.
     pub fn check(&self, encoded: &[u8]) -> Result<(), Invalid> {
         if count_entries(self.0.as_ref(), encoded) > MESSAGE_ENTRIES {
             return Err(invalid!(
@@ -47,12 +48,13 @@ impl MessageType {
     }
 }
 
-/// Checks a message of the Remote Execution API, by the name of its type.
+/// Fails if `encoded`, a message of the Remote Execution API whose type is `name`, holds too many entries.
 pub fn check(name: &str, encoded: &[u8]) -> Result<(), Invalid> {
     if may_exceed(encoded.len()) { MessageType::of_reapi(name).check(encoded) } else { Ok(()) }
 }
 
-/// Counts until the limit is passed. The recursion ends because no message in the schema holds its own type.
+/// Counts the entries at every depth, and stops once the limit is passed. The recursion ends because no message in the
+/// schema contains its own type.
 fn count_entries(descriptor: Option<&MessageDescriptor>, mut encoded: &[u8]) -> usize {
     let Some(descriptor) = descriptor else { return encoded.len() / 2 };
     let mut entries = 0;
@@ -70,8 +72,11 @@ fn count_entries(descriptor: Option<&MessageDescriptor>, mut encoded: &[u8]) -> 
         entries += match descriptor.get_field(tag) {
             None => 1 + count_entries(None, value),
             Some(field) => {
-                let nested =
-                    if let Kind::Message(inner) = field.kind() { count_entries(Some(&inner), value) } else { 0 };
+                let nested = if let Kind::Message(inner) = field.kind() {
+                    count_entries(Some(&inner), value)
+                } else {
+                    0
+                };
                 usize::from(field.is_list() || field.is_map()) + nested
             }
         };

@@ -1,12 +1,12 @@
-//! The error of every parser here, and helpers for wording it.
+//! Defines the error that every parser here returns, and helpers for wording it.
 
-/// Input that cannot be used. The text says what is wrong and how to fix it.
+/// An error for input that cannot be used. The text says what is wrong and how to fix it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Invalid(pub String);
 
 impl Invalid {
-    /// Says which part of the input the error is about.
+    /// Prefixes the message with `what`, the part of the input that the error is about.
     #[must_use]
     pub fn within(self, what: impl std::fmt::Display) -> Self {
         Self(format!("{what}: {}", self.0))
@@ -25,7 +25,7 @@ macro_rules! invalid {
     ($($argument:tt)*) => { $crate::Invalid(format!($($argument)*)) };
 }
 
-/// A user's text for a message: in quotes, escaped, and short enough for a gRPC trailer.
+/// Quotes and escapes a user's text for a message, and truncates it so that it fits in a gRPC trailer.
 pub fn quoted(text: &str) -> String {
     match text.char_indices().nth(160) {
         Some((end, _)) => format!("{:?}...", &text[..end]),
@@ -33,7 +33,7 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
-/// ` Did you mean "x"?` if one of `known` is close to `input`; otherwise nothing.
+/// Returns ` Did you mean "x"?` if one of `known` is close to `input`, and otherwise an empty string.
 pub fn suggestion<'a>(input: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     known
         .into_iter()

@@ -1,5 +1,7 @@
-//! The contract between Headroom's server, workers and clients: wire types, and the checked types
-//! that they are parsed into at the edge.
+//! This crate is the contract between Headroom's server, workers and clients. It holds the wire types, and the
+//! validated types that they are parsed into at the edge of each program.
+
+#![warn(missing_docs)]
 
 pub mod batch;
 pub mod command;
@@ -26,14 +28,15 @@ pub use names::{Instance, PoolName};
 pub use pattern::InstancePattern;
 pub use size::ByteSize;
 
-/// Headroom's own worker and admin protocols.
-#[allow(clippy::pedantic, clippy::large_enum_variant, reason = "generated")]
+/// The code generated from Headroom's own worker and admin protocols, in `schema/headroom/v1`.
+#[allow(missing_docs, clippy::pedantic, clippy::large_enum_variant, reason = "generated")]
 pub mod v1 {
     tonic::include_proto!("headroom.v1");
 }
 
-/// As in [`google`], but with data as `Bytes`.
-#[allow(clippy::pedantic, reason = "generated")]
+/// The code generated for the ByteStream API. It matches [`google::bytestream`], but holds data as `Bytes`, which
+/// avoids a copy.
+#[allow(missing_docs, clippy::pedantic, reason = "generated")]
 pub mod bytestream {
     tonic::include_proto!("google.bytestream");
 }

@@ -1,52 +1,54 @@
-//! Bounds that the server, workers and clients agree on.
+//! Defines the limits that the server, workers and clients agree on.
 
 use crate::ByteSize;
 
 const MIB: usize = 1 << 20;
 
-/// The payload that one batch call may carry, as advertised.
+/// The maximum payload of one batch call, as the server advertises it in its capabilities.
 pub const BATCH_BYTES: usize = 3 * MIB;
-/// The largest request, and the largest Action, Command or Directory.
+/// The maximum size of a request, and of an Action, Command or Directory.
 pub const MESSAGE_BYTES: usize = 16 * MIB;
-/// The entries of all the repeated fields of one message.
+/// The maximum number of entries in all the repeated fields of one message.
 pub const MESSAGE_ENTRIES: usize = 250_000;
-/// The largest message that gRPC's clients receive unless they are told otherwise.
+/// The maximum size of a message that a gRPC client receives, unless it is configured otherwise.
 pub const GRPC_DEFAULT_BYTES: usize = 4 * MIB;
-/// The largest reply to a batch call. The rest of gRPC's default is left for envelopes.
+/// The maximum size of a reply to a batch call. The rest of gRPC's default limit is left for framing.
 pub const REPLY_BYTES: usize = GRPC_DEFAULT_BYTES - 64 * 1024;
-/// The largest result of an action. It fits in one of [`MESSAGE_BYTES`] with its envelopes.
+/// The maximum size of an action's result. With the messages that wrap it, the result fits in [`MESSAGE_BYTES`].
 pub const RESULT_BYTES: usize = 15 * MIB;
-/// The data in one ByteStream message that Headroom sends.
+/// The amount of data that Headroom sends in one ByteStream message.
 pub const CHUNK_BYTES: usize = 256 * 1024;
-/// The largest blob or value, and the most that one action's outputs may take together.
+/// The maximum size of a blob or value, and of one action's outputs together.
 pub const BLOB_BYTES: u64 = 64 << 30;
-/// The largest Tree of an output directory.
+/// The maximum size of the Tree message of an output directory.
 pub const TREE_BYTES: usize = 64 * MIB;
-/// How deep directories may nest.
+/// The maximum depth to which directories may nest.
 pub const TREE_DEPTH: usize = 128;
-/// How many files, directories and links a tree may expand to.
+/// The maximum number of files, directories and symlinks that a tree may expand to.
 pub const TREE_ENTRIES: u64 = 1_000_000;
-/// The longest path in a tree. It leaves room for a work directory within Linux's 4,096.
+/// The maximum length of a path in a tree. It leaves room for a work directory within Linux's 4,096 bytes.
 pub const PATH_BYTES: usize = 3072;
-/// The longest file name that Linux takes.
+/// The maximum length of a file name, as on Linux.
 pub const NAME_BYTES: usize = 255;
-/// The most actions that one worker may run at once.
+/// The maximum number of actions that one worker may run at once.
 pub const SLOTS: u32 = 4096;
-/// The GPUs, or the TPU chips, of one worker.
+/// The maximum number of GPUs, or of TPU chips, on one worker.
 pub const DEVICES: u32 = 256;
-/// The shared libraries that a worker reports, and the size of all that it says of its tools.
+/// The maximum number of shared libraries that a worker reports.
 pub const LIBRARIES: usize = 8000;
+/// The maximum size of a worker's Toolset message.
 pub const TOOLSET_BYTES: usize = 2 * MIB;
 
-/// The memory up to which the scheduler admits actions to a worker, and above which the worker
-/// evicts them. It is one line for both, or an evicted action would be admitted straight back.
-/// Only an action that is alone may use the rest of the budget.
+/// Returns the memory up to which the scheduler admits actions to a worker, and above which the worker evicts them.
+/// Only an action that runs alone may use the rest of the budget.
+///
+/// Admission and eviction share one threshold, because otherwise an evicted action would be admitted straight back.
 pub fn memory_line(budget: ByteSize) -> ByteSize {
     budget.percent(98)
 }
 
-/// What a worker keeps back from a limit on its memory: for itself, the kernel, and the page cache
-/// that compilers run from. The server needs it to foresee what a Slurm job will offer.
+/// Returns how much of its memory `limit` a worker keeps back for itself, the kernel, and the page cache that
+/// compilers run from. The server uses it to predict the capacity of a Slurm job.
 pub fn memory_margin(limit: ByteSize) -> ByteSize {
     limit.percent(5).clamp(ByteSize::mib(256), ByteSize::gib(4)).min(limit.percent(25))
 }

@@ -1,28 +1,29 @@
-//! The names of tenants and pools.
+//! Defines the validated names of instances and pools.
 
 use std::{fmt, str::FromStr, sync::Arc};
 
 use crate::{Invalid, invalid, quoted};
 
-/// A REAPI instance name. Instances are tenants: nothing stored is shared between them.
+/// An instance name of the Remote Execution API. Instances are tenants: nothing stored is shared between them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Instance(Arc<str>);
 
-/// Segments that would make a resource name ambiguous.
+/// The path segments that would make a resource name ambiguous if an instance name held them.
 const RESERVED_SEGMENTS: [&str; 7] =
     ["blobs", "uploads", "actions", "actionResults", "operations", "capabilities", "compressed-blobs"];
 
 impl Instance {
-    /// One that no client can name.
+    /// Returns an instance for the server's own use. No client can name it, because its name is reserved.
     pub fn private() -> Self {
         Self(RESERVED_SEGMENTS[0].into())
     }
 
+    /// Returns the name, which is empty for the default instance.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
-    /// The name and a slash, to start a resource name; nothing for the empty instance.
+    /// Returns the start of a resource name: the name and a slash, or nothing for the default instance.
     pub fn prefix(&self) -> String {
         match self.as_str() {
             "" => String::new(),
@@ -55,6 +56,7 @@ impl FromStr for Instance {
 pub struct PoolName(Arc<str>);
 
 impl PoolName {
+    /// Returns the name.
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -1,20 +1,23 @@
-//! Patterns that match the names of instances.
+//! Matches instance names against patterns.
 
 use crate::{Instance, Invalid, invalid, quoted};
 
-/// An instance's name, or the start of one and then `*`.
+/// A pattern for instances: either a whole name, or a prefix followed by `*`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct InstancePattern(String);
 
 impl InstancePattern {
+    /// Returns the pattern's text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
+    /// Returns true if the pattern matches the instance `name`.
     pub fn matches(&self, name: &str) -> bool {
         self.0.strip_suffix('*').map_or(self.0 == name, |start| name.starts_with(start))
     }
 
+    /// Returns true if the pattern is `*`, which matches every instance.
     pub fn is_all(&self) -> bool {
         self.0 == "*"
     }

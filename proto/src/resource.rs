@@ -1,27 +1,31 @@
-//! Resource names: those of ByteStream, and the paths of the HTTP cache.
+//! Parses and formats resource names: the names of the ByteStream API, and the paths of the HTTP cache.
 
 use crate::{Digest, DigestFunction, Instance, Invalid, invalid, quoted};
 
-/// A blob as ByteStream names it.
+/// The name of a blob in the ByteStream API.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct BlobName {
+    /// The instance that holds the blob.
     pub instance: Instance,
+    /// The digest of the uncompressed blob.
     pub digest: Digest,
-    /// Whether the data travels as zstd.
+    /// True if the data travels compressed with zstd.
     pub compressed: bool,
 }
 
-/// One client's upload of one blob.
+/// The name of one client's upload of one blob.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct UploadName {
+    /// The id that the client chose for the upload, which is usually a UUID.
     pub id: String,
+    /// The blob that is uploaded.
     pub blob: BlobName,
 }
 
 const BLOB_FORM: &str = "blobs/[blake3/]HASH/SIZE, or compressed-blobs/zstd/[blake3/]HASH/SIZE";
 
 impl BlobName {
-    /// Reads the name that a Read gives.
+    /// Parses the resource name of a Read call.
     pub fn parse(name: &str) -> Result<Self, Invalid> {
         let parse = || {
             let (instance, rest) = split_instance(name, &["blobs", "compressed-blobs"])?;
@@ -61,12 +65,12 @@ impl BlobName {
         Ok(Self { instance, digest: Digest { size, ..unsized_digest }, compressed })
     }
 
-    /// The name to read this blob by.
+    /// Returns the resource name for a Read of this blob.
     pub fn to_read(&self) -> String {
         format!("{}{}", self.instance.prefix(), self.tail())
     }
 
-    /// The name to write this blob under, as the upload `id`.
+    /// Returns the resource name for a Write of this blob, as the upload `id`.
     pub fn to_write(&self, id: &str) -> String {
         format!("{}uploads/{id}/{}", self.instance.prefix(), self.tail())
     }
@@ -81,7 +85,7 @@ impl BlobName {
 }
 
 impl UploadName {
-    /// Reads the name that a Write gives. Whatever follows the size is the client's own.
+    /// Parses the resource name of a Write call. Anything after the size is the client's own metadata, and is ignored.
     pub fn parse(name: &str) -> Result<Self, Invalid> {
         let parse = || {
             let (instance, rest) = split_instance(name, &["uploads"])?;
@@ -95,21 +99,23 @@ impl UploadName {
     }
 }
 
-/// What a path of the HTTP cache names. Its digests have no size.
+/// The entry that a path of the HTTP cache names. Paths carry no size, so each digest has a size of zero.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum HttpName {
+    /// An entry of the action cache, at `ac/HASH`.
     Result(Digest),
+    /// A blob of the CAS, at `cas/HASH`.
     Blob(Digest),
-    /// It is empty, or ends in a slash, for what a WebDAV client takes to be a directory.
+    /// A value, at `kv/KEY`. The key is empty, or ends in a slash, for what a WebDAV client takes to be a directory.
     Value(String),
 }
 
 impl HttpName {
-    /// Reads a path that has been percent-decoded. `None` if it is not the cache's.
+    /// Parses a path that has been percent-decoded. Returns `None` if the path does not belong to the cache.
     pub fn parse(path: &str) -> Result<Option<(Instance, Self)>, Invalid> {
         let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
         let digest = |hash| Digest::new(DigestFunction::Sha256, hash, 0);
-        // This comes first, since ccache can put "ac" in its keys.
+        // The "kv" segment is looked for first, since ccache can put "ac" in its keys.
         let (instance, name) = match (parts.iter().position(|part| *part == "kv"), &parts[..]) {
             (Some(index), _) => {
                 let key = parts[index + 1..].join("/");

@@ -1,11 +1,11 @@
-//! Holds the schema that reflection serves to the Rust types that really carry the messages.
+//! Checks that the schema in `schema/described` matches the Rust types that really carry the messages.
 
 use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, Kind, MessageDescriptor, Value};
 
 use crate::{google, reapi};
 
-/// A message with every field set. Adds the name of each to `names`.
+/// Returns a message with every field set, and adds the name of each field to `names`.
 fn filled(descriptor: &MessageDescriptor, names: &mut Vec<String>) -> DynamicMessage {
     let mut message = DynamicMessage::new(descriptor.clone());
     for field in descriptor.fields() {

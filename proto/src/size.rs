@@ -1,4 +1,4 @@
-//! Amounts of memory and disk, read as people type them.
+//! Parses and formats amounts of memory and disk space.
 
 use std::{fmt, iter::Sum, ops, str::FromStr};
 
@@ -11,28 +11,32 @@ pub struct ByteSize(pub u64);
 const UNITS: [&str; 6] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 
 impl ByteSize {
+    /// A size of no bytes.
     pub const ZERO: Self = Self(0);
 
+    /// Returns a size of `count` KiB.
     pub const fn kib(count: u64) -> Self {
         Self(count.saturating_mul(1 << 10))
     }
 
+    /// Returns a size of `count` MiB.
     pub const fn mib(count: u64) -> Self {
         Self(count.saturating_mul(1 << 20))
     }
 
+    /// Returns a size of `count` GiB.
     pub const fn gib(count: u64) -> Self {
         Self(count.saturating_mul(1 << 30))
     }
 
-    /// This size times `percent` / 100.
+    /// Returns `percent` percent of this size, rounded down.
     #[must_use]
     pub fn percent(self, percent: u64) -> Self {
         let scaled = u128::from(self.0) * u128::from(percent) / 100;
         Self(scaled.try_into().unwrap_or(u64::MAX))
     }
 
-    /// Reads `8G`, `1.5 GiB` or `512m`, all binary. A bare number counts in `unit`.
+    /// Parses a size such as `8G`, `1.5 GiB` or `512m`. All units are binary, and a bare number counts in `unit`.
     pub fn parse_in(text: &str, unit: Self) -> Result<Self, Invalid> {
         let error = || invalid!("{} is not a size; write one like 512MiB or 8G", quoted(text));
         let lower = text.trim().to_ascii_lowercase().replace('_', "");
@@ -59,7 +63,8 @@ impl ByteSize {
             .ok_or_else(|| invalid!("{} is too large a size", quoted(text)))
     }
 
-    /// Refuses a setting below `min`, which is usually a number that lacks its unit.
+    /// Returns this size, or an error that names `setting` if it is below `min`. Such a size is usually a number that
+    /// lacks its unit.
     pub fn at_least(self, min: Self, setting: &str) -> Result<Self, Invalid> {
         if self < min {
             return Err(invalid!(

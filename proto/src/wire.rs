@@ -1,4 +1,4 @@
-//! Conversions to and from Google's well-known types.
+//! Converts Rust values to the types that carry them in protobuf messages.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -6,21 +6,23 @@ use prost::Message;
 
 use crate::google::{protobuf, rpc};
 
+/// Converts `time` to a protobuf Timestamp. A time before 1970 becomes zero.
 pub fn timestamp(time: SystemTime) -> protobuf::Timestamp {
     let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
     protobuf::Timestamp { seconds: since.as_secs().cast_signed(), nanos: since.subsec_nanos().cast_signed() }
 }
 
+/// Returns the whole milliseconds in `duration`, saturating at `u64::MAX`.
 pub fn millis(duration: std::time::Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-/// Wraps `message`, whose full protobuf name is `type_name`.
+/// Wraps `message`, whose full protobuf name is `type_name`, in an Any.
 pub fn any(type_name: &str, message: &impl Message) -> protobuf::Any {
     protobuf::Any { type_url: format!("type.googleapis.com/{type_name}"), value: message.encode_to_vec() }
 }
 
-/// A status as it appears inside a reply, details included.
+/// Converts a gRPC status, with its details, to the Status message that a reply embeds.
 pub fn embedded_status(status: &tonic::Status) -> rpc::Status {
     rpc::Status {
         code: status.code().into(),

@@ -1,4 +1,5 @@
-//! A client of the content-addressed store. It checks every byte that it reads against its digest.
+//! Reads and writes blobs in a server's content-addressable store (CAS). Every blob that is read is checked against
+//! its digest.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -22,18 +23,21 @@ use crate::connect::{Connection, describe};
 /// The number of digests in one `FindMissingBlobs` call.
 const FIND_MISSING_BATCH_SIZE: usize = 10_000;
 
+/// The error of a call to the CAS.
 #[derive(Debug, thiserror::Error)]
 pub enum CasError {
     /// The server lacks these blobs, or sent wrong bytes for them.
     #[error("{} blobs are missing from the store", .0.len())]
     Missing(Vec<Digest>),
+    /// The gRPC call failed.
     #[error("{}", describe(.0))]
     Rpc(#[from] Status),
+    /// A local file or sink could not be read or written.
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }
 
-/// The blobs of one instance, under one digest function.
+/// A client for the blobs of one instance, under one digest function.
 #[derive(Clone)]
 pub struct Cas {
     connection: Connection,
@@ -42,15 +46,17 @@ pub struct Cas {
 }
 
 impl Cas {
+    /// Makes a client that calls the server over `connection`.
     pub fn new(connection: Connection, instance: Instance, function: DigestFunction) -> Self {
         Self { connection, instance, function }
     }
 
+    /// Returns the digest function that this client uses.
     pub fn function(&self) -> DigestFunction {
         self.function
     }
 
-    /// Which of `digests` the server lacks.
+    /// Returns the digests among `digests` that the server lacks.
     pub async fn find_missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, CasError> {
         let mut missing = Vec::new();
         for chunk in digests.chunks(FIND_MISSING_BATCH_SIZE) {
@@ -68,14 +74,14 @@ impl Cas {
         Ok(missing)
     }
 
-    /// Reads one blob into memory. The caller bounds its size.
+    /// Reads one blob into memory. The caller must bound its size.
     pub async fn read(&self, digest: Digest) -> Result<Vec<u8>, CasError> {
         let mut data = Vec::new();
         self.read_into(digest, &mut data).await?;
         Ok(data)
     }
 
-    /// Reads one of the groups that [`batches`] makes, in its order.
+    /// Reads one of the groups that [`batches`] makes, and returns the blobs in the order of `digests`.
     pub async fn read_batch(&self, digests: &[Digest]) -> Result<Vec<Vec<u8>>, CasError> {
         if let [digest] = digests {
             return Ok(vec![self.read(*digest).await?]);
@@ -104,7 +110,7 @@ impl Cas {
         Ok(digests.iter().filter_map(take).collect())
     }
 
-    /// Streams a blob to `sink`. After an error, what `sink` holds must not be used.
+    /// Streams a blob to `sink`. After an error, the data in `sink` must not be used.
     pub async fn read_into(
         &self,
         digest: Digest,
@@ -128,7 +134,7 @@ impl Cas {
         digest.verify(&hasher.finish()).map_err(|_| CasError::Missing(vec![digest]))
     }
 
-    /// Stores blobs that are in memory.
+    /// Uploads blobs that are in memory. Small blobs go in batches, and large blobs are streamed.
     pub async fn write(&self, blobs: Vec<(Digest, Vec<u8>)>) -> Result<(), CasError> {
         for batch in batches(blobs, |(digest, _)| digest.size) {
             if let [(digest, data)] = batch.as_slice()
@@ -157,7 +163,7 @@ impl Cas {
         Ok(())
     }
 
-    /// Stores a file, in bounded memory.
+    /// Uploads the file at `path`, using a bounded amount of memory.
     pub async fn write_file(&self, digest: Digest, path: &Path) -> Result<(), CasError> {
         let mut file = tokio::fs::File::open(path).await?;
         let (sender, mut receiver) = tokio::sync::mpsc::channel(2);

@@ -1,6 +1,11 @@
-//! Reaching a server: its address, TLS and a token.
+//! Connects to a server, given its address, the TLS settings and a token.
 
-use std::{fmt, path::{Path, PathBuf}, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use headroom_proto::{Invalid, invalid};
 use headroom_support::{blocking, config_file, dirs, process, tls::Verifier};
@@ -42,7 +47,8 @@ pub struct ConnectArgs {
 }
 
 impl ConnectArgs {
-    /// An address with no scheme means TLS if a token would otherwise cross the network.
+    /// Returns the server's URL. An address with no scheme gets TLS if a token would otherwise cross the network in
+    /// plain text.
     pub fn url(&self) -> ServerUrl {
         let url = self.server.clone().unwrap_or_default();
         let tls = self.needs_tls(&url);
@@ -53,7 +59,7 @@ impl ConnectArgs {
         self.token_file.is_some() && !url.is_local() && self.allow_plaintext != Some(true)
     }
 
-    /// Reads the token, if there is one.
+    /// Reads the token from `--token-file`. Returns `None` if that flag was not given.
     pub async fn token(&self) -> Result<Option<String>, Invalid> {
         let Some(path) = &self.token_file else { return Ok(None) };
         let token = read_text_file(path, "--token-file").await?.trim().to_owned();
@@ -63,8 +69,8 @@ impl ConnectArgs {
         Ok(Some(token))
     }
 
-    /// Fetches the certificate authority that the farm made for itself, as PEM. There is none if the server has no TLS,
-    /// or has a certificate that this host or `--ca-cert` trusts.
+    /// Fetches the certificate of the certificate authority (CA) that the farm made for itself, as PEM. Returns `None`
+    /// if the server has no TLS, or has a certificate that this host or `--ca-cert` trusts.
     pub async fn farm_authority(&self) -> Result<Option<String>, Invalid> {
         let (endpoint, Some(verifier)) = self.endpoint(tuned, self.token().await?.as_deref()).await? else {
             return Ok(None);
@@ -80,12 +86,13 @@ impl ConnectArgs {
         Ok(verifier.rule.found.get().map(encode))
     }
 
-    /// A connection that dials on first use, and again whenever it is lost.
+    /// Returns a connection that dials on first use, and again whenever it is lost.
     pub async fn connect(&self) -> Result<Connection, Invalid> {
         self.connect_with(tuned).await
     }
 
-    /// For a worker's stream. It gives up on a silent server in time to join that server's successor.
+    /// Returns a connection for a worker's control stream. Its short keepalive gives up on a silent server in time for
+    /// the worker to join that server's successor.
     pub async fn connect_for_control(&self) -> Result<Connection, Invalid> {
         let with_fast_keepalive = |endpoint| {
             tuned(endpoint)
@@ -105,7 +112,8 @@ impl ConnectArgs {
         Ok(Connection::remote(endpoint.connect_lazy(), header))
     }
 
-    /// Returns the verifier of the server's certificate too, unless `--ca-cert` does that job or there is no TLS.
+    /// Builds the endpoint. Also returns the verifier of the server's certificate, unless `--ca-cert` does that job or
+    /// there is no TLS.
     async fn endpoint(
         &self,
         configure: fn(Endpoint) -> Endpoint,
@@ -129,7 +137,10 @@ impl ConnectArgs {
         let mut tls = ClientTlsConfig::new();
         match (&self.client_cert, &self.client_key) {
             (Some(cert), Some(key)) => {
-                let (cert, key) = (read_text_file(cert, "--client-cert").await?, read_text_file(key, "--client-key").await?);
+                let (cert, key) = (
+                    read_text_file(cert, "--client-cert").await?,
+                    read_text_file(key, "--client-key").await?,
+                );
                 tls = tls.identity(Identity::from_pem(cert, key));
             }
             (None, None) => {}
@@ -143,20 +154,19 @@ impl ConnectArgs {
         let expected = match token.map(pin::split) {
             Some((_, Some(pin))) => Expected::Pinned(pin.into()),
             _ if url.is_local() => Expected::Any,
-            // The server's owner makes the first token so, and sends no secret.
+            // The server's owner connects in this way to create the first token, and sends no secret.
             None if url.host().eq_ignore_ascii_case(&process::host_name()) => Expected::Any,
             _ => Expected::None,
         };
-        let verifier = blocking(|| Verifier::new(FarmRule::new(expected)))
-            .await
-            .map_err(|error| failed(&error))?;
+        let verifier =
+            blocking(|| Verifier::new(FarmRule::new(expected))).await.map_err(|error| failed(&error))?;
         let endpoint =
             endpoint.tls_config_with_verifier(tls, verifier.clone()).map_err(|error| failed(&error))?;
         Ok((endpoint, Some(verifier)))
     }
 }
 
-/// Sets the windows for bulk transfers, and pings that notice a server that has vanished.
+/// Sets the HTTP/2 windows for bulk transfers, a connect timeout, and keepalive pings that detect a dead server.
 pub fn tuned(endpoint: Endpoint) -> Endpoint {
     endpoint
         .connect_timeout(Duration::from_secs(5))
@@ -167,7 +177,7 @@ pub fn tuned(endpoint: Endpoint) -> Endpoint {
         .initial_connection_window_size(16 << 20)
 }
 
-/// A failed call in one line. tonic's own text for a transport error leaves out the cause.
+/// Describes a failed call in one line. tonic's own text for a transport error leaves out the cause.
 pub fn describe(status: &Status) -> String {
     match std::error::Error::source(status) {
         Some(source) => root_cause(source),
@@ -176,13 +186,13 @@ pub fn describe(status: &Status) -> String {
     }
 }
 
-/// The innermost cause of `error`.
+/// Describes the innermost cause of `error`, and replaces common TLS errors with advice.
 fn root_cause(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
     match error.to_string() {
-        // This is how the TLS library describes a reply in plain text.
+        // rustls reports a reply in plain text as an invalid content type.
         text if text.contains("InvalidContentType") => {
             "it does not use TLS, so try grpc:// in place of grpcs://".into()
         }
@@ -205,7 +215,8 @@ async fn read_text_file(path: &Path, flag: &str) -> Result<String, Invalid> {
     config_file::decode(&bytes).ok_or_else(|| failed(&"it is not text"))
 }
 
-/// People give the token itself in place of its file, and it must not reach a log.
+/// Formats `path` for an error, unless it looks like a token. People give the token itself in place of its file, and
+/// it must not reach a log.
 fn redacted_path(path: &Path) -> String {
     let text = path.display().to_string();
     if text.starts_with("headroom_") && text.len() > 60 {

@@ -1,4 +1,4 @@
-//! The way that calls take to a server.
+//! Carries gRPC calls to a server, either over the network or within this process.
 
 use std::{
     sync::Arc,
@@ -18,6 +18,7 @@ use tonic::{
 
 type ResponseFuture = BoxFuture<'static, Result<Response<Body>, Status>>;
 
+/// A connection to a server, which any generated gRPC client can use. It is cheap to clone.
 #[derive(Clone)]
 pub struct Connection(Transport);
 
@@ -28,11 +29,12 @@ enum Transport {
 }
 
 impl Connection {
+    /// Wraps `channel`, and adds `authorization` to each call as its `Authorization` header.
     pub fn remote(channel: Channel, authorization: Option<HeaderValue>) -> Self {
         Self(Transport::Remote { channel, authorization })
     }
 
-    /// To a server in this process, with no HTTP/2 between.
+    /// Connects to a server in this process. Each request goes straight to `handler`, with no HTTP/2 between.
     pub fn local<F: Future<Output = Response<Body>> + Send + 'static>(
         handler: impl Fn(Request<Body>) -> F + Send + Sync + 'static,
     ) -> Self {

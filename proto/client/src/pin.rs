@@ -1,4 +1,5 @@
-//! Trusting a farm that made its own certificate authority. Each of its tokens ends in that authority's pin.
+//! Lets a client trust a farm that made its own certificate authority (CA). Each of such a farm's tokens ends in a
+//! pin, which is a hash of that CA's certificate.
 
 use std::sync::OnceLock;
 
@@ -6,16 +7,17 @@ use headroom_proto::DigestFunction;
 use headroom_support::tls::{Chain, Rule};
 use tokio_rustls::rustls::{self, CertificateError, RootCertStore};
 
-/// The name of every authority that a farm makes begins with this.
+/// The prefix of the name of every CA that a farm makes.
 pub const AUTHORITY_NAME: &str = "Headroom farm";
-/// A pin is this many hexadecimal digits of the SHA-256 of the authority's certificate.
+/// The number of hex digits that a pin takes from the SHA-256 of the CA's certificate.
 const PIN_DIGITS: usize = 32;
 
+/// Returns the pin of the CA whose DER certificate is `authority`.
 pub fn pin_of(authority: &[u8]) -> String {
     DigestFunction::Sha256.digest(authority).short(PIN_DIGITS)
 }
 
-/// Splits `headroom_ID_SECRET_PIN` into the token proper and its pin, if it has one.
+/// Splits `headroom_ID_SECRET_PIN` into the token without its pin, and the pin if it has one.
 pub fn split(token: &str) -> (&str, Option<&str>) {
     match token.rsplit_once('_') {
         Some((bare_token, pin)) if pin.len() == PIN_DIGITS && bare_token.matches('_').count() == 2 => {
@@ -25,27 +27,29 @@ pub fn split(token: &str) -> (&str, Option<&str>) {
     }
 }
 
-/// Which farm's own authority a client accepts.
+/// The farm-made CA that a client accepts, if any.
 #[derive(Debug)]
 pub enum Expected {
+    /// The client accepts the CA that has this pin.
     Pinned(String),
-    /// The client talks to its own host, where plain text would do as well.
+    /// The client accepts any farm's CA, because it talks to its own host, where plain text would do as well.
     Any,
+    /// The client accepts only the system's CAs.
     None,
 }
 
-/// Accepts a certificate from the expected authority under any name, or one from the system's authorities that
-/// names the server.
+/// A rule that accepts a certificate from the expected farm CA under any name, or a certificate from the system's CAs
+/// that names the server.
 #[derive(Debug)]
 pub struct FarmRule {
     expected: Expected,
     system_roots: RootCertStore,
-    /// The farm's own authority, once a server has proved to have it.
+    /// The DER certificate of the farm's own CA, once a server has presented a chain that it signed.
     pub found: OnceLock<Vec<u8>>,
 }
 
 impl FarmRule {
-    /// This blocks, to read the system's authorities.
+    /// Makes the rule. This call blocks while it reads the system's CAs.
     pub fn new(expected: Expected) -> Self {
         let mut system_roots = RootCertStore::empty();
         system_roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);

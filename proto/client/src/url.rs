@@ -6,12 +6,13 @@ use headroom_proto::{Invalid, invalid, quoted};
 use headroom_support::process;
 use tonic::transport::Uri;
 
+/// The port of a server whose address gives none.
 pub const DEFAULT_PORT: u16 = 8980;
 
-/// `grpc://HOST:PORT`, or `grpcs://` for TLS. The scheme and the port may be left out.
+/// A server's address: `grpc://HOST:PORT`, or `grpcs://` for TLS. The scheme and the port may be left out.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ServerUrl {
-    /// `None` if the scheme was left out.
+    /// Whether the scheme asks for TLS, or `None` if the scheme was left out.
     tls: Option<bool>,
     host: String,
     port: u16,
@@ -24,50 +25,55 @@ impl Default for ServerUrl {
 }
 
 impl ServerUrl {
+    /// Returns the URL of a server that listens on `address`.
     pub fn new(address: SocketAddr, tls: bool) -> Self {
         let host = if address.is_ipv6() { format!("[{}]", address.ip()) } else { address.ip().to_string() };
         Self { tls: Some(tls), host, port: address.port() }
     }
 
+    /// Returns the host's name or IP address. An IPv6 address is in brackets.
     pub fn host(&self) -> &str {
         &self.host
     }
 
-    /// With the scheme that browsers and HTTP libraries know it by.
+    /// Returns the URL with the scheme `http` or `https`, for browsers and HTTP libraries.
     pub fn for_http(&self) -> String {
         self.to_string().replacen("grpc", "http", 1)
     }
 
+    /// Returns true if the host is `localhost` or a loopback address.
     pub fn is_loopback(&self) -> bool {
         self.host == "localhost" || self.ip().is_some_and(|ip| ip.is_loopback())
     }
 
+    /// Returns true if the scheme is `grpcs`.
     pub fn uses_tls(&self) -> bool {
         self.tls == Some(true)
     }
 
+    /// Returns the URL with the scheme `grpcs`.
     #[must_use]
     pub fn with_tls(self) -> Self {
         Self { tls: Some(true), ..self }
     }
 
-    /// Gives an address that has no scheme the one for `tls`.
+    /// Gives a URL that has no scheme `grpcs` if `tls` is true, and otherwise `grpc`.
     #[must_use]
     pub fn with_default_scheme(self, tls: bool) -> Self {
         Self { tls: self.tls.or(Some(tls)), ..self }
     }
 
-    /// Says whether what is sent to this address stays on this host.
+    /// Returns true if data that is sent to this address stays on this host.
     pub(crate) fn is_local(&self) -> bool {
         self.is_loopback() || self.ip().is_some_and(|ip| ip.is_unspecified())
     }
 
-    /// Says whether TLS clients send this host in their greeting. Java sends no name that lacks a dot.
+    /// Returns true if TLS clients send this host as the server name (SNI). Java sends no name that lacks a dot.
     pub fn is_domain_name(&self) -> bool {
         self.ip().is_none() && self.host.contains('.')
     }
 
-    /// With this host's name in place of an address that stands for all of its own.
+    /// Returns the URL that other hosts should use: a wildcard address such as `0.0.0.0` becomes this host's name.
     #[must_use]
     pub fn for_others(mut self) -> Self {
         if self.ip().is_some_and(|ip| ip.is_unspecified()) {
@@ -76,6 +82,7 @@ impl ServerUrl {
         self
     }
 
+    /// Returns the URL with another host, and with another port if one is given.
     #[must_use]
     pub fn moved_to(self, host: &str, port: Option<u16>) -> Self {
         Self { host: host.into(), port: port.unwrap_or(self.port), ..self }

@@ -1,4 +1,4 @@
-//! The one spelling of each fact and exec property, so that the two can be compared.
+//! Gives each fact and exec property one canonical spelling, so that the two can be compared.
 
 use crate::{Invalid, invalid, quoted};
 
@@ -20,7 +20,7 @@ pub const NUMERIC_FACTS: [&str; 12] = [
     "tpu-chips",
 ];
 
-/// The names that mean something on every farm.
+/// The canonical names of the exec properties that have a meaning on every Headroom farm.
 pub const PROPERTIES: [&str; 24] = [
     "pool",
     "osfamily",
@@ -48,7 +48,7 @@ pub const PROPERTIES: [&str; 24] = [
     "dockerruntime",
 ];
 
-/// In each of these, the first of a row is the spelling of the rest.
+/// The aliases of names. In this table and the next two, each row begins with the canonical spelling.
 const NAME_ALIASES: [&[&str]; 6] = [
     &["os", "osfamily"],
     &["gpus", "gpu-count", "resources:gpu", "resources:gpus"],
@@ -78,6 +78,8 @@ fn resolve_alias<'a>(text: &'a str, aliases: &[&[&'a str]]) -> &'a str {
     aliases.iter().find(|row| row.contains(&text)).map_or(text, |row| row[0])
 }
 
+/// Returns the canonical spelling of a fact's or exec property's name and value. Fails if the name is empty, or if
+/// either is too long or holds a control character.
 pub fn canonicalize(name: &str, value: &str) -> Result<(String, String), Invalid> {
     let (name, value) = (name.trim(), value.trim());
     let fits = |text: &str| text.len() <= MAX_TEXT_BYTES && !text.chars().any(char::is_control);

@@ -1,4 +1,4 @@
-//! What a program or a library needs from the system that loads it, and what it provides.
+//! Reads from an ELF file what it needs from the system that loads it, and what it provides.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,31 +10,37 @@ use object::{
     read::elf::{Dyn, FileHeader, ProgramHeader, SectionTable, Sym},
 };
 
+/// The dynamic-linking information of one ELF file.
 #[derive(Debug, Clone, Default)]
 pub struct Elf {
-    /// As the `arch` fact spells it.
+    /// The architecture, spelt as in the `arch` fact.
     pub arch: String,
-    /// It is a program or a shared library for a CPU, rather than an object file or GPU code.
+    /// True if the file is a program or a shared library for a CPU, and not an object file or GPU code.
     pub is_loadable: bool,
-    /// It is linked dynamically but has no section headers, so the lists here are empty.
+    /// True if the file is linked dynamically but has no section headers, so that the lists here are empty.
     pub is_opaque: bool,
+    /// The path of the dynamic loader that the file asks for.
     pub interpreter: Option<String>,
+    /// The library's SONAME.
     pub soname: Option<String>,
+    /// The shared libraries that the file needs, from its `DT_NEEDED` entries.
     pub needed: Vec<String>,
-    /// The entries of its RUNPATH or RPATH.
+    /// The directories in the file's RUNPATH or RPATH.
     pub search_path: Vec<String>,
-    /// The symbol versions that it defines.
+    /// The symbol versions that the file defines.
     pub defines: BTreeSet<String>,
-    /// By library and symbol version, one symbol that needs it, if symbols were read. Weak needs are left out.
+    /// The symbol versions that the file needs, keyed by library and version. Weak references are left out. The value
+    /// is one symbol that has that version, if symbols were read.
     pub requires: BTreeMap<(String, String), Option<String>>,
 }
 
 impl Elf {
-    /// `None` unless `file` is sound ELF. Only the parts that matter are read. This blocks.
+    /// Reads only the parts of `file` that matter here. Returns `None` unless it is valid ELF. This call blocks.
     pub fn read(file: File) -> Option<Self> {
         Self::read_file(file, false)
     }
 
+    /// Does the same as [`Self::read`], and also finds an example symbol for each entry of [`Self::requires`].
     pub fn read_with_symbols(file: File) -> Option<Self> {
         Self::read_file(file, true)
     }
@@ -117,7 +123,10 @@ fn required_versions<'a, H: FileHeader<Endian = Endianness>, R: ReadRef<'a>>(
         while let Some((library, mut versions)) = libraries.next()? {
             while let Some(version) = versions.next()? {
                 if !version.vna_flags.get(endian).contains(elf::VER_FLG_WEAK) {
-                    let key = (printable(library.file(endian, strings)?), printable(version.name(endian, strings)?));
+                    let key = (
+                        printable(library.file(endian, strings)?),
+                        printable(version.name(endian, strings)?),
+                    );
                     requires.insert(key, None);
                 }
             }
@@ -128,7 +137,8 @@ fn required_versions<'a, H: FileHeader<Endian = Endianness>, R: ReadRef<'a>>(
         for (index, symbol) in symbols.enumerate() {
             if let Some(version) = versions.version(versions.version_index(endian, index).index())?
                 && let Some(library) = version.file()
-                && let Some(example @ None) = requires.get_mut(&(printable(library), printable(version.name())))
+                && let Some(example @ None) =
+                    requires.get_mut(&(printable(library), printable(version.name())))
             {
                 *example = Some(printable(symbol.name(endian, symbols.strings())?));
             }

@@ -1,4 +1,4 @@
-//! What a worker says about its machine, in canonical spelling.
+//! Holds the facts that a worker reports about its machine, and matches exec properties against them.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -11,12 +11,12 @@ use crate::{Invalid, invalid, limits, quoted};
 
 const MAX_FACTS: usize = 128;
 
-/// Facts by name, such as `arch=x86_64`. A value may be a list with commas.
+/// A worker's facts by name, such as `arch=x86_64`, in canonical spelling. A value may be a comma-separated list.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 pub struct Facts(BTreeMap<String, String>);
 
 impl Facts {
-    /// Later pairs override earlier ones.
+    /// Validates and canonicalizes pairs of name and value. Later pairs override earlier ones.
     pub fn parse<K: AsRef<str>, V: AsRef<str>>(
         pairs: impl IntoIterator<Item = (K, V)>,
     ) -> Result<Self, Invalid> {
@@ -32,34 +32,37 @@ impl Facts {
         Ok(Self(facts))
     }
 
-    /// An empty value takes a fact away.
+    /// Returns these facts with `overrides` applied. An empty value removes a fact.
     pub fn overridden_by(self, overrides: &Self) -> Result<Self, Invalid> {
         let mut all = Self::parse(self.0.iter().chain(&overrides.0))?;
         all.0.retain(|_, value| !value.is_empty());
         Ok(all)
     }
 
-    /// How many there are of `gpus` or `tpu-chips`.
+    /// Returns the number in a fact such as `gpus` or `tpu-chips`, or zero if there is none.
     pub fn count(&self, name: &str) -> u32 {
         self.get(name).and_then(|count| count.parse().ok()).unwrap_or(0)
     }
 
+    /// Returns the value of the fact whose canonical name is `name`.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
     }
 
+    /// Returns all the facts, by name.
     pub fn as_map(&self) -> &BTreeMap<String, String> {
         &self.0
     }
 
-    /// Whether the fact `name` is within the range `wanted`, or lists all that it lists. Letter case
-    /// does not matter.
+    /// Returns true if the fact `name` satisfies `wanted`. A numeric fact must lie in the range `wanted`, and any
+    /// other fact must list every item that `wanted` lists. Letter case does not matter.
     pub fn provides(&self, name: &str, wanted: &str) -> bool {
         let listed = || self.get(name).unwrap_or_default().split(',').map(str::trim);
         if NUMERIC_FACTS.contains(&name) {
-            // With several kinds of GPU, an action may get any of them.
-            let is_in_range =
-                |range: VersionRange| listed().all(|value| value.parse().is_ok_and(|value| range.contains(&value)));
+            // Every listed value must be in range, since an action may get any of a worker's kinds of GPU.
+            let is_in_range = |range: VersionRange| {
+                listed().all(|value| value.parse().is_ok_and(|value| range.contains(&value)))
+            };
             return wanted.parse().is_ok_and(is_in_range);
         }
         wanted.split(',').map(str::trim).all(|item| {

@@ -1,4 +1,4 @@
-//! What all of a pool's workers must have in common, so that one action never means two ABIs.
+//! Defines what all of a pool's workers must have in common, so that one action never builds against two ABIs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,11 +6,12 @@ use super::Facts;
 use crate::v1;
 
 const ABI_FACTS: [&str; 9] = ["os", "arch", "glibc", "glibcxx", "cxxabi", "gcc", "clang", "cuda", "image"];
-/// These differ from job to job, and change no result.
+/// The environment variables that differ from job to job, and change no result.
 const PER_JOB_VARIABLES: [&str; 6] =
     ["TMPDIR", "TMP", "TEMP", "CUDA_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"];
 
-/// These tell libtpu about one host, so they differ between the workers of a pool. JAX's CI passes the same list.
+/// The environment variables that tell libtpu about one host, and so differ between the workers of a pool. JAX's CI
+/// passes the same list.
 pub const TPU_VARIABLES: [&str; 13] = [
     "CHIPS_PER_HOST_BOUNDS",
     "HOST_BOUNDS",
@@ -27,22 +28,27 @@ pub const TPU_VARIABLES: [&str; 13] = [
     "VBAR_CONTROL_SERVICE_URL",
 ];
 
-/// Stored, and hashed into results: a change to how it is made retires them all.
+/// The facts, compilers and environment variables that define a pool's platform.
+///
+/// Its fingerprint is stored, and is hashed into cached results, so a change to how it is made invalidates them all.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Identity(BTreeMap<String, String>);
 
 impl Identity {
+    /// Returns the identity of a worker that has these facts and this toolset.
     pub fn of(facts: &Facts, toolset: &v1::Toolset) -> Self {
         let facts = ABI_FACTS.into_iter().filter_map(|name| Some((name.into(), facts.get(name)?.into())));
         let compilers = (toolset.compilers.iter()).map(|compiler| {
             (format!("{} program", compiler.kind), format!("{}: {}", compiler.path, compiler.banner))
         });
-        let is_significant = |name: &str| !PER_JOB_VARIABLES.contains(&name) && !TPU_VARIABLES.contains(&name);
+        let is_significant =
+            |name: &str| !PER_JOB_VARIABLES.contains(&name) && !TPU_VARIABLES.contains(&name);
         let variables = toolset.environment.iter().filter(|(name, _)| is_significant(name));
         let variables = variables.map(|(name, value)| (format!("--env {name}"), value.clone()));
         Self(facts.chain(compilers).chain(variables).collect())
     }
 
+    /// Returns a hash of the identity, as 16 hex digits.
     pub fn fingerprint(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         for text in self.0.iter().flat_map(|(name, value)| [name, value]) {
@@ -51,7 +57,7 @@ impl Identity {
         hex::encode(&hasher.finalize().as_bytes()[..8])
     }
 
-    /// Each reads as "glibc is 2.28, not 2.17".
+    /// Lists up to 12 differences from `expected`, each as a phrase such as "glibc is 2.28, not 2.17".
     pub fn differences_from(&self, expected: &Self) -> Vec<String> {
         let names: BTreeSet<_> = self.0.keys().chain(expected.0.keys()).collect();
         let value = |identity: &Self, name| {

@@ -1,17 +1,18 @@
-//! What an action's exec properties ask for.
+//! Parses an action's exec properties into what the action requires of a worker.
 
 use std::{collections::BTreeSet, fmt};
 
 use super::{
-    facts::{Facts, parse_count},
     canonical::{NUMERIC_FACTS, canonicalize},
+    facts::{Facts, parse_count},
     version::VersionRange,
 };
 use crate::{ByteSize, Invalid, PoolName, invalid, quoted, reapi};
 
 const MAX_PROPERTIES: usize = 128;
 
-/// Hints for other farms, and those that Bazel adds by itself. They change nothing about what an action computes.
+/// The exec properties that are hints for other farms, or that Bazel adds by itself. They change nothing about what an
+/// action computes.
 const IGNORED_PROPERTIES: [&str; 14] = [
     "persistentworkerkey",
     "persistentworkerprotocol",
@@ -29,38 +30,45 @@ const IGNORED_PROPERTIES: [&str; 14] = [
     "workload-isolation-type",
 ];
 
-/// An action's exec properties.
+/// The requirements that an action's exec properties state.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Requirements {
+    /// The pool that the `Pool` property names.
     pub pool: Option<PoolName>,
-    /// Without any `docker://` prefix.
+    /// The `container-image` property, without any `docker://` prefix.
     pub image: Option<String>,
+    /// The facts that a worker must have.
     pub constraints: Constraints,
-    /// The least memory to reserve. Amounts never select a pool.
+    /// The minimum memory to reserve. Amounts of memory and cores never select a pool.
     pub memory: ByteSize,
+    /// The number of cores to reserve.
     pub cpus: Option<u32>,
-    /// How many to lease. Unlike memory and cores, these are constraints too.
+    /// The number of GPUs to lease. Unlike memory and cores, a number of devices is also a constraint.
     pub gpus: Option<u32>,
+    /// The number of TPU chips to lease.
     pub tpu_chips: Option<u32>,
-    /// The fingerprint that `headroom init` saw. It says nothing of other pools.
+    /// The pool and fingerprint that `headroom init` saw. It places no requirement on other pools.
     pub fingerprint: Option<(PoolName, String)>,
 }
 
-/// The facts that a worker must have.
+/// The facts that a worker must have, as pairs of a name and a wanted value or range.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Constraints(BTreeSet<(String, String)>);
 
 impl Constraints {
+    /// Returns true if `facts` satisfy every constraint.
     pub fn met_by(&self, facts: &Facts) -> bool {
         self.iter().all(|(name, wanted)| facts.provides(name, wanted))
     }
 
+    /// Iterates over the names and wanted values, in order of name.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 }
 
 impl Requirements {
+    /// Parses exec properties. A property with no special meaning becomes a constraint on the fact of that name.
     pub fn parse(properties: &[reapi::platform::Property]) -> Result<Self, Invalid> {
         if properties.len() > MAX_PROPERTIES {
             return Err(invalid!("an action may have at most {MAX_PROPERTIES} exec properties"));
@@ -74,12 +82,13 @@ impl Requirements {
         Ok(requirements)
     }
 
-    /// XLA marks a GPU test in this way, and gives no number.
+    /// Returns true if the action has `dockerRuntime=nvidia` and no number of GPUs, which is how XLA marks a GPU test.
     pub fn implies_a_gpu(&self) -> bool {
         self.gpus.is_none() && self.constraints.iter().any(|pair| pair == ("dockerruntime", "nvidia"))
     }
 
-    /// `name` is `gpus` or `tpu-chips`.
+    /// Requires `count` devices of the kind `name`, which is `gpus` or `tpu-chips`. Fails if another count is set
+    /// already, or if a process cannot use that many TPU chips.
     pub fn lease(&mut self, name: &str, count: u32) -> Result<(), Invalid> {
         if name == "tpu-chips" && ![0, 1, 2, 4, 8].contains(&count) {
             return Err(invalid!("a process can use 1, 2, 4 or 8 chips, but not {count}"));
@@ -103,7 +112,7 @@ impl Requirements {
                 self.cpus = self.cpus.max(Some(parse_cpus(&value)?));
             }
             "gpus" | "tpu-chips" => self.lease(&name, parse_count(value.trim_start_matches(">="))?)?,
-            // Some farms' spelling of an amount, and some sites' own fact.
+            // Some farms use `gpu` for a count, while some sites use it as a fact of their own.
             "gpu" if parse_count(&value).is_ok() => self.lease("gpus", parse_count(&value)?)?,
             "pool-fingerprint" => {
                 let (pool, hash) = value
@@ -139,7 +148,7 @@ fn set_once<T: PartialEq>(slot: &mut Option<T>, value: T) -> Result<(), Invalid>
     Ok(())
 }
 
-/// Reads `4`, `1.5` or `500m`, rounding up to whole cores.
+/// Parses `4`, `1.5` or `500m`, rounding up to whole cores.
 fn parse_cpus(value: &str) -> Result<u32, Invalid> {
     let (number, scale) = value.strip_suffix('m').map_or((value, 1.0), |number| (number, 1000.0));
     let cores = (number.parse::<f64>().ok())
@@ -150,7 +159,7 @@ fn parse_cpus(value: &str) -> Result<u32, Invalid> {
     Ok((cores as u32).max(1))
 }
 
-/// Lists what selects a pool.
+/// Lists the requirements that select a pool.
 impl fmt::Display for Requirements {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pool = self.pool.iter().map(|pool| format!("Pool={pool}"));

@@ -1,32 +1,33 @@
-//! Versions such as 2.17, and the ranges that exec properties ask for.
+//! Parses and compares versions such as 2.17, and the version ranges in exec properties.
 
 use std::{cmp::Ordering, fmt, str::FromStr};
 
 use crate::{Invalid, invalid, quoted};
 
-/// Numbers with dots between them. It is never empty.
+/// A version, as one or more numbers separated by dots.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(Vec<u32>);
 
 impl Version {
-    /// The version that `text` begins with, as in `12.2.0-14`.
+    /// Parses the version that `text` begins with, as in `12.2.0-14`.
     pub fn leading(text: &str) -> Option<Self> {
         let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
         let numbers: Vec<_> = text[..end].split('.').map_while(|number| number.parse().ok()).collect();
         (!numbers.is_empty()).then_some(Self(numbers))
     }
 
-    /// Splits a symbol version such as `GLIBCXX_3.4.20`.
+    /// Splits a symbol version such as `GLIBCXX_3.4.20` into its family and its version.
     pub fn of_symbol(name: &str) -> Option<(&str, Self)> {
         let (family, version) = name.rsplit_once('_')?;
         Some((family, version.parse().ok()?))
     }
 
+    /// Returns the first number.
     pub fn major(&self) -> u32 {
         self.0.first().copied().unwrap_or(0)
     }
 
-    /// Compares only as many numbers as `bound` has, so 11.2.152 equals 11.2.
+    /// Compares this version with `bound`, using only as many numbers as `bound` has, so that 11.2.152 equals 11.2.
     pub fn compare_to(&self, bound: &[u32]) -> Ordering {
         self.0.iter().chain(std::iter::repeat(&0)).take(bound.len()).cmp(bound)
     }
@@ -55,20 +56,21 @@ impl fmt::Display for Version {
     }
 }
 
-/// The newest of the symbol versions of one family, such as GLIBCXX.
+/// Returns the newest version among the symbol versions of one family, such as GLIBCXX.
 pub fn newest<'a>(symbols: impl IntoIterator<Item = &'a String>, family: &str) -> Option<Version> {
     let versions = symbols.into_iter().filter_map(|symbol| Version::of_symbol(symbol));
     versions.filter(|(symbol_family, _)| *symbol_family == family).map(|(_, version)| version).max()
 }
 
-/// Bounds that must all hold, and bare versions, of which one must match.
+/// A set of versions. A version is in it if it meets every bound, and equals one of the alternatives if there are any.
 #[derive(Debug, Default)]
 pub struct VersionRange {
     bounds: Vec<(&'static [Ordering], Version)>,
     alternatives: Vec<Version>,
 }
 
-/// Longer signs come first.
+/// The comparison operators, with the orderings that each allows. Longer operators come first, so that `>=` is not
+/// read as `>`.
 const OPERATORS: [(&str, &[Ordering]); 5] = [
     (">=", &[Ordering::Greater, Ordering::Equal]),
     ("<=", &[Ordering::Less, Ordering::Equal]),
@@ -97,7 +99,9 @@ impl FromStr for VersionRange {
         };
         let mut range = Self::default();
         for term in text.trim_end_matches([',', ' ']).split(',').map(str::trim) {
-            let with_operator = OPERATORS.iter().find_map(|(operator, allowed)| Some((*allowed, term.strip_prefix(operator)?)));
+            let with_operator = OPERATORS
+                .iter()
+                .find_map(|(operator, allowed)| Some((*allowed, term.strip_prefix(operator)?)));
             let or_later = || Some((OPERATORS[0].1, term.strip_suffix('+')?));
             match with_operator.or_else(or_later) {
                 Some((allowed, bound)) => range.bounds.push((allowed, bound.parse().map_err(error)?)),

@@ -1,22 +1,23 @@
-//! Reads the TOML config file, forgiving in spelling and strict about unknown keys.
+//! Reads the TOML config file. Keys may differ in case and separators, but an unknown key is an error.
 
 use std::{collections::BTreeMap, fmt::Display, path::Path, str::FromStr, time::Duration};
 
 use headroom_proto::{Invalid, invalid, quoted, suggestion};
 use toml::Value;
 
-/// One table of the file. Take each known key from it, then call [`Table::finish`].
+/// A table of the config file. Take each known key from it, and then call [`Table::finish`].
 #[derive(Debug, Default)]
 pub struct Table {
-    /// Such as `farm.toml: pools.gpu.`, to put before a key in an error.
+    /// The prefix that an error puts before a key, such as `farm.toml: pools.gpu.`.
     location: String,
-    /// In the file's order, with keys as typed.
+    /// The entries that have not been taken yet, in the file's order and with their keys as written.
     entries: Vec<(String, Value)>,
+    /// The keys that have been asked for, which the error for an unknown key lists.
     known_keys: Vec<&'static str>,
 }
 
 impl Table {
-    /// Reads `path`. With no path the table is empty.
+    /// Reads the file at `path`, or returns an empty table if there is no path. This call blocks.
     pub fn read(path: Option<&Path>) -> Result<Self, Invalid> {
         let Some(path) = path else { return Ok(Self::default()) };
         let name = path.display().to_string();
@@ -26,34 +27,44 @@ impl Table {
         Self::parse(&name, &text)
     }
 
-    /// Reads `text`, which errors will call `name`.
+    /// Parses `text` as TOML. Errors refer to it as `name`.
     pub fn parse(name: &str, text: &str) -> Result<Self, Invalid> {
         let table: toml::Table =
             (text.replace("\r\n", "\n").replace('\r', "\n").parse()).map_err(|error: toml::de::Error| {
-                // It quotes the line, which may hold a password.
+                // The parser's full message quotes the line, which may hold a password.
                 let full_message = error.to_string();
-                match full_message.lines().next().filter(|_| full_message.contains('@') || full_message.contains("password")) {
+                match full_message
+                    .lines()
+                    .next()
+                    .filter(|_| full_message.contains('@') || full_message.contains("password"))
+                {
                     Some(location) => invalid!("{name}: {location}: {}", error.message()),
                     None => invalid!("{name}: {}", full_message.trim_end()),
                 }
             })?;
-        Ok(Self { location: format!("{name}: "), entries: table.into_iter().collect(), known_keys: Vec::new() })
+        Ok(Self {
+            location: format!("{name}: "),
+            entries: table.into_iter().collect(),
+            known_keys: Vec::new(),
+        })
     }
 
-    /// A value that reads as it would on the command line. Numbers may be quoted or not.
+    /// Takes the value of `key`, and parses it as it would be on the command line. Numbers may be quoted or not.
     pub fn value<T: FromStr<Err: Display>>(&mut self, key: &'static str) -> Result<Option<T>, Invalid> {
         self.take(key, |value| parse_scalar(&value))
     }
 
+    /// Takes the value of `key` as a boolean, in any form that [`parse_flag`] accepts.
     pub fn flag(&mut self, key: &'static str) -> Result<Option<bool>, Invalid> {
         self.take(key, |value| parse_flag(&scalar_text(&value)?))
     }
 
+    /// Takes the value of `key` as a duration, in any form that [`parse_duration`] accepts.
     pub fn duration(&mut self, key: &'static str) -> Result<Option<Duration>, Invalid> {
         self.take(key, |value| parse_duration(&scalar_text(&value)?))
     }
 
-    /// Reads how long something is kept, which may be `forever`.
+    /// Takes the value of `key` as a retention period: a duration, or `forever`, which gives [`Duration::MAX`].
     pub fn retention(&mut self, key: &'static str) -> Result<Option<Duration>, Invalid> {
         self.take(key, |value| match scalar_text(&value)? {
             text if text.trim().eq_ignore_ascii_case("forever") => Ok(Duration::MAX),
@@ -61,7 +72,7 @@ impl Table {
         })
     }
 
-    /// A list, or one value alone.
+    /// Takes the value of `key` as a list. A single value is a list of one, and an absent key is an empty list.
     pub fn list<T: FromStr<Err: Display>>(&mut self, key: &'static str) -> Result<Vec<T>, Invalid> {
         let list = self.take(key, |value| match value {
             Value::Array(items) => items.iter().map(parse_scalar).collect(),
@@ -70,7 +81,7 @@ impl Table {
         Ok(list?.unwrap_or_default())
     }
 
-    /// A table whose keys are the user's own, in the file's order.
+    /// Takes the table `key`, whose keys the user chooses, and returns its entries in the file's order.
     pub fn pairs<T: FromStr<Err: Display>>(
         &mut self,
         key: &'static str,
@@ -84,18 +95,18 @@ impl Table {
             .collect()
     }
 
-    /// A table of settings. It is empty if the file lacks it.
+    /// Takes the table `key`. Returns an empty table if the file lacks it.
     pub fn table(&mut self, key: &'static str) -> Result<Self, Invalid> {
         let value = self.take(key, Ok)?.unwrap_or_else(|| Value::Table(toml::Table::new()));
         self.child(key, value)
     }
 
-    /// As [`Self::table`], for one whose presence means something.
+    /// Takes the table `key`, or returns `None` if the file lacks it. Use this where a table's presence has a meaning.
     pub fn optional_table(&mut self, key: &'static str) -> Result<Option<Self>, Invalid> {
         self.take(key, Ok)?.map(|value| self.child(key, value)).transpose()
     }
 
-    /// A table of tables whose names are the user's own, in the file's order.
+    /// Takes the table `key`, whose entries are tables that the user names, and returns them in the file's order.
     pub fn tables(&mut self, key: &'static str) -> Result<Vec<(String, Self)>, Invalid> {
         let mut outer = self.table(key)?;
         (std::mem::take(&mut outer.entries).into_iter())
@@ -103,19 +114,19 @@ impl Table {
             .collect()
     }
 
-    /// Says where in the file `error` arose.
+    /// Prefixes `error` with the file's name and this table's place in it.
     pub fn locate(&self, error: Invalid) -> Invalid {
         error.within(self.location.trim_end_matches(['.', ':', ' ']))
     }
 
-    /// As [`Self::finish`], but allows `others`: the keys of another program that reads the same file.
+    /// Does the same as [`Self::finish`], but allows `others`: the keys of another program that reads the same file.
     pub fn finish_beside(mut self, others: &[&'static str]) -> Result<(), Invalid> {
         self.entries.retain(|(raw_key, _)| !others.contains(&normalize_key(raw_key).as_str()));
         self.known_keys.extend(others);
         self.finish()
     }
 
-    /// Refuses any key that was not taken.
+    /// Fails if the table has a key that was not taken.
     pub fn finish(self) -> Result<(), Invalid> {
         let Some((key, _)) = self.entries.first() else { return Ok(()) };
         let hint = suggestion(&normalize_key(key), self.known_keys.iter().copied());
@@ -129,9 +140,11 @@ impl Table {
     fn child(&self, key: &str, value: Value) -> Result<Self, Invalid> {
         let location = format!("{}{key}", self.location);
         match value {
-            Value::Table(table) => {
-                Ok(Self { location: location + ".", entries: table.into_iter().collect(), known_keys: Vec::new() })
-            }
+            Value::Table(table) => Ok(Self {
+                location: location + ".",
+                entries: table.into_iter().collect(),
+                known_keys: Vec::new(),
+            }),
             other => {
                 Err(invalid!("{location}: expected a table, such as [{key}], but found {}", other.type_str()))
             }
@@ -157,7 +170,7 @@ impl Table {
     }
 }
 
-/// Reads `true`, `Yes`, `on`, `0` and the like.
+/// Parses a boolean such as `true`, `Yes`, `on` or `0`. An empty string is false.
 pub fn parse_flag(text: &str) -> Result<bool, Invalid> {
     match text.trim().to_ascii_lowercase().as_str() {
         "true" | "yes" | "on" | "1" => Ok(true),
@@ -166,7 +179,8 @@ pub fn parse_flag(text: &str) -> Result<bool, Invalid> {
     }
 }
 
-/// Reads `90s`, `10 min` or `1h 30m`. A bare number counts seconds.
+/// Parses a duration such as `90s`, `10 min` or `1h 30m`. A bare number counts seconds. The duration must be above
+/// zero, and at most a year.
 pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
     const YEAR: Duration = Duration::from_hours(365 * 24);
     let lower = text.trim().to_ascii_lowercase();

@@ -1,4 +1,4 @@
-//! Choosing and claiming the directories that hold a server's or a worker's files.
+//! Chooses and locks the directories that hold a server's or a worker's files.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -9,7 +9,8 @@ use std::{
 
 use headroom_proto::{ByteSize, Invalid, invalid};
 
-/// Where state goes by default: the user's cache directory, or /var/tmp if that is on the network.
+/// Returns the default directory for Headroom's state. It is in the user's cache directory, or in /var/tmp if that
+/// directory is unknown or on a network file system. This call blocks.
 pub fn default_base() -> Result<PathBuf, Invalid> {
     let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
@@ -19,7 +20,7 @@ pub fn default_base() -> Result<PathBuf, Invalid> {
     let user = rustix::process::geteuid().as_raw();
     let base = PathBuf::from(format!("/var/tmp/headroom-{user}"));
     _ = fs::DirBuilder::new().mode(0o700).create(&base);
-    // Anyone could have made this name first.
+    // Another user could have created this path first.
     if !fs::symlink_metadata(&base).is_ok_and(|found| found.is_dir() && found.uid() == user) {
         return Err(invalid!(
             "{} is not a directory of yours; choose one with --data-dir or --work-dir",
@@ -29,8 +30,8 @@ pub fn default_base() -> Result<PathBuf, Invalid> {
     Ok(base)
 }
 
-/// Creates `dir` for this user alone, and locks it for as long as the returned file is open.
-/// `flag` is the option that names the directory.
+/// Creates `dir` for this user alone, and locks it for as long as the returned file is open. Errors mention `flag`,
+/// the option that names the directory. This call blocks.
 pub fn claim(dir: &Path, flag: &str) -> Result<File, Invalid> {
     let failed = |error: io::Error| {
         invalid!("cannot use {}: {error}. Choose another directory with {flag}", dir.display())
@@ -61,7 +62,7 @@ pub fn claim(dir: &Path, flag: &str) -> Result<File, Invalid> {
             ));
         }
     }
-    // Only a courtesy to the next process, so a full disk must not stop this one.
+    // The process id only improves the next process's error, so a full disk must not stop this process.
     _ = lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id()));
     if let Some(kind) = network_file_system(dir) {
         tracing::warn!(
@@ -72,7 +73,7 @@ pub fn claim(dir: &Path, flag: &str) -> Result<File, Invalid> {
     Ok(lock)
 }
 
-/// Replaces a leading `~`, which no shell does for a config file or after `=`.
+/// Replaces a leading `~` with the home directory. No shell does that in a config file, or after the `=` of a flag.
 pub fn expand_home(path: PathBuf) -> PathBuf {
     match (path.strip_prefix("~"), std::env::var_os("HOME")) {
         (Ok(rest), Some(home)) => Path::new(&home).join(rest),
@@ -80,7 +81,7 @@ pub fn expand_home(path: PathBuf) -> PathBuf {
     }
 }
 
-/// The bytes and inodes that this user can still take on the disk of `dir`.
+/// Returns the bytes and inodes that are available to this user on the file system of `dir`. This call blocks.
 pub fn free_space(dir: &Path) -> io::Result<(ByteSize, u64)> {
     let stats = rustix::fs::statvfs(dir)?;
     // Some file systems have no fixed number of inodes, and report none.
@@ -88,6 +89,8 @@ pub fn free_space(dir: &Path) -> io::Result<(ByteSize, u64)> {
     Ok((ByteSize(stats.f_bavail.saturating_mul(stats.f_frsize)), inodes))
 }
 
+/// Returns "NFS", "Lustre" or "GPFS" if `path` is on such a file system. For a path that does not exist, its nearest
+/// existing ancestor decides. This call blocks.
 pub fn network_file_system(path: &Path) -> Option<&'static str> {
     match path.ancestors().find_map(|dir| rustix::fs::statfs(dir).ok())?.f_type {
         0x6969 => Some("NFS"),

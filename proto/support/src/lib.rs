@@ -1,5 +1,7 @@
-//! What each of Headroom's programs needs: its config file, log, signals, directories, clock and TLS, and the
-//! formatting of text for people.
+//! This crate holds what each of Headroom's programs needs: its config file, log, signals, directories, clock and TLS,
+//! and the formatting of text for people.
+
+#![warn(missing_docs)]
 
 mod blocking;
 pub mod clock;

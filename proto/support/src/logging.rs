@@ -1,4 +1,4 @@
-//! A server's or worker's log, on standard error. An event is one line, whatever text it holds.
+//! Writes a server's or worker's log to standard error. Each event is one line, whatever text it holds.
 
 use std::{
     env,
@@ -12,13 +12,17 @@ use tracing_subscriber::{field::MakeExt, filter::Targets, fmt, prelude::*};
 
 use crate::text;
 
+/// The format of the log.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum LogFormat {
+    /// Each event is a line of text for people.
     #[default]
     Text,
+    /// Each event is a JSON object on one line.
     Json,
 }
 
+/// The flags that configure the log.
 #[derive(Debug, Clone, Copy, Default, clap::Args)]
 pub struct LogArgs {
     /// How to write the log: text or json. `HEADROOM_LOG` sets its level [default: text]
@@ -38,7 +42,7 @@ impl FromStr for LogFormat {
     }
 }
 
-/// Whether what is written to `stream` may have colours.
+/// Returns true if `stream` is a terminal, and neither `NO_COLOR` nor `TERM` turns colours off.
 pub fn has_colour(stream: &impl IsTerminal) -> bool {
     stream.is_terminal()
         && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
@@ -81,7 +85,7 @@ impl LogFormat {
     }
 }
 
-/// Standard error, for whole lines of JSON.
+/// A writer that sends whole lines of JSON to standard error, and escapes the characters that a terminal would act on.
 struct EscapedJson;
 
 impl Write for EscapedJson {

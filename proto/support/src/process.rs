@@ -1,4 +1,4 @@
-//! Threads, limits and signals for a long-running process.
+//! Sets up the threads, resource limits and signal handlers of a long-running process.
 
 use headroom_proto::{Invalid, invalid};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -6,7 +6,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::logging::LogFormat;
 
-/// Sets the process up as a server or a worker, and runs `service` to its end.
+/// Starts logging, raises the limit on open files, and runs `service` to its end on a multi-threaded runtime.
 pub fn run_service(
     logs: LogFormat,
     service: impl Future<Output = Result<(), Invalid>>,
@@ -25,41 +25,44 @@ fn max_blocking_threads() -> usize {
     16 + 2 * std::thread::available_parallelism().map_or(1, std::num::NonZero::get)
 }
 
-/// Lifts the soft limit on open files: Bazel opens many connections, and each upload is a file.
+/// Raises the soft limit on open files, because Bazel opens many connections and each upload is a file.
 fn raise_file_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    // Actions inherit this, and some loop over every possible descriptor.
+    // The limit is capped because actions inherit it, and some loop over every possible descriptor.
     let wanted = maximum.unwrap_or(u64::MAX).min(65_536);
     if current.is_some_and(|current| current < wanted) {
         _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
     }
 }
 
-/// How many files and sockets this process may have open.
+/// Returns how many files and sockets this process may have open.
 pub fn file_limit() -> usize {
     getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
 }
 
-/// SIGINT and SIGTERM, which are caught from when this is made.
+/// The handlers of SIGINT and SIGTERM.
 pub struct Signals {
     interrupt: Signal,
     terminate: Signal,
 }
 
+/// The kind of shutdown that a signal asks for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stop {
-    /// SIGINT.
+    /// SIGINT asks the process to stop at once.
     Now,
-    /// SIGTERM.
+    /// SIGTERM asks the process to shut down gracefully.
     Gently,
 }
 
 impl Signals {
+    /// Installs the handlers. From then on, neither signal kills the process.
     pub fn catch() -> Result<Self, Invalid> {
         let catch = |kind| signal(kind).map_err(|error| invalid!("cannot catch signals: {error}"));
         Ok(Self { interrupt: catch(SignalKind::interrupt())?, terminate: catch(SignalKind::terminate())? })
     }
 
+    /// Waits for the next signal.
     pub async fn next(&mut self) -> Stop {
         tokio::select! {
             _ = self.interrupt.recv() => Stop::Now,
@@ -68,6 +71,7 @@ impl Signals {
     }
 }
 
+/// Returns this host's name, as `uname -n` prints it.
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -1,28 +1,28 @@
-//! Text and times as people read them, on a terminal, in a log or on a page.
+//! Formats text and durations for people to read on a terminal, in a log or on a web page.
 
 use std::{borrow::Cow, fmt::Write};
 
 use headroom_proto::v1;
 
-/// Stands in for a value that the reader may not see.
+/// The placeholder for a value that the reader may not see.
 pub const HIDDEN: &str = "(hidden)";
 
-/// Those that move the cursor, or turn the text around them back to front.
+/// Returns true for a character that can move the cursor, or reverse the direction of the text around it.
 fn is_unsafe(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// A user's text as one line that a terminal only prints.
+/// Escapes the control characters in untrusted text, so that it is one line that a terminal only prints.
 pub fn one_line(text: &str) -> Cow<'_, str> {
     escape(text, is_unsafe)
 }
 
-/// The same, with its line ends and tabs.
+/// Does the same as [`one_line`], but keeps newlines and tabs.
 pub fn lines(text: &str) -> Cow<'_, str> {
     escape(text, |c| is_unsafe(c) && !['\n', '\t'].contains(&c))
 }
 
-/// Encoded JSON with the same meaning. Encoders leave some of those characters as they are.
+/// Escapes the control characters that JSON encoders leave in place, other than newlines. The JSON keeps its meaning.
 pub fn json(encoded: &str) -> String {
     let mut escaped = String::with_capacity(encoded.len());
     for c in encoded.chars() {
@@ -46,7 +46,8 @@ fn escape(text: &str, needs_escape: impl Fn(char) -> bool) -> Cow<'_, str> {
     escaped.into()
 }
 
-/// At most `max_chars` characters. The middle goes, since a path's end says most and a message's start.
+/// Shortens `text` to at most `max_chars` characters. It drops the middle, since the end of a path and the start of a
+/// message say the most.
 pub fn shortened(text: &str, max_chars: usize) -> Cow<'_, str> {
     match text.chars().count().checked_sub(max_chars) {
         None | Some(0) => text.into(),
@@ -57,7 +58,7 @@ pub fn shortened(text: &str, max_chars: usize) -> Cow<'_, str> {
     }
 }
 
-/// To two or three figures.
+/// Formats `ms` milliseconds in at most two units, such as `1.9s` or `2m 5s`.
 pub fn duration(ms: u64) -> String {
     let seconds = ms / 1000;
     let (large, large_unit, small, small_unit) = match seconds {
@@ -75,11 +76,12 @@ pub fn duration(ms: u64) -> String {
     }
 }
 
-/// "1 worker", or "2 workers".
+/// Formats a count with its noun, such as "1 worker" or "2 workers".
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// Formats a count as "once", "twice", "3 times" and so on.
 pub fn times(count: u64) -> String {
     match count {
         1 => "once".into(),
@@ -88,12 +90,12 @@ pub fn times(count: u64) -> String {
     }
 }
 
-/// A cause of waiting, as it follows "waits for".
+/// Returns a cause of waiting in the form that follows "waits for", such as "memory" or "a worker".
 pub fn awaited(cause: &str) -> &str {
     if cause == "worker" { "a worker" } else { cause }
 }
 
-/// What to say of a build that missed the cache and executed nothing. It follows the build's name.
+/// Returns the advice for a build that missed the cache and executed nothing. The text follows the build's name.
 pub fn lookup_only_advice(build: &v1::BuildRecord) -> String {
     format!(
         "missed the cache {}, but has run nothing here. Unless it is meant to use only the cache, give Bazel \
@@ -102,10 +104,10 @@ pub fn lookup_only_advice(build: &v1::BuildRecord) -> String {
     )
 }
 
-/// What a Slurm job's `state` can be, in the order in which they are shown.
+/// The values of a Slurm job's `state`, in the order in which they are shown.
 pub const SLURM_STATES: [&str; 4] = ["working", "starting", "pending", "ending"];
 
-/// Where a pool's Slurm jobs stand, in a sentence or two.
+/// Summarizes the states of a pool's Slurm jobs, and any error, in a sentence or two.
 pub fn slurm_progress(status: &v1::SlurmStatus) -> String {
     let jobs_in = |state: &'static str| status.jobs.iter().filter(move |job| job.state == state);
     let counts = SLURM_STATES.into_iter().filter_map(|state| {

@@ -1,4 +1,5 @@
-//! Checks a server's certificate by a rule of Headroom's own, and its handshake in the usual way.
+//! Verifies a server's certificate by a rule that the caller supplies, and reads PEM files. The handshake's signatures
+//! are verified in the usual way.
 
 use std::{fmt::Debug, path::Path, sync::Arc};
 
@@ -14,15 +15,17 @@ use tokio_rustls::rustls::{
     server::ParsedCertificate,
 };
 
-/// One library of cryptography serves all of Headroom.
+/// Returns the provider of cryptography that all of Headroom uses, which is ring.
 pub fn provider() -> CryptoProvider {
     #[allow(deprecated, reason = "one provider is enough")]
     crypto::ring::default_provider()
 }
 
-/// The certificates that a server has shown.
+/// The certificate chain that a server has presented.
 pub struct Chain<'a> {
+    /// The server's own, end-entity certificate.
     pub own: &'a CertificateDer<'a>,
+    /// The other certificates that the server sent.
     pub others: &'a [CertificateDer<'a>],
     name: &'a ServerName<'a>,
     now: UnixTime,
@@ -30,29 +33,35 @@ pub struct Chain<'a> {
 }
 
 impl Chain<'_> {
+    /// Fails unless the chain is valid now, and leads to one of `roots`.
     pub fn check_signed_by(&self, roots: &RootCertStore) -> Result<(), rustls::Error> {
         let own = ParsedCertificate::try_from(self.own)?;
         verify_server_cert_signed_by_trust_anchor(&own, roots, self.others, self.now, self.algorithms.all)
     }
 
-    /// Fails unless the certificate is for the name that the client asked for.
+    /// Fails unless the server's certificate is for the name that the client asked for.
     pub fn check_name(&self) -> Result<(), rustls::Error> {
         verify_server_name(&ParsedCertificate::try_from(self.own)?, self.name)
     }
 }
 
-/// Says which certificates a client accepts.
+/// A rule for which certificates a client accepts. Each kind of client supplies only this, and shares the rest of
+/// [`Verifier`].
 pub trait Rule: Debug + Send + Sync {
+    /// Fails unless the client should trust the server that presented `chain`.
     fn check(&self, chain: &Chain) -> Result<(), rustls::Error>;
 }
 
+/// A rustls verifier of server certificates that applies a [`Rule`].
 #[derive(Debug)]
 pub struct Verifier<R> {
+    /// The rule that decides which chains are accepted.
     pub rule: R,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
 impl<R: Rule> Verifier<R> {
+    /// Makes a verifier that applies `rule`, in the `Arc` that rustls takes.
     pub fn new(rule: R) -> Arc<Self> {
         Arc::new(Self { rule, algorithms: provider().signature_verification_algorithms })
     }
