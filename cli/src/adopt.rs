@@ -4,7 +4,7 @@ use anyhow::Result;
 use headroom_server::Provenance;
 use headroom_support::text;
 
-use crate::{client::print, server::Serve};
+use crate::{output::print, server::Serve};
 
 #[derive(clap::Args)]
 pub struct Adopt {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use headroom_client::connect::ConnectArgs;
 
-use crate::{client::print, exit::Exit};
+use crate::{exit::Exit, output::print};
 
 #[derive(clap::Args)]
 pub struct CaCert {

@@ -11,8 +11,9 @@ use headroom_proto::{
 use tonic::{Response, Status, Streaming};
 
 use crate::{
-    client::{Client, print, print_json, table},
+    client::Client,
     exit::Exit,
+    output::{amount, print, print_json, store_summary, table},
     terminal,
 };
 
@@ -167,10 +168,6 @@ impl Cache {
     }
 }
 
-pub fn amount(progress: v1::CacheProgress) -> String {
-    format!("{} entries ({})", progress.entries, ByteSize(progress.bytes))
-}
-
 fn describe(stats: &v1::CacheStats) -> String {
     let rows = stats.instances.iter().map(|instance| {
         [
@@ -182,24 +179,7 @@ fn describe(stats: &v1::CacheStats) -> String {
     });
     format!(
         "{}\n\n{}",
-        summary(stats.store.unwrap_or_default()),
+        store_summary(stats.store.unwrap_or_default()),
         table(["INSTANCE", "USED", "QUOTA", "ENTRIES"], rows)
-    )
-}
-
-pub fn summary(store: v1::StoreStatus) -> String {
-    let early = match store.evicted_early {
-        0 => String::new(),
-        count => format!(
-            " ({count} within three hours of use: raise {})",
-            if store.is_shared { "--bucket-size" } else { "--max-size" }
-        ),
-    };
-    format!(
-        "{} of {} in {} entries, {} evicted{early}",
-        ByteSize(store.used_bytes),
-        ByteSize(store.max_bytes),
-        store.entries,
-        store.evicted
     )
 }

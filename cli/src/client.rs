@@ -1,24 +1,16 @@
 //! What the subcommands that talk to a server have in common.
 
-use std::{
-    io::{self, Write},
-    time::Duration,
-};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use comfy_table::{Table, presets::NOTHING};
 use headroom_client::connect::{ConnectArgs, Connection, describe};
 use headroom_proto::{
     Instance, PoolName,
     v1::{self, admin_client::AdminClient},
 };
-use headroom_support::text;
 use tonic::{Code, Response, Status, Streaming};
 
-use crate::{
-    exit::Exit,
-    terminal::{STRONG, paint},
-};
+use crate::exit::Exit;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -96,27 +88,4 @@ impl Client {
 
 pub fn run<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
-}
-
-pub fn print(text: impl std::fmt::Display) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{text}")?)
-}
-
-pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(text::json(&serde_json::to_string_pretty(value)?))
-}
-
-/// Columns with no lines between them. The cells may hold any text.
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
-    let rows = rows.into_iter().map(|row| row.map(|cell| text::one_line(&cell).into_owned()));
-    table.load_style(NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    let table = table.trim_fmt();
-    let (header, rest) = table.split_at(table.find('\n').unwrap_or(table.len()));
-    paint(STRONG, header) + rest
-}
-
-pub fn seconds(seconds: u64) -> String {
-    humantime::format_duration(Duration::from_secs(seconds)).to_string()
 }

@@ -6,7 +6,10 @@ use anyhow::{Context, Result};
 use headroom_proto::{PoolName, v1, wire};
 use headroom_support::{config_file::parse_duration, text};
 
-use crate::client::{Client, print, print_json};
+use crate::{
+    client::Client,
+    output::{print, print_json},
+};
 
 const LOOK: Duration = Duration::from_millis(200);
 

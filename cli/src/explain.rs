@@ -5,7 +5,8 @@ use headroom_proto::{ByteSize, v1};
 use headroom_support::{clock, text};
 
 use crate::{
-    client::{Client, print, print_json},
+    client::Client,
+    output::{print, print_json},
     terminal::{BAD, GOOD, STRONG, WARNING, paint},
 };
 

@@ -9,7 +9,10 @@ use anyhow::{Context, Result, bail};
 use headroom_proto::{ByteSize, PoolName, v1};
 use headroom_support::blocking;
 
-use crate::client::{Client, print, print_json, seconds, table};
+use crate::{
+    client::Client,
+    output::{print, print_json, seconds, table},
+};
 
 /// Keeps one request well within the limit on a message.
 const ENTRIES_PER_CALL: usize = 5000;

@@ -5,6 +5,7 @@ mod audit;
 mod ca_cert;
 mod cache;
 mod client;
+mod completions;
 mod drain;
 mod examples;
 mod exit;
@@ -12,6 +13,7 @@ mod explain;
 mod history;
 mod init;
 mod migrate;
+mod output;
 mod pool;
 mod run;
 mod server;
@@ -71,10 +73,7 @@ enum Command {
     /// Print the certificate that other programs need in order to trust a farm that made its own
     CaCert(ca_cert::CaCert),
     /// Print a script that completes commands and flags. In ~/.bashrc, put `source <(headroom completions bash)`
-    Completions {
-        #[arg(ignore_case = true)]
-        shell: clap_complete::Shell,
-    },
+    Completions(completions::Completions),
 }
 
 impl Command {
@@ -89,11 +88,7 @@ impl Command {
             Self::Doctor(command) => return Ok(command.run()?),
             Self::Status(command) => client::run(command.run())?,
             Self::Explain(command) => client::run(command.run())?,
-            Self::Completions { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Self::command(), "headroom", &mut script);
-                client::print(String::from_utf8_lossy(&script).trim_end())?;
-            }
+            Self::Completions(command) => command.run(Self::command())?,
             Self::History(command) => client::run(command.run())?,
             Self::Init(command) => client::run(command.run())?,
             Self::Pool(command) => client::run(command.run())?,

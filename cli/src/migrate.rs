@@ -3,7 +3,11 @@
 use anyhow::Result;
 use headroom_proto::v1;
 
-use crate::{cache::amount, client::print, server::Serve, terminal};
+use crate::{
+    output::{amount, print},
+    server::Serve,
+    terminal,
+};
 
 #[derive(clap::Args)]
 pub struct Migrate {

@@ -5,7 +5,10 @@ use std::fmt::Write;
 use anyhow::Result;
 use headroom_proto::{PoolName, v1};
 
-use crate::client::{Client, print, print_json, table};
+use crate::{
+    client::Client,
+    output::{main_facts, print, print_json, table},
+};
 
 #[derive(clap::Args)]
 pub struct Pool {
@@ -59,14 +62,6 @@ impl Pool {
             }
         }
     }
-}
-
-/// The facts that tell pools apart at a glance.
-pub fn main_facts(facts: &std::collections::BTreeMap<String, String>) -> String {
-    let names = ["arch", "glibc", "gcc", "clang", "cuda", "gpus", "tpu", "tpu-chips"];
-    let known: Vec<_> =
-        names.iter().filter_map(|name| Some(format!("{name}={}", facts.get(*name)?))).collect();
-    known.join(" ")
 }
 
 fn list(pools: &[v1::Pool]) -> String {

@@ -25,7 +25,7 @@ use headroom_support::text;
 use prost::Message;
 use tonic::{Code, Status, Streaming};
 
-use crate::client::{Client, print_json};
+use crate::{client::Client, output::print_json};
 
 const QUIET_WAIT: Duration = Duration::from_secs(3);
 const RESTART_WAIT: Duration = Duration::from_mins(1);

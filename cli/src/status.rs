@@ -10,7 +10,8 @@ use headroom_proto::{ByteSize, v1};
 use headroom_support::text;
 
 use crate::{
-    client::{Client, print, print_json, seconds, table},
+    client::Client,
+    output::{main_facts, print, print_json, seconds, store_summary, table},
     terminal::{BAD, WARNING, paint},
 };
 
@@ -108,7 +109,7 @@ fn summary(status: &v1::FarmStatus) -> String {
         actions.lost,
         actions.cache_hits,
         actions.cache_misses,
-        crate::cache::summary(status.store.unwrap_or_default()),
+        store_summary(status.store.unwrap_or_default()),
     )
 }
 
@@ -124,7 +125,7 @@ fn pools(status: &v1::FarmStatus) -> String {
             } else {
                 ByteSize(pool.largest_capacity_bytes).to_string()
             },
-            crate::pool::main_facts(&pool.facts),
+            main_facts(&pool.facts),
         ]
     });
     table(["POOL", "WORKERS", "QUEUED", "RUNNING", "LARGEST", "FACTS"], rows)

@@ -13,7 +13,10 @@ use headroom_client::connect::ConnectArgs;
 use headroom_proto::v1;
 use headroom_support::dirs;
 
-use crate::client::{Client, print, print_json, table};
+use crate::{
+    client::Client,
+    output::{print, print_json, table},
+};
 
 #[derive(clap::Args)]
 pub struct Token {

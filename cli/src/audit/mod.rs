@@ -14,7 +14,10 @@ use headroom_support::blocking;
 
 use contents::Binaries;
 
-use crate::client::{Client, print, print_json};
+use crate::{
+    client::Client,
+    output::{print, print_json},
+};
 
 #[derive(clap::Args)]
 pub struct Audit {

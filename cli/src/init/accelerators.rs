@@ -9,7 +9,7 @@ use anyhow::Result;
 use headroom_proto::v1;
 use serde_json::json;
 
-use super::{DIRECTORY, Setting, files, starlark, workspace::Project};
+use super::{DIRECTORY, context::Setting, files, starlark, workspace::Project};
 
 /// What the accelerators add to the generated files.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Setting;
+use super::context::Setting;
 
 /// Lists the flags that every workspace gets, beside those that name the server.
 pub fn usual(setting: &Setting) -> Vec<String> {

@@ -2,7 +2,7 @@
 
 use headroom_proto::platform::Version;
 
-use super::Setting;
+use super::context::Setting;
 
 /// Lists the whole bazelrc lines that this version needs beside the usual flags.
 pub fn lines(version: &Version) -> Vec<&'static str> {

@@ -3,6 +3,7 @@
 mod accelerators;
 mod bazelrc;
 mod check;
+mod context;
 mod credentials;
 mod files;
 mod flags;
@@ -25,14 +26,15 @@ use anyhow::{Result, bail};
 use headroom_proto::{PoolName, platform::Version, v1};
 use headroom_support::{blocking, dirs};
 
+use context::{Setting, Toolchain, ToolchainChoice};
 use credentials::{Access, Credentials};
 use files::Changes;
-use plan::{Setting, Toolchain, ToolchainChoice};
 use workspace::{Project, Workspace};
 
 use crate::{
-    client::{Client, print, print_json},
+    client::Client,
     exit::Exit,
+    output::{print, print_json},
 };
 
 const DIRECTORY: &str = ".headroom";

@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use headroom_proto::{PoolName, v1};
 use serde_json::json;
 
-use super::{DIRECTORY, Setting, Toolchain, starlark};
+use super::{
+    DIRECTORY,
+    context::{Setting, Toolchain},
+    starlark,
+};
 
 impl Setting<'_> {
     /// Names a target of Bazel's `platforms` module. The canonical name works whatever MODULE.bazel lists.

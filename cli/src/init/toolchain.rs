@@ -12,7 +12,7 @@ use headroom_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{DIRECTORY, Setting, files::Changes, starlark};
+use super::{DIRECTORY, context::Setting, files::Changes, starlark};
 
 pub const LOAD: &str = "\nload(\":toolchain.bzl\", \"pool_toolchain\")\n";
 /// Bazel 9 has these rules only in `rules_cc`, whose canonical name works whatever MODULE.bazel lists.

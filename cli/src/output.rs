@@ -1,0 +1,66 @@
+//! Prints to standard output, and formats what several subcommands show.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    time::Duration,
+};
+
+use anyhow::Result;
+use comfy_table::{Table, presets::NOTHING};
+use headroom_proto::{ByteSize, v1};
+use headroom_support::text;
+
+use crate::terminal::{STRONG, paint};
+
+pub fn print(text: impl std::fmt::Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(text::json(&serde_json::to_string_pretty(value)?))
+}
+
+/// Columns with no lines between them. The cells may hold any text.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    let rows = rows.into_iter().map(|row| row.map(|cell| text::one_line(&cell).into_owned()));
+    table.load_style(NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    let table = table.trim_fmt();
+    let (header, rest) = table.split_at(table.find('\n').unwrap_or(table.len()));
+    paint(STRONG, header) + rest
+}
+
+pub fn seconds(seconds: u64) -> String {
+    humantime::format_duration(Duration::from_secs(seconds)).to_string()
+}
+
+pub fn amount(progress: v1::CacheProgress) -> String {
+    format!("{} entries ({})", progress.entries, ByteSize(progress.bytes))
+}
+
+pub fn store_summary(store: v1::StoreStatus) -> String {
+    let early = match store.evicted_early {
+        0 => String::new(),
+        count => format!(
+            " ({count} within three hours of use: raise {})",
+            if store.is_shared { "--bucket-size" } else { "--max-size" }
+        ),
+    };
+    format!(
+        "{} of {} in {} entries, {} evicted{early}",
+        ByteSize(store.used_bytes),
+        ByteSize(store.max_bytes),
+        store.entries,
+        store.evicted
+    )
+}
+
+/// The facts that tell pools apart at a glance.
+pub fn main_facts(facts: &BTreeMap<String, String>) -> String {
+    let names = ["arch", "glibc", "gcc", "clang", "cuda", "gpus", "tpu", "tpu-chips"];
+    let known: Vec<_> =
+        names.iter().filter_map(|name| Some(format!("{name}={}", facts.get(*name)?))).collect();
+    known.join(" ")
+}
