@@ -1,6 +1,6 @@
 //! Exit codes, by which a script can tell one kind of failure from another.
 
-use std::{fmt, process::ExitCode};
+use std::process::ExitCode;
 
 /// Anything else exits 1, and a mistake on the command line 2.
 #[derive(Debug, Clone, Copy)]
@@ -21,16 +21,9 @@ Exit codes:
   1  Any other error  4  A token or a role is lacking    125  `run` could not run its command
   2  Wrong usage      5  No such action, pool or result";
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
 struct Failure(Exit, String);
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.1)
-    }
-}
-
-impl std::error::Error for Failure {}
 
 impl Exit {
     pub fn error(self, message: String) -> anyhow::Error {

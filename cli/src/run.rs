@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use backon::{ConstantBuilder, Retryable};
 use headroom_client::{
     cas::{Cas, CasError},
     connect::{Connection, describe},
@@ -29,6 +30,7 @@ use crate::{client::Client, output::print_json};
 
 const QUIET_WAIT: Duration = Duration::from_secs(3);
 const RESTART_WAIT: Duration = Duration::from_mins(1);
+const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 const FUNCTION: DigestFunction = DigestFunction::Sha256;
 
 #[derive(clap::Args)]
@@ -149,7 +151,7 @@ impl Run {
                 Ok(Some(update)) => update,
                 Err(status) if name.is_empty() || !is_passing(&status) => return Err(explain(status)),
                 _ => {
-                    updates = rejoin(&mut execution, &name).await?;
+                    updates = rejoin(&execution, &name).await?;
                     continue;
                 }
             };
@@ -183,16 +185,19 @@ fn is_passing(status: &Status) -> bool {
 }
 
 /// A command that is running outlasts a restart of the server.
-async fn rejoin(execution: &mut ExecutionClient<Connection>, name: &str) -> Result<Streaming<Operation>> {
+async fn rejoin(execution: &ExecutionClient<Connection>, name: &str) -> Result<Streaming<Operation>> {
     let began = Instant::now();
-    loop {
-        tokio::time::sleep(Duration::from_millis(250)).await;
-        match execution.wait_execution(reapi::WaitExecutionRequest { name: name.into() }).await {
-            Ok(updates) => return Ok(updates.into_inner()),
-            Err(status) if is_passing(&status) && began.elapsed() < RESTART_WAIT => {}
-            Err(status) => {
-                bail!("the server stopped before the command ended ({}). Run it again", describe(&status))
-            }
+    // The first try waits too, or a server that ends each stream at once would be called in a tight loop.
+    tokio::time::sleep(RECONNECT_DELAY).await;
+    let wait_execution = || async {
+        execution.clone().wait_execution(reapi::WaitExecutionRequest { name: name.into() }).await
+    };
+    let backoff = ConstantBuilder::new().with_delay(RECONNECT_DELAY).with_jitter().without_max_times();
+    let should_retry = |status: &Status| is_passing(status) && began.elapsed() < RESTART_WAIT;
+    match wait_execution.retry(backoff).when(should_retry).await {
+        Ok(updates) => Ok(updates.into_inner()),
+        Err(status) => {
+            bail!("the server stopped before the command ended ({}). Run it again", describe(&status))
         }
     }
 }

@@ -1,17 +1,18 @@
 //! `headroom token`.
 
 use std::{
-    fs::{self, File},
-    io::Write,
-    os::unix::fs::OpenOptionsExt,
     path::PathBuf,
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::{Duration, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result, anyhow};
 use headroom_client::connect::ConnectArgs;
 use headroom_proto::v1;
-use headroom_support::dirs;
+use headroom_support::{clock, dirs};
+use tokio::{
+    fs::{self, File},
+    io::AsyncWriteExt,
+};
 
 use crate::{
     client::Client,
@@ -139,16 +140,21 @@ impl Create {
     async fn run(self, client: &Client, json: bool) -> Result<()> {
         let Self { user, roles, instances, pools, expires, output } = self;
         // The file comes first, or a bad path could lose the only admin token.
-        let output = output.map(dirs::expand_home).map(|path| {
-            let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
-            file.with_context(|| format!("cannot create {}", path.display())).map(|file| (path, file))
-        });
-        let output = output.transpose()?;
+        let output = match output.map(dirs::expand_home) {
+            Some(path) => {
+                let file = File::options().write(true).create_new(true).mode(0o600).open(&path).await;
+                Some((file.with_context(|| format!("cannot create {}", path.display()))?, path))
+            }
+            None => None,
+        };
         let request = v1::CreateTokenRequest { user, roles, instances, pools, lifetime_seconds: expires };
-        let mut created = (client.call(async |admin| admin.create_token(request).await).await)
-            .inspect_err(|_| _ = output.as_ref().map(|(path, _)| fs::remove_file(path)))?;
-        if let Some((path, mut file)) = output {
-            match writeln!(file, "{}", created.secret).and_then(|()| file.sync_all()) {
+        let created = client.call(async |admin| admin.create_token(request).await).await;
+        if let (Err(_), Some((_, path))) = (&created, &output) {
+            _ = fs::remove_file(path).await;
+        }
+        let mut created = created?;
+        if let Some((file, path)) = output {
+            match write_secret(file, &created.secret).await {
                 Ok(()) => created.secret.clear(),
                 Err(error) => {
                     eprintln!("warning: cannot write {}, so the token is printed: {error}", path.display());
@@ -166,6 +172,13 @@ impl Create {
     }
 }
 
+async fn write_secret(mut file: File, secret: &str) -> std::io::Result<()> {
+    file.write_all(format!("{secret}\n").as_bytes()).await?;
+    // Tokio writes in the background, and only `flush` reports the error of that write.
+    file.flush().await?;
+    file.sync_all().await
+}
+
 fn list(tokens: &[v1::Token]) -> String {
     let rows = tokens.iter().map(|token| {
         let instances = token.instances.iter().map(|name| if name.is_empty() { "(unnamed)" } else { name });
@@ -175,7 +188,7 @@ fn list(tokens: &[v1::Token]) -> String {
             _ => format!(
                 "{}{}",
                 humantime::format_rfc3339_seconds(end),
-                if end <= SystemTime::now() { " (expired)" } else { "" }
+                if token.expires_seconds <= clock::now_seconds() { " (expired)" } else { "" }
             ),
         };
         [

@@ -104,7 +104,7 @@ impl Changes {
 
 pub fn read(path: &Path) -> Result<Option<String>> {
     match fs::read(path) {
-        Ok(bytes) => Ok(Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())),
+        Ok(bytes) => Ok(Some(encoding_rs::UTF_8.decode_with_bom_removal(&bytes).0.into_owned())),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
     }
