@@ -4,7 +4,7 @@ use anyhow::Result;
 use headroom_server::Provenance;
 use headroom_support::text;
 
-use crate::{output::print, server::Serve};
+use crate::{output::print, server::ServerCommand};
 
 #[derive(clap::Args)]
 pub struct Adopt {
@@ -12,7 +12,7 @@ pub struct Adopt {
     #[arg(ignore_case = true)]
     provenance: Provenance,
     #[command(flatten)]
-    server: Serve,
+    server: ServerCommand,
 }
 
 impl Adopt {

@@ -13,7 +13,7 @@ use tonic::{Response, Status, Streaming};
 use crate::{
     client::Client,
     exit::Exit,
-    output::{amount, print, print_json, store_summary, table},
+    output::{entries_and_size, print, print_json, store_summary, table},
     terminal,
 };
 
@@ -63,16 +63,17 @@ impl Cache {
                     .client
                     .call(async |admin| admin.get_cache_stats(v1::GetCacheStatsRequest {}).await)
                     .await?;
-                self.show(&stats, describe(&stats))
+                self.show(&stats, render_stats(&stats))
             }
             Action::Verify => {
-                let done =
-                    self.follow(async |admin| admin.verify_cache(v1::VerifyCacheRequest {}).await).await?;
-                self.show(&done, format!("read {}", amount(done)))?;
-                if done.dropped > 0 {
-                    return Err(Exit::Finding.error(format!(
+                let totals = self
+                    .run_with_progress(async |admin| admin.verify_cache(v1::VerifyCacheRequest {}).await)
+                    .await?;
+                self.show(&totals, format!("read {}", entries_and_size(totals)))?;
+                if totals.dropped > 0 {
+                    return Err(Exit::CheckFailed.error(format!(
                         "{} were corrupt, and have been dropped. Builds will make them again. Check the server's disk",
-                        done.dropped
+                        totals.dropped
                     )));
                 }
                 Ok(())
@@ -80,15 +81,18 @@ impl Cache {
             Action::Backup { directory } => {
                 let directory = std::path::absolute(directory)?.display().to_string();
                 let request = v1::BackUpCacheRequest { directory: directory.clone() };
-                let done = self.follow(async |admin| admin.back_up_cache(request).await).await?;
-                let left_out = if done.dropped > 0 {
-                    format!(", but for {} that were evicted meanwhile or corrupt", done.dropped)
+                let totals = self.run_with_progress(async |admin| admin.back_up_cache(request).await).await?;
+                let left_out = if totals.dropped > 0 {
+                    format!(", but for {} that were evicted meanwhile or corrupt", totals.dropped)
                 } else {
                     String::new()
                 };
                 self.show(
-                    &done,
-                    format!("copied {} to {directory} on the server's host{left_out}", amount(done)),
+                    &totals,
+                    format!(
+                        "copied {} to {directory} on the server's host{left_out}",
+                        entries_and_size(totals)
+                    ),
                 )
             }
             Action::Delete { digest: Some(digest), .. } => {
@@ -103,21 +107,23 @@ impl Cache {
                 self.show_deletion(reply, &format!("value under {key:?}"))
             }
             Action::Delete { .. } => {
-                let done = self
-                    .follow(async |admin| admin.clear_cache(v1::ClearCacheRequest { instance }).await)
+                let totals = self
+                    .run_with_progress(async |admin| {
+                        admin.clear_cache(v1::ClearCacheRequest { instance }).await
+                    })
                     .await?;
-                if done.entries == 0 {
+                if totals.entries == 0 {
                     return Err(Exit::NotFound.error(format!(
                         "instance {:?} holds nothing. --instance takes one whole name, as `headroom cache stats` lists them",
                         self.client.instance()
                     )));
                 }
                 self.show(
-                    &done,
+                    &totals,
                     format!(
                         "deleted {} of the {} in instance {:?}",
-                        done.dropped,
-                        amount(done),
+                        totals.dropped,
+                        entries_and_size(totals),
                         self.client.instance()
                     ),
                 )
@@ -140,7 +146,7 @@ impl Cache {
     }
 
     /// Waits for a chore, however long it takes, and returns its totals.
-    async fn follow(
+    async fn run_with_progress(
         &self,
         start: impl AsyncFnOnce(
             &mut AdminClient<Connection>,
@@ -153,22 +159,24 @@ impl Cache {
             .ok();
         let entries = match self.action {
             Some(Action::Delete { .. }) => stats.and_then(|stats| {
-                Some(stats.instances.iter().find(|own| own.name == self.client.instance())?.entries)
+                Some(stats.instances.iter().find(|instance| instance.name == self.client.instance())?.entries)
             }),
             _ => stats.and_then(|stats| Some(stats.store?.entries)),
         };
         let (mut reports, mut latest) = (self.client.call(start).await?, v1::CacheProgress::default());
-        let bar = terminal::progress(&amount(latest), entries);
-        while let Some(report) = reports.message().await.map_err(|status| self.client.explain(&status))? {
+        let bar = terminal::progress(&entries_and_size(latest), entries);
+        while let Some(report) =
+            reports.message().await.map_err(|status| self.client.status_error(&status))?
+        {
             latest = report;
             bar.set_position(latest.entries);
-            bar.set_message(amount(latest));
+            bar.set_message(entries_and_size(latest));
         }
         Ok(latest)
     }
 }
 
-fn describe(stats: &v1::CacheStats) -> String {
+fn render_stats(stats: &v1::CacheStats) -> String {
     let rows = stats.instances.iter().map(|instance| {
         [
             if instance.name.is_empty() { "(unnamed)".into() } else { instance.name.clone() },

@@ -12,7 +12,7 @@ use tonic::{Code, Response, Status, Streaming};
 
 use crate::exit::Exit;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Client {
@@ -64,12 +64,12 @@ impl Client {
         call: impl AsyncFnOnce(&mut AdminClient<Connection>) -> Result<Response<T>, Status>,
     ) -> Result<T> {
         let mut admin = AdminClient::new(self.connection().await?);
-        let reply = tokio::time::timeout(PATIENCE, call(&mut admin)).await;
+        let reply = tokio::time::timeout(CALL_TIMEOUT, call(&mut admin)).await;
         let reply = reply.unwrap_or_else(|_| Err(Status::unavailable("it does not answer")));
-        reply.map(Response::into_inner).map_err(|status| self.explain(&status))
+        reply.map(Response::into_inner).map_err(|status| self.status_error(&status))
     }
 
-    pub fn explain(&self, status: &Status) -> anyhow::Error {
+    pub fn status_error(&self, status: &Status) -> anyhow::Error {
         let (url, why) = (self.connect.url(), describe(status));
         match status.code() {
             Code::Unavailable | Code::Unknown if why.contains("certificate") || why.contains("TLS") => {
@@ -80,12 +80,12 @@ impl Client {
             }
             Code::Unimplemented => anyhow!("{url} is not Headroom, or is too old for this command: {why}"),
             Code::Unauthenticated | Code::PermissionDenied => Exit::Denied.error(why),
- Code::NotFound => Exit::NotFound.error(why),
- _ => anyhow!("{why}"),
+            Code::NotFound => Exit::NotFound.error(why),
+            _ => anyhow!("{why}"),
         }
     }
 }
 
-pub fn run<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
+pub fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }

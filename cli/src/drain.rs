@@ -11,7 +11,7 @@ use crate::{
     output::{print, print_json},
 };
 
-const LOOK: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true).multiple(true))]
@@ -69,18 +69,18 @@ impl Drain {
         }
         let bar = crate::terminal::progress("", Some(drained.workers.len() as u64));
         loop {
-            let left: Vec<_> = workers().await?.into_iter().filter(is_leaving).collect();
-            if left.is_empty() {
+            let remaining: Vec<_> = workers().await?.into_iter().filter(is_leaving).collect();
+            if remaining.is_empty() {
                 break;
             }
-            bar.set_position(drained.workers.len().saturating_sub(left.len()) as u64);
-            let running = left.iter().map(|worker| worker.running.len() as u64).sum();
+            bar.set_position(drained.workers.len().saturating_sub(remaining.len()) as u64);
+            let running = remaining.iter().map(|worker| worker.running.len() as u64).sum();
             bar.set_message(format!(
                 "{} on {}",
                 text::counted(running, "action"),
-                text::counted(left.len() as u64, "worker")
+                text::counted(remaining.len() as u64, "worker")
             ));
-            tokio::time::sleep(LOOK).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(())
     }

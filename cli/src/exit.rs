@@ -10,7 +10,7 @@ pub enum Exit {
     Denied = 4,
     NotFound = 5,
     /// A check ran, and found something wrong.
-    Finding = 6,
+    CheckFailed = 6,
     /// `run` failed itself. Its other codes are the command's.
     CouldNotRun = 125,
 }

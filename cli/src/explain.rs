@@ -7,13 +7,13 @@ use headroom_support::{clock, text};
 use crate::{
     client::Client,
     output::{print, print_json},
-    terminal::{BAD, GOOD, STRONG, WARNING, paint},
+    terminal::{BOLD, ERROR_STYLE, SUCCESS_STYLE, WARNING_STYLE, styled},
 };
 
 #[derive(clap::Args)]
 pub struct Explain {
     /// An output's path, a source file, a target, or the start of a digest or of an invocation id
-    #[arg(value_name = "WHAT", value_parser = named)]
+    #[arg(value_name = "WHAT", value_parser = parse_query)]
     query: String,
     /// How many actions to explain, if several outputs match
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=50))]
@@ -33,14 +33,14 @@ impl Explain {
         if self.json {
             return print_json(&response);
         }
-        let site = self.client.connect.url().for_http();
+        let base_url = self.client.connect.url().for_http();
         let more =
             (response.more > 0).then(|| format!("{} more match. Name one, or raise --limit.", response.more));
         print(
             response
                 .actions
                 .into_iter()
-                .map(|found| render(found, &site))
+                .map(|found| render(found, &base_url))
                 .chain(more)
                 .collect::<Vec<_>>()
                 .join("\n\n"),
@@ -48,7 +48,7 @@ impl Explain {
     }
 }
 
-fn named(query: &str) -> Result<String, &'static str> {
+fn parse_query(query: &str) -> Result<String, &'static str> {
     if query.trim().is_empty() {
         Err("name an output, a source file, a target or a digest")
     } else {
@@ -56,7 +56,7 @@ fn named(query: &str) -> Result<String, &'static str> {
     }
 }
 
-fn render(explanation: v1::Explanation, site: &str) -> String {
+fn render(explanation: v1::Explanation, base_url: &str) -> String {
     let action = explanation.action.unwrap_or_default();
     let mut rows = Vec::new();
     if !action.pool.is_empty() {
@@ -68,7 +68,7 @@ fn render(explanation: v1::Explanation, site: &str) -> String {
     rows.push(("Waited", waits.join(", ")));
     rows.extend(action.runs.iter().map(|run| ("Setback", run.note.clone())));
     rows.push(("Cache", explanation.cache_miss));
-    rows.extend(explanation.changes.iter().map(|change| ("", describe(change))));
+    rows.extend(explanation.changes.iter().map(|change| ("", describe_change(change))));
     rows.extend(explanation.more_changes.then(|| ("", "and more".into())));
     rows.extend([
         ("Target", action.target),
@@ -77,24 +77,24 @@ fn render(explanation: v1::Explanation, site: &str) -> String {
         ("Digest", action.digest),
     ]);
     rows.extend(action.invocations.into_iter().map(|invocation| ("Build", invocation)));
-    rows.push(("Page", format!("{site}/action?id={}", action.id)));
+    rows.push(("Page", format!("{base_url}/action?id={}", action.id)));
 
     let colour = match action.state.as_str() {
-        "failed" => BAD,
-        "queued" | "cancelled" => WARNING,
-        _ => GOOD,
+        "failed" => ERROR_STYLE,
+        "queued" | "cancelled" => WARNING_STYLE,
+        _ => SUCCESS_STYLE,
     };
     let now = clock::now_ms();
     let age = text::duration(now.saturating_sub(action.queued_at_ms));
     let mut lines = vec![format!(
         "{}: {}, asked for {age} ago",
-        paint(STRONG, &action.name),
-        paint(colour, &action.state)
+        styled(BOLD, &action.name),
+        styled(colour, &action.state)
     )];
     lines.extend(
         [&explanation.verdict, &action.diagnosis]
             .into_iter()
-            .flat_map(|words| words.lines())
+            .flat_map(|paragraph| paragraph.lines())
             .map(|line| format!("  {}", text::one_line(line))),
     );
     lines.extend(explanation.last_output.lines().map(|line| format!("  | {}", text::one_line(line))));
@@ -106,7 +106,7 @@ fn render(explanation: v1::Explanation, site: &str) -> String {
     lines.join("\n")
 }
 
-fn describe(v1::Change { kind, name, before, after }: &v1::Change) -> String {
+fn describe_change(v1::Change { kind, name, before, after }: &v1::Change) -> String {
     let what = if name.is_empty() { kind.clone() } else { format!("{kind} {name}") };
     match (before, after) {
         (Some(before), Some(after)) => format!("{what} changed: {before} -> {after}"),

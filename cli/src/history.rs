@@ -11,11 +11,11 @@ use headroom_support::blocking;
 
 use crate::{
     client::Client,
-    output::{print, print_json, seconds, table},
+    output::{format_seconds, print, print_json, table},
 };
 
 /// Keeps one request well within the limit on a message.
-const ENTRIES_PER_CALL: usize = 5000;
+const IMPORT_BATCH_SIZE: usize = 5000;
 
 #[derive(clap::Args)]
 #[command(subcommand_precedence_over_arg = true)]
@@ -79,7 +79,7 @@ impl History {
                 if !all && filter.pool.is_none() && filter.pattern.as_ref().is_none_or(String::is_empty) {
                     bail!("say what to forget: a pattern, --pool, or --all");
                 }
-                let request = v1::ForgetHistoryRequest { selection: Some(self.select(filter)) };
+                let request = v1::ForgetHistoryRequest { selection: Some(self.selection(filter)) };
                 let reply = self.client.call(async |admin| admin.forget_history(request).await).await?;
                 if self.json {
                     print_json(&reply)
@@ -90,7 +90,7 @@ impl History {
         }
     }
 
-    fn select(&self, filter: &Filter) -> v1::HistorySelection {
+    fn selection(&self, filter: &Filter) -> v1::HistorySelection {
         v1::HistorySelection {
             instance: self.client.instance(),
             pool: filter.pool.as_ref().map(PoolName::to_string).unwrap_or_default(),
@@ -99,10 +99,10 @@ impl History {
     }
 
     async fn fetch(&self, filter: &Filter, limit: u64) -> Result<Vec<v1::HistoryEntry>> {
-        let request = v1::ListHistoryRequest { selection: Some(self.select(filter)), limit };
+        let request = v1::ListHistoryRequest { selection: Some(self.selection(filter)), limit };
         let mut stream = self.client.call(async |admin| admin.list_history(request).await).await?;
         let mut entries = Vec::new();
-        while let Some(entry) = stream.message().await.map_err(|status| self.client.explain(&status))? {
+        while let Some(entry) = stream.message().await.map_err(|status| self.client.status_error(&status))? {
             entries.push(entry);
         }
         Ok(entries)
@@ -129,7 +129,7 @@ impl History {
             }
         }
         let (mut imported, bar) = (0, crate::terminal::progress("importing", Some(entries.len() as u64)));
-        for chunk in entries.chunks(ENTRIES_PER_CALL) {
+        for chunk in entries.chunks(IMPORT_BATCH_SIZE) {
             let request =
                 v1::ImportHistoryRequest { instance: self.client.instance(), entries: chunk.to_vec() };
             imported += self.client.call(async |admin| admin.import_history(request).await).await?.imported;
@@ -148,19 +148,19 @@ fn render(entries: &[v1::HistoryEntry]) -> String {
         return "No such action has run in this instance.".into();
     }
     let rows = entries.iter().map(|entry| {
-        let finished = |text: String| if entry.cpus > 0 { text } else { "-".into() };
+        let if_finished = |text: String| if entry.cpus > 0 { text } else { "-".into() };
         [
             if entry.at_least_bytes > entry.peak_bytes {
                 format!("> {}", ByteSize(entry.at_least_bytes))
             } else {
                 ByteSize(entry.peak_bytes).to_string()
             },
-            finished(if entry.duration_ms < 10_000 {
+            if_finished(if entry.duration_ms < 10_000 {
                 format!("{:.1}s", entry.duration_ms as f64 / 1000.0)
             } else {
-                seconds(entry.duration_ms / 1000)
+                format_seconds(entry.duration_ms / 1000)
             }),
-            finished(entry.cpus.to_string()),
+            if_finished(entry.cpus.to_string()),
             entry.pool.clone(),
             entry.flags.chars().take(6).collect(),
             entry.name.clone(),

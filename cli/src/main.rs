@@ -42,7 +42,7 @@ enum Command {
     #[command(mut_args(|flag| if flag.get_help_heading() == Some("Several servers") { flag.hide(true) } else { flag }))]
     Up(up::Up),
     /// Run the cache and the scheduler
-    Server(server::Serve),
+    Server(server::ServerCommand),
     /// Run actions for a server
     Worker(headroom_worker::WorkerCommand),
     /// Show pools, workers, running actions and the cache
@@ -83,20 +83,20 @@ impl Command {
             Self::Server(command) => command.run()?,
             Self::Migrate(command) => command.run()?,
             Self::Adopt(command) => command.run()?,
-            Self::CaCert(command) => client::run(command.run())?,
+            Self::CaCert(command) => client::block_on(command.run())?,
             Self::Worker(command) => command.run()?,
             Self::Doctor(command) => return Ok(command.run()?),
-            Self::Status(command) => client::run(command.run())?,
-            Self::Explain(command) => client::run(command.run())?,
+            Self::Status(command) => client::block_on(command.run())?,
+            Self::Explain(command) => client::block_on(command.run())?,
             Self::Completions(command) => command.run(Self::command())?,
-            Self::History(command) => client::run(command.run())?,
-            Self::Init(command) => client::run(command.run())?,
-            Self::Pool(command) => client::run(command.run())?,
-            Self::Cache(command) => client::run(command.run())?,
-            Self::Drain(command) => client::run(command.run())?,
-            Self::Token(command) => client::run(command.run())?,
-            Self::Run(command) => return client::run(command.run()),
-            Self::Audit(command) => return client::run(command.run()),
+            Self::History(command) => client::block_on(command.run())?,
+            Self::Init(command) => client::block_on(command.run())?,
+            Self::Pool(command) => client::block_on(command.run())?,
+            Self::Cache(command) => client::block_on(command.run())?,
+            Self::Drain(command) => client::block_on(command.run())?,
+            Self::Token(command) => client::block_on(command.run())?,
+            Self::Run(command) => return client::block_on(command.run()),
+            Self::Audit(command) => return client::block_on(command.run()),
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -106,7 +106,7 @@ fn main() -> ExitCode {
     headroom_worker::become_helper_if_asked();
     let command = Command::from_arg_matches(&examples::add(Command::command()).get_matches())
         .unwrap_or_else(|error| error.exit());
-    let own_failure = matches!(command, Command::Run(_)).then_some(Exit::CouldNotRun.into());
+    let failure_code = matches!(command, Command::Run(_)).then_some(Exit::CouldNotRun.into());
     match command.run() {
         Ok(code) => code,
         // The reader, such as `head`, has all that it wants.
@@ -119,7 +119,7 @@ fn main() -> ExitCode {
         }
         Err(error) => {
             eprintln!("headroom: {}", text::lines(&format!("{error:#}")));
-            own_failure.unwrap_or_else(|| exit::code_of(&error))
+            failure_code.unwrap_or_else(|| exit::code_of(&error))
         }
     }
 }

@@ -4,15 +4,15 @@ use anyhow::Result;
 use headroom_proto::v1;
 
 use crate::{
-    output::{amount, print},
-    server::Serve,
+    output::{entries_and_size, print},
+    server::ServerCommand,
     terminal,
 };
 
 #[derive(clap::Args)]
 pub struct Migrate {
     #[command(flatten)]
-    server: Serve,
+    server: ServerCommand,
 }
 
 impl Migrate {
@@ -23,7 +23,7 @@ impl Migrate {
         let show = |progress: v1::CacheProgress, entries| {
             let bar = bar.get_or_insert_with(|| terminal::progress("", Some(entries)));
             bar.set_position(progress.entries);
-            bar.set_message(amount(progress));
+            bar.set_message(entries_and_size(progress));
         };
         let moved = tokio::runtime::Runtime::new()?.block_on(headroom_server::migrate(config, show))?;
         drop(bar);
@@ -35,7 +35,7 @@ impl Migrate {
         print(format_args!(
             "Moved {}{damaged}, with the tokens, pools, history and records of builds.\n\
              Start `headroom server` with the same flags. It uses {dir} as its cache.",
-            amount(moved)
+            entries_and_size(moved)
         ))
     }
 }

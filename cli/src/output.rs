@@ -11,7 +11,7 @@ use comfy_table::{Table, presets::NOTHING};
 use headroom_proto::{ByteSize, v1};
 use headroom_support::text;
 
-use crate::terminal::{STRONG, paint};
+use crate::terminal::{BOLD, styled};
 
 pub fn print(text: impl std::fmt::Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{text}")?)
@@ -29,14 +29,14 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     let table = table.trim_fmt();
     let (header, rest) = table.split_at(table.find('\n').unwrap_or(table.len()));
-    paint(STRONG, header) + rest
+    styled(BOLD, header) + rest
 }
 
-pub fn seconds(seconds: u64) -> String {
+pub fn format_seconds(seconds: u64) -> String {
     humantime::format_duration(Duration::from_secs(seconds)).to_string()
 }
 
-pub fn amount(progress: v1::CacheProgress) -> String {
+pub fn entries_and_size(progress: v1::CacheProgress) -> String {
     format!("{} entries ({})", progress.entries, ByteSize(progress.bytes))
 }
 
@@ -58,7 +58,7 @@ pub fn store_summary(store: v1::StoreStatus) -> String {
 }
 
 /// The facts that tell pools apart at a glance.
-pub fn main_facts(facts: &BTreeMap<String, String>) -> String {
+pub fn key_facts(facts: &BTreeMap<String, String>) -> String {
     let names = ["arch", "glibc", "gcc", "clang", "cuda", "gpus", "tpu", "tpu-chips"];
     let known: Vec<_> =
         names.iter().filter_map(|name| Some(format!("{name}={}", facts.get(*name)?))).collect();

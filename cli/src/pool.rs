@@ -7,7 +7,7 @@ use headroom_proto::{PoolName, v1};
 
 use crate::{
     client::Client,
-    output::{main_facts, print, print_json, table},
+    output::{key_facts, print, print_json, table},
 };
 
 #[derive(clap::Args)]
@@ -43,17 +43,17 @@ impl Pool {
         match self.action.unwrap_or(Action::List) {
             Action::List => {
                 let pools = client.pools(None, false).await?;
-                if self.json { print_json(&pools) } else { print(list(&pools)) }
+                if self.json { print_json(&pools) } else { print(render_list(&pools)) }
             }
             Action::Show { pool } => {
                 let pool = client.pools(Some(&pool), false).await?.pop().unwrap_or_default();
-                if self.json { print_json(&pool) } else { print(show(&pool)) }
+                if self.json { print_json(&pool) } else { print(render_pool(&pool)) }
             }
             Action::Accept { pool, fingerprint } => {
                 let fingerprint = fingerprint.unwrap_or_default().trim().to_ascii_lowercase();
                 let request = v1::AcceptPoolRequest { pool: pool.to_string(), fingerprint };
                 let accepted = client.call(async |admin| admin.accept_pool(request).await).await?;
-                if self.json { print_json(&accepted) } else { print(acceptance(&pool, &accepted)) }
+                if self.json { print_json(&accepted) } else { print(render_accepted(&pool, &accepted)) }
             }
             Action::Forget { pool } => {
                 let request = v1::ForgetPoolRequest { pool: pool.to_string() };
@@ -64,16 +64,16 @@ impl Pool {
     }
 }
 
-fn list(pools: &[v1::Pool]) -> String {
+fn render_list(pools: &[v1::Pool]) -> String {
     let rows = pools.iter().map(|pool| {
         let fingerprint = if pool.fingerprint.is_empty() { "-" } else { &pool.fingerprint };
         let refused = pool.refused.len().to_string();
-        [pool.name.clone(), pool.workers.to_string(), refused, fingerprint.into(), main_facts(&pool.facts)]
+        [pool.name.clone(), pool.workers.to_string(), refused, fingerprint.into(), key_facts(&pool.facts)]
     });
     table(["POOL", "WORKERS", "REFUSED", "FINGERPRINT", "FACTS"], rows)
 }
 
-fn show(pool: &v1::Pool) -> String {
+fn render_pool(pool: &v1::Pool) -> String {
     let fingerprint =
         if pool.fingerprint.is_empty() { "none, since it has had no worker" } else { &pool.fingerprint };
     let mut text = format!(
@@ -100,7 +100,7 @@ fn show(pool: &v1::Pool) -> String {
     text
 }
 
-fn acceptance(pool: &PoolName, accepted: &v1::AcceptPoolResponse) -> String {
+fn render_accepted(pool: &PoolName, accepted: &v1::AcceptPoolResponse) -> String {
     let v1::AcceptPoolResponse { fingerprint, differences, dismissed_workers } = accepted;
     if differences.is_empty() {
         return format!("pool \"{pool}\" has fingerprint {fingerprint} already");

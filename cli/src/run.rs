@@ -28,21 +28,21 @@ use tonic::{Code, Status, Streaming};
 
 use crate::{client::Client, output::print_json};
 
-const QUIET_WAIT: Duration = Duration::from_secs(3);
-const RESTART_WAIT: Duration = Duration::from_mins(1);
+const QUEUED_NOTICE_DELAY: Duration = Duration::from_secs(3);
+const RECONNECT_TIMEOUT: Duration = Duration::from_mins(1);
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
-const FUNCTION: DigestFunction = DigestFunction::Sha256;
+const DIGEST_FUNCTION: DigestFunction = DigestFunction::Sha256;
 
 #[derive(clap::Args)]
 pub struct Run {
     /// An exec property, such as cuda=">=11.8" or gpus=1
-    #[arg(long = "property", short, value_name = "KEY=VALUE", value_parser = pair)]
+    #[arg(long = "property", short, value_name = "KEY=VALUE", value_parser = parse_key_value)]
     properties: Vec<(String, String)>,
     /// Short for --property Pool=POOL
     #[arg(long)]
     pool: Option<PoolName>,
     /// A variable for the command. It gets none of this shell's
-    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_key_value)]
     env: Vec<(String, String)>,
     /// The longest that it may run, such as 30s [default: the server's]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
@@ -57,7 +57,7 @@ pub struct Run {
     command: Vec<String>,
 }
 
-fn pair(text: &str) -> Result<(String, String)> {
+fn parse_key_value(text: &str) -> Result<(String, String)> {
     // `cuda>=11.8` is how people write `cuda=>=11.8`.
     let end = text.find(['=', '<', '>', '!']).filter(|end| !text[..*end].trim().is_empty());
     let (key, value) = text.split_at(end.with_context(|| format!("{} is not KEY=VALUE", quoted(text)))?);
@@ -67,13 +67,14 @@ fn pair(text: &str) -> Result<(String, String)> {
 impl Run {
     /// Gives the command's own exit code.
     pub async fn run(self) -> Result<ExitCode> {
-        let cas = Cas::new(self.client.connection().await?, self.client.instance().parse()?, FUNCTION);
+        let cas = Cas::new(self.client.connection().await?, self.client.instance().parse()?, DIGEST_FUNCTION);
         let response = self.execute(&cas).await?;
         let result = response.result.unwrap_or_default();
         let worker = result.execution_metadata.map(|metadata| metadata.worker).unwrap_or_default();
         let logs = [result.stdout_digest, result.stderr_digest];
-        let [stdout, stderr] =
-            logs.map(|digest| FUNCTION.parse(digest.as_ref(), "log").unwrap_or(FUNCTION.digest(b"")));
+        let [stdout, stderr] = logs.map(|digest| {
+            DIGEST_FUNCTION.parse(digest.as_ref(), "log").unwrap_or(DIGEST_FUNCTION.digest(b""))
+        });
         if self.json {
             let text =
                 async |digest| anyhow::Ok(String::from_utf8_lossy(&cas.read(digest).await?).into_owned());
@@ -85,8 +86,8 @@ impl Run {
                 "message": response.message,
             }))?;
         } else {
-            cas.read_into(stdout, &mut tokio::io::stdout()).await.map_err(|error| self.explain(error))?;
-            cas.read_into(stderr, &mut tokio::io::stderr()).await.map_err(|error| self.explain(error))?;
+            cas.read_into(stdout, &mut tokio::io::stdout()).await.map_err(|error| self.cas_error(error))?;
+            cas.read_into(stderr, &mut tokio::io::stderr()).await.map_err(|error| self.cas_error(error))?;
             write!(io::stderr(), "{}", text::lines(&response.message))?;
         }
         if let Some(status) = response.status.filter(|status| status.code != 0) {
@@ -111,8 +112,8 @@ impl Run {
         let properties =
             properties.into_iter().map(|(name, value)| reapi::platform::Property { name, value });
         let action = reapi::Action {
-            command_digest: Some(FUNCTION.digest(&command).to_wire()),
-            input_root_digest: Some(FUNCTION.digest(b"").to_wire()),
+            command_digest: Some(DIGEST_FUNCTION.digest(&command).to_wire()),
+            input_root_digest: Some(DIGEST_FUNCTION.digest(b"").to_wire()),
             platform: Some(reapi::Platform { properties: properties.collect() }),
             timeout: self.timeout.map(|timeout| protobuf::Duration {
                 seconds: timeout.as_secs().try_into().unwrap_or(i64::MAX),
@@ -124,34 +125,34 @@ impl Run {
         let action = action.encode_to_vec();
         let request = reapi::ExecuteRequest {
             instance_name: self.client.instance(),
-            action_digest: Some(FUNCTION.digest(&action).to_wire()),
+            action_digest: Some(DIGEST_FUNCTION.digest(&action).to_wire()),
             skip_cache_lookup: true,
             ..Default::default()
         };
-        let blobs = [command, action].map(|blob| (FUNCTION.digest(&blob), blob));
-        cas.write(blobs.into()).await.map_err(|error| self.explain(error))?;
+        let blobs = [command, action].map(|blob| (DIGEST_FUNCTION.digest(&blob), blob));
+        cas.write(blobs.into()).await.map_err(|error| self.cas_error(error))?;
 
         let mut execution = ExecutionClient::new(self.client.connection().await?)
             .max_decoding_message_size(limits::MESSAGE_BYTES);
-        let explain = |status| self.client.explain(&status);
-        let mut updates = execution.execute(request).await.map_err(explain)?.into_inner();
+        let status_error = |status| self.client.status_error(&status);
+        let mut updates = execution.execute(request).await.map_err(status_error)?.into_inner();
         let spinner = crate::terminal::progress("queued", None);
-        let (mut is_queued, mut has_said, mut name) = (true, false, String::new());
+        let (mut is_queued, mut has_shown_notice, mut name) = (true, false, String::new());
         loop {
             let update = tokio::select! {
                 update = updates.message() => update,
-                () = tokio::time::sleep(QUIET_WAIT), if is_queued && !has_said => {
+                () = tokio::time::sleep(QUEUED_NOTICE_DELAY), if is_queued && !has_shown_notice => {
                     let id = name.rsplit('/').next().unwrap_or_default();
                     spinner.suspend(|| eprintln!("headroom: waiting for a worker. `headroom explain {}` says why", text::one_line(id)));
-                    has_said = true;
+                    has_shown_notice = true;
                     continue;
                 }
             };
             let update = match update {
                 Ok(Some(update)) => update,
-                Err(status) if name.is_empty() || !is_passing(&status) => return Err(explain(status)),
+                Err(status) if name.is_empty() || !is_transient(&status) => return Err(status_error(status)),
                 _ => {
-                    updates = rejoin(&execution, &name).await?;
+                    updates = reconnect(&execution, &name).await?;
                     continue;
                 }
             };
@@ -171,21 +172,21 @@ impl Run {
         }
     }
 
-    fn explain(&self, error: CasError) -> anyhow::Error {
+    fn cas_error(&self, error: CasError) -> anyhow::Error {
         match error {
-            CasError::Rpc(status) => self.client.explain(&status),
+            CasError::Rpc(status) => self.client.status_error(&status),
             CasError::Io(error) => error.into(),
             error @ CasError::Missing(_) => error.into(),
         }
     }
 }
 
-fn is_passing(status: &Status) -> bool {
+fn is_transient(status: &Status) -> bool {
     [Code::Unavailable, Code::Unknown, Code::Cancelled, Code::Internal].contains(&status.code())
 }
 
 /// A command that is running outlasts a restart of the server.
-async fn rejoin(execution: &ExecutionClient<Connection>, name: &str) -> Result<Streaming<Operation>> {
+async fn reconnect(execution: &ExecutionClient<Connection>, name: &str) -> Result<Streaming<Operation>> {
     let began = Instant::now();
     // The first try waits too, or a server that ends each stream at once would be called in a tight loop.
     tokio::time::sleep(RECONNECT_DELAY).await;
@@ -193,7 +194,7 @@ async fn rejoin(execution: &ExecutionClient<Connection>, name: &str) -> Result<S
         execution.clone().wait_execution(reapi::WaitExecutionRequest { name: name.into() }).await
     };
     let backoff = ConstantBuilder::new().with_delay(RECONNECT_DELAY).with_jitter().without_max_times();
-    let should_retry = |status: &Status| is_passing(status) && began.elapsed() < RESTART_WAIT;
+    let should_retry = |status: &Status| is_transient(status) && began.elapsed() < RECONNECT_TIMEOUT;
     match wait_execution.retry(backoff).when(should_retry).await {
         Ok(updates) => Ok(updates.into_inner()),
         Err(status) => {

@@ -11,7 +11,7 @@ use headroom_support::{
 };
 
 #[derive(clap::Args)]
-pub struct Serve {
+pub struct ServerCommand {
     /// A TOML file of settings
     #[arg(long, env = "HEADROOM_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
@@ -21,7 +21,7 @@ pub struct Serve {
     server: ServerArgs,
 }
 
-impl Serve {
+impl ServerCommand {
     pub fn logs(&self) -> LogFormat {
         self.logs.log_format.unwrap_or_default()
     }

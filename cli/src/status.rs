@@ -11,8 +11,8 @@ use headroom_support::text;
 
 use crate::{
     client::Client,
-    output::{main_facts, print, print_json, seconds, store_summary, table},
-    terminal::{BAD, WARNING, paint},
+    output::{format_seconds, key_facts, print, print_json, store_summary, table},
+    terminal::{ERROR_STYLE, WARNING_STYLE, styled},
 };
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -42,7 +42,7 @@ impl Status {
                 (Ok(status), false, true) => redraw(&render(&status))?,
                 // A watch outlasts a restart of the server.
                 (Err(error), true, true) => eprintln!("headroom: {}", text::one_line(&error.to_string())),
-                (Err(error), false, true) => redraw(&paint(BAD, &error.to_string()))?,
+                (Err(error), false, true) => redraw(&styled(ERROR_STYLE, &error.to_string()))?,
             }
             tokio::time::sleep(WATCH_INTERVAL).await;
             status = fetch().await;
@@ -57,28 +57,31 @@ fn redraw(report: &str) -> Result<()> {
     }
     let size =
         rustix::termios::tcgetwinsize(io::stdout()).ok().filter(|size| size.ws_row > 2 && size.ws_col > 0);
-    let (mut left, width) =
+    let (mut rows_left, width) =
         size.map_or((usize::MAX, usize::MAX), |size| (usize::from(size.ws_row) - 2, size.ws_col.into()));
     let fits = |line: &&str| {
-        left.checked_sub(line.chars().count().div_ceil(width).max(1)).map(|rest| left = rest).is_some()
+        rows_left
+            .checked_sub(line.chars().count().div_ceil(width).max(1))
+            .map(|rest| rows_left = rest)
+            .is_some()
     };
     let shown: Vec<_> = report.lines().take_while(fits).collect();
-    let cut = if shown.len() < report.lines().count() { "\n..." } else { "" };
-    print(format_args!("\x1b[H\x1b[J{}{cut}", shown.join("\n")))
+    let ellipsis = if shown.len() < report.lines().count() { "\n..." } else { "" };
+    print(format_args!("\x1b[H\x1b[J{}{ellipsis}", shown.join("\n")))
 }
 
 fn render(status: &v1::FarmStatus) -> String {
     let parts = [
-        Some(summary(status)),
-        Some(pools(status)),
-        slurm(status),
-        workers(status),
-        users(status),
-        running(status),
-        waiting(status),
+        Some(render_summary(status)),
+        Some(render_pools(status)),
+        render_slurm(status),
+        render_workers(status),
+        render_users(status),
+        render_running(status),
+        render_waiting(status),
     ];
     let advice = |build: &v1::BuildRecord| {
-        paint(WARNING, &format!("Build {} {}", build.invocation, text::lookup_only_advice(build)))
+        styled(WARNING_STYLE, &format!("Build {} {}", build.invocation, text::lookup_only_advice(build)))
     };
     parts
         .into_iter()
@@ -88,14 +91,14 @@ fn render(status: &v1::FarmStatus) -> String {
         .join("\n\n")
 }
 
-fn summary(status: &v1::FarmStatus) -> String {
+fn render_summary(status: &v1::FarmStatus) -> String {
     let actions = status.actions.unwrap_or_default();
     format!(
         "Headroom {}, up {}{}\n\
          Actions: {} executed, {} merged, {} failed, {} cancelled. Runs: {} stopped for memory, {} lost\n\
          Cache:   {} hits, {} misses. {}",
         status.version,
-        seconds(status.uptime_seconds),
+        format_seconds(status.uptime_seconds),
         if status.scheduler.is_empty() {
             String::new()
         } else {
@@ -113,7 +116,7 @@ fn summary(status: &v1::FarmStatus) -> String {
     )
 }
 
-fn pools(status: &v1::FarmStatus) -> String {
+fn render_pools(status: &v1::FarmStatus) -> String {
     let rows = status.pools.iter().map(|pool| {
         [
             pool.name.clone(),
@@ -125,23 +128,23 @@ fn pools(status: &v1::FarmStatus) -> String {
             } else {
                 ByteSize(pool.largest_capacity_bytes).to_string()
             },
-            main_facts(&pool.facts),
+            key_facts(&pool.facts),
         ]
     });
     table(["POOL", "WORKERS", "QUEUED", "RUNNING", "LARGEST", "FACTS"], rows)
 }
 
-fn slurm(status: &v1::FarmStatus) -> Option<String> {
+fn render_slurm(status: &v1::FarmStatus) -> Option<String> {
     let line = |pool: &v1::PoolStatus| {
         let slurm = pool.slurm.as_ref()?;
         let line = format!("Pool {} is on Slurm. {}", pool.name, text::slurm_progress(slurm));
-        Some(if slurm.error.is_empty() { text::one_line(&line).into() } else { paint(BAD, &line) })
+        Some(if slurm.error.is_empty() { text::one_line(&line).into() } else { styled(ERROR_STYLE, &line) })
     };
     Some(status.pools.iter().filter_map(line).collect::<Vec<_>>().join("\n"))
         .filter(|lines| !lines.is_empty())
 }
 
-fn workers(status: &v1::FarmStatus) -> Option<String> {
+fn render_workers(status: &v1::FarmStatus) -> Option<String> {
     if status.workers.is_empty() {
         let advice = "There is no worker. Start one with `headroom worker --server URL`.";
         return status.pools.iter().all(|pool| pool.slurm.is_none()).then(|| advice.into());
@@ -183,7 +186,7 @@ fn workers(status: &v1::FarmStatus) -> Option<String> {
 }
 
 /// A server that serves only its owner has nothing to share.
-fn users(status: &v1::FarmStatus) -> Option<String> {
+fn render_users(status: &v1::FarmStatus) -> Option<String> {
     let rows = status.users.iter().map(|user| {
         [user.name.clone(), user.weight.to_string(), user.queued.to_string(), user.running.to_string()]
     });
@@ -194,34 +197,34 @@ fn users(status: &v1::FarmStatus) -> Option<String> {
         .then(|| table(["USER", "WEIGHT", "QUEUED", "RUNNING"], rows))
 }
 
-fn running(status: &v1::FarmStatus) -> Option<String> {
+fn render_running(status: &v1::FarmStatus) -> Option<String> {
     let actions =
         status.workers.iter().flat_map(|worker| worker.running.iter().map(move |action| (worker, action)));
     let rows: Vec<_> = actions
         .map(|(worker, action)| {
             [
-                name(&action.name),
+                action_label(&action.name),
                 worker.name.clone(),
                 action.attempt.to_string(),
                 ByteSize(action.usage_bytes).to_string(),
                 ByteSize(action.reserved_bytes).to_string(),
-                seconds(action.seconds),
+                format_seconds(action.seconds),
             ]
         })
         .collect();
     (!rows.is_empty()).then(|| table(["RUNNING", "WORKER", "RUN", "USED", "RESERVED", "TIME"], rows))
 }
 
-fn waiting(status: &v1::FarmStatus) -> Option<String> {
+fn render_waiting(status: &v1::FarmStatus) -> Option<String> {
     let actions = status.pools.iter().flat_map(|pool| pool.queue.iter().map(move |action| (pool, action)));
     let rows: Vec<_> = actions
         .map(|(pool, action)| {
             [
-                name(&action.name),
+                action_label(&action.name),
                 pool.name.clone(),
                 text::awaited(&action.waits_for).into(),
                 ByteSize(action.estimate_bytes).to_string(),
-                seconds(action.seconds),
+                format_seconds(action.seconds),
             ]
         })
         .collect();
@@ -231,6 +234,6 @@ fn waiting(status: &v1::FarmStatus) -> Option<String> {
 }
 
 /// A path's end says most.
-fn name(name: &str) -> String {
+fn action_label(name: &str) -> String {
     if name.is_empty() { "(another instance)".into() } else { text::shortened(name, 60).into() }
 }

@@ -6,15 +6,15 @@ use clap::builder::styling::{AnsiColor, Style};
 use headroom_support::{logging::has_colour, text};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-pub const STRONG: Style = Style::new().bold();
-pub const GOOD: Style = AnsiColor::Green.on_default();
-pub const WARNING: Style = AnsiColor::Yellow.on_default();
-pub const BAD: Style = AnsiColor::Red.on_default();
+pub const BOLD: Style = Style::new().bold();
+pub const SUCCESS_STYLE: Style = AnsiColor::Green.on_default();
+pub const WARNING_STYLE: Style = AnsiColor::Yellow.on_default();
+pub const ERROR_STYLE: Style = AnsiColor::Red.on_default();
 
-/// `words` as one harmless line, in `style` if standard output has colours.
-pub fn paint(style: Style, words: &str) -> String {
+/// `content` as one harmless line, in `style` if standard output has colours.
+pub fn styled(style: Style, content: &str) -> String {
     let style = if has_colour(&io::stdout()) { style } else { Style::new() };
-    format!("{style}{}{style:#}", text::one_line(words))
+    format!("{style}{}{style:#}", text::one_line(content))
 }
 
 /// A bar on standard error, or a spinner if there is no `length`. It is cleared when it is dropped.

@@ -76,7 +76,7 @@ struct Create {
     #[arg(long = "pool", value_name = "POOL")]
     pools: Vec<String>,
     /// How long it lasts, such as 12h or 30d, or "never"
-    #[arg(long, value_name = "TIME", default_value = "1year", value_parser = lifetime)]
+    #[arg(long, value_name = "TIME", default_value = "1year", value_parser = parse_lifetime)]
     expires: u64,
     /// Write it to this new file, which only you can read, in place of printing it
     #[arg(long, short, value_name = "FILE")]
@@ -84,7 +84,7 @@ struct Create {
 }
 
 /// In seconds, or zero for ever.
-fn lifetime(text: &str) -> Result<u64> {
+fn parse_lifetime(text: &str) -> Result<u64> {
     match text.trim().to_ascii_lowercase().as_str() {
         "never" => Ok(0),
         text => (humantime::parse_duration(text)
@@ -103,7 +103,7 @@ impl Token {
             Action::List => {
                 let tokens =
                     client.list(async |admin| admin.list_tokens(v1::ListTokensRequest {}).await).await?;
-                if self.json { print_json(&tokens) } else { print(list(&tokens)) }
+                if self.json { print_json(&tokens) } else { print(render_list(&tokens)) }
             }
             Action::Reinstate { ids, user, .. } => {
                 // The server takes no user for all of them.
@@ -167,7 +167,7 @@ impl Create {
         if json {
             return print_json(&created);
         }
-        eprintln!("{}", list(created.token.as_slice()));
+        eprintln!("{}", render_list(created.token.as_slice()));
         if created.secret.is_empty() { Ok(()) } else { print(created.secret) }
     }
 }
@@ -179,7 +179,7 @@ async fn write_secret(mut file: File, secret: &str) -> std::io::Result<()> {
     file.sync_all().await
 }
 
-fn list(tokens: &[v1::Token]) -> String {
+fn render_list(tokens: &[v1::Token]) -> String {
     let rows = tokens.iter().map(|token| {
         let instances = token.instances.iter().map(|name| if name.is_empty() { "(unnamed)" } else { name });
         let end = UNIX_EPOCH + Duration::from_secs(token.expires_seconds);

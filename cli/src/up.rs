@@ -6,12 +6,12 @@ use headroom_server::Server;
 use headroom_support::process;
 use headroom_worker::{Uplink, Worker, WorkerArgs, WorkerConfig};
 
-use crate::server::{Serve, serve};
+use crate::server::{ServerCommand, serve};
 
 #[derive(clap::Args)]
 pub struct Up {
     #[command(flatten)]
-    server: Serve,
+    server: ServerCommand,
     #[command(flatten, next_help_heading = "The worker")]
     worker: WorkerArgs,
 }
@@ -33,9 +33,9 @@ impl Up {
             let mut worker = Worker::start(worker, uplink).await?;
             server.set_own_worker(worker.id()).await;
             // A client that connects at once must find the pool ready.
-            if let Err(refusal) = worker.join().await {
+            if let Err(error) = worker.join().await {
                 worker.stop().await;
-                return Err(refusal);
+                return Err(error);
             }
             let (on_stop, serving) = (server.on_stop(), serve(server));
             tokio::pin!(serving);

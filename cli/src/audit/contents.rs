@@ -10,10 +10,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use headroom_proto::{ByteSize, platform::Elf};
 
-const ELF: &[u8] = b"\x7fELF";
-const ZIP: &[u8] = b"PK\x03\x04";
+const ELF_MAGIC: &[u8] = b"\x7fELF";
+const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
 /// Each is unpacked into a temporary file.
-const MAX_MEMBER: ByteSize = ByteSize::gib(8);
+const MAX_MEMBER_SIZE: ByteSize = ByteSize::gib(8);
 const MAX_BINARIES: usize = 10_000;
 
 /// By name.
@@ -24,9 +24,9 @@ pub fn read(path: &Path) -> Result<Binaries> {
         bail!("it is not a file. Name a wheel, a shared library or a program");
     }
     let mut file = File::open(path)?;
-    let binaries = match magic(&mut file)?.as_slice() {
-        ZIP => in_wheel(file)?,
-        ELF => with_neighbours(path)?,
+    let binaries = match read_magic(&mut file)?.as_slice() {
+        ZIP_MAGIC => read_wheel(file)?,
+        ELF_MAGIC => read_with_origin_libraries(path)?,
         _ => bail!("it is neither a wheel nor a Linux library or program"),
     };
     if let Some((name, _)) = binaries.iter().find(|(_, elf)| elf.is_opaque) {
@@ -62,33 +62,33 @@ pub fn bundled<'a>(binaries: &'a Binaries, library: &str) -> Option<&'a Elf> {
     })
 }
 
-fn magic(source: &mut impl Read) -> io::Result<Vec<u8>> {
+fn read_magic(source: &mut impl Read) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
     source.take(4).read_to_end(&mut start).map(|_| start)
 }
 
-fn in_wheel(file: File) -> Result<Binaries> {
+fn read_wheel(file: File) -> Result<Binaries> {
     let mut wheel = zip::ZipArchive::new(file).context("the wheel is damaged. Download or build it again")?;
     let mut binaries = Binaries::new();
     for index in 0..wheel.len() {
         let mut member = wheel.by_index(index)?;
         let name = String::from_utf8_lossy(member.name_raw()).replace(char::is_control, "?");
-        let start = magic(&mut member).with_context(|| format!("{name} is damaged"))?;
+        let start = read_magic(&mut member).with_context(|| format!("{name} is damaged"))?;
         if [&b"\xcf\xfa\xed\xfe"[..], b"MZ\x90\0"].contains(&start.as_slice())
             && [".so", ".pyd"].iter().any(|end| name.ends_with(end))
         {
             bail!("{name} is for macOS or Windows, and pools run Linux");
         }
-        if start != ELF {
+        if start != ELF_MAGIC {
             continue;
         }
         let mut copy = tempfile::tempfile().context("cannot make a temporary file. Set TMPDIR")?;
-        let size = io::copy(&mut ELF.chain(member).take(MAX_MEMBER.0), &mut copy);
-        if size.with_context(|| format!("cannot unpack {name}"))? == MAX_MEMBER.0
+        let size = io::copy(&mut ELF_MAGIC.chain(member).take(MAX_MEMBER_SIZE.0), &mut copy);
+        if size.with_context(|| format!("cannot unpack {name}"))? == MAX_MEMBER_SIZE.0
             || binaries.len() == MAX_BINARIES
         {
             bail!(
-                "a wheel may hold {MAX_BINARIES} binaries of up to {MAX_MEMBER} each, and {name} is beyond that"
+                "a wheel may hold {MAX_BINARIES} binaries of up to {MAX_MEMBER_SIZE} each, and {name} is beyond that"
             );
         }
         copy.rewind()?;
@@ -100,7 +100,7 @@ fn in_wheel(file: File) -> Result<Binaries> {
 }
 
 /// With the libraries that it finds beside itself, through `$ORIGIN`.
-fn with_neighbours(path: &Path) -> Result<Binaries> {
+fn read_with_origin_libraries(path: &Path) -> Result<Binaries> {
     let (mut binaries, mut pending) = (Binaries::new(), vec![PathBuf::from(path)]);
     while let Some(path) = pending.pop() {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -114,8 +114,9 @@ fn with_neighbours(path: &Path) -> Result<Binaries> {
         }
         let origin = path.canonicalize()?.with_file_name("");
         let directories: Vec<_> = relative_search_path(&elf).map(|dir| origin.join(dir)).collect();
-        let beside = |needed| directories.iter().map(|dir| dir.join(needed)).find(|path| path.is_file());
-        pending.extend(elf.needed.iter().filter_map(beside));
+        let find_library =
+            |needed| directories.iter().map(|dir| dir.join(needed)).find(|path| path.is_file());
+        pending.extend(elf.needed.iter().filter_map(find_library));
         binaries.insert(name, elf);
     }
     Ok(binaries)

@@ -34,16 +34,16 @@ pub struct Audit {
 }
 
 #[derive(serde::Serialize)]
-struct Verdict {
+struct PoolReport {
     pool: String,
     /// Unknown if the pool has had no worker, or all that is lacking may be at a path that the file names.
     loads: Option<bool>,
-    lacks: Vec<Lack>,
+    lacks: Vec<MissingDependency>,
 }
 
 /// One of an architecture, a library, or a symbol version of a library.
 #[derive(Default, serde::Serialize)]
-struct Lack {
+struct MissingDependency {
     arch: Option<String>,
     library: Option<String>,
     version: Option<String>,
@@ -64,24 +64,24 @@ impl Audit {
         drop(spinner);
         let binaries = binaries.with_context(|| self.file.display().to_string())?;
         let pools = self.client.pools(self.pool.as_ref(), true).await?;
-        let verdicts: Vec<_> = pools.iter().map(|pool| judge(&binaries, pool)).collect();
+        let reports: Vec<_> = pools.iter().map(|pool| check_pool(&binaries, pool)).collect();
         if pools.iter().all(|pool| pool.toolset.is_none()) {
             bail!("nothing is known of a pool until it has had a worker. Start one with `headroom worker`");
         }
         if self.json {
             print_json(
-                &serde_json::json!({ "binaries": binaries.keys().collect::<Vec<_>>(), "pools": verdicts }),
+                &serde_json::json!({ "binaries": binaries.keys().collect::<Vec<_>>(), "pools": reports }),
             )?;
         } else {
             print(headroom_support::text::lines(&format!(
                 "{}: {}\n{}",
                 self.file.display(),
                 summary(&binaries),
-                render(&verdicts)
+                render(&reports)
             )))?;
         }
-        let loads = verdicts.iter().any(|verdict| verdict.loads == Some(true));
-        Ok(if loads { ExitCode::SUCCESS } else { crate::exit::Exit::Finding.into() })
+        let loads = reports.iter().any(|report| report.loads == Some(true));
+        Ok(if loads { ExitCode::SUCCESS } else { crate::exit::Exit::CheckFailed.into() })
     }
 }
 
@@ -89,9 +89,9 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-fn judge(binaries: &Binaries, pool: &v1::Pool) -> Verdict {
+fn check_pool(binaries: &Binaries, pool: &v1::Pool) -> PoolReport {
     let (Some(toolset), Some(arch)) = (&pool.toolset, pool.facts.get("arch")) else {
-        return Verdict { pool: pool.name.clone(), loads: None, lacks: Vec::new() };
+        return PoolReport { pool: pool.name.clone(), loads: None, lacks: Vec::new() };
     };
     let provided = |library: &str| match contents::bundled(binaries, library) {
         Some(elf) => Some(Vec::from_iter(&elf.defines)),
@@ -101,30 +101,42 @@ fn judge(binaries: &Binaries, pool: &v1::Pool) -> Verdict {
     let mut lacks = BTreeMap::new();
     for (name, elf) in binaries {
         let rpath: Vec<_> = elf.search_path.iter().filter(|dir| dir.starts_with('/')).cloned().collect();
-        let mut add = |lack: Lack| {
-            let version = lack
+        let mut add = |missing: MissingDependency| {
+            let version = missing
                 .version
                 .as_deref()
                 .and_then(Version::of_symbol)
                 .map(|(family, version)| (family.to_owned(), version));
-            let key = (lack.arch.clone(), lack.library.clone(), version, lack.version.clone());
-            lacks.entry(key).or_insert(lack).needed_by.push(name.clone());
+            let key = (missing.arch.clone(), missing.library.clone(), version, missing.version.clone());
+            lacks.entry(key).or_insert(missing).needed_by.push(name.clone());
         };
         if elf.arch != *arch {
-            add(Lack { arch: Some(elf.arch.clone()), pool_has: Some(arch.clone()), ..Lack::default() });
+            add(MissingDependency {
+                arch: Some(elf.arch.clone()),
+                pool_has: Some(arch.clone()),
+                ..MissingDependency::default()
+            });
             continue;
         }
         if let Some(path) = &elf.interpreter {
-            let is_systems = ["/lib/", "/lib64/"]
+            let is_system_loader = ["/lib/", "/lib64/"]
                 .iter()
                 .any(|dir| path.trim_start_matches("/usr") == format!("{dir}{}", file_name(path)));
-            if !is_systems || provided(file_name(path)).is_none() {
-                let unless_in = Vec::from_iter((!is_systems).then(|| path.clone()));
-                add(Lack { library: Some(path.clone()), unless_in, ..Lack::default() });
+            if !is_system_loader || provided(file_name(path)).is_none() {
+                let unless_in = Vec::from_iter((!is_system_loader).then(|| path.clone()));
+                add(MissingDependency {
+                    library: Some(path.clone()),
+                    unless_in,
+                    ..MissingDependency::default()
+                });
             }
         }
         for library in elf.needed.iter().filter(|library| provided(library).is_none()) {
-            add(Lack { library: Some(library.clone()), unless_in: rpath.clone(), ..Lack::default() });
+            add(MissingDependency {
+                library: Some(library.clone()),
+                unless_in: rpath.clone(),
+                ..MissingDependency::default()
+            });
         }
         for ((library, version), symbol) in &elf.requires {
             // The loader only warns if a library has no versions at all.
@@ -132,20 +144,20 @@ fn judge(binaries: &Binaries, pool: &v1::Pool) -> Verdict {
                 provided(library).filter(|defined| !defined.is_empty() && !defined.contains(&version))
             {
                 let family = Version::of_symbol(version).map_or("", |(family, _)| family);
-                add(Lack {
+                add(MissingDependency {
                     library: Some(library.clone()),
                     version: Some(version.clone()),
                     symbol: symbol.clone(),
                     // glibc must match its loader, so no rpath replaces it.
                     unless_in: if family == "GLIBC" { Vec::new() } else { rpath.clone() },
                     pool_has: newest(defined, family).map(|newest| format!("{family}_{newest}")),
-                    ..Lack::default()
+                    ..MissingDependency::default()
                 });
             }
         }
     }
-    let is_certain = lacks.is_empty() || lacks.values().any(|lack| lack.unless_in.is_empty());
-    Verdict {
+    let is_certain = lacks.is_empty() || lacks.values().any(|missing| missing.unless_in.is_empty());
+    PoolReport {
         pool: pool.name.clone(),
         loads: is_certain.then_some(lacks.is_empty()),
         lacks: lacks.into_values().collect(),
@@ -161,9 +173,9 @@ fn summary(binaries: &Binaries) -> String {
     if needs.is_empty() { count } else { format!("{count}, needing up to {}", needs.join(", ")) }
 }
 
-fn render(verdicts: &[Verdict]) -> String {
+fn render(reports: &[PoolReport]) -> String {
     let mut text = String::new();
-    for Verdict { pool, loads, lacks } in verdicts {
+    for PoolReport { pool, loads, lacks } in reports {
         let verdict = match loads {
             Some(true) => "loads",
             Some(false) => "will not load",
@@ -171,23 +183,23 @@ fn render(verdicts: &[Verdict]) -> String {
             None => "loads only if its workers have the paths that the file names",
         };
         _ = write!(text, "\npool \"{pool}\": {verdict}");
-        for lack in lacks {
-            let [arch, library, has] =
-                [&lack.arch, &lack.library, &lack.pool_has].map(|part| part.as_deref().unwrap_or("none"));
-            _ = match &lack.version {
+        for missing in lacks {
+            let [arch, library, has] = [&missing.arch, &missing.library, &missing.pool_has]
+                .map(|part| part.as_deref().unwrap_or("none"));
+            _ = match &missing.version {
                 Some(version) => write!(text, "\n  {library} lacks {version} (it has {has})"),
-                None if lack.arch.is_some() => write!(text, "\n  the pool is {has}, not {arch}"),
+                None if missing.arch.is_some() => write!(text, "\n  the pool is {has}, not {arch}"),
                 None => write!(text, "\n  there is no {library}"),
             };
-            _ = write!(text, ", needed by {}", lack.needed_by.first().map_or("", String::as_str));
-            if let Some(symbol) = &lack.symbol {
+            _ = write!(text, ", needed by {}", missing.needed_by.first().map_or("", String::as_str));
+            if let Some(symbol) = &missing.symbol {
                 _ = write!(text, " for {symbol:.60}");
             }
-            if lack.needed_by.len() > 1 {
-                _ = write!(text, ", and by {} more", lack.needed_by.len() - 1);
+            if missing.needed_by.len() > 1 {
+                _ = write!(text, ", and by {} more", missing.needed_by.len() - 1);
             }
-            if !lack.unless_in.is_empty() {
-                _ = write!(text, ", unless it is at {}", lack.unless_in.join(" or "));
+            if !missing.unless_in.is_empty() {
+                _ = write!(text, ", unless it is at {}", missing.unless_in.join(" or "));
             }
         }
     }

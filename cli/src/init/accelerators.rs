@@ -9,18 +9,18 @@ use anyhow::Result;
 use headroom_proto::v1;
 use serde_json::json;
 
-use super::{DIRECTORY, context::Setting, files, starlark, workspace::Project};
+use super::{GENERATED_DIR, context::BuildContext, files, starlark, workspace::Project};
 
 /// What the accelerators add to the generated files.
 #[derive(Default)]
-pub struct Routes {
+pub struct TestRouting {
     pub build_file: String,
     pub platforms: Vec<String>,
     pub flags: Vec<String>,
     pub warnings: Vec<String>,
 }
 
-struct Kind {
+struct Accelerator {
     /// JAX ends the names of the tests with this, after an underscore.
     backend: &'static str,
     /// The exec property that leases devices, and the fact that counts a worker's.
@@ -29,48 +29,54 @@ struct Kind {
     marker: &'static str,
 }
 
-const GPU: Kind = Kind { backend: "gpu", count: "gpus", marker: "cuda-driver" };
-const TPU: Kind = Kind { backend: "tpu", count: "tpu-chips", marker: "tpu" };
+const GPU: Accelerator = Accelerator { backend: "gpu", count: "gpus", marker: "cuda-driver" };
+const TPU: Accelerator = Accelerator { backend: "tpu", count: "tpu-chips", marker: "tpu" };
 
 /// Works out the routes for the farm's `pools`. This blocks.
-pub fn routes(setting: &Setting, pools: &[v1::Pool]) -> Result<Routes> {
-    let mut routes = Routes::default();
-    let (gpu_pool, tpu_pool) = (GPU.pool(setting, pools), TPU.pool(setting, pools));
-    if gpu_pool.is_some() && !matches!(setting.workspace.project, Project::Other) {
+pub fn route_tests(context: &BuildContext, pools: &[v1::Pool]) -> Result<TestRouting> {
+    let mut routing = TestRouting::default();
+    let (gpu_pool, tpu_pool) = (GPU.pool(context, pools), TPU.pool(context, pools));
+    if gpu_pool.is_some() && !matches!(context.workspace.project, Project::Other) {
         // The test macros otherwise tag every GPU test `local`.
-        routes.flags.push("--repo_env=REMOTE_GPU_TESTING=1".into());
+        routing.flags.push("--repo_env=REMOTE_GPU_TESTING=1".into());
     }
-    if setting.workspace.jax().is_none() || gpu_pool.or(tpu_pool).is_none() {
-        return Ok(routes);
+    if context.workspace.jax().is_none() || gpu_pool.or(tpu_pool).is_none() {
+        return Ok(routing);
     }
     let mut multiaccelerator = BTreeMap::new();
-    find_multiaccelerator_tests(&setting.workspace.root, Path::new("tests"), &mut multiaccelerator)?;
-    for (kind, pool) in [(GPU, gpu_pool), (TPU, tpu_pool)] {
+    find_multiaccelerator_tests(&context.workspace.root, Path::new("tests"), &mut multiaccelerator)?;
+    for (accelerator, pool) in [(GPU, gpu_pool), (TPU, tpu_pool)] {
         if let Some(pool) = pool {
-            routes.add(&kind, pool, &multiaccelerator);
+            routing.add(&accelerator, pool, &multiaccelerator);
         }
     }
-    Ok(routes)
+    Ok(routing)
 }
 
-impl Kind {
+impl Accelerator {
     /// Prefers the pool that the workspace builds on, then the one that XLA names.
-    fn pool<'a>(&self, setting: &Setting, pools: &'a [v1::Pool]) -> Option<&'a v1::Pool> {
+    fn pool<'a>(&self, context: &BuildContext, pools: &'a [v1::Pool]) -> Option<&'a v1::Pool> {
         let has_devices =
             |pool: &&v1::Pool| [self.count, self.marker].iter().any(|fact| pool.facts.contains_key(*fact));
         pools
             .iter()
             .filter(has_devices)
-            .min_by_key(|pool| (pool.name != setting.pool.name, pool.name != "gpu-pool"))
+            .min_by_key(|pool| (pool.name != context.pool.name, pool.name != "gpu-pool"))
     }
 }
 
-impl Routes {
+impl TestRouting {
     /// Gives each test one device, and each of the `multiaccelerator` tests all that a worker has.
-    fn add(&mut self, kind: &Kind, pool: &v1::Pool, multiaccelerator: &BTreeMap<String, Vec<String>>) {
-        let Kind { backend, count, .. } = kind;
-        let most = pool.facts.get(*count).and_then(|most| most.parse().ok()).unwrap_or(2_u32);
-        if most < 2 && !multiaccelerator.is_empty() {
+    fn add(
+        &mut self,
+        accelerator: &Accelerator,
+        pool: &v1::Pool,
+        multiaccelerator: &BTreeMap<String, Vec<String>>,
+    ) {
+        let Accelerator { backend, count, .. } = accelerator;
+        let max_devices =
+            pool.facts.get(*count).and_then(|max_devices| max_devices.parse().ok()).unwrap_or(2_u32);
+        if max_devices < 2 && !multiaccelerator.is_empty() {
             self.warnings.push(format!(
                 "the workers of pool \"{}\" have one {} each, so JAX's tests that need several will be refused. \
                  Leave them out with --test_tag_filters=-multiaccelerator.",
@@ -80,16 +86,16 @@ impl Routes {
         }
         let (one, several) = (format!("has_{backend}"), format!("has_several_{backend}s"));
         for constraint in [&one, &several] {
-            let setting = format!("{constraint}_setting");
-            self.build_file += &starlark::call("constraint_setting", &json!({ "name": setting }));
+            let constraint_setting = format!("{constraint}_setting");
+            self.build_file += &starlark::call("constraint_setting", &json!({ "name": constraint_setting }));
             self.build_file += &starlark::call(
                 "constraint_value",
-                &json!({ "name": constraint, "constraint_setting": setting }),
+                &json!({ "name": constraint, "constraint_setting": constraint_setting }),
             );
         }
         for (name, constraints, devices) in [
             (format!("one_{backend}"), vec![&one], 1),
-            (format!("several_{backend}s"), vec![&one, &several], most.max(2)),
+            (format!("several_{backend}s"), vec![&one, &several], max_devices.max(2)),
         ] {
             let properties = json!({ "test.Pool": pool.name, format!("test.{count}"): devices.to_string() });
             let arguments = json!({
@@ -103,7 +109,7 @@ impl Routes {
         }
         let require = |pattern: String, constraint: &str| {
             format!(
-                "--experimental_add_exec_constraints_to_targets={pattern}_{backend}$=//{DIRECTORY}:{constraint}"
+                "--experimental_add_exec_constraints_to_targets={pattern}_{backend}$=//{GENERATED_DIR}:{constraint}"
             )
         };
         self.flags.push(require("^@*//(.*/)?tests[/:].*".into(), &one));

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, bail};
 
-use super::{OWN_BAZELRC, files};
+use super::{GENERATED_BAZELRC, files};
 
 /// The workspace's own options. The file that `headroom init` writes is left out.
 #[derive(Default)]
@@ -39,7 +39,7 @@ impl Bazelrc {
             match &words[..] {
                 [command, path] if command == "import" || command == "try-import" => {
                     let path = root.join(path.strip_prefix("%workspace%/").unwrap_or(path));
-                    if self.imports.insert(path.clone()) && path != root.join(OWN_BAZELRC) {
+                    if self.imports.insert(path.clone()) && path != root.join(GENERATED_BAZELRC) {
                         // Bazel passes over a file that `try-import` cannot read, and reports any other itself.
                         _ = self.add_file(root, &path);
                     }
@@ -98,7 +98,7 @@ impl Bazelrc {
     pub fn variable(&self, name: &str) -> Option<&str> {
         let settings =
             ["client_env", "action_env", "repo_env"].into_iter().flat_map(|flag| self.default_values(flag));
-        settings.filter_map(|setting| setting.strip_prefix(name)?.strip_prefix('=')).next_back()
+        settings.filter_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')).next_back()
     }
 }
 

@@ -13,13 +13,13 @@ use headroom_proto::platform::Version;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{DIRECTORY, starlark, workspace::Workspace};
+use super::{GENERATED_DIR, starlark, workspace::Workspace};
 
 /// Only this many of Bazel's last lines are searched for the cause of a failure.
 const MAX_LINES: usize = 500;
 
 /// Pairs what Bazel prints with what the user should do about it.
-const CAUSES: [(&str, &str); 9] = [
+const KNOWN_FAILURES: [(&str, &str); 9] = [
     (
         "Config value 'headroom' is not defined",
         "Bazel does not read .headroom/bazelrc. Run `headroom init`, and check that nothing passes --noworkspace_rc",
@@ -50,17 +50,22 @@ const CAUSES: [(&str, &str); 9] = [
 ];
 
 #[derive(Serialize)]
-pub struct Verdict {
+pub struct CheckResult {
     pub ran_on_farm: bool,
     /// A sentence for the user: how many actions ran, or why they did not.
     pub message: String,
 }
 
 /// Builds a new package in the workspace with the program `bazel`, and deletes it again.
-pub fn run(workspace: &Workspace, bazel: &Path, version: &Version, has_compiler: bool) -> Result<Verdict> {
+pub fn run(
+    workspace: &Workspace,
+    bazel: &Path,
+    version: &Version,
+    has_compiler: bool,
+) -> Result<CheckResult> {
     let root = &workspace.root;
     // The package's random name keeps its actions out of every cache.
-    let package = tempfile::Builder::new().prefix("check-").tempdir_in(root.join(DIRECTORY))?;
+    let package = tempfile::Builder::new().prefix("check-").tempdir_in(root.join(GENERATED_DIR))?;
     fs::write(package.path().join("BUILD.bazel"), build_file(version, has_compiler))?;
     fs::write(package.path().join("hello.cc"), "#include <iostream>\nint main() { std::cout << 42; }\n")?;
     let name = package.path().file_name().unwrap_or_default().to_string_lossy();
@@ -76,7 +81,7 @@ pub fn run(workspace: &Workspace, bazel: &Path, version: &Version, has_compiler:
         "--nobuild_tests_only",
         "--ui_event_filters=+info,+error",
     ]);
-    command.arg(format!("//{DIRECTORY}/{name}:check"));
+    command.arg(format!("//{GENERATED_DIR}/{name}:check"));
     let child =
         command.current_dir(root).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
     let mut child = child
@@ -94,7 +99,7 @@ pub fn run(workspace: &Workspace, bazel: &Path, version: &Version, has_compiler:
         return Ok(failure(&explain_failure(last_lines.make_contiguous())));
     }
     let counts = last_lines.iter().rev().find_map(|line| line.split_once(" processes: "));
-    Ok(judge(counts.map_or("", |(_, counts)| counts), workspace))
+    Ok(check_strategies(counts.map_or("", |(_, counts)| counts), workspace))
 }
 
 fn build_file(version: &Version, has_compiler: bool) -> String {
@@ -112,41 +117,46 @@ fn build_file(version: &Version, has_compiler: bool) -> String {
     .concat()
 }
 
-fn failure(why: &str) -> Verdict {
-    Verdict { ran_on_farm: false, message: format!("The check did not run on the farm: {why}.") }
+fn failure(why: &str) -> CheckResult {
+    CheckResult { ran_on_farm: false, message: format!("The check did not run on the farm: {why}.") }
 }
 
 fn explain_failure(lines: &[String]) -> String {
     // `--announce_rc` prints the flags, which are no evidence.
     let lines = || lines.iter().filter(|line| !line.starts_with("INFO:") && !line.starts_with("  '"));
-    let known = CAUSES.iter().find(|(symptom, _)| lines().any(|line| line.contains(symptom)));
+    let known = KNOWN_FAILURES.iter().find(|(symptom, _)| lines().any(|line| line.contains(symptom)));
     let first_error =
         || lines().find_map(|line| line.strip_prefix("ERROR: ")).unwrap_or("see its output above");
     known.map_or_else(
         || format!("Bazel failed: {}", first_error().trim_end_matches('.')),
-        |(_, cure)| (*cure).into(),
+        |(_, advice)| (*advice).into(),
     )
 }
 
 /// Reads Bazel's count of the ways in which actions ran, such as `5 internal, 3 remote.`
-fn judge(counts: &str, workspace: &Workspace) -> Verdict {
-    let ways = || counts.trim_end_matches('.').split(", ").filter_map(|count| count.split_once(' '));
-    let is_local = |way: &str| !["internal", "remote"].contains(&way) && !way.ends_with("cache hit");
+fn check_strategies(counts: &str, workspace: &Workspace) -> CheckResult {
+    let strategies = || counts.trim_end_matches('.').split(", ").filter_map(|count| count.split_once(' '));
+    let is_local =
+        |strategy: &str| !["internal", "remote"].contains(&strategy) && !strategy.ends_with("cache hit");
     let modifiers = workspace.bazelrc.default_values("modify_execution_info");
     let forbidding =
         modifiers.iter().find(|modifier| modifier.contains("+no-remote") || modifier.contains("+local"));
-    match (ways().find(|(_, way)| is_local(way)), ways().find(|(_, way)| *way == "remote"), forbidding) {
+    match (
+        strategies().find(|(_, strategy)| is_local(strategy)),
+        strategies().find(|(_, strategy)| *strategy == "remote"),
+        forbidding,
+    ) {
         (Some(_), _, Some(modifier)) => {
             failure(&format!("the workspace keeps its actions local with --modify_execution_info={modifier}"))
         }
-        (Some((count, way)), ..) => failure(&format!(
-            "{count} of its actions ran with the strategy \"{way}\". If the workspace set that after `headroom init`, \
+        (Some((count, strategy)), ..) => failure(&format!(
+            "{count} of its actions ran with the strategy \"{strategy}\". If the workspace set that after `headroom init`, \
              run `headroom init` again. Otherwise remove it from ~/.bazelrc or /etc/bazel.bazelrc"
         )),
         (None, None, _) => {
             failure("Bazel ran no action. Look at the flags that `bazel build --announce_rc` lists")
         }
-        (None, Some((count, _)), _) => Verdict {
+        (None, Some((count, _)), _) => CheckResult {
             ran_on_farm: true,
             message: format!(
                 "The check ran on the farm: {count} of its actions were remote, and none was local."

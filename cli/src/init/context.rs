@@ -6,7 +6,7 @@ use headroom_proto::{platform::Version, v1};
 use super::workspace::Workspace;
 
 /// All that decides what is written.
-pub struct Setting<'a> {
+pub struct BuildContext<'a> {
     pub workspace: &'a Workspace,
     pub pool: &'a v1::Pool,
     pub toolset: &'a v1::Toolset,
@@ -30,7 +30,7 @@ pub enum ToolchainChoice {
     Workspace,
 }
 
-impl<'a> Setting<'a> {
+impl<'a> BuildContext<'a> {
     /// Chooses the toolchain, given the user's `--toolchain` and `--compiler`.
     pub fn toolchain(&self, choice: Option<ToolchainChoice>, kind: Option<&str>) -> Result<Toolchain<'a>> {
         let (pool, compilers) = (&self.pool.name, &self.toolset.compilers);

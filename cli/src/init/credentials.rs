@@ -8,14 +8,14 @@ use headroom_proto::{DigestFunction, platform::Version};
 use headroom_support::dirs;
 
 use super::{
-    DIRECTORY,
+    GENERATED_DIR,
     files::{self, Changes},
 };
 
-const HELPER: &str = "credential-helper";
-const AUTHORITY: &str = "farm-ca.pem";
+const HELPER_FILE: &str = "credential-helper";
+const CA_FILE: &str = "farm-ca.pem";
 /// Bazel asks for a certificate under this name if it would send none. A farm's own authority issues one for any.
-const STAND_IN_NAME: &str = "farm.headroom.invalid";
+const PLACEHOLDER_HOST: &str = "farm.headroom.invalid";
 
 /// What reaching the server has shown.
 #[derive(Default)]
@@ -47,8 +47,8 @@ impl Credentials<'_> {
         let host = self.host();
         if self.access.authority.is_some() {
             // Bazel's server works in the workspace's root.
-            flags.push(format!("--tls_certificate={DIRECTORY}/{AUTHORITY}"));
-            flags.extend((host == STAND_IN_NAME).then(|| format!("--tls_authority_override={host}")));
+            flags.push(format!("--tls_certificate={GENERATED_DIR}/{CA_FILE}"));
+            flags.extend((host == PLACEHOLDER_HOST).then(|| format!("--tls_authority_override={host}")));
         }
         if self.connect.token_file.is_none() {
             return Ok(flags);
@@ -60,7 +60,7 @@ impl Credentials<'_> {
         flags.push(if self.has_helpers() {
             let flag =
                 if self.bazel.major() < 7 { "experimental_credential_helper" } else { "credential_helper" };
-            format!("--{flag}={host}=%workspace%/{DIRECTORY}/{HELPER}")
+            format!("--{flag}={host}=%workspace%/{GENERATED_DIR}/{HELPER_FILE}")
         } else {
             // `--remote_header` would do, but JAX has Bazel print its flags in every build's log.
             format!("--client_env=NETRC={}", self.netrc_path()?.display())
@@ -71,30 +71,33 @@ impl Credentials<'_> {
     /// Returns the name by which Bazel knows the server.
     fn host(&self) -> String {
         let url = self.connect.url();
-        if self.access.authority.is_some() && !url.is_domain_name() { STAND_IN_NAME } else { url.host() }
+        if self.access.authority.is_some() && !url.is_domain_name() { PLACEHOLDER_HOST } else { url.host() }
             .into()
     }
 
     /// Adds the files that give Bazel the farm's authority and the token to `changes`. This blocks.
     pub fn generate(&self, changes: &mut Changes) -> Result<()> {
         if let Some(authority) = &self.access.authority {
-            changes.generate(self.root.join(DIRECTORY).join(AUTHORITY), authority)?;
+            changes.generate(self.root.join(GENERATED_DIR).join(CA_FILE), authority)?;
         }
         let (Some(token_file), Some(token)) = (&self.connect.token_file, &self.access.token) else {
             return Ok(());
         };
         let token_file = absolute(token_file)?;
         if self.has_helpers() {
-            return changes.generate_script(self.root.join(DIRECTORY).join(HELPER), &helper(token_file));
+            return changes.generate_script(
+                self.root.join(GENERATED_DIR).join(HELPER_FILE),
+                &helper_script(token_file),
+            );
         }
         // This file takes the place of the user's own, whose entries Bazel still needs for downloads.
-        let own = std::env::var_os("NETRC")
+        let user_netrc = std::env::var_os("NETRC")
             .map(PathBuf::from)
             .or_else(|| Some(std::env::home_dir()?.join(".netrc")));
-        let own = own.map(|path| files::read(&path)).transpose()?.flatten().unwrap_or_default();
+        let user_netrc = user_netrc.map(|path| files::read(&path)).transpose()?.flatten().unwrap_or_default();
         let entry = format!("machine {} login headroom password {token}\n", self.host());
         // Bazel reads no further than a `default` entry.
-        changes.generate_secret(self.netrc_path()?, entry + &own)
+        changes.generate_secret(self.netrc_path()?, entry + &user_netrc)
     }
 
     /// Credential helpers came in Bazel 5.3.
@@ -113,7 +116,7 @@ fn absolute(path: &Path) -> Result<PathBuf> {
 }
 
 /// Writes a script that needs only a shell, so that it works in CI too. It goes after a `#!` line.
-fn helper(token_file: PathBuf) -> String {
+fn helper_script(token_file: PathBuf) -> String {
     // Colleagues who share the workspace each have their own.
     let within_home =
         std::env::home_dir().and_then(|home| token_file.strip_prefix(home).ok().map(PathBuf::from));

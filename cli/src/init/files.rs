@@ -11,12 +11,13 @@ use anyhow::{Context, Result, bail};
 use headroom_proto::DigestFunction;
 
 /// The first line of a file of ours is this, and a hash of the rest.
-const STAMP: &str = "# Written by `headroom init`, which stops if this file has been edited. Checksum: ";
+const CHECKSUM_PREFIX: &str =
+    "# Written by `headroom init`, which stops if this file has been edited. Checksum: ";
 
-const SCRIPT: &str = "#!/bin/sh\n";
+const SHEBANG: &str = "#!/bin/sh\n";
 
-fn stamp(body: &str) -> String {
-    format!("{STAMP}{}", DigestFunction::Sha256.digest(body.as_bytes()).short(16))
+fn checksum_line(body: &str) -> String {
+    format!("{CHECKSUM_PREFIX}{}", DigestFunction::Sha256.digest(body.as_bytes()).short(16))
 }
 
 /// What is to be written. Nothing is, until every file has been checked.
@@ -36,7 +37,7 @@ impl Changes {
     }
 
     pub fn generate_script(&mut self, path: PathBuf, body: &str) -> Result<()> {
-        self.replace(path, SCRIPT, body)
+        self.replace(path, SHEBANG, body)
     }
 
     /// Adds a file outside the workspace that only its owner may read.
@@ -47,15 +48,15 @@ impl Changes {
         Ok(())
     }
 
-    fn replace(&mut self, path: PathBuf, start: &str, body: &str) -> Result<()> {
-        let wanted = format!("{start}{}\n{body}", stamp(body));
+    fn replace(&mut self, path: PathBuf, shebang: &str, body: &str) -> Result<()> {
+        let wanted = format!("{shebang}{}\n{body}", checksum_line(body));
         // Git may have given it other line endings.
-        let present = read(&path)?.map(|text| text.replace("\r\n", "\n"));
-        if present.as_ref().is_some_and(|text| {
-            text.strip_prefix(start)
+        let existing = read(&path)?.map(|text| text.replace("\r\n", "\n"));
+        if existing.as_ref().is_some_and(|text| {
+            text.strip_prefix(shebang)
                 .unwrap_or(text)
                 .split_once('\n')
-                .is_none_or(|(first, rest)| first != stamp(rest))
+                .is_none_or(|(first, rest)| first != checksum_line(rest))
         }) {
             bail!(
                 "{} has lines that `headroom init` did not write, so nothing was changed. \
@@ -63,19 +64,22 @@ impl Changes {
                 path.display()
             );
         }
-        let mode = if start == SCRIPT { 0o777 } else { 0o666 };
-        self.0.extend((present.as_ref() != Some(&wanted)).then_some((path, Change::Replace(wanted, mode))));
+        let mode = if shebang == SHEBANG { 0o777 } else { 0o666 };
+        self.0.extend((existing.as_ref() != Some(&wanted)).then_some((path, Change::Replace(wanted, mode))));
         Ok(())
     }
 
     /// Adds `line` to the end of a file of the user's.
     pub fn add_line(&mut self, path: PathBuf, line: &str) -> Result<()> {
-        let present = read(&path)?.unwrap_or_default();
-        let end = if present.contains("\r\n") { "\r\n" } else { "\n" };
+        let existing = read(&path)?.unwrap_or_default();
+        let newline = if existing.contains("\r\n") { "\r\n" } else { "\n" };
         // A backslash would join the user's last line to ours.
-        let gap =
-            if present.is_empty() { "" } else { end }.repeat(if present.ends_with('\n') { 1 } else { 2 });
-        self.0.push((path, Change::Append(format!("{gap}{line}{end}"))));
+        let gap = if existing.is_empty() { "" } else { newline }.repeat(if existing.ends_with('\n') {
+            1
+        } else {
+            2
+        });
+        self.0.push((path, Change::Append(format!("{gap}{line}{newline}"))));
         Ok(())
     }
 
@@ -89,11 +93,11 @@ impl Changes {
                 Change::Replace(text, mode) => {
                     let dir = path.with_file_name("");
                     fs::create_dir_all(&dir)?;
-                    let mut draft = tempfile::Builder::new()
+                    let mut temporary = tempfile::Builder::new()
                         .permissions(Permissions::from_mode(*mode))
                         .tempfile_in(dir)?;
-                    draft.write_all(text.as_bytes())?;
-                    Ok(draft.into_temp_path().persist(path)?)
+                    temporary.write_all(text.as_bytes())?;
+                    Ok(temporary.into_temp_path().persist(path)?)
                 }
             };
             write().with_context(|| format!("cannot write {}", path.display()))?;

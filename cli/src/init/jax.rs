@@ -2,7 +2,7 @@
 
 use headroom_proto::platform::Version;
 
-use super::context::Setting;
+use super::context::BuildContext;
 
 /// Lists the whole bazelrc lines that this version needs beside the usual flags.
 pub fn lines(version: &Version) -> Vec<&'static str> {
@@ -24,27 +24,27 @@ pub fn command(version: &Version) -> String {
 }
 
 /// Says whether the build downloads its clang, which exists only for some architectures.
-pub fn is_hermetic(version: &Version, setting: &Setting) -> bool {
-    let has_clang = match setting.arch {
+pub fn is_hermetic(version: &Version, context: &BuildContext) -> bool {
+    let has_clang = match context.arch {
         "x86_64" => true,
         "aarch64" => version.compare_to(&[0, 7, 2]).is_ge(),
         _ => false,
     };
-    has_clang && setting.workspace.has_ml_toolchain()
+    has_clang && context.workspace.has_ml_toolchain()
 }
 
 /// Lists what the workers need for a build with JAX's own toolchain.
-pub fn warnings(version: &Version, setting: &Setting) -> Vec<String> {
-    let (pool, arch, own) = (&setting.pool.name, setting.arch, setting.client_arch);
+pub fn warnings(version: &Version, context: &BuildContext) -> Vec<String> {
+    let (pool, arch, client_arch) = (&context.pool.name, context.arch, context.client_arch);
     let mut warnings = Vec::new();
-    if own != arch {
+    if client_arch != arch {
         warnings.push(format!(
-            "this machine is {own} and pool \"{pool}\" is {arch}. JAX's build chooses its toolchain, and runs what it \
+            "this machine is {client_arch} and pool \"{pool}\" is {arch}. JAX's build chooses its toolchain, and runs what it \
              builds, on the client, so run it on a {arch} host."
         ));
     }
-    if !is_hermetic(version, setting) {
-        let compilers = setting.toolset.compilers.iter();
+    if !is_hermetic(version, context) {
+        let compilers = context.toolset.compilers.iter();
         let compilers = compilers.map(|found| format!("{} ({} {})", found.path, found.kind, found.version));
         let compilers = Some(compilers.collect::<Vec<_>>().join(" and ")).filter(|all| !all.is_empty());
         warnings.push(format!(

@@ -26,7 +26,7 @@ use anyhow::{Result, bail};
 use headroom_proto::{PoolName, platform::Version, v1};
 use headroom_support::{blocking, dirs};
 
-use context::{Setting, Toolchain, ToolchainChoice};
+use context::{BuildContext, Toolchain, ToolchainChoice};
 use credentials::{Access, Credentials};
 use files::Changes;
 use workspace::{Project, Workspace};
@@ -37,10 +37,10 @@ use crate::{
     output::{print, print_json},
 };
 
-const DIRECTORY: &str = ".headroom";
-const OWN_BAZELRC: &str = ".headroom/bazelrc";
-const ASSUMED_BAZEL: &str = "7";
-const OLDEST_BAZEL: [u32; 2] = [4, 2];
+const GENERATED_DIR: &str = ".headroom";
+const GENERATED_BAZELRC: &str = ".headroom/bazelrc";
+const DEFAULT_BAZEL_VERSION: &str = "7";
+const MIN_BAZEL_VERSION: [u32; 2] = [4, 2];
 
 #[derive(clap::Args)]
 pub struct Init {
@@ -93,7 +93,7 @@ struct Outcome {
     toolchain: String,
     command: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    check: Option<check::Verdict>,
+    check: Option<check::CheckResult>,
 }
 
 impl Init {
@@ -103,16 +103,15 @@ impl Init {
         let token = connect.token().await?;
         let authority = connect.farm_authority().await.map_err(|error| Exit::Unreachable.error(error.0))?;
         request.access = Access { token, authority };
-        let (request, is_check_alone) = blocking(move || {
-            request.is_check_alone().map(|is_check_alone| (Arc::new(request), is_check_alone))
-        })
-        .await??;
+        let (request, is_check_only) =
+            blocking(move || request.is_check_only().map(|is_check_only| (Arc::new(request), is_check_only)))
+                .await??;
         let Init { client, json, pool, check, .. } = &request.options;
         let mut outcome = Outcome::default();
-        if !is_check_alone {
+        if !is_check_only {
             let candidates = client.pools(pool.as_ref(), false).await?;
             let all = if pool.is_some() { client.pools(None, false).await? } else { candidates.clone() };
-            let (request, chosen) = (request.clone(), choose(candidates)?);
+            let (request, chosen) = (request.clone(), choose_pool(candidates)?);
             outcome = blocking(move || request.write(&chosen, &all)).await??;
             if !json {
                 outcome.print()?;
@@ -126,14 +125,14 @@ impl Init {
             print_json(&outcome)?;
         }
         match outcome.check {
-            Some(verdict) if !verdict.ran_on_farm => Err(Exit::Finding.error(verdict.message)),
-            Some(verdict) if !json => print(verdict.message),
+            Some(result) if !result.ran_on_farm => Err(Exit::CheckFailed.error(result.message)),
+            Some(result) if !json => print(result.message),
             _ => Ok(()),
         }
     }
 
     /// Spells the options that shape the set-up as a command line would, each after a space.
-    fn choices(&self) -> Result<String> {
+    fn recorded_flags(&self) -> Result<String> {
         let connect = &self.client.connect;
         let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
         let toolchain = self.toolchain.and_then(|choice| clap::ValueEnum::to_possible_value(&choice));
@@ -167,15 +166,23 @@ impl Init {
         let read = |name| anyhow::Ok(files::read(&root.join(name))?.unwrap_or_default());
         let chosen = read(".bazeliskrc")?
             .lines()
-            .find_map(|line| version_in(line.strip_prefix("USE_BAZEL_VERSION=")?));
-        let pinned =
-            read(".bazelversion")?.lines().filter(|line| !line.starts_with('#')).find_map(version_in);
+            .find_map(|line| parse_bazel_version(line.strip_prefix("USE_BAZEL_VERSION=")?));
+        let pinned = read(".bazelversion")?
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .find_map(parse_bazel_version);
         let mut command = Command::new(self.bazel_program()?);
         let installed = || {
             let output = command.arg("--version").current_dir(root).stderr(Stdio::null()).output().ok()?;
             String::from_utf8_lossy(&output.stdout).split_whitespace().find_map(Version::leading)
         };
-        Ok(self.bazel_version.as_deref().and_then(version_in).or(chosen).or(pinned).or_else(installed))
+        Ok(self
+            .bazel_version
+            .as_deref()
+            .and_then(parse_bazel_version)
+            .or(chosen)
+            .or(pinned)
+            .or_else(installed))
     }
 }
 
@@ -195,7 +202,7 @@ impl Request {
             );
         }
         let known_bazel = options.bazel_version(&workspace.root)?;
-        let bazel = known_bazel.clone().map_or(ASSUMED_BAZEL.parse(), Ok)?;
+        let bazel = known_bazel.clone().map_or(DEFAULT_BAZEL_VERSION.parse(), Ok)?;
         Ok(Self { options, workspace, access: Access::default(), known_bazel, bazel })
     }
 
@@ -221,12 +228,14 @@ impl Request {
     }
 
     /// Says whether `--check` came with nothing that asks for another set-up than the one that is there.
-    fn is_check_alone(&self) -> Result<bool> {
+    fn is_check_only(&self) -> Result<bool> {
         let Init { check, pool, toolchain, compiler, client, .. } = &self.options;
         if !check || pool.is_some() || toolchain.is_some() || compiler.is_some() {
             return Ok(false);
         }
-        let Some(written) = files::read(&self.workspace.root.join(OWN_BAZELRC))? else { return Ok(false) };
+        let Some(written) = files::read(&self.workspace.root.join(GENERATED_BAZELRC))? else {
+            return Ok(false);
+        };
         let is_written = |flag: &String| {
             bazelrc::quote(flag).is_ok_and(|flag| written.lines().any(|line| line.ends_with(&flag)))
         };
@@ -243,21 +252,23 @@ impl Request {
         };
         let Self { options, workspace, bazel, .. } = self;
         let client_arch = if env::consts::ARCH == "powerpc64" { "ppc64le" } else { env::consts::ARCH };
-        let setting = Setting { workspace, pool, toolset, arch, client_arch, bazel };
-        let toolchain = setting.toolchain(options.toolchain, options.compiler.as_deref())?;
-        let (mut changes, choices) = (Changes::default(), options.choices()?);
+        let context = BuildContext { workspace, pool, toolset, arch, client_arch, bazel };
+        let toolchain = context.toolchain(options.toolchain, options.compiler.as_deref())?;
+        let (mut changes, recorded_flags) = (Changes::default(), options.recorded_flags()?);
         self.credentials().generate(&mut changes)?;
         let mut warnings =
-            setting.plan(&toolchain, pools, &choices, self.connection_flags()?, &mut changes)?;
-        warnings.extend(self.dropped_choices(&choices)?);
-        if let Some(text) = options.bazel_version.as_deref().filter(|text| version_in(text).is_none()) {
+            context.plan(&toolchain, pools, &recorded_flags, self.connection_flags()?, &mut changes)?;
+        warnings.extend(self.dropped_flags_warning(&recorded_flags)?);
+        if let Some(text) =
+            options.bazel_version.as_deref().filter(|text| parse_bazel_version(text).is_none())
+        {
             warnings.push(format!("{text:?} is no version of Bazel, so this is for Bazel {bazel}."));
         }
         if self.known_bazel.is_none() {
             warnings.push(format!(
-                "Bazel's version is unknown, so this is for Bazel {ASSUMED_BAZEL}. Name another with --bazel-version."
+                "Bazel's version is unknown, so this is for Bazel {DEFAULT_BAZEL_VERSION}. Name another with --bazel-version."
             ));
-        } else if bazel.compare_to(&OLDEST_BAZEL).is_lt() {
+        } else if bazel.compare_to(&MIN_BAZEL_VERSION).is_lt() {
             warnings.push(format!("Bazel {bazel} may not know these flags. Use 4.2 or later."));
         }
         let owner = match workspace.project {
@@ -286,10 +297,12 @@ impl Request {
     }
 
     /// Warns if the set-up that is there was written with an option that this run lacks.
-    fn dropped_choices(&self, choices: &str) -> Result<Option<String>> {
-        let written = files::read(&self.workspace.root.join(OWN_BAZELRC))?.unwrap_or_default();
-        let earlier = written.lines().find_map(|line| line.strip_prefix(plan::RECORD)).unwrap_or_default();
-        let is_dropped = |word: &str| word.starts_with("--") && !choices.split(' ').any(|kept| kept == word);
+    fn dropped_flags_warning(&self, recorded_flags: &str) -> Result<Option<String>> {
+        let written = files::read(&self.workspace.root.join(GENERATED_BAZELRC))?.unwrap_or_default();
+        let earlier =
+            written.lines().find_map(|line| line.strip_prefix(plan::COMMAND_LINE_PREFIX)).unwrap_or_default();
+        let is_dropped =
+            |word: &str| word.starts_with("--") && !recorded_flags.split(' ').any(|kept| kept == word);
         Ok(earlier.split(' ').any(is_dropped).then(|| {
             format!(
                 "this replaces a set-up that had more options. To have that back, run: headroom init{earlier}"
@@ -297,8 +310,8 @@ impl Request {
         }))
     }
 
-    fn check(&self) -> Result<check::Verdict> {
-        let written = files::read(&self.workspace.root.join(OWN_BAZELRC))?.unwrap_or_default();
+    fn check(&self) -> Result<check::CheckResult> {
+        let written = files::read(&self.workspace.root.join(GENERATED_BAZELRC))?.unwrap_or_default();
         // A set-up with the pool's platform and without its toolchain is for a pool that has no compiler.
         let has_compiler = written.contains("--extra_toolchains") || !written.contains("--host_platform");
         check::run(&self.workspace, &self.options.bazel_program()?, &self.bazel, has_compiler)
@@ -322,11 +335,11 @@ impl Outcome {
 }
 
 /// Reads a version as Bazelisk takes it, such as `7.4.1`, `7.x` or `fork/7.4.1`.
-fn version_in(text: &str) -> Option<Version> {
+fn parse_bazel_version(text: &str) -> Option<Version> {
     Version::leading(text.trim().rsplit(['/', ' ']).next()?)
 }
 
-fn choose(mut pools: Vec<v1::Pool>) -> Result<v1::Pool> {
+fn choose_pool(mut pools: Vec<v1::Pool>) -> Result<v1::Pool> {
     if pools.iter().any(|pool| pool.toolset.is_some()) {
         pools.retain(|pool| pool.toolset.is_some());
     }

@@ -6,8 +6,8 @@ use anyhow::Result;
 use headroom_proto::{platform::Version, v1};
 
 use super::{
-    DIRECTORY, OWN_BAZELRC, accelerators, bazelrc,
-    context::{Setting, Toolchain},
+    GENERATED_BAZELRC, GENERATED_DIR, accelerators, bazelrc,
+    context::{BuildContext, Toolchain},
     files::Changes,
     flags, jax,
     toolchain::{self, PoolToolchain},
@@ -15,53 +15,55 @@ use super::{
 };
 
 /// The clang that `rules_ml_toolchain` downloads is linked against this glibc.
-const HERMETIC_GLIBC: [u32; 2] = [2, 27];
+const MIN_HERMETIC_GLIBC: [u32; 2] = [2, 27];
 
 /// The line of the generated bazelrc that records the user's options begins with this.
-pub const RECORD: &str = "# To write this again: headroom init";
+pub const COMMAND_LINE_PREFIX: &str = "# To write this again: headroom init";
 
-impl Setting<'_> {
-    /// Adds the workspace's files to `changes`, and returns warnings. `choices` are the user's options, which are put
+impl BuildContext<'_> {
+    /// Adds the workspace's files to `changes`, and returns warnings. `recorded_flags` are the user's options, which are put
     /// on record, and `flags` reach the server. This blocks.
     pub fn plan(
         &self,
         toolchain: &Toolchain,
         pools: &[v1::Pool],
-        choices: &str,
+        recorded_flags: &str,
         mut flags: Vec<String>,
         changes: &mut Changes,
     ) -> Result<Vec<String>> {
         let Workspace { root, .. } = self.workspace;
-        let routes = accelerators::routes(self, pools)?;
-        flags.extend(flags::usual(self));
+        let routing = accelerators::route_tests(self, pools)?;
+        flags.extend(flags::common(self));
         flags.extend(flags::strategies(self));
-        flags.extend(self.platform_flags(toolchain, &routes.platforms));
-        flags.extend(routes.flags);
+        flags.extend(self.platform_flags(toolchain, &routing.platforms));
+        flags.extend(routing.flags);
 
-        let (mut load, mut rules) = ("", self.platform(toolchain) + &routes.build_file);
+        let (mut load, mut rules) = ("", self.platform(toolchain) + &routing.build_file);
         if let Toolchain::Pool(compiler) = toolchain {
-            let toolchain = PoolToolchain { setting: self, compiler };
+            let toolchain = PoolToolchain { context: self, compiler };
             flags.extend(toolchain.flags());
             rules += &toolchain.generate(changes)?;
             load = toolchain::LOAD;
         }
         let build_file = format!("{load}\npackage(default_visibility = [\"//visibility:public\"])\n{rules}");
-        changes.generate(root.join(DIRECTORY).join("BUILD.bazel"), &build_file)?;
+        changes.generate(root.join(GENERATED_DIR).join("BUILD.bazel"), &build_file)?;
 
-        let mut lines = format!("{RECORD}{choices}\n");
+        let mut lines = format!("{COMMAND_LINE_PREFIX}{recorded_flags}\n");
         for flag in &flags {
             writeln!(lines, "build:headroom {}", bazelrc::quote(flag)?)?;
         }
         for line in self.workspace.jax().into_iter().flat_map(jax::lines) {
             writeln!(lines, "{line}")?;
         }
-        changes.generate(root.join(OWN_BAZELRC), &lines)?;
-        if let Some(importer) = self.workspace.importer() {
-            changes.add_line(importer, &format!("try-import %workspace%/{OWN_BAZELRC}"))?;
+        changes.generate(root.join(GENERATED_BAZELRC), &lines)?;
+        if let Some(importing_bazelrc) = self.workspace.importing_bazelrc() {
+            changes.add_line(importing_bazelrc, &format!("try-import %workspace%/{GENERATED_BAZELRC}"))?;
         }
-        let mut warnings = [self.toolchain_warnings(toolchain), routes.warnings].concat();
+        let mut warnings = [self.toolchain_warnings(toolchain), routing.warnings].concat();
         let unknown = &self.workspace.registrations.unknown;
-        if matches!(toolchain, Toolchain::Pool(_)) && !unknown.is_empty() && !choices.contains("--toolchain")
+        if matches!(toolchain, Toolchain::Pool(_))
+            && !unknown.is_empty()
+            && !recorded_flags.contains("--toolchain")
         {
             warnings.push(format!(
                 "the workspace registers {}. If that is a C++ toolchain for this host, keep it with --toolchain workspace.",
@@ -97,7 +99,7 @@ impl Setting<'_> {
     fn hermetic_clang_warnings(&self) -> Vec<String> {
         let pool = &self.pool.name;
         let glibc = self.pool.facts.get("glibc").and_then(|version| Version::leading(version));
-        let too_old = glibc.filter(|version| version.compare_to(&HERMETIC_GLIBC).is_lt()).map(|glibc| {
+        let too_old = glibc.filter(|version| version.compare_to(&MIN_HERMETIC_GLIBC).is_lt()).map(|glibc| {
             format!(
                 "the clang that this build downloads needs glibc 2.27, and pool \"{pool}\" has {glibc}. \
                  Start its workers with --image and a newer system, such as Rocky Linux 8."

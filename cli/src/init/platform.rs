@@ -6,12 +6,12 @@ use headroom_proto::{PoolName, v1};
 use serde_json::json;
 
 use super::{
-    DIRECTORY,
-    context::{Setting, Toolchain},
+    GENERATED_DIR,
+    context::{BuildContext, Toolchain},
     starlark,
 };
 
-impl Setting<'_> {
+impl BuildContext<'_> {
     /// Names a target of Bazel's `platforms` module. The canonical name works whatever MODULE.bazel lists.
     fn in_platforms(&self, target: &str) -> String {
         format!("{}platforms//{target}", if self.bazel.major() >= 6 { "@@" } else { "@" })
@@ -77,7 +77,7 @@ impl Setting<'_> {
 
     /// Lists the flags that make Bazel run actions on the platform, or else on one of those named in `others`.
     pub fn platform_flags(&self, toolchain: &Toolchain, others: &[String]) -> Vec<String> {
-        let label = |name: &str| format!("//{DIRECTORY}:{name}");
+        let label = |name: &str| format!("//{GENERATED_DIR}:{name}");
         let all: Vec<_> =
             ["platform"].into_iter().chain(others.iter().map(String::as_str)).map(label).collect();
         let mut flags = vec![format!("--extra_execution_platforms={}", all.join(","))];

@@ -12,7 +12,7 @@ use headroom_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{DIRECTORY, context::Setting, files::Changes, starlark};
+use super::{GENERATED_DIR, context::BuildContext, files::Changes, starlark};
 
 pub const LOAD: &str = "\nload(\":toolchain.bzl\", \"pool_toolchain\")\n";
 /// Bazel 9 has these rules only in `rules_cc`, whose canonical name works whatever MODULE.bazel lists.
@@ -22,16 +22,16 @@ const PARSE_HEADER: &str = "parse-header";
 const VALIDATE_ARCHIVE: &str = "validate-archive";
 
 pub struct PoolToolchain<'a> {
-    pub setting: &'a Setting<'a>,
+    pub context: &'a BuildContext<'a>,
     pub compiler: &'a v1::Compiler,
 }
 
 impl PoolToolchain<'_> {
     /// Adds the toolchain's own files to `changes`, and returns its part of the BUILD file.
     pub fn generate(&self, changes: &mut Changes) -> Result<String> {
-        let dir = self.setting.workspace.root.join(DIRECTORY);
+        let dir = self.context.workspace.root.join(GENERATED_DIR);
         let mut rules = include_str!("toolchain.bzl").to_owned();
-        if self.bazel() >= 9 {
+        if self.bazel_major() >= 9 {
             rules = rules
                 .replace("load(\"@bazel_tools//", BAZEL_9_LOADS)
                 .replace("native.cc_toolchain(", "cc_toolchain(");
@@ -41,7 +41,7 @@ impl PoolToolchain<'_> {
         let mut tools: BTreeMap<_, _> = TOOLS.into_iter().map(|name| (name, self.tool(name))).collect();
         tools.insert("gcc", &self.compiler.path);
         let mut scripts = Vec::new();
-        if self.bazel() >= 7 {
+        if self.bazel_major() >= 7 {
             let variable =
                 |name: &str, path: &str| anyhow::Ok(format!("{name}={}\n", shlex::try_quote(path)?));
             let parse = variable("compiler", &self.compiler.path)? + include_str!("parse-header.sh");
@@ -62,14 +62,14 @@ impl PoolToolchain<'_> {
 
     pub fn flags(&self) -> Vec<String> {
         let mut flags = vec![
-            format!("--extra_toolchains=//{DIRECTORY}:toolchain"),
+            format!("--extra_toolchains=//{GENERATED_DIR}:toolchain"),
             "--repo_env=BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN=1".into(),
         ];
         // The workspace decides whether C++ rules use toolchain resolution, and these apply if they do not.
-        if self.bazel() < 8 {
+        if self.bazel_major() < 8 {
             flags.extend(
                 ["crosstool_top", "host_crosstool_top"]
-                    .map(|flag| format!("--{flag}=//{DIRECTORY}:toolchain_suite")),
+                    .map(|flag| format!("--{flag}=//{GENERATED_DIR}:toolchain_suite")),
             );
         }
         flags
@@ -85,15 +85,15 @@ impl PoolToolchain<'_> {
         let literal_paths =
             if self.is_clang() { "-no-canonical-prefixes" } else { "-fno-canonical-system-headers" };
         let has_no_cxx_modules =
-            self.is_clang() && self.major() >= 14 && self.setting.bazel.compare_to(&[7, 7]).is_ge();
+            self.is_clang() && self.compiler_major() >= 14 && self.context.bazel.compare_to(&[7, 7]).is_ge();
         json!({
             "name": "toolchain",
-            "constraints": self.setting.constraints(),
+            "constraints": self.context.constraints(),
             "scripts": scripts,
-            "has_suite": self.bazel() < 8,
-            "cpu": self.setting.legacy_cpu(),
+            "has_suite": self.bazel_major() < 8,
+            "cpu": self.context.legacy_cpu(),
             // Projects select on this name, and Bazel 5 has none for GCC.
-            "compiler": if self.is_clang() || self.bazel() >= 6 { &self.compiler.kind } else { "compiler" },
+            "compiler": if self.is_clang() || self.bazel_major() >= 6 { &self.compiler.kind } else { "compiler" },
             "toolchain_identifier": "local",
             "host_system_name": "local",
             "target_system_name": "local",
@@ -103,7 +103,7 @@ impl PoolToolchain<'_> {
             "cxx_builtin_include_directories": self.compiler.include_directories,
             "tool_paths": tools,
             "compile_flags": self.compile_flags(),
-            "conly_flags": self.variable("BAZEL_CONLYOPTS").filter(|_| self.bazel() >= 7),
+            "conly_flags": self.variable("BAZEL_CONLYOPTS").filter(|_| self.bazel_major() >= 7),
             "cxx_flags": self.variable("BAZEL_CXXOPTS").unwrap_or(vec![self.standard().into()]),
             "dbg_compile_flags": ["-g"],
             "opt_compile_flags": ["-g0", "-O2", "-D_FORTIFY_SOURCE=1", "-DNDEBUG", "-ffunction-sections", "-fdata-sections"],
@@ -116,7 +116,7 @@ impl PoolToolchain<'_> {
             ],
             "extra_flags_per_feature": has_no_cxx_modules.then(|| json!({ "use_module_maps": ["-Xclang", "-fno-cxx-modules"] })),
             "link_flags": self.link_flags(),
-            "link_libs": self.variable("BAZEL_LINKLIBS").map_or_else(|| json!(self.libraries()), |own| json!(own)),
+            "link_libs": self.variable("BAZEL_LINKLIBS").map_or_else(|| json!(self.libraries()), |configured| json!(configured)),
             "opt_link_flags": ["-Wl,--gc-sections"],
             "coverage_compile_flags": coverage[0],
             "coverage_link_flags": coverage[1],
@@ -125,10 +125,10 @@ impl PoolToolchain<'_> {
     }
 
     fn compile_flags(&self) -> Vec<&str> {
-        let (is_clang, major) = (self.is_clang(), self.major());
+        let (is_clang, major) = (self.is_clang(), self.compiler_major());
         let flags = [
             // Later versions of the configuration add this one themselves.
-            ("-U_FORTIFY_SOURCE", self.bazel() < 5),
+            ("-U_FORTIFY_SOURCE", self.bazel_major() < 5),
             ("-fstack-protector", true),
             ("-Wall", true),
             ("-Wthread-safety", is_clang),
@@ -146,7 +146,7 @@ impl PoolToolchain<'_> {
         let mut flags = Vec::from_iter((!linker.is_empty()).then(|| format!("-fuse-ld={linker}")));
         // Bazel before 7 does not quote the words of a parameter file.
         let search = Path::new(path).parent().map(|dir| format!("-B{}", dir.display()));
-        flags.extend(search.filter(|flag| self.bazel() >= 7 || !flag.contains(' ')));
+        flags.extend(search.filter(|flag| self.bazel_major() >= 7 || !flag.contains(' ')));
         // Without the first, Debian's GCC drops a library that only registers itself.
         flags.extend(["-Wl,--no-as-needed", "-Wl,-z,relro,-z,now"].map(String::from));
         flags.extend((!self.is_clang()).then(|| "-pass-exit-codes".into()));
@@ -156,7 +156,7 @@ impl PoolToolchain<'_> {
 
     fn libraries(&self) -> Vec<&str> {
         let libraries = ["-lstdc++", "-lm"];
-        if self.bazel() >= 7 && self.compiler.linker_has_push_state {
+        if self.bazel_major() >= 7 && self.compiler.linker_has_push_state {
             libraries
                 .into_iter()
                 .flat_map(|name| ["-Wl,--push-state,-as-needed", name, "-Wl,--pop-state"])
@@ -168,7 +168,7 @@ impl PoolToolchain<'_> {
 
     /// Returns this Bazel's default standard, or the nearest that an old compiler has.
     fn standard(&self) -> &'static str {
-        match (self.bazel(), self.major()) {
+        match (self.bazel_major(), self.compiler_major()) {
             (8.., 5..) => "-std=c++17",
             (6.., 5..) => "-std=c++14",
             _ => "-std=c++0x",
@@ -178,7 +178,7 @@ impl PoolToolchain<'_> {
     /// Reads a list of options, such as `BAZEL_CXXOPTS`, that the workspace gives Bazel's own detection.
     fn variable(&self, name: &str) -> Option<Vec<String>> {
         let (mut options, mut characters) =
-            (vec![String::new()], self.setting.workspace.bazelrc.variable(name)?.chars());
+            (vec![String::new()], self.context.workspace.bazelrc.variable(name)?.chars());
         // Colons divide the options, and `%` escapes the next character, as in `-l%:libstdc++.a`.
         while let Some(character) = characters.next() {
             match character {
@@ -199,11 +199,11 @@ impl PoolToolchain<'_> {
         self.compiler.kind == "clang"
     }
 
-    fn major(&self) -> u32 {
+    fn compiler_major(&self) -> u32 {
         Version::leading(&self.compiler.version).map_or(0, |version| version.major())
     }
 
-    fn bazel(&self) -> u32 {
-        self.setting.bazel.major()
+    fn bazel_major(&self) -> u32 {
+        self.context.bazel.major()
     }
 }

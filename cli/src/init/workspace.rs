@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use headroom_proto::platform::Version;
 
-use super::{OWN_BAZELRC, bazelrc::Bazelrc, files, registrations::Registrations};
+use super::{GENERATED_BAZELRC, bazelrc::Bazelrc, files, registrations::Registrations};
 
 const ROOT_FILES: [&str; 5] =
     ["MODULE.bazel", "REPO.bazel", "WORKSPACE", "WORKSPACE.bazel", "WORKSPACE.bzlmod"];
@@ -37,7 +37,7 @@ impl Workspace {
         })?;
         let bazelrc = Bazelrc::read(root)?;
         let registrations = Registrations::find(root, &ROOT_FILES, &bazelrc)?;
-        Ok(Self { root: root.into(), project: recognise(root), bazelrc, registrations })
+        Ok(Self { root: root.into(), project: detect_project(root), bazelrc, registrations })
     }
 
     pub fn jax(&self) -> Option<&Version> {
@@ -62,11 +62,11 @@ impl Workspace {
     /// Says why the workspace is taken to have a C++ toolchain of its own, if it is.
     pub fn own_toolchain(&self) -> Option<String> {
         let crosstool = self.bazelrc.default_values("crosstool_top").pop();
-        let is_bazels =
+        let is_builtin =
             |label: &str| label.starts_with("@bazel_tools") || label.starts_with("@local_config_cc/");
         if self.jax().is_some() {
             Some("JAX's build chooses its own".into())
-        } else if let Some(label) = crosstool.filter(|label| !is_bazels(label)) {
+        } else if let Some(label) = crosstool.filter(|label| !is_builtin(label)) {
             Some(format!("its bazelrc has --crosstool_top={label}"))
         } else {
             self.registrations.cpp.as_ref().map(|name| format!("it registers one with {name}"))
@@ -74,18 +74,18 @@ impl Workspace {
     }
 
     /// Names the file that should import the flags, unless one does already.
-    pub fn importer(&self) -> Option<PathBuf> {
-        if self.bazelrc.imports(&self.root.join(OWN_BAZELRC)) {
+    pub fn importing_bazelrc(&self) -> Option<PathBuf> {
+        if self.bazelrc.imports(&self.root.join(GENERATED_BAZELRC)) {
             return None;
         }
         // These projects read this file last, and git ignores it. JAX does so from 0.3.17.
-        let personal = self.root.join(".bazelrc.user");
-        let is_read = !matches!(self.project, Project::Other) && self.bazelrc.imports(&personal);
-        Some(if is_read { personal } else { self.root.join(".bazelrc") })
+        let user_bazelrc = self.root.join(".bazelrc.user");
+        let is_read = !matches!(self.project, Project::Other) && self.bazelrc.imports(&user_bazelrc);
+        Some(if is_read { user_bazelrc } else { self.root.join(".bazelrc") })
     }
 }
 
-fn recognise(root: &Path) -> Project {
+fn detect_project(root: &Path) -> Project {
     let source = files::read(&root.join("jax/version.py")).ok().flatten().unwrap_or_default();
     let version = source.lines().find_map(|line| {
         let (name, value) = line.split_once('=')?;
