@@ -1,4 +1,4 @@
-//! `headroom adopt`.
+//! `headroom adopt` records whether a shared store's database is the original, a restored backup or a copy.
 
 use anyhow::Result;
 use headroom_server::Provenance;

@@ -1,4 +1,4 @@
-//! `headroom ca-cert`.
+//! `headroom ca-cert` prints the certificate of the certificate authority that a farm made for itself.
 
 use anyhow::{Context, Result};
 use headroom_client::connect::ConnectArgs;

@@ -1,4 +1,4 @@
-//! `headroom cache`.
+//! `headroom cache` counts, verifies or backs up the cache, or deletes from it.
 
 use std::path::PathBuf;
 
@@ -145,7 +145,7 @@ impl Cache {
         self.show(&reply, format!("deleted the {what}"))
     }
 
-    /// Waits for a chore, however long it takes, and returns its totals.
+    /// Starts a pass over the store with `start`, shows its progress however long it takes, and returns its totals.
     async fn run_with_progress(
         &self,
         start: impl AsyncFnOnce(

@@ -1,4 +1,4 @@
-//! What the subcommands that talk to a server have in common.
+//! Calls the server's Admin service on behalf of subcommands, and turns its failures into messages and exit codes.
 
 use std::time::Duration;
 
@@ -38,13 +38,14 @@ impl Client {
         Ok(self.connect.connect().await?)
     }
 
+    /// Lists every pool, or `only` one.
     pub async fn pools(&self, only: Option<&PoolName>, with_libraries: bool) -> Result<Vec<v1::Pool>> {
         let request =
             v1::ListPoolsRequest { pool: only.map(PoolName::to_string).unwrap_or_default(), with_libraries };
         self.list(async |admin| admin.list_pools(request).await).await
     }
 
-    /// All that a call streams back.
+    /// Makes a streaming call, and collects all its messages within [`CALL_TIMEOUT`].
     pub async fn list<T>(
         &self,
         call: impl AsyncFnOnce(&mut AdminClient<Connection>) -> Result<Response<Streaming<T>>, Status>,
@@ -59,6 +60,7 @@ impl Client {
         self.call(list).await
     }
 
+    /// Makes one call to the Admin service, and fails if it takes longer than [`CALL_TIMEOUT`].
     pub async fn call<T>(
         &self,
         call: impl AsyncFnOnce(&mut AdminClient<Connection>) -> Result<Response<T>, Status>,
@@ -69,6 +71,7 @@ impl Client {
         reply.map(Response::into_inner).map_err(|status| self.status_error(&status))
     }
 
+    /// Converts the status of a failed call to an error that has advice and an exit code.
     pub fn status_error(&self, status: &Status) -> anyhow::Error {
         let (url, why) = (self.connect.url(), describe(status));
         match status.code() {
@@ -86,6 +89,7 @@ impl Client {
     }
 }
 
+/// Runs a client subcommand to its end on a single-threaded runtime.
 pub fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }

@@ -1,4 +1,4 @@
-//! `headroom drain`.
+//! `headroom drain` tells workers to finish their actions and exit.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The examples that end each subcommand's `--help`.
+//! Adds the examples that end each subcommand's `--help`.
 
 const EXAMPLES: [(&str, &[&str]); 18] = [
     ("up", &["", "--memory 12G --slots 4"]),

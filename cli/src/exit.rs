@@ -1,17 +1,19 @@
-//! Exit codes, by which a script can tell one kind of failure from another.
+//! Defines the exit codes, by which a script can tell one kind of failure from another.
 
 use std::process::ExitCode;
 
-/// Anything else exits 1, and a mistake on the command line 2.
+/// A kind of failure that has its own exit code. A usage error exits with 2, and any other failure with 1.
 #[derive(Debug, Clone, Copy)]
 pub enum Exit {
+    /// The server cannot be reached.
     Unreachable = 3,
-    /// A token or a right is lacking.
+    /// The caller has no valid token, or lacks a role.
     Denied = 4,
+    /// The action, pool or result does not exist.
     NotFound = 5,
     /// A check ran, and found something wrong.
     CheckFailed = 6,
-    /// `run` failed itself. Its other codes are the command's.
+    /// `headroom run` itself failed. Its other exit codes are those of the remote command.
     CouldNotRun = 125,
 }
 
@@ -26,6 +28,7 @@ Exit codes:
 struct Failure(Exit, String);
 
 impl Exit {
+    /// Returns an error with `message` that makes the program exit with this code.
     pub fn error(self, message: String) -> anyhow::Error {
         Failure(self, message).into()
     }

@@ -1,4 +1,4 @@
-//! `headroom explain`.
+//! `headroom explain` says why an action waits, how it ended, or why it missed the cache.
 
 use anyhow::Result;
 use headroom_proto::{ByteSize, v1};

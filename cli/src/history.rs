@@ -1,4 +1,4 @@
-//! `headroom history`.
+//! `headroom history` lists, exports, imports or forgets the memory and time that actions have needed.
 
 use std::{
     io::Read,
@@ -14,7 +14,7 @@ use crate::{
     output::{format_seconds, print, print_json, table},
 };
 
-/// Keeps one request well within the limit on a message.
+/// The number of entries in one import request, which keeps it well within the limit on a message.
 const IMPORT_BATCH_SIZE: usize = 5000;
 
 #[derive(clap::Args)]

@@ -1,4 +1,5 @@
-//! The `headroom` program. Each subcommand has a file.
+//! This crate is the `headroom` program. Each subcommand has a module of its own name, except `worker` and `doctor`,
+//! which the worker's crate defines because `headroom-worker` has them too.
 
 mod adopt;
 mod audit;
@@ -29,7 +30,7 @@ use headroom_support::text;
 
 use exit::Exit;
 
-// glibc's takes a fifth of the server's time.
+// The program uses mimalloc because glibc's allocator takes a fifth of the server's time.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -38,7 +39,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[command(name = "headroom", version, args_override_self = true, after_help = exit::HELP)]
 enum Command {
     /// Run a server and a worker in one process
-    // It refuses these flags, and says why.
+    // `up` hides the flags for several servers. It still parses them, so that it can say why it refuses them.
     #[command(mut_args(|flag| if flag.get_help_heading() == Some("Several servers") { flag.hide(true) } else { flag }))]
     Up(up::Up),
     /// Run the cache and the scheduler
@@ -109,7 +110,7 @@ fn main() -> ExitCode {
     let failure_code = matches!(command, Command::Run(_)).then_some(Exit::CouldNotRun.into());
     match command.run() {
         Ok(code) => code,
-        // The reader, such as `head`, has all that it wants.
+        // A broken pipe is no failure: the reader, such as `head`, has all that it wants.
         Err(error)
             if error
                 .downcast_ref()

@@ -1,4 +1,4 @@
-//! `headroom migrate`.
+//! `headroom migrate` moves a stopped server's data directory to PostgreSQL and a bucket.
 
 use anyhow::Result;
 use headroom_proto::v1;

@@ -13,6 +13,7 @@ use headroom_support::text;
 
 use crate::terminal::{BOLD, styled};
 
+/// Prints a line to standard output. Unlike `println!`, it returns an error if the pipe is closed.
 pub fn print(text: impl std::fmt::Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{text}")?)
 }
@@ -21,7 +22,7 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(text::json(&serde_json::to_string_pretty(value)?))
 }
 
-/// Columns with no lines between them. The cells may hold any text.
+/// Formats a table with no lines between its columns. The cells may hold any text, since they are escaped.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     let rows = rows.into_iter().map(|row| row.map(|cell| text::one_line(&cell).into_owned()));
@@ -57,7 +58,7 @@ pub fn store_summary(store: v1::StoreStatus) -> String {
     )
 }
 
-/// The facts that tell pools apart at a glance.
+/// Formats the facts that tell pools apart at a glance.
 pub fn key_facts(facts: &BTreeMap<String, String>) -> String {
     let names = ["arch", "glibc", "gcc", "clang", "cuda", "gpus", "tpu", "tpu-chips"];
     let known: Vec<_> =

@@ -1,4 +1,4 @@
-//! `headroom pool`.
+//! `headroom pool` lists and shows pools, accepts a new platform for one, or forgets one.
 
 use std::fmt::Write;
 

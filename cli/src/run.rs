@@ -1,4 +1,4 @@
-//! `headroom run`: one command, on a pool.
+//! `headroom run` runs one command on a pool, through the Remote Execution API.
 
 use std::{
     collections::BTreeMap,
@@ -28,7 +28,9 @@ use tonic::{Code, Status, Streaming};
 
 use crate::{client::Client, output::print_json};
 
+/// The time after which the user is told that the command is still queued.
 const QUEUED_NOTICE_DELAY: Duration = Duration::from_secs(3);
+/// The time for which a lost server is retried.
 const RECONNECT_TIMEOUT: Duration = Duration::from_mins(1);
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 const DIGEST_FUNCTION: DigestFunction = DigestFunction::Sha256;
@@ -65,7 +67,7 @@ fn parse_key_value(text: &str) -> Result<(String, String)> {
 }
 
 impl Run {
-    /// Gives the command's own exit code.
+    /// Runs the command, prints its output, and returns its exit code.
     pub async fn run(self) -> Result<ExitCode> {
         let cas = Cas::new(self.client.connection().await?, self.client.instance().parse()?, DIGEST_FUNCTION);
         let response = self.execute(&cas).await?;
@@ -185,7 +187,8 @@ fn is_transient(status: &Status) -> bool {
     [Code::Unavailable, Code::Unknown, Code::Cancelled, Code::Internal].contains(&status.code())
 }
 
-/// A command that is running outlasts a restart of the server.
+/// Resumes the updates of the operation `name` with `WaitExecution`, so that a running command survives a restart of
+/// the server.
 async fn reconnect(execution: &ExecutionClient<Connection>, name: &str) -> Result<Streaming<Operation>> {
     let began = Instant::now();
     // The first try waits too, or a server that ends each stream at once would be called in a tight loop.

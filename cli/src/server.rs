@@ -1,4 +1,4 @@
-//! `headroom server`.
+//! `headroom server` runs the cache and the scheduler. `up`, `migrate` and `adopt` take its flags too.
 
 use std::{io::Write, path::PathBuf};
 
@@ -26,7 +26,7 @@ impl ServerCommand {
         self.logs.log_format.unwrap_or_default()
     }
 
-    /// The server's settings, and the rest of the config file.
+    /// Returns the server's configuration, and the keys of the config file that it did not take.
     pub fn configure(self) -> Result<(ServerConfig, Table), Invalid> {
         let mut file = Table::read(self.config.as_deref())?;
         Ok((ServerConfig::new(self.server, &mut file)?, file))
@@ -51,7 +51,8 @@ impl ServerCommand {
     }
 }
 
-/// Opens the port and says where it is. That line is all that goes to standard output, for scripts to read.
+/// Opens the port, prints its URL, and serves until an error. That line is all that goes to standard output, so that
+/// scripts can read it.
 pub async fn serve(server: Server) -> Result<(), Invalid> {
     let (url, serving) = server.listen()?;
     tracing::info!("the pages are at {}/", url.for_http());

@@ -1,4 +1,4 @@
-//! `headroom status`.
+//! `headroom status` shows the farm's pools, workers, actions and cache.
 
 use std::{
     io::{self, IsTerminal},
@@ -40,7 +40,7 @@ impl Status {
                 (status, false, false) => return print(render(&status?)),
                 (Ok(status), true, true) => print(text::json(&serde_json::to_string(&status)?))?,
                 (Ok(status), false, true) => redraw(&render(&status))?,
-                // A watch outlasts a restart of the server.
+                // A watch reports an error and goes on, so that it survives a restart of the server.
                 (Err(error), true, true) => eprintln!("headroom: {}", text::one_line(&error.to_string())),
                 (Err(error), false, true) => redraw(&styled(ERROR_STYLE, &error.to_string()))?,
             }
@@ -50,7 +50,8 @@ impl Status {
     }
 }
 
-/// On a terminal it replaces what is there, as far as it fits. Elsewhere it follows.
+/// Replaces the terminal's contents with as much of `report` as fits. If standard output is not a terminal, it appends
+/// the report.
 fn redraw(report: &str) -> Result<()> {
     if !io::stdout().is_terminal() {
         return print(format_args!("{report}\n"));
@@ -185,7 +186,7 @@ fn render_workers(status: &v1::FarmStatus) -> Option<String> {
     ))
 }
 
-/// A server that serves only its owner has nothing to share.
+/// Formats the table of users. It is left out if the only user is the server's owner, who shares with no one.
 fn render_users(status: &v1::FarmStatus) -> Option<String> {
     let rows = status.users.iter().map(|user| {
         [user.name.clone(), user.weight.to_string(), user.queued.to_string(), user.running.to_string()]
@@ -233,7 +234,8 @@ fn render_waiting(status: &v1::FarmStatus) -> Option<String> {
     (!rows.is_empty()).then(|| table(["WAITING", "POOL", "WAITS FOR", "ESTIMATE", "TIME"], rows) + &more)
 }
 
-/// A path's end says most.
+/// Shortens an action's name for a table, keeping its end, which says the most about a path. The server sends no name
+/// for another instance's action.
 fn action_label(name: &str) -> String {
     if name.is_empty() { "(another instance)".into() } else { text::shortened(name, 60).into() }
 }

@@ -1,4 +1,4 @@
-//! Colours and progress bars, which only a terminal gets.
+//! Adds colours and progress bars, but only on a terminal.
 
 use std::{io, time::Duration};
 
@@ -11,13 +11,13 @@ pub const SUCCESS_STYLE: Style = AnsiColor::Green.on_default();
 pub const WARNING_STYLE: Style = AnsiColor::Yellow.on_default();
 pub const ERROR_STYLE: Style = AnsiColor::Red.on_default();
 
-/// `content` as one harmless line, in `style` if standard output has colours.
+/// Escapes `content` to one line, and applies `style` if standard output has colours.
 pub fn styled(style: Style, content: &str) -> String {
     let style = if has_colour(&io::stdout()) { style } else { Style::new() };
     format!("{style}{}{style:#}", text::one_line(content))
 }
 
-/// A bar on standard error, or a spinner if there is no `length`. It is cleared when it is dropped.
+/// Shows a progress bar on standard error, or a spinner if there is no `length`. Dropping the bar clears it.
 pub fn progress(message: &str, length: Option<u64>) -> ProgressBar {
     let (bar, template) = match length {
         Some(length) => (ProgressBar::new(length), "[{bar:30}] {percent:>3}% {elapsed} {wide_msg}"),

@@ -1,4 +1,4 @@
-//! `headroom token`.
+//! `headroom token` creates, lists, revokes or reinstates tokens.
 
 use std::{
     path::PathBuf,
@@ -83,7 +83,7 @@ struct Create {
     output: Option<PathBuf>,
 }
 
-/// In seconds, or zero for ever.
+/// Parses a token's lifetime into seconds. "never" gives zero, which means that the token never expires.
 fn parse_lifetime(text: &str) -> Result<u64> {
     match text.trim().to_ascii_lowercase().as_str() {
         "never" => Ok(0),
@@ -106,7 +106,7 @@ impl Token {
                 if self.json { print_json(&tokens) } else { print(render_list(&tokens)) }
             }
             Action::Reinstate { ids, user, .. } => {
-                // The server takes no user for all of them.
+                // The server takes an empty user to mean every suspended token.
                 anyhow::ensure!(
                     user.as_ref().is_none_or(|user| !user.is_empty()),
                     "--user is empty. Name one, or pass --all"
@@ -139,7 +139,7 @@ impl Token {
 impl Create {
     async fn run(self, client: &Client, json: bool) -> Result<()> {
         let Self { user, roles, instances, pools, expires, output } = self;
-        // The file comes first, or a bad path could lose the only admin token.
+        // The file is created before the token, since a bad path could otherwise lose the only admin token.
         let output = match output.map(dirs::expand_home) {
             Some(path) => {
                 let file = File::options().write(true).create_new(true).mode(0o600).open(&path).await;

@@ -1,4 +1,4 @@
-//! `headroom up`: a whole farm in one process.
+//! `headroom up` runs a whole farm, a server and a worker, in one process.
 
 use headroom_client::connect::ConnectArgs;
 use headroom_proto::Invalid;

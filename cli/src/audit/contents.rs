@@ -1,4 +1,4 @@
-//! The binaries that a wheel holds, or that a program brings along. All of it blocks.
+//! Reads the binaries in a wheel, or a program and the libraries that it bundles. Reading blocks.
 
 use std::{
     collections::BTreeMap,
@@ -12,13 +12,14 @@ use headroom_proto::{ByteSize, platform::Elf};
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
 const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
-/// Each is unpacked into a temporary file.
+/// The maximum size of a binary in a wheel, each of which is unpacked into a temporary file.
 const MAX_MEMBER_SIZE: ByteSize = ByteSize::gib(8);
 const MAX_BINARIES: usize = 10_000;
 
-/// By name.
+/// The binaries to audit, by their path in the wheel or by their file name.
 pub type Binaries = BTreeMap<String, Elf>;
 
+/// Reads the binaries of the wheel, shared library or program at `path`.
 pub fn read(path: &Path) -> Result<Binaries> {
     if !path.metadata()?.is_file() {
         bail!("it is not a file. Name a wheel, a shared library or a program");
@@ -37,7 +38,7 @@ pub fn read(path: &Path) -> Result<Binaries> {
     Ok(binaries)
 }
 
-/// The entries of a search path that start at the binary's own directory, without that start.
+/// Returns the entries of the binary's search path that begin with `$ORIGIN`, without that prefix.
 fn relative_search_path(elf: &Elf) -> impl Iterator<Item = &str> {
     let relative = elf
         .search_path
@@ -46,7 +47,8 @@ fn relative_search_path(elf: &Elf) -> impl Iterator<Item = &str> {
     relative.map(|dir| dir.trim_start_matches('/'))
 }
 
-/// The one of `binaries` that the loader would take for `library`: one in a directory that some search path names.
+/// Returns the binary among `binaries` that the loader would use for `library`. It must be in a directory that some
+/// binary's search path names.
 pub fn bundled<'a>(binaries: &'a Binaries, library: &str) -> Option<&'a Elf> {
     binaries.iter().find_map(|(name, elf)| {
         relative_search_path(elf).find_map(|dir| {
@@ -56,7 +58,7 @@ pub fn bundled<'a>(binaries: &'a Binaries, library: &str) -> Option<&'a Elf> {
                 if part == ".." { _ = path.pop() } else { path.push(part) }
             }
             path.push(library);
-            // A lone file's neighbours are listed under their bare names.
+            // Outside a wheel, bundled libraries are listed under their bare names.
             binaries.get(&path.join("/")).or_else(|| binaries.get(library).filter(|_| !name.contains('/')))
         })
     })
@@ -99,7 +101,7 @@ fn read_wheel(file: File) -> Result<Binaries> {
     Ok(binaries)
 }
 
-/// With the libraries that it finds beside itself, through `$ORIGIN`.
+/// Reads the binary at `path`, and the libraries that it finds through `$ORIGIN`.
 fn read_with_origin_libraries(path: &Path) -> Result<Binaries> {
     let (mut binaries, mut pending) = (Binaries::new(), vec![PathBuf::from(path)]);
     while let Some(path) = pending.pop() {

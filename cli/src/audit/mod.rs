@@ -1,4 +1,4 @@
-//! `headroom audit`: whether a wheel, library or program will load on each pool.
+//! `headroom audit` says whether a wheel, library or program will load on each pool.
 
 mod contents;
 
@@ -33,26 +33,28 @@ pub struct Audit {
     client: Client,
 }
 
+/// The result of the audit for one pool. Its field names are those of the JSON output.
 #[derive(serde::Serialize)]
 struct PoolReport {
     pool: String,
-    /// Unknown if the pool has had no worker, or all that is lacking may be at a path that the file names.
+    /// Whether the file loads. It is `None` if the pool has had no worker, or if everything that is missing may be at
+    /// a path that the file names.
     loads: Option<bool>,
     lacks: Vec<MissingDependency>,
 }
 
-/// One of an architecture, a library, or a symbol version of a library.
+/// A dependency that a pool lacks: an architecture, a library, or a symbol version of a library.
 #[derive(Default, serde::Serialize)]
 struct MissingDependency {
     arch: Option<String>,
     library: Option<String>,
     version: Option<String>,
-    /// One that has that version.
+    /// An example of a symbol that has the missing version.
     symbol: Option<String>,
-    /// The pool's architecture, or its newest version of that family.
+    /// The pool's architecture, or its newest symbol version of the same family.
     pool_has: Option<String>,
     needed_by: Vec<String>,
-    /// Paths that the file names, where the workers may have it after all.
+    /// The paths that the file names, where the workers may have the dependency after all.
     unless_in: Vec<String>,
 }
 

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::{GENERATED_DIR, context::BuildContext, files, starlark, workspace::Project};
 
-/// What the accelerators add to the generated files.
+/// The additions to the generated files that send tests to pools with accelerators.
 #[derive(Default)]
 pub struct TestRouting {
     pub build_file: String,
@@ -21,7 +21,7 @@ pub struct TestRouting {
 }
 
 struct Accelerator {
-    /// JAX ends the names of the tests with this, after an underscore.
+    /// The suffix that JAX gives the names of these tests, after an underscore.
     backend: &'static str,
     /// The exec property that leases devices, and the fact that counts a worker's.
     count: &'static str,
@@ -32,7 +32,7 @@ struct Accelerator {
 const GPU: Accelerator = Accelerator { backend: "gpu", count: "gpus", marker: "cuda-driver" };
 const TPU: Accelerator = Accelerator { backend: "tpu", count: "tpu-chips", marker: "tpu" };
 
-/// Works out the routes for the farm's `pools`. This blocks.
+/// Works out which of the farm's `pools` run the GPU and TPU tests. This call blocks.
 pub fn route_tests(context: &BuildContext, pools: &[v1::Pool]) -> Result<TestRouting> {
     let mut routing = TestRouting::default();
     let (gpu_pool, tpu_pool) = (GPU.pool(context, pools), TPU.pool(context, pools));
@@ -54,7 +54,8 @@ pub fn route_tests(context: &BuildContext, pools: &[v1::Pool]) -> Result<TestRou
 }
 
 impl Accelerator {
-    /// Prefers the pool that the workspace builds on, then the one that XLA names.
+    /// Chooses a pool that has this accelerator. It prefers the pool that the workspace builds on, and then the pool
+    /// that XLA names.
     fn pool<'a>(&self, context: &BuildContext, pools: &'a [v1::Pool]) -> Option<&'a v1::Pool> {
         let has_devices =
             |pool: &&v1::Pool| [self.count, self.marker].iter().any(|fact| pool.facts.contains_key(*fact));

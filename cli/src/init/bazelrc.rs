@@ -18,7 +18,7 @@ pub struct Bazelrc {
 }
 
 struct Line {
-    /// The line applies to `bazel build`, and not only to a command such as `coverage`.
+    /// True if the line applies to `bazel build`, and not only to a command such as `coverage`.
     is_for_build: bool,
     /// The name after the colon in `build:NAME`.
     config: Option<String>,
@@ -26,7 +26,7 @@ struct Line {
 }
 
 impl Bazelrc {
-    /// Reads the workspace at `root`. This blocks.
+    /// Reads the bazelrc files of the workspace at `root`. This call blocks.
     pub fn read(root: &Path) -> Result<Self> {
         let mut bazelrc = Self::default();
         bazelrc.add_file(root, &root.join(".bazelrc"))?;

@@ -1,4 +1,4 @@
-//! `headroom init --check`: builds one tiny target, and says where it ran. All of it blocks.
+//! `headroom init --check` builds one tiny target, and says whether it ran on the farm. The build blocks.
 
 use std::{
     collections::VecDeque,
@@ -15,10 +15,10 @@ use serde_json::json;
 
 use super::{GENERATED_DIR, starlark, workspace::Workspace};
 
-/// Only this many of Bazel's last lines are searched for the cause of a failure.
+/// The number of Bazel's last lines that are searched for the cause of a failure.
 const MAX_LINES: usize = 500;
 
-/// Pairs what Bazel prints with what the user should do about it.
+/// The messages that Bazel prints for known failures, each with what the user should do about it.
 const KNOWN_FAILURES: [(&str, &str); 9] = [
     (
         "Config value 'headroom' is not defined",
@@ -72,7 +72,7 @@ pub fn run(
 
     let mut command = Command::new(bazel);
     command.args(["build", "--config=headroom", "--experimental_convenience_symlinks=ignore"]);
-    // An absent farm is then reported at once, and not after a minute or a local build.
+    // These flags make Bazel report an absent farm at once, and not after a minute or a local build.
     command.args(["--remote_retries=1", "--noremote_local_fallback", "--color=no", "--curses=no"]);
     // The workspace's own filters must not hide the target, or Bazel's count of its actions.
     command.args([
@@ -133,7 +133,8 @@ fn explain_failure(lines: &[String]) -> String {
     )
 }
 
-/// Reads Bazel's count of the ways in which actions ran, such as `5 internal, 3 remote.`
+/// Decides whether the build ran on the farm, from Bazel's count of actions by strategy, such as `5 internal, 3
+/// remote.`
 fn check_strategies(counts: &str, workspace: &Workspace) -> CheckResult {
     let strategies = || counts.trim_end_matches('.').split(", ").filter_map(|count| count.split_once(' '));
     let is_local =

@@ -5,7 +5,7 @@ use headroom_proto::{platform::Version, v1};
 
 use super::workspace::Workspace;
 
-/// All that decides what is written.
+/// The workspace, the pool and the version of Bazel, which together decide what is written.
 pub struct BuildContext<'a> {
     pub workspace: &'a Workspace,
     pub pool: &'a v1::Pool,
@@ -15,10 +15,11 @@ pub struct BuildContext<'a> {
     pub bazel: &'a Version,
 }
 
-/// Where the build's C++ toolchain comes from.
+/// The source of the build's C++ toolchain.
 pub enum Toolchain<'a> {
-    /// The workspace keeps its own, for the reason given.
+    /// The workspace keeps its own toolchain, for the reason given.
     Workspace(String),
+    /// The build uses this compiler of the pool's.
     Pool(&'a v1::Compiler),
     /// The pool has no compiler.
     Missing,

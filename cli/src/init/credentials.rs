@@ -1,4 +1,5 @@
-//! How Bazel reaches the server and proves who it is. No secret goes into the workspace.
+//! Generates the flags and files with which Bazel trusts the server and authenticates. No secret goes into the
+//! workspace.
 
 use std::path::{Path, PathBuf};
 
@@ -14,10 +15,11 @@ use super::{
 
 const HELPER_FILE: &str = "credential-helper";
 const CA_FILE: &str = "farm-ca.pem";
-/// Bazel asks for a certificate under this name if it would send none. A farm's own authority issues one for any.
+/// The TLS server name that Bazel is given if it would otherwise send none. A farm's own certificate authority issues
+/// a certificate for any name.
 const PLACEHOLDER_HOST: &str = "farm.headroom.invalid";
 
-/// What reaching the server has shown.
+/// The token and the certificate that were found while connecting to the server.
 #[derive(Default)]
 pub struct Access {
     pub token: Option<String>,
@@ -46,14 +48,14 @@ impl Credentials<'_> {
         }
         let host = self.host();
         if self.access.authority.is_some() {
-            // Bazel's server works in the workspace's root.
+            // The path may be relative, since Bazel's server runs in the workspace's root.
             flags.push(format!("--tls_certificate={GENERATED_DIR}/{CA_FILE}"));
             flags.extend((host == PLACEHOLDER_HOST).then(|| format!("--tls_authority_override={host}")));
         }
         if self.connect.token_file.is_none() {
             return Ok(flags);
         }
-        // With no host before it, Bazel would send the token to every site that it downloads from.
+        // The helper must be scoped to a host, or Bazel would send the token to every site that it downloads from.
         if host.starts_with('[') {
             bail!("Bazel cannot keep a token to an IPv6 address. Give --server the host's name");
         }
@@ -75,7 +77,7 @@ impl Credentials<'_> {
             .into()
     }
 
-    /// Adds the files that give Bazel the farm's authority and the token to `changes`. This blocks.
+    /// Adds the files that give Bazel the farm's authority and the token to `changes`. This call blocks.
     pub fn generate(&self, changes: &mut Changes) -> Result<()> {
         if let Some(authority) = &self.access.authority {
             changes.generate(self.root.join(GENERATED_DIR).join(CA_FILE), authority)?;
@@ -90,7 +92,7 @@ impl Credentials<'_> {
                 &helper_script(token_file),
             );
         }
-        // This file takes the place of the user's own, whose entries Bazel still needs for downloads.
+        // The generated netrc replaces the user's own, so it repeats the entries that Bazel needs for downloads.
         let user_netrc = std::env::var_os("NETRC")
             .map(PathBuf::from)
             .or_else(|| Some(std::env::home_dir()?.join(".netrc")));
@@ -100,7 +102,7 @@ impl Credentials<'_> {
         changes.generate_secret(self.netrc_path()?, entry + &user_netrc)
     }
 
-    /// Credential helpers came in Bazel 5.3.
+    /// Returns true if this Bazel has credential helpers, which came in 5.3.
     fn has_helpers(&self) -> bool {
         self.bazel.compare_to(&[5, 3]).is_ge()
     }
@@ -115,9 +117,10 @@ fn absolute(path: &Path) -> Result<PathBuf> {
     Ok(std::path::absolute(dirs::expand_home(path.into()))?)
 }
 
-/// Writes a script that needs only a shell, so that it works in CI too. It goes after a `#!` line.
+/// Returns the credential helper's script, without its `#!` line. It needs only a shell, so that it works in CI too.
 fn helper_script(token_file: PathBuf) -> String {
-    // Colleagues who share the workspace each have their own.
+    // The path is relative to $HOME where possible, since colleagues who share the workspace each have their own
+    // token.
     let within_home =
         std::env::home_dir().and_then(|home| token_file.strip_prefix(home).ok().map(PathBuf::from));
     let start = if within_home.is_some() { "\"$HOME\"/" } else { "" };

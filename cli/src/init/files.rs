@@ -1,4 +1,4 @@
-//! Writing into a user's workspace without losing a line of theirs. All of it blocks.
+//! Writes files into a user's workspace without losing any line that the user wrote. Reading and writing block.
 
 use std::{
     fs::{self, File, Permissions},
@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use headroom_proto::DigestFunction;
 
-/// The first line of a file of ours is this, and a hash of the rest.
+/// The start of a generated file's first line, which ends with a hash of the rest of the file.
 const CHECKSUM_PREFIX: &str =
     "# Written by `headroom init`, which stops if this file has been edited. Checksum: ";
 
@@ -20,18 +20,18 @@ fn checksum_line(body: &str) -> String {
     format!("{CHECKSUM_PREFIX}{}", DigestFunction::Sha256.digest(body.as_bytes()).short(16))
 }
 
-/// What is to be written. Nothing is, until every file has been checked.
+/// The pending changes to files. Nothing is written until every file has been checked.
 #[derive(Default)]
 pub struct Changes(Vec<(PathBuf, Change)>);
 
 enum Change {
-    /// Holds the text and the mode.
+    /// The file is replaced by one with this text and this mode.
     Replace(String, u32),
     Append(String),
 }
 
 impl Changes {
-    /// A file that is wholly ours.
+    /// Adds a file that is wholly generated. Fails if the user has edited the file that is there.
     pub fn generate(&mut self, path: PathBuf, body: &str) -> Result<()> {
         self.replace(path, "", body)
     }
@@ -50,7 +50,7 @@ impl Changes {
 
     fn replace(&mut self, path: PathBuf, shebang: &str, body: &str) -> Result<()> {
         let wanted = format!("{shebang}{}\n{body}", checksum_line(body));
-        // Git may have given it other line endings.
+        // Git may have changed the file's line endings.
         let existing = read(&path)?.map(|text| text.replace("\r\n", "\n"));
         if existing.as_ref().is_some_and(|text| {
             text.strip_prefix(shebang)
@@ -69,11 +69,11 @@ impl Changes {
         Ok(())
     }
 
-    /// Adds `line` to the end of a file of the user's.
+    /// Appends `line` to a file that belongs to the user.
     pub fn add_line(&mut self, path: PathBuf, line: &str) -> Result<()> {
         let existing = read(&path)?.unwrap_or_default();
         let newline = if existing.contains("\r\n") { "\r\n" } else { "\n" };
-        // A backslash would join the user's last line to ours.
+        // A blank line goes first, since a trailing backslash would join the user's last line to the new one.
         let gap = if existing.is_empty() { "" } else { newline }.repeat(if existing.ends_with('\n') {
             1
         } else {
@@ -83,7 +83,7 @@ impl Changes {
         Ok(())
     }
 
-    /// Returns the paths that changed.
+    /// Writes the changes, and returns the paths that changed.
     pub fn apply(self) -> Result<Vec<PathBuf>> {
         for (path, change) in &self.0 {
             let write = || match change {
@@ -106,6 +106,7 @@ impl Changes {
     }
 }
 
+/// Reads a text file as UTF-8, without its byte order mark. Returns `None` if the file does not exist.
 pub fn read(path: &Path) -> Result<Option<String>> {
     match fs::read(path) {
         Ok(bytes) => Ok(Some(encoding_rs::UTF_8.decode_with_bom_removal(&bytes).0.into_owned())),

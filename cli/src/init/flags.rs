@@ -1,4 +1,4 @@
-//! The Bazel flags that send a workspace's actions to the farm.
+//! Lists the Bazel flags that send a workspace's actions to the farm.
 
 use std::collections::BTreeMap;
 
@@ -53,7 +53,7 @@ pub fn strategies(context: &BuildContext) -> Vec<String> {
     let mut flags = vec![format!("--spawn_strategy={}", default.unwrap_or_default())];
 
     let mut by_mnemonic = BTreeMap::new();
-    // Up to 0.4.35, JAX's build.py writes this one into a file that may not exist yet.
+    // Up to 0.4.35, JAX's build.py writes this strategy into a file that may not exist yet.
     by_mnemonic.extend(context.workspace.jax().is_some().then_some(("Genrule", "local")));
     by_mnemonic
         .extend(bazelrc.all_values("genrule_strategy").into_iter().map(|configured| ("Genrule", configured)));

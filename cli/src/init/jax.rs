@@ -1,4 +1,4 @@
-//! What a checkout of JAX needs, by its version.
+//! Lists what a checkout of JAX needs, which depends on its version.
 
 use headroom_proto::platform::Version;
 
@@ -9,8 +9,8 @@ pub fn lines(version: &Version) -> Vec<&'static str> {
     if version.compare_to(&[0, 3, 17]).is_ge() {
         return Vec::new();
     }
-    // This build.py passes the config on a `common` line. Every command must then know the config, and the
-    // strategy on JAX's `build` line comes later. A pattern beats that strategy for all but tests.
+    // Before 0.3.17, build.py passes the config on a `common` line. Every command must then know the config, and the
+    // strategy on JAX's `build` line comes later. A pattern overrides that strategy for everything but tests.
     vec![
         "common:headroom --logging=3",
         "build:headroom --strategy_regexp=.*=remote,local",
@@ -18,6 +18,7 @@ pub fn lines(version: &Version) -> Vec<&'static str> {
     ]
 }
 
+/// Returns the command that builds this version of jaxlib on the farm.
 pub fn command(version: &Version) -> String {
     let subcommand = if version.compare_to(&[0, 4, 35]).is_le() { "" } else { " build --wheels=jaxlib" };
     format!("python build/build.py{subcommand} --bazel_options=--config=headroom")

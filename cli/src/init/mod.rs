@@ -1,4 +1,4 @@
-//! `headroom init`: sets a Bazel workspace up for a pool.
+//! `headroom init` sets a Bazel workspace up to build on a pool.
 
 mod accelerators;
 mod bazelrc;
@@ -79,17 +79,19 @@ struct Request {
     options: Init,
     workspace: Workspace,
     access: Access,
-    /// It is `None` if nothing says which Bazel the workspace uses.
+    /// The version of Bazel that the workspace uses, or `None` if nothing says.
     known_bazel: Option<Version>,
+    /// The version of Bazel to write for: the known version, or else the default.
     bazel: Version,
 }
 
+/// The result of the command. Its field names are those of the JSON output.
 #[derive(Default, serde::Serialize)]
 struct Outcome {
     pool: String,
     changed: Vec<PathBuf>,
     warnings: Vec<String>,
-    /// Says which C++ toolchain the build uses, and why.
+    /// A sentence that says which C++ toolchain the build uses, and why.
     toolchain: String,
     command: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -131,7 +133,7 @@ impl Init {
         }
     }
 
-    /// Spells the options that shape the set-up as a command line would, each after a space.
+    /// Formats the options that shape the set-up as command-line flags, each after a space.
     fn recorded_flags(&self) -> Result<String> {
         let connect = &self.client.connect;
         let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
@@ -155,13 +157,13 @@ impl Init {
             .collect()
     }
 
-    /// Returns Bazel's program as a path that holds in any directory, unless it is a name to look for in PATH.
+    /// Returns Bazel's program as an absolute path, unless it is a bare name to look for in PATH.
     fn bazel_program(&self) -> Result<PathBuf> {
         let program = dirs::expand_home(self.bazel.clone());
         Ok(if program.components().count() > 1 { std::path::absolute(program)? } else { program })
     }
 
-    /// Finds the version as Bazelisk does, and otherwise asks Bazel. This blocks.
+    /// Finds the version as Bazelisk does, and otherwise asks Bazel. This call blocks.
     fn bazel_version(&self, root: &Path) -> Result<Option<Version>> {
         let read = |name| anyhow::Ok(files::read(&root.join(name))?.unwrap_or_default());
         let chosen = read(".bazeliskrc")?
@@ -187,7 +189,7 @@ impl Init {
 }
 
 impl Request {
-    /// Reads the workspace. This blocks, as all the methods here do.
+    /// Reads the workspace. This call blocks, as do the other methods that read or write files.
     fn new(options: Init) -> Result<Self> {
         let workspace = Workspace::find(options.directory.as_deref().unwrap_or(Path::new(".")))?;
         if options.jax && workspace.jax().is_none() {
@@ -227,7 +229,7 @@ impl Request {
         Ok(flags)
     }
 
-    /// Says whether `--check` came with nothing that asks for another set-up than the one that is there.
+    /// Returns true if `--check` was given, and no other option asks for a set-up that differs from the existing one.
     fn is_check_only(&self) -> Result<bool> {
         let Init { check, pool, toolchain, compiler, client, .. } = &self.options;
         if !check || pool.is_some() || toolchain.is_some() || compiler.is_some() {
@@ -296,7 +298,7 @@ impl Request {
         })
     }
 
-    /// Warns if the set-up that is there was written with an option that this run lacks.
+    /// Returns a warning if the existing set-up was written with an option that this run lacks.
     fn dropped_flags_warning(&self, recorded_flags: &str) -> Result<Option<String>> {
         let written = files::read(&self.workspace.root.join(GENERATED_BAZELRC))?.unwrap_or_default();
         let earlier =
@@ -339,6 +341,7 @@ fn parse_bazel_version(text: &str) -> Option<Version> {
     Version::leading(text.trim().rsplit(['/', ' ']).next()?)
 }
 
+/// Chooses the pool `default`, or else the only pool. Pools that have had a worker are preferred.
 fn choose_pool(mut pools: Vec<v1::Pool>) -> Result<v1::Pool> {
     if pools.iter().any(|pool| pool.toolset.is_some()) {
         pools.retain(|pool| pool.toolset.is_some());

@@ -14,15 +14,15 @@ use super::{
     workspace::Workspace,
 };
 
-/// The clang that `rules_ml_toolchain` downloads is linked against this glibc.
+/// The version of glibc that the clang of `rules_ml_toolchain` is linked against.
 const MIN_HERMETIC_GLIBC: [u32; 2] = [2, 27];
 
-/// The line of the generated bazelrc that records the user's options begins with this.
+/// The start of the line in the generated bazelrc that records the user's options.
 pub const COMMAND_LINE_PREFIX: &str = "# To write this again: headroom init";
 
 impl BuildContext<'_> {
-    /// Adds the workspace's files to `changes`, and returns warnings. `recorded_flags` are the user's options, which are put
-    /// on record, and `flags` reach the server. This blocks.
+    /// Adds the workspace's files to `changes`, and returns warnings. `recorded_flags` are the user's options, which
+    /// go into a comment, and `flags` tell Bazel how to reach the server. This call blocks.
     pub fn plan(
         &self,
         toolchain: &Toolchain,

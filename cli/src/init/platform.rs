@@ -1,4 +1,4 @@
-//! The Bazel platform that stands for a pool.
+//! Declares the Bazel platform that stands for a pool.
 
 use std::collections::BTreeMap;
 
@@ -37,7 +37,7 @@ impl BuildContext<'_> {
     fn properties(&self) -> BTreeMap<&str, String> {
         let v1::Pool { name, fingerprint, .. } = self.pool;
         let pool = (name != PoolName::default().as_str()).then(|| ("Pool", name.clone()));
-        // Bazel drops this flag once the platform has properties of its own.
+        // The platform repeats the default properties, since Bazel drops them once a platform has its own.
         let defaults = self.workspace.bazelrc.default_values("remote_default_exec_properties").into_iter();
         let defaults = defaults
             .filter_map(|pair| pair.split_once('='))
@@ -90,7 +90,7 @@ impl BuildContext<'_> {
             return flags;
         }
         let mut target = vec![("platforms", label("platform"))];
-        // Older projects still select on these.
+        // Older projects still select on `--cpu` and `--host_cpu`.
         if self.bazel.major() < 9 {
             target.extend(["cpu", "host_cpu"].map(|flag| (flag, self.legacy_cpu().into())));
         }

@@ -1,4 +1,4 @@
-//! Finds the C++ toolchains that a workspace registers itself, from its text alone. All of it blocks.
+//! Finds the C++ toolchains that a workspace registers itself, from the text of its files alone. Reading them blocks.
 //!
 //! Bazel could say for certain, but only after it has downloaded the workspace's dependencies.
 
@@ -9,19 +9,19 @@ use regex::Regex;
 
 use super::{bazelrc::Bazelrc, files};
 
-/// These macros register a C++ toolchain for the host.
+/// The macros that register a C++ toolchain for the host.
 const REGISTERING_MACROS: &str =
     r"\b(llvm_register_toolchains|gcc_register_toolchain|zig_toolchains|nixpkgs_cc_configure)\(";
-/// A label with one of these words is for another language or for a cross compiler, or is Bazel's own detection.
+/// The words that mark a label as another language's toolchain, a cross compiler, or Bazel's own detection.
 const NON_CPP_LABELS: &str = "android|bats|bazel_lib|buf|cuda|emsdk|foreign_cc|go_|_go|java|jdk|kotlin|local_config|ndk|node|\
                       none.eabi|oci|perl|pkg|proto|py|ruby|rules_zig|rust|scala|shell|skylib|swift|wasm";
 const CPP_LABELS: &str = r"[/:@_-](cc|cpp|cxx|gcc|clang|llvm|zig)([\d/:_-]|$)";
 
 #[derive(Default)]
 pub struct Registrations {
-    /// Names a label or macro that registers a C++ toolchain.
+    /// A label or macro that registers a C++ toolchain.
     pub cpp: Option<String>,
-    /// The labels of which the text does not tell.
+    /// The registered labels that may or may not be C++ toolchains.
     pub unknown: Vec<String>,
 }
 

@@ -1,4 +1,4 @@
-//! A C++ toolchain for a pool's own compiler.
+//! Generates a C++ toolchain for a pool's own compiler.
 //!
 //! The features come from Bazel's own Unix toolchain configuration. This module gives it what that version of
 //! Bazel would have detected on a worker.
@@ -65,7 +65,7 @@ impl PoolToolchain<'_> {
             format!("--extra_toolchains=//{GENERATED_DIR}:toolchain"),
             "--repo_env=BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN=1".into(),
         ];
-        // The workspace decides whether C++ rules use toolchain resolution, and these apply if they do not.
+        // The workspace decides whether C++ rules use toolchain resolution. These flags apply if they do not.
         if self.bazel_major() < 8 {
             flags.extend(
                 ["crosstool_top", "host_crosstool_top"]
@@ -127,7 +127,7 @@ impl PoolToolchain<'_> {
     fn compile_flags(&self) -> Vec<&str> {
         let (is_clang, major) = (self.is_clang(), self.compiler_major());
         let flags = [
-            // Later versions of the configuration add this one themselves.
+            // Later versions of the configuration add this flag themselves.
             ("-U_FORTIFY_SOURCE", self.bazel_major() < 5),
             ("-fstack-protector", true),
             ("-Wall", true),
@@ -147,7 +147,7 @@ impl PoolToolchain<'_> {
         // Bazel before 7 does not quote the words of a parameter file.
         let search = Path::new(path).parent().map(|dir| format!("-B{}", dir.display()));
         flags.extend(search.filter(|flag| self.bazel_major() >= 7 || !flag.contains(' ')));
-        // Without the first, Debian's GCC drops a library that only registers itself.
+        // Without --no-as-needed, Debian's GCC drops a library that only registers itself.
         flags.extend(["-Wl,--no-as-needed", "-Wl,-z,relro,-z,now"].map(String::from));
         flags.extend((!self.is_clang()).then(|| "-pass-exit-codes".into()));
         flags.extend(self.variable("BAZEL_LINKOPTS").unwrap_or_default());

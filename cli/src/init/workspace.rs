@@ -1,4 +1,4 @@
-//! What a Bazel workspace is, and what it brings itself. All of it blocks.
+//! Finds a Bazel workspace, and detects its project and its own toolchain. Reading the workspace blocks.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,7 @@ const ROOT_FILES: [&str; 5] =
 
 pub enum Project {
     Jax(Version),
-    /// XLA, or TensorFlow, which holds it.
+    /// The project is XLA, or TensorFlow, which contains XLA. The string is its name.
     Xla(&'static str),
     Other,
 }
@@ -59,7 +59,8 @@ impl Workspace {
         }
     }
 
-    /// Says why the workspace is taken to have a C++ toolchain of its own, if it is.
+    /// Returns the reason for which the workspace is taken to have a C++ toolchain of its own, or `None` if it has
+    /// none.
     pub fn own_toolchain(&self) -> Option<String> {
         let crosstool = self.bazelrc.default_values("crosstool_top").pop();
         let is_builtin =
@@ -73,7 +74,7 @@ impl Workspace {
         }
     }
 
-    /// Names the file that should import the flags, unless one does already.
+    /// Returns the bazelrc file that should import the generated flags, or `None` if one does already.
     pub fn importing_bazelrc(&self) -> Option<PathBuf> {
         if self.bazelrc.imports(&self.root.join(GENERATED_BAZELRC)) {
             return None;

@@ -103,7 +103,7 @@ impl<R: Rule> ServerCertVerifier for Verifier<R> {
     }
 }
 
-/// Reads the certificates in the PEM file at `path`, which the option `flag` named. This blocks.
+/// Reads the certificates in the PEM file at `path`, which the option `flag` named. This call blocks.
 pub fn certificates(path: &Path, flag: &str) -> Result<Vec<CertificateDer<'static>>, Invalid> {
     let all = CertificateDer::pem_slice_iter(&read_pem(path, flag)?).collect::<Result<Vec<_>, _>>();
     all.ok()
@@ -111,7 +111,7 @@ pub fn certificates(path: &Path, flag: &str) -> Result<Vec<CertificateDer<'stati
         .ok_or_else(|| invalid!("{flag} {} holds no certificate. It must be PEM", path.display()))
 }
 
-/// Reads the PEM file at `path` without its byte order mark. This blocks.
+/// Reads the PEM file at `path` without its byte order mark. This call blocks.
 pub fn read_pem(path: &Path, flag: &str) -> Result<Vec<u8>, Invalid> {
     let bytes =
         std::fs::read(path).map_err(|error| invalid!("cannot read {flag} {}: {error}", path.display()))?;
