@@ -1,4 +1,4 @@
-# From the repository's root:
+# This file builds the images of the server and the worker. Run these commands in the repository's root:
 #   docker build -f deploy/Dockerfile --target server -t headroom:0.1.0 .
 #   docker build -f deploy/Dockerfile --target worker -t headroom-worker:0.1.0 .
 
@@ -12,7 +12,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
     && useradd --uid 1000 --create-home headroom && install -d -o headroom /data /work
 COPY --from=build /usr/local/bin/headroom /usr/local/bin/
 
-# Actions use this image's compilers. For others, start from it, or copy `headroom-worker` from `make dist` into your own.
+# Actions use this image's compilers. To use other compilers, build on this image, or copy `headroom-worker` from `make
+# dist` into an image of your own.
 FROM base AS worker
 RUN apt-get update && apt-get install -y --no-install-recommends g++ python3 unzip zip && rm -rf /var/lib/apt/lists/*
 USER 1000

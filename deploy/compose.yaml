@@ -1,4 +1,4 @@
-# A server and two workers on one host. docs/deployment.md has the steps.
+# This file runs a server and two workers on one host. docs/deployment.md has the steps.
 name: headroom
 
 services:
@@ -22,7 +22,7 @@ services:
     restart: on-failure
     deploy:
       replicas: 2
-      # A worker takes its capacity from this.
+      # A worker takes its capacity from this memory limit.
       resources: { limits: { memory: 8G } }
 
 secrets:

@@ -1,4 +1,5 @@
-# Three servers and three platforms: helm install headroom deploy/helm -f deploy/examples/helm-values.yaml
+# These values make a farm of three servers and three platforms. Install it with:
+#   helm install headroom deploy/helm -f deploy/examples/helm-values.yaml
 
 server:
   image: example.com/headroom:0.1.0
@@ -18,7 +19,7 @@ prometheus:
 pools:
   default: null
   power9:
-    # Your own image, with its old glibc and `headroom-worker` from `make dist` as its entry point.
+    # This image is your own, with its old glibc, and with `headroom-worker` from `make dist` as its entry point.
     image: example.com/builder-ppc64le:1
     replicas: 2
     cores: 32

@@ -1,47 +1,49 @@
-# docs/deployment.md has the steps. deploy/examples/helm-values.yaml is a farm of three platforms.
+# These are the chart's default values. docs/deployment.md has the steps, and deploy/examples/helm-values.yaml is a
+# farm of three platforms.
 
 imagePullSecrets: []
 
 server:
-  # Build it from deploy/Dockerfile, and push it to your registry.
+  # Build this image from deploy/Dockerfile, and push it to your registry.
   image: headroom:0.1.0
-  # More than one takes `shared`.
+  # More than one replica needs the `shared` settings.
   replicas: 1
   resources:
     requests: { cpu: "1", memory: 1Gi }
-  # The store, or with `shared` each server's cache. Headroom fills four fifths of it.
+  # This volume holds the store, or each server's cache if `shared` is set. Headroom fills four fifths of it.
   storage: { gibibytes: 100, className: "" }
-  # A Secret of type kubernetes.io/tls. Its certificate must name the Service and localhost, and ca.crt must hold its signer.
-  # With none, the farm makes its own certificates.
+  # This value names a Secret of type kubernetes.io/tls. Its certificate must name the Service and localhost, and its
+  # ca.crt must hold the certificate's signer.
+  # If it is empty, the farm makes its own certificates.
   tlsSecret: ""
-  # Take tokens with no TLS, as behind an ingress or in a mesh that does the encrypting.
+  # If this is true, the server accepts tokens without TLS, as it must behind an ingress or in a mesh that encrypts.
   allowPlaintext: false
-  # More of the config file, as TOML. Pools are added from `pools`.
+  # This TOML goes into the server's config file. The chart adds a table for each entry of `pools`.
   config: |
     [scheduler]
-    # Long enough for a new node to start, and for workers to leave a server that has frozen.
+    # These times are long enough for a new node to start, and for workers to leave a server that has frozen.
     pool-wait = "15m"
     worker-timeout = "30s"
   service: { type: ClusterIP, port: 8980, annotations: {} }
-  # For a role that reaches the bucket.
+  # Use these annotations to give the server a cloud role that can reach the bucket.
   serviceAccountAnnotations: {}
   nodeSelector: {}
   tolerations: []
 
 shared:
-  # Such as postgresql://headroom@db/farm, and s3://builds/headroom.
+  # Set both for a shared store, to values such as postgresql://headroom@db/farm and s3://builds/headroom.
   database: ""
   bucket: ""
   bucketSize: 1TiB
   s3Endpoint: ""
   s3Region: ""
-  # A Secret whose keys become variables: PGPASSWORD, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+  # The keys of this Secret become the server's variables: PGPASSWORD, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
   secret: ""
 
-# A Secret whose key `token` has the role worker for every pool. Workers start once it exists.
+# The key `token` of this Secret must hold a token with the role worker for every pool. Workers start once it exists.
 workerTokenSecret: headroom-workers
 
-# What a pool has unless it says otherwise.
+# Each pool has these values, unless its entry in `pools` overrides them.
 poolDefaults:
   # Actions use this image's compilers.
   image: headroom-worker:0.1.0
@@ -49,30 +51,31 @@ poolDefaults:
   cores: 4
   memoryGibibytes: 16
   diskGibibytes: 40
-  # Such as { nvidia.com/gpu: 1 } or { google.com/tpu: 4 }.
+  # Each worker requests these devices, such as { nvidia.com/gpu: 1 } or { google.com/tpu: 4 }.
   devices: {}
   nodeSelector: {}
   tolerations: []
   runtimeClassName: ""
-  # It takes user namespaces for pods, or a hostPath volume in a pool with devices. Without it, any action can read the workers' token.
+  # The sandbox needs user namespaces for pods, or a hostPath volume in a pool with devices. Without the sandbox, any
+  # action can read the workers' token.
   sandbox: true
-  # How long actions have to finish when a pod is deleted. The rest run elsewhere.
+  # Actions have this long to finish when a pod is deleted. Actions that take longer run again elsewhere.
   drainSeconds: 600
-  # More flags for `headroom worker`.
+  # These flags are added to `headroom worker`.
   args: []
-  # More keys for this pool's table in the server's config, as TOML.
+  # This TOML goes into the pool's table in the server's config file.
   config: ""
-  # Above 0, KEDA scales the pool between `replicas` and this.
+  # If this is above 0, KEDA scales the pool between `replicas` and this number.
   maxReplicas: 0
 
-# Set `default: null` to do without that one.
+# Each entry is a pool of workers. Set `default: null` to have no default pool.
 pools:
   default: { replicas: 1 }
 
 prometheus:
-  # Where KEDA reads the farm's metrics.
+  # KEDA reads the farm's metrics from the Prometheus at this URL.
   url: ""
-  # With the Prometheus Operator: a Secret whose key `token` has the role read. It adds a PodMonitor.
+  # With the Prometheus Operator, name a Secret whose key `token` has the role read. The chart then adds a PodMonitor.
   # If the farm makes its own certificates, the key `ca.crt` must hold what `headroom ca-cert` prints.
   tokenSecret: ""
   labels: {}

@@ -1,4 +1,5 @@
-# promtool test rules alerts_test.yml. Each alert fires for pool or server "ill", and none for "well".
+# Run these tests with `promtool test rules alerts_test.yml`. Each alert must fire for the pool or server "ill", and
+# none for "well".
 rule_files: [alerts.yml]
 evaluation_interval: 1m
 

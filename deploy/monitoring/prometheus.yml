@@ -1,4 +1,5 @@
-# An example. Leave out `authorization` if the server has no --auth, and `scheme` and `tls_config` if it has no TLS.
+# This file is an example config for Prometheus. Leave out `authorization` if the server has no --auth, and `scheme`
+# and `tls_config` if it has no TLS.
 rule_files: [alerts.yml]
 
 scrape_configs:
@@ -6,10 +7,10 @@ scrape_configs:
     scrape_interval: 15s
     scheme: https
     tls_config:
-      # headroom ca-cert >farm-ca.pem
+      # Make this file with: headroom ca-cert >farm-ca.pem
       ca_file: farm-ca.pem
     authorization:
-      # headroom token create prometheus --role read --output prometheus.token
+      # Make this file with: headroom token create prometheus --role read --output prometheus.token
       credentials_file: prometheus.token
     static_configs:
       - targets: ["head-node:8980"]

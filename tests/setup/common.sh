@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Shared by the set-up scripts: where tools are kept, and the ways of installing them.
+# The set-up scripts source this file, which defines where tools are kept and how they are installed.
 
 dev_cache=${DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/headroom-dev}
 tools=$dev_cache/tools
@@ -8,7 +8,7 @@ say() { echo "setup: $*" >&2; }
 die() { say "$*"; exit 1; }
 have() { command -v "$1" >/dev/null; }
 
-# take_turn NAME: waits for a lock, which this shell or subshell then holds until it ends.
+# take_turn NAME: waits for the lock NAME, which this shell or subshell then holds until it ends.
 take_turn() {
   local lock
   mkdir -p "$tools"
@@ -16,7 +16,7 @@ take_turn() {
   flock "$lock"
 }
 
-# Prints the first of micromamba, mamba and conda that exists.
+# conda_command: prints the path of the first of micromamba, mamba and conda that exists.
 conda_command() {
   local candidate
   for candidate in "${MAMBA_EXE:-}" micromamba mamba "${CONDA_EXE:-}" conda; do
@@ -26,7 +26,7 @@ conda_command() {
 }
 
 # conda_env NAME SPEC...: makes sure that $tools/NAME holds those conda-forge packages.
-# Fails if there is no conda, or if it cannot provide them.
+# The function fails if there is no conda, or if conda cannot provide the packages.
 conda_env() {
   local prefix=$tools/$1 conda
   shift
@@ -43,20 +43,21 @@ conda_env() {
   )
 }
 
-# apt_in DIR apt-get|apt-cache ARG...: runs it with its lists in DIR, which needs no root.
+# apt_in DIR apt-get|apt-cache ARG...: runs that program with its lists and cache in DIR, so that it needs no root.
 apt_in() {
   mkdir -p "$1"/{lists,archives}/partial
   "$2" -qq -o "Dir::State::Lists=$1/lists" -o "Dir::Cache=$1" -o "APT::Sandbox::User=$(id -un)" "${@:3}"
 }
 
-# system_install WHAT 'DEBIAN PACKAGES' 'FEDORA PACKAGES': installs them, or stops and says how to.
+# system_install WHAT 'DEBIAN PACKAGES' 'FEDORA PACKAGES' [conda]: installs the system's packages, or exits and says
+# how to. A fourth argument adds the advice that micromamba can install WHAT without root.
 system_install() (
   local what=$1 sudo=() debian fedora
   read -ra debian <<<"$2"
   read -ra fedora <<<"$3"
   ((EUID == 0)) || sudo=(sudo -n)
   if "${sudo[@]}" true 2>/dev/null; then
-    # A second apt-get would fail, not wait.
+    # The lock is needed because a second apt-get would fail, and not wait.
     take_turn system-packages
     say "installing $what from the system's packages"
     if have apt-get; then

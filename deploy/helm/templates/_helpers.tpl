@@ -2,7 +2,7 @@
 {{- ternary .Release.Name (printf "%s-headroom" .Release.Name) (contains "headroom" .Release.Name) | trunc 40 | trimSuffix "-" -}}
 {{- end }}
 
-{{/* Takes the root and a component. */}}
+{{/* This template gives a component's labels. It takes a list of the root context and the component's name. */}}
 {{- define "headroom.labels" -}}
 app.kubernetes.io/name: headroom
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -13,7 +13,7 @@ app.kubernetes.io/component: {{ last . | quote }}
 grpc{{ if or .Values.server.tlsSecret (not .Values.server.allowPlaintext) }}s{{ end }}://{{ include "headroom.name" . }}:{{ .Values.server.service.port }}
 {{- end }}
 
-{{/* Each pool with its defaults, as YAML. Helm's own merge would lose a false or a 0. */}}
+{{/* This template gives each pool with its defaults, as YAML. Helm's own merge would lose a false or a 0. */}}
 {{- define "headroom.pools" -}}
 {{- $all := dict }}
 {{- range $name, $own := .Values.pools }}

@@ -16,7 +16,7 @@ spec:
   minReplicaCount: {{ $pool.replicas }}
   maxReplicaCount: {{ $pool.maxReplicas }}
   pollingInterval: 10
-  # Enough workers for the memory, and for the cores, of all that is queued or running.
+  # The triggers ask for enough workers for the memory, and for the cores, of all queued and running actions.
   triggers:
     {{- range $query, $perWorker := $needs }}
     - type: prometheus
@@ -24,7 +24,7 @@ spec:
         serverAddress: {{ required "maxReplicas needs prometheus.url" $.Values.prometheus.url | quote }}
         query: {{ $query | quote }}
         threshold: {{ $perWorker | quote }}
-        # No scheduler is not the same as no work.
+        # An empty result means that there is no scheduler, and must not be taken to mean that there is no work.
         ignoreNullValues: "false"
     {{- end }}
 {{- end }}

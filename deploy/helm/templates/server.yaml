@@ -96,7 +96,7 @@ spec:
           env:
             - { name: POD_IP, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
             {{- if $server.tlsSecret }}
-            # For commands that are run in this pod.
+            # These two variables are for `headroom` commands that are run in this pod.
             - { name: HEADROOM_SERVER, value: "grpcs://localhost:8980" }
             - { name: HEADROOM_CA_CERT, value: /tls/ca.crt }
             {{- end }}
@@ -106,7 +106,7 @@ spec:
           {{- end }}
           ports:
             - { name: headroom, containerPort: 8980 }
-          # These are answered in plain text even with TLS.
+          # The server answers these probes in plain text, even when it has TLS.
           startupProbe: { httpGet: { path: /healthz, port: headroom }, periodSeconds: 2, failureThreshold: 150 }
           livenessProbe: { httpGet: { path: /healthz, port: headroom }, timeoutSeconds: 5, failureThreshold: 6 }
           readinessProbe: { httpGet: { path: /readyz, port: headroom }, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 3 }

@@ -14,7 +14,7 @@ spec:
   {{- if not $pool.maxReplicas }}
   replicas: {{ $pool.replicas }}
   {{- end }}
-  # A node may have no room or devices for a second worker.
+  # A rollout stops an old worker first, since a node may have no room or devices for a second one.
   strategy:
     rollingUpdate: { maxSurge: 0, maxUnavailable: 25% }
   selector:
@@ -59,7 +59,7 @@ spec:
             {{- range $pool.args }}
             - {{ . | quote }}
             {{- end }}
-          # A rollout goes on only once the new worker has joined. One that is refused exits.
+          # A rollout goes on only once the new worker has joined. A worker that the pool refuses exits.
           readinessProbe: { exec: { command: [test, -e, /work/ready] }, periodSeconds: 5, timeoutSeconds: 5 }
           resources:
             requests: { cpu: {{ $pool.cores | quote }}, ephemeral-storage: {{ $pool.diskGibibytes }}Gi }
@@ -82,7 +82,8 @@ spec:
             - { name: work, mountPath: /work }
             - { name: token, mountPath: /token }
             {{- if $hostProc }}
-            # The kernel lets the sandbox mount /proc only where an unmasked, writable one is mounted. No action sees this one.
+            # The kernel lets the sandbox mount /proc only if an unmasked, writable /proc is mounted already. No action
+            # sees this mount.
             - { name: proc, mountPath: /host-proc }
             {{- end }}
             {{- if $.Values.server.tlsSecret }}
