@@ -1,263 +1,264 @@
-//! What goes into the scheduler, and what comes out.
+//! This module defines the events that go into the scheduler, and the effects that come out.
 
-use std::{ops::Add, sync::Arc, time::Duration};
+use std::time::Duration;
 
-use headroom_proto::{ByteSize, PoolName, platform::Constraints, v1};
+use headroom_proto::{ByteSize, PoolName, v1};
 
-use super::{Devices, Platform, ProvisioningOffer, RunningLease, User, Waits};
+use crate::{
+    ids::{JobId, LeaseId, WorkerId},
+    spec::{JobSpec, User, WorkerSpec},
+    time::Time,
+    wait_time::Waits,
+};
 
-/// Time since 1970, from a clock that never goes back.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Time(pub Duration);
-
-impl Time {
-    pub fn since(self, earlier: Self) -> Duration {
-        self.0.saturating_sub(earlier.0)
-    }
-}
-
-impl Add<Duration> for Time {
-    type Output = Self;
-
-    fn add(self, later: Duration) -> Self {
-        Self(self.0.saturating_add(later))
-    }
-}
-
-/// An action to run. Later submissions have greater ids.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct JobId(pub u64);
-
-/// A worker's process.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct WorkerId(pub u128);
-
-/// One run of a job.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LeaseId {
-    pub epoch: u64,
-    pub serial: u64,
-}
-
-/// Actions of one target, which tend to be alike.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct GroupId(pub u64);
-
-/// What an action is expected to take.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Estimate {
-    pub memory: ByteSize,
-    pub duration: Option<Duration>,
-    pub cpus: u32,
-    /// Whether `memory` comes from finished runs of this very file, rather than from a guess.
-    pub measured: bool,
-}
-
+/// An occurrence that the caller reports to [`Scheduler::handle`](crate::Scheduler::handle).
 #[derive(Debug, Clone)]
-pub struct JobSpec {
-    /// Names the action in messages.
-    pub label: Arc<str>,
-    pub pool: PoolName,
-    pub constraints: Arc<Constraints>,
-    pub user: User,
-    /// Lower runs sooner, among one user's actions.
-    pub priority: i32,
-    /// The least memory to run it with.
-    pub declared_memory: ByteSize,
-    pub devices: Devices,
-    pub estimate: Estimate,
-    pub group: Option<GroupId>,
+pub enum Event {
+    /// A client has submitted a new job, and waits for it.
+    Submit {
+        /// The id that the caller has given the job.
+        job: JobId,
+        /// The description of the job.
+        spec: JobSpec,
+    },
+    /// A job was running when the previous scheduler stopped. No client waits for it yet.
+    Adopt {
+        /// The id that the caller has given the job.
+        job: JobId,
+        /// The description of the job.
+        spec: JobSpec,
+        /// The run that the previous scheduler started.
+        run: RunningLease,
+    },
+    /// The first client has begun to wait for a job, or the last one has stopped.
+    Watched {
+        /// The job whose clients have changed.
+        job: JobId,
+        /// Whether any client waits for the job now.
+        watched: bool,
+    },
+    /// Another client wants a job that exists already.
+    Reprioritize {
+        /// The job that the client wants.
+        job: JobId,
+        /// The priority that the client asks for.
+        priority: i32,
+        /// The client's user.
+        user: User,
+    },
+    /// A worker that [`Scheduler::admit`](crate::Scheduler::admit) accepts has connected or reconnected.
+    Joined {
+        /// The worker that has connected.
+        worker: WorkerId,
+        /// The description of the worker.
+        spec: WorkerSpec,
+        /// The memory that the worker can give to actions now.
+        budget: ByteSize,
+        /// The leases that the worker holds from an earlier connection.
+        leases: Vec<LeaseId>,
+    },
+    /// A worker's connection has broken. The worker may reconnect.
+    Disconnected {
+        /// The worker whose connection has broken.
+        worker: WorkerId,
+    },
+    /// The operator wants a worker to finish its runs and exit.
+    Drain {
+        /// The worker to drain.
+        worker: WorkerId,
+        /// How long the worker has to finish, if there is a limit.
+        timeout: Option<Duration>,
+    },
+    /// A worker says that it takes no more work.
+    Draining {
+        /// The worker that is draining.
+        worker: WorkerId,
+    },
+    /// A worker has stopped on purpose.
+    Left {
+        /// The worker that has stopped.
+        worker: WorkerId,
+    },
+    /// A worker has shown that it is alive, and has reported its memory.
+    Heartbeat {
+        /// The worker that reports.
+        worker: WorkerId,
+        /// The memory that the worker can give to actions now.
+        budget: ByteSize,
+        /// The memory that each of its runs uses.
+        leases: Vec<LeaseUsage>,
+    },
+    /// A worker reports that a run has ended. A report under a stale lease is ignored.
+    Finished {
+        /// The worker that reports.
+        worker: WorkerId,
+        /// The lease of the run.
+        lease: LeaseId,
+        /// The most memory that the run used.
+        peak: ByteSize,
+        /// The way in which the run ended.
+        outcome: Outcome,
+    },
+    /// The autoscaler reports which workers it can start for a pool.
+    Offered {
+        /// The pool whose workers are started on demand.
+        pool: PoolName,
+        /// The autoscaler's report.
+        offer: ProvisioningOffer,
+    },
+    /// Time has passed. The caller must send this event at least once a second.
+    Tick,
 }
 
-#[derive(Debug, Clone, Default)]
-pub struct WorkerSpec {
-    pub name: String,
-    pub pool: PoolName,
-    pub platform: Platform,
-    pub slots: u32,
-    pub capacity: ByteSize,
-    pub memory_backend: String,
-    pub sandbox: String,
-    pub checks_host_files: bool,
-    /// Empty if it is in none.
-    pub slurm_job: String,
-    /// When it joins, if it has a wall time.
-    pub time_left: Option<Duration>,
+/// A run that an earlier scheduler started.
+#[derive(Debug, Clone, Copy)]
+pub struct RunningLease {
+    /// The worker that was given the run.
+    pub worker: WorkerId,
+    /// The lease of the run.
+    pub lease: LeaseId,
+    /// The time at which the run started.
+    pub started: Time,
+    /// The memory that was reserved for the run.
+    pub reserved: ByteSize,
 }
 
+/// The memory that one run uses, as a heartbeat reports it.
 #[derive(Debug, Clone, Copy)]
 pub struct LeaseUsage {
+    /// The lease of the run.
     pub lease: LeaseId,
+    /// The memory that the run uses now.
     pub usage: ByteSize,
+    /// The most memory that the run has used so far.
     pub peak: ByteSize,
 }
 
-/// How a run was stopped for memory.
+/// The way in which a run ended.
+#[derive(Debug, Clone)]
+pub enum Outcome {
+    /// The run has a result for the client, whatever its exit code.
+    Answered,
+    /// The run was stopped for memory.
+    OutOfMemory(MemoryKill),
+    /// The worker failed for a reason of its own, which the text gives.
+    Fault(String),
+    /// The worker's disk was full.
+    DiskFull {
+        /// The worker's description of the full disk.
+        reason: String,
+        /// The cause of the full disk.
+        cause: DiskCause,
+    },
+    /// The worker gave the run up because it is stopping.
+    HandedBack,
+}
+
+/// The circumstances in which a run was stopped for memory.
 #[derive(Debug, Clone, Copy)]
 pub struct MemoryKill {
-    /// It had the worker to itself, so it needs more than `budget`.
+    /// Whether the run had the worker to itself, which proves that it needs more than `budget`.
     pub alone: bool,
+    /// The worker's budget when the run was stopped.
     pub budget: ByteSize,
-    /// No counter confirms it.
+    /// Whether memory is only suspected to be the cause, because no counter confirms it.
     pub suspected: bool,
 }
 
-/// Why a run met a full disk.
+/// The reason why a run met a full disk.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DiskCause {
     /// The action filled the disk itself.
     Own,
+    /// Something other than the action filled the disk.
     Other,
     /// Only the action's output says that the disk was full.
     Suspected,
 }
 
-#[derive(Debug, Clone)]
-pub enum Outcome {
-    /// There is something to tell the client, whatever the exit code.
-    Answered,
-    OutOfMemory(MemoryKill),
-    /// The worker failed for reasons of its own.
-    Fault(String),
-    /// The worker's disk was full.
-    DiskFull {
-        reason: String,
-        cause: DiskCause,
-    },
-    /// The worker is stopping.
-    HandedBack,
+/// The autoscaler's report on the workers that it can start for a pool.
+#[derive(Debug, Clone, Default)]
+pub struct ProvisioningOffer {
+    /// The capacity of the largest worker that can be started now, or `None` if no worker can.
+    pub largest: Option<ByteSize>,
+    /// Whether an attempt has just failed for good, so that it is no use waiting for more than `largest`.
+    pub gave_up: bool,
+    /// The pool's Slurm jobs and latest error, for the status and for messages.
+    pub status: v1::SlurmStatus,
 }
 
-#[derive(Debug, Clone)]
-pub enum Event {
-    /// A new job, with a client waiting for it.
-    Submit {
-        job: JobId,
-        spec: JobSpec,
-    },
-    /// A job that was running when the last scheduler stopped. No client waits for it yet.
-    Adopt {
-        job: JobId,
-        spec: JobSpec,
-        run: RunningLease,
-    },
-    /// The job's first waiter came, or its last one went.
-    Watched {
-        job: JobId,
-        watched: bool,
-    },
-    /// Another client wants the same job, at this priority.
-    Reprioritize {
-        job: JobId,
-        priority: i32,
-        user: User,
-    },
-    /// A worker that [`super::Scheduler::admit`] accepts has connected, or reconnected with `leases`.
-    Joined {
-        worker: WorkerId,
-        spec: WorkerSpec,
-        budget: ByteSize,
-        leases: Vec<LeaseId>,
-    },
-    /// The worker's connection broke. It may be back.
-    Disconnected {
-        worker: WorkerId,
-    },
-    /// The operator wants the worker to finish, within `timeout` if there is one, and exit.
-    Drain {
-        worker: WorkerId,
-        timeout: Option<Duration>,
-    },
-    /// The worker says that it takes no more work.
-    Draining {
-        worker: WorkerId,
-    },
-    /// The worker stopped on purpose.
-    Left {
-        worker: WorkerId,
-    },
-    Heartbeat {
-        worker: WorkerId,
-        budget: ByteSize,
-        leases: Vec<LeaseUsage>,
-    },
-    Finished {
-        worker: WorkerId,
-        lease: LeaseId,
-        peak: ByteSize,
-        outcome: Outcome,
-    },
-    /// What can be had for a pool that hires its workers.
-    Offered {
-        pool: PoolName,
-        offer: ProvisioningOffer,
-    },
-    /// Time has passed. Send at least one a second.
-    Tick,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Ending {
-    /// By the report that is being handled.
-    Answered,
-    /// No run will succeed. The text says why, and what to do.
-    Failed(String),
-    /// No client waits for it any more.
-    Abandoned,
-}
-
+/// An instruction or a notice that the scheduler returns to its caller.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Effect {
+    /// The caller must tell a worker to start a run.
     Start {
+        /// The worker that runs the job.
         worker: WorkerId,
+        /// The lease of the new run.
         lease: LeaseId,
+        /// The job to run.
         job: JobId,
+        /// The memory that is reserved for the run.
         reserved: ByteSize,
     },
+    /// The caller must tell a worker to stop a run.
     Stop {
+        /// The worker that has the run.
         worker: WorkerId,
+        /// The lease of the run.
         lease: LeaseId,
     },
+    /// The caller must tell a worker to finish its runs and exit.
     Drain {
+        /// The worker to drain.
         worker: WorkerId,
+        /// How long the worker has to finish, if there is a limit.
         timeout: Option<Duration>,
     },
-    /// The job has left its place in the queue, after this long.
+    /// A job has left its place in the queue.
     Waited {
+        /// The job that waited.
         job: JobId,
+        /// The time for which the job waited in that place.
         waits: Waits,
     },
-    /// A run was stopped for memory, so the action needs more than `peak`.
+    /// A run was stopped for memory, so its action needs more than `peak`.
     Outgrew {
+        /// The job whose run was stopped.
         job: JobId,
+        /// The most memory that the run used.
         peak: ByteSize,
     },
-    /// A run came to nothing, and the job waits again. `why` completes "The run ...".
+    /// A run ended without a result, and its job is queued again.
     Requeued {
+        /// The job that is queued again.
         job: JobId,
+        /// The reason, worded to complete the sentence "The run ...".
         why: String,
     },
-    /// Comes exactly once for each job.
+    /// A job has left the scheduler. This effect comes exactly once for each job.
     Ended {
+        /// The job that has ended.
         job: JobId,
+        /// The way in which the job ended.
         ending: Ending,
     },
-    /// The worker is gone. Close its connection, if it has one.
+    /// The scheduler has removed a worker. The caller must close the worker's connection, if it has one.
     Forget {
+        /// The worker that was removed.
         worker: WorkerId,
     },
-    /// What is known of this pool has changed, and should be stored.
+    /// The record of this pool has changed, and the caller should store it.
     PoolChanged(PoolName),
 }
 
-impl From<LeaseId> for v1::LeaseId {
-    fn from(LeaseId { epoch, serial }: LeaseId) -> Self {
-        Self { epoch, serial }
-    }
-}
-
-impl From<v1::LeaseId> for LeaseId {
-    fn from(v1::LeaseId { epoch, serial }: v1::LeaseId) -> Self {
-        Self { epoch, serial }
-    }
+/// The way in which a job ended.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Ending {
+    /// The [`Event::Finished`] that is being handled carries the job's result.
+    Answered,
+    /// No run of the job will succeed. The text tells the user why, and what to do.
+    Failed(String),
+    /// No client waits for the job any more.
+    Abandoned,
 }

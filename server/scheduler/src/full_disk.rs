@@ -1,76 +1,76 @@
-//! What becomes of a job that met a full disk. It goes to another worker if there is one, however long that is busy.
+//! This module decides whether a job is retried after its run met a full disk.
+//!
+//! The job goes to another worker if there is one that could run it, however long that worker is busy.
 
-use super::{DiskCause, Ending, LeaseId, Pool, Scheduler, WorkerId, job::Job};
+use crate::{
+    events::DiskCause,
+    ids::{LeaseId, WorkerId},
+    reasons::{FailureReason, LossCause, RequeueReason},
+    state::{PoolState, Scheduler, job::Job},
+};
 
-/// A job that has found every disk full this often fails. The workers' rests between add up to about a minute.
+/// The number of times that a job may find every disk full before it fails. The workers' quarantines between these
+/// rounds add up to about a minute.
 const MAX_ROUNDS: u32 = 7;
-/// A job that has itself filled a disk this often fails.
-const MAX_FILLINGS: u32 = 3;
-/// A job keeps away from this many workers at most.
-const MAX_AVOIDED: usize = 32;
-
-/// A job's meetings with full disks.
-#[derive(Default)]
-pub struct FullDisks {
-    /// The workers whose disks it has found full since it last tried them all.
-    workers: Vec<WorkerId>,
-    rounds: u32,
-    fillings: u32,
-}
+/// The number of times that a job may fill a disk itself before it fails.
+const MAX_OWN_FILLS: u32 = 3;
+/// The number of full disks after which a round ends, even if the job has not tried every worker.
+const MAX_AVOIDED_WORKERS: usize = 32;
 
 impl Scheduler {
-    pub(super) fn met_full_disk(&mut self, worker: WorkerId, lease: LeaseId, reason: &str, cause: DiskCause) {
+    /// Ends a run that met a full disk, and requeues or fails its job. `report` is the worker's description.
+    pub(crate) fn retry_or_fail_after_full_disk(
+        &mut self,
+        worker_id: WorkerId,
+        lease: LeaseId,
+        report: String,
+        cause: DiskCause,
+    ) {
         let now = self.now;
-        let name = self.change_worker(worker, |host| {
+        let name = self.update_worker(worker_id, |worker| {
             if cause == DiskCause::Other {
-                host.rest_for_disk(reason, now);
+                worker.record_full_disk(&report, now);
             }
-            host.spec.name.clone()
+            worker.spec.name.clone()
         });
-        let (Some(name), Some(id)) = (name, self.release(worker, lease)) else { return };
-        self.jobs.entry(id).and_modify(|job| job.full_disks.workers.push(worker));
+        let (Some(worker), Some(id)) = (name, self.release_lease(worker_id, lease)) else { return };
+        self.jobs.entry(id).and_modify(|job| job.full_disks.workers.push(worker_id));
         let Some(job) = self.jobs.get(&id) else { return };
-        let has_tried_all =
-            self.pools.get(&job.spec.pool).is_none_or(|pool| self.avoided_by(job, pool).is_empty());
-        let Some(Job { full_disks, spec, .. }) = self.jobs.get_mut(&id) else { return };
+        let has_tried_all = self
+            .pool_states
+            .get(&job.spec.pool)
+            .is_none_or(|pool| self.avoided_workers(pool, job).is_empty());
+        let Some(Job { full_disks, .. }) = self.jobs.get_mut(&id) else { return };
         self.counts.lost += 1;
-        full_disks.fillings += u32::from(cause == DiskCause::Own);
+        full_disks.own_fills += u32::from(cause == DiskCause::Own);
         if has_tried_all {
             full_disks.workers.clear();
             full_disks.rounds += 1;
         }
-        let (label, pool) = (&spec.label, &spec.pool);
-        let failure = if full_disks.fillings >= MAX_FILLINGS {
-            format!(
-                "{label} needs more disk than pool \"{pool}\" has: it filled one {MAX_FILLINGS} times, last on {name}, where \
-                 {reason}. Have it write less, or give the workers a larger --work-dir."
-            )
+        if full_disks.own_fills >= MAX_OWN_FILLS {
+            self.fail_job(id, FailureReason::FilledDisk { times: MAX_OWN_FILLS, worker, report });
         } else if full_disks.rounds >= MAX_ROUNDS {
-            format!(
-                "{label} found the disk full on every worker of pool \"{pool}\" that could run it, last on {name}, where \
-                 {reason}. Free some space there, or give the workers another --work-dir."
-            )
+            self.fail_job(id, FailureReason::AllDisksFull { worker, report });
         } else {
-            return self.requeue(id, format!("on {name} was lost: {reason}"));
-        };
-        self.end(id, Ending::Failed(failure));
+            self.requeue(id, &RequeueReason::Lost { worker, cause: LossCause::Reported(report) });
+        }
     }
 
-    /// Lists the workers that `job` keeps away from. There are none unless some other could run it.
-    pub(super) fn avoided_by<'a>(&self, job: &'a Job, pool: &Pool) -> &'a [WorkerId] {
+    /// Returns the workers that `job` must not start on because it found their disks full. The list is empty unless
+    /// some other worker could run the job.
+    pub(crate) fn avoided_workers<'a>(&self, pool: &PoolState, job: &'a Job) -> &'a [WorkerId] {
         let tried = &job.full_disks.workers;
-        let could_run = |id: WorkerId| {
+        let is_alternative = |id: WorkerId| {
             let worker =
                 self.workers.get(&id).filter(|worker| worker.drain.is_none() && !tried.contains(&id));
             worker.is_some_and(|worker| {
-                let need = self.need_in(pool, job);
-                need.is_some_and(|need| {
-                    worker.budget >= need.least_budget && worker.lasts(need.least_time, self.now)
+                self.resource_request(pool, job).is_some_and(|request| {
+                    worker.budget >= request.min_budget && worker.has_time_for(request.time_needed, self.now)
                 })
             })
         };
-        let has_other =
-            (1..MAX_AVOIDED).contains(&tried.len()) && pool.fleet.all(&job.spec.constraints).any(could_run);
-        if has_other { tried } else { &[] }
+        let has_alternative = (1..MAX_AVOIDED_WORKERS).contains(&tried.len())
+            && pool.worker_index.matching_workers(&job.spec.constraints).any(is_alternative);
+        if has_alternative { tried } else { &[] }
     }
 }

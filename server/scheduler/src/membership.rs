@@ -1,150 +1,140 @@
-//! Workers that join, drain and leave, and the runs that they bring along.
+//! This module handles workers that join, drain, fall silent and leave.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
-use headroom_proto::{ByteSize, PoolName, quoted, suggestion};
+use headroom_proto::{ByteSize, PoolName};
 
-use super::{
-    Effect, JobId, JobSpec, LeaseId, Scheduler, Time, Timer, WorkerId, WorkerSpec,
-    job::Place,
-    recovery::Setback,
-    seats::Seats,
-    worker::{Drain, Run, Worker},
+use crate::{
+    events::Effect,
+    ids::{LeaseId, WorkerId},
+    reasons::{CommandError, LossCause},
+    retry::RetryCause,
+    spec::WorkerSpec,
+    state::{
+        Scheduler,
+        worker::{Drain, Worker},
+    },
 };
 
-/// After a restart, clients have at least this long to come back to an action.
-const CLIENTS_RETURN: Duration = Duration::from_mins(2);
-
-/// A run that an earlier scheduler started.
-#[derive(Debug, Clone, Copy)]
-pub struct RunningLease {
-    pub worker: WorkerId,
-    pub lease: LeaseId,
-    pub started: Time,
-    pub reserved: ByteSize,
-}
+/// How often the workers are recorded in their pools again, so that the pools know that they were seen recently.
+const POOL_REFRESH_INTERVAL: Duration = Duration::from_hours(1);
 
 impl Scheduler {
-    pub(super) fn adopt(&mut self, id: JobId, spec: JobSpec, run: RunningLease) {
-        let abandon_at = self.now + self.policy.abandon_after.max(CLIENTS_RETURN);
-        let job = self.add_job(id, spec, run.started.min(self.now));
-        (job.place, job.runs, job.abandon_at) = (Place::Awaited(run.worker), 1, Some(abandon_at));
-        self.timers.insert((abandon_at, id, Timer::Abandon));
-        self.awaited.insert((run.worker, id), run);
-        self.awaited_until = self.now + self.policy.worker_timeout;
+    /// Checks that a worker belongs in the pool that it names, and fails with a message if it does not. A worker whose
+    /// fingerprint differs is remembered, so that [`Self::accept`] can make that fingerprint the pool's.
+    pub fn admit(&mut self, worker: &WorkerSpec) -> Result<(), String> {
+        self.pools.check_declared(worker).map_err(|error| error.to_string())?;
+        self.pools.check_fingerprint(worker).map_err(|error| error.to_string())
     }
 
-    /// Requeues the inherited runs whose workers have not come back.
-    pub(super) fn give_up_on_absent_workers(&mut self) {
-        if self.awaited_until <= self.now {
-            for (_, job) in std::mem::take(&mut self.awaited).into_keys() {
-                self.requeue(job, "was lost: its worker did not return after the server restarted".into());
-            }
-        }
-    }
-
-    pub(super) fn join(&mut self, id: WorkerId, spec: WorkerSpec, budget: ByteSize, held: &[LeaseId]) {
+    /// Adds a worker or marks it as reconnected, and reconciles the leases that it holds with those it was granted.
+    pub(crate) fn connect_worker(
+        &mut self,
+        id: WorkerId,
+        spec: WorkerSpec,
+        budget: ByteSize,
+        held: &[LeaseId],
+    ) {
         let now = self.now;
-        // Several workers on one host have one name by default. Only a departed one is replaced.
-        self.known.forget_worker(&spec);
-        let namesakes = self.workers.values().filter(|other| other.connected && other.spec.name == spec.name);
-        for spec in namesakes.map(|other| &other.spec).chain([&spec]) {
-            self.known.note(spec, now);
+        // A worker replaces the record of a departed worker of the same name. Connected workers of that name are
+        // recorded again, since several workers on one host have the same name by default.
+        self.pools.forget_worker(&spec);
+        let same_name = self.workers.values().filter(|other| other.connected && other.spec.name == spec.name);
+        for spec in same_name.map(|other| &other.spec).chain([&spec]) {
+            self.pools.record_worker(spec, now);
         }
         self.effects.push(Effect::PoolChanged(spec.pool.clone()));
-        if let Some(pool) = self.pools.get_mut(&spec.pool) {
-            pool.supply.note(&spec);
+        if let Some(pool) = self.pool_states.get_mut(&spec.pool) {
+            pool.provisioning.record_worker(&spec);
         }
         let ends_at = spec.time_left.map(|left| now + left);
         self.workers.entry(id).or_insert_with(|| Worker::new(spec));
-        self.reclaim(id);
-        let granted = self.change_worker(id, |worker| {
+        self.restore_adopted_runs(id);
+        let granted = self.update_worker(id, |worker| {
             (worker.connected, worker.ends_at) = (true, ends_at);
-            worker.heard(budget, now);
-            worker.runs.iter().map(|run| run.lease).collect::<Vec<_>>()
+            worker.record_heartbeat(budget, now);
+            worker.leases()
         });
         let granted = granted.unwrap_or_default();
         for &lease in held.iter().filter(|lease| !granted.contains(lease)) {
             self.effects.push(Effect::Stop { worker: id, lease });
         }
         for &lease in granted.iter().filter(|lease| !held.contains(lease)) {
-            self.set_back(
-                id,
-                lease,
-                Setback::Lost("the connection broke before the worker received it".into()),
-            );
+            self.retry_or_fail(id, lease, RetryCause::Lost(LossCause::LeaseNotDelivered));
         }
-        // It may not have heard.
-        if let Some(Drain::Ordered { until }) = self.workers.get(&id).and_then(|worker| worker.drain) {
-            self.effects.push(Effect::Drain { worker: id, timeout: until.map(|until| until.since(now)) });
+        // The order to drain is sent again, since the worker may not have received it.
+        if let Some(Drain::ByOperator { deadline }) = self.workers.get(&id).and_then(|worker| worker.drain) {
+            let timeout = deadline.map(|deadline| deadline.since(now));
+            self.effects.push(Effect::Drain { worker: id, timeout });
         }
     }
 
-    /// Books the runs that were awaited from a worker.
-    fn reclaim(&mut self, worker: WorkerId) {
-        let own: Vec<_> =
-            self.awaited.extract_if((worker, JobId(0))..=(worker, JobId(u64::MAX)), |_, _| true).collect();
-        for ((_, id), RunningLease { lease, started, reserved, .. }) in own {
-            let Some(job) = self.jobs.get_mut(&id) else { continue };
-            job.place = Place::Running { worker, lease };
-            let JobSpec { user, estimate, devices, .. } = job.spec.clone();
-            let account = self.users.number(&user);
-            self.change_worker(worker, |worker| {
-                worker.runs.push(Run {
-                    lease,
-                    job: id,
-                    account,
-                    started,
-                    expected_end: estimate.duration.map(|duration| started + duration),
-                    reserved,
-                    usage: ByteSize::ZERO,
-                    seats: Seats { slots: estimate.cpus.clamp(1, worker.spec.slots.max(1)), devices },
-                    alone: false,
-                });
-            });
-        }
+    pub(crate) fn drain_worker(&mut self, id: WorkerId, timeout: Option<Duration>) {
+        let deadline = timeout.map(|timeout| self.now + timeout);
+        self.update_worker(id, |worker| worker.drain = Some(Drain::ByOperator { deadline }));
+        self.effects.push(Effect::Drain { worker: id, timeout });
     }
 
-    /// `fault` says why its runs are lost. With none, the worker handed them back.
-    pub(super) fn remove_worker(&mut self, id: WorkerId, fault: Option<&str>) {
-        let leases = self.change_worker(id, |worker| {
+    /// Removes a worker, and ends each of its runs with `cause`.
+    pub(crate) fn remove_worker(&mut self, id: WorkerId, cause: &RetryCause) {
+        let leases = self.update_worker(id, |worker| {
             worker.connected = false;
-            worker.runs.iter().map(|run| run.lease).collect::<Vec<_>>()
+            worker.leases()
         });
         let Some(leases) = leases else { return };
         for lease in leases {
-            self.set_back(id, lease, fault.map_or(Setback::HandedBack, |fault| Setback::Lost(fault.into())));
+            self.retry_or_fail(id, lease, cause.clone());
         }
         self.workers.remove(&id);
         self.effects.push(Effect::Forget { worker: id });
     }
 
-    /// The workers that have one of `names`, or any name if there are none, in the pools that are `wanted`.
-    pub fn find_workers(
-        &self,
-        names: &[String],
-        wanted: impl Fn(&PoolName) -> bool,
-    ) -> Result<Vec<WorkerId>, String> {
-        let candidates =
-            || self.workers.values().map(|worker| &worker.spec).filter(|spec| wanted(&spec.pool));
-        let is_named = |spec: &WorkerSpec, name: &String| spec.name.eq_ignore_ascii_case(name.trim());
-        if let Some(name) = names.iter().find(|name| !candidates().any(|spec| is_named(spec, name))) {
-            let hint = suggestion(name, candidates().map(|spec| spec.name.as_str()));
-            return Err(format!("there is no worker {}.{hint} `headroom status` lists them", quoted(name)));
-        }
-        let found = self.workers_where(|Worker { spec, .. }| {
-            wanted(&spec.pool) && (names.is_empty() || names.iter().any(|name| is_named(spec, name)))
-        });
-        if found.is_empty() {
-            Err("that pool has no workers. `headroom status` lists them".into())
-        } else {
-            Ok(found)
+    pub(crate) fn remove_silent_workers(&mut self) {
+        let timeout = self.policy.worker_timeout;
+        for id in self.workers_where(|worker| worker.last_heartbeat + timeout <= self.now) {
+            self.remove_worker(id, &RetryCause::Lost(LossCause::WorkerTimedOut(timeout)));
         }
     }
 
-    pub(super) fn drain(&mut self, id: WorkerId, timeout: Option<Duration>) {
-        let until = timeout.map(|timeout| self.now + timeout);
-        self.change_worker(id, |worker| worker.drain = Some(Drain::Ordered { until }));
-        self.effects.push(Effect::Drain { worker: id, timeout });
+    pub(crate) fn end_expired_quarantines(&mut self) {
+        let now = self.now;
+        let has_expired =
+            |worker: &Worker| worker.quarantine.as_ref().is_some_and(|quarantine| quarantine.until <= now);
+        for id in self.workers_where(has_expired) {
+            self.update_worker(id, |worker| worker.quarantine = None);
+        }
+    }
+
+    /// Records every worker in its pool again, at most once in [`POOL_REFRESH_INTERVAL`].
+    pub(crate) fn refresh_pool_records(&mut self) {
+        if self.pools_refreshed_at + POOL_REFRESH_INTERVAL <= self.now {
+            self.pools_refreshed_at = self.now;
+            let mut changed = BTreeSet::new();
+            for worker in self.workers.values() {
+                self.pools.record_worker(&worker.spec, self.now);
+                changed.insert(worker.spec.pool.clone());
+            }
+            self.effects.extend(changed.into_iter().map(Effect::PoolChanged));
+        }
+    }
+
+    /// Returns the workers that have one of `names`, in the pools for which `is_selected` holds. If `names` is empty,
+    /// every worker of those pools is returned. Fails with a message if a name is unknown, or if there is no worker.
+    pub fn find_workers(
+        &self,
+        names: &[String],
+        is_selected: impl Fn(&PoolName) -> bool,
+    ) -> Result<Vec<WorkerId>, String> {
+        let candidates =
+            || self.workers.values().map(|worker| &worker.spec).filter(|spec| is_selected(&spec.pool));
+        let is_named = |spec: &WorkerSpec, name: &String| spec.name.eq_ignore_ascii_case(name.trim());
+        if let Some(name) = names.iter().find(|name| !candidates().any(|spec| is_named(spec, name))) {
+            let known = candidates().map(|spec| spec.name.clone()).collect();
+            return Err(CommandError::UnknownWorker { name: name.clone(), known }.to_string());
+        }
+        let found = self.workers_where(|Worker { spec, .. }| {
+            is_selected(&spec.pool) && (names.is_empty() || names.iter().any(|name| is_named(spec, name)))
+        });
+        if found.is_empty() { Err(CommandError::NoWorkers.to_string()) } else { Ok(found) }
     }
 }

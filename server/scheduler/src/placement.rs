@@ -1,274 +1,164 @@
-//! Deciding which waiting job starts on which worker.
+//! This module decides which queued job starts on which worker.
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, BinaryHeap},
-    sync::Arc,
-    time::Duration,
+    collections::{BTreeMap, BinaryHeap},
 };
 
-use headroom_proto::{
-    ByteSize, PoolName,
-    limits::memory_line,
-    platform::{Constraints, Facts},
+use headroom_proto::{ByteSize, PoolName};
+
+use crate::{
+    backfill::BackfillReservation,
+    events::Effect,
+    ids::{JobId, WorkerId},
+    request::ResourceRequest,
+    resources::Devices,
+    state::{
+        MAX_RESERVATIONS, MAX_SKIPPED_JOBS, PoolState, Scheduler,
+        job::{Job, JobState},
+        worker::Run,
+    },
 };
 
-use super::{
-    Devices, Effect, JobId, Pool, Scheduler, Time, WorkerId,
-    fairness::Holdings,
-    hold::Hold,
-    job::{Job, Place},
-    seats::Seats,
-    worker::{Run, Worker},
-};
+/// The number of workers of each class that are considered for one job, apart from those that are reserved. They are
+/// the workers with the most memory available.
+const MAX_CANDIDATES_PER_CLASS: usize = 4;
 
-/// How many of a class's emptiest workers are weighed for one job, beside those that are held.
-const WORKERS_WEIGHED: usize = 4;
-/// How many jobs of one lane may be passed over in one dispatch, beside those that hold a worker.
-const PASSED_OVER: usize = 2;
-const MAX_HOLDS: usize = 16;
-/// How far into a lane a dispatch can look without starting anything.
-pub const LANE_DEPTH: usize = MAX_HOLDS + PASSED_OVER;
-/// An action that takes no longer than this, and no more than this share of a worker, may borrow.
-const BORROWER_TIME: Duration = Duration::from_mins(2);
-const BORROWER_PERCENT: u64 = 20;
-
-/// A pool's connected workers, indexed for placement.
-#[derive(Default)]
-pub struct Fleet {
-    /// Smallest first.
-    classes: BTreeMap<(ByteSize, Arc<Facts>), Class>,
-    holdings: Holdings,
-}
-
-/// Workers of the same capacity and facts.
-#[derive(Default)]
-struct Class {
-    by_budget: BTreeSet<(ByteSize, WorkerId)>,
-    /// Those with a free slot.
-    by_room: BTreeSet<(ByteSize, WorkerId)>,
-}
-
-impl Fleet {
-    pub fn insert(&mut self, id: WorkerId, worker: &Worker) {
-        if worker.connected {
-            self.holdings.add(worker);
-            let class =
-                self.classes.entry((worker.spec.capacity, worker.spec.platform.facts.clone())).or_default();
-            class.by_budget.insert((worker.budget, id));
-            class.by_room.extend(worker.is_open().then(|| (worker.room(), id)));
-        }
-    }
-
-    pub fn remove(&mut self, id: WorkerId, worker: &Worker) {
-        if worker.connected {
-            self.holdings.subtract(worker);
-        }
-        let key = (worker.spec.capacity, worker.spec.platform.facts.clone());
-        if let Some(class) = self.classes.get_mut(&key) {
-            class.by_budget.remove(&(worker.budget, id));
-            class.by_room.remove(&(worker.room(), id));
-            if class.by_budget.is_empty() {
-                self.classes.remove(&key);
-            }
-        }
-    }
-
-    /// The greatest budget among the workers that meet `constraints`.
-    pub fn ceiling(&self, constraints: &Constraints) -> Option<ByteSize> {
-        self.meeting(constraints).filter_map(|class| Some(class.by_budget.last()?.0)).max()
-    }
-
-    pub fn all(&self, constraints: &Constraints) -> impl Iterator<Item = WorkerId> {
-        self.meeting(constraints).flat_map(|class| class.by_budget.iter().map(|(_, id)| *id))
-    }
-
-    /// For each class, those with a free slot, the roomiest first.
-    pub fn open(&self, constraints: &Constraints) -> impl Iterator<Item = impl Iterator<Item = WorkerId>> {
-        self.meeting(constraints).map(|class| class.by_room.iter().rev().map(|(_, id)| *id))
-    }
-
-    fn meeting(&self, constraints: &Constraints) -> impl Iterator<Item = &Class> {
-        self.classes.iter().filter(|((_, facts), _)| constraints.met_by(facts)).map(|(_, class)| class)
-    }
-
-    fn has_open_worker(&self) -> bool {
-        self.classes.values().any(|class| !class.by_room.is_empty())
-    }
-}
-
-/// What a job asks of a worker, given the workers that there are.
-#[derive(Clone, Copy)]
-pub struct Need {
-    pub memory: ByteSize,
-    pub duration: Option<Duration>,
-    pub alone: bool,
-    pub least_budget: ByteSize,
-    pub least_time: Duration,
-    pub cpus: u32,
-    pub devices: Devices,
-}
-
-impl Need {
-    /// `None` if the job cannot run within `ceiling`. A guess is capped, and so never causes that.
-    pub fn of(job: &Job, guess: ByteSize, ceiling: ByteSize) -> Option<Self> {
-        let cap = memory_line(ceiling);
-        let memory = guess.min(cap).max(job.floor);
-        (job.floor <= ceiling).then_some(Self {
-            memory,
-            duration: job.spec.estimate.duration,
-            alone: job.alone,
-            least_budget: memory.max(job.wanted_budget.min(cap)),
-            least_time: job.least_time(),
-            cpus: job.spec.estimate.cpus,
-            devices: job.spec.devices,
-        })
-    }
-
-    pub fn seats_on(&self, worker: &Worker) -> Seats {
-        Seats { slots: self.cpus.clamp(1, worker.spec.slots.max(1)), devices: self.devices }
-    }
-
-    pub fn fits_now(&self, worker: &Worker, now: Time) -> bool {
-        self.seats_on(worker).fit_in(worker.free_seats())
-            && (!self.alone || worker.runs.is_empty())
-            && (self.memory <= worker.room() || self.can_borrow(worker, now))
-    }
-
-    /// Whether it is small and short enough to use memory that others have reserved but not reached.
-    fn can_borrow(&self, worker: &Worker, now: Time) -> bool {
-        let Some(duration) = self.duration.filter(|duration| *duration <= BORROWER_TIME) else {
-            return false;
-        };
-        // Expect a run to keep growing at twice its pace so far.
-        let expected = |run: &Run| match now.since(run.started) {
-            age if age < duration.max(Duration::from_secs(1)) => run.reserved,
-            age => ByteSize::percent(run.usage, 100 + (200 * duration.as_secs()) / age.as_secs())
-                .min(run.reserved),
-        };
-        self.memory <= worker.budget.percent(BORROWER_PERCENT)
-            && worker.runs.iter().map(expected).sum::<ByteSize>() + self.memory <= worker.line()
-    }
-}
-
-enum Decision {
-    Start(WorkerId, Need),
-    Hold(WorkerId, Hold),
-    Wait,
+enum Placement {
+    Start(WorkerId, ResourceRequest),
+    Reserve(WorkerId, BackfillReservation),
+    Skip,
 }
 
 impl Scheduler {
-    /// Starts all that can start in `name`, in order. A job that does not fit holds a worker, which
-    /// later jobs may use only if they will not delay it. Holds are worked out afresh each time.
-    pub(super) fn dispatch(&mut self, name: &PoolName) {
-        let Some(pool) = self.pools.get(name).filter(|pool| pool.fleet.has_open_worker()) else { return };
-        let mut last = None;
+    /// Starts every job that can start in the pool `name`, in the order of fair share and then of rank.
+    ///
+    /// A job that does not fit reserves a worker, which later jobs may use only if they will not delay it. The
+    /// reservations are worked out afresh in each dispatch.
+    pub(crate) fn dispatch(&mut self, name: &PoolName) {
+        let Some(pool) = self.pool_states.get(name).filter(|pool| pool.worker_index.has_available_worker())
+        else {
+            return;
+        };
+        let mut previous = None;
         let fronts = pool.queue.fronts().map(|(user, rank)| {
-            // A user's lanes come one after another.
-            last = last.filter(|(earlier, _)| *earlier == user);
-            let (_, standing) =
-                *last.get_or_insert_with(|| (user, self.users.standing(user, &pool.fleet.holdings)));
-            (standing, rank, 0)
+            // The subqueues of one user come one after another, so each user's share is computed once.
+            previous = previous.filter(|(previous_user, _)| *previous_user == user);
+            let (_, fair_share) = *previous.get_or_insert_with(|| {
+                (user, self.accounts.fair_share_rank(user, pool.worker_index.allocations()))
+            });
+            (fair_share, rank, 0)
         });
         let mut candidates: BinaryHeap<_> = fronts.map(Reverse).collect();
-        let (mut holds, first_lease) = (BTreeMap::new(), self.last_lease);
-        while let Some(Reverse((standing, rank, passed_over))) = candidates.pop() {
-            let (Some(pool), Some(job)) = (self.pools.get(name), self.jobs.get(&rank.job)) else { break };
-            let Place::Queued(ticket) = &job.place else { continue };
-            if !pool.fleet.has_open_worker() {
+        let (mut reservations, lease_before_dispatch) = (BTreeMap::new(), self.last_lease);
+        while let Some(Reverse((fair_share, rank, mut skipped))) = candidates.pop() {
+            let (Some(pool), Some(job)) = (self.pool_states.get(name), self.jobs.get(&rank.job)) else {
+                break;
+            };
+            let JobState::Queued(entry) = &job.state else { continue };
+            if !pool.worker_index.has_available_worker() {
                 break;
             }
-            // It only falls, as the user's other jobs start.
-            let present = if self.last_lease == first_lease {
-                standing
-            } else {
-                self.users.standing(&job.spec.user, &pool.fleet.holdings)
-            };
-            if present != standing {
-                candidates.push(Reverse((present, rank, passed_over)));
-                continue;
-            }
-            let next = pool.queue.after(ticket);
-            let mut passed_over = passed_over;
-            match self.decide(job, pool, &holds) {
-                Decision::Start(worker, need) => {
-                    if let (Some(hold), Some(held)) = (holds.get_mut(&worker), self.workers.get(&worker)) {
-                        hold.lend(&need, held, self.now);
-                    }
-                    self.start(rank.job, worker, need);
+            // A user only moves back in the order, as the user's other jobs start. It is therefore enough to check a
+            // candidate when it comes first, and to put it back if it has moved.
+            if self.last_lease != lease_before_dispatch {
+                let current = self.accounts.fair_share_rank(&job.spec.user, pool.worker_index.allocations());
+                if current != fair_share {
+                    candidates.push(Reverse((current, rank, skipped)));
+                    continue;
                 }
-                Decision::Hold(worker, hold) => _ = holds.insert(worker, hold),
-                Decision::Wait => passed_over += 1,
+            }
+            let next = pool.queue.next_after(entry);
+            match self.place(pool, job, &reservations) {
+                Placement::Start(id, request) => {
+                    if let (Some(reservation), Some(worker)) =
+                        (reservations.get_mut(&id), self.workers.get(&id))
+                    {
+                        reservation.record_backfill(&request, worker, self.now);
+                    }
+                    self.start_run(rank.job, id, request);
+                }
+                Placement::Reserve(id, reservation) => _ = reservations.insert(id, reservation),
+                Placement::Skip => skipped += 1,
             }
             candidates.extend(
-                next.filter(|_| passed_over < PASSED_OVER).map(|rank| Reverse((standing, rank, passed_over))),
+                next.filter(|_| skipped < MAX_SKIPPED_JOBS).map(|rank| Reverse((fair_share, rank, skipped))),
             );
         }
-        // Starting jobs makes no room for others.
-        self.stirred.remove(name);
+        // Starting a job marks its pool for another dispatch, which is needless because it frees nothing.
+        self.pools_to_dispatch.remove(name);
     }
 
-    fn decide(&self, job: &Job, pool: &Pool, holds: &BTreeMap<WorkerId, Hold>) -> Decision {
-        let (constraints, fleet) = (&job.spec.constraints, &pool.fleet);
-        let Some(need) = self.need_in(pool, job) else { return Decision::Wait };
-        // Free memory says nothing of free devices.
-        let weighed =
-            if need.devices == Devices::default() { WORKERS_WEIGHED + holds.len() } else { usize::MAX };
-        let avoided = self.avoided_by(job, pool);
-        // The smallest workers come first, which keeps the large ones for large actions.
-        let suitable = || {
-            (fleet.meeting(constraints))
-                .filter(|class| {
-                    class.by_budget.last().is_some_and(|(budget, _)| *budget >= need.least_budget)
-                })
-                .flat_map(|class| {
-                    let open =
-                        class.by_room.iter().rev().filter_map(|(_, id)| Some((*id, self.workers.get(id)?)));
-                    open.filter(|(id, worker)| {
-                        worker.lasts(need.least_time, self.now) && !avoided.contains(id)
-                    })
-                    .take(weighed)
-                })
-                .filter(|(_, worker)| worker.budget >= need.least_budget)
+    /// Chooses a worker on which `job` starts now, or else the worker on which it is likely to start soonest.
+    fn place(
+        &self,
+        pool: &PoolState,
+        job: &Job,
+        reservations: &BTreeMap<WorkerId, BackfillReservation>,
+    ) -> Placement {
+        let Some(request) = self.resource_request(pool, job) else { return Placement::Skip };
+        // A job that needs devices considers every worker, since free memory says nothing of free devices.
+        let max_candidates = if request.devices == Devices::default() {
+            MAX_CANDIDATES_PER_CLASS + reservations.len()
+        } else {
+            usize::MAX
         };
-        let free = suitable().find(|(id, worker)| {
-            need.fits_now(worker, self.now)
-                && holds.get(id).is_none_or(|hold| hold.allows(&need, worker, self.now))
+        let avoided = self.avoided_workers(pool, job);
+        // The smallest workers come first, which keeps the large ones for large jobs.
+        let candidates = || {
+            (pool.worker_index.matching_classes(&job.spec.constraints))
+                .filter(|class| class.max_budget().is_some_and(|budget| budget >= request.min_budget))
+                .flat_map(|class| {
+                    class
+                        .available_workers()
+                        .filter_map(|id| Some((id, self.workers.get(&id)?)))
+                        .filter(|(id, worker)| {
+                            worker.has_time_for(request.time_needed, self.now) && !avoided.contains(id)
+                        })
+                        .take(max_candidates)
+                })
+                .filter(|(_, worker)| worker.budget >= request.min_budget)
+        };
+        let first_fit = candidates().find(|(id, worker)| {
+            request.fits_now(worker, self.now)
+                && reservations
+                    .get(id)
+                    .is_none_or(|reservation| reservation.allows_backfill(&request, worker, self.now))
         });
-        if let Some((id, _)) = free {
-            return Decision::Start(id, need);
+        if let Some((id, _)) = first_fit {
+            return Placement::Start(id, request);
         }
-        if holds.len() >= MAX_HOLDS {
-            return Decision::Wait;
+        if reservations.len() >= MAX_RESERVATIONS {
+            return Placement::Skip;
         }
-        (suitable().filter(|(id, _)| !holds.contains_key(id)))
-            .map(|(id, worker)| (id, Hold::plan(&need, worker, self.now)))
-            .min_by_key(|(_, hold)| hold.likely_start)
-            .map_or(Decision::Wait, |(id, hold)| Decision::Hold(id, hold))
+        (candidates().filter(|(id, _)| !reservations.contains_key(id)))
+            .map(|(id, worker)| (id, BackfillReservation::plan(&request, worker, self.now)))
+            .min_by_key(|(_, reservation)| reservation.likely_start)
+            .map_or(Placement::Skip, |(id, reservation)| Placement::Reserve(id, reservation))
     }
 
-    fn start(&mut self, id: JobId, worker: WorkerId, need: Need) {
+    fn start_run(&mut self, id: JobId, worker: WorkerId, request: ResourceRequest) {
         self.last_lease.serial += 1;
         let (lease, now) = (self.last_lease, self.now);
         self.dequeue(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.runs += 1;
-        job.place = Place::Running { worker, lease };
-        self.users.served(&job.spec.user);
-        let account = self.users.number(&job.spec.user);
-        self.change_worker(worker, |worker| {
+        job.attempts += 1;
+        job.state = JobState::Running { worker, lease };
+        self.accounts.record_start(&job.spec.user);
+        let account_index = self.accounts.index_of(&job.spec.user);
+        self.update_worker(worker, |worker| {
             worker.runs.push(Run {
                 lease,
                 job: id,
-                account,
+                account_index,
                 started: now,
-                expected_end: need.duration.map(|duration| now + duration),
-                reserved: need.memory,
+                expected_end: request.duration.map(|duration| now + duration),
+                reserved: request.memory,
                 usage: ByteSize::ZERO,
-                seats: need.seats_on(worker),
-                alone: need.alone,
+                compute: request.compute_on(worker),
+                exclusive: request.exclusive,
             });
         });
-        self.effects.push(Effect::Start { worker, lease, job: id, reserved: need.memory });
+        self.effects.push(Effect::Start { worker, lease, job: id, reserved: request.memory });
     }
 }

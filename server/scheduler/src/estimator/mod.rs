@@ -1,5 +1,7 @@
-//! From records to an estimate, and from a run back to records. Nothing here does I/O, so the
-//! simulator uses it too.
+//! The estimator predicts an action's memory, duration and cores from the records of earlier runs.
+//!
+//! [`Estimator::estimate`] turns records into an estimate, and [`learn`] adds a run to the records. The caller loads
+//! and stores the records under the keys of [`Tiers::of`]. Nothing here does I/O, so the simulator uses the same code.
 
 mod record;
 mod signature;
@@ -12,37 +14,47 @@ use headroom_proto::{ByteSize, wire};
 pub use record::{Key, Record, Tiers, Variant, output_key, scope};
 pub use signature::{Signature, portable, primary_output, printable};
 
-use crate::Estimate;
+use crate::{messages::estimate_basis, reasons::EstimateBasis, spec::Estimate};
 
-/// Overestimates idle more cores than evictions waste, so the margins are thin.
+/// The share of a finished run's peak that the next run is given. The margins are thin, because overestimates idle more
+/// cores than evictions waste.
 const MEASURED_PERCENT: u64 = 102;
+/// The share of an unfinished run's peak that the next run is given.
 const UNFINISHED_PERCENT: u64 = 110;
-/// A brief action can end between two samples.
-const LEAST: ByteSize = ByteSize::mib(16);
-const VARIANTS: usize = 6;
-const PEAKS: usize = 64;
-/// A tool's first few actions say too little about the rest.
+/// The smallest estimate. A brief action can end between two samples, and so seem to use no memory.
+const MIN_MEMORY: ByteSize = ByteSize::mib(16);
+/// The number of sets of flags that an output's record keeps.
+const MAX_VARIANTS: usize = 6;
+/// The number of peaks that the record of a target or a tool keeps.
+const MAX_PEAKS: usize = 64;
+/// The number of peaks that a tool's record needs to be used. A tool's first few actions say too little about the rest.
 const MIN_TOOL_PEAKS: usize = 5;
 
-/// What a run showed.
+/// The measurements of one run.
 #[derive(Debug, Clone, Copy)]
 pub enum Observation {
+    /// The run finished successfully.
     Succeeded {
+        /// The most memory that the run used.
         peak: ByteSize,
+        /// The time from the start of the run to its end.
         wall: Duration,
+        /// The CPU time of all the run's processes.
         cpu: Duration,
     },
-    /// It was stopped, or failed, so a whole run takes at least this.
+    /// The run was stopped or failed at this peak, so a whole run takes at least as much.
     Reached(ByteSize),
 }
 
-/// What the operator says about actions that have no history.
+/// The estimator, with the operator's settings for actions that have no history.
 #[derive(Debug, Clone)]
 pub struct Estimator {
-    /// The first glob that matches an action's name or its primary output applies.
+    /// The operator's guesses. The first rule whose glob matches an action's label or its primary output applies.
     pub rules: Vec<(GlobMatcher, ByteSize)>,
+    /// The guess for an action to which no rule and no record applies.
     pub default: ByteSize,
-    /// Another instance's peak may serve as a guess, which shows that someone there has built that output.
+    /// Whether the peak in another instance may serve as a guess. Such a guess reveals that someone there has built
+    /// that output.
     pub crosses_instances: bool,
 }
 
@@ -53,64 +65,64 @@ impl Default for Estimator {
 }
 
 impl Estimator {
-    /// The text says where the memory's figure comes from.
-    pub fn estimate(&self, action: &Signature, known: &Tiers<Record>) -> (Estimate, &'static str) {
+    /// Returns the estimate for `action`, and a phrase that tells a user where its memory comes from.
+    pub fn estimate(&self, action: &Signature, records: &Tiers<Record>) -> (Estimate, &'static str) {
+        let (mut estimate, mut basis) = self.estimate_from_best_source(action, records);
+        let variants = &records.output.variants;
+        let unfinished = variants.iter().find(|variant| variant.flags == action.flags).or(variants.first());
+        let unfinished_peak = ByteSize(unfinished.map_or(0, |variant| variant.at_least));
+        let lower_bounds = [
+            (unfinished_peak.percent(UNFINISHED_PERCENT), EstimateBasis::UnfinishedRun),
+            (MIN_MEMORY, EstimateBasis::Minimum),
+        ];
+        for (min, min_basis) in lower_bounds {
+            if min > estimate.memory {
+                (estimate.memory, basis) = (min, min_basis);
+            }
+        }
+        (estimate, estimate_basis(basis))
+    }
+
+    /// Returns the estimate from the most specific source that knows something about `action`.
+    fn estimate_from_best_source(
+        &self,
+        action: &Signature,
+        records: &Tiers<Record>,
+    ) -> (Estimate, EstimateBasis) {
         let guess = |memory| Estimate { memory, duration: None, cpus: 1, measured: false };
-        let from = |variant: &Variant, measured| Estimate {
+        let from_run = |variant: &Variant, measured| Estimate {
             memory: ByteSize(variant.peak).percent(MEASURED_PERCENT),
             duration: Some(Duration::from_millis(variant.duration_ms)),
             cpus: variant.cpus,
             measured,
         };
-        let own = closest(&known.output, action.flags);
-        let rule = || {
-            self.rules.iter().find(|(glob, _)| glob.is_match(&*action.label) || glob.is_match(&action.output))
-        };
-        let own = own.map(|variant| {
+        let applies = |glob: &GlobMatcher| glob.is_match(&*action.label) || glob.is_match(&action.output);
+        if let Some(variant) = closest_success(&records.output, action.flags) {
             if variant.flags == action.flags {
-                (from(variant, true), "its last peak, plus 2%")
+                (from_run(variant, true), EstimateBasis::LastPeak)
             } else {
-                (from(variant, false), "its last peak with other flags, plus 2%")
+                (from_run(variant, false), EstimateBasis::LastPeakWithOtherFlags)
             }
-        });
-        let shared = closest(&known.shared_output, action.flags).filter(|_| self.crosses_instances);
-        let (mut estimate, mut basis) = own
-            .or_else(|| Some((guess(rule()?.1), "a rule in the server's config")))
-            .or_else(|| Some((from(shared?, false), "the same output's peak in another instance, plus 2%")))
-            .or_else(|| {
-                Some((
-                    guess(ninetieth(&known.target.peaks, 1)?),
-                    "the 90th percentile of its target's actions",
-                ))
-            })
-            .or_else(|| {
-                Some((
-                    guess(ninetieth(&known.tool.peaks, MIN_TOOL_PEAKS)?),
-                    "the 90th percentile of its tool's actions",
-                ))
-            })
-            .unwrap_or((guess(self.default), "the default, since nothing like it has run"));
-
-        let variants = &known.output.variants;
-        let unfinished = variants.iter().find(|variant| variant.flags == action.flags).or(variants.first());
-        let at_least = ByteSize(unfinished.map_or(0, |variant| variant.at_least));
-        let floors = [
-            (at_least.percent(UNFINISHED_PERCENT), "what an unfinished run reached, plus 10%"),
-            (LEAST, "the least that any action is given"),
-        ];
-        for floor in floors {
-            if floor.0 > estimate.memory {
-                (estimate.memory, basis) = floor;
-            }
+        } else if let Some((_, memory)) = self.rules.iter().find(|(glob, _)| applies(glob)) {
+            (guess(*memory), EstimateBasis::ConfigRule)
+        } else if self.crosses_instances
+            && let Some(variant) = closest_success(&records.shared_output, action.flags)
+        {
+            (from_run(variant, false), EstimateBasis::OtherInstance)
+        } else if let Some(memory) = percentile_90(&records.target.peaks, 1) {
+            (guess(memory), EstimateBasis::TargetPercentile)
+        } else if let Some(memory) = percentile_90(&records.tool.peaks, MIN_TOOL_PEAKS) {
+            (guess(memory), EstimateBasis::ToolPercentile)
+        } else {
+            (guess(self.default), EstimateBasis::Default)
         }
-        (estimate, basis)
     }
 }
 
-/// Adds `seen` to the records of `action`. Those that change are dated `now`.
-pub fn learn(action: &Signature, known: &mut Tiers<Record>, seen: Observation, now: u64) {
-    let earlier = known.output.variants.iter().find(|variant| variant.flags == action.flags).copied();
-    let variant = match seen {
+/// Adds `observation` to the records of `action`. The records that change are dated `now`, in seconds since 1970.
+pub fn learn(action: &Signature, records: &mut Tiers<Record>, observation: Observation, now: u64) {
+    let earlier = records.output.variants.iter().find(|variant| variant.flags == action.flags).copied();
+    let variant = match observation {
         Observation::Reached(peak) => {
             let earlier = earlier.unwrap_or(Variant { flags: action.flags, ..Variant::default() });
             if peak.0 <= earlier.peak.max(earlier.at_least) {
@@ -119,12 +131,13 @@ pub fn learn(action: &Signature, known: &mut Tiers<Record>, seen: Observation, n
             Variant { at_least: peak.0, ..earlier }
         }
         Observation::Succeeded { peak, wall, cpu } => {
-            // These tiers are asked about new outputs only, so an output that is rebuilt all day counts once.
-            if closest(&known.output, action.flags).is_none() {
-                let target = (!action.target.is_empty()).then_some(&mut known.target);
-                for record in target.into_iter().chain([&mut known.tool]) {
+            // The records of a target and a tool are read only for new outputs, so only a new output adds to them. An
+            // output that is rebuilt all day thus counts once.
+            if closest_success(&records.output, action.flags).is_none() {
+                let target = (!action.target.is_empty()).then_some(&mut records.target);
+                for record in target.into_iter().chain([&mut records.tool]) {
                     record.peaks.insert(0, peak.0);
-                    record.peaks.truncate(PEAKS);
+                    record.peaks.truncate(MAX_PEAKS);
                     record.updated = now;
                     record.pool = action.pool.to_string();
                 }
@@ -133,40 +146,42 @@ pub fn learn(action: &Signature, known: &mut Tiers<Record>, seen: Observation, n
                 flags: action.flags,
                 peak: peak.0,
                 duration_ms: wire::millis(wall),
-                cpus: cores(cpu, wall),
+                cpus: busy_cores(cpu, wall),
                 at_least: 0,
             };
-            put_first(&mut known.shared_output, variant, now);
+            put_first(&mut records.shared_output, variant, now);
             variant
         }
     };
-    put_first(&mut known.output, variant, now);
-    known.output.pool = action.pool.to_string();
-    known.output.output.clone_from(&action.output);
-    known.output.label = action.label.to_string();
+    put_first(&mut records.output, variant, now);
+    records.output.pool = action.pool.to_string();
+    records.output.output.clone_from(&action.output);
+    records.output.label = action.label.to_string();
 }
 
+/// Makes `variant` the latest of `record`, in place of any variant with the same flags, and dates the record `now`.
 pub fn put_first(record: &mut Record, variant: Variant, now: u64) {
     record.variants.retain(|other| other.flags != variant.flags);
     record.variants.insert(0, variant);
-    record.variants.truncate(VARIANTS);
+    record.variants.truncate(MAX_VARIANTS);
     record.updated = now;
 }
 
-/// The successful run with these flags, or else the latest.
-fn closest(record: &Record, flags: u64) -> Option<&Variant> {
+/// Returns the successful run with `flags`, or else the latest successful run.
+fn closest_success(record: &Record, flags: u64) -> Option<&Variant> {
     let succeeded = || record.variants.iter().filter(|variant| variant.has_succeeded());
     succeeded().find(|variant| variant.flags == flags).or_else(|| succeeded().next())
 }
 
-fn ninetieth(peaks: &[u64], fewest: usize) -> Option<ByteSize> {
+/// Returns the 90th percentile of `peaks`, or `None` if there are fewer than `min_count` of them.
+fn percentile_90(peaks: &[u64], min_count: usize) -> Option<ByteSize> {
     let mut sorted = peaks.to_vec();
     sorted.sort_unstable();
-    sorted.get(peaks.len() * 9 / 10).filter(|_| peaks.len() >= fewest).copied().map(ByteSize)
+    sorted.get(peaks.len() * 9 / 10).filter(|_| peaks.len() >= min_count).copied().map(ByteSize)
 }
 
-/// The cores that a run kept busy, to the nearest one. A brief run counts as one.
-fn cores(cpu: Duration, wall: Duration) -> u32 {
+/// Returns the number of cores that a run kept busy, to the nearest one. A brief run counts as one core.
+fn busy_cores(cpu: Duration, wall: Duration) -> u32 {
     let wall = wall.max(Duration::from_secs(1)).as_millis();
     u32::try_from((cpu.as_millis() + wall / 2) / wall).unwrap_or(u32::MAX).max(1)
 }

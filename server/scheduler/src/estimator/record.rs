@@ -1,96 +1,111 @@
-//! What history stores, and under which keys: part of data format 1.
+//! This module defines the records that the history stores, and their keys. Both are part of data format 1.
 
 use headroom_proto::{Instance, PoolName};
 
 use super::signature::{Signature, fingerprint};
 
-/// A key is a scope (`i` and an instance's length and name, or `s` for shared), a kind and a hash.
+/// The key of a record: a scope, a kind and a hash. The scope is `i` with the length and the name of an instance, or
+/// `s` for a record that all instances share.
 pub type Key = Vec<u8>;
 
 const OUTPUT: u8 = b'o';
 const TARGET: u8 = b't';
 const TOOL: u8 = b'm';
 
-/// What is known of one output, or of all the actions of one target or tool.
+/// The history of one output, or of all the actions of one target or tool.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Record {
-    /// Seconds since 1970. The oldest records go when history is full.
+    /// The time of the last change, in seconds since 1970. The oldest records are dropped when the history is full.
     #[prost(uint64, tag = "1")]
     pub updated: u64,
-    /// These three are never set in a shared record, and the last two only for an output.
+    /// The pool in which the actions ran. A shared record leaves this field empty.
     #[prost(string, tag = "2")]
     pub pool: String,
+    /// The path of the output. Only an instance's own record of an output sets this field.
     #[prost(string, tag = "3")]
     pub output: String,
+    /// The name of the action in messages. Only an instance's own record of an output sets this field.
     #[prost(string, tag = "4")]
     pub label: String,
-    /// For an output: one for each set of flags, the latest first.
+    /// The runs of an output, one for each set of flags, the latest first.
     #[prost(message, repeated, tag = "5")]
     pub variants: Vec<Variant>,
-    /// For a target or a tool: the peaks of its latest new outputs, the latest first.
+    /// The peaks of the latest new outputs of a target or a tool, in bytes, the latest first.
     #[prost(uint64, repeated, tag = "6")]
     pub peaks: Vec<u64>,
 }
 
+/// The history of one output with one set of flags.
 #[derive(Clone, Copy, PartialEq, prost::Message)]
 pub struct Variant {
+    /// The hash of the arguments, as in [`Signature::flags`].
     #[prost(fixed64, tag = "1")]
     pub flags: u64,
-    /// These three are from the last successful run. `cpus` is zero if there has been none.
+    /// The peak of the last successful run, in bytes.
     #[prost(uint64, tag = "2")]
     pub peak: u64,
+    /// The wall time of the last successful run.
     #[prost(uint64, tag = "3")]
     pub duration_ms: u64,
+    /// The number of cores that the last successful run kept busy, or zero if no run has succeeded.
     #[prost(uint32, tag = "4")]
     pub cpus: u32,
-    /// The most that a run has reached since then without finishing.
+    /// The highest peak that an unfinished run has reached since the last successful one, in bytes.
     #[prost(uint64, tag = "5")]
     pub at_least: u64,
 }
 
 impl Variant {
+    /// Returns whether a run with these flags has ever succeeded.
     pub fn has_succeeded(&self) -> bool {
         self.cpus > 0
     }
 }
 
-/// One of something for each record that bears on an action.
+/// A value, such as a key or a record, for each of the four records that bear on an action.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Tiers<T> {
+    /// The value for the action's output in its own instance.
     pub output: T,
-    /// Holds the successful runs of every instance.
+    /// The value for the action's output in all instances, whose record holds only successful runs.
     pub shared_output: T,
+    /// The value for the action's target.
     pub target: T,
+    /// The value for the action's tool.
     pub tool: T,
 }
 
 impl<T> Tiers<T> {
+    /// Returns the values in the order of the fields.
     pub fn into_array(self) -> [T; 4] {
         [self.output, self.shared_output, self.target, self.tool]
     }
 
+    /// Takes the values in the order that [`Self::into_array`] gives them.
     pub fn from_array([output, shared_output, target, tool]: [T; 4]) -> Self {
         Self { output, shared_output, target, tool }
     }
 }
 
 impl Tiers<Key> {
+    /// Returns the keys of the records that bear on `action`.
     pub fn of(action: &Signature) -> Self {
-        let (own, pool) = (scope(&action.instance), action.pool.as_str());
+        let (own_scope, pool) = (scope(&action.instance), action.pool.as_str());
         Self {
             output: output_key(&action.instance, &action.pool, &action.output),
             shared_output: key(b"s", OUTPUT, &[pool, &action.output]),
-            target: key(&own, TARGET, &[pool, &action.target, &action.tool]),
-            tool: key(&own, TOOL, &[pool, &action.tool]),
+            target: key(&own_scope, TARGET, &[pool, &action.target, &action.tool]),
+            tool: key(&own_scope, TOOL, &[pool, &action.tool]),
         }
     }
 }
 
+/// Returns the key of an instance's own record of `output`.
 pub fn output_key(instance: &Instance, pool: &PoolName, output: &str) -> Key {
     key(&scope(instance), OUTPUT, &[pool.as_str(), output])
 }
 
-/// Starts every key of `instance`.
+/// Returns the prefix of every key of `instance`.
 pub fn scope(instance: &Instance) -> Vec<u8> {
     let name = instance.as_str().as_bytes();
     [&[b'i', name.len().try_into().unwrap_or(u8::MAX)], name].concat()

@@ -1,28 +1,33 @@
-//! What identifies an action across source edits, checkouts and Bazel versions, and its name for people.
+//! This module identifies an action across source edits, checkouts and Bazel versions, and names it for people.
 
 use std::sync::Arc;
 
 use headroom_proto::{Instance, PoolName, command::Command, reapi::RequestMetadata};
 
 const SOURCE_SUFFIXES: [&str; 10] = ["c", "cc", "cpp", "cxx", "c++", "C", "cu", "m", "mm", "S"];
-const MAX_NAME: usize = 240;
+const MAX_NAME_CHARS: usize = 240;
 
+/// The identity of an action in the history. Unlike an action digest, a signature survives edits to the sources.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Signature {
+    /// The instance in which the action runs.
     pub instance: Instance,
+    /// The pool in which the action runs.
     pub pool: PoolName,
-    /// The source file of a compile, or else the best name to be had.
+    /// The name of the action in messages: the source file of a compile, or else the best name available.
     pub label: Arc<str>,
-    /// The primary output, without configuration or repository.
+    /// The path of the primary output, without its configuration or repository.
     pub output: String,
     /// A hash of the arguments.
     pub flags: u64,
+    /// The action's target, or else the directory of its output. The string is empty if neither is known.
     pub target: String,
+    /// The action's mnemonic, or else the name of the program that it runs.
     pub tool: String,
 }
 
 impl Signature {
-    /// `metadata` only improves the names: some clients send none.
+    /// Derives the signature of `command`. `metadata` only improves the names, since some clients send none.
     pub fn new(instance: Instance, pool: PoolName, command: &Command, metadata: &RequestMetadata) -> Self {
         let flags = hash(command.arguments.iter().map(String::as_str));
         let program = command.arguments.first().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
@@ -53,14 +58,14 @@ impl Signature {
         }
     }
 
-    /// Equal for the actions of one target. There is none if the target is unknown.
+    /// Returns a hash that is equal for the actions of one target, or `None` if the target is unknown.
     pub fn group(&self) -> Option<u64> {
         let parts = [self.instance.as_str(), self.pool.as_str(), &self.target, &self.tool];
         (!self.target.is_empty()).then(|| hash(parts))
     }
 }
 
-/// What follows `-o`, or else the first output that is not a compile's list of dependencies.
+/// Returns the output that follows `-o`, or else the first output that is not a compile's dependency file.
 pub fn primary_output(command: &Command) -> Option<&str> {
     let named = command.arguments.windows(2).find(|pair| pair[0] == "-o").map(|pair| &pair[1]);
     let outputs = || command.outputs.iter();
@@ -83,7 +88,7 @@ fn suffix(path: &str) -> &str {
     path.rsplit_once('.').map_or("", |(_, suffix)| suffix)
 }
 
-/// Drops the parts of a path that depend on the configuration, and on how a repository is named.
+/// Returns `path` without the parts that depend on the configuration and on how a repository is named.
 pub fn portable(path: &str) -> &str {
     fn skip(path: &str, segments: usize) -> &str {
         path.splitn(segments + 1, '/').nth(segments).unwrap_or(path)
@@ -96,9 +101,9 @@ pub fn portable(path: &str) -> &str {
     if path.starts_with("external/") { skip(path, 2) } else { path }
 }
 
-/// Fit for one line of a message or a table. A path's end says most, so that is what is kept.
+/// Makes `text` fit for one line of a message or a table. A long text keeps its end, which says most about a path.
 pub fn printable(text: &str) -> String {
-    let excess = text.chars().count().saturating_sub(MAX_NAME);
+    let excess = text.chars().count().saturating_sub(MAX_NAME_CHARS);
     text.chars().skip(excess).map(|c| if c.is_control() { '?' } else { c }).collect()
 }
 
@@ -106,7 +111,7 @@ fn hash<'a>(parts: impl IntoIterator<Item = &'a str>) -> u64 {
     u64::from_le_bytes(*fingerprint(parts).first_chunk().unwrap_or(&[0; 8]))
 }
 
-/// Stored keys are made of this, so it must never change.
+/// Hashes a list of strings. Stored keys are made from this hash, so it must never change.
 pub(super) fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a str>) -> [u8; 32] {
     let mut hasher = blake3::Hasher::new();
     for part in parts {

@@ -1,20 +1,22 @@
-//! What is stored about a pool, under its name: part of data format 1.
+//! This module defines the record that is stored under a pool's name. The record is part of data format 1.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use headroom_proto::{ByteSize, platform::Facts, v1};
 
-use super::{Kind, Known, Platform};
-use crate::Time;
+use super::{KnownPool, WorkerType};
+use crate::{spec::Platform, time::Time};
 
+/// The stored form of what a pool's workers have shown, from which [`Pools::new`](crate::Pools::new) restores it.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct PoolRecord {
-    /// The kinds of worker that it has had.
+    /// The types of worker that the pool has had.
     #[prost(message, repeated, tag = "1")]
-    kinds: Vec<KindRecord>,
-    /// These two are of the latest worker with the accepted fingerprint.
+    worker_types: Vec<WorkerTypeRecord>,
+    /// The facts of the latest worker with the accepted fingerprint.
     #[prost(btree_map = "string, string", tag = "2")]
     facts: BTreeMap<String, String>,
+    /// The toolset of that same worker.
     #[prost(message, optional, tag = "3")]
     toolset: Option<v1::Toolset>,
     #[prost(uint64, tag = "4")]
@@ -22,7 +24,7 @@ pub struct PoolRecord {
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
-struct KindRecord {
+struct WorkerTypeRecord {
     #[prost(btree_map = "string, string", tag = "1")]
     facts: BTreeMap<String, String>,
     #[prost(uint64, tag = "2")]
@@ -33,19 +35,19 @@ struct KindRecord {
     last_worker: String,
 }
 
-impl From<PoolRecord> for Known {
+impl From<PoolRecord> for KnownPool {
     fn from(record: PoolRecord) -> Self {
-        let restore = |kind: KindRecord| {
-            Some(Kind {
-                facts: Facts::parse(kind.facts).ok()?,
-                capacity: ByteSize(kind.capacity),
-                last_seen: Time(Duration::from_secs(kind.last_seen_seconds)),
-                last_worker: kind.last_worker,
+        let restore = |worker_type: WorkerTypeRecord| {
+            Some(WorkerType {
+                facts: Facts::parse(worker_type.facts).ok()?,
+                capacity: ByteSize(worker_type.capacity),
+                last_seen: Time(Duration::from_secs(worker_type.last_seen_seconds)),
+                last_worker: worker_type.last_worker,
             })
         };
         let accepted = Facts::parse(record.facts).ok().zip(record.toolset);
         Self {
-            kinds: record.kinds.into_iter().filter_map(restore).collect(),
+            worker_types: record.worker_types.into_iter().filter_map(restore).collect(),
             accepted: accepted.map(|(facts, toolset)| Platform::new(Arc::new(facts), Arc::new(toolset))),
             refused: Vec::new(),
             host_changed_at_ms: record.host_changed_at_ms,
@@ -53,17 +55,17 @@ impl From<PoolRecord> for Known {
     }
 }
 
-impl From<&Known> for PoolRecord {
-    fn from(known: &Known) -> Self {
-        let kinds = known.kinds.iter().map(|kind| KindRecord {
-            facts: kind.facts.as_map().clone(),
-            capacity: kind.capacity.0,
-            last_seen_seconds: kind.last_seen.0.as_secs(),
-            last_worker: kind.last_worker.clone(),
+impl From<&KnownPool> for PoolRecord {
+    fn from(known: &KnownPool) -> Self {
+        let worker_types = known.worker_types.iter().map(|worker_type| WorkerTypeRecord {
+            facts: worker_type.facts.as_map().clone(),
+            capacity: worker_type.capacity.0,
+            last_seen_seconds: worker_type.last_seen.0.as_secs(),
+            last_worker: worker_type.last_worker.clone(),
         });
         let accepted = known.accepted.as_ref();
         Self {
-            kinds: kinds.collect(),
+            worker_types: worker_types.collect(),
             host_changed_at_ms: known.host_changed_at_ms,
             facts: accepted.map(|platform| platform.facts.as_map().clone()).unwrap_or_default(),
             toolset: accepted.map(|platform| v1::Toolset::clone(&platform.toolset)),

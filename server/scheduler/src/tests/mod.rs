@@ -1,17 +1,20 @@
-//! The scheduler's tests step a farm whose workers exist only here. Sizes are in MiB.
+//! These tests drive the scheduler with a farm of imaginary workers. Sizes are in MiB.
 
 mod fairness;
+mod invariants;
 mod placement;
-mod random;
-mod recovery;
+mod provisioning;
 mod restart;
-mod supply;
+mod retry;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use headroom_proto::{ByteSize, PoolName, v1};
 
 use super::*;
 
-struct Farm {
+/// A scheduler, and the state that its effects have produced.
+struct TestFarm {
     scheduler: Scheduler,
     now: Time,
     labels: Vec<Arc<str>>,
@@ -21,8 +24,8 @@ struct Farm {
     endings: BTreeMap<JobId, Ending>,
 }
 
-/// An action that has never been seen.
-fn unknown(label: &str, memory: u64) -> JobSpec {
+/// Returns a job that has never run, so its memory is a guess and its duration is unknown.
+fn guessed_job(label: &str, memory: u64) -> JobSpec {
     JobSpec {
         label: label.into(),
         pool: PoolName::default(),
@@ -36,8 +39,9 @@ fn unknown(label: &str, memory: u64) -> JobSpec {
     }
 }
 
-fn known(label: &str, memory: u64, seconds: u64) -> JobSpec {
-    let mut spec = unknown(label, memory);
+/// Returns a job whose memory and duration come from an earlier run.
+fn measured_job(label: &str, memory: u64, seconds: u64) -> JobSpec {
+    let mut spec = guessed_job(label, memory);
     spec.estimate.duration = Some(Duration::from_secs(seconds));
     spec.estimate.measured = true;
     spec
@@ -58,8 +62,8 @@ fn worker_spec(number: u128, capacity: u64, slots: u32) -> WorkerSpec {
     }
 }
 
-impl Farm {
-    /// Each worker is a capacity and its slots. They are numbered from 0.
+impl TestFarm {
+    /// Creates a farm from the capacity and the slots of each worker. The workers are numbered from 0.
     fn new(workers: &[(u64, u32)]) -> Self {
         let mut farm = Self {
             scheduler: Scheduler::new(Policy::default(), Pools::new(Vec::new(), Vec::new()), 1),
@@ -75,7 +79,7 @@ impl Farm {
         farm
     }
 
-    /// Checks, as it goes, that no job runs twice at once or does anything after its end.
+    /// Handles `event`, and checks that no job runs twice at once or does anything after its end.
     fn handle(&mut self, event: Event) -> Vec<Effect> {
         let effects = self.scheduler.handle(event, self.now);
         for effect in &effects {
@@ -110,7 +114,7 @@ impl Farm {
     }
 
     /// Lets time pass, with heartbeats from the workers that are alive.
-    fn pass(&mut self, seconds: u64) {
+    fn advance(&mut self, seconds: u64) {
         for _ in 0..seconds {
             self.now = self.now + Duration::from_secs(1);
             for (worker, budget) in self.budgets.clone() {
@@ -135,7 +139,7 @@ impl Farm {
         self.report(job, 1, Outcome::Answered);
     }
 
-    /// As the job's worker would.
+    /// Reports, as its worker would, that `job` was stopped for memory at `peak`.
     fn evict(&mut self, job: JobId, peak: u64) {
         let worker = self.running[&job].0;
         let alone = self.running.values().filter(|(other, _)| *other == worker).count() == 1;
@@ -143,8 +147,8 @@ impl Farm {
         self.report(job, peak, Outcome::OutOfMemory(kill));
     }
 
-    /// What runs, in the order of submission, as "label@worker".
-    fn placed(&self) -> String {
+    /// Lists the running jobs as "label@worker", in the order of submission.
+    fn placements(&self) -> String {
         let name = |(job, (worker, _)): (&JobId, &(WorkerId, _))| {
             format!("{}@{}", self.labels[usize::try_from(job.0).unwrap()], worker.0)
         };

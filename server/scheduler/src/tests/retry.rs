@@ -1,9 +1,11 @@
+//! These tests check what happens to a job whose run is stopped for memory or is lost.
+
 use super::*;
 
 #[test]
 fn an_evicted_action_comes_back_first_with_a_tenth_more() {
-    let mut farm = Farm::new(&[(1000, 2)]);
-    let [old, young, _] = ["old", "young", "later"].map(|label| farm.submit(unknown(label, 100)));
+    let mut farm = TestFarm::new(&[(1000, 2)]);
+    let [old, young, _] = ["old", "young", "later"].map(|label| farm.submit(guessed_job(label, 100)));
     farm.grow(old, 700);
     farm.evict(young, 300);
     assert!(!farm.running.contains_key(&young));
@@ -12,10 +14,10 @@ fn an_evicted_action_comes_back_first_with_a_tenth_more() {
 }
 
 #[test]
-fn a_substantial_new_action_is_taken_to_be_as_large_as_its_sibling() {
-    let mut farm = Farm::new(&[(4000, 2)]);
+fn a_new_action_evicted_at_a_high_peak_is_taken_to_be_as_large_as_its_sibling() {
+    let mut farm = TestFarm::new(&[(4000, 2)]);
     let [first, second] = ["first", "second"]
-        .map(|label| farm.submit(JobSpec { group: Some(GroupId(1)), ..unknown(label, 100) }));
+        .map(|label| farm.submit(JobSpec { group: Some(GroupId(1)), ..guessed_job(label, 100) }));
     farm.grow(first, 3300);
     farm.evict(second, 620);
     farm.finish(first);
@@ -23,23 +25,23 @@ fn a_substantial_new_action_is_taken_to_be_as_large_as_its_sibling() {
 }
 
 #[test]
-fn an_action_that_outgrows_a_small_worker_moves_while_it_is_young() {
+fn an_action_that_outgrows_a_small_worker_moves_only_early_in_its_run() {
     for (estimate, age, expected) in [(100, 100, "grower@1"), (100, 400, "grower@0"), (2060, 100, "grower@0")]
     {
-        let mut farm = Farm::new(&[(4000, 2), (32_000, 2)]);
-        let grower = farm.submit(known("grower", estimate, 500));
-        farm.pass(age);
+        let mut farm = TestFarm::new(&[(4000, 2), (32_000, 2)]);
+        let grower = farm.submit(measured_job("grower", estimate, 500));
+        farm.advance(age);
         farm.grow(grower, 2100);
-        assert_eq!(farm.placed(), expected);
+        assert_eq!(farm.placements(), expected);
     }
 }
 
 #[test]
-fn an_action_that_dies_alone_tries_the_largest_worker_and_then_fails_once() {
-    let mut farm = Farm::new(&[(500, 2), (16_000, 2)]);
-    let job = farm.submit(unknown("hlo_evaluator.cc", 100));
+fn an_action_that_runs_out_of_memory_alone_tries_the_largest_worker_and_then_fails_once() {
+    let mut farm = TestFarm::new(&[(500, 2), (16_000, 2)]);
+    let job = farm.submit(guessed_job("hlo_evaluator.cc", 100));
     farm.evict(job, 501);
-    assert_eq!(farm.placed(), "hlo_evaluator.cc@1");
+    assert_eq!(farm.placements(), "hlo_evaluator.cc@1");
     farm.evict(job, 16_001);
     assert_eq!(
         farm.failure(job),
@@ -51,17 +53,17 @@ fn an_action_that_dies_alone_tries_the_largest_worker_and_then_fails_once() {
 #[test]
 fn an_action_waits_a_bounded_time_for_the_largest_worker_to_come_back() {
     for comes_back in [true, false] {
-        let mut farm = Farm::new(&[(500, 2), (16_000, 2)]);
+        let mut farm = TestFarm::new(&[(500, 2), (16_000, 2)]);
         farm.handle(Event::Left { worker: WorkerId(1) });
-        let job = farm.submit(unknown("big.cc", 100));
+        let job = farm.submit(guessed_job("big.cc", 100));
         farm.evict(job, 501);
-        farm.pass(290);
+        farm.advance(290);
         if comes_back {
             farm.join(1, 16_000, 2);
         }
-        farm.pass(20);
+        farm.advance(20);
         if comes_back {
-            assert_eq!(farm.placed(), "big.cc@1");
+            assert_eq!(farm.placements(), "big.cc@1");
         } else {
             assert!(farm.failure(job).contains("Bring that worker back"));
         }
@@ -70,12 +72,12 @@ fn an_action_waits_a_bounded_time_for_the_largest_worker_to_come_back() {
 
 #[test]
 fn after_eight_evictions_an_action_runs_alone_and_after_sixteen_it_fails() {
-    let mut farm = Farm::new(&[(1000, 4)]);
-    let job = farm.submit(unknown("unlucky", 100));
+    let mut farm = TestFarm::new(&[(1000, 4)]);
+    let job = farm.submit(guessed_job("unlucky", 100));
     let kill =
         Outcome::OutOfMemory(MemoryKill { alone: false, budget: ByteSize::mib(1000), suspected: false });
     for evictions in 0..16 {
-        let neighbour = farm.submit(unknown("neighbour", 100));
+        let neighbour = farm.submit(guessed_job("neighbour", 100));
         assert_eq!(farm.running.contains_key(&neighbour), evictions < 8);
         if evictions < 8 {
             farm.finish(neighbour);
@@ -86,28 +88,28 @@ fn after_eight_evictions_an_action_runs_alone_and_after_sixteen_it_fails() {
 }
 
 #[test]
-fn a_silent_workers_action_moves_on_and_its_late_report_is_ignored() {
-    let mut farm = Farm::new(&[(1000, 1), (2000, 1)]);
-    let job = farm.submit(unknown("job", 100));
+fn a_silent_workers_action_is_retried_elsewhere_and_its_late_report_is_ignored() {
+    let mut farm = TestFarm::new(&[(1000, 1), (2000, 1)]);
+    let job = farm.submit(guessed_job("job", 100));
     let (worker, lease) = farm.running[&job];
     farm.budgets.remove(&worker);
-    farm.pass(14);
-    assert_eq!(farm.placed(), "job@0");
-    farm.pass(1);
+    farm.advance(14);
+    assert_eq!(farm.placements(), "job@0");
+    farm.advance(1);
     let late = Event::Finished { worker, lease, peak: ByteSize(1), outcome: Outcome::Answered };
     assert_eq!(farm.handle(late), []);
-    assert_eq!(farm.placed(), "job@1");
+    assert_eq!(farm.placements(), "job@1");
 }
 
 #[test]
-fn one_action_that_keeps_faulting_does_not_rest_its_worker_for_long() {
-    let mut farm = Farm::new(&[(1000, 1)]);
-    let job = farm.submit(unknown("bad", 100));
-    farm.submit(unknown("good", 100));
+fn one_action_that_keeps_faulting_does_not_quarantine_its_worker_for_long() {
+    let mut farm = TestFarm::new(&[(1000, 1)]);
+    let job = farm.submit(guessed_job("bad", 100));
+    farm.submit(guessed_job("good", 100));
     for _ in 0..5 {
         farm.report(job, 0, Outcome::Fault("its helper process was killed".into()));
-        farm.pass(1);
+        farm.advance(1);
     }
     assert!(farm.failure(job).contains("lost 5 times"));
-    assert_eq!(farm.placed(), "good@0");
+    assert_eq!(farm.placements(), "good@0");
 }

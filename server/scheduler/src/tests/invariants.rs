@@ -1,4 +1,4 @@
-//! What must hold after any sequence of events.
+//! This property test checks what must hold after any sequence of events.
 
 use proptest::{prelude::*, test_runner::RngSeed};
 
@@ -6,7 +6,7 @@ use super::*;
 
 const WORKERS: [(u64, u32); 4] = [(1000, 2), (4000, 4), (4000, 4), (16_000, 3)];
 
-/// The first field picks a job, a lease or a worker.
+/// A random change to the farm. The first field of a tuple variant picks a job, a lease or a worker.
 #[derive(Debug, Clone)]
 enum Step {
     Submit {
@@ -22,7 +22,7 @@ enum Step {
     Evict(usize, u64),
     Suspect(usize),
     Fault(usize),
-    /// A report under a lease that was granted at some time, and may be stale.
+    /// A worker reports under a lease that was granted at some time, and may be stale.
     Repeat(usize),
     Watch(usize, bool),
     Reprioritize(usize),
@@ -32,7 +32,7 @@ enum Step {
     Leave(usize),
     Drain(usize),
     Shrink(usize, u64),
-    Pass(u64),
+    Advance(u64),
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -57,21 +57,23 @@ fn step() -> impl Strategy<Value = Step> {
         1 => worker().prop_map(Step::Leave),
         1 => worker().prop_map(Step::Drain),
         1 => (worker(), 10..=100_u64).prop_map(|(worker, percent)| Step::Shrink(worker, percent)),
-        3 => (1..40_u64).prop_map(Step::Pass),
+        3 => (1..40_u64).prop_map(Step::Advance),
     ]
 }
 
-/// `None` if there is nothing for the step to happen to.
-fn take(farm: &mut Farm, step: &Step, granted: &[(WorkerId, LeaseId)]) -> Option<()> {
-    let heard: Vec<_> = farm.running.iter().filter(|(_, run)| farm.budgets.contains_key(&run.0)).collect();
-    let heard: Vec<_> = heard.into_iter().map(|(job, _)| *job).collect();
-    let running = |index: usize| heard.get(index % heard.len().max(1)).copied();
+/// Applies `step`. Returns `None` if there is no job, lease or worker to apply it to.
+fn apply(farm: &mut TestFarm, step: &Step, granted: &[(WorkerId, LeaseId)]) -> Option<()> {
+    let reachable: Vec<_> =
+        farm.running.iter().filter(|(_, run)| farm.budgets.contains_key(&run.0)).collect();
+    let reachable: Vec<_> = reachable.into_iter().map(|(job, _)| *job).collect();
+    let running = |index: usize| reachable.get(index % reachable.len().max(1)).copied();
     let submitted = farm.labels.len();
     let any_job = |index: usize| JobId((index % (submitted + 1)) as u64);
     let id = |worker: usize| WorkerId(worker as u128);
     match *step {
         Step::Submit { memory, seconds, cpus, declared, priority, group } => {
-            let mut spec = seconds.map_or(unknown("job", memory), |seconds| known("job", memory, seconds));
+            let mut spec =
+                seconds.map_or(guessed_job("job", memory), |seconds| measured_job("job", memory, seconds));
             spec.estimate.cpus = cpus;
             let (declared_memory, group) = (ByteSize::mib(declared), Some(GroupId(group)));
             farm.submit(JobSpec {
@@ -118,35 +120,42 @@ fn take(farm: &mut Farm, step: &Step, granted: &[(WorkerId, LeaseId)]) -> Option
         Step::Drain(worker) => _ = farm.handle(Event::Drain { worker: id(worker), timeout: None }),
         Step::Shrink(worker, percent) => {
             *farm.budgets.get_mut(&id(worker))? = ByteSize::mib(WORKERS[worker].0).percent(percent);
-            farm.pass(1);
+            farm.advance(1);
         }
-        Step::Pass(seconds) => farm.pass(seconds),
+        Step::Advance(seconds) => farm.advance(seconds),
     }
     Some(())
 }
 
-/// Checks the scheduler's books against what its effects said, and the workers that took new leases.
-fn check(farm: &Farm, granted: &[(WorkerId, LeaseId)]) {
-    let mut booked = BTreeMap::new();
+/// Checks the scheduler's state against its effects, and that each worker with a new lease had the resources for it.
+fn check_invariants(farm: &TestFarm, granted: &[(WorkerId, LeaseId)]) {
+    let mut recorded = BTreeMap::new();
     for (id, worker) in &farm.scheduler.workers {
-        booked.extend(worker.runs.iter().map(|run| (run.job, (*id, run.lease))));
-        assert!(worker.runs.iter().map(|run| run.seats).sum::<seats::Seats>().fit_in(worker.seats));
-        assert!(worker.runs.len() == 1 || !worker.runs.iter().any(|run| run.alone));
+        recorded.extend(worker.runs.iter().map(|run| (run.job, (*id, run.lease))));
+        assert!(
+            worker
+                .runs
+                .iter()
+                .map(|run| run.compute)
+                .sum::<resources::ComputeResources>()
+                .fit_in(worker.compute)
+        );
+        assert!(worker.runs.len() == 1 || !worker.runs.iter().any(|run| run.exclusive));
         let Some(newest) = worker.runs.last().filter(|run| !granted.contains(&(*id, run.lease))) else {
             continue;
         };
         assert!(worker.connected && worker.drain.is_none() && newest.reserved <= worker.budget);
-        // A borrower counts what the others use, rather than what they have reserved.
-        let may_borrow =
+        // A run that overcommits counts what the others use, rather than what they have reserved.
+        let may_overcommit =
             farm.scheduler.jobs[&newest.job].spec.estimate.duration.is_some_and(|time| time.as_secs() <= 120)
                 && newest.reserved <= worker.budget.percent(20);
         let others = worker.runs.iter().filter(|run| run.lease != newest.lease);
-        let taken: ByteSize = others.map(|run| if may_borrow { run.usage } else { run.reserved }).sum();
-        assert!(worker.runs.len() == 1 || taken + newest.reserved <= worker.line());
+        let taken: ByteSize = others.map(|run| if may_overcommit { run.usage } else { run.reserved }).sum();
+        assert!(worker.runs.len() == 1 || taken + newest.reserved <= worker.eviction_threshold());
     }
-    assert_eq!(booked, farm.running);
-    let queued: usize = farm.scheduler.pools.values().map(|pool| pool.queue.len()).sum();
-    assert_eq!(farm.scheduler.users.iter().map(|(_, account)| account.queued).sum::<usize>(), queued);
+    assert_eq!(recorded, farm.running);
+    let queued: usize = farm.scheduler.pool_states.values().map(|pool| pool.queue.len()).sum();
+    assert_eq!(farm.scheduler.accounts.iter().map(|(_, account)| account.queued).sum::<usize>(), queued);
     assert_eq!(queued + farm.running.len() + farm.endings.len(), farm.labels.len());
 }
 
@@ -155,26 +164,26 @@ proptest! {
 
     #[test]
     fn nothing_leaks_no_budget_is_exceeded_and_every_action_ends_once(steps in prop::collection::vec(step(), 1..150)) {
-        let (mut farm, mut granted) = (Farm::new(&WORKERS), Vec::new());
+        let (mut farm, mut granted) = (TestFarm::new(&WORKERS), Vec::new());
         for step in &steps {
-            take(&mut farm, step, &granted);
-            check(&farm, &granted);
+            apply(&mut farm, step, &granted);
+            check_invariants(&farm, &granted);
             granted.extend(farm.running.values().filter(|run| !granted.contains(run)).copied().collect::<Vec<_>>());
         }
-        // Whatever workers are left finish their work, and the rest fails after its wait.
+        // The remaining workers finish their jobs, and the other jobs fail when they have waited long enough.
         for worker in farm.scheduler.workers_where(|worker| worker.drain.is_some()) {
             farm.handle(Event::Left { worker });
         }
         for _ in 0..100 {
-            while take(&mut farm, &Step::Finish(0), &[]).is_some() {}
+            while apply(&mut farm, &Step::Finish(0), &[]).is_some() {}
             if farm.endings.len() < farm.labels.len() {
-                farm.pass(10);
+                farm.advance(10);
             }
         }
         prop_assert_eq!(farm.endings.len(), farm.labels.len());
-        check(&farm, &granted);
+        check_invariants(&farm, &granted);
         prop_assert!(farm.scheduler.jobs.is_empty() && farm.scheduler.timers.is_empty());
-        prop_assert_eq!(farm.scheduler.users.iter().count(), 0);
+        prop_assert_eq!(farm.scheduler.accounts.iter().count(), 0);
         prop_assert!((0..3).all(|group| farm.scheduler.groups.peak(Some(GroupId(group))) == ByteSize::ZERO));
     }
 }

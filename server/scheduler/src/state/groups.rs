@@ -1,0 +1,70 @@
+//! This module tracks the memory that the jobs of each target have used, to improve the guesses for its other jobs.
+
+use std::collections::HashMap;
+
+use headroom_proto::ByteSize;
+
+use super::job::Job;
+use crate::ids::GroupId;
+
+/// The memory usage that has been seen in each group. A group is kept for as long as it has jobs.
+///
+/// The methods take an optional id, and do nothing for a job that is in no group.
+#[derive(Default)]
+pub struct Groups(HashMap<GroupId, Group>);
+
+#[derive(Default)]
+struct Group {
+    jobs: usize,
+    /// The highest peak of any run, finished or not.
+    peak: ByteSize,
+    finished_jobs: u64,
+    finished_peaks_sum: ByteSize,
+}
+
+impl Groups {
+    pub fn add_job(&mut self, id: Option<GroupId>) {
+        if let Some(id) = id {
+            self.0.entry(id).or_default().jobs += 1;
+        }
+    }
+
+    pub fn remove_job(&mut self, id: Option<GroupId>) {
+        if let Some(id) = id
+            && let Some(group) = self.0.get_mut(&id)
+        {
+            group.jobs -= 1;
+            if group.jobs == 0 {
+                self.0.remove(&id);
+            }
+        }
+    }
+
+    pub fn record_peak(&mut self, id: Option<GroupId>, peak: ByteSize) {
+        if let Some(group) = id.and_then(|id| self.0.get_mut(&id)) {
+            group.peak = group.peak.max(peak);
+        }
+    }
+
+    pub fn record_finished(&mut self, id: Option<GroupId>, peak: ByteSize) {
+        self.record_peak(id, peak);
+        if let Some(group) = id.and_then(|id| self.0.get_mut(&id)) {
+            group.finished_jobs += 1;
+            group.finished_peaks_sum = group.finished_peaks_sum + peak;
+        }
+    }
+
+    /// Returns the memory to reserve for `job` now. A job with no history gets at least the mean peak of the finished
+    /// jobs in its group, because a target's files tend to be submitted together, before any of them is in the history.
+    pub fn expected_memory(&self, job: &Job) -> ByteSize {
+        let group =
+            job.spec.group.filter(|_| job.spec.estimate.duration.is_none()).and_then(|id| self.0.get(&id));
+        let mean = group.and_then(|group| group.finished_peaks_sum.0.checked_div(group.finished_jobs));
+        job.memory.max(ByteSize(mean.unwrap_or(0)))
+    }
+
+    /// Returns the highest peak of any run in the group.
+    pub fn peak(&self, id: Option<GroupId>) -> ByteSize {
+        id.and_then(|id| self.0.get(&id)).map(|group| group.peak).unwrap_or_default()
+    }
+}
