@@ -1,5 +1,7 @@
-//! Simpler farms to compare with. Each starts, in order of arrival, whatever fits on the emptiest
-//! host, and leaves a shortage to the kernel, which kills the largest process.
+//! This module implements simpler schedulers to compare Headroom with.
+//!
+//! Each starts, in order of arrival, whatever fits on the emptiest host. A shortage of memory is left to the kernel,
+//! which kills the largest process.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -7,26 +9,29 @@ use headroom_proto::ByteSize;
 use headroom_scheduler::{Effect, Ending, Event, JobId, LeaseId, Outcome, Time, WorkerId};
 use headroom_worker::internals::governor::Contender;
 
-use crate::{trace::Action, world::Strategy};
+use crate::{simulation::Strategy, trace::Action};
 
-const FIRST_GUESS: ByteSize = ByteSize::mib(256);
+const DEFAULT_ESTIMATE: ByteSize = ByteSize::mib(256);
 
+/// The way in which a baseline decides how much memory to reserve for an action.
 pub enum Sizing {
-    /// The same for every action: nothing, or the worst case. A killed action fails.
+    /// Every action reserves the same amount: nothing, or the worst case. A killed action fails.
     Fixed(ByteSize),
-    /// The last peak of each command line. A killed action starts again, with a tenth more than it reached.
+    /// Each action reserves the last peak of its command line. A killed action starts again, with a tenth more than it
+    /// reached.
     LastPeak(HashMap<u64, ByteSize>),
 }
 
 pub struct Baseline {
     sizing: Sizing,
-    /// What each host has free: memory and slots.
+    /// The memory and the slots that each host has free.
     free: BTreeMap<WorkerId, (ByteSize, u32)>,
-    largest: ByteSize,
+    max_capacity: ByteSize,
     waiting: BTreeSet<JobId>,
+    /// The hash of each job's command line.
     commands: HashMap<JobId, u64>,
     running: HashMap<LeaseId, (JobId, ByteSize)>,
-    leases: u64,
+    last_lease_serial: u64,
 }
 
 impl Baseline {
@@ -34,14 +39,15 @@ impl Baseline {
         Self {
             sizing,
             free: BTreeMap::new(),
-            largest: ByteSize::ZERO,
+            max_capacity: ByteSize::ZERO,
             waiting: BTreeSet::new(),
             commands: HashMap::new(),
             running: HashMap::new(),
-            leases: 0,
+            last_lease_serial: 0,
         }
     }
 
+    /// Returns the baseline as it is after a restart, which only the recorded peaks survive.
     pub fn restarted(self) -> Self {
         Self::new(self.sizing)
     }
@@ -49,18 +55,21 @@ impl Baseline {
     fn dispatch(&mut self) -> Vec<Effect> {
         let mut effects = Vec::new();
         self.waiting.retain(|&job| {
-            let open = self.free.iter_mut().filter(|(_, (_, slots))| *slots > 0);
-            let Some((&worker, (memory, slots))) = open.max_by_key(|(_, free)| **free) else { return true };
+            let available = self.free.iter_mut().filter(|(_, (_, slots))| *slots > 0);
+            let Some((&worker, (memory, slots))) = available.max_by_key(|(_, free)| **free) else {
+                return true;
+            };
             let reserved = match &self.sizing {
                 Sizing::Fixed(size) => *size,
-                Sizing::LastPeak(peaks) => *peaks.get(&self.commands[&job]).unwrap_or(&FIRST_GUESS),
+                Sizing::LastPeak(peaks) => *peaks.get(&self.commands[&job]).unwrap_or(&DEFAULT_ESTIMATE),
             };
-            let reserved = reserved.min(self.largest);
+            let reserved = reserved.min(self.max_capacity);
             if reserved > *memory {
                 return true;
             }
-            (*memory, *slots, self.leases) = (*memory - reserved, *slots - 1, self.leases + 1);
-            let lease = LeaseId { epoch: 0, serial: self.leases };
+            (*memory, *slots, self.last_lease_serial) =
+                (*memory - reserved, *slots - 1, self.last_lease_serial + 1);
+            let lease = LeaseId { epoch: 0, serial: self.last_lease_serial };
             self.running.insert(lease, (job, reserved));
             effects.push(Effect::Start { worker, lease, job, reserved });
             false
@@ -68,7 +77,7 @@ impl Baseline {
         effects
     }
 
-    fn remember(&mut self, job: JobId, peak: ByteSize) {
+    fn record_peak(&mut self, job: JobId, peak: ByteSize) {
         if let Sizing::LastPeak(peaks) = &mut self.sizing {
             peaks.insert(self.commands[&job], peak);
         }
@@ -86,7 +95,7 @@ impl Strategy for Baseline {
         match event {
             Event::Joined { worker, spec, .. } => {
                 self.free.insert(worker, (spec.capacity, spec.slots));
-                self.largest = self.largest.max(spec.capacity);
+                self.max_capacity = self.max_capacity.max(spec.capacity);
                 Vec::new()
             }
             Event::Finished { worker, lease, peak, outcome } => {
@@ -98,9 +107,9 @@ impl Strategy for Baseline {
                     (_, Sizing::LastPeak(_)) => None,
                 };
                 if ending.is_some() {
-                    self.remember(job, peak);
+                    self.record_peak(job, peak);
                 } else {
-                    self.remember(job, peak.percent(110).max(reserved));
+                    self.record_peak(job, peak.percent(110).max(reserved));
                     self.waiting.insert(job);
                 }
                 let mut effects = self.dispatch();
@@ -112,8 +121,12 @@ impl Strategy for Baseline {
     }
 
     fn victims(&self, budget: ByteSize, running: &[Contender]) -> Vec<usize> {
-        let over = running.iter().map(|action| action.usage).sum::<ByteSize>() > budget;
-        (0..running.len()).filter(|_| over).max_by_key(|&index| running[index].usage).into_iter().collect()
+        let is_over_budget = running.iter().map(|action| action.usage).sum::<ByteSize>() > budget;
+        (0..running.len())
+            .filter(|_| is_over_budget)
+            .max_by_key(|&index| running[index].usage)
+            .into_iter()
+            .collect()
     }
 
     fn learn(&mut self, _: &Action, _: ByteSize, _: bool) {}

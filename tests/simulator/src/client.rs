@@ -1,4 +1,4 @@
-//! Bazel, as a farm sees it: it submits what is ready, and has only so many actions out at once.
+//! This module simulates Bazel as a farm sees it: Bazel submits the actions that are ready, up to a limit.
 
 use std::collections::BTreeSet;
 
@@ -6,16 +6,16 @@ use headroom_scheduler::JobId;
 
 use crate::trace::{Action, Trace};
 
-/// The manual's `--jobs`.
-const JOBS: usize = 200;
+/// The value of Bazel's `--jobs` that the manual recommends.
+const MAX_OUTSTANDING_ACTIONS: usize = 200;
 
 pub struct Client<'a> {
     trace: &'a Trace,
-    /// For each target: the targets that need it, and how many of its needs and actions are unfinished.
+    /// The targets that depend on each target. This field and the next two are indexed by target.
     dependents: Vec<Vec<usize>>,
-    unmet: Vec<usize>,
-    unfinished: Vec<usize>,
-    /// Each is a target's place in the order, the target, and one of its actions.
+    unfinished_dependencies: Vec<usize>,
+    unfinished_actions: Vec<usize>,
+    /// The actions that can be submitted, each as its target's position in the order, its target and its own index.
     ready: BTreeSet<(usize, usize, usize)>,
     /// The target and the action of each job.
     submitted: Vec<(usize, &'a Action)>,
@@ -27,27 +27,29 @@ impl<'a> Client<'a> {
         let mut client = Self {
             trace,
             dependents: vec![Vec::new(); trace.targets.len()],
-            unmet: trace.targets.iter().map(|target| target.needs.len()).collect(),
-            unfinished: trace.targets.iter().map(|target| target.actions.len()).collect(),
+            unfinished_dependencies: trace.targets.iter().map(|target| target.dependencies.len()).collect(),
+            unfinished_actions: trace.targets.iter().map(|target| target.actions.len()).collect(),
             ready: BTreeSet::new(),
             submitted: Vec::new(),
             outstanding: 0,
         };
         for (index, target) in trace.targets.iter().enumerate() {
-            for &need in &target.needs {
-                client.dependents[need].push(index);
+            for &dependency in &target.dependencies {
+                client.dependents[dependency].push(index);
             }
             client.release_if_ready(index);
         }
         client
     }
 
+    /// Returns the next action to submit, or `None` if none is ready or too many are outstanding.
     pub fn submit(&mut self) -> Option<(JobId, &'a Action)> {
-        if self.outstanding == JOBS {
+        if self.outstanding == MAX_OUTSTANDING_ACTIONS {
             return None;
         }
-        let (_, target, unit) = self.ready.pop_first()?;
-        let (job, action) = (JobId(self.submitted.len() as u64), &self.trace.targets[target].actions[unit]);
+        let (_, target, action_index) = self.ready.pop_first()?;
+        let (job, action) =
+            (JobId(self.submitted.len() as u64), &self.trace.targets[target].actions[action_index]);
         self.submitted.push((target, action));
         self.outstanding += 1;
         Some((job, action))
@@ -57,14 +59,14 @@ impl<'a> Client<'a> {
         self.submitted[index(job)].1
     }
 
-    /// The build goes on after a failure too, which is counted elsewhere.
-    pub fn ended(&mut self, job: JobId) {
+    /// Records that `job` has ended. The build goes on even after a failure, which the simulation counts.
+    pub fn record_end(&mut self, job: JobId) {
         let target = self.submitted[index(job)].0;
         self.outstanding -= 1;
-        self.unfinished[target] -= 1;
-        if self.unfinished[target] == 0 {
+        self.unfinished_actions[target] -= 1;
+        if self.unfinished_actions[target] == 0 {
             for dependent in std::mem::take(&mut self.dependents[target]) {
-                self.unmet[dependent] -= 1;
+                self.unfinished_dependencies[dependent] -= 1;
                 self.release_if_ready(dependent);
             }
         }
@@ -75,9 +77,11 @@ impl<'a> Client<'a> {
     }
 
     fn release_if_ready(&mut self, target: usize) {
-        if self.unmet[target] == 0 {
-            self.ready
-                .extend((0..self.unfinished[target]).map(|unit| (self.trace.order[target], target, unit)));
+        if self.unfinished_dependencies[target] == 0 {
+            self.ready.extend(
+                (0..self.unfinished_actions[target])
+                    .map(|action_index| (self.trace.order[target], target, action_index)),
+            );
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The farms, the strategies that are compared on them, and the table of results.
+//! This module defines the simulated farms, runs each strategy on them, and formats the table of results.
 
 use std::{collections::HashMap, fmt::Write};
 
@@ -10,9 +10,9 @@ use rand::SeedableRng;
 use crate::{
     baseline::{Baseline, Sizing},
     headroom::Headroom,
+    simulation::{self, Host, Strategy, Totals},
     synthetic,
     trace::{Random, Trace},
-    world::{self, Host, Strategy, Totals},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -60,7 +60,7 @@ pub struct Scenario {
     pub baselines: bool,
 }
 
-/// One build under each strategy. The oracle comes first.
+/// The results of one build under each strategy. The oracle's row comes first.
 #[derive(Debug, PartialEq)]
 pub struct Comparison {
     seed: u64,
@@ -68,7 +68,7 @@ pub struct Comparison {
 }
 
 impl Scenario {
-    /// Every strategy builds the same edited sources. History comes from a build before the edit.
+    /// Builds the same edited sources under every strategy. The history comes from a build before the edit.
     pub fn run(self, seed: u64) -> anyhow::Result<Comparison> {
         let mut random = Random::seed_from_u64(seed);
         let earlier = match self.source {
@@ -78,21 +78,21 @@ impl Scenario {
         let (trace, hosts) = (earlier.edited(&mut random), self.farm.hosts());
         let mut rows = Vec::new();
         let mut add = |name, strategy: &mut dyn Strategy| {
-            let totals =
-                world::build(&trace, &hosts, strategy).with_context(|| format!("{name}, seed {seed}"))?;
+            let totals = simulation::build(&trace, &hosts, strategy)
+                .with_context(|| format!("{name}, seed {seed}"))?;
             rows.push((name, totals));
             anyhow::Ok(())
         };
         add("Oracle", &mut Headroom::oracle())?;
-        add("Headroom, no history", &mut Headroom::cold())?;
-        let mut warm = Headroom::cold();
-        world::build(&earlier, &hosts, &mut warm)?;
+        add("Headroom, no history", &mut Headroom::without_history())?;
+        let mut warm = Headroom::without_history();
+        simulation::build(&earlier, &hosts, &mut warm)?;
         add("Headroom, history", &mut warm.restarted())?;
         if self.baselines {
             let last_peak = || Baseline::new(Sizing::LastPeak(HashMap::new()));
             add("Last peak, no history", &mut last_peak())?;
             let mut warm = last_peak();
-            world::build(&earlier, &hosts, &mut warm)?;
+            simulation::build(&earlier, &hosts, &mut warm)?;
             add("Last peak, history", &mut warm.restarted())?;
             let worst = trace.actions().map(|action| action.peak).max().unwrap_or_default();
             add("Worst-case slots", &mut Baseline::new(Sizing::Fixed(worst)))?;
@@ -101,7 +101,7 @@ impl Scenario {
         Ok(Comparison { seed, rows })
     }
 
-    /// Means over `results`, in Markdown.
+    /// Returns a Markdown table of the means over `results`.
     pub fn table(self, results: &[Comparison]) -> String {
         let hosts: Vec<_> = self
             .farm
@@ -141,6 +141,7 @@ impl Scenario {
 }
 
 impl Comparison {
+    /// Returns the build time of the strategy in `row`, divided by the oracle's.
     fn ratio(&self, row: usize) -> f64 {
         self.rows[row].1.makespan.div_duration_f64(self.rows[0].1.makespan)
     }
@@ -195,24 +196,24 @@ mod tests {
         }
     }
 
-    /// Two siblings that fit on the host only one at a time, and then a link.
+    /// The build has two compiles of one target that fit on the host only one at a time, and then a link.
     #[test]
-    fn the_world_counts_time_and_kills() {
+    fn the_simulation_counts_time_and_kills() {
         let mut random = Random::seed_from_u64(0);
         let mut action =
             |name| Action::new("t", name, ByteSize::gib(2), Duration::from_secs(100), &mut random);
-        let siblings = Target { actions: vec![action("a"), action("b")], needs: Vec::new() };
-        let link = Target { actions: vec![action("link")], needs: vec![0] };
+        let siblings = Target { actions: vec![action("a"), action("b")], dependencies: Vec::new() };
+        let link = Target { actions: vec![action("link")], dependencies: vec![0] };
         let trace = Trace::new(vec![siblings, link], &mut random);
         let build =
-            |strategy: &mut dyn Strategy| world::build(&trace, &Farm::Small.hosts(), strategy).unwrap();
+            |strategy: &mut dyn Strategy| simulation::build(&trace, &Farm::Small.hosts(), strategy).unwrap();
 
         let serial = Duration::from_mins(5);
         assert_eq!(
             build(&mut Headroom::oracle()),
             Totals { makespan: serial, useful_cpu: serial, ..Totals::default() }
         );
-        let cold = build(&mut Headroom::cold());
+        let cold = build(&mut Headroom::without_history());
         assert_eq!((cold.makespan, cold.useful_cpu, cold.kills, cold.failures), (serial, serial, 1, 0));
         assert_eq!(build(&mut Baseline::new(Sizing::Fixed(ByteSize::ZERO))).failures, 1);
     }

@@ -1,4 +1,4 @@
-//! The real scheduler, governor and estimator, joined as the server and the worker join them.
+//! This module joins the real scheduler, governor and estimator, as the server and the worker join them.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -9,34 +9,35 @@ use headroom_scheduler::{
 };
 use headroom_worker::internals::governor::{self, Contender};
 
-use crate::{trace::Action, world::Strategy};
+use crate::{simulation::Strategy, trace::Action};
 
 pub struct Headroom {
     scheduler: Scheduler,
-    /// The oracle has none, and is told each action's true peak and time instead.
+    /// The estimator's records. The oracle has none, and is told each action's true peak and duration instead.
     history: Option<HashMap<Key, Record>>,
 }
 
 impl Headroom {
-    pub fn cold() -> Self {
-        Self::with(Some(HashMap::new()))
+    pub fn without_history() -> Self {
+        Self::new(Some(HashMap::new()))
     }
 
+    /// Returns the oracle: Headroom's scheduler with perfect estimates.
     pub fn oracle() -> Self {
-        Self::with(None)
+        Self::new(None)
     }
 
-    /// Only the history lives through a restart.
+    /// Returns the strategy as it is after a restart, which only the history survives.
     pub fn restarted(self) -> Self {
-        Self::with(self.history)
+        Self::new(self.history)
     }
 
-    fn with(history: Option<HashMap<Key, Record>>) -> Self {
+    fn new(history: Option<HashMap<Key, Record>>) -> Self {
         Self { scheduler: Scheduler::new(Policy::default(), Pools::new(Vec::new(), Vec::new()), 1), history }
     }
 }
 
-fn records(history: &HashMap<Key, Record>, action: &Action) -> Tiers<Record> {
+fn load_records(history: &HashMap<Key, Record>, action: &Action) -> Tiers<Record> {
     let keys = Tiers::of(&action.signature).into_array();
     Tiers::from_array(keys.map(|key| history.get(&key).cloned().unwrap_or_default()))
 }
@@ -44,7 +45,9 @@ fn records(history: &HashMap<Key, Record>, action: &Action) -> Tiers<Record> {
 impl Strategy for Headroom {
     fn submit(&mut self, job: JobId, action: &Action, now: Time) -> Vec<Effect> {
         let estimate = match &self.history {
-            Some(history) => Estimator::default().estimate(&action.signature, &records(history, action)).0,
+            Some(history) => {
+                Estimator::default().estimate(&action.signature, &load_records(history, action)).0
+            }
             None => {
                 Estimate { memory: action.peak, duration: Some(action.duration), cpus: 1, measured: true }
             }
@@ -78,13 +81,13 @@ impl Strategy for Headroom {
 
     fn learn(&mut self, action: &Action, peak: ByteSize, finished: bool) {
         let Some(history) = &mut self.history else { return };
-        let seen = if finished {
+        let observation = if finished {
             Observation::Succeeded { peak, wall: action.duration, cpu: action.duration }
         } else {
             Observation::Reached(peak)
         };
-        let mut known = records(history, action);
-        learn(&action.signature, &mut known, seen, 1);
-        history.extend(Tiers::of(&action.signature).into_array().into_iter().zip(known.into_array()));
+        let mut records = load_records(history, action);
+        learn(&action.signature, &mut records, observation, 1);
+        history.extend(Tiers::of(&action.signature).into_array().into_iter().zip(records.into_array()));
     }
 }

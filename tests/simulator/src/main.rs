@@ -1,13 +1,13 @@
-//! Runs simulated builds under Headroom and under simpler strategies, and prints how they compare.
+//! The simulator runs builds under Headroom and under simpler strategies, and prints how they compare.
 //! The same seeds always give the same figures.
 
 mod baseline;
 mod client;
 mod comparison;
 mod headroom;
+mod simulation;
 mod synthetic;
 mod trace;
-mod world;
 
 use std::{num::NonZeroU64, thread};
 
@@ -43,7 +43,7 @@ fn main() -> anyhow::Result<()> {
         (args.trace, args.farm) != (Some(Source::Synthetic), Some(Farm::Small)),
         "the synthetic trace does not fit the small farm"
     );
-    let share = seeds.len().div_ceil(thread::available_parallelism()?.get());
+    let seeds_per_thread = seeds.len().div_ceil(thread::available_parallelism()?.get());
     for &source in
         Source::value_variants().iter().filter(|&&source| args.trace.is_none_or(|only| only == source))
     {
@@ -51,7 +51,8 @@ fn main() -> anyhow::Result<()> {
             let scenario = Scenario { source, farm, baselines: !args.no_baselines };
             let run = |seeds: &[u64]| seeds.iter().map(|&seed| scenario.run(seed)).collect::<Vec<_>>();
             let results = thread::scope(|scope| {
-                let threads: Vec<_> = seeds.chunks(share).map(|seeds| scope.spawn(|| run(seeds))).collect();
+                let threads: Vec<_> =
+                    seeds.chunks(seeds_per_thread).map(|seeds| scope.spawn(|| run(seeds))).collect();
                 threads.into_iter().map(thread::ScopedJoinHandle::join).collect::<Result<Vec<_>, _>>()
             });
             let results = results.map_err(|_| anyhow!("a simulation panicked"))?;

@@ -1,4 +1,4 @@
-//! A made-up build with the size and shape of jaxlib's. None of its figures was measured.
+//! This module makes up a build with the size and shape of jaxlib's. None of its figures was measured.
 //!
 //! Tools are compiled and linked, they generate code, most libraries need some of that code, and one
 //! link needs everything.
@@ -13,16 +13,17 @@ use crate::trace::{Action, MAX_PEAK, Random, Target, Trace, scaled};
 
 const ACTIONS: usize = 7500;
 const TOOLS: usize = 4;
-const ACTIONS_OF_A_TOOL: usize = 120;
+const ACTIONS_PER_TOOL: usize = 120;
 const GENERATORS: usize = 600;
-/// How many heavy siblings each heavy target has, and the range of their typical peak in GiB.
-const FAMILIES: [(usize, Range<f64>); 4] = [(12, 2.5..4.0), (4, 3.0..12.0), (4, 3.0..12.0), (4, 3.0..12.0)];
-/// Heavy files that sit among light siblings.
-const LONERS: usize = 12;
-const MIN_HEAVY: ByteSize = ByteSize::gib(2);
+/// The targets whose actions all need much memory: the number of actions, and the range of their typical peak in GiB.
+const HEAVY_TARGETS: [(usize, Range<f64>); 4] =
+    [(12, 2.5..4.0), (4, 3.0..12.0), (4, 3.0..12.0), (4, 3.0..12.0)];
+/// The number of actions that need much memory, in targets whose other actions need little.
+const ISOLATED_HEAVY_ACTIONS: usize = 12;
+const MIN_HEAVY_PEAK: ByteSize = ByteSize::gib(2);
 const MEDIAN_PEAK: ByteSize = ByteSize::mib(200);
-/// Seconds of compiling for each MiB of peak. It is about half the pace of the recorded trace.
-const PACE: f64 = 1.0 / 15.0;
+/// The compile time for each MiB of peak. The value is about half the pace of the recorded trace.
+const SECONDS_PER_MIB: f64 = 1.0 / 15.0;
 
 struct Builder<'a> {
     random: &'a mut Random,
@@ -34,27 +35,27 @@ pub fn jaxlib_sized(random: &mut Random) -> Trace {
     let mut build = Builder { random, targets: Vec::new(), actions: 0 };
     let mut tools = Vec::new();
     for _ in 0..TOOLS {
-        let libraries = build.libraries(ACTIONS_OF_A_TOOL, &[]);
+        let libraries = build.libraries(ACTIONS_PER_TOOL, &[]);
         tools.push(build.add(&[ByteSize::mib(400)], libraries));
     }
     let generated: Vec<_> =
         (0..GENERATORS).map(|index| build.add(&[ByteSize::mib(30)], vec![tools[index % TOOLS]])).collect();
 
-    for (count, typical) in FAMILIES {
+    for (count, typical) in HEAVY_TARGETS {
         let typical = scaled(ByteSize::gib(1), build.log_uniform(typical));
         let peaks: Vec<_> =
             (0..count).map(|_| scaled(typical, build.random.random_range(0.8..1.25))).collect();
-        let needs = build.some_of(&generated);
-        build.add(&peaks, needs);
+        let dependencies = build.random_dependencies(&generated);
+        build.add(&peaks, dependencies);
     }
-    for index in 0..LONERS {
+    for index in 0..ISOLATED_HEAVY_ACTIONS {
         let mut peaks = build.light_peaks(4);
-        // Every build has one that nearly fills a 16 GiB host.
+        // Every build has one action that nearly fills a 16 GiB host.
         let range = if index == 0 { 7.5..8.0 } else { 1.0..8.0 };
-        let place = build.random.random_range(0..=peaks.len());
-        peaks.insert(place, scaled(MIN_HEAVY, build.log_uniform(range)).min(MAX_PEAK));
-        let needs = build.some_of(&generated);
-        build.add(&peaks, needs);
+        let position = build.random.random_range(0..=peaks.len());
+        peaks.insert(position, scaled(MIN_HEAVY_PEAK, build.log_uniform(range)).min(MAX_PEAK));
+        let dependencies = build.random_dependencies(&generated);
+        build.add(&peaks, dependencies);
     }
     build.libraries(ACTIONS - 1 - build.actions, &generated);
     build.add(&[ByteSize::mib(1500)], (0..build.targets.len()).collect());
@@ -63,21 +64,22 @@ pub fn jaxlib_sized(random: &mut Random) -> Trace {
 
 impl Builder<'_> {
     /// Adds a target, and returns its index.
-    fn add(&mut self, peaks: &[ByteSize], needs: Vec<usize>) -> usize {
+    fn add(&mut self, peaks: &[ByteSize], dependencies: Vec<usize>) -> usize {
         let index = self.targets.len();
         let mut actions = Vec::new();
-        for (unit, &peak) in peaks.iter().enumerate() {
-            let duration = Duration::from_secs_f64((peak.0 >> 20) as f64 * PACE * self.log_normal(0.3));
+        for (action_index, &peak) in peaks.iter().enumerate() {
+            let duration =
+                Duration::from_secs_f64((peak.0 >> 20) as f64 * SECONDS_PER_MIB * self.log_normal(0.3));
             actions.push(Action::new(
                 &format!("t{index}"),
-                &format!("t{index}_{unit}"),
+                &format!("t{index}_{action_index}"),
                 peak,
                 duration,
                 self.random,
             ));
         }
         self.actions += actions.len();
-        self.targets.push(Target { actions, needs });
+        self.targets.push(Target { actions, dependencies });
         index
     }
 
@@ -85,22 +87,22 @@ impl Builder<'_> {
     fn libraries(&mut self, mut count: usize, generated: &[usize]) -> Vec<usize> {
         let mut added = Vec::new();
         while count > 0 {
-            let most = if self.random.random_ratio(1, 10) { 60 } else { 4 };
-            let size = self.random.random_range(1..=most).min(count);
-            let (peaks, needs) = (self.light_peaks(size), self.some_of(generated));
-            added.push(self.add(&peaks, needs));
+            let max = if self.random.random_ratio(1, 10) { 60 } else { 4 };
+            let size = self.random.random_range(1..=max).min(count);
+            let (peaks, dependencies) = (self.light_peaks(size), self.random_dependencies(generated));
+            added.push(self.add(&peaks, dependencies));
             count -= size;
         }
         added
     }
 
-    /// Siblings are more alike than strangers.
+    /// Returns the peaks of one light target, which are more alike than the peaks of different targets.
     fn light_peaks(&mut self, count: usize) -> Vec<ByteSize> {
         let typical = scaled(MEDIAN_PEAK, self.log_normal(0.5));
-        (0..count).map(|_| scaled(typical, self.log_normal(0.35)).min(MIN_HEAVY.percent(90))).collect()
+        (0..count).map(|_| scaled(typical, self.log_normal(0.35)).min(MIN_HEAVY_PEAK.percent(90))).collect()
     }
 
-    fn some_of(&mut self, targets: &[usize]) -> Vec<usize> {
+    fn random_dependencies(&mut self, targets: &[usize]) -> Vec<usize> {
         let count = self.random.random_range(0..=3).min(targets.len());
         (0..count).map(|_| targets[self.random.random_range(0..targets.len())]).collect()
     }

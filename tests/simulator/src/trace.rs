@@ -1,4 +1,4 @@
-//! A build: its actions, what they depend on, and how their memory grows.
+//! This module describes a build: its actions, what they depend on, and how their memory grows.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,15 +13,16 @@ use rand::{RngExt, seq::SliceRandom};
 
 pub type Random = rand::rngs::Xoshiro256PlusPlus;
 
-/// No action needs more, so each fits on some host of every farm.
+/// The highest peak of any action, so that each action fits on some host of every farm.
 pub const MAX_PEAK: ByteSize = ByteSize::gib(16);
 
+/// The way in which an action's memory grows to its peak.
 #[derive(Debug, Clone, Copy)]
-enum Ramp {
-    /// At its peak after a quarter of its time.
+enum MemoryGrowth {
+    /// The action reaches its peak after a quarter of its time.
     Early,
     Linear,
-    /// With the cube of its time: halfway through, it has an eighth of its peak.
+    /// The memory grows with the cube of the time: halfway through, the action has an eighth of its peak.
     Late,
 }
 
@@ -30,26 +31,26 @@ pub struct Action {
     pub signature: Signature,
     pub peak: ByteSize,
     pub duration: Duration,
-    ramp: Ramp,
+    growth: MemoryGrowth,
 }
 
-/// Actions that become ready together.
+/// A set of actions that become ready together.
 #[derive(Debug, Clone)]
 pub struct Target {
     pub actions: Vec<Action>,
     /// The targets that must be finished first, by index.
-    pub needs: Vec<usize>,
+    pub dependencies: Vec<usize>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Trace {
     pub targets: Vec<Target>,
-    /// For each target. Of those that are ready, the client submits the least first.
+    /// The position of each target. Of the targets that are ready, the client submits the lowest position first.
     pub order: Vec<usize>,
 }
 
 impl Action {
-    /// A compile, from a client that sends no RequestMetadata.
+    /// Creates a compile, from a client that sends no RequestMetadata.
     pub fn new(target: &str, name: &str, peak: ByteSize, duration: Duration, random: &mut Random) -> Self {
         let object = format!("bazel-out/k8-opt/bin/_objs/{target}/{name}.o");
         let command = Command {
@@ -62,16 +63,17 @@ impl Action {
         };
         let signature =
             Signature::new(Instance::default(), PoolName::default(), &command, &RequestMetadata::default());
-        let ramp = [Ramp::Early, Ramp::Linear, Ramp::Late][random.random_range(0..3)];
-        Self { signature, peak: peak.min(MAX_PEAK), duration, ramp }
+        let growth =
+            [MemoryGrowth::Early, MemoryGrowth::Linear, MemoryGrowth::Late][random.random_range(0..3)];
+        Self { signature, peak: peak.min(MAX_PEAK), duration, growth }
     }
 
     pub fn usage_at(&self, age: Duration) -> ByteSize {
         let progress = age.div_duration_f64(self.duration).min(1.0);
-        let share = match self.ramp {
-            Ramp::Early => (4.0 * progress).min(1.0),
-            Ramp::Linear => progress,
-            Ramp::Late => progress.powi(3),
+        let share = match self.growth {
+            MemoryGrowth::Early => (4.0 * progress).min(1.0),
+            MemoryGrowth::Linear => progress,
+            MemoryGrowth::Late => progress.powi(3),
         };
         scaled(self.peak, share)
     }
@@ -84,8 +86,8 @@ impl Trace {
         Self { targets, order }
     }
 
-    /// The compiles of the XLA workload, as `make record-trace` measured them. The seed decides
-    /// only their ramps and their order.
+    /// Returns the compiles of the XLA workload, as `make record-trace` measured them. The seed decides only how their
+    /// memory grows, and their order.
     pub fn recorded(random: &mut Random) -> anyhow::Result<Self> {
         let mut targets = BTreeMap::<_, Vec<_>>::new();
         for row in include_str!("../xla.tsv").lines().skip(1) {
@@ -98,11 +100,11 @@ impl Trace {
             let action = Action::new(target, source, ByteSize(peak), Duration::from_millis(millis), random);
             targets.entry(target).or_default().push(action);
         }
-        let targets = targets.into_values().map(|actions| Target { actions, needs: Vec::new() });
+        let targets = targets.into_values().map(|actions| Target { actions, dependencies: Vec::new() });
         Ok(Self::new(targets.collect(), random))
     }
 
-    /// The same build after an edit to every source: peaks move by up to 3%, times by up to 10%, and
+    /// Returns the same build after an edit to every source: peaks move by up to 3%, times by up to 10%, and
     /// the client takes the targets in another order.
     pub fn edited(&self, random: &mut Random) -> Self {
         let mut targets = self.targets.clone();

@@ -1,4 +1,4 @@
-//! Hosts that run a build in steps of time, and tell a [`Strategy`] what real workers would.
+//! This module runs a build on simulated hosts in steps of time, and tells a [`Strategy`] what real workers would.
 
 use std::time::Duration;
 
@@ -15,9 +15,9 @@ use crate::{
 };
 
 const STEP: Duration = Duration::from_millis(100);
-const HEARTBEAT: Duration = Duration::from_millis(500);
-/// A build that takes longer is stuck.
-const MAX_BUILD: Duration = Duration::from_hours(200);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+/// The time after which a build is taken to be stuck.
+const MAX_BUILD_TIME: Duration = Duration::from_hours(200);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Host {
@@ -25,13 +25,15 @@ pub struct Host {
     pub cores: u32,
 }
 
-/// A way of running a farm.
+/// A way of scheduling a farm: Headroom, or one of the baselines.
 pub trait Strategy {
+    /// Submits `action` as `job`, and returns the effects.
     fn submit(&mut self, job: JobId, action: &Action, now: Time) -> Vec<Effect>;
+    /// Handles an event from a host or the clock, and returns the effects.
     fn handle(&mut self, event: Event, now: Time) -> Vec<Effect>;
-    /// Which of a host's actions are killed, if any.
+    /// Returns the indices of the actions in `running` that are killed on a host with `budget`.
     fn victims(&self, budget: ByteSize, running: &[Contender]) -> Vec<usize>;
-    /// A run of `action` has finished, or else was stopped at `peak`.
+    /// Records that a run of `action` reached `peak`, and either finished or was stopped there.
     fn learn(&mut self, action: &Action, peak: ByteSize, finished: bool);
 }
 
@@ -40,9 +42,9 @@ pub struct Totals {
     pub makespan: Duration,
     pub useful_cpu: Duration,
     pub wasted_cpu: Duration,
-    /// Runs that were stopped.
+    /// The number of runs that were stopped.
     pub kills: u32,
-    /// Actions for which the client got an error.
+    /// The number of actions for which the client got an error.
     pub failures: u32,
 }
 
@@ -53,7 +55,7 @@ struct Run<'a> {
     usage: ByteSize,
 }
 
-struct World<'a> {
+struct Simulation<'a> {
     hosts: Vec<(Host, Vec<Run<'a>>)>,
     client: Client<'a>,
     strategy: &'a mut dyn Strategy,
@@ -61,8 +63,9 @@ struct World<'a> {
     totals: Totals,
 }
 
+/// Runs the build of `trace` on `hosts` to its end.
 pub fn build(trace: &Trace, hosts: &[Host], strategy: &mut dyn Strategy) -> anyhow::Result<Totals> {
-    let mut world = World {
+    let mut simulation = Simulation {
         hosts: hosts.iter().map(|host| (*host, Vec::new())).collect(),
         client: Client::new(trace),
         strategy,
@@ -78,46 +81,56 @@ pub fn build(trace: &Trace, hosts: &[Host], strategy: &mut dyn Strategy) -> anyh
             capacity: host.memory,
             ..WorkerSpec::default()
         };
-        world.tell(Event::Joined { worker: id(index), spec, budget: host.memory, leases: Vec::new() });
+        simulation.send_event(Event::Joined {
+            worker: worker_id(index),
+            spec,
+            budget: host.memory,
+            leases: Vec::new(),
+        });
     }
-    while !world.client.is_done() {
-        anyhow::ensure!(world.now.0 < MAX_BUILD, "the build does not end");
-        world.step();
+    while !simulation.client.is_done() {
+        anyhow::ensure!(simulation.now.0 < MAX_BUILD_TIME, "the build does not end");
+        simulation.step();
     }
-    Ok(Totals { makespan: world.now.0, ..world.totals })
+    Ok(Totals { makespan: simulation.now.0, ..simulation.totals })
 }
 
-impl<'a> World<'a> {
+impl<'a> Simulation<'a> {
     fn step(&mut self) {
         while let Some((job, action)) = self.client.submit() {
             let effects = self.strategy.submit(job, action, self.now);
-            self.carry_out(effects);
+            self.apply_effects(effects);
         }
         self.now = self.now + STEP;
-        let beats = self.now.0.as_millis().is_multiple_of(HEARTBEAT.as_millis());
+        let is_heartbeat_due = self.now.0.as_millis().is_multiple_of(HEARTBEAT_INTERVAL.as_millis());
         for run in self.hosts.iter_mut().flat_map(|(_, runs)| runs) {
             run.usage = run.action.usage_at(self.now.since(run.started));
         }
         for host in 0..self.hosts.len() {
-            let ended = self.ended_on(host);
+            let ended = self.take_ended_runs(host);
             // A worker sends its usage before each report too.
-            if beats || !ended.is_empty() {
+            if is_heartbeat_due || !ended.is_empty() {
                 let (Host { memory, .. }, runs) = &self.hosts[host];
                 let usage = |run: &Run| LeaseUsage { lease: run.lease, usage: run.usage, peak: run.usage };
                 let leases = runs.iter().map(usage).collect();
-                self.tell(Event::Heartbeat { worker: id(host), budget: *memory, leases });
+                self.send_event(Event::Heartbeat { worker: worker_id(host), budget: *memory, leases });
             }
             for (run, outcome) in ended {
-                self.account(&run, matches!(outcome, Outcome::Answered));
-                self.tell(Event::Finished { worker: id(host), lease: run.lease, peak: run.usage, outcome });
+                self.record_run(&run, matches!(outcome, Outcome::Answered));
+                self.send_event(Event::Finished {
+                    worker: worker_id(host),
+                    lease: run.lease,
+                    peak: run.usage,
+                    outcome,
+                });
             }
         }
-        if beats {
-            self.tell(Event::Tick);
+        if is_heartbeat_due {
+            self.send_event(Event::Tick);
         }
     }
 
-    fn account(&mut self, run: &Run, finished: bool) {
+    fn record_run(&mut self, run: &Run, finished: bool) {
         let cpu = self.now.since(run.started);
         if finished {
             self.totals.useful_cpu += cpu;
@@ -128,38 +141,38 @@ impl<'a> World<'a> {
         }
     }
 
-    fn tell(&mut self, event: Event) {
+    fn send_event(&mut self, event: Event) {
         let effects = self.strategy.handle(event, self.now);
-        self.carry_out(effects);
+        self.apply_effects(effects);
     }
 
-    fn carry_out(&mut self, effects: Vec<Effect>) {
+    fn apply_effects(&mut self, effects: Vec<Effect>) {
         for effect in effects {
             match effect {
                 Effect::Start { worker, lease, job, .. } => {
                     let action = self.client.action(job);
                     let run = Run { lease, action, started: self.now, usage: ByteSize::ZERO };
-                    self.hosts[index(worker)].1.push(run);
+                    self.hosts[host_index(worker)].1.push(run);
                 }
                 Effect::Stop { worker, lease } => {
-                    let runs = &mut self.hosts[index(worker)].1;
-                    if let Some(place) = runs.iter().position(|run| run.lease == lease) {
-                        let run = runs.remove(place);
-                        self.account(&run, false);
+                    let runs = &mut self.hosts[host_index(worker)].1;
+                    if let Some(position) = runs.iter().position(|run| run.lease == lease) {
+                        let run = runs.remove(position);
+                        self.record_run(&run, false);
                     }
                 }
                 Effect::Outgrew { job, peak } => self.strategy.learn(self.client.action(job), peak, false),
                 Effect::Ended { job, ending } => {
                     self.totals.failures += u32::from(ending != Ending::Answered);
-                    self.client.ended(job);
+                    self.client.record_end(job);
                 }
                 _ => {}
             }
         }
     }
 
-    /// Takes out the runs that are killed now, and then those that have had their time.
-    fn ended_on(&mut self, host: usize) -> Vec<(Run<'a>, Outcome)> {
+    /// Removes and returns the runs on `host` that are killed now, and then those that have finished.
+    fn take_ended_runs(&mut self, host: usize) -> Vec<(Run<'a>, Outcome)> {
         let (now, (Host { memory, .. }, runs)) = (self.now, &mut self.hosts[host]);
         let contender = |run: &Run| {
             let age = now.since(run.started);
@@ -170,17 +183,17 @@ impl<'a> World<'a> {
         let kill =
             Outcome::OutOfMemory(MemoryKill { alone: runs.len() == 1, budget: *memory, suspected: false });
         let mut ended: Vec<_> =
-            victims.into_iter().rev().map(|index| (runs.remove(index), kill.clone())).collect();
+            victims.into_iter().rev().map(|victim| (runs.remove(victim), kill.clone())).collect();
         let finished = runs.extract_if(.., |run| now.since(run.started) >= run.action.duration);
         ended.extend(finished.map(|run| (run, Outcome::Answered)));
         ended
     }
 }
 
-fn id(index: usize) -> WorkerId {
-    WorkerId(index as u128)
+fn worker_id(host: usize) -> WorkerId {
+    WorkerId(host as u128)
 }
 
-pub fn index(worker: WorkerId) -> usize {
+fn host_index(worker: WorkerId) -> usize {
     worker.0.try_into().unwrap_or(usize::MAX)
 }
