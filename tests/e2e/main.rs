@@ -27,6 +27,7 @@ mod init;
 mod inputs;
 mod jax;
 mod limits;
+mod manual;
 mod memory;
 mod monitoring;
 mod outputs;
