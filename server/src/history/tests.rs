@@ -1,3 +1,5 @@
+//! Tests the history against an embedded store.
+
 use std::time::Duration;
 
 use headroom_proto::{ByteSize, Instance, PoolName, command::Command, reapi};
@@ -6,7 +8,7 @@ use prost::Message;
 
 use super::*;
 
-/// The compile that `line` runs, as a client that sends no RequestMetadata gives it.
+/// Returns the signature of the compile that `line` runs, from a client that sends no RequestMetadata.
 fn compile(line: &str) -> Signature {
     let arguments: Vec<String> = line.split(' ').map(String::from).collect();
     let object = arguments.last().unwrap().clone();
@@ -42,16 +44,17 @@ fn everything() -> Selection {
 }
 
 #[tokio::test]
-async fn runs_that_end_together_teach_what_they_would_one_by_one() {
+async fn runs_recorded_together_give_the_same_estimates_as_runs_recorded_one_by_one() {
     let runs: Vec<_> = (0..40)
         .map(|n| (unit("target", &format!("unit{}", n % 25)), succeeded(100 + 37 * n % 900)))
         .collect();
     let ((apart, _a), (together, _b)) =
         (open(HistoryConfig::default()).await, open(HistoryConfig::default()).await);
-    for (action, seen) in &runs {
-        apart.record(action, *seen).await;
+    for (action, observation) in &runs {
+        apart.record(action, *observation).await;
     }
-    futures::future::join_all(runs.iter().map(|(action, seen)| together.record(action, *seen))).await;
+    futures::future::join_all(runs.iter().map(|(action, observation)| together.record(action, *observation)))
+        .await;
     for action in runs.iter().map(|(action, _)| action).chain([&unit("target", "new")]) {
         assert_eq!(together.estimate(action).await, apart.estimate(action).await);
     }
@@ -113,15 +116,15 @@ async fn a_new_output_takes_a_rule_then_its_target_then_its_tool_then_the_defaul
 async fn a_killed_run_is_a_lower_bound_until_one_succeeds() {
     let (history, _dir) = open(HistoryConfig::default()).await;
     let action = unit("target", "a");
-    for (seen, expected) in [
+    for (observation, expected) in [
         (Observation::Reached(ByteSize::mib(1000)), 1100),
         (Observation::Reached(ByteSize::mib(400)), 1100),
         (succeeded(900), 918),
         (Observation::Reached(ByteSize::mib(800)), 918),
         (Observation::Reached(ByteSize::mib(2000)), 2200),
     ] {
-        history.record(&action, seen).await;
-        assert_eq!(mib(&history, &action).await, expected, "{seen:?}");
+        history.record(&action, observation).await;
+        assert_eq!(mib(&history, &action).await, expected, "{observation:?}");
     }
 }
 
@@ -173,8 +176,8 @@ async fn an_import_never_displaces_what_was_measured() {
         ..Default::default()
     };
     let entries: Vec<_> = (0..30).map(entry).collect();
-    let refusal = history.import(&Instance::default(), &entries).await.unwrap_err();
-    assert!(refusal.to_string().contains("room for 16"), "{refusal}");
+    let error = history.import(&Instance::default(), &entries).await.unwrap_err();
+    assert!(error.to_string().contains("room for 16"), "{error}");
     assert_eq!(history.import(&Instance::default(), &entries[..16]).await.unwrap(), 16);
     assert_eq!(mib(&history, &unit("target", "own")).await, 102);
 }

@@ -1,4 +1,4 @@
-//! History as people see it: listed, carried to another site, and forgotten.
+//! Lists, imports and deletes the history, for `headroom history` and the advice page.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -9,19 +9,19 @@ use headroom_scheduler::estimator::{
 };
 use headroom_store::{StoreError, Table};
 
-use super::{History, now};
+use super::{History, timestamp};
 
-/// Some of one instance's outputs.
+/// A filter on the outputs of one instance.
 #[derive(Debug, Clone)]
 pub struct Selection {
     pub instance: Instance,
     pub pool: Option<PoolName>,
-    /// Matches a name or a primary output.
+    /// This glob must match the action's name or its primary output.
     pub pattern: Option<GlobMatcher>,
 }
 
 impl Selection {
-    fn holds(&self, record: &Record) -> bool {
+    fn matches(&self, record: &Record) -> bool {
         self.pool.as_ref().is_none_or(|pool| pool.as_str() == record.pool)
             && self
                 .pattern
@@ -31,7 +31,8 @@ impl Selection {
 }
 
 impl History {
-    /// The `limit` heaviest outputs, each with an entry for every set of flags that it was built with.
+    /// Returns the `limit` outputs with the highest peaks, each with an entry for every set of flags that it was built
+    /// with.
     pub async fn list(
         &self,
         selection: Selection,
@@ -39,9 +40,9 @@ impl History {
     ) -> Result<Vec<v1::HistoryEntry>, StoreError> {
         let prefix = scope(&selection.instance);
         let keep = move |heaviest: &mut BTreeMap<_, _>, key: &[u8], record: Record| {
-            let weight = record.variants.iter().map(|variant| variant.peak.max(variant.at_least)).max();
-            if let Some(weight) = weight.filter(|_| selection.holds(&record)) {
-                heaviest.insert((Reverse(weight), key.to_vec()), record);
+            let peak = record.variants.iter().map(|variant| variant.peak.max(variant.at_least)).max();
+            if let Some(peak) = peak.filter(|_| selection.matches(&record)) {
+                heaviest.insert((Reverse(peak), key.to_vec()), record);
                 if heaviest.len() > limit {
                     heaviest.pop_last();
                 }
@@ -64,13 +65,13 @@ impl History {
         Ok(entries.collect())
     }
 
-    /// Adds what [`Self::list`] gave at some site, or nothing if an entry is bad. What this site has
-    /// measured for itself is kept. Returns how many entries were new.
+    /// Adds entries that [`Self::list`] returned on some farm, and returns how many were new. What this farm has
+    /// measured for itself is kept. If any entry is invalid, none is added.
     pub async fn import(&self, instance: &Instance, entries: &[v1::HistoryEntry]) -> Result<u64, StoreError> {
         let mut incoming: BTreeMap<Key, Record> = BTreeMap::new();
         for entry in entries {
             let (pool, variant) =
-                parse(entry).map_err(|error| error.within(format!("entry {}", quoted(&entry.name))))?;
+                parse_entry(entry).map_err(|error| error.within(format!("entry {}", quoted(&entry.name))))?;
             let output = printable(&entry.output);
             let record = incoming.entry(output_key(instance, &pool, &output)).or_insert_with(|| Record {
                 pool: pool.to_string(),
@@ -81,65 +82,66 @@ impl History {
             record.variants.push(variant);
         }
 
-        let mut room = self.room.lock().await;
+        let mut free_records = self.free_records.lock().await;
         let stored = self.store.records::<Record>(Table::History, incoming.keys().cloned().collect()).await?;
         let (mut imported, mut added, mut records) = (0, 0, Vec::new());
         for ((key, mut record), stored) in incoming.into_iter().zip(stored) {
             added += usize::from(stored.is_none());
-            let own = stored.map(|stored| stored.variants).unwrap_or_default();
-            let oldest_first = own.iter().copied().chain(std::mem::take(&mut record.variants)).rev();
+            let measured = stored.map(|stored| stored.variants).unwrap_or_default();
+            let oldest_first = measured.iter().copied().chain(std::mem::take(&mut record.variants)).rev();
             for variant in oldest_first {
-                put_first(&mut record, variant, now());
+                put_first(&mut record, variant, timestamp());
             }
-            imported += (record.variants.len() - own.len()) as u64;
+            imported += (record.variants.len() - measured.len()) as u64;
             records.push((key, Some(record)));
         }
-        // Making room would drop what this site has measured.
-        if added > *room {
+        // An import fails if it does not fit, since pruning would delete what this farm has measured.
+        if added > *free_records {
             let count = |count: &mut usize, _: &[u8], _: Record| *count += 1;
-            *room = self
+            *free_records = self
                 .config
                 .max_records
                 .saturating_sub(self.store.fold_records(Table::History, Vec::new(), 0, count).await?);
         }
-        if added > *room {
-            return Err(invalid!("the history has room for {room} more outputs, not {added}. Raise `max-records`, or export fewer with a pattern").into());
+        if added > *free_records {
+            return Err(invalid!("the history has room for {free_records} more outputs, not {added}. Raise `max-records`, or export fewer with a pattern").into());
         }
         self.store.put_records(Table::History, records).await?;
-        self.count_added(&mut room, added).await?;
+        self.prune_if_full(&mut free_records, added).await?;
         Ok(imported)
     }
 
-    /// Returns how many outputs were forgotten. With no pattern, what was learned about
-    /// the targets and tools goes too.
+    /// Deletes the selected outputs, and returns how many there were. With no pattern, the records of the targets and
+    /// tools are deleted too.
     pub async fn forget(&self, selection: Selection) -> Result<u64, StoreError> {
-        let _writing = self.room.lock().await;
+        let _writing = self.free_records.lock().await;
         let prefix = scope(&selection.instance);
-        let pick =
-            move |(outputs, doomed): &mut (u64, Vec<(Key, Option<Record>)>), key: &[u8], record: Record| {
-                if !selection.holds(&record) {
-                    return;
-                }
-                doomed.push((key.to_vec(), None));
-                // Otherwise the shared copy would bring the same figure straight back.
-                if let Ok(pool) = record.pool.parse()
-                    && !record.output.is_empty()
-                {
-                    let (instance, output) = (selection.instance.clone(), record.output);
-                    let (label, target, tool) = Default::default();
-                    let action = Signature { instance, pool, label, output, flags: 0, target, tool };
-                    doomed.push((Tiers::of(&action).shared_output, None));
-                    *outputs += 1;
-                }
-            };
-        let (outputs, doomed) =
-            self.store.fold_records(Table::History, prefix, (0, Vec::new()), pick).await?;
-        self.store.put_records(Table::History, doomed).await?;
+        let collect_deletions = move |(outputs, deletions): &mut (u64, Vec<(Key, Option<Record>)>),
+                                      key: &[u8],
+                                      record: Record| {
+            if !selection.matches(&record) {
+                return;
+            }
+            deletions.push((key.to_vec(), None));
+            // The shared record is deleted too, or it would bring the same estimate straight back.
+            if let Ok(pool) = record.pool.parse()
+                && !record.output.is_empty()
+            {
+                let (instance, output) = (selection.instance.clone(), record.output);
+                let (label, target, tool) = Default::default();
+                let action = Signature { instance, pool, label, output, flags: 0, target, tool };
+                deletions.push((Tiers::of(&action).shared_output, None));
+                *outputs += 1;
+            }
+        };
+        let (outputs, deletions) =
+            self.store.fold_records(Table::History, prefix, (0, Vec::new()), collect_deletions).await?;
+        self.store.put_records(Table::History, deletions).await?;
         Ok(outputs)
     }
 }
 
-fn parse(entry: &v1::HistoryEntry) -> Result<(PoolName, Variant), Invalid> {
+fn parse_entry(entry: &v1::HistoryEntry) -> Result<(PoolName, Variant), Invalid> {
     let pool = if entry.pool.is_empty() { PoolName::default() } else { entry.pool.parse()? };
     let flags = match entry.flags.as_str() {
         "" => 0,
@@ -149,9 +151,9 @@ fn parse(entry: &v1::HistoryEntry) -> Result<(PoolName, Variant), Invalid> {
     if entry.output.is_empty() {
         return Err(invalid!("it names no output"));
     }
-    let weight = ByteSize(entry.peak_bytes.max(entry.at_least_bytes));
-    if weight > ByteSize::gib(1 << 20) {
-        return Err(invalid!("no action takes {weight}; sizes here are in bytes"));
+    let peak = ByteSize(entry.peak_bytes.max(entry.at_least_bytes));
+    if peak > ByteSize::gib(1 << 20) {
+        return Err(invalid!("no action takes {peak}; sizes here are in bytes"));
     }
     let cpus = entry.cpus.max((entry.peak_bytes > 0).into());
     Ok((
