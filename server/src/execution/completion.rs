@@ -22,7 +22,7 @@ use super::{
     command::Command,
     responses::{failure, missing_blobs},
 };
-use crate::explain::{Scene, Symptom};
+use crate::explain::{RunEnvironment, Symptom};
 
 /// This much of each end of a log is searched for the cause of a failure.
 const LOG_END_BYTES: u64 = 32 * 1024;
@@ -186,8 +186,8 @@ impl ExecutionService {
         let symptom = blocking(move || Symptom::find(code, &String::from_utf8_lossy(&output)));
         let symptom = symptom.await.ok()??;
         let pools = self.shared.pools.borrow().clone();
-        let scene = Scene { worker, leased_gpus: action.devices.gpus, pools: &pools };
-        Some(format!("{} {}", action.signature.label, scene.explain(&symptom)?))
+        let environment = RunEnvironment { worker, leased_gpus: action.devices.gpus, pools: &pools };
+        Some(format!("{} {}", action.signature.label, environment.explain(&symptom)?))
     }
 
     /// Checks the inputs that a worker could not get. If they really are gone or corrupt, returns a response that makes
