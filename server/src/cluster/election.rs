@@ -129,7 +129,7 @@ impl Cluster {
 
     async fn provision_workers(&self, execution: &ExecutionService, url: &ServerUrl) {
         let Dependencies { authenticator, slurm, .. } = &self.dependencies;
-        slurm::supply(execution.clone(), authenticator.clone(), slurm.clone(), url.clone()).await;
+        slurm::provision_workers(execution.clone(), authenticator.clone(), slurm.clone(), url.clone()).await;
     }
 
     /// Picks up the tokens that the leader makes and revokes. After a failure, which the store logs, the last copy

@@ -1,4 +1,4 @@
-//! The settings that say who may use a server.
+//! Reads the settings that say who may use a server.
 
 use std::path::PathBuf;
 
@@ -42,6 +42,7 @@ pub struct AccessArgs {
     client_ca: Option<PathBuf>,
 }
 
+/// Combines the flags with the file's top-level keys and its `[certificates]` tables.
 pub fn read(
     args: AccessArgs,
     listen: &ListenAddress,
@@ -94,9 +95,12 @@ pub fn read(
         certificates.push(rule?);
     }
 
-    let own = headroom_support::process::host_name();
+    let host_name = headroom_support::process::host_name();
     let mut hosts: Vec<String> = file.list("hosts")?;
-    hosts.extend(["localhost", listen.host(), &own, own.split('.').next().unwrap_or(&own)].map(String::from));
+    hosts.extend(
+        ["localhost", listen.host(), &host_name, host_name.split('.').next().unwrap_or(&host_name)]
+            .map(String::from),
+    );
     Ok((
         AuthConfig {
             mode,

@@ -1,8 +1,11 @@
-//! A server's settings, from flags, `HEADROOM_*` variables and the config file, in that order.
+//! Reads a server's settings. A flag overrides a `HEADROOM_*` variable, which overrides the config file.
+//!
+//! Each table of the file has one function that takes its keys, and then calls `finish` to refuse any that are left.
 
 mod access;
 mod shared;
-pub mod slurm;
+mod slurm;
+mod values;
 
 use std::{
     path::{Path, PathBuf},
@@ -15,6 +18,7 @@ use headroom_store::StoreConfig;
 use headroom_support::{config_file::Table, dirs, glob};
 
 pub use shared::Advertised;
+use values::{read_count, read_size};
 
 use crate::{
     auth::{AuthConfig, Mode, user_name},
@@ -52,17 +56,19 @@ pub struct ServerConfig {
     pub(crate) tls: Option<TlsConfig>,
     pub(crate) data_dir: PathBuf,
     pub(crate) store: StoreConfig,
-    pub(crate) limits: Limits,
+    pub(crate) limits: ConnectionLimits,
     pub(crate) execution: ExecutionConfig,
     pub(crate) history: HistoryConfig,
     pub(crate) invocations: InvocationsConfig,
     pub(crate) slurm: Vec<SlurmConfig>,
 }
 
+/// The contents of the `[limits]` table.
 #[derive(Debug, Clone, Copy)]
-pub struct Limits {
+pub struct ConnectionLimits {
+    /// The server keeps at most this many connections open.
     pub connections: usize,
-    /// How long an upload may send nothing.
+    /// An upload fails once it has sent nothing for this long.
     pub idle_upload: Duration,
 }
 
@@ -77,22 +83,22 @@ impl ServerConfig {
         let max_size = args.max_size.or(file.value("max-size")?);
         let max_size = max_size.map(|size| size.at_least(ByteSize::mib(1), "max-size")).transpose()?;
         let (mut auth, tls) = access::read(args.access, &listen, file)?;
-        let mut execution = scheduler(file.table("scheduler")?)?;
+        let mut execution = read_scheduler(file.table("scheduler")?)?;
         let (shared, advertised) = shared::read(args.shared, file.table("shared")?)?;
         let mut slurm = Vec::new();
         for (name, mut table) in file.tables("pools")? {
             let takes_unsandboxed = table.flag("allow-unsandboxed")?.unwrap_or(false);
             let allows_unchecked_hits = table.flag("allow-unchecked-hits")?.unwrap_or(false);
-            let jobs = table.optional_table("slurm")?;
-            let mut pool = PoolConfig { allows_unchecked_hits, ..pool(&name, table)? };
-            let jobs = jobs.map(|jobs| slurm::read(&pool.name, jobs)).transpose()?;
-            if shared.is_some() && jobs.as_ref().is_some_and(|jobs| jobs.server.is_none()) {
+            let slurm_table = table.optional_table("slurm")?;
+            let mut pool = PoolConfig { allows_unchecked_hits, ..read_pool(&name, table)? };
+            let slurm_config = slurm_table.map(|table| slurm::read(&pool.name, table)).transpose()?;
+            if shared.is_some() && slurm_config.as_ref().is_some_and(|config| config.server.is_none()) {
                 return Err(file.locate(invalid!(
                     "with several servers, [pools.{}.slurm] needs `server`: the address at which its jobs reach any of them", pool.name
                 )));
             }
-            pool.hiring = jobs.as_ref().map(SlurmConfig::hiring);
-            slurm.extend(jobs);
+            pool.hiring = slurm_config.as_ref().map(SlurmConfig::provisioning_limits);
+            slurm.extend(slurm_config);
             if execution.pools.iter().any(|earlier| earlier.name == pool.name) {
                 return Err(file.locate(invalid!("pool \"{}\" is described twice; keep one", pool.name)));
             }
@@ -103,8 +109,8 @@ impl ServerConfig {
         }
         for (name, mut table) in file.tables("users")? {
             let name = user_name(&name).map_err(|error| table.locate(error))?.to_string();
-            let allowance = allowance(&mut table, execution.default_user_limits)?;
-            if execution.user_limits.insert(name, allowance).is_some() {
+            let user_limits = read_user_limits(&mut table, execution.default_user_limits)?;
+            if execution.user_limits.insert(name, user_limits).is_some() {
                 return Err(table.locate(invalid!("this user is described twice; keep one")));
             }
             table.finish()?;
@@ -112,20 +118,20 @@ impl ServerConfig {
         let mut quotas = Vec::new();
         for (name, mut table) in file.tables("instances")? {
             let pattern = name.parse().map_err(|error| table.locate(error))?;
-            quotas.extend(size(&mut table, "quota")?.map(|quota| (pattern, quota)));
+            quotas.extend(read_size(&mut table, "quota")?.map(|quota| (pattern, quota)));
             table.finish()?;
         }
         Ok(Self {
-            history: history(file.table("history")?, &auth)?,
+            history: read_history(file.table("history")?, &auth)?,
             listen,
             advertised,
             auth,
             tls,
             data_dir,
             store: StoreConfig { max_size, quotas, shared },
-            limits: limits(file.table("limits")?)?,
+            limits: read_limits(file.table("limits")?)?,
             execution,
-            invocations: invocations(file.table("builds")?)?,
+            invocations: read_invocations(file.table("builds")?)?,
             slurm,
         })
     }
@@ -140,7 +146,7 @@ impl ServerConfig {
         self.store.shared.is_some()
     }
 
-    /// The files and directories that no action may see.
+    /// Returns the files and directories that no action may see.
     pub fn secrets(&self) -> Vec<PathBuf> {
         self.tls
             .iter()
@@ -150,22 +156,23 @@ impl ServerConfig {
     }
 }
 
-fn limits(mut table: Table) -> Result<Limits, Invalid> {
-    let limits = Limits {
-        connections: count(&mut table, "max-connections", 1)?.unwrap_or(16_000) as usize,
+fn read_limits(mut table: Table) -> Result<ConnectionLimits, Invalid> {
+    let limits = ConnectionLimits {
+        connections: read_count(&mut table, "max-connections", 1)?.unwrap_or(16_000) as usize,
         idle_upload: table.duration("idle-upload")?.unwrap_or(Duration::from_mins(2)),
     };
     table.finish().map(|()| limits)
 }
 
-fn allowance(table: &mut Table, default: UserLimits) -> Result<UserLimits, Invalid> {
+/// Reads the keys that `[scheduler]` and `[users.NAME]` have in common.
+fn read_user_limits(table: &mut Table, default: UserLimits) -> Result<UserLimits, Invalid> {
     Ok(UserLimits {
-        weight: count(table, "weight", 1)?.unwrap_or(default.weight),
-        max_queued: count(table, "max-queued", 1)?.map_or(default.max_queued, |most| most as usize),
+        weight: read_count(table, "weight", 1)?.unwrap_or(default.weight),
+        max_queued: read_count(table, "max-queued", 1)?.map_or(default.max_queued, |max| max as usize),
     })
 }
 
-fn scheduler(mut table: Table) -> Result<ExecutionConfig, Invalid> {
+fn read_scheduler(mut table: Table) -> Result<ExecutionConfig, Invalid> {
     let mut config = ExecutionConfig::default();
     for (key, setting) in [
         ("worker-timeout", &mut config.policy.worker_timeout),
@@ -182,33 +189,33 @@ fn scheduler(mut table: Table) -> Result<ExecutionConfig, Invalid> {
         );
     }
     config.policy.max_lost_runs =
-        count(&mut table, "max-lost-runs", 1)?.unwrap_or(config.policy.max_lost_runs);
+        read_count(&mut table, "max-lost-runs", 1)?.unwrap_or(config.policy.max_lost_runs);
     config.max_actions =
-        count(&mut table, "max-actions", 1)?.map_or(config.max_actions, |most| most as usize);
-    config.default_user_limits = allowance(&mut table, config.default_user_limits)?;
+        read_count(&mut table, "max-actions", 1)?.map_or(config.max_actions, |max| max as usize);
+    config.default_user_limits = read_user_limits(&mut table, config.default_user_limits)?;
     table.finish()?;
     Ok(config)
 }
 
-fn pool(name: &str, mut table: Table) -> Result<PoolConfig, Invalid> {
+fn read_pool(name: &str, mut table: Table) -> Result<PoolConfig, Invalid> {
     let name: PoolName = name.parse().map_err(|error| table.locate(error))?;
     let facts = Facts::parse(table.pairs::<String>("facts")?).map_err(|error| table.locate(error))?;
     let images = table.list::<String>("images")?;
     let images = images.iter().map(|image| glob::glob(image.trim_start_matches("docker://")));
     let images = images.collect::<Result<_, _>>().map_err(|error| table.locate(error))?;
-    let capacity = size(&mut table, "capacity")?;
+    let capacity = read_size(&mut table, "capacity")?;
     table.finish()?;
     Ok(PoolConfig { name, facts, images, capacity, ..PoolConfig::default() })
 }
 
-fn history(mut table: Table, auth: &AuthConfig) -> Result<HistoryConfig, Invalid> {
+fn read_history(mut table: Table, auth: &AuthConfig) -> Result<HistoryConfig, Invalid> {
     let mut config = HistoryConfig::default();
-    config.estimator.default = size(&mut table, "default-memory")?.unwrap_or(config.estimator.default);
+    config.estimator.default = read_size(&mut table, "default-memory")?.unwrap_or(config.estimator.default);
     // Without tokens there are no tenants, and every caller can read every instance.
     let has_tenants = auth.mode == Mode::Authenticated;
     config.estimator.crosses_instances = table.flag("share-between-instances")?.unwrap_or(!has_tenants);
     config.max_records =
-        count(&mut table, "max-records", 10)?.map_or(config.max_records, |most| most as usize);
+        read_count(&mut table, "max-records", 10)?.map_or(config.max_records, |max| max as usize);
     for (glob, memory) in table.pairs::<ByteSize>("rules")? {
         let rule = glob::path_glob(&glob)
             .and_then(|matcher| Ok((matcher, memory.at_least(ByteSize::mib(1), &glob)?)));
@@ -218,22 +225,9 @@ fn history(mut table: Table, auth: &AuthConfig) -> Result<HistoryConfig, Invalid
     Ok(config)
 }
 
-fn invocations(mut table: Table) -> Result<InvocationsConfig, Invalid> {
+/// Reads the `[builds]` table.
+fn read_invocations(mut table: Table) -> Result<InvocationsConfig, Invalid> {
     let max_age = table.retention("max-age")?.unwrap_or(InvocationsConfig::default().max_age);
-    let config = InvocationsConfig { max_age, max_size: size(&mut table, "max-size")? };
+    let config = InvocationsConfig { max_age, max_size: read_size(&mut table, "max-size")? };
     table.finish().map(|()| config)
-}
-
-fn size(table: &mut Table, key: &'static str) -> Result<Option<ByteSize>, Invalid> {
-    let size = table.value::<ByteSize>(key)?;
-    size.map(|size| size.at_least(ByteSize::mib(1), key)).transpose().map_err(|error| table.locate(error))
-}
-
-fn count(table: &mut Table, key: &'static str, least: u32) -> Result<Option<u32>, Invalid> {
-    match table.value(key)? {
-        Some(count) if count < least => {
-            Err(table.locate(invalid!("{key} is {count}, but must be at least {least}")))
-        }
-        count => Ok(count),
-    }
 }

@@ -1,11 +1,11 @@
-//! The settings of a store that several servers share.
+//! Reads the settings of a store that several servers share.
 
 use headroom_client::connect::ServerUrl;
 use headroom_proto::{ByteSize, Invalid, invalid, quoted};
 use headroom_store::{BucketConfig, SharedConfig};
 use headroom_support::config_file::{Table, parse_flag};
 
-const USUAL_SIZE: ByteSize = ByteSize::gib(1024);
+const DEFAULT_BUCKET_SIZE: ByteSize = ByteSize::gib(1024);
 
 #[derive(Debug, Clone, Default, clap::Args)]
 #[command(next_help_heading = "Several servers")]
@@ -35,7 +35,8 @@ pub struct SharedArgs {
     advertise: Option<String>,
 }
 
-/// A host, and perhaps a port that differs from the one that the server listens on.
+/// The address at which the other servers reach this one. Its port is given only if it differs from the one that the
+/// server listens on.
 #[derive(Debug, Clone)]
 pub struct Advertised {
     host: String,
@@ -56,11 +57,13 @@ impl Advertised {
         })
     }
 
+    /// Returns the server's `own` URL with the advertised host and port.
     pub fn in_place_of(&self, own: &ServerUrl) -> ServerUrl {
         own.clone().moved_to(&self.host, self.port)
     }
 }
 
+/// Combines the flags with the `[shared]` table. The store's config is `None` if the server uses an embedded store.
 pub fn read(
     args: SharedArgs,
     mut table: Table,
@@ -71,14 +74,14 @@ pub fn read(
         )
     };
     let (database, bucket) = (text(args.database, "database")?, text(args.bucket, "bucket")?);
-    let endpoint = text(args.s3_endpoint, "s3-endpoint")?.map(|text| endpoint(&text)).transpose()?;
+    let endpoint = text(args.s3_endpoint, "s3-endpoint")?.map(|text| parse_endpoint(&text)).transpose()?;
     let region = text(args.s3_region, "s3-region")?.map(|name| name.to_ascii_lowercase());
     let advertised = text(args.advertise, "advertise")?.map(|text| Advertised::parse(&text)).transpose()?;
     let size = args.bucket_size.or(table.value("bucket-size")?);
     let instance_role = args.s3_instance_role.or(table.flag("s3-instance-role")?).unwrap_or(false);
     table.finish()?;
     let (database, (name, prefix)) = match (database, bucket) {
-        (Some(database), Some(bucket)) => (database.parse()?, bucket_and_prefix(&bucket)?),
+        (Some(database), Some(bucket)) => (database.parse()?, parse_bucket(&bucket)?),
         (None, None) if endpoint.is_none() && region.is_none() && size.is_none() && !instance_role => {
             return Ok((None, advertised));
         }
@@ -89,12 +92,13 @@ pub fn read(
         }
         _ => return Err(invalid!("a shared store needs both --database and --bucket")),
     };
-    let max_size = size.unwrap_or(USUAL_SIZE).at_least(ByteSize::mib(1), "bucket-size")?;
+    let max_size = size.unwrap_or(DEFAULT_BUCKET_SIZE).at_least(ByteSize::mib(1), "bucket-size")?;
     let bucket = BucketConfig { name, prefix, endpoint, region, instance_role };
     Ok((Some(SharedConfig { database, bucket, max_size }), advertised))
 }
 
-fn bucket_and_prefix(text: &str) -> Result<(String, String), Invalid> {
+/// Splits `s3://BUCKET/PREFIX` into the bucket's name and the prefix.
+fn parse_bucket(text: &str) -> Result<(String, String), Invalid> {
     let path = text
         .split_once("://")
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("s3"))
@@ -109,7 +113,7 @@ fn bucket_and_prefix(text: &str) -> Result<(String, String), Invalid> {
     Ok((name.into(), prefix.trim_matches('/').into()))
 }
 
-fn endpoint(text: &str) -> Result<String, Invalid> {
+fn parse_endpoint(text: &str) -> Result<String, Invalid> {
     if text.contains('@') {
         return Err(invalid!(
             "--s3-endpoint must hold no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
@@ -117,10 +121,10 @@ fn endpoint(text: &str) -> Result<String, Invalid> {
     }
     let (scheme, rest) = text.split_once("://").unwrap_or(("https", text));
     let url = format!("{}://{}", scheme.to_ascii_lowercase(), rest.trim_end_matches('/'));
-    let is_sound =
+    let is_valid =
         url.parse::<axum::http::Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
             && url::Url::parse(&url).is_ok();
-    is_sound.then_some(url).ok_or_else(|| {
+    is_valid.then_some(url).ok_or_else(|| {
         invalid!("--s3-endpoint {} is no address; write https://HOST or http://HOST:PORT", quoted(text))
     })
 }

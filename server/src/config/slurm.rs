@@ -1,4 +1,4 @@
-//! `[pools.NAME.slurm]`: the jobs that the server submits for a pool.
+//! Reads `[pools.NAME.slurm]`, which describes the jobs that the server submits for a pool.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -8,13 +8,14 @@ use headroom_support::{
     dirs,
 };
 
-use super::count;
-use crate::slurm::{Size, SlurmConfig};
+use super::values::read_count;
+use crate::slurm::{JobSize, SlurmConfig};
 
 const MAX_JOBS: u32 = 10_000;
 const MAX_SIZES: usize = 16;
-/// sbatch's flags that the server depends on, each with the key to use instead.
-const RESERVED: [(&str, &str, &str); 13] = [
+/// The server depends on these flags of sbatch, so `sbatch-args` may not have them. Each entry has the long flag, the
+/// short flag, and the key to use instead.
+const RESERVED_FLAGS: [(&str, &str, &str); 13] = [
     ("job-name", "-J", ""),
     ("array", "-a", ""),
     ("wait", "-W", ""),
@@ -30,23 +31,30 @@ const RESERVED: [(&str, &str, &str); 13] = [
     ("mem-per-gpu", "", "memory"),
 ];
 
+/// Reads the Slurm table of `pool`.
 pub fn read(pool: &PoolName, mut table: Table) -> Result<SlurmConfig, Invalid> {
-    let max_jobs = count(&mut table, "max-jobs", 1)?.unwrap_or(8);
+    let max_jobs = read_count(&mut table, "max-jobs", 1)?.unwrap_or(8);
     let built_in =
-        Size { name: "default".into(), memory: ByteSize::gib(16), cores: 4, partition: None, max_jobs };
-    let default = size(&mut table, built_in)?;
-    let mut sizes = Vec::<Size>::new();
-    for (name, mut own) in table.tables("sizes")? {
-        // The rules of a pool's name also suit a job's.
+        JobSize { name: "default".into(), memory: ByteSize::gib(16), cores: 4, partition: None, max_jobs };
+    let default = read_job_size(&mut table, built_in)?;
+    let mut sizes = Vec::<JobSize>::new();
+    for (name, mut size_table) in table.tables("sizes")? {
+        // A size's name goes into the job's name, and the rules for a pool's name make it safe there.
         let name = name.parse::<PoolName>().map_err(|_| {
-            own.locate(invalid!("{} is not a name for a size; use letters, digits and dashes", quoted(&name)))
+            size_table.locate(invalid!(
+                "{} is not a name for a size; use letters, digits and dashes",
+                quoted(&name)
+            ))
         })?;
         if sizes.iter().any(|earlier| earlier.name == name.as_str()) {
-            return Err(own.locate(invalid!("this size is described twice; keep one")));
+            return Err(size_table.locate(invalid!("this size is described twice; keep one")));
         }
-        let max_jobs = count(&mut own, "max-jobs", 1)?.unwrap_or(max_jobs);
-        sizes.push(size(&mut own, Size { name: name.to_string(), max_jobs, ..default.clone() })?);
-        own.finish()?;
+        let max_jobs = read_count(&mut size_table, "max-jobs", 1)?.unwrap_or(max_jobs);
+        sizes.push(read_job_size(
+            &mut size_table,
+            JobSize { name: name.to_string(), max_jobs, ..default.clone() },
+        )?);
+        size_table.finish()?;
     }
     if sizes.len() > MAX_SIZES || max_jobs > MAX_JOBS {
         return Err(table.locate(invalid!("a pool may have {MAX_SIZES} sizes, and {MAX_JOBS} for max-jobs")));
@@ -56,7 +64,7 @@ pub fn read(pool: &PoolName, mut table: Table) -> Result<SlurmConfig, Invalid> {
     }
     sizes.sort_by_key(|size| (size.memory, size.cores));
 
-    let time = table.value::<String>("time")?.map(|text| wall_time(&text)).transpose();
+    let time = table.value::<String>("time")?.map(|text| parse_wall_time(&text)).transpose();
     let log_dir = table.value::<PathBuf>("log-dir")?.unwrap_or("~/.cache/headroom/slurm".into());
     let config = SlurmConfig {
         pool: pool.clone(),
@@ -64,15 +72,15 @@ pub fn read(pool: &PoolName, mut table: Table) -> Result<SlurmConfig, Invalid> {
         max_jobs,
         time: time.map_err(|error| table.locate(error))?.unwrap_or(Duration::from_hours(4)),
         log_dir: dirs::expand_home(log_dir),
-        account: word(&mut table, "account")?,
-        qos: word(&mut table, "qos")?,
-        gres: word(&mut table, "gres")?,
+        account: read_line(&mut table, "account")?,
+        qos: read_line(&mut table, "qos")?,
+        gres: read_line(&mut table, "gres")?,
         setup: table.list::<String>("setup")?.join("\n").replace("\r\n", "\n"),
-        scratch: word(&mut table, "scratch")?,
+        scratch: read_line(&mut table, "scratch")?,
         program: table.value("program")?.map(dirs::expand_home),
         server: table.value("server")?,
-        sbatch_args: arguments(&mut table, "sbatch-args")?,
-        worker_args: arguments(&mut table, "worker-args")?,
+        sbatch_args: read_arguments(&mut table, "sbatch-args")?,
+        worker_args: read_arguments(&mut table, "worker-args")?,
         idle_timeout: table.duration("idle-timeout")?.unwrap_or(Duration::from_mins(2)),
         max_wait: table.duration("max-wait")?.unwrap_or(Duration::from_hours(1)),
         submit_interval: table.duration("submit-interval")?.unwrap_or(Duration::from_secs(1)),
@@ -90,11 +98,12 @@ pub fn read(pool: &PoolName, mut table: Table) -> Result<SlurmConfig, Invalid> {
 
 fn check_sbatch_flag(flag: &str) -> Result<(), Invalid> {
     // A long flag may be cut short, and a short one may be joined to its value.
-    let is = |long: &str, short: &str| match flag.strip_prefix("--").and_then(|rest| rest.split('=').next()) {
-        Some(name) => !name.is_empty() && long.starts_with(name),
-        None => !short.is_empty() && flag.starts_with(short),
-    };
-    match RESERVED.into_iter().find(|(long, short, _)| is(long, short)) {
+    let names_flag =
+        |long: &str, short: &str| match flag.strip_prefix("--").and_then(|rest| rest.split('=').next()) {
+            Some(name) => !name.is_empty() && long.starts_with(name),
+            None => !short.is_empty() && flag.starts_with(short),
+        };
+    match RESERVED_FLAGS.into_iter().find(|(long, short, _)| names_flag(long, short)) {
         Some((.., "")) => Err(invalid!(
             "with {} the server would lose track of its jobs; leave it out of sbatch-args",
             quoted(flag)
@@ -107,19 +116,21 @@ fn check_sbatch_flag(flag: &str) -> Result<(), Invalid> {
     }
 }
 
-fn size(table: &mut Table, default: Size) -> Result<Size, Invalid> {
+/// Reads the keys of a size, and takes those that are absent from `default`.
+fn read_job_size(table: &mut Table, default: JobSize) -> Result<JobSize, Invalid> {
     let memory = table.value::<ByteSize>("memory")?.unwrap_or(default.memory);
-    let cores = count(table, "cores", 1)?.unwrap_or(default.cores);
+    let cores = read_count(table, "cores", 1)?.unwrap_or(default.cores);
     if cores > limits::SLOTS {
         return Err(table.locate(invalid!("cores is {cores}, but may be at most {}", limits::SLOTS)));
     }
     let memory = memory.at_least(ByteSize::mib(128), "memory").map_err(|error| table.locate(error))?;
-    let partition = word(table, "partition")?.or(default.partition);
+    let partition = read_line(table, "partition")?.or(default.partition);
     // Slurm counts in whole MiB.
-    Ok(Size { memory: ByteSize::mib(memory.0 >> 20), cores, partition, ..default })
+    Ok(JobSize { memory: ByteSize::mib(memory.0 >> 20), cores, partition, ..default })
 }
 
-fn word(table: &mut Table, key: &'static str) -> Result<Option<String>, Invalid> {
+/// Reads `key` as one line of text. An empty text counts as absent.
+fn read_line(table: &mut Table, key: &'static str) -> Result<Option<String>, Invalid> {
     match table.value::<String>(key)? {
         Some(text) if text.chars().any(char::is_control) => {
             Err(table.locate(invalid!("{key} must be one line, unlike {}", quoted(&text))))
@@ -128,8 +139,8 @@ fn word(table: &mut Table, key: &'static str) -> Result<Option<String>, Invalid>
     }
 }
 
-/// Each item is split as a shell would, so `"--env PATH"` is two arguments.
-fn arguments(table: &mut Table, key: &'static str) -> Result<Vec<String>, Invalid> {
+/// Reads a list of arguments. Each item is split as a shell would split it, so `"--env PATH"` is two arguments.
+fn read_arguments(table: &mut Table, key: &'static str) -> Result<Vec<String>, Invalid> {
     let mut all = Vec::new();
     for item in table.list::<String>(key)? {
         let words = shlex::split(&item).filter(|_| !item.contains('\0'));
@@ -140,8 +151,9 @@ fn arguments(table: &mut Table, key: &'static str) -> Result<Vec<String>, Invali
     Ok(all)
 }
 
-/// As `sbatch --time` reads it, where a bare number counts minutes, or with units. It is rounded up to minutes.
-fn wall_time(text: &str) -> Result<Duration, Invalid> {
+/// Parses a time limit, and rounds it up to whole minutes. The text either has units, or is in a form of `sbatch
+/// --time`, where a bare number counts minutes.
+fn parse_wall_time(text: &str) -> Result<Duration, Invalid> {
     let (days, rest) = text.split_once('-').map_or((None, text), |(days, rest)| (Some(days), rest));
     let fields: Result<Vec<u32>, _> =
         days.into_iter().chain(rest.split(':')).map(|field| field.trim().parse()).collect();
@@ -178,10 +190,10 @@ mod tests {
             ("4 H", 240),
             ("90s", 2),
         ] {
-            assert_eq!(wall_time(text), Ok(Duration::from_mins(minutes)), "{text}");
+            assert_eq!(parse_wall_time(text), Ok(Duration::from_mins(minutes)), "{text}");
         }
         for text in ["", "0", "-1", "1:2:3:4", "UNLIMITED", "999-0"] {
-            assert!(wall_time(text).is_err(), "{text}");
+            assert!(parse_wall_time(text).is_err(), "{text}");
         }
     }
 

@@ -1,13 +1,14 @@
-//! Running sbatch, squeue and scancel.
+//! Runs sbatch, squeue and scancel.
 
 use std::{path::Path, process::Stdio, time::Duration};
 
-use headroom_support::text;
 use tokio::{io::AsyncWriteExt, process::Command};
 
-const PATIENCE: Duration = Duration::from_mins(1);
-/// What Slurm says, in lower case, when trying again may well work.
-const PASSING: [&str; 8] = [
+use super::failure::{Failure, last_lines};
+
+const COMMAND_TIMEOUT: Duration = Duration::from_mins(1);
+/// Slurm's error has one of these phrases, in upper or lower case, when trying again may well work.
+const TRANSIENT_ERRORS: [&str; 8] = [
     "unable to contact",
     "timed out",
     "temporarily",
@@ -18,63 +19,47 @@ const PASSING: [&str; 8] = [
     "standby mode",
 ];
 
-#[derive(Debug, Clone)]
-pub struct Failure {
-    pub message: String,
-    /// It will not go away by itself.
-    pub is_lasting: bool,
-}
-
-impl Failure {
-    pub fn lasting(message: String) -> Self {
-        Self { message, is_lasting: true }
-    }
-
-    pub fn passing(message: String) -> Self {
-        Self { message, is_lasting: false }
-    }
-}
-
-/// A line of squeue's.
+/// A job as one line of squeue's output describes it.
 #[derive(Debug)]
-pub struct Listed {
+pub struct ListedJob {
     pub id: String,
     pub state: String,
     pub name: String,
     pub reason: String,
 }
 
-/// Returns the job's id.
+/// Runs sbatch in `dir` with `script` as its input, and returns the job's id.
 pub async fn submit(arguments: &[String], script: &str, dir: &Path) -> Result<String, Failure> {
-    let printed = run(command("sbatch").args(arguments).current_dir(dir), script).await?;
-    // A site's plugin may print too. The last line is the id, and perhaps ";" and a cluster.
-    let id = printed
+    let stdout = run(command("sbatch").args(arguments).current_dir(dir), script).await?;
+    // The last line is the id, perhaps followed by ";" and a cluster. A site's plugin may print other lines.
+    let id = stdout
         .lines()
         .rev()
         .filter_map(|line| line.trim().split(';').next())
         .find(|id| id.parse::<u64>().is_ok());
     id.map(String::from)
-        .ok_or_else(|| Failure::lasting(format!("sbatch printed no job id, but: {}", brief(&printed))))
+        .ok_or_else(|| Failure::permanent(format!("sbatch printed no job id, but: {}", last_lines(&stdout))))
 }
 
-/// This Unix user's jobs that have not ended.
-pub async fn list() -> Result<Vec<Listed>, Failure> {
+/// Returns this Unix user's jobs that have not ended.
+pub async fn list() -> Result<Vec<ListedJob>, Failure> {
     let user = format!("--user={}", rustix::process::geteuid().as_raw());
-    let printed =
+    let stdout =
         run(command("squeue").args(["--noheader", "--all", "--format=%i|%T|%j|%r", &user]), "").await?;
     let parse = |line: &str| {
         let mut fields = line.splitn(4, '|').map(|field| field.trim().to_owned());
-        Some(Listed {
+        Some(ListedJob {
             id: fields.next()?,
             state: fields.next()?,
             name: fields.next()?,
             reason: fields.next()?,
         })
     };
-    Ok(printed.lines().filter_map(parse).collect())
+    Ok(stdout.lines().filter_map(parse).collect())
 }
 
-/// Set if a job has ended through no fault of its own. Slurm remembers one for five minutes.
+/// Returns a transient failure if job `id` has ended through no fault of its own. Slurm remembers an ended job for five
+/// minutes.
 pub async fn interruption(id: &str) -> Option<Failure> {
     let arguments = ["--noheader", "--states=all", "--format=%T", &format!("--jobs={id}")];
     let how = match run(command("squeue").args(arguments), "").await.ok()?.trim() {
@@ -83,26 +68,36 @@ pub async fn interruption(id: &str) -> Option<Failure> {
         "NODE_FAIL" | "BOOT_FAIL" => "lost its node",
         _ => return None,
     };
-    Some(Failure::passing(format!("Job {id} {how} before its worker joined")))
+    Some(Failure::transient(format!("Job {id} {how} before its worker joined")))
 }
 
+/// Cancels the jobs `ids`. With `only_if_pending`, a job that has started is left alone.
 pub async fn cancel(ids: &[String], only_if_pending: bool) -> Result<(), Failure> {
     run(command("scancel").arg("--quiet").args(only_if_pending.then_some("--state=PENDING")).args(ids), "")
         .await
         .map(drop)
 }
 
-/// A job inherits sbatch's variables, which must hold neither the server's settings and secrets, nor
-/// the allocation that the server itself may run in. Others would change what squeue and scancel select.
+/// Prepares to run `program` without some of the server's variables.
+///
+/// A job inherits sbatch's variables, which must hold neither the server's settings and secrets, nor the allocation
+/// that the server itself may run in. The other variables that are removed would change what squeue and scancel select.
 fn command(program: &str) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        let starts = |starts: &[&str]| {
-            starts.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+        let starts_with_any = |prefixes: &[&str]| {
+            prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
         };
-        if starts(&["HEADROOM_", "AWS_", "PG", "SLURM", "SQUEUE_", "SCANCEL_", "CUDA_VISIBLE_DEVICES"])
-            && !starts(&["SLURM_CONF", "SLURM_JWT", "PGI"])
-            || ["SBATCH_ARRAY_INX", "SBATCH_CLUSTERS", "SBATCH_WAIT"].iter().any(|own| name == *own)
+        if starts_with_any(&[
+            "HEADROOM_",
+            "AWS_",
+            "PG",
+            "SLURM",
+            "SQUEUE_",
+            "SCANCEL_",
+            "CUDA_VISIBLE_DEVICES",
+        ]) && !starts_with_any(&["SLURM_CONF", "SLURM_JWT", "PGI"])
+            || ["SBATCH_ARRAY_INX", "SBATCH_CLUSTERS", "SBATCH_WAIT"].iter().any(|removed| name == *removed)
         {
             command.env_remove(name);
         }
@@ -111,51 +106,47 @@ fn command(program: &str) -> Command {
     command
 }
 
+/// Runs `command` with `input` on its standard input, and returns its standard output.
 async fn run(command: &mut Command, input: &str) -> Result<String, Failure> {
     let program = command.as_std().get_program().to_string_lossy().into_owned();
     let cannot_run = |error| {
-        Failure::lasting(format!(
+        Failure::permanent(format!(
             "The server cannot run {program}: {error}. Start it on a host that submits jobs, with Slurm on its PATH"
         ))
     };
     let mut child = command.spawn().map_err(cannot_run)?;
     let stdin = child.stdin.take();
-    let feed = async {
-        // It may fail before it reads.
+    let write_input = async {
+        // The program may fail before it reads, and then its exit status says more than this error.
         if let Some(mut stdin) = stdin {
             _ = stdin.write_all(input.as_bytes()).await;
         }
     };
-    let ended =
-        tokio::time::timeout(PATIENCE, async { tokio::join!(feed, child.wait_with_output()).1 }).await;
-    let silent = |_| Failure::passing(format!("{program} did not answer within a minute"));
-    let output = ended.map_err(silent)?.map_err(cannot_run)?;
+    let ended = tokio::time::timeout(COMMAND_TIMEOUT, async {
+        tokio::join!(write_input, child.wait_with_output()).1
+    })
+    .await;
+    let timed_out = |_| Failure::transient(format!("{program} did not answer within a minute"));
+    let output = ended.map_err(timed_out)?.map_err(cannot_run)?;
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into());
     }
-    let said = brief(&String::from_utf8_lossy(&output.stderr));
+    let stderr = last_lines(&String::from_utf8_lossy(&output.stderr));
     Err(Failure {
-        message: format!("{program} failed ({}): {said}", output.status),
-        is_lasting: is_lasting(&said),
+        message: format!("{program} failed ({}): {stderr}", output.status),
+        is_permanent: is_permanent(&stderr),
     })
 }
 
-fn is_lasting(said: &str) -> bool {
-    !PASSING.iter().any(|phrase| said.to_lowercase().contains(phrase))
-}
-
-/// The last lines, as one that is short enough for a gRPC trailer.
-pub fn brief(output: &str) -> String {
-    let lines: Vec<_> = output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-    let last = lines[lines.len().saturating_sub(3)..].join(" / ");
-    text::shortened(&text::one_line(&last), 900).into()
+fn is_permanent(stderr: &str) -> bool {
+    !TRANSIENT_ERRORS.iter().any(|phrase| stderr.to_lowercase().contains(phrase))
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn only_a_limit_on_the_number_of_jobs_passes() {
-        let said = |limit| {
+    fn only_a_limit_on_the_number_of_jobs_is_transient() {
+        let stderr = |limit| {
             format!(
                 "sbatch: error: {limit} / sbatch: error: Batch job submission failed: Job violates accounting/QOS \
                  policy (job submit limit, user's size and/or time limits)"
@@ -163,6 +154,6 @@ mod tests {
         };
         let limits =
             ["QOSMaxWallDurationPerJobLimit", "QOSMaxSubmitJobPerUserLimit", "AssocGrpSubmitJobsLimit"];
-        assert_eq!(limits.map(|limit| super::is_lasting(&said(limit))), [true, false, false]);
+        assert_eq!(limits.map(|limit| super::is_permanent(&stderr(limit))), [true, false, false]);
     }
 }

@@ -1,13 +1,18 @@
-//! What sbatch is given. Only the operator's config goes into it, and the token only into the script.
+//! Builds sbatch's arguments and the batch script. Only the operator's config goes into them, and the token goes only
+//! into the script.
 
 use std::{fmt::Write, path::Path};
 
 use headroom_client::connect::ServerUrl;
 
-use super::{Size, SlurmConfig};
+use super::{
+    config::{JobSize, SlurmConfig},
+    logs,
+};
 
-pub fn arguments(config: &SlurmConfig, size: &Size, name: &str) -> Vec<String> {
-    // Later flags win.
+/// Returns sbatch's arguments for a job called `name`.
+pub fn arguments(config: &SlurmConfig, size: &JobSize, name: &str) -> Vec<String> {
+    // The operator's flags come first, since sbatch lets a later flag override an earlier one.
     let mut all = config.sbatch_args.clone();
     all.extend(["--parsable", "--nodes=1", "--ntasks=1", "--no-requeue"].map(String::from));
     for (flag, value) in [
@@ -16,7 +21,7 @@ pub fn arguments(config: &SlurmConfig, size: &Size, name: &str) -> Vec<String> {
         ("mem", Some(format!("{}M", size.memory.0 >> 20))),
         ("time", Some((config.time.as_secs() / 60).to_string())),
         // The job runs where sbatch does, in the directory of logs.
-        ("output", Some(super::logs::file_name("%j"))),
+        ("output", Some(logs::file_name("%j"))),
         ("partition", size.partition.clone()),
         ("account", config.account.clone()),
         ("qos", config.qos.clone()),
@@ -27,6 +32,7 @@ pub fn arguments(config: &SlurmConfig, size: &Size, name: &str) -> Vec<String> {
     all
 }
 
+/// Returns a batch script that runs `setup`, starts a worker in a scratch directory, and removes that directory.
 pub fn script(
     config: &SlurmConfig,
     program: &Path,
@@ -55,8 +61,9 @@ pub fn script(
     }
     let scratch = config.scratch.as_deref().unwrap_or("${SLURM_TMPDIR:-${TMPDIR:-/tmp}}");
     let scratch = scratch.strip_prefix("~/").map_or(scratch.into(), |rest| format!("$HOME/{rest}"));
-    // A login shell has `module`. It ignores SIGTERM so as to clean up after the worker, which gets its own.
-    // What a killed job left on this node is no longer locked.
+    // The script runs in a login shell, because that has `module`. It ignores SIGTERM so that it can clean up after the
+    // worker, which gets its own signal. The loop removes what killed jobs have left on this node, which it knows by
+    // the lock being free.
     format!(
         r#"#!/bin/bash -l
 set -e
