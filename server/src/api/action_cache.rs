@@ -16,8 +16,8 @@ use crate::{
     invocations::{Definition, RequestContext},
 };
 
-/// An Action holds a few digests and properties. A blob larger than this is not read to check it.
-const ACTION_BYTES: usize = 256 * 1024;
+/// A blob larger than this is not read as an Action, which holds only a few digests and properties.
+const MAX_ACTION_BYTES: usize = 256 * 1024;
 
 #[tonic::async_trait]
 impl ActionCache for Api {
@@ -33,15 +33,16 @@ impl ActionCache for Api {
         let mut result = self
             .look_up(&RequestContext::new(caller.user.clone(), instance.clone(), &metadata), action)
             .await?;
-        let wanted = Inline {
+        let inline = Inline {
             stdout: request.inline_stdout,
             stderr: request.inline_stderr,
             files: request.inline_output_files,
         };
-        self.store.inline(&instance, function, &mut result, &wanted).await.or_status()?;
-        // After a miss, a client that uses only the cache builds the action itself.
+        self.store.inline(&instance, function, &mut result, &inline).await.or_status()?;
+        // A result that is too large is reported as a miss, so that a client that uses only the cache builds the action
+        // itself.
         ReplyLimit::of(&metadata)
-            .refusal(&result)
+            .why_too_large(&result)
             .map_or(Ok(Response::new(result)), |why| Err(Status::not_found(why)))
     }
 
@@ -58,12 +59,13 @@ impl ActionCache for Api {
         let context = RequestContext::new(caller.user.clone(), instance, &metadata);
         let accepted = self.accept_result(&context, action, result, &metadata).await?;
         // Bazel ignores this reply, but would report one that it cannot receive as a failed upload.
-        let fits = ReplyLimit::of(&metadata).refusal(&accepted).is_none();
+        let fits = ReplyLimit::of(&metadata).why_too_large(&accepted).is_none();
         Ok(Response::new(if fits { accepted } else { ActionResult::default() }))
     }
 }
 
 impl Api {
+    /// Returns the cached result of `action`, and counts the hit or the miss.
     pub(super) async fn look_up(
         &self,
         context: &RequestContext,
@@ -74,6 +76,8 @@ impl Api {
         result.ok_or_else(|| Status::not_found("the action has no cached result"))
     }
 
+    /// Caches a result that a client uploads, unless the action failed or forbids caching. Returns the result for the
+    /// reply.
     pub(super) async fn accept_result(
         &self,
         context: &RequestContext,
@@ -81,12 +85,12 @@ impl Api {
         mut result: ActionResult,
         metadata: &reapi::RequestMetadata,
     ) -> Result<ActionResult, Status> {
-        // Buck2 rejects a result without it.
+        // Buck2 rejects a result that has no execution metadata.
         result.execution_metadata.get_or_insert_default();
         // A cached failure would be served to everyone, and no client needs to hear that it was dropped.
         if result.exit_code == 0 && !self.forbids_caching(&context.instance, action).await {
             self.store.put_result(&context.instance, action, result.clone(), None).await.or_status()?;
-            if action.size <= ACTION_BYTES as u64
+            if action.size <= MAX_ACTION_BYTES as u64
                 && let Ok(definition) = Definition::read(&self.store, &context.instance, action).await
             {
                 self.cluster
@@ -96,10 +100,14 @@ impl Api {
         Ok(result)
     }
 
-    /// Not every client uploads its Action, so one that cannot be read forbids nothing.
+    /// Returns whether the Action sets `do_not_cache`. Not every client uploads its Action, so one that cannot be read
+    /// forbids nothing.
     async fn forbids_caching(&self, instance: &Instance, action: Digest) -> bool {
-        let encoded =
-            self.store.read_message(instance, action, ACTION_BYTES, "the Action").await.unwrap_or_default();
+        let encoded = self
+            .store
+            .read_message(instance, action, MAX_ACTION_BYTES, "the Action")
+            .await
+            .unwrap_or_default();
         reapi::Action::decode(encoded.as_slice()).is_ok_and(|action| action.do_not_cache)
     }
 }

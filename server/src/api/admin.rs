@@ -68,7 +68,7 @@ impl Admin for Api {
             .cluster
             .execution()?
             .history()
-            .list(self.selection(&caller, Permission::Read, request.selection).await?, limit)
+            .list(self.history_selection(&caller, Permission::Read, request.selection).await?, limit)
             .await
             .or_status()?;
         Ok(Response::new(stream::iter(entries).map(Ok).boxed()))
@@ -94,7 +94,7 @@ impl Admin for Api {
             .cluster
             .execution()?
             .history()
-            .forget(self.selection(&caller, Permission::Manage, request.selection).await?)
+            .forget(self.history_selection(&caller, Permission::Manage, request.selection).await?)
             .await
             .or_status()?;
         Ok(Response::new(v1::ForgetHistoryResponse { forgotten }))
@@ -162,7 +162,7 @@ impl Admin for Api {
         let (token, secret) = self.authenticator.tokens.create(grant, lifetime).await?;
         tracing::info!(
             "{} made token {} for {:?}, with roles {:?}",
-            name(&caller),
+            caller_name(&caller),
             token.id,
             token.user,
             token.roles
@@ -186,7 +186,7 @@ impl Admin for Api {
         check_may_manage_tokens(&caller)?;
         let revoked = self.authenticator.tokens.revoke(&request.ids, &request.user).await?;
         for token in &revoked {
-            tracing::info!("{} revoked token {} of {:?}", name(&caller), token.id, token.user);
+            tracing::info!("{} revoked token {} of {:?}", caller_name(&caller), token.id, token.user);
         }
         if !self.authenticator.tokens.has_operator() {
             tracing::warn!("no admin token is left, so the server's Unix user may make tokens without one");
@@ -202,7 +202,7 @@ impl Admin for Api {
         check_may_manage_tokens(&caller)?;
         let reinstated = self.authenticator.tokens.reinstate(&request.ids, &request.user).await?;
         for token in &reinstated {
-            tracing::info!("{} reinstated token {} of {:?}", name(&caller), token.id, token.user);
+            tracing::info!("{} reinstated token {} of {:?}", caller_name(&caller), token.id, token.user);
         }
         Ok(Response::new(v1::ReinstateTokensResponse { reinstated }))
     }
@@ -233,7 +233,7 @@ impl Admin for Api {
             .store
             .clear(&self.instance(&caller, Permission::Manage, &request.instance).await?)
             .or_status()?;
-        tracing::info!("{} is clearing instance {:?}", name(&caller), request.instance);
+        tracing::info!("{} is clearing instance {:?}", caller_name(&caller), request.instance);
         Ok(stream_progress(reports))
     }
 
@@ -257,7 +257,8 @@ impl Admin for Api {
 }
 
 impl Api {
-    async fn selection(
+    /// Parses `selection`, and fails unless `caller` has `permission` in its instance.
+    async fn history_selection(
         &self,
         caller: &Grant,
         permission: Permission,
@@ -295,7 +296,8 @@ fn check_may_manage_tokens(caller: &Grant) -> Result<(), AuthError> {
     if caller.is_bootstrap_admin { Ok(()) } else { caller.check_operator("manage tokens") }
 }
 
-fn name(caller: &Grant) -> String {
+/// Returns the name by which the log refers to `caller`.
+fn caller_name(caller: &Grant) -> String {
     if caller.is_anonymous { "the server's owner".into() } else { format!("{:?}", caller.user) }
 }
 

@@ -1,4 +1,4 @@
-//! The ByteStream service: blobs of any size, resumable and optionally compressed.
+//! The ByteStream service, which reads and writes blobs of any size. A transfer can be resumed, and can be compressed.
 
 use std::time::Duration;
 
@@ -27,8 +27,8 @@ use crate::{
     http::{OrStatus, store_status},
 };
 
-/// Less than this is compressed sooner than it is handed to another thread.
-const QUICK_BYTES: usize = 16 * 1024;
+/// A smaller piece is compressed on the async thread, since that takes less time than handing it to another.
+const MAX_INLINE_COMPRESSION_BYTES: usize = 16 * 1024;
 
 #[tonic::async_trait]
 impl ByteStream for Api {
@@ -53,11 +53,11 @@ impl ByteStream for Api {
                     request.read_offset
                 ))
             })?;
-        let left = (digest.size - offset).min(limit);
-        let compressor = compressed.then(|| Compressor::new(left)).transpose()?;
+        let remaining = (digest.size - offset).min(limit);
+        let compressor = compressed.then(|| Compressor::new(remaining)).transpose()?;
         let chunks =
-            stream::try_unfold(Download { reader, offset, left, compressor }, |mut download| async move {
-                Ok(download.next().await?.map(|data| (ReadResponse { data: data.into() }, download)))
+            stream::try_unfold(BlobRead { reader, offset, remaining, compressor }, |mut read| async move {
+                Ok(read.next().await?.map(|data| (ReadResponse { data: data.into() }, read)))
             });
         Ok(Response::new(chunks.boxed()))
     }
@@ -66,7 +66,7 @@ impl ByteStream for Api {
         let (caller, mut messages) = caller_and_message(request)?;
         let first = self
             .uploads
-            .unless_idle(messages.message())
+            .with_idle_timeout(messages.message())
             .await??
             .ok_or_else(|| invalid!("the write has no messages"))?;
         let name = UploadName::parse(&first.resource_name)?;
@@ -74,7 +74,8 @@ impl ByteStream for Api {
         self.authorize(&caller, Permission::Upload, instance).await?;
         let start = u64::try_from(first.write_offset)
             .map_err(|_| invalid!("write_offset {} is negative", first.write_offset))?;
-        // A small upload is read to its end even so, since answering early resets the stream.
+        // An upload of a blob that the store has is answered early. A small one is read to its end all the same, since
+        // answering early resets the stream.
         let may_skip = (digest.size > BATCHED_BYTES && !first.finish_write) || start > 0;
         if may_skip && self.store.contains(instance, *digest).await.or_status()? {
             return Ok(Response::new(WriteResponse {
@@ -85,7 +86,7 @@ impl ByteStream for Api {
         // Bazel sends most blobs in one message, which leaves nothing to resume.
         if first.finish_write && start == 0 && !compressed && first.data.len() as u64 == digest.size {
             self.store.write_one(instance, *digest, first.data.into()).await.or_status()?;
-            return Ok(committed(digest.wire_size(), messages));
+            return Ok(respond_committed(digest.wire_size(), messages));
         }
 
         let mut claim = self.uploads.claim(&name).await?;
@@ -93,20 +94,20 @@ impl ByteStream for Api {
             *claim.upload = Some(self.store.upload(instance, *digest).or_status()?);
         }
         let received = claim.upload.as_ref().map_or(0, Upload::received);
-        // Bazel retries on this code, and asks first how much is here.
+        // Bazel retries on ABORTED, and first asks how much has arrived.
         let overlap = received.checked_sub(start).ok_or_else(|| {
             Status::aborted(format!(
                 "write_offset is {start}, but only {received} bytes of {digest} are here; resume from there"
             ))
         })?;
         let decompressor = compressed.then(|| Decompressor::new(digest.size)).transpose()?;
-        let mut transfer =
-            Transfer { claim, decompressor, overlap, offset: first.write_offset, size: digest.size };
-        let committed_size = transfer.receive(first, &mut messages, &self.uploads).await?;
-        Ok(committed(committed_size, messages))
+        let mut write =
+            BlobWrite { claim, decompressor, overlap, offset: first.write_offset, size: digest.size };
+        let committed_size = write.receive(first, &mut messages, &self.uploads).await?;
+        Ok(respond_committed(committed_size, messages))
     }
 
-    /// Never NOT_FOUND, on which Bazel gives up.
+    /// Returns how much of an upload has arrived. The answer is never NOT_FOUND, on which Bazel gives up.
     async fn query_write_status(
         &self,
         request: Request<QueryWriteStatusRequest>,
@@ -122,61 +123,66 @@ impl ByteStream for Api {
     }
 }
 
-/// To drop the stream before the client has closed its side would reset it.
-fn committed(committed_size: i64, mut rest: Streaming<WriteRequest>) -> Response<WriteResponse> {
+/// Returns the response to a write, and keeps `rest` open for up to a second. Dropping the stream before the client has
+/// closed its side would reset it.
+fn respond_committed(committed_size: i64, mut rest: Streaming<WriteRequest>) -> Response<WriteResponse> {
     if rest.message().now_or_never().is_none() {
         tokio::spawn(tokio::time::timeout(Duration::from_secs(1), async move { rest.message().await }));
     }
     Response::new(WriteResponse { committed_size })
 }
 
-/// Short of the whole size, which Bazel would take to mean that the blob is stored.
+/// Returns the offset from which a client should resume. It stays short of the whole size, which Bazel would take to
+/// mean that the blob is stored.
 fn resume_offset(received: u64, size: u64) -> u64 {
     received.min(size.saturating_sub(1))
 }
 
-struct Download {
+/// The state of one Read call.
+struct BlobRead {
     reader: Reader,
     offset: u64,
-    left: u64,
-    /// Taken once its frame is finished.
+    remaining: u64,
+    /// The compressor of a compressed read. It is dropped once its frame is finished.
     compressor: Option<Compressor>,
 }
 
-impl Download {
+impl BlobRead {
+    /// Returns the data of the next message, or `None` at the end.
     async fn next(&mut self) -> Result<Option<Vec<u8>>, Status> {
-        while self.left > 0 || self.compressor.is_some() {
-            let length = self.reader.next_length(self.offset, self.left);
+        while self.remaining > 0 || self.compressor.is_some() {
+            let length = self.reader.next_length(self.offset, self.remaining);
             let data = self.reader.read_at(self.offset, length).await.or_status()?;
             self.offset += length as u64;
-            self.left -= length as u64;
+            self.remaining -= length as u64;
             let Some(mut compressor) = self.compressor.take() else { return Ok(Some(data)) };
-            let last = self.left == 0;
-            let push = move || compressor.push(&data, last).map(|packed| (packed, compressor));
-            let (packed, compressor) = if length < QUICK_BYTES { push() } else { blocking(push).await? }?;
+            let last = self.remaining == 0;
+            let push = move || compressor.push(&data, last).map(|compressed| (compressed, compressor));
+            let (compressed, compressor) =
+                if length < MAX_INLINE_COMPRESSION_BYTES { push() } else { blocking(push).await? }?;
             self.compressor = (!last).then_some(compressor);
-            if !packed.is_empty() {
-                return Ok(Some(packed));
+            if !compressed.is_empty() {
+                return Ok(Some(compressed));
             }
         }
         Ok(None)
     }
 }
 
-/// One stream's part of an upload.
-struct Transfer {
+/// The state of one Write call. An upload that is resumed takes several calls.
+struct BlobWrite {
     claim: Claim,
     decompressor: Option<Decompressor>,
-    /// How many of the bytes to come are here already.
+    /// This many of the bytes to come have arrived already, in an earlier call.
     overlap: u64,
-    /// What the next message's `write_offset` must be. In a compressed stream it starts at an
-    /// uncompressed offset and then counts compressed bytes.
+    /// The next message must have this `write_offset`. In a compressed stream it starts at an uncompressed offset, and
+    /// then counts compressed bytes.
     offset: i64,
     size: u64,
 }
 
-impl Transfer {
-    /// Returns the committed size.
+impl BlobWrite {
+    /// Appends the call's messages to the upload, and commits it at `finish_write`. Returns the committed size.
     async fn receive(
         &mut self,
         first: WriteRequest,
@@ -205,13 +211,13 @@ impl Transfer {
                 *self.claim.upload = None;
                 return Err(store_status(error));
             }
-            self.claim.publish();
+            self.claim.publish_progress();
             if let Some(upload) = self.claim.upload.take_if(|_| message.finish_write) {
                 upload.commit().await.or_status()?;
                 return Ok(self.offset);
             }
             next = tokio::select! {
-                next = uploads.unless_idle(rest.message()) => next??,
+                next = uploads.with_idle_timeout(rest.message()) => next??,
                 () = self.claim.superseded() => return Err(Status::aborted("a newer stream has taken this upload over")),
             };
         }
@@ -227,17 +233,18 @@ impl Transfer {
         self.offset += i64::try_from(data.len()).unwrap_or_default();
         let Some(upload) = self.claim.upload.as_mut() else { return Ok(()) };
         let Some(decompressor) = &mut self.decompressor else {
-            return upload.append(data.slice_ref(past_overlap(&data, &mut self.overlap))).await;
+            return upload.append(data.slice_ref(skip_overlap(&data, &mut self.overlap))).await;
         };
         let mut data = &*data;
         while let Some(piece) = decompressor.next(&mut data)? {
-            upload.append(Bytes::copy_from_slice(past_overlap(piece, &mut self.overlap))).await?;
+            upload.append(Bytes::copy_from_slice(skip_overlap(piece, &mut self.overlap))).await?;
         }
         Ok(())
     }
 }
 
-fn past_overlap<'a>(data: &'a [u8], overlap: &mut u64) -> &'a [u8] {
+/// Returns `data` without its first `overlap` bytes, and subtracts those from `overlap`.
+fn skip_overlap<'a>(data: &'a [u8], overlap: &mut u64) -> &'a [u8] {
     let skipped = usize::try_from(*overlap).unwrap_or(usize::MAX).min(data.len());
     *overlap -= skipped as u64;
     &data[skipped..]

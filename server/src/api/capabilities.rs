@@ -44,7 +44,8 @@ impl Capabilities for Api {
             execution_capabilities: Some(reapi::ExecutionCapabilities {
                 digest_function: DigestFunction::Sha256.to_wire(),
                 digest_functions: functions,
-                // Even for one who may not: Execute says why, and Bazel would not.
+                // Execution is enabled even for a caller who may not use it, since Execute then says why, and Bazel
+                // would not.
                 exec_enabled: true,
                 execution_priority_capabilities: Some(any_priority),
                 ..Default::default()

@@ -1,4 +1,4 @@
-//! The ContentAddressableStorage service: batches of blobs, and trees.
+//! The ContentAddressableStorage service, which finds, reads and writes batches of blobs, and lists trees.
 
 use futures::{StreamExt, stream};
 use headroom_proto::{
@@ -19,10 +19,10 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{Api, Reply, ReplyStream, caller_and_message, compression};
 use crate::{auth::Permission, http::OrStatus};
 
-/// The most that a digest, a status and their framing add to one blob of a reply.
-const ENTRY_OVERHEAD: usize = 128;
-const MAX_MISSING: usize = 50_000;
-const PAGE_BYTES: usize = 1 << 20;
+/// A digest, a status and their framing add at most this much to one blob of a reply.
+const ENTRY_OVERHEAD_BYTES: usize = 128;
+const MAX_MISSING_BLOBS: usize = 50_000;
+const MAX_PAGE_BYTES: usize = 1 << 20;
 
 #[tonic::async_trait]
 impl ContentAddressableStorage for Api {
@@ -36,9 +36,9 @@ impl ContentAddressableStorage for Api {
         let digests = request.blob_digests.iter().map(|digest| function.parse(Some(digest), "blob_digests"));
         let missing =
             self.store.find_missing(&instance, digests.collect::<Result<_, _>>()?).await.or_status()?;
-        if missing.len() > MAX_MISSING {
+        if missing.len() > MAX_MISSING_BLOBS {
             return Err(invalid!(
-                "the reply would list {} blobs, and be too large. Ask about at most {MAX_MISSING} at once",
+                "the reply would list {} blobs, and be too large. Ask about at most {MAX_MISSING_BLOBS} at once",
                 missing.len()
             )
             .into());
@@ -55,28 +55,35 @@ impl ContentAddressableStorage for Api {
         let (caller, request) = caller_and_message(request)?;
         let instance = self.instance(&caller, Permission::Upload, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
-        let most = limits::REPLY_BYTES / ENTRY_OVERHEAD;
-        if request.requests.len() > most {
+        let max_blobs = limits::REPLY_BYTES / ENTRY_OVERHEAD_BYTES;
+        if request.requests.len() > max_blobs {
             return Err(invalid!(
-                "the reply to a batch of {} blobs would be too large. Send at most {most}",
+                "the reply to a batch of {} blobs would be too large. Send at most {max_blobs}",
                 request.requests.len()
             )
             .into());
         }
-        let names: Vec<_> = request.requests.iter().map(|blob| blob.digest.clone()).collect();
+        let digests: Vec<_> = request.requests.iter().map(|blob| blob.digest.clone()).collect();
         let is_compressed =
             request.requests.iter().any(|blob| blob.compressor != i32::from(Compressor::Identity));
-        let unpack_all = move || {
-            let mut room = 4 * limits::MESSAGE_BYTES as u64;
-            request.requests.into_iter().map(|blob| unpack(function, blob, &mut room)).collect::<Vec<_>>()
+        let decode_all = move || {
+            let mut remaining_bytes = 4 * limits::MESSAGE_BYTES as u64;
+            request
+                .requests
+                .into_iter()
+                .map(|blob| decode_blob(function, blob, &mut remaining_bytes))
+                .collect::<Vec<_>>()
         };
-        let unpacked = if is_compressed { blocking(unpack_all).await? } else { unpack_all() };
-        let mut sound = Vec::new();
-        let checked: Vec<_> = unpacked.into_iter().map(|blob| blob.map(|blob| sound.push(blob))).collect();
-        let mut written = self.store.write(&instance, sound).await.or_status()?.into_iter();
-        let responses = names.into_iter().zip(checked).map(|(digest, checked)| {
+        let decoded = if is_compressed { blocking(decode_all).await? } else { decode_all() };
+        let mut valid = Vec::new();
+        let checked: Vec<_> = decoded.into_iter().map(|blob| blob.map(|blob| valid.push(blob))).collect();
+        let mut written = self.store.write(&instance, valid).await.or_status()?.into_iter();
+        let responses = digests.into_iter().zip(checked).map(|(digest, checked)| {
             let outcome = checked.map_err(StoreError::from).and_then(|()| written.next().unwrap_or(Ok(())));
-            batch_update_blobs_response::Response { digest, status: Some(embed(outcome.or_status())) }
+            batch_update_blobs_response::Response {
+                digest,
+                status: Some(embedded_status(outcome.or_status())),
+            }
         });
         Ok(Response::new(reapi::BatchUpdateBlobsResponse { responses: responses.collect() }))
     }
@@ -91,7 +98,9 @@ impl ContentAddressableStorage for Api {
         let parsed: Vec<_> =
             request.digests.iter().map(|digest| function.parse(Some(digest), "digest")).collect();
         let total: ByteSize = parsed.iter().flatten().map(|digest| ByteSize(digest.size)).sum();
-        if total + ByteSize((parsed.len() * ENTRY_OVERHEAD) as u64) > ByteSize(limits::REPLY_BYTES as u64) {
+        if total + ByteSize((parsed.len() * ENTRY_OVERHEAD_BYTES) as u64)
+            > ByteSize(limits::REPLY_BYTES as u64)
+        {
             return Err(invalid!(
                 "{} blobs of {total} in all do not fit one reply. Keep a batch within {}, and use ByteStream for larger blobs",
                 parsed.len(),
@@ -115,7 +124,7 @@ impl ContentAddressableStorage for Api {
                 Some(compressed) => (blob.data, blob.compressor) = (compressed, Compressor::Zstd.into()),
                 None => blob.data = data,
             });
-            blob.status = Some(embed(outcome));
+            blob.status = Some(embedded_status(outcome));
             blob
         };
         let responses = request.digests.into_iter().zip(parsed).map(respond);
@@ -130,7 +139,7 @@ impl ContentAddressableStorage for Api {
         let instance = self.instance(&caller, Permission::ReadBlobs, &request.instance_name).await?;
         let root = DigestFunction::from_wire(request.digest_function)?
             .parse(request.root_digest.as_ref(), "root_digest")?;
-        let size = match usize::try_from(request.page_size) {
+        let page_size = match usize::try_from(request.page_size) {
             Ok(0) => usize::MAX,
             Ok(size) => size,
             Err(_) => return Err(invalid!("page_size {} is negative", request.page_size).into()),
@@ -148,27 +157,30 @@ impl ContentAddressableStorage for Api {
             }
             walk => walk.or_status()?,
         };
-        let mut ahead = walk.next().await.or_status()?;
+        let mut lookahead = walk.next().await.or_status()?;
         for _ in 0..position {
-            if ahead.is_none() {
+            if lookahead.is_none() {
                 break;
             }
-            ahead = walk.next().await.or_status()?;
+            lookahead = walk.next().await.or_status()?;
         }
-        let pages = stream::try_unfold(Some(Pager { walk, ahead, position, size }), |pager| async move {
-            let Some(mut pager) = pager else { return Ok(None) };
-            let page = pager.page().await?;
-            Ok(Some((page, pager.ahead.is_some().then_some(pager))))
-        });
+        let pages = stream::try_unfold(
+            Some(TreePager { walk, lookahead, position, page_size }),
+            |pager| async move {
+                let Some(mut pager) = pager else { return Ok(None) };
+                let page = pager.next_page().await?;
+                Ok(Some((page, pager.lookahead.is_some().then_some(pager))))
+            },
+        );
         Ok(Response::new(pages.boxed()))
     }
 
     async fn split_blob(&self, _: Request<reapi::SplitBlobRequest>) -> Reply<reapi::SplitBlobResponse> {
-        Err(no_chunking())
+        Err(chunking_unimplemented())
     }
 
     async fn splice_blob(&self, _: Request<reapi::SpliceBlobRequest>) -> Reply<reapi::SpliceBlobResponse> {
-        Err(no_chunking())
+        Err(chunking_unimplemented())
     }
 
     type GetChunkMappingStream = ReplyStream<reapi::GetChunkMappingResponse>;
@@ -177,54 +189,57 @@ impl ContentAddressableStorage for Api {
         &self,
         _: Request<reapi::GetChunkMappingRequest>,
     ) -> Reply<Self::GetChunkMappingStream> {
-        Err(no_chunking())
+        Err(chunking_unimplemented())
     }
 
     async fn register_chunk_mapping(
         &self,
         _: Request<Streaming<reapi::RegisterChunkMappingRequest>>,
     ) -> Reply<reapi::RegisterChunkMappingResponse> {
-        Err(no_chunking())
+        Err(chunking_unimplemented())
     }
 }
 
-struct Pager {
+/// The state of one `GetTree` call.
+struct TreePager {
     walk: TreeWalk,
-    /// The directory at `position`. Reading one ahead tells whether a page is the last.
-    ahead: Option<Vec<u8>>,
+    /// The encoded directory at `position`. Reading one directory ahead tells whether a page is the last.
+    lookahead: Option<Vec<u8>>,
     position: u64,
-    size: usize,
+    page_size: usize,
 }
 
-impl Pager {
-    async fn page(&mut self) -> Result<reapi::GetTreeResponse, Status> {
+impl TreePager {
+    async fn next_page(&mut self) -> Result<reapi::GetTreeResponse, Status> {
         let (mut directories, mut bytes) = (Vec::new(), 0);
-        while directories.len() < self.size
-            && let Some(encoded) = self.ahead.take_if(|next| bytes == 0 || bytes + next.len() <= PAGE_BYTES)
+        while directories.len() < self.page_size
+            && let Some(encoded) =
+                self.lookahead.take_if(|next| bytes == 0 || bytes + next.len() <= MAX_PAGE_BYTES)
         {
             bytes += encoded.len() + 8;
             entries::check("Directory", &encoded)?;
             directories
                 .push(reapi::Directory::decode(encoded.as_slice()).map_err(StoreError::from).or_status()?);
             self.position += 1;
-            self.ahead = self.walk.next().await.or_status()?;
+            self.lookahead = self.walk.next().await.or_status()?;
         }
-        let next_page_token = self.ahead.as_ref().map(|_| self.position.to_string()).unwrap_or_default();
+        let next_page_token = self.lookahead.as_ref().map(|_| self.position.to_string()).unwrap_or_default();
         Ok(reapi::GetTreeResponse { directories, next_page_token })
     }
 }
 
-/// `room` is what the batch's compressed blobs may still expand to.
-fn unpack(
+/// Parses a blob's digest, and decompresses its data if need be. The batch's compressed blobs may still expand to
+/// `remaining_bytes` in all.
+fn decode_blob(
     function: DigestFunction,
     blob: batch_update_blobs_request::Request,
-    room: &mut u64,
+    remaining_bytes: &mut u64,
 ) -> Result<(Digest, Vec<u8>), Invalid> {
     let digest = function.parse(blob.digest.as_ref(), "digest")?;
     match Compressor::try_from(blob.compressor) {
         Ok(Compressor::Identity) => Ok((digest, blob.data)),
         Ok(Compressor::Zstd) => {
-            *room = room
+            *remaining_bytes = remaining_bytes
                 .checked_sub(digest.size)
                 .ok_or_else(|| invalid!("the batch expands too far; use ByteStream for {digest}"))?;
             Ok((digest, compression::decompress(digest, &blob.data)?))
@@ -233,10 +248,10 @@ fn unpack(
     }
 }
 
-fn embed(outcome: Result<(), Status>) -> rpc::Status {
+fn embedded_status(outcome: Result<(), Status>) -> rpc::Status {
     outcome.err().as_ref().map(wire::embedded_status).unwrap_or_default()
 }
 
-fn no_chunking() -> Status {
+fn chunking_unimplemented() -> Status {
     Status::unimplemented("this server does not split or splice blobs, as its capabilities say")
 }

@@ -1,4 +1,4 @@
-//! zstd as ByteStream and the batch calls carry it, in bounded memory.
+//! Compresses and decompresses zstd for ByteStream and the batch calls, in bounded memory.
 
 use std::io::{self, Write};
 
@@ -8,20 +8,21 @@ use zstd::stream::raw::{self, InBuffer, Operation, OutBuffer};
 /// Build outputs are sent once, so speed matters more than the last tenth of their size.
 const LEVEL: i32 = 1;
 /// A frame may make the decoder keep 32 MiB. Levels up to 20 need no more.
-const WINDOW_LOG: u32 = 25;
-const PIECE_BYTES: usize = 128 * 1024;
+const MAX_WINDOW_LOG: u32 = 25;
+const MAX_PIECE_BYTES: usize = 128 * 1024;
 
-/// Makes one frame from pieces: not every client reads past the end of a frame.
+/// An encoder that makes a single frame from many pieces, since not every client reads past the end of a frame.
 pub struct Compressor(zstd::Encoder<'static, Vec<u8>>);
 
 impl Compressor {
-    pub fn new(total: u64) -> io::Result<Self> {
+    pub fn new(total_size: u64) -> io::Result<Self> {
         let mut encoder = zstd::Encoder::new(Vec::new(), LEVEL)?;
-        encoder.set_pledged_src_size(Some(total))?;
+        encoder.set_pledged_src_size(Some(total_size))?;
         Ok(Self(encoder))
     }
 
-    /// What is ready to send, which may be nothing yet.
+    /// Compresses `data`, and ends the frame if it is the `last`. Returns the bytes that are ready to send, which may
+    /// be none yet.
     pub fn push(&mut self, data: &[u8], last: bool) -> io::Result<Vec<u8>> {
         self.0.write_all(data)?;
         if last {
@@ -31,30 +32,31 @@ impl Compressor {
     }
 }
 
+/// A decoder that expands an upload one piece at a time.
 pub struct Decompressor {
     decoder: raw::Decoder<'static>,
     piece: Vec<u8>,
     /// The last piece was full, so the decoder may hold more.
     has_more: bool,
-    /// How many more bytes may come. Frames that expand to nothing could otherwise go on for ever.
-    allowance: u64,
+    /// At most this many more compressed bytes may come. Frames that expand to nothing could otherwise go on for ever.
+    remaining_input_bytes: u64,
 }
 
 impl Decompressor {
-    /// `expected` is the size of the blob.
-    pub fn new(expected: u64) -> io::Result<Self> {
-        let room = usize::try_from(expected).map_or(PIECE_BYTES, |size| size.clamp(64, PIECE_BYTES));
+    pub fn new(blob_size: u64) -> io::Result<Self> {
+        let piece_size =
+            usize::try_from(blob_size).map_or(MAX_PIECE_BYTES, |size| size.clamp(64, MAX_PIECE_BYTES));
         let mut decoder = raw::Decoder::new()?;
-        decoder.set_parameter(raw::DParameter::WindowLogMax(WINDOW_LOG))?;
+        decoder.set_parameter(raw::DParameter::WindowLogMax(MAX_WINDOW_LOG))?;
         Ok(Self {
             decoder,
-            piece: vec![0; room],
+            piece: vec![0; piece_size],
             has_more: false,
-            allowance: expected.saturating_mul(2).saturating_add(4096),
+            remaining_input_bytes: blob_size.saturating_mul(2).saturating_add(4096),
         })
     }
 
-    /// The next piece that `input` expands to, or `None` once `input` is used up.
+    /// Returns the next piece that `input` expands to, or `None` once `input` is used up.
     pub fn next(&mut self, input: &mut &[u8]) -> Result<Option<&[u8]>, Invalid> {
         if input.is_empty() && !self.has_more {
             return Ok(None);
@@ -64,22 +66,23 @@ impl Decompressor {
             invalid!("the data is not valid zstd with a window of at most 32 MiB: {error}")
         })?;
         let (read, written) = (source.pos(), sink.pos());
-        self.allowance = (self.allowance.checked_sub(read as u64)).ok_or_else(|| {
-            invalid!("the compressed data is over twice as long as its digest says that the blob is")
-        })?;
+        self.remaining_input_bytes =
+            (self.remaining_input_bytes.checked_sub(read as u64)).ok_or_else(|| {
+                invalid!("the compressed data is over twice as long as its digest says that the blob is")
+            })?;
         *input = &input[read..];
         self.has_more = written == self.piece.len();
         Ok(Some(&self.piece[..written]))
     }
 }
 
-/// Expands a whole blob, whose size the caller bounds.
+/// Expands a whole blob. The caller must bound the size in `digest`.
 pub fn decompress(digest: Digest, data: &[u8]) -> Result<Vec<u8>, Invalid> {
     zstd::bulk::decompress(data, digest.size.try_into().unwrap_or_default())
         .map_err(|error| invalid!("the data is not valid zstd of the size in its digest {digest}: {error}"))
 }
 
-/// `None` if that would not make it smaller.
+/// Compresses a whole blob. Returns `None` if that would not make it smaller.
 pub fn compress(data: &[u8]) -> Option<Vec<u8>> {
     zstd::bulk::compress(data, LEVEL).ok().filter(|compressed| compressed.len() < data.len())
 }

@@ -20,57 +20,57 @@ pub fn limit_entries(request: Request) -> Request {
     if request.uri().path().starts_with("/google.bytestream.") {
         return request;
     }
-    let (uri, mut frames) = (request.uri().clone(), Frames::default());
+    let (uri, mut buffer) = (request.uri().clone(), MessageBuffer::default());
     let check = move |message: &[u8]| Ok(MessageType::of_request(uri.path()).check(message)?);
     request.map(|body| {
         let chunks = body.into_data_stream();
         Body::from_stream(chunks.map(move |chunk| {
-            frames.pass(chunk.map_err(|error| Status::from_error(error.into_inner()))?, &check)
+            buffer.push(chunk.map_err(|error| Status::from_error(error.into_inner()))?, &check)
         }))
     })
 }
 
-/// Follows the messages of a body, and holds each large one back until it is whole.
+/// A buffer that follows the message boundaries of a body, and holds each large message back until it is whole.
 #[derive(Default)]
-struct Frames {
+struct MessageBuffer {
     /// This many of the next bytes belong to a message that needs no check.
-    unchecked: usize,
-    held: Vec<u8>,
-    /// How many bytes must be held before there is more to do.
-    wanted: usize,
+    unchecked_bytes: usize,
+    buffered: Vec<u8>,
+    /// This many bytes must be buffered before the message can be looked at again.
+    needed_bytes: usize,
 }
 
-impl Frames {
+impl MessageBuffer {
     /// Takes the next chunk, and returns the bytes that may go on to the decoder.
-    fn pass(
+    fn push(
         &mut self,
         mut chunk: Bytes,
         check: impl Fn(&[u8]) -> Result<(), Status>,
     ) -> Result<Bytes, Status> {
-        if !self.held.is_empty() {
-            self.held.extend_from_slice(&chunk);
-            if self.held.len() < self.wanted {
+        if !self.buffered.is_empty() {
+            self.buffered.extend_from_slice(&chunk);
+            if self.buffered.len() < self.needed_bytes {
                 return Ok(Bytes::new());
             }
-            chunk = std::mem::take(&mut self.held).into();
+            chunk = std::mem::take(&mut self.buffered).into();
         }
-        let mut position = self.unchecked;
+        let mut position = self.unchecked_bytes;
         while let Some(rest) = chunk.get(position..).filter(|rest| !rest.is_empty()) {
             let length = rest
                 .first_chunk()
                 .map(|[_, length @ ..]: &[u8; PREFIX_BYTES]| u32::from_be_bytes(*length) as usize);
-            self.wanted = PREFIX_BYTES + length.unwrap_or(0);
+            self.needed_bytes = PREFIX_BYTES + length.unwrap_or(0);
             // The decoder refuses a message over its limit by the length alone.
             if length.is_none_or(|length| entries::may_exceed(length) && length <= MESSAGE_BYTES) {
-                let Some(message) = rest.get(PREFIX_BYTES..self.wanted) else {
-                    self.held = chunk.split_off(position).into();
+                let Some(message) = rest.get(PREFIX_BYTES..self.needed_bytes) else {
+                    self.buffered = chunk.split_off(position).into();
                     break;
                 };
                 check(message)?;
             }
-            position += self.wanted;
+            position += self.needed_bytes;
         }
-        self.unchecked = position - chunk.len();
+        self.unchecked_bytes = position - chunk.len();
         Ok(chunk)
     }
 }
@@ -89,13 +89,14 @@ mod tests {
             .flat_map(|length| [&[0][..], &length.to_be_bytes(), &vec![9; *length as usize]].concat())
             .collect();
         for size in [1, 3, 16_384, 600_007, body.len()] {
-            let (mut frames, mut passed, checked) = (Frames::default(), Vec::new(), RefCell::new(Vec::new()));
+            let (mut buffer, mut passed, checked) =
+                (MessageBuffer::default(), Vec::new(), RefCell::new(Vec::new()));
             let check = |message: &[u8]| {
                 checked.borrow_mut().push(message.len());
                 Ok(())
             };
             for chunk in body.chunks(size) {
-                passed.extend(frames.pass(Bytes::copy_from_slice(chunk), check).unwrap());
+                passed.extend(buffer.push(Bytes::copy_from_slice(chunk), check).unwrap());
             }
             assert!(passed == body, "in chunks of {size}");
             assert_eq!(checked.into_inner(), [600_000, 700_000]);

@@ -21,8 +21,8 @@ use crate::{
     invocations::RequestContext,
 };
 
-/// The state is repeated this often, for clients and proxies that give up on a silent stream.
-const REPEAT: Duration = Duration::from_secs(15);
+/// An operation's state is repeated this often, for clients and proxies that give up on a silent stream.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 
 #[tonic::async_trait]
 impl Execution for Api {
@@ -42,12 +42,12 @@ impl Execution for Api {
             priority: request.execution_policy.unwrap_or_default().priority,
             metadata,
         });
-        let wanted = Inline {
+        let inline = Inline {
             stdout: request.inline_stdout,
             stderr: request.inline_stderr,
             files: request.inline_output_files,
         };
-        Ok(Response::new(follow(self.store.clone(), caller, operation.await?, wanted, limit)))
+        Ok(Response::new(stream_updates(self.store.clone(), caller, operation.await?, inline, limit)))
     }
 
     type WaitExecutionStream = ReplyStream<longrunning::Operation>;
@@ -58,7 +58,8 @@ impl Execution for Api {
     ) -> Reply<Self::WaitExecutionStream> {
         let limit = ReplyLimit::of(&metadata_of(&request));
         let (caller, reapi::WaitExecutionRequest { name }) = caller_and_message(request)?;
-        // The name says whose it is, so the answer does not tell whether another's exists.
+        // Permission is checked on the instance in the name before the look-up, so the answer does not reveal whether
+        // another tenant's operation exists.
         let instance = self
             .instance(
                 &caller,
@@ -69,25 +70,29 @@ impl Execution for Api {
         let unknown =
             Status::not_found(format!("there is no operation {}; execute the action again", quoted(&name)));
         let mut operation = self.cluster.execution()?.operation(name).await?.ok_or(unknown)?;
-        // Every reader knows the name, and the digest would fetch the action's variables. Its client has that already.
+        // The action's digest is withheld, since every reader knows the operation's name and could fetch the action's
+        // variables with the digest. The client that sent the action has the digest already.
         if !caller.may(Permission::Manage, instance.as_str()) {
             operation.action = operation.action.function.digest(&[]);
         }
-        Ok(Response::new(follow(self.store.clone(), caller, operation, Inline::default(), limit)))
+        Ok(Response::new(stream_updates(self.store.clone(), caller, operation, Inline::default(), limit)))
     }
 }
 
-/// The state now and at each change. The stream closes after the answer, which Bazel waits for.
-fn follow(
+/// Streams the operation's state, now and at each change. The stream closes after the response, since Bazel waits for
+/// it to close.
+fn stream_updates(
     store: Store,
     caller: Arc<Grant>,
     operation: Operation,
-    wanted: Inline,
+    inline: Inline,
     limit: ReplyLimit,
 ) -> ReplyStream<longrunning::Operation> {
-    let updates = stream::try_unfold(Some((store, operation, wanted, limit, true)), |state| async move {
-        let Some((store, mut operation, wanted, limit, first)) = state else { return Ok(None) };
-        if !first && let Ok(Err(_)) = tokio::time::timeout(REPEAT, operation.progress.changed()).await {
+    let updates = stream::try_unfold(Some((store, operation, inline, limit, true)), |state| async move {
+        let Some((store, mut operation, inline, limit, is_first)) = state else { return Ok(None) };
+        if !is_first
+            && let Ok(Err(_)) = tokio::time::timeout(KEEPALIVE_INTERVAL, operation.progress.changed()).await
+        {
             return Err(Status::from(ExecutionError::Stopping));
         }
         let progress = operation.progress.borrow_and_update().clone();
@@ -98,22 +103,22 @@ fn follow(
         };
         if let Some(result) = response.as_mut().and_then(|response| response.result.as_mut()) {
             store
-                .inline(&operation.instance, operation.action.function, result, &wanted)
+                .inline(&operation.instance, operation.action.function, result, &inline)
                 .await
                 .or_status()?;
         }
-        let mut message = describe(&operation, stage, response.as_ref());
-        if let Some(why) = limit.refusal(&message) {
+        let mut message = to_message(&operation, stage, response.as_ref());
+        if let Some(why) = limit.why_too_large(&message) {
             let status = Some(wire::embedded_status(&Status::failed_precondition(why)));
             message =
-                describe(&operation, stage, Some(&reapi::ExecuteResponse { status, ..Default::default() }));
+                to_message(&operation, stage, Some(&reapi::ExecuteResponse { status, ..Default::default() }));
         }
-        Ok(Some((message, response.is_none().then_some((store, operation, wanted, limit, false)))))
+        Ok(Some((message, response.is_none().then_some((store, operation, inline, limit, false)))))
     });
     updates.map(move |update| caller.check_current().map_err(Status::from).and(update)).boxed()
 }
 
-fn describe(
+fn to_message(
     operation: &Operation,
     stage: Stage,
     response: Option<&reapi::ExecuteResponse>,

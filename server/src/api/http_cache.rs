@@ -1,4 +1,4 @@
-//! The cache over HTTP: Bazel's `/ac/` and `/cas/`, and `/kv/` for ccache and sccache.
+//! Serves the cache over HTTP: `/ac/` and `/cas/` for Bazel, and `/kv/` for ccache and sccache.
 
 use std::sync::Arc;
 
@@ -26,10 +26,10 @@ use crate::{
     invocations::RequestContext,
 };
 
-/// What is left of a path after this is safe in XML too.
+/// These characters of a path are percent-encoded, which makes the path safe in XML too.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
-/// Answers whatever no other route does.
+/// Answers every request that no other route matches.
 pub async fn serve_http_cache(api: Api, request: Request) -> Response {
     let (head, mut body) = request.into_parts();
     match route(&api, &head, &mut body).await {
@@ -69,24 +69,24 @@ async fn route(api: &Api, head: &Parts, body: &mut Body) -> Result<Response, Sta
         }
         ("GET", HttpName::Blob(digest)) => {
             check(Permission::ReadBlobs).await?;
-            send_blob(find(api, &instance, &Item::Blob(digest)).await?).await
+            send_blob(open_item(api, &instance, &Item::Blob(digest)).await?).await
         }
         ("PUT", HttpName::Blob(digest)) => {
             check(Permission::Upload).await?;
-            receive(api, &instance, &Item::Blob(digest), head, body)
+            receive_item(api, &instance, &Item::Blob(digest), head, body)
                 .await
                 .map(|()| StatusCode::OK.into_response())
         }
         ("GET", HttpName::Value(key)) => {
             check(Permission::Read).await?;
-            send_blob(find(api, &instance, &Item::Value(key)).await?).await
+            send_blob(open_item(api, &instance, &Item::Value(key)).await?).await
         }
         ("PUT", HttpName::Value(key)) => {
             check(Permission::Write).await?;
             if is_directory(&key) {
                 return Err(invalid!("a key must follow kv/, and must not end in a slash").into());
             }
-            receive(api, &instance, &Item::Value(key), head, body)
+            receive_item(api, &instance, &Item::Value(key), head, body)
                 .await
                 .map(|()| StatusCode::CREATED.into_response())
         }
@@ -104,9 +104,9 @@ async fn route(api: &Api, head: &Parts, body: &mut Body) -> Result<Response, Sta
             let size = if is_directory(&key) {
                 None
             } else {
-                Some(find(api, &instance, &Item::Value(key)).await?.size())
+                Some(open_item(api, &instance, &Item::Value(key)).await?.size())
             };
-            Ok(properties(&path, size))
+            Ok(webdav_properties(&path, size))
         }
         _ => Err(Status::unimplemented(format!(
             "the cache does not take {} there. Use GET, HEAD or PUT",
@@ -119,7 +119,7 @@ fn is_directory(key: &str) -> bool {
     key.is_empty() || key.ends_with('/')
 }
 
-async fn find(api: &Api, instance: &Instance, item: &Item) -> Result<Reader, Status> {
+async fn open_item(api: &Api, instance: &Instance, item: &Item) -> Result<Reader, Status> {
     api.store
         .item_reader(instance, item)
         .await
@@ -127,7 +127,8 @@ async fn find(api: &Api, instance: &Instance, item: &Item) -> Result<Reader, Sta
         .ok_or_else(|| Status::not_found("it is not in the cache"))
 }
 
-async fn receive(
+/// Stores the request's body as `item`. If the store fails, the unread rest is left in `body` for the caller to drain.
+async fn receive_item(
     api: &Api,
     instance: &Instance,
     item: &Item,
@@ -142,8 +143,8 @@ async fn receive(
     let size = head.headers.get(header::CONTENT_LENGTH).and_then(|size| size.to_str().ok()?.parse().ok());
     let mut upload = api.store.upload_item(instance, item, size).or_status()?;
     let mut pieces = std::mem::take(body).into_data_stream();
-    while let Some(piece) = api.uploads.unless_idle(pieces.next()).await? {
-        if let Err(error) = upload.append(piece.map_err(cut_short)?).await {
+    while let Some(piece) = api.uploads.with_idle_timeout(pieces.next()).await? {
+        if let Err(error) = upload.append(piece.map_err(upload_interrupted)?).await {
             *body = Body::from_stream(pieces);
             return Err(store_status(error));
         }
@@ -153,8 +154,8 @@ async fn receive(
 
 async fn receive_result(api: &Api, body: &mut Body) -> Result<ActionResult, Status> {
     let (mut encoded, mut pieces) = (Vec::new(), std::mem::take(body).into_data_stream());
-    while let Some(piece) = api.uploads.unless_idle(pieces.next()).await? {
-        encoded.extend_from_slice(&piece.map_err(cut_short)?);
+    while let Some(piece) = api.uploads.with_idle_timeout(pieces.next()).await? {
+        encoded.extend_from_slice(&piece.map_err(upload_interrupted)?);
         if encoded.len() > limits::RESULT_BYTES {
             return Err(invalid!(
                 "a result may take {}. Refer to blobs by digest",
@@ -169,12 +170,13 @@ async fn receive_result(api: &Api, body: &mut Body) -> Result<ActionResult, Stat
     })?)
 }
 
-fn cut_short(_: axum::Error) -> Status {
+fn upload_interrupted(_: axum::Error) -> Status {
     Status::aborted("the upload was cut short")
 }
 
-/// A WebDAV description of a value of `size` bytes, or of a directory. sccache needs a date, and ignores it.
-fn properties(path: &str, size: Option<u64>) -> Response {
+/// Returns the WebDAV description of a value of `size` bytes, or else of a directory. The date is a constant, since
+/// sccache needs one and ignores it.
+fn webdav_properties(path: &str, size: Option<u64>) -> Response {
     let kind = size.map_or("<D:resourcetype><D:collection/></D:resourcetype>".into(), |size| {
         format!("<D:resourcetype/><D:getcontentlength>{size}</D:getcontentlength>")
     });

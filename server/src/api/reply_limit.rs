@@ -1,9 +1,10 @@
-//! How large a reply a client can receive.
+//! Knows how large a reply a client can receive.
 
 use headroom_proto::{ByteSize, limits::GRPC_DEFAULT_BYTES, platform::Version, reapi::RequestMetadata};
 use prost::Message;
 
-/// The version of a Bazel that keeps gRPC's default limit. Other clients are sent replies of any size.
+/// The client's version, if the client is a Bazel that keeps gRPC's default limit. Other clients are sent replies of
+/// any size.
 pub struct ReplyLimit(Option<Version>);
 
 impl ReplyLimit {
@@ -15,8 +16,9 @@ impl ReplyLimit {
         }))
     }
 
-    /// Says why the client cannot receive `reply`, if it cannot. Its own error would name neither cause nor cure.
-    pub fn refusal(&self, reply: &impl Message) -> Option<String> {
+    /// Returns a message if `reply` is too large for the client. The client's own error would name neither the cause
+    /// nor the fix.
+    pub fn why_too_large(&self, reply: &impl Message) -> Option<String> {
         let (version, size) = (self.0.as_ref()?, reply.encoded_len());
         (size > GRPC_DEFAULT_BYTES).then(|| {
             format!(

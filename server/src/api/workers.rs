@@ -1,4 +1,4 @@
-//! The Workers service: one stream to each worker.
+//! The Workers service, which keeps one stream to each worker.
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,8 +19,8 @@ use crate::{
     execution::{ExecutionService, Session},
 };
 
-const HELLO_WAIT: Duration = Duration::from_secs(30);
-/// How many of one worker's reports are stored at once.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+/// At most this many of one worker's reports are stored at once.
 const REPORT_CONCURRENCY: usize = 64;
 
 #[tonic::async_trait]
@@ -30,15 +30,15 @@ impl Workers for Api {
     async fn join(&self, request: Request<Streaming<v1::WorkerMessage>>) -> Reply<Self::JoinStream> {
         let (caller, mut messages) = caller_and_message(request)?;
         caller.check_worker(None)?;
-        let first = tokio::time::timeout(HELLO_WAIT, messages.message()).await.unwrap_or(Ok(None))?;
+        let first = tokio::time::timeout(HELLO_TIMEOUT, messages.message()).await.unwrap_or(Ok(None))?;
         let Some(Kind::Hello(hello)) = first.and_then(|message| message.kind) else {
             return Err(invalid!("a worker's first message must be Hello").into());
         };
-        let (worker, spec) = parse(&hello)?;
+        let (worker, spec) = parse_hello(&hello)?;
         (caller
             .check_worker(Some(&spec.pool))
             .and_then(|()| self.authenticator.check_sandbox(&spec.pool, &spec.name, &spec.sandbox)))
-        .inspect_err(|refusal| tracing::warn!("refused a worker: {refusal}"))?;
+        .inspect_err(|error| tracing::warn!("refused a worker: {error}"))?;
         let leases = hello.leases.into_iter().map(Into::into).collect();
         let execution = self.cluster.execution()?;
         let (session, outgoing) =
@@ -55,7 +55,7 @@ impl Workers for Api {
     }
 }
 
-/// Passes a worker's messages on. Returns the event that ends its session.
+/// Passes a worker's messages on to the execution service. Returns the event that ends its session.
 async fn receive_messages(
     execution: &ExecutionService,
     caller: &Grant,
@@ -63,15 +63,15 @@ async fn receive_messages(
     mut messages: Streaming<v1::WorkerMessage>,
 ) -> Result<Event, Status> {
     let worker = session.worker;
-    // Heartbeats must not wait for the disk.
+    // Reports are stored in tasks of their own, since heartbeats must not wait for the disk.
     let mut reports = FuturesUnordered::new();
-    let ending = loop {
+    let last_event = loop {
         let message = tokio::select! {
             Some(reported) = reports.next() => { reported?; continue }
             message = messages.message(), if reports.len() < REPORT_CONCURRENCY => message,
         };
         let Ok(Some(message)) = message else { break Event::Disconnected { worker } };
-        // It is told why when it joins again. Nothing more that it reports is believed.
+        // Nothing more is believed from a worker whose token has ended. It is told why when it joins again.
         if caller.check_current().is_err() {
             break Event::Left { worker };
         }
@@ -101,15 +101,16 @@ async fn receive_messages(
             }
             Some(Kind::Checked(answer)) => execution.on_host_files_checked(session, answer).await,
             Some(Kind::Goodbye(_)) => break Event::Left { worker },
-            // A later worker may send what this server has never heard of.
+            // A worker of a later release may send a kind of message that this server does not know.
             Some(Kind::Hello(_)) | None => {}
         }
     };
     while reports.next().await.is_some() {}
-    Ok(ending)
+    Ok(last_event)
 }
 
-fn parse(hello: &v1::Hello) -> Result<(WorkerId, WorkerSpec), Invalid> {
+/// Checks a worker's first message, and returns the worker's id and description.
+fn parse_hello(hello: &v1::Hello) -> Result<(WorkerId, WorkerSpec), Invalid> {
     let id = uuid::Uuid::parse_str(&hello.id)
         .map_err(|_| invalid!("worker id {} is not a UUID", quoted(&hello.id)))?;
     for text in [&hello.name, &hello.memory_backend, &hello.sandbox] {
