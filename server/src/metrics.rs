@@ -12,6 +12,7 @@ use prometheus::{
     exponential_buckets,
     proto::{self, MetricFamily, MetricType},
 };
+use strum::VariantArray;
 
 use crate::invocations::{Outcome, State};
 
@@ -141,7 +142,7 @@ impl Metrics {
             for state in [State::Succeeded, State::Failed, State::Cancelled] {
                 self.actions.with_label_values(&[pool, state.name()]);
             }
-            for outcome in Outcome::ALL.into_iter().filter(|outcome| *outcome != Outcome::Running) {
+            for outcome in Outcome::VARIANTS.iter().copied().filter(|outcome| *outcome != Outcome::Running) {
                 self.runs.with_label_values(&[pool, outcome.name()]);
                 self.run_time.with_label_values(&[pool, outcome.name()]);
             }

@@ -13,7 +13,7 @@ use crate::{
     auth::Permission,
     execution::describe_upload,
     http::OrStatus,
-    invocations::{Definition, RequestContext},
+    invocations::{ActionDefinition, RequestContext},
 };
 
 /// A blob larger than this is not read as an Action, which holds only a few digests and properties.
@@ -91,7 +91,7 @@ impl Api {
         if result.exit_code == 0 && !self.forbids_caching(&context.instance, action).await {
             self.store.put_result(&context.instance, action, result.clone(), None).await.or_status()?;
             if action.size <= MAX_ACTION_BYTES as u64
-                && let Ok(definition) = Definition::read(&self.store, &context.instance, action).await
+                && let Ok(definition) = ActionDefinition::read(&self.store, &context.instance, action).await
             {
                 self.cluster
                     .count_upload(context, describe_upload(action, context, &definition.command, metadata));

@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::{ExecutionError, ExecutionService, command::Command, operations};
 use crate::{
     auth::Grant,
-    invocations::{Definition, Outcome, State, compare, readable},
+    invocations::{ActionDefinition, Outcome, State, compare, plain_text},
 };
 
 /// A reply explains this many actions, unless the caller asks for another number.
@@ -75,7 +75,7 @@ impl ExecutionService {
     ) -> Result<v1::Explanation, ExecutionError> {
         let explanation =
             |cache_miss: &str| v1::Explanation { cache_miss: cache_miss.into(), ..Default::default() };
-        let own = Definition::of(&self.store, record).await;
+        let own = ActionDefinition::of(&self.store, record).await;
         if own.as_ref().is_some_and(|own| own.action.do_not_cache) {
             return Ok(explanation(
                 "The client forbids caching it, as Bazel does for the tags no-cache and no-remote-cache.",
@@ -84,21 +84,21 @@ impl ExecutionService {
         let (instance, mut compared) = (record.instance.parse()?, Vec::new());
         for row in self.invocations().predecessors(id).await? {
             let Some(earlier) = self.invocations().action(row.id).await? else { continue };
-            let changes = match Definition::of(&self.store, &earlier).await.zip(own.as_ref()) {
+            let changes = match ActionDefinition::of(&self.store, &earlier).await.zip(own.as_ref()) {
                 Some((before, after)) => Some(compare(&self.store, &instance, &before, after).await),
                 None => None,
             };
             compared.push((compared.is_empty(), earlier, changes));
         }
         let closest = compared.into_iter().min_by_key(|(.., changes)| {
-            changes.as_ref().map_or((true, usize::MAX), |changes| (changes.has_more, changes.first.len()))
+            changes.as_ref().map_or((true, usize::MAX), |changes| (changes.has_more, changes.listed.len()))
         });
         let Some((is_last, earlier, changes)) = closest else {
             return Ok(explanation("No earlier action with this output is on record."));
         };
         let gap = text::duration(record.queued_at_ms.saturating_sub(earlier.queued_at_ms));
         let cache_miss = if earlier.digest != record.digest {
-            let how = match changes.as_ref().map(|changes| changes.first.last()) {
+            let how = match changes.as_ref().map(|changes| changes.listed.last()) {
                 None => ", but the store no longer has both to compare",
                 Some(None) => ", but only in how the client encoded it",
                 Some(Some(change)) if change.name == "./" => {
@@ -118,7 +118,7 @@ impl ExecutionService {
                 "The same action was asked for {gap} before, but did not succeed, and only successes are cached."
             )
         };
-        let (mut changes, more_changes) = changes.map(|all| (all.first, all.has_more)).unwrap_or_default();
+        let (mut changes, more_changes) = changes.map(|all| (all.listed, all.has_more)).unwrap_or_default();
         for change in changes.iter_mut().filter(|change| change.kind == "variable") {
             for (value, action) in [(&mut change.before, &earlier), (&mut change.after, record)] {
                 value
@@ -137,7 +137,7 @@ impl ExecutionService {
             .find_map(|log| function.parse_text(log))?;
         let reader = self.store.reader(&record.instance.parse().ok()?, digest).await.ok()??;
         let length = digest.size.min(LAST_BYTES);
-        let end = readable(&reader.read_at(digest.size - length, length.try_into().ok()?).await.ok()?);
+        let end = plain_text(&reader.read_at(digest.size - length, length.try_into().ok()?).await.ok()?);
         let lines: Vec<_> = end.trim_end().lines().collect();
         Some(lines[lines.len().saturating_sub(LAST_LINES)..].join("\n"))
     }

@@ -151,7 +151,7 @@ impl ExecutionService {
 
     /// Counts a build's look-ups in the action cache.
     pub fn count_lookups(&self, context: &RequestContext, hits: u64, misses: u64) {
-        self.invocations().looked_up(context, hits, misses);
+        self.invocations().count_lookups(context, hits, misses);
         self.shared.recorder.metrics.count_lookups(hits, misses);
     }
 

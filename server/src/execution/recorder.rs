@@ -123,7 +123,7 @@ impl ActionRecorder {
 
     pub(super) fn waited(&self, action: &Action, waits: Waits) {
         self.metrics.count_waits(action.signature.pool.as_str(), waits);
-        self.invocations.change(action.id, |record| {
+        self.invocations.update(action.id, |record| {
             for (cause, ms) in
                 WaitCause::ALL.into_iter().zip(waits.map(wire::millis)).filter(|(_, ms)| *ms > 0)
             {
@@ -135,7 +135,7 @@ impl ActionRecorder {
     pub(super) fn started(&self, action: &Action, run: v1::RunRecord) {
         let reserved = ByteSize(run.reserved_bytes);
         log!(debug, action, "starting {} on {} with {reserved} reserved", action.signature.label, run.worker);
-        self.invocations.change(action.id, |record| {
+        self.invocations.update(action.id, |record| {
             let since = record.runs.last().map_or(record.queued_at_ms, |last| last.ended_at_ms);
             self.metrics.count_run_start(&record.pool, run.started_at_ms.saturating_sub(since));
             if record.runs.len() >= MAX_RUNS {
@@ -147,14 +147,14 @@ impl ActionRecorder {
     }
 
     pub(super) fn evicted(&self, action: &Action, peak: ByteSize) {
-        self.invocations.measure(action.id, None, peak);
-        self.invocations.change(action.id, |record| self.end_run(record, Outcome::Evicted));
+        self.invocations.record_memory(action.id, None, peak);
+        self.invocations.update(action.id, |record| self.end_run(record, Outcome::Evicted));
     }
 
     /// Records that a run was given up. `why` follows the words "a run" in a sentence.
     pub(super) fn requeued(&self, action: &Action, why: &str) {
         log!(info, action, "a run of {} {why}; it was queued again", action.signature.label);
-        self.invocations.change(action.id, |record| {
+        self.invocations.update(action.id, |record| {
             self.end_run(record, Outcome::Lost);
             if let Some(run) = record.runs.last_mut() {
                 run.note = format!("The run {}.", text::shortened(why, MAX_TEXT_CHARS));
@@ -187,7 +187,7 @@ impl ActionRecorder {
             let digest = action.digest.function.parse(digest, "log").ok();
             digest.filter(|digest| digest.size > 0).map(|digest| digest.to_string()).unwrap_or_default()
         };
-        self.invocations.change(action.id, |record| {
+        self.invocations.update(action.id, |record| {
             self.end_run(record, outcome);
             if let Some((run, usage)) = record.runs.last_mut().zip(usage) {
                 run.cpu_ms = usage.cpu_ms;

@@ -1,34 +1,35 @@
-//! The part of an action's record that lists, searches and timelines need.
+//! Defines the part of an action's record that lists, searches and timelines need.
 
 use std::sync::Arc;
 
 use headroom_proto::{DigestFunction, v1};
 use headroom_scheduler::WaitCause;
+use strum::{EnumString, IntoStaticStr, VariantArray};
 use uuid::Uuid;
 
-use super::BuildKey;
+use super::context::BuildKey;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// The state of an action. Its name is stored, and lists show the states in this order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, EnumString, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum State {
     Running,
     Queued,
     Failed,
     Cancelled,
     Succeeded,
-    /// A client ran it, and stored its result.
+    /// A client ran the action itself, and uploaded its result.
     Uploaded,
 }
 
 impl State {
-    pub const ALL: [Self; 6] =
-        [Self::Running, Self::Queued, Self::Failed, Self::Cancelled, Self::Succeeded, Self::Uploaded];
-
     pub fn name(self) -> &'static str {
-        ["running", "queued", "failed", "cancelled", "succeeded", "uploaded"][self as usize]
+        self.into()
     }
 
+    /// Returns the state in `record`. An unknown name counts as cancelled.
     pub fn of(record: &v1::ActionRecord) -> Self {
-        Self::ALL.into_iter().find(|state| state.name() == record.state).unwrap_or(Self::Cancelled)
+        record.state.parse().unwrap_or(Self::Cancelled)
     }
 
     pub fn is_in_progress(self) -> bool {
@@ -36,34 +37,38 @@ impl State {
     }
 }
 
-/// How one run ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// The way in which one run ended. Its name is stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, EnumString, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum Outcome {
     Running,
     Finished,
+    /// The run was stopped for memory.
     Evicted,
+    /// The run was given up, as when its worker disconnects.
     Lost,
+    /// The run was stopped because no client waited for it any more.
     Stopped,
 }
 
 impl Outcome {
-    pub const ALL: [Self; 5] = [Self::Running, Self::Finished, Self::Evicted, Self::Lost, Self::Stopped];
-
     pub fn name(self) -> &'static str {
-        ["running", "finished", "evicted", "lost", "stopped"][self as usize]
+        self.into()
     }
 
+    /// Returns the outcome in `run`. An unknown name counts as stopped.
     pub fn of(run: &v1::RunRecord) -> Self {
-        Self::ALL.into_iter().find(|outcome| outcome.name() == run.outcome).unwrap_or(Self::Stopped)
+        run.outcome.parse().unwrap_or(Self::Stopped)
     }
 }
 
-/// Its fields are as in the record.
+/// A summary of an action's record. A field means the same as the record's field of that name.
 #[derive(Clone)]
 pub struct Row {
     pub id: Uuid,
     pub instance: Arc<str>,
     pub builds: Box<[BuildKey]>,
+    /// The hash in the action's digest.
     pub hash: [u8; 32],
     pub name: Arc<str>,
     pub output: Arc<str>,
@@ -73,15 +78,16 @@ pub struct Row {
     pub state: State,
     pub queued_at_ms: u64,
     pub ended_at_ms: u64,
-    /// For each of [`WaitCause::ALL`].
+    /// The time that the action has waited for each of [`WaitCause::ALL`].
     pub waited_ms: [u64; 4],
-    pub runs: Box<[Span]>,
-    /// What it counts for against the limit.
+    pub runs: Box<[RunSummary]>,
+    /// The size that the record counts for against the limit. It is zero while the action is in progress.
     pub(super) bytes: u64,
 }
 
+/// A summary of one run's record.
 #[derive(Clone)]
-pub struct Span {
+pub struct RunSummary {
     pub worker: Arc<str>,
     pub outcome: Outcome,
     pub started_at_ms: u64,
@@ -90,8 +96,8 @@ pub struct Span {
     pub peak_bytes: u64,
 }
 
-impl Span {
-    /// So far, if it still runs.
+impl RunSummary {
+    /// Returns how long the run took, or has taken until `now` if it is still running.
     pub fn length_ms(&self, now: u64) -> u64 {
         (if self.outcome == Outcome::Running { now } else { self.ended_at_ms })
             .saturating_sub(self.started_at_ms)
@@ -99,9 +105,10 @@ impl Span {
 }
 
 impl Row {
-    pub(super) fn new(id: Uuid, record: &v1::ActionRecord, mut share: impl FnMut(&str) -> Arc<str>) -> Self {
-        let span = |run: &v1::RunRecord| Span {
-            worker: share(&run.worker),
+    /// Summarizes `record`. `intern` returns the shared copy of a text.
+    pub(super) fn new(id: Uuid, record: &v1::ActionRecord, mut intern: impl FnMut(&str) -> Arc<str>) -> Self {
+        let summarize = |run: &v1::RunRecord| RunSummary {
+            worker: intern(&run.worker),
             outcome: Outcome::of(run),
             started_at_ms: run.started_at_ms,
             ended_at_ms: run.ended_at_ms,
@@ -110,8 +117,8 @@ impl Row {
         };
         Self {
             id,
-            runs: record.runs.iter().map(span).collect(),
-            instance: share(&record.instance),
+            runs: record.runs.iter().map(summarize).collect(),
+            instance: intern(&record.instance),
             builds: record
                 .invocations
                 .iter()
@@ -121,11 +128,11 @@ impl Row {
                 .parse_text(&record.digest)
                 .map(|digest| digest.hash)
                 .unwrap_or_default(),
-            name: share(&record.name),
-            output: share(&record.output),
-            other_outputs: record.other_outputs.iter().map(|output| share(output)).collect(),
-            target: share(&record.target),
-            pool: share(&record.pool),
+            name: intern(&record.name),
+            output: intern(&record.output),
+            other_outputs: record.other_outputs.iter().map(|output| intern(output)).collect(),
+            target: intern(&record.target),
+            pool: intern(&record.pool),
             state: State::of(record),
             queued_at_ms: record.queued_at_ms,
             ended_at_ms: record.ended_at_ms,
@@ -142,8 +149,9 @@ impl Row {
         self.runs.iter().map(|run| run.peak_bytes).max().unwrap_or(0)
     }
 
-    /// What someone would most want to see sorts first: what is in progress, what went wrong, and then the latest.
-    pub fn interest(&self) -> impl Ord + Send + use<> {
+    /// Returns a sort key that puts first what a reader most wants to see: actions in progress, then those that went
+    /// wrong, and then the latest.
+    pub fn relevance(&self) -> impl Ord + Send + use<> {
         (self.state.min(State::Cancelled), self.evictions() == 0, std::cmp::Reverse(self.id))
     }
 }

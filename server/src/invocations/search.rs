@@ -1,4 +1,4 @@
-//! Finding actions by what people know of them.
+//! Finds actions by an output, a source file, a target, a digest or an id.
 
 use std::collections::HashMap;
 
@@ -8,81 +8,86 @@ use headroom_store::StoreError;
 use regex::{Regex, RegexBuilder};
 use uuid::Uuid;
 
-use super::{BuildKey, Invocations, Row, State};
+use super::{Invocations, context::BuildKey, row::Row};
 use crate::auth::PUBLIC_DIGEST_DIGITS;
 
-const MAX_QUERY: usize = 1000;
-/// Fewer hex digits than this are more likely a word.
-const MIN_DIGITS: usize = 6;
-/// People switch between a few sets of flags, so the last action is not always the one that a miss grew from.
-const MAX_PREDECESSORS: usize = 4;
+const MAX_QUERY_BYTES: usize = 1000;
+/// A query with fewer hex digits than this is more likely a word than a digest.
+const MIN_HEX_DIGITS: usize = 6;
 
+/// A search text, parsed in each of the ways in which it could name an action.
 pub struct Query {
-    /// With no repository, and with its name spelt out.
+    /// The text as a Bazel label, without its repository and with the target's name spelt out.
     target: Option<String>,
-    /// The target's, if one was typed.
+    /// The label's repository, or an empty text if none was typed.
     repository: String,
+    /// The text as a path, without a leading `./`, `bazel-bin/` or `bazel-testlogs/`.
     path: String,
-    /// In lower case, if it could start a digest or an id.
-    hex: Option<String>,
+    /// The text in lower case, if it could be the start of a digest or an id.
+    hex_prefix: Option<String>,
+    /// The builds whose invocation ids the text names.
     builds: Vec<BuildKey>,
-    anywhere: Regex,
+    /// This regex matches `path` anywhere in a text, and ignores case.
+    substring: Regex,
 }
 
+/// How well an action matches a query. A better match compares as greater.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Match {
     None,
-    Part,
-    Whole,
+    Partial,
+    Exact,
 }
 
 impl Query {
     pub fn matches(&self, row: &Row) -> Match {
-        let starts = |bytes: &[u8], compared: usize| {
+        let has_hex_prefix = |bytes: &[u8], compared: usize| {
             let digits = bytes
                 .iter()
                 .flat_map(|byte| [byte >> 4, byte & 15])
                 .map(|digit| char::from_digit(digit.into(), 16));
-            self.hex.as_ref().is_some_and(|hex| {
-                hex.len() <= 2 * bytes.len()
-                    && hex.chars().zip(digits).take(compared).all(|(a, b)| Some(a) == b)
+            self.hex_prefix.as_ref().is_some_and(|hex_prefix| {
+                hex_prefix.len() <= 2 * bytes.len()
+                    && hex_prefix.chars().zip(digits).take(compared).all(|(a, b)| Some(a) == b)
             })
         };
         // Bazel sends canonical names, such as `@@abseil-cpp+`.
         let mut repositories = row.target.split("//").next().unwrap_or_default().split(['@', '+', '~']);
         let is_target = self.target.as_ref().map(|target| row.target.ends_with(target));
         let texts = || [&row.name, &row.output].into_iter().chain(&row.other_outputs);
-        let is_path = |own: &str| {
-            !own.is_empty() && (ends_with(own, &self.path) || ends_with(&self.path, portable(own)))
+        let is_path = |text: &str| {
+            !text.is_empty()
+                && (ends_with_segments(text, &self.path) || ends_with_segments(&self.path, portable(text)))
         };
-        if starts(&row.hash, PUBLIC_DIGEST_DIGITS)
-            || starts(row.id.as_bytes(), usize::MAX)
+        if has_hex_prefix(&row.hash, PUBLIC_DIGEST_DIGITS)
+            || has_hex_prefix(row.id.as_bytes(), usize::MAX)
             || row.builds.iter().any(|build| self.builds.contains(build))
             || is_target.unwrap_or_else(|| texts().any(|text| is_path(text)))
                 && (self.repository.is_empty() || repositories.any(|name| name == self.repository))
         {
-            Match::Whole
+            Match::Exact
         } else if is_target == Some(true)
-            || texts().chain([&row.target]).any(|text| self.anywhere.is_match(text))
+            || texts().chain([&row.target]).any(|text| self.substring.is_match(text))
         {
-            Match::Part
+            Match::Partial
         } else {
             Match::None
         }
     }
 }
 
-/// In whole segments.
-fn ends_with(path: &str, end: &str) -> bool {
+/// Returns whether `path` ends with `end`, in whole segments.
+fn ends_with_segments(path: &str, end: &str) -> bool {
     path.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('/'))
 }
 
 impl Invocations {
+    /// Parses what a user has typed.
     pub fn query(&self, typed: &str) -> Result<Query, Invalid> {
         let typed = typed.trim().trim_matches(['"', '\'']);
-        if typed.is_empty() || typed.len() > MAX_QUERY {
+        if typed.is_empty() || typed.len() > MAX_QUERY_BYTES {
             return Err(invalid!(
-                "name an output, a source file, a target or a digest, in at most {MAX_QUERY} bytes"
+                "name an output, a source file, a target or a digest, in at most {MAX_QUERY_BYTES} bytes"
             ));
         }
         let target = match typed.split_once("//") {
@@ -104,13 +109,14 @@ impl Invocations {
             .filter(|(hash, _)| hash.len() == 64)
             .map_or(id, |(hash, _)| hash)
             .to_ascii_lowercase();
-        let hex = Some(id.replace('-', ""))
-            .filter(|hex| hex.len() >= MIN_DIGITS && hex.chars().all(|c| c.is_ascii_hexdigit()));
+        let hex_prefix = Some(id.replace('-', "")).filter(|hex_prefix| {
+            hex_prefix.len() >= MIN_HEX_DIGITS && hex_prefix.chars().all(|c| c.is_ascii_hexdigit())
+        });
         let builds = self.builds(
-            |build| build.invocation == typed || hex.is_some() && build.invocation.starts_with(&id),
+            |build| build.invocation == typed || hex_prefix.is_some() && build.invocation.starts_with(&id),
             16,
         );
-        let anywhere = RegexBuilder::new(&regex::escape(path)).case_insensitive(true).build();
+        let substring = RegexBuilder::new(&regex::escape(path)).case_insensitive(true).build();
         Ok(Query {
             target,
             repository: typed
@@ -120,67 +126,30 @@ impl Invocations {
                 .trim_matches(['@', '+', '~'])
                 .into(),
             path: path.into(),
-            hex,
+            hex_prefix,
             builds: builds.iter().map(|build| BuildKey::new(&build.instance, &build.invocation)).collect(),
-            anywhere: anywhere.map_err(|_| invalid!("that is too long to search for"))?,
+            substring: substring.map_err(|_| invalid!("that is too long to search for"))?,
         })
     }
 
-    /// Of the actions that match best, those in progress and the latest for each output, the most interesting first.
+    /// Searches the actions of `instance`, and keeps those that match best. Of those, it returns the ones in progress
+    /// and the latest for each output, the most relevant first.
     pub async fn find(&self, instance: &str, query: Query) -> Result<Vec<Uuid>, StoreError> {
         let instance = instance.to_owned();
         let keep = move |(best, latest): &mut (Match, HashMap<_, _>), row: &Row| {
-            let fit = if *row.instance == instance { query.matches(row) } else { Match::None };
-            if fit > *best {
-                (*best, *latest) = (fit, HashMap::new());
+            let quality = if *row.instance == instance { query.matches(row) } else { Match::None };
+            if quality > *best {
+                (*best, *latest) = (quality, HashMap::new());
             }
-            if fit == *best {
-                let key = |own| (row.output.clone(), row.name.clone(), own);
+            if quality == *best {
+                let key = |id| (row.output.clone(), row.name.clone(), id);
                 let is_extra = row.state.is_in_progress() && latest.contains_key(&key(None));
-                latest.entry(key(is_extra.then_some(row.id))).or_insert_with(|| (row.interest(), row.id));
+                latest.entry(key(is_extra.then_some(row.id))).or_insert_with(|| (row.relevance(), row.id));
             }
         };
-        let (_, latest) = self.fold((Match::Part, HashMap::new()), keep).await?;
+        let (_, latest) = self.fold((Match::Partial, HashMap::new()), keep).await?;
         let mut found: Vec<_> = latest.into_values().collect();
         found.sort_unstable();
         Ok(found.into_iter().map(|(_, id)| id).collect())
     }
-
-    /// The earlier actions that say most about why this one missed the cache, the latest first: the very same one,
-    /// or else the last few with its output, or else those with that output in another configuration.
-    pub async fn predecessors(&self, id: Uuid) -> Result<Vec<Row>, StoreError> {
-        let Some(own) = self.row(id).filter(|row| !row.output.is_empty()) else {
-            return Ok(Vec::new());
-        };
-        let (stem, is_object) = in_any_configuration(&own.output);
-        let stem = stem.to_owned();
-        let keep = move |(closest, found): &mut (u8, Vec<Row>), row: &Row| {
-            if row.id >= id
-                || row.instance != own.instance
-                || in_any_configuration(&row.output) != (&stem, is_object)
-            {
-                return;
-            }
-            let was_cached = matches!(row.state, State::Succeeded | State::Uploaded);
-            let is_same = row.hash == own.hash && (was_cached || found.is_empty());
-            let closeness = u8::from(row.output == own.output) + u8::from(is_same);
-            // A build compiles a file for its tools as well as for its targets.
-            let is_twin = closeness == 0 && row.builds.iter().any(|build| own.builds.contains(build));
-            if closeness > *closest {
-                (*closest, *found) = (closeness, Vec::new());
-            }
-            let is_new =
-                (is_same || row.hash != own.hash) && found.iter().all(|other| other.hash != row.hash);
-            if !is_twin && is_new && closeness == *closest && found.len() < MAX_PREDECESSORS {
-                found.push(row.clone());
-            }
-        };
-        Ok(self.fold((0, Vec::new()), keep).await?.1)
-    }
-}
-
-/// An output's stem, and whether it is an object file, which is `.pic.o` in some configurations.
-fn in_any_configuration(output: &str) -> (&str, bool) {
-    let output = portable(output);
-    output.strip_suffix(".o").map_or((output, false), |stem| (stem.trim_end_matches(".pic"), true))
 }

@@ -1,8 +1,16 @@
-use headroom_store::StoreConfig;
+//! Tests the limits on the records, the counts of builds, and the figures that the pages show.
+
+use headroom_proto::{Instance, reapi::RequestMetadata};
+use headroom_store::{StoreConfig, Table};
 use headroom_support::clock;
 use proptest::{prelude::*, test_runner::RngSeed};
+use prost::Message;
+use strum::VariantArray;
 
-use super::*;
+use super::{
+    persistence::{ACTION_PREFIX, BUILD_PREFIX},
+    *,
+};
 
 fn context(invocation: &str) -> RequestContext {
     let metadata = RequestMetadata { tool_invocation_id: invocation.into(), ..Default::default() };
@@ -28,7 +36,7 @@ async fn ids(invocations: &Invocations) -> Vec<Uuid> {
 }
 
 #[tokio::test]
-async fn the_oldest_records_go_at_the_size_limit_but_none_in_progress() {
+async fn the_oldest_records_are_deleted_at_the_size_limit_but_none_in_progress() {
     let dir = tempfile::tempdir().unwrap();
     let invocations = open(&dir, ByteSize::mib(1)).await;
     let (running, mut ended) = (Uuid::now_v7(), Vec::new());
@@ -49,24 +57,30 @@ async fn the_oldest_records_go_at_the_size_limit_but_none_in_progress() {
     assert_eq!(invocations.builds(|build| build.invocation == "long", 1)[0].running, 1);
     let size =
         |sum: &mut usize, key: &[u8], record: v1::ActionRecord| *sum += key.len() + record.encoded_len();
-    assert!(invocations.store.fold_records(Table::Activity, vec![ACTION], 0, size).await.unwrap() < 1 << 19);
+    assert!(
+        invocations.store.fold_records(Table::Activity, vec![ACTION_PREFIX], 0, size).await.unwrap()
+            < 1 << 19
+    );
     let count = |count: &mut usize, _: &[u8], _: v1::BuildRecord| *count += 1;
-    assert!(invocations.store.fold_records(Table::Activity, vec![BUILD], 0, count).await.unwrap() < 1000);
+    assert!(
+        invocations.store.fold_records(Table::Activity, vec![BUILD_PREFIX], 0, count).await.unwrap() < 1000
+    );
     assert!(
         invocations.action(ended[0]).await.unwrap().is_none()
             && invocations.action(kept[0]).await.unwrap().is_some()
     );
-    assert_eq!(invocations.index.lock().open.len(), 1);
+    assert_eq!(invocations.index.lock().records.len(), 1);
 }
 
 #[test]
 fn records_age_out() {
-    let (mut index, limits) = (InvocationIndex::default(), Limits { age_ms: 1000, bytes: u64::MAX });
+    let (mut index, retention) =
+        (InvocationIndex::default(), Retention { max_age_ms: 1000, max_bytes: u64::MAX });
     let [old, new] = [Uuid::now_v7(), Uuid::now_v7()];
     index.add(old, record(State::Failed, 100), &context("old"), 100);
     index.add(new, record(State::Failed, 900), &context("new"), 900);
-    index.take_unsaved(limits, 1000);
-    let unsaved = index.take_unsaved(limits, 1500);
+    index.take_unsaved(retention, 1000);
+    let unsaved = index.take_unsaved(retention, 1500);
     assert_eq!(
         (unsaved.actions, unsaved.builds),
         (vec![(old, None)], vec![(BuildKey::new("", "old"), None)])
@@ -82,7 +96,7 @@ fn an_action_that_two_builds_want_counts_once_in_each() {
         index.join(id, &context(invocation), 2);
     }
     for _ in 0..2 {
-        index.change(id, |record| record.state = State::Succeeded.name().into(), 3);
+        index.update(id, |record| record.state = State::Succeeded.name().into(), 3);
     }
     assert_eq!(
         index.builds.values().map(|build| (build.queued, build.succeeded)).collect::<Vec<_>>(),
@@ -108,8 +122,8 @@ async fn the_advised_size_holds_the_heaviest_outputs_at_once() {
             &context(""),
         );
     }
-    let demand = &invocations.demand(2).await.unwrap()["default"];
-    assert_eq!([1, 2, 64].map(|slots| demand.size_for(slots)), [11, 15, 16].map(ByteSize::gib));
+    let usage = &invocations.pool_usage(2).await.unwrap()["default"];
+    assert_eq!([1, 2, 64].map(|slots| usage.advised_memory(slots)), [11, 15, 16].map(ByteSize::gib));
 }
 
 proptest! {
@@ -119,11 +133,19 @@ proptest! {
     fn a_curve_is_bounded_evenly_spread_and_keeps_its_peak(sizes in prop::collection::vec(0..1_u64 << 30, 1..2000)) {
         let mut run = v1::RunRecord::default();
         for (second, kib) in (1..).zip(&sizes) {
-            curve::add(&mut run, second * 1000, ByteSize::kib(*kib));
+            memory_curve::add(&mut run, second * 1000, ByteSize::kib(*kib));
         }
-        prop_assert_eq!((run.curve_ms.len(), run.curve_kib.len()), (sizes.len().min(curve::MAX_POINTS), run.curve_ms.len()));
+        prop_assert_eq!((run.curve_ms.len(), run.curve_kib.len()), (sizes.len().min(memory_curve::MAX_POINTS), run.curve_ms.len()));
         prop_assert_eq!(run.curve_kib.iter().max(), sizes.iter().max());
         let widest = run.curve_ms.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
         prop_assert!(widest <= 1000 + sizes.len() as u64 * 1000 / 16);
     }
+}
+
+#[test]
+fn states_and_outcomes_keep_their_stored_names() {
+    let states: Vec<_> = State::VARIANTS.iter().map(|state| state.name()).collect();
+    assert_eq!(states, ["running", "queued", "failed", "cancelled", "succeeded", "uploaded"]);
+    let outcomes: Vec<_> = Outcome::VARIANTS.iter().map(|outcome| outcome.name()).collect();
+    assert_eq!(outcomes, ["running", "finished", "evicted", "lost", "stopped"]);
 }

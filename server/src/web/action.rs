@@ -1,42 +1,41 @@
-//! One action: how it stands, its runs, its output and its command.
+//! The page of one action, with its state, its runs, its output and its command.
 
 use headroom_proto::{ByteSize, v1};
 use headroom_support::{clock, text};
 use maud::{Markup, html};
 
 use super::{
-    Page, Visit,
-    curve::{Scale, length_ms},
-    inputs,
+    components::{
+        action_link, ago, badge, build_link, key_figures, legend, link, number, path, prose, short_name, size,
+    },
     layout::{self, Refresh},
-    parts::{action_link, ago, badge, build_link, figures, legend, link, number, path, prose, size},
+    memory_chart::{Scale, length_ms},
+    preview::{log_digest, preview},
+    request::{PageRequest, PageResult},
 };
-use crate::invocations::{Definition, State};
+use crate::invocations::{ActionDefinition, State};
 
-const ITEMS_SHOWN: usize = 2000;
-const MAX_ITEM: usize = 20_000;
+/// The page shows at most this many each of a command's arguments, variables, outputs and properties.
+const MAX_ITEMS: usize = 2000;
+const MAX_ITEM_CHARS: usize = 20_000;
 
-pub async fn page(visit: Visit) -> Page {
-    let (id, mut record) = visit.action().await?;
-    let explanation = visit.execution.explain_one(&visit.caller, id, record.clone()).await?;
-    let mut definition = Definition::of(&visit.store, &record).await;
-    if let Some(definition) = definition.as_mut().filter(|_| !visit.caller.may_see_values(&record)) {
+pub async fn page(request: PageRequest) -> PageResult {
+    let (id, mut record) = request.action().await?;
+    let explanation = request.execution.explain_one(&request.caller, id, record.clone()).await?;
+    let mut definition = ActionDefinition::of(&request.store, &record).await;
+    if let Some(definition) = definition.as_mut().filter(|_| !request.caller.may_see_values(&record)) {
         definition.command.environment.values_mut().for_each(|value| *value = text::HIDDEN.into());
     }
-    visit.caller.redact_action(&mut record);
+    request.caller.redact_action(&mut record);
     let mut logs = Vec::new();
     for (title, stream) in [("Standard error", "stderr"), ("Standard output", "stdout")] {
-        if let Some(digest) = inputs::log(&record, stream) {
+        if let Some(digest) = log_digest(&record, stream) {
             let download = link("download", &[("id", &record.id), ("log", stream)]);
-            logs.push((title, inputs::preview(&visit, &record, digest, &download).await?));
+            logs.push((title, preview(&request, &record, digest, &download).await?));
         }
     }
     let state = State::of(&record);
-    let title = if record.name.contains(' ') {
-        &record.name
-    } else {
-        record.name.rsplit('/').next().unwrap_or_default()
-    };
+    let title = short_name(&record.name);
     let body = html! {
         div.heading { h1.wrap { (text::one_line(title)) } (badge(state.name())) }
         p.dim.wrap { @if title == record.name { "Asked for " } @else { (path(&record.name)) " · asked for " } (ago(record.queued_at_ms)) }
@@ -44,7 +43,7 @@ pub async fn page(visit: Visit) -> Page {
             p { (prose(&explanation.verdict)) }
             @if !record.diagnosis.is_empty() { p.diagnosis { (prose(&record.diagnosis)) } }
         }
-        div { @if !record.pool.is_empty() { (memory(&record)) } }
+        div { @if !record.pool.is_empty() { (runs_section(&record)) } }
         div { @for (title, preview) in logs { section.log { h2 { (title) } (preview) } } }
         section #cache { h2 { "Why it missed the cache" } (cache_miss(&explanation)) }
         section { h2 { "Details" } (details(&record, definition.as_ref())) }
@@ -61,7 +60,8 @@ pub async fn page(visit: Visit) -> Page {
     ))
 }
 
-fn memory(record: &v1::ActionRecord) -> Markup {
+/// Renders the action's key figures, and a memory chart for each run.
+fn runs_section(record: &v1::ActionRecord) -> Markup {
     let end = if State::of(record).is_in_progress() { clock::now_ms() } else { record.ended_at_ms };
     let waited =
         end.saturating_sub(record.queued_at_ms).saturating_sub(record.runs.iter().map(length_ms).sum());
@@ -70,7 +70,7 @@ fn memory(record: &v1::ActionRecord) -> Markup {
         causes.map(|(cause, ms)| format!("{} for {}", text::duration(*ms), text::awaited(cause))).collect();
     let scale = Scale::of(&record.runs);
     html! {
-        (figures(&[
+        (key_figures(&[
             ("Peak", size(record.runs.iter().map(|run| run.peak_bytes).max().unwrap_or(0))),
             ("Estimate", size(record.estimate_bytes)),
             ("Ran", record.runs.last().map_or("–".into(), |run| text::duration(length_ms(run)))),
@@ -121,7 +121,7 @@ fn cache_miss(explanation: &v1::Explanation) -> Markup {
     }
 }
 
-fn details(record: &v1::ActionRecord, definition: Option<&Definition>) -> Markup {
+fn details(record: &v1::ActionRecord, definition: Option<&ActionDefinition>) -> Markup {
     let search = |text: &str| html! { a href=(link("actions", &[("q", text)])) { (path(text)) } };
     html! {
         dl.details {
@@ -139,7 +139,7 @@ fn details(record: &v1::ActionRecord, definition: Option<&Definition>) -> Markup
                 dt { "Platform" }
                 dd {
                     @if properties.is_empty() { span.dim { "No exec properties" } }
-                    @for (name, value) in properties.iter().take(ITEMS_SHOWN) { span.fact { span.dim { (item(name)) } " " (item(value)) } }
+                    @for (name, value) in properties.iter().take(MAX_ITEMS) { span.fact { span.dim { (displayable(name)) } " " (displayable(value)) } }
                 }
                 dt { "Inputs" } dd { a href=(link("inputs", &[("id", &record.id)])) { "Browse its inputs" } }
             }
@@ -149,33 +149,34 @@ fn details(record: &v1::ActionRecord, definition: Option<&Definition>) -> Markup
     }
 }
 
-fn command(Definition { command, .. }: &Definition) -> Markup {
+fn command(ActionDefinition { command, .. }: &ActionDefinition) -> Markup {
     html! {
         pre.command {
-            @for argument in command.arguments.iter().take(ITEMS_SHOWN) {
+            @for argument in command.arguments.iter().take(MAX_ITEMS) {
                 // A line should not break within a flag.
-                @if argument.contains([' ', '\n']) { (quote(&item(argument))) } @else { span { (quote(&item(argument))) } } " "
+                @if argument.contains([' ', '\n']) { (shell_quote(&displayable(argument))) } @else { span { (shell_quote(&displayable(argument))) } } " "
             }
         }
-        @if command.arguments.len() > ITEMS_SHOWN { p.dim { "These are the first of " (number(command.arguments.len() as u64)) " arguments." } }
-        @if !command.working_directory.is_empty() { p { "It runs in " code { (item(&command.working_directory)) } "." } }
+        @if command.arguments.len() > MAX_ITEMS { p.dim { "These are the first of " (number(command.arguments.len() as u64)) " arguments." } }
+        @if !command.working_directory.is_empty() { p { "It runs in " code { (displayable(&command.working_directory)) } "." } }
         details {
             summary { "Variables (" (command.environment.len()) ")" }
-            pre { @for (name, value) in command.environment.iter().take(ITEMS_SHOWN) { (item(name)) "=" (quote(&item(value))) "\n" } }
+            pre { @for (name, value) in command.environment.iter().take(MAX_ITEMS) { (displayable(name)) "=" (shell_quote(&displayable(value))) "\n" } }
         }
         details {
             summary { "Outputs (" (command.outputs.len()) ")" }
-            pre { @for output in command.outputs.iter().take(ITEMS_SHOWN) { (item(&output.path)) "\n" } }
+            pre { @for output in command.outputs.iter().take(MAX_ITEMS) { (displayable(&output.path)) "\n" } }
         }
     }
 }
 
-fn item(text: &str) -> String {
-    text::lines(&text::shortened(text, MAX_ITEM)).into_owned()
+/// Shortens a user's text, and makes it printable.
+fn displayable(text: &str) -> String {
+    text::lines(&text::shortened(text, MAX_ITEM_CHARS)).into_owned()
 }
 
-/// As a shell needs it, since people copy commands.
-fn quote(word: &str) -> String {
+/// Quotes `word` for a shell if it needs that, since people copy commands from the page.
+fn shell_quote(word: &str) -> String {
     let is_plain =
         !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,+@%".contains(c));
     if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }

@@ -1,4 +1,4 @@
-//! What each pool is short of, and the heaviest compiles.
+//! The advice page, which shows what each pool is short of, and the compiles that take the most memory.
 
 use headroom_proto::{ByteSize, v1};
 use headroom_scheduler::WaitCause;
@@ -7,33 +7,38 @@ use maud::{Markup, html};
 use tonic::Status;
 
 use super::{
-    Page, Visit,
+    components::{ago, legend, link, number, path, percent, size, stacked_bar},
     layout::{self, Refresh},
-    parts::{ago, legend, link, number, path, percent, size, stacked},
+    request::{PageRequest, PageResult},
 };
-use crate::{history::Selection, http::OrStatus, invocations::Demand};
+use crate::{history::Selection, http::OrStatus, invocations::PoolUsage};
 
-const SPAN_MS: u64 = 24 * 3_600_000;
-const HEAVIEST: usize = 30;
-const INSTANCES_SEARCHED: usize = 50;
-/// Less waiting than this, in all, calls for nothing.
-const NEGLIGIBLE_MS: u64 = 2000;
+/// The advice is drawn from the actions of this long a time before now.
+const WINDOW_MS: u64 = 24 * 3_600_000;
+const MAX_HEAVIEST_ENTRIES: usize = 30;
+const MAX_INSTANCES_SEARCHED: usize = 50;
+/// A pool whose actions have waited less than this in all gets no advice about that wait.
+const MIN_NOTABLE_WAIT_MS: u64 = 2000;
 
-pub async fn page(visit: Visit) -> Page {
-    let status = visit.execution.status(|_| false).await?;
-    let demand =
-        visit.execution.invocations().demand(clock::now_ms().saturating_sub(SPAN_MS)).await.or_status()?;
-    let heaviest = heaviest(&visit).await?;
-    let most = heaviest.first().map_or(0, weight);
+pub async fn page(request: PageRequest) -> PageResult {
+    let status = request.execution.status(|_| false).await?;
+    let usage = request
+        .execution
+        .invocations()
+        .pool_usage(clock::now_ms().saturating_sub(WINDOW_MS))
+        .await
+        .or_status()?;
+    let heaviest = heaviest(&request).await?;
+    let max = heaviest.first().map_or(0, peak_bytes);
     let body = html! {
         h1 { "Advice" }
         p.dim { "From the actions of the last 24 hours. Waits are summed over the actions, and count once they end." }
         @for pool in &status.pools {
             section.advice {
                 div.heading { h2 { "Pool " (pool.name) } }
-                @if let Some(demand) = demand.get(pool.name.as_str()) {
+                @if let Some(usage) = usage.get(pool.name.as_str()) {
                     @let largest = status.workers.iter().filter(|worker| worker.pool == pool.name).max_by_key(|worker| worker.capacity_bytes);
-                    (advice(demand, largest))
+                    (advice(usage, largest))
                 } @else {
                     p.empty { "It has had no actions in that time." }
                 }
@@ -47,8 +52,8 @@ pub async fn page(visit: Visit) -> Page {
                     @for entry in &heaviest {
                         tr {
                             td.wide { a href=(link("actions", &[("q", &entry.name)])) { (path(&entry.name)) } }
-                            td.optional { svg.weight aria-hidden="true" { rect width=(percent(weight(entry), most)) height="100%" {} } }
-                            td.number { @if entry.at_least_bytes > entry.peak_bytes { "over " } (size(weight(entry))) }
+                            td.optional { svg.weight aria-hidden="true" { rect width=(percent(peak_bytes(entry), max)) height="100%" {} } }
+                            td.number { @if entry.at_least_bytes > entry.peak_bytes { "over " } (size(peak_bytes(entry))) }
                             td.number { @if entry.cpus > 0 { (text::duration(entry.duration_ms)) } @else { "–" } }
                             td.optional { (entry.pool) }
                             td.number.optional { (ago(entry.updated_seconds.saturating_mul(1000))) }
@@ -61,27 +66,28 @@ pub async fn page(visit: Visit) -> Page {
     Ok(layout::page("Advice", "Advice", Refresh::Seldom, &body))
 }
 
-fn weight(entry: &v1::HistoryEntry) -> u64 {
+fn peak_bytes(entry: &v1::HistoryEntry) -> u64 {
     entry.peak_bytes.max(entry.at_least_bytes)
 }
 
-/// From the history, which outlasts the records of builds. Each file appears once for a pool.
-async fn heaviest(visit: &Visit) -> Result<Vec<v1::HistoryEntry>, Status> {
-    let stats = visit.store.stats(visit.may_read()).await.or_status()?;
+/// Returns the outputs with the highest peaks, each once for a pool. They come from the history, which outlasts the
+/// records of builds.
+async fn heaviest(request: &PageRequest) -> Result<Vec<v1::HistoryEntry>, Status> {
+    let stats = request.store.stats(request.may_read()).await.or_status()?;
     let mut all = Vec::new();
-    for instance in stats.instances.iter().take(INSTANCES_SEARCHED) {
+    for instance in stats.instances.iter().take(MAX_INSTANCES_SEARCHED) {
         let selection = Selection { instance: instance.name.parse()?, pool: None, pattern: None };
-        all.extend(visit.execution.history().list(selection, HEAVIEST).await.or_status()?);
+        all.extend(request.execution.history().list(selection, MAX_HEAVIEST_ENTRIES).await.or_status()?);
     }
-    all.sort_by_key(|entry| std::cmp::Reverse(weight(entry)));
+    all.sort_by_key(|entry| std::cmp::Reverse(peak_bytes(entry)));
     let mut seen = std::collections::HashSet::new();
-    all.retain(|entry| weight(entry) > 0 && seen.insert((entry.pool.clone(), entry.name.clone())));
-    all.truncate(HEAVIEST);
+    all.retain(|entry| peak_bytes(entry) > 0 && seen.insert((entry.pool.clone(), entry.name.clone())));
+    all.truncate(MAX_HEAVIEST_ENTRIES);
     Ok(all)
 }
 
-fn advice(demand: &Demand, largest: Option<&v1::WorkerStatus>) -> Markup {
-    let waits = WaitCause::ALL.map(|cause| (cause.name(), demand.waited_for(cause)));
+fn advice(usage: &PoolUsage, largest: Option<&v1::WorkerStatus>) -> Markup {
+    let waits = WaitCause::ALL.map(|cause| (cause.name(), usage.waited_for(cause)));
     let keys = waits.iter().enumerate().filter(|(index, (_, ms))| *index < 2 || *ms > 0);
     let keys: Vec<_> = keys
         .map(|(_, (cause, ms))| {
@@ -89,36 +95,37 @@ fn advice(demand: &Demand, largest: Option<&v1::WorkerStatus>) -> Markup {
         })
         .collect();
     html! {
-        div.notice { @for line in conclusions(demand, largest) { p { (line) } } }
-        (stacked(&waits))
+        div.notice { @for line in conclusions(usage, largest) { p { (line) } } }
+        (stacked_bar(&waits))
         (legend(&keys))
         p.dim {
-            (number(demand.actions)) @if demand.actions == 1 { " action" } @else { " actions" }
-            @if demand.evictions > 0 {
-                ", and " (text::counted(demand.evictions, "eviction")) " that threw away " (text::duration(demand.wasted_ms)) " of work"
+            (number(usage.actions)) @if usage.actions == 1 { " action" } @else { " actions" }
+            @if usage.evictions > 0 {
+                ", and " (text::counted(usage.evictions, "eviction")) " that threw away " (text::duration(usage.wasted_ms)) " of work"
             }
             "."
         }
     }
 }
 
-fn conclusions(demand: &Demand, largest: Option<&v1::WorkerStatus>) -> Vec<String> {
-    let [memory, cores, devices, worker] = demand.waited_ms;
-    let memory = memory + demand.wasted_ms;
+/// Returns the sentences of advice for a pool whose `largest` worker is given.
+fn conclusions(usage: &PoolUsage, largest: Option<&v1::WorkerStatus>) -> Vec<String> {
+    let [memory, cores, devices, worker] = usage.waited_ms;
+    let memory = memory + usage.wasted_ms;
     let mut lines = Vec::new();
-    if demand.too_large > 0 {
+    if usage.too_large > 0 {
         lines.push(format!(
             "{} failed for lack of memory. How much would do is unknown, so the size below is only a lower bound.",
-            text::counted(demand.too_large, "action")
+            text::counted(usage.too_large, "action")
         ));
     }
-    if memory >= NEGLIGIBLE_MS || demand.evictions > 0 {
+    if memory >= MIN_NOTABLE_WAIT_MS || usage.evictions > 0 {
         let slots = largest.map_or(1, |worker| worker.slots);
-        let (size, has) = (
-            demand.size_for(slots),
+        let (size, current_size) = (
+            usage.advised_memory(slots),
             largest.map_or(ByteSize::ZERO, |worker| ByteSize(worker.capacity_bytes)),
         );
-        let lead = if memory >= cores && memory - demand.wasted_ms < cores {
+        let lead = if memory >= cores && memory - usage.wasted_ms < cores {
             "With the work that evictions threw away, memory costs this pool more time than cores do."
         } else if memory >= cores {
             "Memory costs this pool more time than cores do."
@@ -127,8 +134,8 @@ fn conclusions(demand: &Demand, largest: Option<&v1::WorkerStatus>) -> Vec<Strin
         };
         lines.push(match largest {
             None => format!("{lead} Its heaviest action needs a worker with {size}."),
-            Some(_) if size > has => format!(
-                "{lead} A worker with {size} for its {} would end that, since it could run the heaviest actions all at once. The largest now has {has}.",
+            Some(_) if size > current_size => format!(
+                "{lead} A worker with {size} for its {} would end that, since it could run the heaviest actions all at once. The largest now has {current_size}.",
                 text::counted(slots.into(), "slot")
             ),
             Some(_) => format!(
@@ -152,7 +159,7 @@ fn conclusions(demand: &Demand, largest: Option<&v1::WorkerStatus>) -> Vec<Strin
             "Actions have waited while no worker could take them. Keep one connected, or start it before the build.",
         ),
     ] {
-        lines.extend((lost >= NEGLIGIBLE_MS).then(|| line.to_owned()));
+        lines.extend((lost >= MIN_NOTABLE_WAIT_MS).then(|| line.to_owned()));
     }
     if lines.is_empty() {
         lines.push("Its actions have hardly waited, so it needs nothing.".into());

@@ -1,38 +1,28 @@
-//! Builds, by Bazel's invocation id.
+//! The page that lists builds.
 
-use headroom_proto::{Instance, v1};
-use headroom_support::{clock, text};
-use maud::{Markup, html};
-use tonic::Status;
+use maud::html;
 
 use super::{
-    Page, Visit,
+    build_summary::{action_counts, cache_hit_rate, elapsed, origin, short_id, state},
+    components::{ago, badge, build_link, number, pager, stacked_bar},
     layout::{self, Refresh},
-    list::List,
-    parts::{ago, badge, build_link, figures, hit_rate, legend, number, pager, prose, stacked},
-    timeline::Timeline,
-};
-use crate::{
-    http::OrStatus,
-    invocations::{BuildKey, Row, is_lookup_only},
+    request::{PageRequest, PageResult},
 };
 
-const EACH: usize = 50;
-/// Bazel does not say when a build ends.
-const ACTIVE_FOR_MS: u64 = 5000;
+const PAGE_SIZE: usize = 50;
 
-#[allow(clippy::unused_async, reason = "as every page is")]
-pub async fn all(visit: Visit) -> Page {
-    let may_read = visit.may_read();
-    let (mut builds, total) = visit.execution.invocations().page_of_builds(
+#[allow(clippy::unused_async, reason = "every page is an async function")]
+pub async fn page(request: PageRequest) -> PageResult {
+    let may_read = request.may_read();
+    let (mut builds, total) = request.execution.invocations().page_of_builds(
         |build| may_read(&build.instance),
-        visit.skipped(),
-        EACH,
+        request.offset(),
+        PAGE_SIZE,
     );
     for build in &mut builds {
-        visit.caller.redact(&mut build.user);
+        request.caller.redact(&mut build.user);
     }
-    let has_workers = visit.execution.has_had_workers();
+    let has_workers = request.execution.has_had_workers();
     let body = html! {
         h1 { "Builds" }
         p.dim { "The latest first, by the invocation id that Bazel prints." }
@@ -48,144 +38,22 @@ pub async fn all(visit: Visit) -> Page {
                     @for build in &builds {
                         tr {
                             td {
-                                a href=(build_link(&build.instance, &build.invocation)) { code { (short(build)) } }
+                                a href=(build_link(&build.instance, &build.invocation)) { code { (short_id(build)) } }
                                 div.dim.small.wrap { (origin(build)) }
                             }
                             td { (badge(state(build, has_workers))) }
-                            td.wide.optional { (stacked(&parts(build).map(|(class, _, count)| (class, count)))) }
-                            td.number { (number(parts(build).iter().map(|(.., count)| count).sum())) }
-                            td.number { (cached(build)) }
+                            td.wide.optional { (stacked_bar(&action_counts(build).map(|(class, _, count)| (class, count)))) }
+                            td.number { (number(action_counts(build).iter().map(|(.., count)| count).sum())) }
+                            td.number { (cache_hit_rate(build)) }
                             td.number.optional { (number(build.evictions)) }
-                            td.number.optional { (took(build)) }
+                            td.number.optional { (elapsed(build)) }
                             td.number.optional { (ago(build.first_at_ms)) }
                         }
                     }
                 }
-                (pager("builds", &[], visit.skipped(), EACH, total))
+                (pager("builds", &[], request.offset(), PAGE_SIZE, total))
             }
         }
     };
     Ok(layout::page("Builds", "Builds", Refresh::Often, &body))
-}
-
-pub async fn one(visit: Visit) -> Page {
-    let (id, instance, may_read) =
-        (visit.parameter("id").trim(), visit.parameter("instance").parse::<Instance>()?, visit.may_read());
-    // An id alone will do, as Bazel prints no more.
-    let is_it = |build: &v1::BuildRecord| {
-        (build.invocation == id || id.len() >= 8 && build.invocation.starts_with(id))
-            && may_read(&build.instance)
-            && ["", &build.instance].contains(&instance.as_str())
-    };
-    let found = visit
-        .execution
-        .invocations()
-        .builds(is_it, EACH)
-        .into_iter()
-        .min_by_key(|build| (build.invocation != id, build.instance.len()));
-    let mut build = found.ok_or_else(|| {
-        Status::not_found(
-            "there is no record of that build. It may have aged out, or not have reached the farm yet",
-        )
-    })?;
-    visit.caller.redact(&mut build.user);
-    let key = BuildKey::new(&build.instance, &build.invocation);
-    let list = List::gather(&visit, move |row| row.builds.contains(&key), Row::interest).await?;
-    let timeline = Timeline::gather(visit.execution.invocations(), &build).await.or_status()?;
-    let (parts, state) = (parts(&build), state(&build, visit.execution.has_had_workers()));
-    let total: u64 = parts.iter().map(|(.., count)| count).sum();
-    let keys = parts
-        .iter()
-        .filter(|(.., count)| *count > 0)
-        .map(|(class, name, count)| (*class, format!("{} {name}", number(*count))));
-    let (title, origin) = (format!("Build {}", short(&build)), origin(&build));
-    let body = html! {
-        div.heading { h1 { (title) } (badge(state)) }
-        p.dim.wrap { code { (build.invocation) } @if !origin.is_empty() { " · " (origin) } " · began " (ago(build.first_at_ms)) }
-        div { @if state == "local" { (lookup_only_notice(&build)) } }
-        (figures(&[
-            ("Done so far", format!("{} of {}", number(total - build.queued - build.running), number(total))),
-            ("Cache hits", cached(&build)),
-            ("Failed", number(build.failed)),
-            ("Evictions", number(build.evictions)),
-            ("Time", took(&build)),
-        ]))
-        section.progress { (stacked(&parts.map(|(class, _, count)| (class, count)))) (legend(&keys.collect::<Vec<_>>())) }
-        @if !timeline.is_empty() { section { h2 { "Timeline" } (timeline.render()) } }
-        section {
-            h2 { "Actions" }
-            @if list.is_empty() {
-                p.empty { "None is on record. An action that hits the cache leaves no record." }
-            } @else {
-                (list.render("build", &[("id", &build.invocation), ("instance", &build.instance)]))
-            }
-        }
-    };
-    let is_recent = build.queued + build.running > 0 || clock::now_ms() < build.last_at_ms + 120_000;
-    Ok(layout::page("Builds", &title, if is_recent { Refresh::Often } else { Refresh::Seldom }, &body))
-}
-
-pub fn lookup_only_notice(build: &v1::BuildRecord) -> Markup {
-    html! {
-        p.notice.warning {
-            "Build " a href=(build_link(&build.instance, &build.invocation)) { code { (short(build)) } } " " (prose(&text::lookup_only_advice(build)))
-        }
-    }
-}
-
-fn short(build: &v1::BuildRecord) -> String {
-    if build.invocation.parse::<uuid::Uuid>().is_ok() {
-        format!("{:.8}", build.invocation)
-    } else {
-        text::shortened(&build.invocation, 20).into()
-    }
-}
-
-fn origin(build: &v1::BuildRecord) -> String {
-    let instance =
-        (!build.instance.is_empty()).then(|| format!("instance {}", text::one_line(&build.instance)));
-    let parts = [build.tool.as_str(), &build.user].into_iter().chain(instance.as_deref());
-    parts.filter(|part| !["", "owner"].contains(part)).collect::<Vec<_>>().join(" · ")
-}
-
-fn state(build: &v1::BuildRecord, has_workers: bool) -> &'static str {
-    if has_workers && is_lookup_only(build) {
-        "local"
-    } else if build.queued + build.running > 0 || clock::now_ms() < build.last_at_ms + ACTIVE_FOR_MS {
-        "active"
-    } else if build.failed > 0 {
-        "failed"
-    } else if build.cancelled > 0 {
-        "cancelled"
-    } else {
-        "idle"
-    }
-}
-
-/// Each with its class and its name.
-fn parts(build: &v1::BuildRecord) -> [(&'static str, &'static str, u64); 7] {
-    [
-        ("cached", "cached", build.cache_hits),
-        ("succeeded", "succeeded", build.succeeded),
-        ("uploaded", "run by the client", build.uploaded),
-        ("failed", "failed", build.failed),
-        ("cancelled", "cancelled", build.cancelled),
-        ("running", "running", build.running),
-        ("queued", "queued", build.queued),
-    ]
-}
-
-/// Some clients execute without looking first.
-fn cached(build: &v1::BuildRecord) -> String {
-    hit_rate(
-        build.cache_hits,
-        build.cache_misses.max(parts(build).iter().skip(1).map(|(.., count)| count).sum()),
-    )
-}
-
-fn took(build: &v1::BuildRecord) -> String {
-    text::duration(
-        (if build.queued + build.running > 0 { clock::now_ms() } else { build.last_at_ms })
-            .saturating_sub(build.first_at_ms),
-    )
 }

@@ -1,25 +1,29 @@
-//! The farm now: each pool's facts and queue, and each worker's memory.
+//! The front page, which shows each pool's facts and queue, and each worker's memory.
 
 use headroom_proto::{ByteSize, v1};
 use headroom_support::{clock, text};
 use maud::{Markup, html};
 
 use super::{
-    Page, Visit, builds,
+    build_summary::lookup_only_notice,
+    components::{
+        action_link, ago, badge, hit_rate, key_figures, legend, number, pager, path, percent, size,
+    },
     layout::{self, Refresh},
-    parts::{action_link, ago, badge, figures, hit_rate, legend, number, pager, path, percent, size},
+    request::{PageRequest, PageResult},
 };
 
-const WORKERS_SHOWN: usize = 24;
-/// Beyond these, a worker's actions are only in its bar.
-const ACTIONS_LISTED: usize = 8;
-const COLOURS: usize = 6;
-/// The others are behind a click.
+const WORKERS_PER_PAGE: usize = 24;
+/// This many of a worker's actions are listed by name. The rest appear only in its memory bar.
+const MAX_ACTIONS_LISTED: usize = 8;
+/// style.css defines this many colours, as the classes `c0` and up.
+const COLOUR_COUNT: usize = 6;
+/// These facts are always shown, and the others only after a click.
 const MAIN_FACTS: [&str; 9] =
     ["arch", "glibc", "gcc", "clang", "cuda", "compute-capability", "gpus", "tpu", "tpu-chips"];
 
-pub async fn page(visit: Visit) -> Page {
-    let status = visit.execution.status(visit.may_read()).await?;
+pub async fn page(request: PageRequest) -> PageResult {
+    let status = request.execution.status(request.may_read()).await?;
     let (counts, store) = (status.actions.unwrap_or_default(), status.store.unwrap_or_default());
     let sum = |part: fn(&v1::PoolStatus) -> u64| number(status.pools.iter().map(part).sum());
     let body = html! {
@@ -28,8 +32,8 @@ pub async fn page(visit: Visit) -> Page {
             "Headroom " (status.version) ", with a store of " (ByteSize(store.max_bytes)) ". "
             "Counts are since it started, " (ago(clock::now_ms().saturating_sub(status.uptime_seconds * 1000))) "."
         }
-        div { @for build in status.lookup_only_builds.iter().take(3) { (builds::lookup_only_notice(build)) } }
-        (figures(&[
+        div { @for build in status.lookup_only_builds.iter().take(3) { (lookup_only_notice(build)) } }
+        (key_figures(&[
             ("Running", sum(|pool| pool.running)),
             ("Queued", sum(|pool| pool.queued)),
             ("Executed", number(counts.executed)),
@@ -39,7 +43,7 @@ pub async fn page(visit: Visit) -> Page {
         ]))
         @for pool in &status.pools {
             @let workers: Vec<_> = status.workers.iter().filter(|worker| worker.pool == pool.name).collect();
-            @let skipped = if visit.parameter("pool") == pool.name { visit.skipped() } else { 0 };
+            @let offset = if request.parameter("pool") == pool.name { request.offset() } else { 0 };
             section.pool {
                 (heading(pool))
                 @if let Some(slurm) = &pool.slurm {
@@ -52,8 +56,8 @@ pub async fn page(visit: Visit) -> Page {
                 @if !workers.is_empty() {
                     (legend(&[("used", "In use"), ("reserved", "Reserved"), ("free", "Free"), ("withheld", "Taken by other programs")]))
                 }
-                div { @for shown in workers.iter().skip(skipped).take(WORKERS_SHOWN) { (worker(shown)) } }
-                (pager("./", &[("pool", &pool.name)], skipped, WORKERS_SHOWN, workers.len()))
+                div { @for shown in workers.iter().skip(offset).take(WORKERS_PER_PAGE) { (worker(shown)) } }
+                (pager("./", &[("pool", &pool.name)], offset, WORKERS_PER_PAGE, workers.len()))
                 @if pool.queued > 0 { (queue(pool)) }
             }
         }
@@ -63,7 +67,7 @@ pub async fn page(visit: Visit) -> Page {
 
 fn heading(pool: &v1::PoolStatus) -> Markup {
     let main = MAIN_FACTS.iter().filter_map(|name| pool.facts.get_key_value(*name));
-    let chip = |(name, value): (&String, &String)| html! { span.fact { span.dim { (text::one_line(name)) } " " (text::one_line(value)) } };
+    let fact_label = |(name, value): (&String, &String)| html! { span.fact { span.dim { (text::one_line(name)) } " " (text::one_line(value)) } };
     html! {
         div.heading {
             h2 { "Pool " (pool.name) }
@@ -74,8 +78,8 @@ fn heading(pool: &v1::PoolStatus) -> Markup {
         }
         @if !pool.facts.is_empty() {
             details.facts {
-                summary { @for fact in main { (chip(fact)) } span.more { "All facts" } }
-                @for fact in pool.facts.iter().filter(|(name, _)| !MAIN_FACTS.contains(&name.as_str())) { (chip(fact)) }
+                summary { @for fact in main { (fact_label(fact)) } span.more { "All facts" } }
+                @for fact in pool.facts.iter().filter(|(name, _)| !MAIN_FACTS.contains(&name.as_str())) { (fact_label(fact)) }
             }
         }
     }
@@ -96,12 +100,12 @@ fn worker(worker: &v1::WorkerStatus) -> Markup {
                     (ByteSize(worker.usage_bytes)) " in use · " (ByteSize(worker.reserved_bytes)) " reserved · " (ByteSize(worker.budget_bytes)) " budget"
                 }
             }
-            (bar(worker))
+            (memory_bar(worker))
             @if !worker.reason.is_empty() { p.notice.bad { (text::one_line(&worker.reason)) } }
             ul.running {
-                @for (index, action) in actions.iter().take(ACTIONS_LISTED) {
+                @for (index, action) in actions.iter().take(MAX_ACTIONS_LISTED) {
                     li {
-                        span.name { span class={ "key c" (index % COLOURS) } {} (name(&action.name, &action.id)) }
+                        span.name { span class={ "key c" (index % COLOUR_COUNT) } {} (action_name(&action.name, &action.id)) }
                         span.dim {
                             @if action.attempt > 1 { "run " (action.attempt) " · " }
                             @if action.gpus > 0 { (text::counted(action.gpus.into(), "GPU")) " · " }
@@ -110,14 +114,15 @@ fn worker(worker: &v1::WorkerStatus) -> Markup {
                         }
                     }
                 }
-                @if actions.len() > ACTIONS_LISTED { li.dim { "and " (actions.len() - ACTIONS_LISTED) " smaller" } }
+                @if actions.len() > MAX_ACTIONS_LISTED { li.dim { "and " (actions.len() - MAX_ACTIONS_LISTED) " smaller" } }
             }
         }
     }
 }
 
-/// Its length is the capacity, or the reservations if short actions have borrowed beyond that.
-fn bar(worker: &v1::WorkerStatus) -> Markup {
+/// Renders a worker's memory as a bar. Its length stands for the worker's capacity, or for the reservations if short
+/// actions have borrowed beyond that.
+fn memory_bar(worker: &v1::WorkerStatus) -> Markup {
     let whole = worker.capacity_bytes.max(worker.reserved_bytes);
     let starts = worker.running.iter().scan(0, |end: &mut u64, action| {
         Some(std::mem::replace(end, end.saturating_add(action.reserved_bytes)))
@@ -126,7 +131,7 @@ fn bar(worker: &v1::WorkerStatus) -> Markup {
         svg.memory role="img" aria-label={ "The memory of " (worker.name) } {
             rect.withheld x=(percent(worker.budget_bytes, whole)) width=(percent(whole.saturating_sub(worker.budget_bytes), whole)) height="100%" {}
             @for (index, (action, start)) in worker.running.iter().zip(starts).enumerate() {
-                a href=[(!action.id.is_empty()).then(|| action_link(&action.id))] class={ "c" (index % COLOURS) } {
+                a href=[(!action.id.is_empty()).then(|| action_link(&action.id))] class={ "c" (index % COLOUR_COUNT) } {
                     title { (text::one_line(&action.name)) " " (ByteSize(action.usage_bytes)) " of " (ByteSize(action.reserved_bytes)) }
                     rect.reserved x=(percent(start, whole)) width=(percent(action.reserved_bytes, whole)) height="100%" {}
                     rect.used x=(percent(start, whole)) width=(percent(action.usage_bytes, whole)) height="100%" {}
@@ -136,19 +141,20 @@ fn bar(worker: &v1::WorkerStatus) -> Markup {
     }
 }
 
+/// Renders how many of a worker's devices are leased. `fact` names the fact that holds their number.
 fn devices(
     worker: &v1::WorkerStatus,
     fact: &str,
-    thing: &str,
-    held: fn(&v1::RunningAction) -> u32,
+    noun: &str,
+    leased: fn(&v1::RunningAction) -> u32,
 ) -> Markup {
     let count: u32 = worker.facts.get(fact).and_then(|count| count.parse().ok()).unwrap_or(0);
-    let busy: u32 = worker.running.iter().map(held).sum();
+    let busy: u32 = worker.running.iter().map(leased).sum();
     html! {
         @if count > 0 {
             span.dim.devices {
                 @for index in 0..count.min(16) { span.key.used[index < busy].free[index >= busy] {} }
-                " " (busy) " of " (text::counted(count.into(), thing))
+                " " (busy) " of " (text::counted(count.into(), noun))
             }
         }
     }
@@ -166,7 +172,7 @@ fn queue(pool: &v1::PoolStatus) -> Markup {
             tr { th.wide { "Action" } th { "Waits for" } th.number.optional { "Estimate" } th.number { "Waited" } }
             @for action in &pool.queue {
                 tr {
-                    td.wide { (name(&action.name, &action.id)) }
+                    td.wide { (action_name(&action.name, &action.id)) }
                     td { (badge(&action.waits_for)) }
                     td.number.optional { (size(action.estimate_bytes)) }
                     td.number { @if action.seconds < 60 { (action.seconds) "s" } @else { (text::duration(action.seconds * 1000)) } }
@@ -179,6 +185,7 @@ fn queue(pool: &v1::PoolStatus) -> Markup {
     }
 }
 
-fn name(name: &str, id: &str) -> Markup {
+/// Renders a link to an action. An action that the caller may not see has an empty `id`.
+fn action_name(name: &str, id: &str) -> Markup {
     html! { @if id.is_empty() { span.dim { "Another instance's action" } } @else { a href=(action_link(id)) { (path(name)) } } }
 }

@@ -1,4 +1,4 @@
-//! What every page has around it.
+//! Wraps the body of every page in the same head, navigation and HTTP headers.
 
 use axum::{
     http::header,
@@ -7,15 +7,17 @@ use axum::{
 use maud::{DOCTYPE, Markup, html};
 use tonic::Status;
 
+use super::components::sentence;
 use crate::http;
 
-/// Templates escape users' text. Should one fail to, the browser still runs and loads nothing but our own.
-const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src 'self'; \
+/// This policy lets the browser run and load only this server's own files, in case a template fails to escape a user's
+/// text.
+const CSP: &str = "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src 'self'; \
                       form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 const TABS: [(&str, &str); 4] =
     [("Farm", "./"), ("Builds", "builds"), ("Actions", "actions"), ("Advice", "advice")];
 
-/// How many seconds pass before the browser asks for the page again.
+/// The number of seconds after which the browser asks for the page again.
 #[derive(Clone, Copy)]
 pub enum Refresh {
     Never = 0,
@@ -23,6 +25,7 @@ pub enum Refresh {
     Seldom = 15,
 }
 
+/// Returns a whole page around `body`, with `tab` marked in the navigation.
 pub fn page(tab: &str, title: &str, refresh: Refresh, body: &Markup) -> Response {
     let page = html! {
         (DOCTYPE)
@@ -50,7 +53,7 @@ pub fn page(tab: &str, title: &str, refresh: Refresh, body: &Markup) -> Response
     };
     let headers = [
         (header::CONTENT_TYPE, "text/html; charset=utf-8"),
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, CSP),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::REFERRER_POLICY, "same-origin"),
         (header::CACHE_CONTROL, "no-store"),
@@ -58,10 +61,11 @@ pub fn page(tab: &str, title: &str, refresh: Refresh, body: &Markup) -> Response
     (headers, page.into_string()).into_response()
 }
 
-pub fn refusal(status: &Status) -> Response {
+/// Returns a page that shows `status`, with the matching HTTP code.
+pub fn error_page(status: &Status) -> Response {
     let code = http::http_code(status.code());
     let title = code.canonical_reason().unwrap_or("Error");
-    let body = html! { h1 { (title) } p.notice { (super::parts::sentence(status.message())) } };
+    let body = html! { h1 { (title) } p.notice { (sentence(status.message())) } };
     let mut response = (code, page("", title, Refresh::Never, &body)).into_response();
     response.extensions_mut().insert(status.code());
     response

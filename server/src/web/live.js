@@ -1,8 +1,9 @@
-// Keeps a page current: it asks for the page again, and changes only what differs, so that scrolling,
+// Keeps a page current. The script asks for the page again, and changes only what differs, so that scrolling,
 // focus and open sections stay as they are.
 "use strict";
 
 /**
+ * Changes the node `shown` to match `fresh`. A section that the user has opened stays open.
  * @param {Node} shown
  * @param {Node} fresh
  */
@@ -25,12 +26,13 @@ function update(shown, fresh) {
 }
 
 /**
+ * Fetches the page again, and updates `main` from it.
  * @param {HTMLElement} main
- * @returns {Promise<string>} Why the page is out of date, if it is.
+ * @returns {Promise<string>} The reason why the page is out of date, or an empty text if it is current.
  */
 async function refresh(main) {
   try {
-    // A URL may hold a token, which fetch refuses. The browser has kept it.
+    // The URL is rebuilt without any token, since fetch refuses a URL that has one. The browser still sends it.
     const url = location.origin + location.pathname + location.search;
     const response = await fetch(url, { signal: AbortSignal.timeout(20000) });
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main");
@@ -43,19 +45,20 @@ async function refresh(main) {
   }
 }
 
+/** Refreshes the page at the interval in its `data-refresh` attribute, until that is zero. */
 async function keepCurrent() {
   const [main, stale] = [document.querySelector("main"), document.getElementById("stale")];
-  let took = 0;
+  let lastRefreshMs = 0;
   while (main && stale && Number(main.dataset.refresh) > 0) {
-    // A slow server gets a longer rest.
-    const pause = Math.max(1000 * Number(main.dataset.refresh), Math.min(10 * took, 10000));
+    // The pause grows with the time that the last refresh took, so that a slow server is asked less often.
+    const pause = Math.max(1000 * Number(main.dataset.refresh), Math.min(10 * lastRefreshMs, 10000));
     await new Promise((resume) => setTimeout(resume, pause));
-    // Nothing moves under a hand that is selecting text.
+    // The page is left alone while it is hidden, or while the user has text selected.
     if (document.hidden || !getSelection()?.isCollapsed) continue;
     const began = performance.now();
     stale.textContent = await refresh(main);
     stale.hidden = !stale.textContent;
-    took = performance.now() - began;
+    lastRefreshMs = performance.now() - began;
   }
 }
 

@@ -1,4 +1,5 @@
-//! A build's runs by worker, over time. However many there are, the picture has a bounded number of parts.
+//! Draws a build's runs by worker, over time. However many runs there are, the picture has a bounded number of
+//! elements.
 
 use std::{
     cmp::Reverse,
@@ -13,39 +14,43 @@ use headroom_support::{clock, text};
 use maud::{Markup, html};
 use uuid::Uuid;
 
-use super::parts::{action_link, legend, number, percent};
-use crate::invocations::{BuildKey, Invocations, Outcome, Row, Span, State};
+use super::components::{action_link, legend, number, percent, short_name, time_axis};
+use crate::invocations::{BuildKey, Invocations, Outcome, Row, RunSummary, State};
 
-/// The evicted, the failed and the longest are drawn. All of them shade a band.
-const RUNS_DRAWN: usize = 1000;
-const WORKERS_DRAWN: usize = 40;
-const WORKERS_COUNTED: usize = 5000;
-const COLUMNS: u64 = 120;
+/// At most this many runs get a bar: first the evicted and the failed, and then the longest. Every run counts in its
+/// worker's load.
+const MAX_RUNS_DRAWN: usize = 1000;
+const MAX_WORKERS_DRAWN: usize = 40;
+const MAX_WORKERS_COUNTED: usize = 5000;
+/// The band that shows a worker's load divides the build's time into this many columns.
+const LOAD_COLUMNS: u64 = 120;
 
+/// What has been collected of one build's runs.
 pub struct Timeline {
     start_ms: u64,
     length_ms: u64,
     runs: u64,
-    /// The least worth drawing is first.
+    /// The runs that get a bar. The first is the one to drop when a more important run is added.
     drawn: BTreeMap<(bool, u64, Uuid, u64), Bar>,
-    /// For each worker, the milliseconds of runs in each column.
+    /// The milliseconds of runs in each column, for each worker.
     load: HashMap<Arc<str>, Vec<u64>>,
 }
 
+/// The bar of a run. Its start is measured from the start of the build.
 struct Bar {
     id: Uuid,
     name: Arc<str>,
     class: &'static str,
-    run: Span,
+    run: RunSummary,
     start_ms: u64,
     length_ms: u64,
 }
 
 impl Timeline {
-    pub async fn gather(invocations: &Invocations, build: &v1::BuildRecord) -> Result<Self, StoreError> {
+    pub async fn collect(invocations: &Invocations, build: &v1::BuildRecord) -> Result<Self, StoreError> {
         let (key, now) = (BuildKey::new(&build.instance, &build.invocation), clock::now_ms());
         let end = if build.queued + build.running > 0 { now } else { build.last_at_ms };
-        let length_ms = end.saturating_sub(build.first_at_ms).max(COLUMNS);
+        let length_ms = end.saturating_sub(build.first_at_ms).max(LOAD_COLUMNS);
         let empty = Self {
             start_ms: build.first_at_ms,
             length_ms,
@@ -61,13 +66,13 @@ impl Timeline {
         invocations.fold(empty, add).await
     }
 
-    fn add(&mut self, row: &Row, run: &Span, now: u64) {
+    fn add(&mut self, row: &Row, run: &RunSummary, now: u64) {
         let within = |at: u64| at.saturating_sub(self.start_ms).min(self.length_ms);
         let (start, end) = (within(run.started_at_ms), within(run.started_at_ms + run.length_ms(now)));
-        if !self.load.contains_key(&run.worker) && self.load.len() < WORKERS_COUNTED {
-            self.load.insert(run.worker.clone(), (0..COLUMNS).map(|_| 0).collect());
+        if !self.load.contains_key(&run.worker) && self.load.len() < MAX_WORKERS_COUNTED {
+            self.load.insert(run.worker.clone(), (0..LOAD_COLUMNS).map(|_| 0).collect());
         }
-        let width = self.length_ms.div_ceil(COLUMNS);
+        let width = self.length_ms.div_ceil(LOAD_COLUMNS);
         let columns = (0..)
             .step_by(width.try_into().unwrap_or(usize::MAX))
             .zip(self.load.get_mut(&run.worker).into_iter().flatten());
@@ -84,9 +89,9 @@ impl Timeline {
             Outcome::Running | Outcome::Evicted => run.outcome.name(),
         };
         let rank = (class != "succeeded", end - start, row.id, run.started_at_ms);
-        if self.drawn.len() >= RUNS_DRAWN {
-            match self.drawn.first_entry().filter(|least| *least.key() < rank) {
-                Some(least) => drop(least.remove()),
+        if self.drawn.len() >= MAX_RUNS_DRAWN {
+            match self.drawn.first_entry().filter(|lowest| *lowest.key() < rank) {
+                Some(lowest) => drop(lowest.remove()),
                 None => return,
             }
         }
@@ -116,7 +121,7 @@ impl Timeline {
         workers.sort_by_cached_key(|(name, load, bars)| {
             (!bars.iter().any(|bar| bar.class == "evicted"), Reverse(load.iter().sum::<u64>()), *name)
         });
-        workers.truncate(WORKERS_DRAWN);
+        workers.truncate(MAX_WORKERS_DRAWN);
         workers.sort_by_key(|(name, ..)| *name);
         let is_partial = self.runs > self.drawn.len() as u64;
         html! {
@@ -124,7 +129,7 @@ impl Timeline {
             div.timeline {
                 @for (name, load, bars) in workers {
                     div.name { (text::one_line(name)) }
-                    div { (self.lanes(bars)) @if is_partial { (band(load)) } }
+                    div { (self.lanes(bars)) @if is_partial { (load_band(load)) } }
                 }
                 div {}
                 (time_axis(self.length_ms))
@@ -132,10 +137,11 @@ impl Timeline {
             @if is_partial {
                 p.dim { "Of " (number(self.runs)) " runs, the longest and those that went wrong are drawn. The band under each worker shows how busy all of them kept it." }
             }
-            @if self.load.len() > WORKERS_DRAWN { p.dim { "These are the busiest " (WORKERS_DRAWN) " of " (self.load.len()) " workers." } }
+            @if self.load.len() > MAX_WORKERS_DRAWN { p.dim { "These are the busiest " (MAX_WORKERS_DRAWN) " of " (self.load.len()) " workers." } }
         }
     }
 
+    /// Renders one worker's bars, each in the first lane that is free at its start.
     fn lanes(&self, mut bars: Vec<&Bar>) -> Markup {
         bars.sort_by_key(|bar| (bar.start_ms, bar.id));
         let mut ends = Vec::new();
@@ -146,21 +152,21 @@ impl Timeline {
             lane
         };
         let mut placed: Vec<_> = bars.into_iter().map(|bar| (lane_of(bar), bar)).collect();
-        // Their marks must lie on top.
+        // Evicted runs are drawn last, so that their marks lie on top.
         placed.sort_by_key(|(_, bar)| bar.class == "evicted");
         let height = (160 / ends.len().max(1)).clamp(3, 24);
         html! {
             svg.lanes height=(height * ends.len()) {
                 @for (lane, bar) in placed {
                     @let (x, y) = (percent(bar.start_ms, self.length_ms), lane * height);
-                    // Even the briefest must show.
+                    // A bar has a minimum width, so that even the briefest run shows.
                     @let width = percent((1000 * bar.length_ms).max(2 * self.length_ms), 1000 * self.length_ms);
                     a href=(action_link(&bar.id.to_string())) class=(bar.class) {
                         title { (bar.name) ": " (bar.run.outcome.name()) ", " (text::duration(bar.length_ms)) ", " (ByteSize(bar.run.peak_bytes)) }
                         svg x=(x) y=(y) width=(width) height=(height - 1) {
                             rect width="100%" height="100%" {}
                             @if height >= 16 && bar.length_ms > self.length_ms / 20 {
-                                text x="9" y="50%" { (if bar.name.contains(' ') { &bar.name } else { bar.name.rsplit('/').next().unwrap_or_default() }) }
+                                text x="9" y="50%" { (short_name(&bar.name)) }
                             }
                         }
                         @if bar.class == "evicted" {
@@ -175,28 +181,11 @@ impl Timeline {
     }
 }
 
-fn band(load: &[u64]) -> Markup {
-    let (most, mut outline) = (load.iter().max().copied().unwrap_or(0).max(1), String::from("M0 20"));
+/// Renders how busy a worker was in each column.
+fn load_band(load: &[u64]) -> Markup {
+    let (max, mut outline) = (load.iter().max().copied().unwrap_or(0).max(1), String::from("M0 20"));
     for amount in load {
-        _ = write!(outline, "V{}h1", 20 - (20 * amount).div_ceil(most));
+        _ = write!(outline, "V{}h1", 20 - (20 * amount).div_ceil(max));
     }
-    html! { svg.band viewBox={ "0 0 " (COLUMNS) " 20" } preserveAspectRatio="none" { path d={ (outline) "V20z" } {} } }
-}
-
-/// Up to five marks at round times.
-pub fn time_axis(length_ms: u64) -> Markup {
-    let seconds = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14_400, 43_200, 86_400];
-    let mut steps = [50, 100, 200, 500].into_iter().chain(seconds.map(|seconds| seconds * 1000));
-    let step = steps.find(|step| length_ms < 5 * step).unwrap_or(length_ms / 4);
-    html! {
-        svg.axis aria-hidden="true" {
-            @for at in (0..5).map(|index| index * step).take_while(|at| *at <= length_ms) {
-                @let x = percent(at, length_ms);
-                line x1=(x) x2=(x) y2="5" {}
-                text x=(x) y="18" text-anchor=(if at == 0 { "start" } else if at > length_ms / 20 * 19 { "end" } else { "middle" }) {
-                    @if at == 0 { "0" } @else { (text::duration(at).replace(".0s", "s")) }
-                }
-            }
-        }
-    }
+    html! { svg.band viewBox={ "0 0 " (LOAD_COLUMNS) " 20" } preserveAspectRatio="none" { path d={ (outline) "V20z" } {} } }
 }

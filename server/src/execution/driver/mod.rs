@@ -157,7 +157,7 @@ impl Driver {
     fn handle(&mut self, event: Event, response: Option<ExecuteResponse>) {
         let record_memory = |worker, lease, usage, peak| {
             if let Some(id) = self.scheduler.job_of(worker, lease).and_then(|job| self.operations.id(job)) {
-                self.recorder.invocations.measure(id, usage, peak);
+                self.recorder.invocations.record_memory(id, usage, peak);
             }
         };
         match &event {

@@ -1,4 +1,4 @@
-//! An action's memory over time, against what was reserved for it.
+//! Draws a run's memory over time, against what was reserved for it.
 
 use std::fmt::Write;
 
@@ -6,22 +6,21 @@ use headroom_proto::{ByteSize, v1};
 use headroom_support::clock;
 use maud::{Markup, html};
 
-use super::{
-    parts::{percent, share},
-    timeline::time_axis,
-};
+use super::components::{percent, percentage, time_axis};
 use crate::invocations::Outcome;
 
-/// How long a run may take to die.
-const KILL_MS: u64 = 500;
+/// A run may take this long to die once it has been killed.
+const MAX_KILL_MS: u64 = 500;
 
-/// The axes, which all of an action's runs share so that they can be compared.
+/// The axes of a chart. All of an action's runs share them, so that the runs can be compared.
 pub struct Scale {
     length_ms: u64,
-    top: u64,
-    step: u64,
+    max_bytes: u64,
+    /// The distance between two grid lines.
+    step_bytes: u64,
 }
 
+/// Returns how long `run` took, or has taken so far.
 pub fn length_ms(run: &v1::RunRecord) -> u64 {
     (if Outcome::of(run) == Outcome::Running { clock::now_ms() } else { run.ended_at_ms })
         .saturating_sub(run.started_at_ms)
@@ -29,23 +28,24 @@ pub fn length_ms(run: &v1::RunRecord) -> u64 {
 
 impl Scale {
     pub fn of(runs: &[v1::RunRecord]) -> Self {
-        let most = runs.iter().map(|run| run.peak_bytes.max(run.reserved_bytes)).max().unwrap_or(0);
-        let top = ByteSize(most.clamp(1 << 20, 1 << 60)).percent(118).0;
+        let max = runs.iter().map(|run| run.peak_bytes.max(run.reserved_bytes)).max().unwrap_or(0);
+        let max_bytes = ByteSize(max.clamp(1 << 20, 1 << 60)).percent(118).0;
         Self {
             length_ms: runs.iter().map(length_ms).max().unwrap_or(0).max(1),
-            top,
-            step: (top / 4).next_power_of_two(),
+            max_bytes,
+            step_bytes: (max_bytes / 4).next_power_of_two(),
         }
     }
 
     pub fn chart(&self, run: &v1::RunRecord) -> Markup {
-        let y = |bytes: u64| percent(self.top.saturating_sub(bytes), self.top);
+        let y = |bytes: u64| percent(self.max_bytes.saturating_sub(bytes), self.max_bytes);
         let (end, is_evicted) = (length_ms(run).min(self.length_ms), Outcome::of(run) == Outcome::Evicted);
         let mut points: Vec<_> =
             run.curve_ms.iter().zip(&run.curve_kib).map(|(at, kib)| (end.min(*at), kib << 10)).collect();
-        // An eviction comes at the peak, and a sample may catch the kill. Of other ends, only the last sample is known.
+        // An evicted run's curve ends at its peak, so samples that caught the run dying are dropped. Any other run's
+        // curve ends at its last sample, since nothing later is known.
         while is_evicted
-            && matches!(points[..], [.., (_, before), (at, last)] if last < before && at + KILL_MS > end)
+            && matches!(points[..], [.., (_, before), (at, last)] if last < before && at + MAX_KILL_MS > end)
         {
             points.pop();
         }
@@ -55,9 +55,15 @@ impl Scale {
         ));
         let mut line = String::from("M0 100");
         for (at, bytes) in points {
-            _ = write!(line, "L{:.2} {:.2}", share(at, self.length_ms), 100.0 - share(bytes, self.top));
+            _ = write!(
+                line,
+                "L{:.2} {:.2}",
+                percentage(at, self.length_ms),
+                100.0 - percentage(bytes, self.max_bytes)
+            );
         }
-        let levels = || (0..5).map(|index| index * self.step).take_while(|level| *level < self.top);
+        let levels =
+            || (0..5).map(|index| index * self.step_bytes).take_while(|level| *level < self.max_bytes);
         html! {
             div.chart {
                 svg.sizes aria-hidden="true" { @for level in levels().skip(1) { text x="100%" dx="-6" y=(y(level)) { (ByteSize(level)) } } }

@@ -1,0 +1,100 @@
+//! Loads the records from the store at start-up, and writes them back in the background.
+
+use std::{sync::Arc, time::Duration};
+
+use headroom_proto::{ByteSize, v1, wire};
+use headroom_store::{Store, StoreError, Table};
+use headroom_support::clock;
+use parking_lot::Mutex;
+use prost::Message;
+use uuid::Uuid;
+
+use super::{
+    Invocations, InvocationsConfig,
+    index::{InvocationIndex, Retention, Unsaved},
+};
+
+/// The key of an action's record is this byte and a UUID. It is part of data format 1.
+pub const ACTION_PREFIX: u8 = b'a';
+/// The key of a build's record is this byte and a [`BuildKey`](super::BuildKey). It is part of data format 1.
+pub const BUILD_PREFIX: u8 = b'b';
+const SAVE_INTERVAL: Duration = Duration::from_secs(1);
+
+impl Invocations {
+    /// Loads the builds, and starts a task that loads the actions and then saves every second. The task ends once every
+    /// other handle has been dropped.
+    pub async fn open(store: Store, config: &InvocationsConfig) -> Result<Self, StoreError> {
+        // The default follows the store's size, since the records are on the store's disk.
+        let default_max_bytes = (store.status().await?.max_bytes / 32).min(ByteSize::mib(100).0);
+        let retention = Retention {
+            max_age_ms: wire::millis(config.max_age),
+            max_bytes: config.max_size.map_or(default_max_bytes, |size| size.0),
+        };
+        let restore = |index: &mut InvocationIndex, _: &[u8], build| index.restore_build(build);
+        let index = store
+            .fold_records(Table::Activity, vec![BUILD_PREFIX], InvocationIndex::default(), restore)
+            .await?;
+        let invocations =
+            Self { index: Arc::new(Mutex::new(index)), store, retention, store_lock: Arc::default() };
+        let (background, guard) = (invocations.clone(), invocations.store_lock.clone().lock_owned().await);
+        tokio::spawn(async move {
+            let restore = |index: &mut Arc<Mutex<InvocationIndex>>, _: &[u8], record| {
+                index.lock().restore_action(&record);
+            };
+            if let Err(error) = background
+                .store
+                .fold_records(Table::Activity, vec![ACTION_PREFIX], background.index.clone(), restore)
+                .await
+            {
+                tracing::warn!("cannot read the records of earlier builds: {error}");
+            }
+            drop(guard);
+            while Arc::strong_count(&background.index) > 1 {
+                background.save().await;
+                tokio::time::sleep(SAVE_INTERVAL).await;
+            }
+        });
+        Ok(invocations)
+    }
+
+    /// Stores the records that have ended or changed, and deletes those that are past the limits.
+    pub async fn save(&self) {
+        let _guard = self.store_lock.lock().await;
+        loop {
+            let Unsaved { actions, builds, is_last_batch } =
+                self.index.lock().take_unsaved(self.retention, clock::now_ms());
+            let ids: Vec<_> = actions.iter().map(|(id, _)| *id).collect();
+            let actions =
+                actions.into_iter().map(|(id, record)| (record_key(ACTION_PREFIX, id.as_bytes()), record));
+            let builds = builds.into_iter().map(|(key, record)| (record_key(BUILD_PREFIX, &key.0), record));
+            if let Err(error) = self.put(actions.collect()).await.and(self.put(builds.collect()).await) {
+                tracing::debug!("cannot store the records of builds: {error}");
+            }
+            self.index.lock().unload(&ids);
+            if is_last_batch {
+                return;
+            }
+        }
+    }
+
+    async fn put<T: Message + 'static>(&self, records: Vec<(Vec<u8>, Option<T>)>) -> Result<(), StoreError> {
+        if records.is_empty() { Ok(()) } else { self.store.put_records(Table::Activity, records).await }
+    }
+
+    /// Returns the whole record of action `id`, from memory or else from the store.
+    pub async fn action(&self, id: Uuid) -> Result<Option<v1::ActionRecord>, StoreError> {
+        if let Some(record) = self.in_memory(id) {
+            return Ok(Some(record));
+        }
+        Ok(self
+            .store
+            .records(Table::Activity, vec![record_key(ACTION_PREFIX, id.as_bytes())])
+            .await?
+            .pop()
+            .flatten())
+    }
+}
+
+fn record_key(prefix: u8, id: &[u8; 16]) -> Vec<u8> {
+    [&[prefix], id.as_slice()].concat()
+}

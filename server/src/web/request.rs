@@ -1,0 +1,63 @@
+//! Defines what the handler of a page is given, and what it returns.
+
+use std::{collections::HashMap, sync::Arc};
+
+use axum::response::Response;
+use headroom_proto::v1;
+use headroom_store::Store;
+use tonic::Status;
+use uuid::Uuid;
+
+use crate::{
+    auth::{Grant, Permission},
+    execution::ExecutionService,
+    http::OrStatus,
+};
+
+/// A page's response, or the error to show in its place.
+pub type PageResult = Result<Response, Status>;
+
+/// A request for a page, with the services that can answer it.
+pub struct PageRequest {
+    pub store: Store,
+    pub execution: ExecutionService,
+    pub caller: Arc<Grant>,
+    pub query: HashMap<String, String>,
+}
+
+impl PageRequest {
+    /// Returns the query parameter `name`, or an empty text if it is absent.
+    pub fn parameter(&self, name: &str) -> &str {
+        self.query.get(name).map_or("", String::as_str)
+    }
+
+    /// Returns how many of a list's items come before this page of it.
+    pub fn offset(&self) -> usize {
+        self.parameter("from").parse::<u32>().map_or(0, |from| from as usize)
+    }
+
+    /// Returns a function that tells whether the caller may read an instance.
+    pub fn may_read(&self) -> impl Fn(&str) -> bool + Clone + Send + use<> {
+        let caller = self.caller.clone();
+        move |instance| caller.may(Permission::Read, instance)
+    }
+
+    /// Returns the action that the parameter `id` names. Another tenant's action is reported as absent. Redact the
+    /// record before showing any of it.
+    pub async fn action(&self) -> Result<(Uuid, v1::ActionRecord), Status> {
+        let id = self.parameter("id").trim().parse().unwrap_or_default();
+        let record = self
+            .execution
+            .invocations()
+            .action(id)
+            .await
+            .or_status()?
+            .filter(|record| self.may_read()(&record.instance));
+        Ok((
+            id,
+            record.ok_or_else(|| {
+                Status::not_found("there is no record of that action. It may have aged out")
+            })?,
+        ))
+    }
+}
