@@ -1,11 +1,13 @@
-//! The store's errors. Each variant tells the caller whether trying again can help.
+//! Defines the store's errors. Each variant tells the caller whether trying again can help.
 
 use std::io;
 
 use headroom_proto::{Digest, Invalid};
 use rustix::io::Errno;
 
-/// Why an operation on the store failed.
+pub type Result<T, E = StoreError> = std::result::Result<T, E>;
+
+/// The reason why an operation on the store failed.
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     /// The request or a setting is wrong, and will fail again.
@@ -14,7 +16,7 @@ pub enum StoreError {
     /// The operation needs these blobs, and the store lacks them.
     #[error("{} blobs are missing from the store", .0.len())]
     Missing(Vec<Digest>),
-    /// The store or the instance is at its size limit, and nothing can be evicted. The text says what takes the room.
+    /// The store or the instance is at its size limit, and nothing can be evicted. The text says what takes the space.
     #[error("{0}")]
     Full(String),
     /// The disk or the Unix user's disk quota is full. The text is the system's own error.
@@ -56,8 +58,8 @@ impl From<rocksdb::Error> for StoreError {
 }
 
 impl StoreError {
-    /// Gives a full disk and a lack of descriptors their own variants. It compares text, since RocksDB gives the
-    /// system's words for an error and not its number.
+    /// Gives a full disk and a lack of descriptors their own variants. The comparison is by text, since RocksDB gives
+    /// the system's words for an error and not its number.
     fn classified(self) -> Self {
         let text = self.to_string();
         let mentions = |code: Errno| {

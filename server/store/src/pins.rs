@@ -1,37 +1,41 @@
-//! Blobs that eviction must spare.
+//! Counts the pins that keep blobs from being evicted. Pins are in memory, so only this server knows them.
 
 use std::{
     collections::{HashMap, VecDeque, hash_map},
     sync::Arc,
 };
 
-use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
+use parking_lot::Mutex;
 
-use super::{InputTree, database::Key};
+use crate::key::Key;
 
-/// The most that lingering trees may expand to together.
-const LINGERING_ENTRIES: u64 = 200_000;
-const LINGERING_TREES: usize = 32;
+/// The most files and directories that the retained trees may expand to together.
+const MAX_RETAINED_ENTRIES: u64 = 200_000;
+const MAX_RETAINED_TREES: usize = 32;
 
 type Counts = Arc<Mutex<HashMap<Key, usize>>>;
 
+/// The pins of one store.
 #[derive(Default)]
 pub struct Pins {
     counts: Counts,
-    /// Written for the length of a round of eviction.
-    eviction: RwLock<()>,
-    /// The latest actions' inputs stay checked, and so pinned, until something has to be evicted.
-    lingering: Mutex<VecDeque<Arc<InputTree>>>,
+    /// The input trees of the latest actions. They stay checked, and so pinned, until something has to be evicted.
+    retained: Mutex<VecDeque<RetainedTree>>,
 }
 
-/// Keeps some blobs in the store for as long as it lives.
+struct RetainedTree {
+    _tree: Arc<dyn Send + Sync>,
+    entries: u64,
+}
+
+/// A guard that keeps some blobs in the store for as long as it lives.
 pub struct Pin {
     counts: Counts,
     keys: Vec<Key>,
 }
 
 impl Pins {
-    pub fn hold(&self, keys: Vec<Key>) -> Pin {
+    pub fn pin(&self, keys: Vec<Key>) -> Pin {
         let mut counts = self.counts.lock();
         for key in &keys {
             *counts.entry(key.clone()).or_default() += 1;
@@ -39,38 +43,25 @@ impl Pins {
         Pin { counts: self.counts.clone(), keys }
     }
 
-    pub fn holds(&self, key: &Key) -> bool {
+    pub fn is_pinned(&self, key: &Key) -> bool {
         self.counts.lock().contains_key(key)
     }
 
-    pub fn keep_pinned(&self, tree: Arc<InputTree>) {
-        let mut trees = self.lingering.lock();
-        trees.push_back(tree);
-        while trees.len() > LINGERING_TREES
-            || trees.iter().map(|tree| tree.entries()).sum::<u64>() > LINGERING_ENTRIES
+    /// Keeps `tree`, and so the pins that it owns, until newer trees displace it or [`Self::release_retained`] is
+    /// called. `entries` is the number of files and directories that the tree expands to.
+    pub fn retain(&self, tree: Arc<dyn Send + Sync>, entries: u64) {
+        let mut trees = self.retained.lock();
+        trees.push_back(RetainedTree { _tree: tree, entries });
+        while trees.len() > MAX_RETAINED_TREES
+            || trees.iter().map(|tree| tree.entries).sum::<u64>() > MAX_RETAINED_ENTRIES
         {
             trees.pop_front();
         }
     }
 
-    pub fn end_lingering(&self) {
-        drop(std::mem::take(&mut *self.lingering.lock()));
-    }
-
-    pub fn begin_eviction(&self) -> RwLockWriteGuard<'_, ()> {
-        self.end_lingering();
-        self.eviction.write()
-    }
-
-    /// If so, [`Self::await_eviction`] would not have waited.
-    pub fn is_between_evictions(&self) -> bool {
-        self.eviction.try_read().is_some()
-    }
-
-    /// Waits out a round of eviction that may have missed a pin just taken. A pinned blob that is
-    /// found after this is safe.
-    pub fn await_eviction(&self) {
-        drop(self.eviction.read());
+    /// Drops the retained trees. Call this before evicting, and when a blob has turned out to be lost.
+    pub fn release_retained(&self) {
+        drop(std::mem::take(&mut *self.retained.lock()));
     }
 }
 

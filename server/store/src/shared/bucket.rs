@@ -1,6 +1,6 @@
-//! The objects in an S3-compatible store.
+//! Reads and writes the farm's objects in an S3-compatible bucket.
 
-use std::{fmt, time::Duration};
+use std::{ffi::OsString, fmt, time::Duration};
 
 use futures::{
     StreamExt, TryStreamExt,
@@ -15,31 +15,41 @@ use object_store::{
 use prost::bytes::Bytes;
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::outage;
-use crate::{Reader, Result, StoreError};
+use super::outage::outage;
+use crate::{
+    error::{Result, StoreError},
+    reader::Reader,
+};
 
-/// An object of its own, which shows that a 404 comes from the right bucket.
+/// The most objects that one request transfers at the same time.
+pub const OBJECT_CONCURRENCY: usize = 16;
+/// The name of an object that is always there, which shows that a 404 comes from the right bucket.
 const MARKER: &str = "FORMAT";
-/// An object that says which database owns the others.
+/// The name of the object that says which database owns the others.
 const OWNER: &str = "OWNER";
 const MAX_OWNER_BYTES: usize = 64 * 1024;
 const PART_BYTES: u64 = 8 << 20;
-/// S3 allows 10,000.
+/// The most parts of one upload. S3 allows 10,000.
 const MAX_PARTS: u64 = 9000;
-/// What uploads may hold in memory together, in units of [`UNIT_BYTES`].
-const UPLOAD_UNITS: u32 = 256;
+/// The memory that all uploads may hold together, in units of [`UNIT_BYTES`].
+const MAX_UPLOAD_UNITS: u32 = 256;
 const UNIT_BYTES: u64 = 1 << 20;
-/// For an answer, or for more of one.
-const SILENCE: Duration = Duration::from_secs(20);
-/// The HTTP client cannot tell an upload that crawls from one that has stalled, so each has the time that
-/// it would take at this many bytes a second.
-const SLOWEST_UPLOAD: u64 = 32 << 10;
+/// The longest wait for an answer, or for more of one.
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
+/// The HTTP client cannot tell a slow upload from one that has stalled, so each upload gets the time that it would
+/// take at this rate.
+const MIN_UPLOAD_BYTES_PER_SECOND: u64 = 32 << 10;
 
+/// The settings of the bucket in which a shared store keeps large blobs.
 #[derive(Debug, Clone)]
 pub struct BucketConfig {
+    /// The bucket's name.
     pub name: String,
+    /// The path within the bucket under which the farm's objects are. The path may be empty.
     pub prefix: String,
+    /// The URL of the S3-compatible service, if it is not Amazon's.
     pub endpoint: Option<String>,
+    /// The bucket's region, if the environment does not give it.
     pub region: Option<String>,
     /// Whether the host's metadata service may be asked for credentials.
     pub instance_role: bool,
@@ -47,10 +57,10 @@ pub struct BucketConfig {
 
 pub struct Bucket {
     client: AmazonS3,
-    /// It allows for a long request.
+    /// A client whose timeouts allow for a long request.
     uploader: AmazonS3,
     root: Path,
-    uploads: Semaphore,
+    upload_memory: Semaphore,
 }
 
 impl fmt::Display for BucketConfig {
@@ -61,11 +71,13 @@ impl fmt::Display for BucketConfig {
 }
 
 impl BucketConfig {
-    /// This blocks, and does not connect yet.
-    pub(super) fn clients(&self) -> Result<[AmazonS3; 2], Invalid> {
+    /// Builds the general client and the one for uploads, with the `AWS_` settings among `environment`. This blocks,
+    /// and does not connect yet.
+    pub(super) fn clients(&self, environment: Vec<(OsString, OsString)>) -> Result<[AmazonS3; 2], Invalid> {
         let mut builder = AmazonS3Builder::new();
         // A secret that was read from a file often ends in a newline.
-        for (name, value) in std::env::vars_os()
+        for (name, value) in environment
+            .into_iter()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
         {
             if let (true, Ok(key)) =
@@ -97,7 +109,7 @@ impl BucketConfig {
                 builder = builder.with_config(key, value);
             }
         }
-        // The HTTP client takes the process's provider. It is an error only if there is one already.
+        // The HTTP client takes the process's TLS provider. Installing one fails only if there is one already.
         _ = headroom_support::tls::provider().install_default();
         let backoff = BackoffConfig { max_backoff: Duration::from_secs(1), ..BackoffConfig::default() };
         let builder = builder
@@ -115,15 +127,15 @@ impl BucketConfig {
         Ok([
             build(&[
                 limit(ClientConfigKey::Timeout, Duration::from_hours(1)),
-                limit(ClientConfigKey::ReadTimeout, SILENCE),
+                limit(ClientConfigKey::ReadTimeout, READ_TIMEOUT),
             ])?,
-            build(&[limit(ClientConfigKey::Timeout, time_to_send(PART_BYTES))])?,
+            build(&[limit(ClientConfigKey::Timeout, upload_timeout(PART_BYTES))])?,
         ])
     }
 }
 
-fn time_to_send(bytes: u64) -> Duration {
-    SILENCE + Duration::from_secs(bytes / SLOWEST_UPLOAD)
+fn upload_timeout(bytes: u64) -> Duration {
+    READ_TIMEOUT + Duration::from_secs(bytes / MIN_UPLOAD_BYTES_PER_SECOND)
 }
 
 impl Bucket {
@@ -132,7 +144,7 @@ impl Bucket {
             client,
             uploader,
             root: Path::from(format!("{prefix}/{farm}")),
-            uploads: Semaphore::new(UPLOAD_UNITS as usize),
+            upload_memory: Semaphore::new(MAX_UPLOAD_UNITS as usize),
         }
     }
 
@@ -148,7 +160,7 @@ impl Bucket {
     }
 
     pub async fn mark(&self) -> Result<()> {
-        self.put(MARKER, &Reader::of_bytes("1\n".into())).await
+        self.put(MARKER, &Reader::from_bytes("1\n".into())).await
     }
 
     pub async fn owner(&self) -> Result<Option<Vec<u8>>> {
@@ -160,10 +172,10 @@ impl Bucket {
     }
 
     pub async fn set_owner(&self, record: Vec<u8>) -> Result<()> {
-        self.put(OWNER, &Reader::of_bytes(record)).await
+        self.put(OWNER, &Reader::from_bytes(record)).await
     }
 
-    /// `None` if it is certainly gone.
+    /// Streams an object. Returns `None` only if the object is certainly gone.
     pub async fn get(&self, object: &str) -> Result<Option<BoxStream<'static, Result<Bytes>>>> {
         match self.client.get(&self.path(object)).await {
             Ok(found) => Ok(Some(found.into_stream().map_err(failure).boxed())),
@@ -179,12 +191,12 @@ impl Bucket {
     pub async fn put(&self, object: &str, reader: &Reader) -> Result<()> {
         let (path, size) = (self.path(object), reader.size());
         let part = PART_BYTES.max(size.div_ceil(MAX_PARTS));
-        let units = u32::try_from(size.min(3 * part).div_ceil(UNIT_BYTES)).unwrap_or(UPLOAD_UNITS);
-        let _memory = self.uploads.acquire_many(units.clamp(4, UPLOAD_UNITS)).await;
+        let units = u32::try_from(size.min(3 * part).div_ceil(UNIT_BYTES)).unwrap_or(MAX_UPLOAD_UNITS);
+        let _memory = self.upload_memory.acquire_many(units.clamp(4, MAX_UPLOAD_UNITS)).await;
         let length = |offset: u64| usize::try_from(part.min(size - offset)).unwrap_or(usize::MAX);
         if size <= part {
             let sent = self.uploader.put(&path, reader.read_at(0, length(0)).await?.into());
-            let sent = timeout(time_to_send(size), sent)
+            let sent = timeout(upload_timeout(size), sent)
                 .await
                 .map_err(|_| outage("bucket", "it does not answer"))?;
             return sent.map(drop).map_err(failure);
@@ -229,7 +241,7 @@ fn failure(error: Error) -> StoreError {
     let causes = std::iter::successors(Some::<&dyn std::error::Error>(&error), |error| error.source());
     let (whole, root) = (error.to_string(), causes.last().map(ToString::to_string).unwrap_or_default());
     let whole = if whole.contains(&root) { whole } else { format!("{root}: {whole}") };
-    // Clients see this, and the rest of S3's XML may name the key and what it signed.
+    // Clients see this message, and the rest of S3's XML may name the key and what it signed.
     let code = whole.split_once("<Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default();
     outage("bucket", &format!("{}{code}", whole.split('<').next().unwrap_or_default()))
 }

@@ -1,30 +1,36 @@
-//! The entries in PostgreSQL: what exists, where its bytes are, and when it was last used.
+//! Keeps the catalogue of entries in PostgreSQL: what exists, where its bytes are, and when it was last used.
 
 use std::{collections::HashMap, time::SystemTime};
 
-use headroom_proto::{Digest, DigestFunction};
+use headroom_proto::{Digest, DigestFunction, Instance};
+use tokio::sync::{RwLock, RwLockWriteGuard};
 use tokio_postgres::Row;
 
-use super::{Shared, outage};
+use super::{outage::outage, postgres::Postgres};
 use crate::{
-    Result,
-    database::{Key, overhead},
+    error::Result,
+    key::{Key, entry_overhead},
+    pins::Pins,
 };
 
-const KEYS_AT_ONCE: usize = 4000;
+const LOOK_UP_BATCH_SIZE: usize = 4000;
 
-/// A use is written down if the last is older than ten minutes, or than 1/64 of the instance's oldest entry's age.
+/// Finds entries, and says which are due for a [`TOUCH`]. A use is recorded if the last recorded one is older than ten
+/// minutes, or than 1/64 of the age of the instance's oldest entry.
 const LOOK_UP: &str = "
     SELECT key, size, object, hash, CASE WHEN $3 THEN data END, used < (
       SELECT now() - least(interval '10 minutes', (now() - min(used)) / 64) FROM headroom_entries WHERE scope = $2)
     FROM headroom_entries WHERE key = ANY($1)";
-/// Returns those that have gone. Rows are always locked in the order of their keys. It need not outlast a crash.
+/// Records a use, and returns the keys that have gone. Rows are always locked in the order of their keys. The change
+/// need not outlast a crash.
 const TOUCH: &str = "
     WITH locked AS (SELECT key FROM headroom_entries WHERE key = ANY($1) ORDER BY key FOR UPDATE),
       touched AS (UPDATE headroom_entries SET used = clock_timestamp() WHERE key = ANY(ARRAY(SELECT key FROM locked)))
     SELECT unnest($1::bytea[]) WHERE set_config('synchronous_commit', 'off', true) IS NOT NULL EXCEPT SELECT key FROM locked";
-const ANNOUNCE: &str = "INSERT INTO headroom_strays SELECT unnest($1::text[]), now() + interval '1 day'";
-/// An object that is nearly due may be being deleted.
+const REGISTER_ORPHANS: &str =
+    "INSERT INTO headroom_strays SELECT unnest($1::text[]), now() + interval '1 day'";
+/// Adds entries, and takes their objects off the list of orphans. An entry whose object is nearly due for deletion is
+/// left out, since the deletion may be under way.
 const INSERT: &str = "
     WITH claimed AS (DELETE FROM headroom_strays WHERE object = ANY($7) AND due > now() + interval '1 hour' RETURNING object),
       added AS (
@@ -37,23 +43,27 @@ const INSERT: &str = "
           (excluded.size, excluded.cost, excluded.used, excluded.data, excluded.object, excluded.hash)
         RETURNING 1)
     SELECT count(*) FROM added";
+const REMOVE_ALL: &str = "
+    DELETE FROM headroom_entries WHERE key = ANY(ARRAY(SELECT key FROM headroom_entries WHERE key = ANY($1) ORDER BY key FOR UPDATE))";
 const PAGE: &str = "
     SELECT key, size, object, hash, CASE WHEN $3 AND size <= 65536 THEN data END FROM headroom_entries
     WHERE key > $1 AND key < $2 ORDER BY key LIMIT 1000";
 
+/// The catalogue's row for one blob, result or value.
 #[derive(Clone)]
-pub struct Listing {
+pub struct CatalogEntry {
     pub key: Key,
     pub size: u64,
-    /// Otherwise its bytes are in the database.
+    /// The name of the object in the bucket, or `None` if the bytes are in the database.
     pub object: Option<String>,
+    /// The SHA-256 of a value that is in the bucket.
     pub hash: Option<Vec<u8>>,
-    /// Only if they were asked for.
+    /// The bytes, if they are in the database and were asked for.
     pub data: Option<Vec<u8>>,
 }
 
-impl Listing {
-    fn of(row: &Row) -> Result<Self, tokio_postgres::Error> {
+impl CatalogEntry {
+    fn from_row(row: &Row) -> Result<Self, tokio_postgres::Error> {
         Ok(Self {
             key: Key(row.try_get::<_, &[u8]>(0)?.into()),
             size: row.try_get::<_, i64>(1)?.unsigned_abs(),
@@ -63,7 +73,7 @@ impl Listing {
         })
     }
 
-    /// What its bytes hash to, if that is known.
+    /// Returns the digest of the entry's bytes, if that is known.
     pub fn digest(&self) -> Option<Digest> {
         let own = || {
             Some(Digest {
@@ -76,29 +86,47 @@ impl Listing {
     }
 }
 
-pub fn raw<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Vec<&'a [u8]> {
+pub fn key_bytes<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Vec<&'a [u8]> {
     keys.into_iter().map(|key| &*key.0).collect()
 }
 
-impl Shared {
+/// The table of entries, with this server's pins on them.
+pub struct Catalog {
+    database: Postgres,
+    pub pins: Pins,
+    /// The lock that is held for writing during each round of eviction.
+    eviction_lock: RwLock<()>,
+}
+
+impl Catalog {
+    pub fn new(database: Postgres) -> Self {
+        Self { database, pins: Pins::default(), eviction_lock: RwLock::new(()) }
+    }
+
+    /// Locks out look-ups for one round of eviction, and releases the retained trees.
+    pub async fn begin_eviction(&self) -> RwLockWriteGuard<'_, ()> {
+        let evicting = self.eviction_lock.write().await;
+        self.pins.release_retained();
+        evicting
+    }
+
     /// Finds entries of one instance, and records that they were used.
-    pub(super) async fn look_up(&self, keys: &[Key], with_data: bool) -> Result<HashMap<Key, Listing>> {
+    pub async fn look_up(&self, keys: &[Key], with_data: bool) -> Result<HashMap<Key, CatalogEntry>> {
         // A round of eviction may have missed a pin that was just taken.
-        drop(self.evicting.read().await);
+        drop(self.eviction_lock.read().await);
         let mut found = HashMap::new();
-        for keys in keys.chunks(KEYS_AT_ONCE) {
-            let parse =
-                |row: &Row| Ok((Listing::of(row)?, row.try_get::<_, Option<bool>>(5)?.unwrap_or(false)));
-            let rows = self.entries.read(LOOK_UP, &[&raw(keys), &keys[0].scope(), &with_data], parse).await?;
+        for keys in keys.chunks(LOOK_UP_BATCH_SIZE) {
+            let parse = |row: &Row| {
+                Ok((CatalogEntry::from_row(row)?, row.try_get::<_, Option<bool>>(5)?.unwrap_or(false)))
+            };
+            let rows =
+                self.database.read(LOOK_UP, &[&key_bytes(keys), &keys[0].scope(), &with_data], parse).await?;
             let gone = self
                 .touch(
-                    rows.iter()
-                        .filter(|(_, is_stale)| *is_stale)
-                        .map(|(listing, _)| &*listing.key.0)
-                        .collect(),
+                    rows.iter().filter(|(_, is_stale)| *is_stale).map(|(entry, _)| &*entry.key.0).collect(),
                 )
                 .await?;
-            found.extend(rows.into_iter().map(|(listing, _)| (listing.key.clone(), listing)));
+            found.extend(rows.into_iter().map(|(entry, _)| (entry.key.clone(), entry)));
             for key in gone {
                 found.remove(&Key(key.into()));
             }
@@ -106,69 +134,107 @@ impl Shared {
         Ok(found)
     }
 
-    pub(super) async fn touch(&self, keys: Vec<&[u8]>) -> Result<Vec<Vec<u8>>> {
-        if keys.is_empty() { Ok(Vec::new()) } else { self.entries.column(TOUCH, &[&keys]).await }
+    /// Does the same as [`Self::look_up`] for blobs, in their order. A blob of another size counts as missing.
+    pub async fn look_up_blobs(
+        &self,
+        instance: &Instance,
+        digests: &[Digest],
+    ) -> Result<Vec<Option<CatalogEntry>>> {
+        let keys = Key::blobs(instance, digests);
+        let found = self.look_up(&keys, true).await?;
+        let entry = |(key, digest): (&Key, &Digest)| {
+            found.get(key).filter(|entry| entry.size == digest.size).cloned()
+        };
+        Ok(keys.iter().zip(digests).map(entry).collect())
     }
 
-    /// Do this before uploading objects, so that they are deleted if no entry ever names them.
-    pub(super) async fn announce(&self, objects: Vec<&str>) -> Result<()> {
-        if objects.is_empty() { Ok(()) } else { self.entries.rows(ANNOUNCE, &[&objects]).await.map(drop) }
+    /// Does the same as [`Self::look_up`] for one entry, with its data.
+    pub async fn look_up_one(&self, key: &Key) -> Result<Option<CatalogEntry>> {
+        Ok(self.look_up(std::slice::from_ref(key), true).await?.remove(key))
     }
 
-    /// Adds or replaces entries, with no key twice. They were last used now, unless a time is given.
-    pub(super) async fn insert(&self, entries: &[(Listing, Option<SystemTime>)]) -> Result<()> {
-        fn each<'a, T>(
-            entries: &'a [(Listing, Option<SystemTime>)],
-            field: impl Fn(&'a Listing) -> T,
+    /// Records a use of entries, and returns the keys of those that have gone.
+    pub async fn touch(&self, keys: Vec<&[u8]>) -> Result<Vec<Vec<u8>>> {
+        if keys.is_empty() { Ok(Vec::new()) } else { self.database.column(TOUCH, &[&keys]).await }
+    }
+
+    /// Lists objects as orphans. Call this before uploading them, so that they are deleted if no entry ever names
+    /// them.
+    pub async fn register_orphans(&self, objects: Vec<&str>) -> Result<()> {
+        if objects.is_empty() {
+            Ok(())
+        } else {
+            self.database.rows(REGISTER_ORPHANS, &[&objects]).await.map(drop)
+        }
+    }
+
+    /// Adds or replaces entries. No key may come twice. Each entry comes with the time of its last use, or `None` for
+    /// now.
+    pub async fn insert(&self, entries: &[(CatalogEntry, Option<SystemTime>)]) -> Result<()> {
+        fn column<'a, T>(
+            entries: &'a [(CatalogEntry, Option<SystemTime>)],
+            field: impl Fn(&'a CatalogEntry) -> T,
         ) -> Vec<T> {
-            entries.iter().map(|(listing, _)| field(listing)).collect()
+            entries.iter().map(|(entry, _)| field(entry)).collect()
         }
         let added: Vec<i64> = self
-            .entries
+            .database
             .column(
                 INSERT,
                 &[
-                    &each(entries, |it| &*it.key.0),
-                    &each(entries, |it| it.key.scope()),
-                    &each(entries, |it| it.size.cast_signed()),
-                    &each(entries, |it| (it.size + overhead(it.key.scope())).cast_signed()),
+                    &column(entries, |entry| &*entry.key.0),
+                    &column(entries, |entry| entry.key.scope()),
+                    &column(entries, |entry| entry.size.cast_signed()),
+                    &column(entries, |entry| (entry.size + entry_overhead(entry.key.scope())).cast_signed()),
                     &entries.iter().map(|(_, used)| *used).collect::<Vec<_>>(),
-                    &each(entries, |it| it.data.as_deref()),
-                    &each(entries, |it| it.object.as_deref()),
-                    &each(entries, |it| it.hash.as_deref()),
+                    &column(entries, |entry| entry.data.as_deref()),
+                    &column(entries, |entry| entry.object.as_deref()),
+                    &column(entries, |entry| entry.hash.as_deref()),
                 ],
             )
             .await?;
-        let is_whole = added.first().is_some_and(|count| count.unsigned_abs() == entries.len() as u64);
-        if is_whole { Ok(()) } else { Err(outage("bucket", "an upload took most of a day")) }
+        let are_all_added = added.first().is_some_and(|count| count.unsigned_abs() == entries.len() as u64);
+        if are_all_added { Ok(()) } else { Err(outage("bucket", "an upload took most of a day")) }
     }
 
-    /// Says whether it was there.
+    /// Deletes the entry under `key`. Returns false if there was none.
     pub async fn remove(&self, key: &Key) -> Result<bool> {
-        let removed =
-            self.entries.rows("DELETE FROM headroom_entries WHERE key = $1 RETURNING 1", &[&&*key.0]).await?;
+        let removed = self
+            .database
+            .rows("DELETE FROM headroom_entries WHERE key = $1 RETURNING 1", &[&&*key.0])
+            .await?;
         Ok(!removed.is_empty())
     }
 
-    /// Drops an entry whose bytes are lost or damaged, unless it has others by now. Says whether it did.
-    pub(super) async fn discard(&self, listing: &Listing) -> Result<bool> {
+    /// Deletes the entries under `keys`.
+    pub async fn remove_all(&self, keys: Vec<&[u8]>) -> Result<()> {
+        self.database.rows(REMOVE_ALL, &[&keys]).await.map(drop)
+    }
+
+    /// Deletes an entry whose bytes are lost or damaged, unless it names another object by now. Returns whether it was
+    /// deleted.
+    pub async fn discard(&self, entry: &CatalogEntry) -> Result<bool> {
         let sql =
             "DELETE FROM headroom_entries WHERE key = $1 AND object IS NOT DISTINCT FROM $2 RETURNING 1";
-        let is_dropped = !self.entries.rows(sql, &[&&*listing.key.0, &listing.object]).await?.is_empty();
+        let is_dropped = !self.database.rows(sql, &[&&*entry.key.0, &entry.object]).await?.is_empty();
         if is_dropped {
-            self.pins.end_lingering();
+            self.pins.release_retained();
             let name =
-                listing.key.digest(listing.size).map_or("a value".into(), |digest| format!("blob {digest}"));
+                entry.key.digest(entry.size).map_or("a value".into(), |digest| format!("blob {digest}"));
             tracing::warn!("dropped {name}, which is corrupt or gone from the bucket");
         }
         Ok(is_dropped)
     }
 
-    /// The next entries after the key `after` that start with `scope`. It does not count as a use.
-    pub(super) async fn page(&self, scope: &[u8], after: &[u8], with_data: bool) -> Result<Vec<Listing>> {
+    /// Returns the next page of the entries in `scope`, after the key `after`. Listing does not count as a use.
+    pub async fn page(&self, scope: &[u8], after: &[u8], with_data: bool) -> Result<Vec<CatalogEntry>> {
         // No key has 0xFF after its scope, and no name that starts one has it at all.
-        self.entries
-            .read(PAGE, &[&after.max(scope), &[scope, &[0xFF; 2]].concat(), &with_data], Listing::of)
+        self.database
+            .read(
+                PAGE,
+                &[&after.max(scope), &[scope, &[0xFF; 2]].concat(), &with_data],
+                CatalogEntry::from_row,
+            )
             .await
     }
 }

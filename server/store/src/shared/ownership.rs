@@ -1,8 +1,9 @@
-//! Which database owns the farm's objects. A copy of the database names the same objects, and would delete them.
+//! Decides which database owns the farm's objects. A copy of the database names the same objects, and would delete
+//! them.
 //!
-//! The bucket's `OWNER` object identifies the database, which shows up a dump that has been restored. A snapshot of the
-//! disk has the same identity. So the scheduler also keeps adding random stamps to the database, and puts each in
-//! `OWNER` a round later. A snapshot soon lacks the bucket's stamp, and a replica that takes over has it.
+//! The bucket's `OWNER` object identifies the database, which reveals a dump that has been restored. A snapshot of the
+//! disk has the same identity, so the leader also keeps adding random stamps to the database, and puts each in `OWNER`
+//! one interval later. A snapshot soon lacks the bucket's stamp, while a replica that takes over has it.
 
 use std::time::Duration;
 
@@ -12,30 +13,34 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    SharedConfig,
     bucket::Bucket,
-    connect,
+    connections::{Connections, SharedConfig},
     postgres::{Postgres, failure},
 };
-use crate::{Result, SUSPENDED};
+use crate::{
+    error::{Result, StoreError},
+    record_store::SUSPENDED,
+};
 
-/// The scheduler adds a stamp this often. A replica that lags by more is taken for a restored database.
-const ROUND: Duration = Duration::from_secs(10);
-/// A database that has started since the last stamp may be a new snapshot. It waits this long for its original to show.
-const PROBATION: Duration = Duration::from_secs(35);
+/// The leader adds a stamp this often. A replica that lags by more is taken for a restored database.
+const STAMP_INTERVAL: Duration = Duration::from_secs(10);
+/// A database that has started since the last stamp may be a new snapshot, so it waits this long for its original to
+/// publish another stamp.
+const RESTART_GRACE_PERIOD: Duration = Duration::from_secs(35);
 /// The names of objects begin with this if the bucket had an `OWNER` when they were made.
 pub const OBJECT_PREFIX: &str = "o";
 
-/// A table has a new id when it is restored, and a database when it is copied.
+/// Reads the database's identity. A table gets a new id when it is restored, and a database when it is copied.
 const IDENTITY: &str = "
     SELECT (SELECT oid FROM pg_database WHERE datname = current_database()) || '/' || 'headroom_farm'::regclass::oid,
       current_database()::text, extract(epoch FROM pg_postmaster_start_time())::text";
-/// Some hosted services keep the cluster's id from their users.
-const MAY_ASK_CLUSTER: &str = "SELECT has_function_privilege('pg_control_system()', 'EXECUTE')";
-const CLUSTER: &str = "SELECT '/' || system_identifier FROM pg_control_system()";
+/// Asks whether the cluster's id may be read. Some hosted services keep it from their users.
+const CAN_READ_CLUSTER_ID: &str = "SELECT has_function_privilege('pg_control_system()', 'EXECUTE')";
+const CLUSTER_ID: &str = "SELECT '/' || system_identifier FROM pg_control_system()";
 const HAS_STAMP: &str = "SELECT FROM headroom_records WHERE kind = 'stamps' AND key = $1";
 const ADD_STAMP: &str = "INSERT INTO headroom_records VALUES ('stamps', $1, '')";
-/// Stamps sort by their age. The bucket may yet be given one that a former scheduler sent late.
+/// Deletes all but the newest stamps and the published one. Stamps sort by their age. Many are kept, since the bucket
+/// may yet be given one that a former leader sent late.
 const DROP_STAMPS: &str = "
     DELETE FROM headroom_records WHERE kind = 'stamps' AND key <> $1
       AND key NOT IN (SELECT key FROM headroom_records WHERE kind = 'stamps' ORDER BY key DESC LIMIT 1000)";
@@ -43,15 +48,17 @@ const HAS_OBJECTS: &str = "
     SELECT EXISTS (SELECT FROM headroom_entries WHERE object IS NOT NULL) OR EXISTS (SELECT FROM headroom_strays)";
 const SUSPEND_TOKENS: &str = "
     UPDATE headroom_records SET key = $1 || key WHERE kind = 'tokens' AND position($1 IN key) <> 1";
-/// No worker will report to it, and its original's scheduler is not its own.
-const FORGET_RUNS: &str = "
+/// Clears the journal and the lease of an adopted database. No worker will report to it, and its original's leader is
+/// not its own.
+const CLEAR_LEADER_STATE: &str = "
     DELETE FROM headroom_records WHERE kind = 'journal'; UPDATE headroom_scheduler SET expires = 'epoch';
     UPDATE headroom_revisions SET revision = revision + 1";
-const SEPARATE: &str = "
+/// Gives a copy a place of its own in the bucket, and forgets the original's objects.
+const DETACH_COPY: &str = "
     DELETE FROM headroom_entries WHERE object IS NOT NULL; DELETE FROM headroom_strays;
     UPDATE headroom_farm SET id = replace(gen_random_uuid()::text, '-', ''), bucket = NULL";
 
-/// What the operator says that a database is.
+/// The origin of a database, as the operator states it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Provenance {
     /// The farm's one database, with nothing lost, as after an upgrade or a move
@@ -69,7 +76,8 @@ struct Owner {
     database: Identity,
     stamp: String,
     stamped_at_seconds: u64,
-    /// False if the farm had objects before it had an owner, and no one has said that this database is their owner.
+    /// Whether the database owns the objects without [`OBJECT_PREFIX`]. The value is false if the farm had objects
+    /// before it had an owner, and no one has said that this database is their owner.
     owns_older_objects: bool,
 }
 
@@ -86,17 +94,18 @@ pub struct Ownership<'a> {
     pub bucket: &'a Bucket,
 }
 
-/// Which objects the database may delete just now.
+/// The objects that the database may delete just now.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Deletable {
     None,
-    /// Those whose names have [`OBJECT_PREFIX`].
+    /// Only the objects whose names have [`OBJECT_PREFIX`].
     Newer,
     All,
 }
 
 impl Ownership<'_> {
-    /// Fails unless the database owns the objects. It becomes the owner of a bucket that has none.
+    /// Returns which objects the database may delete, and fails unless it owns them. The database becomes the owner of
+    /// a bucket that has none.
     pub async fn check(&self) -> Result<Deletable> {
         let (owner, own) = self.verified_owner().await?;
         Ok(match owner {
@@ -106,21 +115,21 @@ impl Ownership<'_> {
         })
     }
 
-    /// Keeps the bucket's stamp fresh. It ends only when the database turns out not to be the owner, and says why.
-    pub async fn keep(&self) -> String {
+    /// Keeps the bucket's stamp fresh. Returns, with the reason, only when the database turns out not to be the owner.
+    pub async fn keep_renewing(&self) -> String {
         let (began, mut pending) = (tokio::time::Instant::now(), None);
         loop {
-            match self.renew(pending.take(), began.elapsed() >= PROBATION).await {
+            match self.renew(pending.take(), began.elapsed() >= RESTART_GRACE_PERIOD).await {
                 Ok(stamp) => pending = stamp,
-                Err(crate::StoreError::Invalid(why)) => return why.0,
+                Err(StoreError::Invalid(why)) => return why.0,
                 // An outage has been logged where it happened.
                 Err(_) => {}
             }
-            tokio::time::sleep(ROUND).await;
+            tokio::time::sleep(STAMP_INTERVAL).await;
         }
     }
 
-    /// Publishes the stamp of the round before, and returns the next one.
+    /// Publishes the stamp that the previous call added, and returns the next one.
     async fn renew(&self, pending: Option<String>, has_waited: bool) -> Result<Option<String>> {
         let (owner, own) = self.verified_owner().await?;
         self.database.rows(DROP_STAMPS, &[&owner.stamp.as_bytes()]).await?;
@@ -166,9 +175,7 @@ impl Ownership<'_> {
     async fn check_claim(&self, own: &Identity, provenance: Provenance) -> Result<()> {
         let recorded = async || {
             let stored = self.bucket.owner().await?;
-            Ok::<_, crate::StoreError>(
-                stored.and_then(|stored| serde_json::from_slice::<Owner>(&stored).ok()),
-            )
+            Ok::<_, StoreError>(stored.and_then(|stored| serde_json::from_slice::<Owner>(&stored).ok()))
         };
         let mut other = recorded().await?;
         if let Some(owner) = other.as_ref().filter(|owner| owner.database.id == own.id)
@@ -185,7 +192,7 @@ impl Ownership<'_> {
             .into()),
             (Some(owner), Provenance::Original | Provenance::Restored) => {
                 let age = Duration::from_secs(clock::now_seconds().saturating_sub(owner.stamped_at_seconds));
-                tokio::time::sleep((ROUND + ROUND / 2).saturating_sub(age)).await;
+                tokio::time::sleep((STAMP_INTERVAL + STAMP_INTERVAL / 2).saturating_sub(age)).await;
                 if recorded().await?.is_some_and(|later| later.stamp == owner.stamp) {
                     return Ok(());
                 }
@@ -202,8 +209,8 @@ impl Ownership<'_> {
         };
         let mut own =
             self.database.read(IDENTITY, &[], parse).await?.pop().ok_or_else(|| invalid!("no database"))?;
-        if self.database.column(MAY_ASK_CLUSTER, &[]).await?.contains(&true) {
-            own.id += &self.database.column::<String>(CLUSTER, &[]).await?.concat();
+        if self.database.column(CAN_READ_CLUSTER_ID, &[]).await?.contains(&true) {
+            own.id += &self.database.column::<String>(CLUSTER_ID, &[]).await?.concat();
         }
         Ok(own)
     }
@@ -223,22 +230,23 @@ impl Ownership<'_> {
     }
 }
 
-/// Records what the operator says of the database. Returns how many tokens that suspended.
+/// Makes the database the owner of the farm's objects, or a separate farm, as `provenance` says. Returns how many
+/// tokens that suspended.
 pub async fn adopt(config: SharedConfig, provenance: Provenance) -> Result<u64> {
-    let (bucket, [_, database, _]) = connect(&config).await?;
+    let Connections { bucket, records: database, .. } = Connections::open(&config).await?;
     let (ownership, mut suspended) = (Ownership { database: &database, bucket: &bucket }, 0);
     let own = ownership.identity().await?;
     ownership.check_claim(&own, provenance).await?;
     if provenance != Provenance::Original {
         let mut client = database.connection().await?;
-        let change = client.transaction().await.map_err(failure)?;
-        change.batch_execute("SET LOCAL statement_timeout = 0").await.map_err(failure)?;
-        suspended = change.execute(SUSPEND_TOKENS, &[&SUSPENDED]).await.map_err(failure)?;
-        change.batch_execute(FORGET_RUNS).await.map_err(failure)?;
+        let transaction = client.transaction().await.map_err(failure)?;
+        transaction.batch_execute("SET LOCAL statement_timeout = 0").await.map_err(failure)?;
+        suspended = transaction.execute(SUSPEND_TOKENS, &[&SUSPENDED]).await.map_err(failure)?;
+        transaction.batch_execute(CLEAR_LEADER_STATE).await.map_err(failure)?;
         if provenance == Provenance::Copy {
-            change.batch_execute(SEPARATE).await.map_err(failure)?;
+            transaction.batch_execute(DETACH_COPY).await.map_err(failure)?;
         }
-        change.commit().await.map_err(failure)?;
+        transaction.commit().await.map_err(failure)?;
     }
     if provenance != Provenance::Copy {
         ownership.publish(own, ownership.add_stamp().await?, true).await?;

@@ -1,4 +1,4 @@
-//! Connections to PostgreSQL. Every change is one statement, so a server that freezes holds no lock.
+//! Connects to PostgreSQL. Every change is one statement, so a server that freezes holds no lock.
 
 use std::{path::PathBuf, str::FromStr, time::Duration};
 
@@ -15,21 +15,23 @@ use tokio_postgres::{
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::{
-    outage,
+    outage::outage,
     tls::{Trust, client_config},
 };
-use crate::{Result, StoreError};
+use crate::error::{Result, StoreError};
 
-/// For a connection, and then for an answer.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// PostgreSQL would not notice that a blocked statement's client has gone.
-const GIVE_UP_FIRST: &str = "SET statement_timeout = '9s'";
+/// The longest wait for a connection, and then for an answer.
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// Makes PostgreSQL give up before the client does. PostgreSQL would not notice that a blocked statement's client has
+/// gone.
+const SET_STATEMENT_TIMEOUT: &str = "SET statement_timeout = '9s'";
 
-pub type Values<'a> = &'a [&'a (dyn ToSql + Sync)];
+pub type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
 
+/// The address and TLS settings of a PostgreSQL database, parsed from a libpq connection string.
 #[derive(Debug, Clone)]
 pub struct DatabaseConfig {
-    /// Its `Debug` leaves out the password.
+    /// The connection settings, whose `Debug` leaves out the password.
     settings: Config,
     trust: Trust,
 }
@@ -43,7 +45,7 @@ impl FromStr for DatabaseConfig {
 }
 
 impl DatabaseConfig {
-    /// As libpq reads it. No error repeats the text, which may hold a password.
+    /// Parses `text` as libpq does. No error repeats the text, which may hold a password.
     fn parse(text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self, Invalid> {
         let unreadable = |why: &dyn std::fmt::Display| {
             invalid!("--database {why}. Write postgresql://USER:PASSWORD@HOST:PORT/NAME")
@@ -105,15 +107,20 @@ impl DatabaseConfig {
     }
 }
 
+/// A pool of connections. Clones share the pool.
+#[derive(Clone)]
 pub struct Postgres(Pool);
 
 impl Postgres {
-    /// Pools of these sizes, so that one kind of work cannot starve another. This blocks, and does not connect yet.
+    /// Builds pools of these sizes, so that one kind of work cannot starve another. This blocks, and does not connect
+    /// yet.
     pub fn pools<const N: usize>(config: &DatabaseConfig, sizes: [usize; N]) -> Result<[Self; N], Invalid> {
         let tls = MakeRustlsConnect::new(client_config(&config.trust, "sslrootcert")?);
         let build = |size| {
             let set_up = Hook::async_fn(|client, _| {
-                Box::pin(async { client.batch_execute(GIVE_UP_FIRST).await.map_err(HookError::Backend) })
+                Box::pin(async {
+                    client.batch_execute(SET_STATEMENT_TIMEOUT).await.map_err(HookError::Backend)
+                })
             });
             Pool::builder(Manager::new(config.settings.clone(), tls.clone()))
                 .max_size(size)
@@ -130,26 +137,26 @@ impl Postgres {
     }
 
     pub async fn connection(&self) -> Result<Object> {
-        timeout(PATIENCE, self.0.get()).await.map_err(|_| silence())?.map_err(|error| match error {
+        timeout(TIMEOUT, self.0.get()).await.map_err(|_| timed_out())?.map_err(|error| match error {
             PoolError::Backend(error) => failure(error),
             error => outage("database", &error.to_string()),
         })
     }
 
-    pub async fn rows(&self, sql: &str, values: Values<'_>) -> Result<Vec<Row>> {
-        let mut lent = Lent(Some(self.connection().await?));
-        let Some(client) = &lent.0 else { return Err(silence()) };
+    pub async fn rows(&self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<Row>> {
+        let mut busy = BusyConnection(Some(self.connection().await?));
+        let Some(client) = &busy.0 else { return Err(timed_out()) };
         let answer =
-            timeout(PATIENCE, async { client.query(&client.prepare_cached(sql).await?, values).await });
-        match (answer.await, lent.0.take()) {
+            timeout(TIMEOUT, async { client.query(&client.prepare_cached(sql).await?, parameters).await });
+        match (answer.await, busy.0.take()) {
             (Ok(Ok(rows)), _) => Ok(rows),
             (answer, client) => {
-                // It may be dead, or lead to what is now a replica. If it is silent, so may the others be.
+                // The connection may be dead, or lead to what is now a replica. If it timed out, the others may too.
                 drop(client.map(Object::take));
                 if answer.is_err() {
                     self.0.retain(|_, _| false);
                 }
-                answer.map_err(|_| silence())?.map_err(failure)
+                answer.map_err(|_| timed_out())?.map_err(failure)
             }
         }
     }
@@ -157,30 +164,30 @@ impl Postgres {
     pub async fn read<T>(
         &self,
         sql: &str,
-        values: Values<'_>,
+        parameters: Parameters<'_>,
         parse: impl Fn(&Row) -> Result<T, tokio_postgres::Error>,
     ) -> Result<Vec<T>> {
-        self.rows(sql, values).await?.iter().map(parse).collect::<Result<_, _>>().map_err(failure)
+        self.rows(sql, parameters).await?.iter().map(parse).collect::<Result<_, _>>().map_err(failure)
     }
 
-    /// The first column.
-    pub async fn column<T: FromSqlOwned>(&self, sql: &str, values: Values<'_>) -> Result<Vec<T>> {
-        self.read(sql, values, |row| row.try_get(0)).await
+    /// Runs a statement, and returns the first column of each row.
+    pub async fn column<T: FromSqlOwned>(&self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<T>> {
+        self.read(sql, parameters, |row| row.try_get(0)).await
     }
 }
 
 /// A connection whose statement is under way.
-struct Lent(Option<Object>);
+struct BusyConnection(Option<Object>);
 
-impl Drop for Lent {
-    /// If its caller gives up, it keeps its place in the pool until the statement ends, or callers
-    /// that give up would leave ever more of them. A pool of one cannot wait for that.
+impl Drop for BusyConnection {
+    /// Keeps the connection's place in the pool until the statement ends, or callers that give up would leave ever
+    /// more statements running. A pool of one connection cannot wait for that, and closes it.
     fn drop(&mut self) {
         let Some(client) = self.0.take() else { return };
         match tokio::runtime::Handle::try_current() {
             Ok(runtime) if Object::pool(&client).is_some_and(|pool| pool.status().max_size > 1) => {
                 runtime.spawn(async move {
-                    if !matches!(timeout(PATIENCE, client.batch_execute("")).await, Ok(Ok(()))) {
+                    if !matches!(timeout(TIMEOUT, client.batch_execute("")).await, Ok(Ok(()))) {
                         drop(Object::take(client));
                     }
                 });
@@ -195,7 +202,7 @@ pub fn failure(error: tokio_postgres::Error) -> StoreError {
     outage("database", &cause(&error))
 }
 
-fn silence() -> StoreError {
+fn timed_out() -> StoreError {
     outage("database", "it does not answer")
 }
 

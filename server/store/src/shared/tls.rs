@@ -6,9 +6,10 @@ use headroom_proto::{Invalid, invalid};
 use headroom_support::tls::{Chain, Rule, Verifier, provider};
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
 
+/// The certificates that are accepted, as `sslmode` and `sslrootcert` choose them.
 #[derive(Debug, Clone)]
 pub enum Trust {
-    /// What libpq does by default: it encrypts, and checks nothing.
+    /// Any certificate is accepted. This is libpq's default: it encrypts, and checks nothing.
     Anyone,
     /// The certificate must come from one of the system's authorities, and name the host.
     System,
@@ -18,7 +19,8 @@ pub enum Trust {
     AuthorityAlone(PathBuf),
 }
 
-/// This blocks. `setting` is what names the authority's file.
+/// Builds the TLS settings for `trust`. This blocks. `setting` is the name of the setting that gave the authority's
+/// file, for use in errors.
 pub fn client_config(trust: &Trust, setting: &str) -> Result<ClientConfig, Invalid> {
     let builder =
         ClientConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions();
@@ -28,7 +30,7 @@ pub fn client_config(trust: &Trust, setting: &str) -> Result<ClientConfig, Inval
         Trust::Anyone => {
             return Ok(builder
                 .dangerous()
-                .with_custom_certificate_verifier(Verifier::new(Expected::Any))
+                .with_custom_certificate_verifier(Verifier::new(IssuerRule::Any))
                 .with_no_client_auth());
         }
         Trust::System => rustls_native_certs::load_native_certs().certs,
@@ -37,20 +39,20 @@ pub fn client_config(trust: &Trust, setting: &str) -> Result<ClientConfig, Inval
         }
     });
     if matches!(trust, Trust::AuthorityAlone(_)) {
-        let verifier = Verifier::new(Expected::IssuedBy(roots));
+        let verifier = Verifier::new(IssuerRule::IssuedBy(roots));
         return Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth());
     }
     Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
-/// Accepts whoever has the key of a suitable certificate, whatever its names.
+/// A rule that accepts whoever has the key of a suitable certificate, whatever its names.
 #[derive(Debug)]
-pub enum Expected {
+pub enum IssuerRule {
     Any,
     IssuedBy(RootCertStore),
 }
 
-impl Rule for Expected {
+impl Rule for IssuerRule {
     fn check(&self, chain: &Chain) -> Result<(), rustls::Error> {
         match self {
             Self::IssuedBy(roots) => chain.check_signed_by(roots),

@@ -1,0 +1,12 @@
+//! Implements the action cache (AC) over any [`BlobStore`](crate::blob_store::BlobStore). A result is a hit only
+//! while every blob that it refers to is stored.
+
+mod completeness;
+mod inline;
+mod origin;
+mod results;
+
+pub use completeness::check_complete;
+pub use inline::{Inline, inline};
+pub use origin::Origin;
+pub use results::{delete, get, put};

@@ -1,0 +1,169 @@
+//! Checks and pins the Merkle tree of an action's inputs.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, Weak},
+};
+
+use headroom_proto::{
+    Digest, Instance, batch,
+    directory::{Entries, Node},
+};
+use parking_lot::Mutex;
+
+use super::{
+    blobs::{find_missing, pin},
+    directories::{check_limits, read_directories},
+};
+use crate::{
+    blob_store::BlobStore,
+    error::{Result, StoreError},
+    pins::{Pin, Pins},
+};
+
+/// A directory that is valid, and wholly in the store for as long as this value lives.
+///
+/// Actions share these values, so checking a tree costs only what differs from the trees already queued.
+pub struct InputTree {
+    _pin: Pin,
+    _children: Vec<Arc<InputTree>>,
+    /// The number of files, links and directories in the tree. This field and the next two count a directory again
+    /// each time that it appears.
+    entries: u64,
+    depth: usize,
+    longest_path: usize,
+}
+
+impl InputTree {
+    /// Keeps the tree checked and pinned for a while, since the next action is likely to share most of it.
+    pub(crate) fn retain(self: Arc<Self>, pins: &Pins) {
+        let entries = self.entries;
+        pins.retain(self, entries);
+    }
+}
+
+/// The checked trees that something still holds, by their root digests.
+#[derive(Default)]
+pub struct TreeCache(Mutex<TreeMap>);
+
+#[derive(Default)]
+struct TreeMap {
+    trees: HashMap<(Instance, Digest), Weak<InputTree>>,
+    prune_at: usize,
+}
+
+impl TreeCache {
+    /// Drops the corrupt blobs among `digests`, and returns the digests of the blobs that are now missing.
+    pub async fn verify(
+        &self,
+        store: &dyn BlobStore,
+        instance: &Instance,
+        digests: Vec<Digest>,
+    ) -> Result<Vec<Digest>> {
+        let missing = store.verify(instance, digests).await;
+        // Trees that were checked earlier may count on a blob that has gone.
+        self.clear();
+        missing
+    }
+
+    /// Checks that the tree at `root` is valid, within the limits and all in `instance`, and pins it.
+    pub async fn pin_tree(
+        &self,
+        store: &dyn BlobStore,
+        instance: &Instance,
+        root: Digest,
+    ) -> Result<Arc<InputTree>> {
+        let mut builder = TreeBuilder::default();
+        let (mut level, mut seen) = (vec![root], HashSet::from([root]));
+        let (mut files, mut missing, mut entry_count) = (HashSet::new(), Vec::new(), 0);
+        for depth in 0.. {
+            level.retain(|&digest| {
+                self.get(instance, digest).map(|tree| builder.built.insert(digest, tree)).is_none()
+            });
+            if level.is_empty() {
+                break;
+            }
+            for batch in batch::batches(std::mem::take(&mut level), |digest| digest.size) {
+                let _reading = pin(store, instance, batch.iter().copied());
+                for (digest, found) in batch.iter().zip(read_directories(store, instance, &batch).await?) {
+                    let Some((_, entries)) = found else {
+                        missing.push(*digest);
+                        continue;
+                    };
+                    entry_count += entries.len() as u64;
+                    check_limits(entry_count, depth, 0)?;
+                    let mut to_pin = vec![*digest];
+                    for node in entries.values() {
+                        match node {
+                            Node::File { digest, .. } => to_pin.push(*digest),
+                            Node::Directory(child) => level.extend(seen.insert(*child).then_some(*child)),
+                            Node::Symlink(_) => {}
+                        }
+                    }
+                    files.extend(to_pin.iter().skip(1).copied());
+                    builder.loaded.insert(*digest, (entries, pin(store, instance, to_pin)));
+                }
+            }
+        }
+        missing.extend(find_missing(store, instance, files.into_iter().collect()).await?);
+        if !missing.is_empty() {
+            return Err(StoreError::Missing(missing));
+        }
+        let tree = builder.build(root, 0)?;
+        for (digest, tree) in &builder.built {
+            self.add(instance, *digest, tree);
+        }
+        Ok(tree)
+    }
+
+    /// Makes the next use of each tree check it again. Call this when a pinned blob may have gone.
+    pub fn clear(&self) {
+        self.0.lock().trees.clear();
+    }
+
+    fn get(&self, instance: &Instance, digest: Digest) -> Option<Arc<InputTree>> {
+        self.0.lock().trees.get(&(instance.clone(), digest))?.upgrade()
+    }
+
+    fn add(&self, instance: &Instance, digest: Digest, tree: &Arc<InputTree>) {
+        let mut map = self.0.lock();
+        if map.trees.len() >= map.prune_at {
+            map.trees.retain(|_, tree| tree.strong_count() > 0);
+            map.prune_at = 2 * map.trees.len() + 1024;
+        }
+        map.trees.insert((instance.clone(), digest), Arc::downgrade(tree));
+    }
+}
+
+/// The directories of a tree that is partway through its check.
+#[derive(Default)]
+struct TreeBuilder {
+    loaded: HashMap<Digest, (Entries, Pin)>,
+    built: HashMap<Digest, Arc<InputTree>>,
+}
+
+impl TreeBuilder {
+    /// Assembles the directory `digest`, which lies `level` levels below the root.
+    fn build(&mut self, digest: Digest, level: usize) -> Result<Arc<InputTree>> {
+        check_limits(0, level, 0)?;
+        if let Some(tree) = self.built.get(&digest) {
+            return Ok(tree.clone());
+        }
+        let (nodes, pin) = self.loaded.remove(&digest).ok_or_else(|| StoreError::Missing(vec![digest]))?;
+        let (mut entries, mut depth, mut longest_path, mut children) = (nodes.len() as u64, 0, 0, Vec::new());
+        for (name, node) in nodes {
+            longest_path = longest_path.max(name.len());
+            if let Node::Directory(child) = node {
+                let child = self.build(child, level + 1)?;
+                entries += child.entries;
+                depth = depth.max(child.depth + 1);
+                longest_path = longest_path.max(name.len() + 1 + child.longest_path);
+                children.push(child);
+            }
+        }
+        check_limits(entries, depth, longest_path)?;
+        let tree = Arc::new(InputTree { _pin: pin, _children: children, entries, depth, longest_path });
+        self.built.insert(digest, tree.clone());
+        Ok(tree)
+    }
+}
