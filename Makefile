@@ -1,8 +1,10 @@
 # Each target installs what it needs. Tools and build products go in ~/.cache/headroom-dev.
 cargo := tests/setup/with-build-env cargo
 long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --nocapture --test-threads=1 $(1)
+# These end-to-end tests take seconds, and need no Bazel.
+quick_tests := structure:: manual:: roles:: execution:: --skip tutorial
 
-.PHONY: help demo test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-chaos test-gpu fuzz bench screenshots simulate record-trace
+.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-chaos test-gpu fuzz bench screenshots simulate record-trace
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
@@ -11,12 +13,18 @@ demo: ## Start a farm, and watch a Bazel build recover from running out of memor
 	@$(cargo) build --locked -p headroom
 	@tests/setup/with-build-env tests/demo
 
+check: lint ## Run the linters and the quick tests; do this before each commit
+	$(cargo) test --locked --workspace --lib --bins
+	$(cargo) test --locked --workspace --test e2e -- $(quick_tests)
+
 test: ## Run the tests, with real Bazel 7.7 and g++
 	$(cargo) test --locked --workspace
 
-lint: ## Run rustfmt, clippy, shellcheck, eslint and tsc
+lint: ## Run rustfmt, clippy, rustdoc, cargo-deny, shellcheck, eslint and tsc
 	$(cargo) fmt --all --check
 	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS='-D warnings' $(cargo) doc --locked --workspace --no-deps --document-private-items
+	tests/setup/with-build-env "$$(tests/setup/tool cargo-deny)" --locked check bans licenses sources
 	git grep -lE '^(#!/.*(ba)?sh|# shellcheck shell)' -- ':!*.rs' ':!*.md' ':!*.txt' | xargs "$$(tests/setup/tool shellcheck)" -x
 	bin=$$(tests/setup/tool script-checks) && export PATH="$$bin:$$PATH" NODE_PATH="$$bin/.." && \
 	  eslint eslint.config.cjs server/src/web && tsc --noEmit --checkJs --strict --target es2022 server/src/web/live.js

@@ -47,6 +47,7 @@ mod slurm;
 mod software;
 mod startup;
 mod store_faults;
+mod structure;
 mod tenants;
 mod terminal;
 mod tls;
