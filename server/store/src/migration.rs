@@ -3,6 +3,7 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
+use backon::{ConstantBuilder, Retryable};
 use headroom_proto::{ByteSize, invalid};
 use strum::VariantArray;
 
@@ -22,6 +23,8 @@ const ENTRY_BATCH_SIZE: usize = 128;
 const RECORD_BATCH_SIZE: usize = 500;
 /// The most attempts to take the lease. A server that was killed holds it for a few seconds more.
 const MAX_LEASE_ATTEMPTS: usize = 14;
+/// The shortest wait between attempts. Jitter may double it, and even without jitter the attempts outlast a lease.
+const MIN_LEASE_RETRY_DELAY: Duration = Duration::from_millis(400);
 
 /// Starts moving the embedded store in `dir` to the shared store of `config`. Returns how many entries there are, and
 /// the reports on them.
@@ -64,13 +67,19 @@ pub async fn migrate(dir: &Path, config: SharedConfig) -> Result<(u64, ProgressR
 
 /// Takes the leader's lease. No server may schedule during the move, or it would miss the records.
 async fn claim(election: &Election) -> Result<Lease> {
-    for _ in 0..MAX_LEASE_ATTEMPTS {
-        if let Some(lease) = election.claim(&Candidate::default()).await? {
-            return Ok(lease);
-        }
-        tokio::time::sleep(Duration::from_millis(500)).await;
-    }
-    Err(invalid!("a server is using this database. Stop the farm's servers, and run this again").into())
+    let attempt = || async {
+        let lease = election.claim(&Candidate::default()).await?;
+        lease.ok_or_else(|| {
+            StoreError::from(invalid!(
+                "a server is using this database. Stop the farm's servers, and run this again"
+            ))
+        })
+    };
+    let backoff = ConstantBuilder::new()
+        .with_delay(MIN_LEASE_RETRY_DELAY)
+        .with_jitter()
+        .with_max_times(MAX_LEASE_ATTEMPTS - 1);
+    attempt.retry(backoff).when(|error| matches!(error, StoreError::Invalid(_))).await
 }
 
 /// Fails if `target` has a token that `source` lacks. The move only adds records, so a token that was revoked since an
