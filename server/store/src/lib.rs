@@ -54,3 +54,6 @@ pub use record_store::{SUSPENDED, Table};
 pub use revision_tracker::{RevisionState, RevisionTracker};
 pub use shared::{BucketConfig, Candidate, DatabaseConfig, Provenance, SharedConfig, adopt};
 pub use upload::Upload;
+
+#[cfg(test)]
+mod contract_tests;
