@@ -18,7 +18,7 @@ pub struct Adopt {
 impl Adopt {
     pub fn run(self) -> Result<()> {
         let (config, file) = self.server.configure()?;
-        file.finish_beside(&["worker"])?;
+        file.finish_allowing(&["worker"])?;
         let adopted = headroom_server::adopt_database(config, self.provenance);
         let suspended = tokio::runtime::Runtime::new()?.block_on(adopted)?;
         print(match self.provenance {

@@ -15,7 +15,7 @@ impl CaCert {
     pub async fn run(self) -> Result<()> {
         let url = self.connect.url().with_tls();
         let connect = ConnectArgs { server: Some(url.clone()), ca_cert: None, ..self.connect };
-        let authority = connect.farm_authority().await.map_err(|error| Exit::Unreachable.error(error.0))?;
+        let authority = connect.fetch_farm_ca().await.map_err(|error| Exit::Unreachable.error(error.0))?;
         let why =
             || format!("{url} has a certificate that this host trusts already, so clients need no other");
         print(authority.with_context(why)?.trim_end())

@@ -104,7 +104,7 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    headroom_worker::become_helper_if_asked();
+    headroom_worker::run_helper_if_requested();
     let command = Command::from_arg_matches(&examples::add(Command::command()).get_matches())
         .unwrap_or_else(|error| error.exit());
     let failure_code = matches!(command, Command::Run(_)).then_some(Exit::CouldNotRun.into());

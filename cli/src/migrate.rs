@@ -18,7 +18,7 @@ pub struct Migrate {
 impl Migrate {
     pub fn run(self) -> Result<()> {
         let (config, file) = self.server.configure()?;
-        file.finish_beside(&["worker"])?;
+        file.finish_allowing(&["worker"])?;
         let (dir, mut bar) = (config.data_dir().display().to_string(), None);
         let show = |progress: v1::CacheProgress, entries| {
             let bar = bar.get_or_insert_with(|| terminal::progress("", Some(entries)));

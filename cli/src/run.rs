@@ -135,7 +135,7 @@ impl Run {
         cas.write(blobs.into()).await.map_err(|error| self.cas_error(error))?;
 
         let mut execution = ExecutionClient::new(self.client.connection().await?)
-            .max_decoding_message_size(limits::MESSAGE_BYTES);
+            .max_decoding_message_size(limits::MAX_MESSAGE_BYTES);
         let status_error = |status| self.client.status_error(&status);
         let mut updates = execution.execute(request).await.map_err(status_error)?.into_inner();
         let spinner = crate::terminal::progress("queued", None);

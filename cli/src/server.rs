@@ -34,7 +34,7 @@ impl ServerCommand {
 
     pub fn run(self) -> Result<(), Invalid> {
         let (logs, (config, file)) = (self.logs(), self.configure()?);
-        file.finish_beside(&["worker"])?;
+        file.finish_allowing(&["worker"])?;
         process::run_service(logs, async {
             let mut signals = process::Signals::catch()?;
             let server = tokio::select! {

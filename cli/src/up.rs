@@ -4,7 +4,7 @@ use headroom_client::connect::ConnectArgs;
 use headroom_proto::Invalid;
 use headroom_server::Server;
 use headroom_support::process;
-use headroom_worker::{Uplink, Worker, WorkerArgs, WorkerConfig};
+use headroom_worker::{ServerConnections, Worker, WorkerArgs, WorkerConfig};
 
 use crate::server::{ServerCommand, serve};
 
@@ -23,13 +23,16 @@ impl Up {
             return Err(Invalid("`headroom up` keeps its store to itself. With --database, run `headroom server` and `headroom worker`".into()));
         }
         let worker = WorkerConfig::new(self.worker, &mut ConnectArgs::default(), &mut file)?
-            .beside_server(server.data_dir().join("worker"), server.secrets());
+            .embedded_in_server(server.data_dir().join("worker"), server.secrets());
         file.finish()?;
         process::run_service(logs, async {
             let mut signals = process::Signals::catch()?;
             let server = Server::open(server).await?;
-            let uplink =
-                Uplink { name: "this server".into(), control: server.connect(), blobs: server.connect() };
+            let uplink = ServerConnections {
+                name: "this server".into(),
+                control: server.connect(),
+                blobs: server.connect(),
+            };
             let mut worker = Worker::start(worker, uplink).await?;
             server.set_own_worker(worker.id()).await;
             // A client that connects at once must find the pool ready.
@@ -40,7 +43,7 @@ impl Up {
             let (on_stop, serving) = (server.on_stop(), serve(server));
             tokio::pin!(serving);
             let outcome = tokio::select! {
-                outcome = worker.work(&mut signals) => outcome,
+                outcome = worker.run(&mut signals) => outcome,
                 outcome = &mut serving => outcome.map(|()| true),
             };
             worker.stop().await;

@@ -115,12 +115,12 @@ fn resolve(base: &str, path: &str) -> Result<String, Invalid> {
         }
     }
     let resolved = parts.join("/");
-    if resolved.len() > limits::PATH_BYTES || parts.len() > limits::TREE_DEPTH {
+    if resolved.len() > limits::MAX_TREE_PATH_BYTES || parts.len() > limits::MAX_TREE_DEPTH {
         return Err(invalid!(
             "path {} is too long: the limits are {} bytes and {} levels",
             quoted(path),
-            limits::PATH_BYTES,
-            limits::TREE_DEPTH
+            limits::MAX_TREE_PATH_BYTES,
+            limits::MAX_TREE_DEPTH
         ));
     }
     Ok(resolved)

@@ -113,11 +113,11 @@ fn malformed(why: impl std::fmt::Display) -> Invalid {
 
 /// Checks that `name` is one plain path segment.
 pub(crate) fn check_name(name: &str) -> Result<(), Invalid> {
-    if matches!(name, "" | "." | "..") || name.contains(['/', '\0']) || name.len() > limits::NAME_BYTES {
+    if matches!(name, "" | "." | "..") || name.contains(['/', '\0']) || name.len() > limits::MAX_NAME_BYTES {
         return Err(invalid!(
             "{} cannot name a file: a name is 1 to {} bytes, is not \".\" or \"..\", and has no '/' or NUL",
             quoted(name),
-            limits::NAME_BYTES
+            limits::MAX_NAME_BYTES
         ));
     }
     Ok(())

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use prost::encoding::{self, DecodeContext, WireType};
 use prost_reflect::{DescriptorPool, Kind, MessageDescriptor};
 
-use crate::{Invalid, invalid, limits::MESSAGE_ENTRIES};
+use crate::{Invalid, invalid, limits::MAX_MESSAGE_ENTRIES};
 
 const REAPI: &str = "build.bazel.remote.execution.v2";
 
@@ -18,9 +18,9 @@ static SCHEMA: LazyLock<DescriptorPool> =
 /// The protobuf type of a message. A message of an unknown type is assumed to hold as many entries as it has room for.
 pub struct MessageType(Option<MessageDescriptor>);
 
-/// Returns true if a message of this size could hold more than [`MESSAGE_ENTRIES`] entries.
+/// Returns true if a message of this size could hold more than [`MAX_MESSAGE_ENTRIES`] entries.
 pub fn may_exceed(bytes: usize) -> bool {
-    bytes / 2 > MESSAGE_ENTRIES
+    bytes / 2 > MAX_MESSAGE_ENTRIES
 }
 
 impl MessageType {
@@ -39,9 +39,9 @@ impl MessageType {
 
     /// Fails if `encoded` holds too many entries. A malformed message passes, so that its decoder can report it.
     pub fn check(&self, encoded: &[u8]) -> Result<(), Invalid> {
-        if count_entries(self.0.as_ref(), encoded) > MESSAGE_ENTRIES {
+        if count_entries(self.0.as_ref(), encoded) > MAX_MESSAGE_ENTRIES {
             return Err(invalid!(
-                "a message may list {MESSAGE_ENTRIES} entries, and this one has more. Send fewer at once"
+                "a message may list {MAX_MESSAGE_ENTRIES} entries, and this one has more. Send fewer at once"
             ));
         }
         Ok(())
@@ -58,7 +58,7 @@ pub fn check(name: &str, encoded: &[u8]) -> Result<(), Invalid> {
 fn count_entries(descriptor: Option<&MessageDescriptor>, mut encoded: &[u8]) -> usize {
     let Some(descriptor) = descriptor else { return encoded.len() / 2 };
     let mut entries = 0;
-    while entries <= MESSAGE_ENTRIES
+    while entries <= MAX_MESSAGE_ENTRIES
         && let Ok((tag, wire_type)) = encoding::decode_key(&mut encoded)
     {
         if wire_type != WireType::LengthDelimited {
@@ -108,9 +108,9 @@ mod tests {
             MessageType::of_request(&format!("/{REAPI}.ActionCache/UpdateActionResult"))
                 .check(&request.encode_to_vec())
         };
-        assert!(result(MESSAGE_ENTRIES - 2, 0, 4 * MESSAGE_ENTRIES).is_ok());
-        assert!(result(MESSAGE_ENTRIES, 0, 0).is_err());
-        assert!(result(0, MESSAGE_ENTRIES, 0).is_err());
+        assert!(result(MAX_MESSAGE_ENTRIES - 2, 0, 4 * MAX_MESSAGE_ENTRIES).is_ok());
+        assert!(result(MAX_MESSAGE_ENTRIES, 0, 0).is_err());
+        assert!(result(0, MAX_MESSAGE_ENTRIES, 0).is_err());
     }
 
     #[test]

@@ -135,7 +135,7 @@ impl Server {
         let url = ServerUrl::new(address, listener.tls.is_some());
         warn_of_missing_tokens(&cluster.dependencies.authenticator);
         let own_url =
-            advertised.map_or_else(|| url.clone().for_others(), |address| address.in_place_of(&url));
+            advertised.map_or_else(|| url.clone().with_public_host(), |address| address.in_place_of(&url));
         let certificate =
             listener.tls.as_ref().map(|tls| tls.peer_certificate().to_vec()).unwrap_or_default();
         let mut fatal_error = cluster.fatal_error.subscribe();

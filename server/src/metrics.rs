@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use headroom_proto::v1;
-use headroom_scheduler::{WaitCause, Waits};
+use headroom_scheduler::{WaitCause, WaitTimes};
 use prometheus::{
     CounterVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder,
     core::Collector,
@@ -107,7 +107,7 @@ impl Metrics {
         self.requests.with_label_values(&[service, code]).inc();
     }
 
-    pub fn count_waits(&self, pool: &str, waits: Waits) {
+    pub fn count_waits(&self, pool: &str, waits: WaitTimes) {
         for (cause, wait) in WaitCause::ALL.into_iter().zip(waits).filter(|(_, wait)| !wait.is_zero()) {
             self.waits.with_label_values(&[pool, cause.name()]).inc_by(wait.as_secs_f64());
         }

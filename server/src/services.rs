@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 use axum::{Router, http::StatusCode, routing::get};
 use headroom_proto::{
     bytestream::byte_stream_server::{self, ByteStreamServer},
-    limits::MESSAGE_BYTES,
+    limits::MAX_MESSAGE_BYTES,
     reapi::{
         action_cache_server::{self, ActionCacheServer},
         capabilities_server::{self, CapabilitiesServer},
@@ -49,7 +49,7 @@ const SERVICES: [Service; 7] = [
         is_leader_only: false,
         add_to: |routes, api| {
             routes.add_service(
-                ContentAddressableStorageServer::new(api).max_decoding_message_size(MESSAGE_BYTES),
+                ContentAddressableStorageServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES),
             )
         },
     },
@@ -57,14 +57,14 @@ const SERVICES: [Service; 7] = [
         name: byte_stream_server::SERVICE_NAME,
         is_leader_only: false,
         add_to: |routes, api| {
-            routes.add_service(ByteStreamServer::new(api).max_decoding_message_size(MESSAGE_BYTES))
+            routes.add_service(ByteStreamServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         },
     },
     Service {
         name: action_cache_server::SERVICE_NAME,
         is_leader_only: false,
         add_to: |routes, api| {
-            routes.add_service(ActionCacheServer::new(api).max_decoding_message_size(MESSAGE_BYTES))
+            routes.add_service(ActionCacheServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         },
     },
     Service {
@@ -76,14 +76,14 @@ const SERVICES: [Service; 7] = [
         name: workers_server::SERVICE_NAME,
         is_leader_only: true,
         add_to: |routes, api| {
-            routes.add_service(WorkersServer::new(api).max_decoding_message_size(MESSAGE_BYTES))
+            routes.add_service(WorkersServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         },
     },
     Service {
         name: admin_server::SERVICE_NAME,
         is_leader_only: true,
         add_to: |routes, api| {
-            routes.add_service(AdminServer::new(api).max_decoding_message_size(MESSAGE_BYTES))
+            routes.add_service(AdminServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         },
     },
 ];

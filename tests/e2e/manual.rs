@@ -11,7 +11,7 @@ use std::{
 use regex::Regex;
 
 use crate::harness::{
-    bazel::{USUAL, Workspace},
+    bazel::{DEFAULT_BAZEL, Workspace},
     namespace::Namespace,
     *,
 };
@@ -118,7 +118,7 @@ struct Hosts {
 
 impl Hosts {
     fn new() -> Self {
-        let (network, workspace) = (Namespace::network(), Workspace::empty(USUAL));
+        let (network, workspace) = (Namespace::network(), Workspace::empty(DEFAULT_BAZEL));
         for dir in ["bin", "head", "node1"] {
             fs::create_dir(network.path(dir)).unwrap();
         }
@@ -214,7 +214,7 @@ async fn the_tutorials_commands_print_what_the_tutorial_shows() {
         }
     }
     let pinned_version = fs::read_to_string(hosts.network.path("head/hello/.bazelversion")).unwrap();
-    assert_eq!(pinned_version.trim(), USUAL, "the tutorial must name the Bazel that this test runs");
+    assert_eq!(pinned_version.trim(), DEFAULT_BAZEL, "the tutorial must name the Bazel that this test runs");
     assert!(worker.expect("the tutorial starts no worker").exit().await.success());
 }
 
@@ -323,13 +323,13 @@ fn probe_config(path: &[&str]) -> ConfigValue {
     // No directory can be made beneath a file, so no farm starts even if the program accepts the config.
     let mut up = headroom();
     up.args(["up", "--config"]).arg(file.path()).arg("--data-dir").arg(file.path().join("data"));
-    let error = complaint_of(&mut up);
+    let error = error_of(&mut up);
     if let Some((_, keys)) = error.split_once("The keys here are: ") {
         ConfigValue::Settings(keys.trim().split(", ").map(String::from).collect())
     } else if error.contains("expected a table") {
         ConfigValue::NamedTables
     } else {
-        assert_says(&error, &["expected one value"]);
+        assert_contains(&error, &["expected one value"]);
         ConfigValue::Setting
     }
 }

@@ -14,8 +14,9 @@ use crate::harness::repository;
 const CRATES: [&str; 8] =
     ["cli", "proto", "proto/client", "proto/support", "server", "server/scheduler", "server/store", "worker"];
 
-static USE_TREE: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"(?m-u)^ *(?:pub[(a-z)]* )?use ([\w\s:{},*]+);|\b((?:crate|super)(?:::\w+)+)").unwrap());
+static USE_TREE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?m-u)^ *(?:pub[(a-z)]* )?use ([\w\s:{},*]+);|\b((?:crate|super)(?:::\w+)+)").unwrap()
+});
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?-u)\w+|[{},]").unwrap());
 
 /// The path of a module or an item from its crate's root, such as `["auth", "tokens"]`.
@@ -79,7 +80,9 @@ fn imports_of(name: &str) -> Imports {
         }
     };
     let used: BTreeMap<_, Vec<_>> = (modules.iter())
-        .map(|(module, source)| (module, paths_in(source).iter().map(|path| absolute(module, path)).collect()))
+        .map(|(module, source)| {
+            (module, paths_in(source).iter().map(|path| absolute(module, path)).collect())
+        })
         .collect();
     let mut imports = Imports::new();
     for (module, paths) in &used {
@@ -90,7 +93,8 @@ fn imports_of(name: &str) -> Imports {
             }
             // A name that the parent takes from one of its children counts as an import of that child.
             let parent = module[..depth].to_vec();
-            let through_parent = used.get(&parent).into_iter().flatten().filter(|own| own.last() == path.get(depth));
+            let through_parent =
+                used.get(&parent).into_iter().flatten().filter(|own| own.last() == path.get(depth));
             let target = ([path].into_iter().chain(through_parent))
                 .filter(|path| path.starts_with(&parent))
                 .filter_map(|path| path.get(..=depth))
@@ -116,7 +120,9 @@ fn no_modules_import_each_other_in_a_circle() {
         }
         for (module, targets) in &imports {
             let targets = targets.iter().filter(|target| imports.contains_key(*target));
-            circles.extend(targets.map(|target| format!("{name}: {} imports {}", module.join("::"), target.join("::"))));
+            circles.extend(
+                targets.map(|target| format!("{name}: {} imports {}", module.join("::"), target.join("::"))),
+            );
         }
     }
     assert!(circles.is_empty(), "{circles:#?}");

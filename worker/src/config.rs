@@ -126,8 +126,8 @@ impl WorkerConfig {
             return Err(invalid!("{} is not a worker's name; use 1 to 255 printable bytes", quoted(&name)));
         }
         let slots = args.slots.or(table.value("slots")?).unwrap_or_else(facts::cores);
-        if !(1..=limits::SLOTS).contains(&slots) {
-            return Err(invalid!("slots is {slots}, but must be from 1 to {}", limits::SLOTS));
+        if !(1..=limits::MAX_SLOTS).contains(&slots) {
+            return Err(invalid!("slots is {slots}, but must be from 1 to {}", limits::MAX_SLOTS));
         }
         let at_least =
             |size: Option<ByteSize>, min, key| size.map(|size| size.at_least(min, key)).transpose();
@@ -209,7 +209,7 @@ impl WorkerConfig {
     ) -> Result<Self, Invalid> {
         let mut file = Table::read(file)?;
         let config = Self::new(args, connect, &mut file)?;
-        file.finish_beside(&[
+        file.finish_allowing(&[
             "listen",
             "data-dir",
             "max-size",
@@ -238,7 +238,7 @@ impl WorkerConfig {
     /// Adapts the settings for a worker that runs in its server's process. The worker uses `dir` unless the user chose
     /// a work directory, and hides the server's `secrets` from actions.
     #[must_use]
-    pub fn beside_server(mut self, dir: PathBuf, secrets: Vec<PathBuf>) -> Self {
+    pub fn embedded_in_server(mut self, dir: PathBuf, secrets: Vec<PathBuf>) -> Self {
         self.work_dir.get_or_insert(dir);
         self.sandbox.secrets.extend(secrets);
         self.sandbox.secrets.extend(

@@ -45,11 +45,6 @@ mod worker;
 
 pub use commands::{doctor::DoctorCommand, worker::WorkerCommand};
 pub use config::{WorkerArgs, WorkerConfig};
-pub use reexec::become_helper_if_asked;
-pub use worker::{Uplink, Worker};
-
-/// Exposes the governor to the simulator. This is not a stable interface.
-#[doc(hidden)]
-pub mod internals {
-    pub use crate::memory::governor;
-}
+pub use memory::governor;
+pub use reexec::run_helper_if_requested;
+pub use worker::{ServerConnections, Worker};

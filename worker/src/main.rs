@@ -26,7 +26,7 @@ enum Subcommand {
 }
 
 fn main() -> ExitCode {
-    headroom_worker::become_helper_if_asked();
+    headroom_worker::run_helper_if_requested();
     let Program { subcommand, worker } = Program::parse();
     match subcommand
         .map_or_else(|| worker.run().map(|()| ExitCode::SUCCESS), |Subcommand::Doctor(doctor)| doctor.run())

@@ -9,7 +9,7 @@ use crate::{
 
 /// Runs a hidden mode and exits, if this process was started as a worker's helper or inside its sandbox. Otherwise it
 /// returns at once. A program that starts a worker must call this first.
-pub fn become_helper_if_asked() {
+pub fn run_helper_if_requested() {
     let mut arguments = std::env::args_os().skip(1);
     match arguments.next().as_ref().and_then(|flag| flag.to_str()) {
         Some(HELPER_FLAG) => {}

@@ -25,7 +25,7 @@ use crate::{
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
 /// The connections through which a worker reaches its server.
-pub struct Uplink {
+pub struct ServerConnections {
     /// The server's name in messages.
     pub name: String,
     /// The connection for the stream of leases, heartbeats and reports.
@@ -44,8 +44,8 @@ pub struct Worker {
 
 impl Worker {
     /// Examines the host, chooses a sandbox and starts a helper for each slot, but does not contact the server yet. The
-    /// program must have called [`crate::become_helper_if_asked`].
-    pub async fn start(config: WorkerConfig, uplink: Uplink) -> Result<Self, Invalid> {
+    /// program must have called [`crate::run_helper_if_requested`].
+    pub async fn start(config: WorkerConfig, uplink: ServerConnections) -> Result<Self, Invalid> {
         // Actions must find the file modes of a checkout, whatever umask the worker was given. This is safe, since the
         // work directory is private.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
@@ -150,11 +150,11 @@ impl Worker {
 
     /// Joins if need be, and runs leases until the worker has drained or is refused. SIGTERM starts a drain, and SIGINT
     /// or a second signal cuts it short. Returns true if there was a signal.
-    pub async fn work(&mut self, signals: &mut Signals) -> Result<bool, Invalid> {
+    pub async fn run(&mut self, signals: &mut Signals) -> Result<bool, Invalid> {
         let drain = self.session.leases.drain.clone();
         let lifetime = self.session.lifetime.watch(&drain, self.session.leases.is_busy.subscribe());
         let forced_stop = async {
-            if signals.next().await == Stop::Gently {
+            if signals.next().await == Stop::Graceful {
                 tracing::info!(
                     "draining: actions have {:?} to finish. Another signal hands them back now",
                     self.drain_timeout
@@ -165,7 +165,7 @@ impl Worker {
             drain.begin(None, true);
         };
         tokio::select! {
-            outcome = self.session.work() => outcome?,
+            outcome = self.session.run() => outcome?,
             () = drain.deadline_passed() => {}
             () = forced_stop => {}
             () = lifetime => {}

@@ -30,7 +30,7 @@ pub fn read(path: &Path) -> Result<Binaries> {
         ELF_MAGIC => read_with_origin_libraries(path)?,
         _ => bail!("it is neither a wheel nor a Linux library or program"),
     };
-    if let Some((name, _)) = binaries.iter().find(|(_, elf)| elf.is_opaque) {
+    if let Some((name, _)) = binaries.iter().find(|(_, elf)| elf.lacks_section_headers) {
         bail!(
             "{name} has no section headers, so what it needs cannot be read. Audit it before it is stripped of them"
         );

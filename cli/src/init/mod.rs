@@ -103,7 +103,7 @@ impl Init {
         let mut request = blocking(move || Request::new(self)).await??;
         let connect = &request.options.client.connect;
         let token = connect.token().await?;
-        let authority = connect.farm_authority().await.map_err(|error| Exit::Unreachable.error(error.0))?;
+        let authority = connect.fetch_farm_ca().await.map_err(|error| Exit::Unreachable.error(error.0))?;
         request.access = Access { token, authority };
         let (request, is_check_only) =
             blocking(move || request.is_check_only().map(|is_check_only| (Arc::new(request), is_check_only)))

@@ -9,7 +9,7 @@ use std::{
 use futures::{Stream, StreamExt, stream};
 use headroom_proto::{
     Digest, DigestFunction, Instance,
-    batch::{BATCHED_BYTES, batches},
+    batch::{MAX_BATCHED_BLOB_BYTES, batches},
     bytestream::{ReadRequest, WriteRequest, byte_stream_client::ByteStreamClient},
     limits,
     reapi::{self, content_addressable_storage_client::ContentAddressableStorageClient},
@@ -138,7 +138,7 @@ impl Cas {
     pub async fn write(&self, blobs: Vec<(Digest, Vec<u8>)>) -> Result<(), CasError> {
         for batch in batches(blobs, |(digest, _)| digest.size) {
             if let [(digest, data)] = batch.as_slice()
-                && digest.size > BATCHED_BYTES
+                && digest.size > MAX_BATCHED_BLOB_BYTES
             {
                 let chunks: Vec<_> = data.chunks(limits::CHUNK_BYTES).map(<[u8]>::to_vec).collect();
                 self.write_stream(*digest, stream::iter(chunks)).await?;

@@ -71,8 +71,10 @@ impl ConnectArgs {
 
     /// Fetches the certificate of the certificate authority (CA) that the farm made for itself, as PEM. Returns `None`
     /// if the server has no TLS, or has a certificate that this host or `--ca-cert` trusts.
-    pub async fn farm_authority(&self) -> Result<Option<String>, Invalid> {
-        let (endpoint, Some(verifier)) = self.endpoint(tuned, self.token().await?.as_deref()).await? else {
+    pub async fn fetch_farm_ca(&self) -> Result<Option<String>, Invalid> {
+        let (endpoint, Some(verifier)) =
+            self.endpoint(with_transport_settings, self.token().await?.as_deref()).await?
+        else {
             return Ok(None);
         };
         endpoint
@@ -88,14 +90,14 @@ impl ConnectArgs {
 
     /// Returns a connection that dials on first use, and again whenever it is lost.
     pub async fn connect(&self) -> Result<Connection, Invalid> {
-        self.connect_with(tuned).await
+        self.connect_with(with_transport_settings).await
     }
 
     /// Returns a connection for a worker's control stream. Its short keepalive gives up on a silent server in time for
     /// the worker to join that server's successor.
     pub async fn connect_for_control(&self) -> Result<Connection, Invalid> {
         let with_fast_keepalive = |endpoint| {
-            tuned(endpoint)
+            with_transport_settings(endpoint)
                 .http2_keep_alive_interval(Duration::from_secs(3))
                 .keep_alive_timeout(Duration::from_secs(7))
         };
@@ -167,7 +169,7 @@ impl ConnectArgs {
 }
 
 /// Sets the HTTP/2 windows for bulk transfers, a connect timeout, and keepalive pings that detect a dead server.
-pub fn tuned(endpoint: Endpoint) -> Endpoint {
+pub fn with_transport_settings(endpoint: Endpoint) -> Endpoint {
     endpoint
         .connect_timeout(Duration::from_secs(5))
         .http2_keep_alive_interval(Duration::from_secs(10))

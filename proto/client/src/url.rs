@@ -75,7 +75,7 @@ impl ServerUrl {
 
     /// Returns the URL that other hosts should use: a wildcard address such as `0.0.0.0` becomes this host's name.
     #[must_use]
-    pub fn for_others(mut self) -> Self {
+    pub fn with_public_host(mut self) -> Self {
         if self.ip().is_some_and(|ip| ip.is_unspecified()) {
             self.host = process::host_name().to_lowercase();
         }
@@ -84,7 +84,7 @@ impl ServerUrl {
 
     /// Returns the URL with another host, and with another port if one is given.
     #[must_use]
-    pub fn moved_to(self, host: &str, port: Option<u16>) -> Self {
+    pub fn with_host(self, host: &str, port: Option<u16>) -> Self {
         Self { host: host.into(), port: port.unwrap_or(self.port), ..self }
     }
 

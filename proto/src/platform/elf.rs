@@ -18,7 +18,7 @@ pub struct Elf {
     /// True if the file is a program or a shared library for a CPU, and not an object file or GPU code.
     pub is_loadable: bool,
     /// True if the file is linked dynamically but has no section headers, so that the lists here are empty.
-    pub is_opaque: bool,
+    pub lacks_section_headers: bool,
     /// The path of the dynamic loader that the file asks for.
     pub interpreter: Option<String>,
     /// The library's SONAME.
@@ -82,7 +82,7 @@ fn parse<'a, H: FileHeader<Endian = Endianness>>(
     let sections = header.sections(endian, data)?;
     let is_dynamic =
         header.program_headers(endian, data)?.iter().any(|segment| segment.p_type(endian) == elf::PT_DYNAMIC);
-    found.is_opaque = is_dynamic && sections.is_empty();
+    found.lacks_section_headers = is_dynamic && sections.is_empty();
     if let Some((entries, link)) = sections.dynamic(endian, data)? {
         let strings = sections.strings(endian, data, link)?;
         for entry in entries.iter().filter(|entry| entry.is_string(endian)) {

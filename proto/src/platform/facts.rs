@@ -90,8 +90,8 @@ fn check_numeric_fact(name: &str, value: &str) -> Result<(), Invalid> {
 }
 
 pub(super) fn parse_count(value: &str) -> Result<u32, Invalid> {
-    let count = value.parse().ok().filter(|count| *count <= limits::DEVICES);
-    count.ok_or_else(|| invalid!("{} is not a number from 0 to {}", quoted(value), limits::DEVICES))
+    let count = value.parse().ok().filter(|count| *count <= limits::MAX_DEVICES);
+    count.ok_or_else(|| invalid!("{} is not a number from 0 to {}", quoted(value), limits::MAX_DEVICES))
 }
 
 impl fmt::Display for Facts {

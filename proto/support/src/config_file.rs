@@ -120,7 +120,7 @@ impl Table {
     }
 
     /// Does the same as [`Self::finish`], but allows `others`: the keys of another program that reads the same file.
-    pub fn finish_beside(mut self, others: &[&'static str]) -> Result<(), Invalid> {
+    pub fn finish_allowing(mut self, others: &[&'static str]) -> Result<(), Invalid> {
         self.entries.retain(|(raw_key, _)| !others.contains(&normalize_key(raw_key).as_str()));
         self.known_keys.extend(others);
         self.finish()

@@ -52,7 +52,7 @@ pub enum Stop {
     /// SIGINT asks the process to stop at once.
     Now,
     /// SIGTERM asks the process to shut down gracefully.
-    Gently,
+    Graceful,
 }
 
 impl Signals {
@@ -66,7 +66,7 @@ impl Signals {
     pub async fn next(&mut self) -> Stop {
         tokio::select! {
             _ = self.interrupt.recv() => Stop::Now,
-            _ = self.terminate.recv() => Stop::Gently,
+            _ = self.terminate.recv() => Stop::Graceful,
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::{
     ids::{JobId, LeaseId, WorkerId},
     spec::{JobSpec, User, WorkerSpec},
     time::Time,
-    wait_time::Waits,
+    wait_time::WaitTimes,
 };
 
 /// An occurrence that the caller reports to [`Scheduler::handle`](crate::Scheduler::handle).
@@ -46,7 +46,7 @@ pub enum Event {
         /// The client's user.
         user: User,
     },
-    /// A worker that [`Scheduler::admit`](crate::Scheduler::admit) accepts has connected or reconnected.
+    /// A worker that [`Scheduler::admit_worker`](crate::Scheduler::admit) accepts has connected or reconnected.
     Joined {
         /// The worker that has connected.
         worker: WorkerId,
@@ -100,7 +100,7 @@ pub enum Event {
         outcome: Outcome,
     },
     /// The autoscaler reports which workers it can start for a pool.
-    Offered {
+    ProvisioningUpdated {
         /// The pool whose workers are started on demand.
         pool: PoolName,
         /// The autoscaler's report.
@@ -138,7 +138,7 @@ pub struct LeaseUsage {
 #[derive(Debug, Clone)]
 pub enum Outcome {
     /// The run has a result for the client, whatever its exit code.
-    Answered,
+    Completed,
     /// The run was stopped for memory.
     OutOfMemory(MemoryKill),
     /// The worker failed for a reason of its own, which the text gives.
@@ -180,8 +180,8 @@ pub enum DiskCause {
 #[derive(Debug, Clone, Default)]
 pub struct ProvisioningOffer {
     /// The capacity of the largest worker that can be started now, or `None` if no worker can.
-    pub largest: Option<ByteSize>,
-    /// Whether an attempt has just failed for good, so that it is no use waiting for more than `largest`.
+    pub max_capacity: Option<ByteSize>,
+    /// Whether an attempt has just failed for good, so that it is no use waiting for more than `max_capacity`.
     pub gave_up: bool,
     /// The pool's Slurm jobs and latest error, for the status and for messages.
     pub status: v1::SlurmStatus,
@@ -220,10 +220,10 @@ pub enum Effect {
         /// The job that waited.
         job: JobId,
         /// The time for which the job waited in that place.
-        waits: Waits,
+        waits: WaitTimes,
     },
     /// A run was stopped for memory, so its action needs more than `peak`.
-    Outgrew {
+    Evicted {
         /// The job whose run was stopped.
         job: JobId,
         /// The most memory that the run used.
@@ -244,7 +244,7 @@ pub enum Effect {
         ending: Ending,
     },
     /// The scheduler has removed a worker. The caller must close the worker's connection, if it has one.
-    Forget {
+    WorkerRemoved {
         /// The worker that was removed.
         worker: WorkerId,
     },
@@ -256,7 +256,7 @@ pub enum Effect {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Ending {
     /// The [`Event::Finished`] that is being handled carries the job's result.
-    Answered,
+    Completed,
     /// No run of the job will succeed. The text tells the user why, and what to do.
     Failed(String),
     /// No client waits for the job any more.

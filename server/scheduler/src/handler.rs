@@ -43,7 +43,7 @@ impl Scheduler {
             Event::Finished { worker, lease, peak, outcome } => {
                 self.on_finished(worker, lease, peak, outcome);
             }
-            Event::Offered { pool, offer } => self.on_provisioning_offer(&pool, offer),
+            Event::ProvisioningUpdated { pool, offer } => self.on_provisioning_offer(&pool, offer),
             Event::Tick => self.on_tick(),
         }
         while let Some(pool) = self.pools_to_dispatch.pop_first() {
@@ -102,11 +102,11 @@ impl Scheduler {
         let now = self.now;
         let Some(job) = self.job_of(worker, lease) else { return };
         match outcome {
-            Outcome::Answered => {
+            Outcome::Completed => {
                 self.update_worker(worker, Worker::record_success);
                 if let Some(id) = self.release_lease(worker, lease) {
                     self.groups.record_finished(self.jobs.get(&id).and_then(|job| job.spec.group), peak);
-                    self.end_job(id, Ending::Answered);
+                    self.end_job(id, Ending::Completed);
                 }
             }
             Outcome::OutOfMemory(kill) => {

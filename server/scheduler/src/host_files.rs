@@ -17,7 +17,7 @@ const MAX_RESPONSIVE_SILENCE: Duration = Duration::from_secs(2);
 /// The worker that should check a cached result's host files, or the reason why there is none.
 pub enum HostFileChecker {
     /// This worker should check the files.
-    By(WorkerId),
+    Worker(WorkerId),
     /// The pool's workers do not have the processor that the result needs.
     OtherProcessor,
     /// No connected worker meets the constraints and can check host files.
@@ -53,7 +53,7 @@ impl Scheduler {
             workers().filter(has_processor).find(is_responsive).or_else(|| workers().find(has_processor));
         match chosen {
             Some((id, _)) if !targets_processor || workers().all(|worker| has_processor(&worker)) => {
-                HostFileChecker::By(id)
+                HostFileChecker::Worker(id)
             }
             _ if workers().next().is_none() => HostFileChecker::NoWorker,
             _ => HostFileChecker::OtherProcessor,
@@ -61,7 +61,7 @@ impl Scheduler {
     }
 
     /// Records that files on the hosts of `pool` were found changed at the wall-clock time `at_ms`.
-    pub fn note_host_change(&mut self, pool: &PoolName, at_ms: u64) -> Vec<Effect> {
+    pub fn record_host_change(&mut self, pool: &PoolName, at_ms: u64) -> Vec<Effect> {
         self.pools.record_host_change(pool, at_ms);
         vec![Effect::PoolChanged(pool.clone())]
     }

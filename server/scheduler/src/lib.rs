@@ -77,4 +77,4 @@ pub use resources::Devices;
 pub use spec::{Estimate, JobSpec, Platform, User, WorkerSpec};
 pub use state::Scheduler;
 pub use time::Time;
-pub use wait_time::{WaitCause, Waits};
+pub use wait_time::{WaitCause, WaitTimes};

@@ -21,8 +21,8 @@ const POOL_REFRESH_INTERVAL: Duration = Duration::from_hours(1);
 
 impl Scheduler {
     /// Checks that a worker belongs in the pool that it names, and fails with a message if it does not. A worker whose
-    /// fingerprint differs is remembered, so that [`Self::accept`] can make that fingerprint the pool's.
-    pub fn admit(&mut self, worker: &WorkerSpec) -> Result<(), String> {
+    /// fingerprint differs is remembered, so that [`Self::accept_fingerprint`] can make that fingerprint the pool's.
+    pub fn admit_worker(&mut self, worker: &WorkerSpec) -> Result<(), String> {
         self.pools.check_declared(worker).map_err(|error| error.to_string())?;
         self.pools.check_fingerprint(worker).map_err(|error| error.to_string())
     }
@@ -86,7 +86,7 @@ impl Scheduler {
             self.retry_or_fail(id, lease, cause.clone());
         }
         self.workers.remove(&id);
-        self.effects.push(Effect::Forget { worker: id });
+        self.effects.push(Effect::WorkerRemoved { worker: id });
     }
 
     pub(crate) fn remove_silent_workers(&mut self) {

@@ -1,4 +1,4 @@
-//! This module carries out the operator's commands `headroom pool accept` and `headroom pool forget`.
+//! This module carries out the operator's commands `headroom pool accept_fingerprint` and `headroom pool forget_pool`.
 
 use headroom_proto::{PoolName, v1};
 
@@ -8,7 +8,7 @@ impl Scheduler {
     /// Gives `pool` the fingerprint of a worker that it has refused, and removes the pool's present workers.
     /// `fingerprint` may be `None` if the pool has refused only one. Returns the answer for the operator, and the
     /// effects to carry out.
-    pub fn accept(
+    pub fn accept_fingerprint(
         &mut self,
         pool: &PoolName,
         fingerprint: Option<&str>,
@@ -39,11 +39,11 @@ impl Scheduler {
 
     /// Drops all that was learned of `pool`, so that its next worker sets its fingerprint. Fails with a message if the
     /// pool is unknown or has workers.
-    pub fn forget(&mut self, pool: &PoolName) -> Result<Vec<Effect>, String> {
+    pub fn forget_pool(&mut self, pool: &PoolName) -> Result<Vec<Effect>, String> {
         if self.workers.values().any(|worker| worker.spec.pool == *pool) {
             return Err(CommandError::PoolHasWorkers { pool: pool.clone() }.to_string());
         }
-        self.pools.forget(pool).map_err(|error| error.to_string())?;
+        self.pools.forget_pool(pool).map_err(|error| error.to_string())?;
         if self.pool_states.get(pool).is_some_and(|pool| pool.queue.is_empty()) {
             self.pool_states.remove(pool);
         }

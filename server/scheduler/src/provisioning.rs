@@ -27,7 +27,7 @@ const MIN_WAIT_BEFORE_REQUEST: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone, Default)]
 pub struct Demand {
     /// A request for each queued job that a new worker could run. Only the front of a very long queue is included.
-    pub wants: Vec<WorkerRequest>,
+    pub requests: Vec<WorkerRequest>,
     /// The connected workers that run in Slurm jobs.
     pub workers: Vec<ProvisionedWorker>,
 }
@@ -38,7 +38,7 @@ pub struct WorkerRequest {
     /// The capacity that the worker should have.
     pub capacity: ByteSize,
     /// The capacity that the worker must have. Unlike `capacity`, this amount includes no guess.
-    pub floor: ByteSize,
+    pub min_memory: ByteSize,
     /// The memory that the job would reserve, or the greatest size if the job must have the worker to itself.
     pub memory: ByteSize,
     /// The number of cores that the job is expected to keep busy.
@@ -46,7 +46,7 @@ pub struct WorkerRequest {
     /// The number of GPUs that the job leases.
     pub gpus: u32,
     /// Whether a connected worker could run the job once that worker is free.
-    pub is_served: bool,
+    pub fits_connected_worker: bool,
 }
 
 /// A connected worker that runs in a Slurm job.
@@ -81,7 +81,9 @@ impl Scheduler {
             is_draining: worker.drain.is_some(),
         });
         Demand {
-            wants: queued.filter_map(|rank| self.worker_request(pool, self.jobs.get(&rank.job)?)).collect(),
+            requests: queued
+                .filter_map(|rank| self.worker_request(pool, self.jobs.get(&rank.job)?))
+                .collect(),
             workers: workers.collect(),
         }
     }
@@ -89,23 +91,26 @@ impl Scheduler {
     /// Returns what `job` needs of a new worker, or `None` if no worker can or should be started for it.
     fn worker_request(&self, pool: &PoolState, job: &Job) -> Option<WorkerRequest> {
         let limits = self.provisioning_for(pool, job)?;
-        let request = ResourceRequest::new(job, self.groups.expected_memory(job), limits.largest)?;
-        let is_served = !self.is_unschedulable(pool, job) && self.resource_request(pool, job).is_some();
-        (!is_served || job.waiting_since + MIN_WAIT_BEFORE_REQUEST <= self.now).then_some(WorkerRequest {
-            capacity: request.min_budget,
-            floor: job.min_memory,
-            memory: if request.exclusive { ByteSize(u64::MAX) } else { request.memory },
-            cpus: request.cpus,
-            gpus: request.devices.gpus,
-            is_served,
-        })
+        let request = ResourceRequest::new(job, self.groups.expected_memory(job), limits.max_capacity)?;
+        let fits_connected_worker =
+            !self.is_unschedulable(pool, job) && self.resource_request(pool, job).is_some();
+        (!fits_connected_worker || job.waiting_since + MIN_WAIT_BEFORE_REQUEST <= self.now).then_some(
+            WorkerRequest {
+                capacity: request.min_budget,
+                min_memory: job.min_memory,
+                memory: if request.exclusive { ByteSize(u64::MAX) } else { request.memory },
+                cpus: request.cpus,
+                gpus: request.devices.gpus,
+                fits_connected_worker,
+            },
+        )
     }
 
     /// Returns the pool's provisioning limits if a worker that would run `job` can be started within them.
     pub(crate) fn provisioning_for(&self, pool: &PoolState, job: &Job) -> Option<ProvisioningLimits> {
         self.pools.provisioning_limits(&job.spec.pool).filter(|limits| {
-            job.min_memory <= limits.largest
-                && job.time_needed() <= limits.lasts
+            job.min_memory <= limits.max_capacity
+                && job.time_needed() <= limits.max_duration
                 && pool.provisioning.may_meet(&job.spec.constraints)
         })
     }
@@ -113,7 +118,7 @@ impl Scheduler {
     /// Stores the autoscaler's report. If the autoscaler has given up, the jobs that neither a connected worker nor an
     /// offered one can run fail at once.
     pub(crate) fn on_provisioning_offer(&mut self, name: &PoolName, offer: ProvisioningOffer) {
-        let (offered_capacity, gave_up) = (offer.largest, offer.gave_up);
+        let (offered_capacity, gave_up) = (offer.max_capacity, offer.gave_up);
         self.pool_states.entry(name.clone()).or_default().provisioning.offer = Some(offer);
         let Some(pool) = self.pool_states.get(name).filter(|_| gave_up) else { return };
         let cannot_run = |job: &Job| {

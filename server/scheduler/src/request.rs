@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use headroom_proto::{ByteSize, limits::memory_line};
+use headroom_proto::{ByteSize, limits::memory_threshold};
 
 use crate::{
     resources::{ComputeResources, Devices},
@@ -40,7 +40,7 @@ impl ResourceRequest {
     /// Returns the request of `job` on workers of up to `max_budget`, or `None` if the job's minimum exceeds that.
     /// `expected_memory` is only a guess, so it is capped and never makes the job impossible.
     pub fn new(job: &Job, expected_memory: ByteSize, max_budget: ByteSize) -> Option<Self> {
-        let cap = memory_line(max_budget);
+        let cap = memory_threshold(max_budget);
         let memory = expected_memory.min(cap).max(job.min_memory);
         (job.min_memory <= max_budget).then_some(Self {
             memory,
@@ -89,7 +89,7 @@ impl Scheduler {
     pub(crate) fn resource_request(&self, pool: &PoolState, job: &Job) -> Option<ResourceRequest> {
         let max_budget = pool.worker_index.max_budget(&job.spec.constraints)?;
         let expected_memory = self.groups.expected_memory(job);
-        let offered_capacity = pool.provisioning.offer.as_ref().and_then(|offer| offer.largest);
+        let offered_capacity = pool.provisioning.offer.as_ref().and_then(|offer| offer.max_capacity);
         // A new worker must be clearly larger, because workers that are meant to be equal differ by a little.
         let awaits_larger_worker = expected_memory > max_budget
             && offered_capacity.is_some_and(|capacity| capacity > max_budget.percent(110))

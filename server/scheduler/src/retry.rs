@@ -86,7 +86,7 @@ impl Scheduler {
         let job = self.jobs.get_mut(&id)?;
         self.groups.record_peak(job.spec.group, peak);
         self.counts.evicted += 1;
-        self.effects.push(Effect::Outgrew { job: id, peak });
+        self.effects.push(Effect::Evicted { job: id, peak });
         job.evictions += 1;
 
         job.memory = job.memory.max(peak.percent(110));

@@ -74,7 +74,9 @@ impl Scheduler {
     }
 
     fn exceeds_slurm_time_limit(&self, job: &Job) -> bool {
-        self.pools.provisioning_limits(&job.spec.pool).is_some_and(|limits| job.time_needed() > limits.lasts)
+        self.pools
+            .provisioning_limits(&job.spec.pool)
+            .is_some_and(|limits| job.time_needed() > limits.max_duration)
     }
 
     /// Returns the reason why `job`, which has been unschedulable for too long, fails.

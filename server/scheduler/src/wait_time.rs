@@ -22,7 +22,7 @@ pub enum WaitCause {
 }
 
 impl WaitCause {
-    /// Every cause, in the order of [`Waits`].
+    /// Every cause, in the order of [`WaitTimes`].
     pub const ALL: [Self; Self::COUNT] = [Self::Memory, Self::Cores, Self::Devices, Self::Worker];
 
     /// Returns the name of the cause in metrics, in the status and in stored records.
@@ -32,7 +32,7 @@ impl WaitCause {
 }
 
 /// The time spent waiting for each of [`WaitCause::ALL`].
-pub type Waits = [Duration; WaitCause::COUNT];
+pub type WaitTimes = [Duration; WaitCause::COUNT];
 
 /// A timer that adds up how long a subqueue has waited for each cause.
 #[derive(Default)]
@@ -42,12 +42,12 @@ pub struct WaitTimer {
     /// The time at which `cause` was last set.
     since: Time,
     /// The totals up to `since`.
-    earlier: Waits,
+    earlier: WaitTimes,
 }
 
 impl WaitTimer {
     /// Returns the totals at `now`. Only the difference between two readings is meaningful.
-    pub fn read(&self, now: Time) -> Waits {
+    pub fn read(&self, now: Time) -> WaitTimes {
         let mut waits = self.earlier;
         waits[self.cause as usize] += now.since(self.since);
         waits

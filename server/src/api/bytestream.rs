@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, stream};
 use headroom_proto::{
-    batch::BATCHED_BYTES,
+    batch::MAX_BATCHED_BLOB_BYTES,
     bytestream::{
         QueryWriteStatusRequest, QueryWriteStatusResponse, ReadRequest, ReadResponse, WriteRequest,
         WriteResponse, byte_stream_server::ByteStream,
@@ -76,7 +76,7 @@ impl ByteStream for Api {
             .map_err(|_| invalid!("write_offset {} is negative", first.write_offset))?;
         // An upload of a blob that the store has is answered early. A small one is read to its end all the same, since
         // answering early resets the stream.
-        let may_skip = (digest.size > BATCHED_BYTES && !first.finish_write) || start > 0;
+        let may_skip = (digest.size > MAX_BATCHED_BLOB_BYTES && !first.finish_write) || start > 0;
         if may_skip && self.store.contains(instance, *digest).await.or_status()? {
             return Ok(Response::new(WriteResponse {
                 committed_size: if *compressed { -1 } else { digest.wire_size() },

@@ -34,7 +34,7 @@ impl Capabilities for Api {
                     update_enabled: caller.may(Permission::Write, instance.as_str()),
                 }),
                 cache_priority_capabilities: Some(any_priority.clone()),
-                max_batch_total_size_bytes: limits::BATCH_BYTES.try_into().unwrap_or_default(),
+                max_batch_total_size_bytes: limits::MAX_BATCH_BYTES.try_into().unwrap_or_default(),
                 max_cas_blob_size_bytes: self.store.max_blob_size(&instance).cast_signed(),
                 symlink_absolute_path_strategy: symlink_absolute_path_strategy::Value::Allowed.into(),
                 supported_compressors: zstd.clone(),

@@ -55,7 +55,7 @@ impl ContentAddressableStorage for Api {
         let (caller, request) = caller_and_message(request)?;
         let instance = self.instance(&caller, Permission::Upload, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
-        let max_blobs = limits::REPLY_BYTES / ENTRY_OVERHEAD_BYTES;
+        let max_blobs = limits::MAX_REPLY_BYTES / ENTRY_OVERHEAD_BYTES;
         if request.requests.len() > max_blobs {
             return Err(invalid!(
                 "the reply to a batch of {} blobs would be too large. Send at most {max_blobs}",
@@ -67,7 +67,7 @@ impl ContentAddressableStorage for Api {
         let is_compressed =
             request.requests.iter().any(|blob| blob.compressor != i32::from(Compressor::Identity));
         let decode_all = move || {
-            let mut remaining_bytes = 4 * limits::MESSAGE_BYTES as u64;
+            let mut remaining_bytes = 4 * limits::MAX_MESSAGE_BYTES as u64;
             request
                 .requests
                 .into_iter()
@@ -99,12 +99,12 @@ impl ContentAddressableStorage for Api {
             request.digests.iter().map(|digest| function.parse(Some(digest), "digest")).collect();
         let total: ByteSize = parsed.iter().flatten().map(|digest| ByteSize(digest.size)).sum();
         if total + ByteSize((parsed.len() * ENTRY_OVERHEAD_BYTES) as u64)
-            > ByteSize(limits::REPLY_BYTES as u64)
+            > ByteSize(limits::MAX_REPLY_BYTES as u64)
         {
             return Err(invalid!(
                 "{} blobs of {total} in all do not fit one reply. Keep a batch within {}, and use ByteStream for larger blobs",
                 parsed.len(),
-                ByteSize(limits::BATCH_BYTES as u64)
+                ByteSize(limits::MAX_BATCH_BYTES as u64)
             )
             .into());
         }

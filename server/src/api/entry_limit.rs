@@ -7,7 +7,7 @@ use axum::{
 use futures::StreamExt;
 use headroom_proto::{
     entries::{self, MessageType},
-    limits::MESSAGE_BYTES,
+    limits::MAX_MESSAGE_BYTES,
 };
 use tonic::Status;
 
@@ -61,7 +61,7 @@ impl MessageBuffer {
                 .map(|[_, length @ ..]: &[u8; PREFIX_BYTES]| u32::from_be_bytes(*length) as usize);
             self.needed_bytes = PREFIX_BYTES + length.unwrap_or(0);
             // The decoder refuses a message over its limit by the length alone.
-            if length.is_none_or(|length| entries::may_exceed(length) && length <= MESSAGE_BYTES) {
+            if length.is_none_or(|length| entries::may_exceed(length) && length <= MAX_MESSAGE_BYTES) {
                 let Some(message) = rest.get(PREFIX_BYTES..self.needed_bytes) else {
                     self.buffered = chunk.split_off(position).into();
                     break;

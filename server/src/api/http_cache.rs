@@ -156,10 +156,10 @@ async fn receive_result(api: &Api, body: &mut Body) -> Result<ActionResult, Stat
     let (mut encoded, mut pieces) = (Vec::new(), std::mem::take(body).into_data_stream());
     while let Some(piece) = api.uploads.with_idle_timeout(pieces.next()).await? {
         encoded.extend_from_slice(&piece.map_err(upload_interrupted)?);
-        if encoded.len() > limits::RESULT_BYTES {
+        if encoded.len() > limits::MAX_RESULT_BYTES {
             return Err(invalid!(
                 "a result may take {}. Refer to blobs by digest",
-                ByteSize(limits::RESULT_BYTES as u64)
+                ByteSize(limits::MAX_RESULT_BYTES as u64)
             )
             .into());
         }

@@ -60,7 +60,7 @@ impl Api {
         let (store, authenticator) =
             (cluster.dependencies.store.clone(), cluster.dependencies.authenticator.clone());
         Self {
-            uploads: uploads::Uploads::start(store.local_limit(), idle_upload),
+            uploads: uploads::Uploads::start(store.disk_limit(), idle_upload),
             store,
             cluster,
             authenticator,

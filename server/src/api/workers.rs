@@ -121,20 +121,20 @@ fn parse_hello(hello: &v1::Hello) -> Result<(WorkerId, WorkerSpec), Invalid> {
             ));
         }
     }
-    if !(1..=limits::SLOTS).contains(&hello.slots)
+    if !(1..=limits::MAX_SLOTS).contains(&hello.slots)
         || hello.capacity_bytes == 0
-        || hello.leases.len() > 4 * limits::SLOTS as usize
+        || hello.leases.len() > 4 * limits::MAX_SLOTS as usize
     {
         return Err(invalid!(
             "a worker needs some memory, 1 to {} slots, and no more leases than those allow",
-            limits::SLOTS
+            limits::MAX_SLOTS
         ));
     }
     let toolset = hello.toolset.clone().unwrap_or_default();
-    if prost::Message::encoded_len(&toolset) > limits::TOOLSET_BYTES {
+    if prost::Message::encoded_len(&toolset) > limits::MAX_TOOLSET_BYTES {
         return Err(invalid!(
             "a worker's list of libraries and variables is over {}. Shorten its --env",
-            ByteSize(limits::TOOLSET_BYTES as u64)
+            ByteSize(limits::MAX_TOOLSET_BYTES as u64)
         ));
     }
     let spec = WorkerSpec {

@@ -9,7 +9,7 @@ use std::{
 use futures::FutureExt;
 use headroom_client::pin;
 use headroom_proto::{DigestFunction, invalid, quoted, v1};
-use headroom_store::{RevisionTracker, SUSPENDED, Store, StoreError, Table};
+use headroom_store::{RevisionTracker, SUSPENDED_TOKEN_PREFIX, Store, StoreError, Table};
 use headroom_support::clock;
 use parking_lot::RwLock;
 use ring::rand::{SecureRandom, SystemRandom};
@@ -55,7 +55,8 @@ impl Tokens {
 
     async fn read_all(&self) -> Result<(), StoreError> {
         let restore = |tokens: &mut HashMap<Hash, Entry>, key: &[u8], record: v1::Token| {
-            let (key, suspended) = key.strip_prefix(SUSPENDED).map_or((key, false), |hash| (hash, true));
+            let (key, suspended) =
+                key.strip_prefix(SUSPENDED_TOKEN_PREFIX).map_or((key, false), |hash| (hash, true));
             let record = v1::Token { suspended, ..record };
             // A token is ignored if a later release made it with a role that this release lacks.
             if let (Ok(hash), Ok(grant)) =
@@ -143,7 +144,7 @@ impl Tokens {
         for hash in &hashes {
             self.by_hash.read().get(hash).inspect(|token| token.grant.revoked.store(true, Relaxed));
         }
-        let keys = hashes.iter().flat_map(|hash| [hash.to_vec(), [SUSPENDED, hash].concat()]);
+        let keys = hashes.iter().flat_map(|hash| [hash.to_vec(), [SUSPENDED_TOKEN_PREFIX, hash].concat()]);
         let _no_refresh = self.revision.hold().await;
         self.store.put_records(Table::Tokens, keys.map(|key| (key, None::<v1::Token>)).collect()).await?;
         let mut tokens = self.by_hash.write();
@@ -161,7 +162,7 @@ impl Tokens {
         let chosen: Vec<_> =
             suspended.map(|(hash, record)| (hash, v1::Token { suspended: false, ..record })).collect();
         let moves = chosen.iter().flat_map(|(hash, record)| {
-            [(hash.to_vec(), Some(record.clone())), ([SUSPENDED, hash].concat(), None)]
+            [(hash.to_vec(), Some(record.clone())), ([SUSPENDED_TOKEN_PREFIX, hash].concat(), None)]
         });
         self.store.put_records(Table::Tokens, moves.collect()).await?;
         let mut tokens = self.by_hash.write();

@@ -37,7 +37,7 @@ impl Cluster {
                 let why = tokio::select! {
                     // A server that was frozen must learn that its lease has run out before it does anything else.
                     biased;
-                    why = lease.keep() => why,
+                    why = lease.keep_renewing() => why,
                     ended = self.lead(&lease, candidate, &url, &stopping) => ended.map_or_else(|error| error.to_string(), String::from),
                 };
                 tracing::info!("this server is no longer the scheduler: {why}");

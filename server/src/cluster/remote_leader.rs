@@ -46,7 +46,7 @@ impl RemoteLeader {
         };
         let url: connect::ServerUrl = candidate.url.parse().map_err(|error| failed(&error))?;
         let endpoint = Endpoint::from_shared(url.for_http()).map_err(|error| failed(&error))?;
-        let mut endpoint = connect::tuned(endpoint);
+        let mut endpoint = connect::with_transport_settings(endpoint);
         if !candidate.certificate.is_empty() {
             // The leader's certificate names the farm and seldom the host, so the whole certificate is compared.
             let tls = ClientTlsConfig::new().domain_name(PEER_NAME);

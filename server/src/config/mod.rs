@@ -97,7 +97,7 @@ impl ServerConfig {
                     "with several servers, [pools.{}.slurm] needs `server`: the address at which its jobs reach any of them", pool.name
                 )));
             }
-            pool.hiring = slurm_config.as_ref().map(SlurmConfig::provisioning_limits);
+            pool.provisioning = slurm_config.as_ref().map(SlurmConfig::provisioning_limits);
             slurm.extend(slurm_config);
             if execution.pools.iter().any(|earlier| earlier.name == pool.name) {
                 return Err(file.locate(invalid!("pool \"{}\" is described twice; keep one", pool.name)));
@@ -151,7 +151,7 @@ impl ServerConfig {
         self.tls
             .iter()
             .map(|tls| tls.key.clone())
-            .chain(headroom_store::PARTS.map(|part| self.data_dir.join(part)))
+            .chain(headroom_store::DATA_DIR_PARTS.map(|part| self.data_dir.join(part)))
             .collect()
     }
 }

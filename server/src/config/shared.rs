@@ -59,7 +59,7 @@ impl Advertised {
 
     /// Returns the server's `own` URL with the advertised host and port.
     pub fn in_place_of(&self, own: &ServerUrl) -> ServerUrl {
-        own.clone().moved_to(&self.host, self.port)
+        own.clone().with_host(&self.host, self.port)
     }
 }
 

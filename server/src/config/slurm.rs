@@ -120,8 +120,8 @@ fn check_sbatch_flag(flag: &str) -> Result<(), Invalid> {
 fn read_job_size(table: &mut Table, default: JobSize) -> Result<JobSize, Invalid> {
     let memory = table.value::<ByteSize>("memory")?.unwrap_or(default.memory);
     let cores = read_count(table, "cores", 1)?.unwrap_or(default.cores);
-    if cores > limits::SLOTS {
-        return Err(table.locate(invalid!("cores is {cores}, but may be at most {}", limits::SLOTS)));
+    if cores > limits::MAX_SLOTS {
+        return Err(table.locate(invalid!("cores is {cores}, but may be at most {}", limits::MAX_SLOTS)));
     }
     let memory = memory.at_least(ByteSize::mib(128), "memory").map_err(|error| table.locate(error))?;
     let partition = read_line(table, "partition")?.or(default.partition);

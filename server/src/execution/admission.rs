@@ -76,7 +76,8 @@ impl ExecutionService {
         let Request { context, action: digest, priority, metadata, .. } = request;
         let instance = context.instance.clone();
         let _checking = self.shared.input_checks.acquire().await;
-        let encoded = self.store.read_message(&instance, digest, limits::MESSAGE_BYTES, "the Action").await?;
+        let encoded =
+            self.store.read_message(&instance, digest, limits::MAX_MESSAGE_BYTES, "the Action").await?;
         entries::check("Action", &encoded)?;
         let action = reapi::Action::decode(encoded.as_slice())
             .map_err(|error| invalid!("{digest} is not an Action: {error}"))?;
@@ -86,8 +87,10 @@ impl ExecutionService {
             digest.function.parse(action.input_root_digest.as_ref(), "the action's input_root_digest")?;
 
         let pin = self.store.pin(&instance, [digest, command_digest]);
-        let command =
-            self.store.read_message(&instance, command_digest, limits::MESSAGE_BYTES, "the Command").await;
+        let command = self
+            .store
+            .read_message(&instance, command_digest, limits::MAX_MESSAGE_BYTES, "the Command")
+            .await;
         let (command, inputs) = match (command, self.store.pin_tree(&instance, input_root).await) {
             (Err(StoreError::Missing(first)), Err(StoreError::Missing(second))) => {
                 return Err(StoreError::Missing([first, second].concat()).into());

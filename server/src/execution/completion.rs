@@ -59,11 +59,11 @@ impl ExecutionService {
         let action = self.driver.call(|reply| Command::FindLease { worker, lease, reply }).await?;
         let (outcome, response) = match (action, report.outcome) {
             (Some((action, spec)), Some(Reported::Completed(completed))) => {
-                (Outcome::Answered, Some(self.complete(&action, &spec, completed, usage).await))
+                (Outcome::Completed, Some(self.complete(&action, &spec, completed, usage).await))
             }
             (Some((action, _)), Some(Reported::MissingInputs(missing))) => {
                 match self.confirm_missing(&action, &missing).await {
-                    Ok(answer) => (Outcome::Answered, Some(answer)),
+                    Ok(answer) => (Outcome::Completed, Some(answer)),
                     Err(why) => (Outcome::Fault(why), None),
                 }
             }

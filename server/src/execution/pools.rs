@@ -73,7 +73,7 @@ impl ExecutionService {
     /// Tells the scheduler which workers `pool` can be given, and which are on their way.
     pub async fn offer(&self, pool: &PoolName, offer: ProvisioningOffer) -> Result<(), ExecutionError> {
         self.driver
-            .send(Command::SchedulerEvent(Box::new(Event::Offered { pool: pool.clone(), offer })))
+            .send(Command::SchedulerEvent(Box::new(Event::ProvisioningUpdated { pool: pool.clone(), offer })))
             .await
     }
 

@@ -9,7 +9,7 @@ use headroom_proto::{
     v1, wire,
 };
 use headroom_scheduler::{
-    Ending, WaitCause, Waits,
+    Ending, WaitCause, WaitTimes,
     estimator::{Signature, primary_output},
 };
 use headroom_support::{clock, text};
@@ -121,7 +121,7 @@ impl ActionRecorder {
         self.invocations.add(action.id, record, &action.context);
     }
 
-    pub(super) fn waited(&self, action: &Action, waits: Waits) {
+    pub(super) fn waited(&self, action: &Action, waits: WaitTimes) {
         self.metrics.count_waits(action.signature.pool.as_str(), waits);
         self.invocations.update(action.id, |record| {
             for (cause, ms) in
@@ -168,12 +168,12 @@ impl ActionRecorder {
         let (state, outcome) = match ending {
             Ending::Abandoned => (State::Cancelled, Outcome::Stopped),
             Ending::Failed(_) => (State::Failed, Outcome::Lost),
-            Ending::Answered
+            Ending::Completed
                 if response.status.is_none() && result.is_some_and(|result| result.exit_code == 0) =>
             {
                 (State::Succeeded, Outcome::Finished)
             }
-            Ending::Answered => (State::Failed, Outcome::Finished),
+            Ending::Completed => (State::Failed, Outcome::Finished),
         };
         if let Ending::Failed(message) = ending {
             log!(warn, action, "{message}");

@@ -69,7 +69,7 @@ pub async fn find_valid_result<F: Future<Output = bool>>(
         let Ok(wanted) = Requirements::parse(&origin.properties) else { return false };
         to_check = origin.host_files.is_some().then(|| origin.clone());
         // The result is valid even if no worker is large enough to make it again.
-        pools.choose(&wanted).is_ok_and(|pool| {
+        pools.resolve_ignoring_memory(&wanted).is_ok_and(|pool| {
             pool.as_str() == origin.pool
                 && pools.platform(&pool).is_some_and(|own| *own.fingerprint == origin.fingerprint)
         })

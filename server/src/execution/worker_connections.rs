@@ -10,7 +10,7 @@ use headroom_scheduler::WorkerId;
 use tokio::sync::{mpsc, oneshot};
 
 /// A worker that falls this many messages behind in reading is disconnected, and joins again.
-const MAX_OUTBOX_MESSAGES: usize = 8 * limits::SLOTS as usize;
+const MAX_OUTBOX_MESSAGES: usize = 8 * limits::MAX_SLOTS as usize;
 
 /// Identifies one connection of one worker. Once the worker has connected again, this session's events are ignored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use globset::GlobMatcher;
 use headroom_proto::{ByteSize, Instance, Invalid, PoolName, invalid, quoted, v1};
 use headroom_scheduler::estimator::{
-    Key, Record, Signature, Tiers, Variant, output_key, printable, put_first, scope,
+    Key, Record, Signature, Tiers, Variant, key_prefix, output_key, printable, record_variant,
 };
 use headroom_store::{StoreError, Table};
 
@@ -38,9 +38,9 @@ impl History {
         selection: Selection,
         limit: usize,
     ) -> Result<Vec<v1::HistoryEntry>, StoreError> {
-        let prefix = scope(&selection.instance);
+        let prefix = key_prefix(&selection.instance);
         let keep = move |heaviest: &mut BTreeMap<_, _>, key: &[u8], record: Record| {
-            let peak = record.variants.iter().map(|variant| variant.peak.max(variant.at_least)).max();
+            let peak = record.variants.iter().map(|variant| variant.peak.max(variant.unfinished_peak)).max();
             if let Some(peak) = peak.filter(|_| selection.matches(&record)) {
                 heaviest.insert((Reverse(peak), key.to_vec()), record);
                 if heaviest.len() > limit {
@@ -56,7 +56,7 @@ impl History {
                 output: record.output.clone(),
                 flags: format!("{:016x}", variant.flags),
                 peak_bytes: variant.peak,
-                at_least_bytes: variant.at_least,
+                at_least_bytes: variant.unfinished_peak,
                 duration_ms: variant.duration_ms,
                 cpus: variant.cpus,
                 updated_seconds: record.updated,
@@ -90,7 +90,7 @@ impl History {
             let measured = stored.map(|stored| stored.variants).unwrap_or_default();
             let oldest_first = measured.iter().copied().chain(std::mem::take(&mut record.variants)).rev();
             for variant in oldest_first {
-                put_first(&mut record, variant, timestamp());
+                record_variant(&mut record, variant, timestamp());
             }
             imported += (record.variants.len() - measured.len()) as u64;
             records.push((key, Some(record)));
@@ -115,7 +115,7 @@ impl History {
     /// tools are deleted too.
     pub async fn forget(&self, selection: Selection) -> Result<u64, StoreError> {
         let _writing = self.free_records.lock().await;
-        let prefix = scope(&selection.instance);
+        let prefix = key_prefix(&selection.instance);
         let collect_deletions = move |(outputs, deletions): &mut (u64, Vec<(Key, Option<Record>)>),
                                       key: &[u8],
                                       record: Record| {
@@ -163,7 +163,7 @@ fn parse_entry(entry: &v1::HistoryEntry) -> Result<(PoolName, Variant), Invalid>
             peak: entry.peak_bytes,
             duration_ms: entry.duration_ms,
             cpus,
-            at_least: entry.at_least_bytes,
+            unfinished_peak: entry.at_least_bytes,
         },
     ))
 }

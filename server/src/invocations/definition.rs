@@ -22,7 +22,7 @@ pub struct ActionDefinition {
 impl ActionDefinition {
     /// Reads the Action with this `digest`, and its Command.
     pub async fn read(store: &Store, instance: &Instance, digest: Digest) -> Result<Self, StoreError> {
-        let read = |digest, what| store.read_message(instance, digest, limits::MESSAGE_BYTES, what);
+        let read = |digest, what| store.read_message(instance, digest, limits::MAX_MESSAGE_BYTES, what);
         let encoded = read(digest, "the Action").await?;
         entries::check("Action", &encoded)?;
         let action = reapi::Action::decode(encoded.as_slice())?;
@@ -70,6 +70,7 @@ impl ActionDefinition {
 
 /// Reads the entries of a Directory message. Returns `None` if the store lacks it, or it is invalid.
 pub async fn read_directory(store: &Store, instance: &Instance, digest: Digest) -> Option<Entries> {
-    let encoded = store.read_message(instance, digest, limits::MESSAGE_BYTES, "the Directory").await.ok()?;
+    let encoded =
+        store.read_message(instance, digest, limits::MAX_MESSAGE_BYTES, "the Directory").await.ok()?;
     blocking(move || directory::parse(digest.function, &encoded).ok()).await.ok()?
 }

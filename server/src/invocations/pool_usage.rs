@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use headroom_proto::{ByteSize, limits::memory_line};
+use headroom_proto::{ByteSize, limits::memory_threshold};
 use headroom_scheduler::WaitCause;
 use headroom_store::StoreError;
 
@@ -54,7 +54,8 @@ impl PoolUsage {
         sizes.sort_unstable();
         let sum: ByteSize = sizes.into_iter().rev().take(slots as usize).map(ByteSize).sum();
         // The next estimates will have a margin of 2%, and must fit under the worker's memory line.
-        let with_margin = u128::from(sum.percent(102).0) * 100 / u128::from(memory_line(ByteSize(100)).0);
+        let with_margin =
+            u128::from(sum.percent(102).0) * 100 / u128::from(memory_threshold(ByteSize(100)).0);
         let step = if sum < ByteSize::gib(4) { ByteSize::mib(64) } else { ByteSize::gib(1) };
         ByteSize(with_margin.next_multiple_of(step.0.into()).try_into().unwrap_or(u64::MAX))
     }

@@ -1,6 +1,6 @@
 //! Finds the earlier actions with which to compare one that missed the cache.
 
-use headroom_scheduler::estimator::portable;
+use headroom_scheduler::estimator::portable_path;
 use headroom_store::StoreError;
 use uuid::Uuid;
 
@@ -53,6 +53,6 @@ impl Invocations {
 /// Returns an output's path without what depends on the configuration, and whether it is an object file. An object file
 /// loses its extension, which is `.pic.o` in some configurations.
 fn portable_stem(output: &str) -> (&str, bool) {
-    let output = portable(output);
+    let output = portable_path(output);
     output.strip_suffix(".o").map_or((output, false), |stem| (stem.trim_end_matches(".pic"), true))
 }

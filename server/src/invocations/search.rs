@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use headroom_proto::{Invalid, invalid};
-use headroom_scheduler::estimator::portable;
+use headroom_scheduler::estimator::portable_path;
 use headroom_store::StoreError;
 use regex::{Regex, RegexBuilder};
 use uuid::Uuid;
@@ -57,7 +57,8 @@ impl Query {
         let texts = || [&row.name, &row.output].into_iter().chain(&row.other_outputs);
         let is_path = |text: &str| {
             !text.is_empty()
-                && (ends_with_segments(text, &self.path) || ends_with_segments(&self.path, portable(text)))
+                && (ends_with_segments(text, &self.path)
+                    || ends_with_segments(&self.path, portable_path(text)))
         };
         if has_hex_prefix(&row.hash, PUBLIC_DIGEST_DIGITS)
             || has_hex_prefix(row.id.as_bytes(), usize::MAX)

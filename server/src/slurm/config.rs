@@ -60,9 +60,9 @@ impl SlurmConfig {
     /// Returns what the scheduler may expect of a worker that is yet to start.
     pub fn provisioning_limits(&self) -> ProvisioningLimits {
         ProvisioningLimits {
-            largest: self.sizes.iter().map(JobSize::capacity).max().unwrap_or_default(),
+            max_capacity: self.sizes.iter().map(JobSize::capacity).max().unwrap_or_default(),
             // Part of a job's time goes to setting up and cleaning up.
-            lasts: self.time.saturating_sub((self.time / 5).min(Duration::from_mins(5))),
+            max_duration: self.time.saturating_sub((self.time / 5).min(Duration::from_mins(5))),
             max_wait: self.max_wait,
         }
     }

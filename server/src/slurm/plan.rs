@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use headroom_proto::{ByteSize, limits::memory_line};
+use headroom_proto::{ByteSize, limits::memory_threshold};
 use headroom_scheduler::WorkerRequest;
 
 use super::config::{JobSize, SlurmConfig};
@@ -110,7 +110,8 @@ pub fn plan(
         let may_try =
             health == Health::Ready || health == Health::Failing { is_retry_due: true } && count == 0;
         if needed > count && may_try && of_size(size).count() < sizes[size].max_jobs as usize {
-            short_sizes.push((size, count == 0 && requests.iter().any(|request| !request.is_served)));
+            short_sizes
+                .push((size, count == 0 && requests.iter().any(|request| !request.fits_connected_worker)));
         }
     }
     // Sizes take turns, so that many small actions cannot use up every job.
@@ -147,7 +148,7 @@ fn jobs_needed(requests: &mut [WorkerRequest], size: &JobSize, gpus: u32) -> usi
                 used.1.saturating_add(request.cpus.max(1)),
                 used.2.saturating_add(request.gpus),
             );
-            let fits = sum.0 <= memory_line(size.capacity()) && sum.1 <= size.cores && sum.2 <= gpus;
+            let fits = sum.0 <= memory_threshold(size.capacity()) && sum.1 <= size.cores && sum.2 <= gpus;
             used = if fits { sum } else { used };
             fits
         };
@@ -211,11 +212,11 @@ mod tests {
             let memory = ByteSize::mib(*mib);
             WorkerRequest {
                 capacity: memory,
-                floor: memory,
+                min_memory: memory,
                 memory,
                 cpus: 1,
                 gpus: 0,
-                is_served: *mib < 4000,
+                fits_connected_worker: *mib < 4000,
             }
         };
         let forecasts = [SMALL, LARGE]

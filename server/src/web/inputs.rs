@@ -107,7 +107,9 @@ async fn find_input(request: &PageRequest, record: &v1::ActionRecord) -> Result<
         ActionDefinition::of(&request.store, record).await.ok_or_else(not_in_store)?.input_root,
     );
     for (depth, name) in path.split('/').filter(|name| !name.is_empty()).enumerate() {
-        let (Node::Directory(digest), 0..=limits::TREE_DEPTH) = (node, depth) else { return Err(absent()) };
+        let (Node::Directory(digest), 0..=limits::MAX_TREE_DEPTH) = (node, depth) else {
+            return Err(absent());
+        };
         node = read_directory(&request.store, &instance, digest)
             .await
             .ok_or_else(not_in_store)?

@@ -6,7 +6,7 @@ use strum::{IntoStaticStr, VariantArray};
 use crate::error::Result;
 
 /// The prefix of a suspended token's key. No release takes such a key for a token's hash.
-pub const SUSPENDED: &[u8] = b"suspended token:";
+pub const SUSPENDED_TOKEN_PREFIX: &[u8] = b"suspended token:";
 
 /// A table of records. A shared store keeps the table's name, in lower case, with each record.
 #[derive(Debug, Clone, Copy, IntoStaticStr, VariantArray)]

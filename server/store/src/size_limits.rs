@@ -30,7 +30,7 @@ impl SizeLimits {
     /// Returns the size of the largest blob that an instance could store if it stored nothing else.
     pub fn max_blob_size(&self, scope: &[u8]) -> u64 {
         let limit = self.total.min(self.quota(scope).unwrap_or(u64::MAX));
-        (limit.saturating_sub(entry_overhead(scope)) & !4095).min(limits::BLOB_BYTES)
+        (limit.saturating_sub(entry_overhead(scope)) & !4095).min(limits::MAX_BLOB_BYTES)
     }
 
     /// Fails, naming the limit to raise, if a blob of `size` bytes could never be stored in the instance.
@@ -40,8 +40,11 @@ impl SizeLimits {
         }
         let size = ByteSize(size);
         Err(match self.quota(scope).filter(|quota| *quota < self.total) {
-            _ if size.0 > limits::BLOB_BYTES => {
-                invalid!("a blob of {size} is over the limit of {}. Split it", ByteSize(limits::BLOB_BYTES))
+            _ if size.0 > limits::MAX_BLOB_BYTES => {
+                invalid!(
+                    "a blob of {size} is over the limit of {}. Split it",
+                    ByteSize(limits::MAX_BLOB_BYTES)
+                )
             }
             Some(quota) => invalid!(
                 "a blob of {size} does not fit instance {}, whose quota is {}. Raise that in the server's config",

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use headroom_client::{
     cas::Cas,
-    connect::{Connection, ServerUrl, tuned},
+    connect::{Connection, ServerUrl, with_transport_settings},
 };
 use headroom_proto::{ByteSize, Digest, DigestFunction, Instance};
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus as Random};
@@ -75,7 +75,7 @@ impl Endpoint {
         let address = tonic::transport::Endpoint::from_shared(url.for_http())?;
         let is_local = ["localhost", "127.0.0.1", "[::1]"].contains(&url.host());
         let port = address.uri().port_u16().filter(|_| is_local);
-        let address = tuned(address);
+        let address = with_transport_settings(address);
         let channel = address.connect().await.with_context(|| format!("cannot reach {url}"))?;
         let connection = Connection::remote(channel, None);
         Ok(Self {

@@ -101,7 +101,7 @@ fn placements_a_second(seed: u64, workers: u32, queued: u32) -> Result<f64> {
     while farm.started < before + PLACEMENTS {
         let Reverse((end, worker, lease, peak)) = farm.running.pop().context("nothing runs")?;
         farm.now = end;
-        farm.handle(Event::Finished { worker, lease, peak, outcome: Outcome::Answered });
+        farm.handle(Event::Finished { worker, lease, peak, outcome: Outcome::Completed });
         fill(&mut farm);
     }
     let rate = f64::from(farm.started - before) / began.elapsed().as_secs_f64();

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use headroom_proto::ByteSize;
 use headroom_scheduler::{Effect, Ending, Event, JobId, LeaseId, Outcome, Time, WorkerId};
-use headroom_worker::internals::governor::Contender;
+use headroom_worker::governor::RunningAction;
 
 use crate::{simulation::Strategy, trace::Action};
 
@@ -102,7 +102,7 @@ impl Strategy for Baseline {
                 let Some((job, reserved)) = self.running.remove(&lease) else { return Vec::new() };
                 self.free.entry(worker).and_modify(|free| *free = (free.0 + reserved, free.1 + 1));
                 let ending = match (outcome, &self.sizing) {
-                    (Outcome::Answered, _) => Some(Ending::Answered),
+                    (Outcome::Completed, _) => Some(Ending::Completed),
                     (_, Sizing::Fixed(_)) => Some(Ending::Failed("Killed".into())),
                     (_, Sizing::LastPeak(_)) => None,
                 };
@@ -120,7 +120,7 @@ impl Strategy for Baseline {
         }
     }
 
-    fn victims(&self, budget: ByteSize, running: &[Contender]) -> Vec<usize> {
+    fn victims(&self, budget: ByteSize, running: &[RunningAction]) -> Vec<usize> {
         let is_over_budget = running.iter().map(|action| action.usage).sum::<ByteSize>() > budget;
         (0..running.len())
             .filter(|_| is_over_budget)

@@ -7,7 +7,7 @@ use headroom_scheduler::{
     Devices, Effect, Estimate, Event, GroupId, JobId, JobSpec, Policy, Pools, Scheduler, Time, User,
     estimator::{Estimator, Key, Observation, Record, Tiers, learn},
 };
-use headroom_worker::internals::governor::{self, Contender};
+use headroom_worker::governor::{self, RunningAction};
 
 use crate::{simulation::Strategy, trace::Action};
 
@@ -70,9 +70,9 @@ impl Strategy for Headroom {
         self.scheduler.handle(event, now)
     }
 
-    fn victims(&self, budget: ByteSize, running: &[Contender]) -> Vec<usize> {
+    fn victims(&self, budget: ByteSize, running: &[RunningAction]) -> Vec<usize> {
         let total = running.iter().map(|action| action.usage).sum();
-        if governor::is_over(budget, total, running.len()) {
+        if governor::is_over_budget(budget, total, running.len()) {
             governor::victims(budget, running)
         } else {
             Vec::new()

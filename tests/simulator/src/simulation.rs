@@ -7,7 +7,7 @@ use headroom_scheduler::{
     Effect, Ending, Event, JobId, LeaseId, LeaseUsage, MemoryKill, Outcome, Platform, Time, WorkerId,
     WorkerSpec,
 };
-use headroom_worker::internals::governor::Contender;
+use headroom_worker::governor::RunningAction;
 
 use crate::{
     client::Client,
@@ -32,7 +32,7 @@ pub trait Strategy {
     /// Handles an event from a host or the clock, and returns the effects.
     fn handle(&mut self, event: Event, now: Time) -> Vec<Effect>;
     /// Returns the indices of the actions in `running` that are killed on a host with `budget`.
-    fn victims(&self, budget: ByteSize, running: &[Contender]) -> Vec<usize>;
+    fn victims(&self, budget: ByteSize, running: &[RunningAction]) -> Vec<usize>;
     /// Records that a run of `action` reached `peak`, and either finished or was stopped there.
     fn learn(&mut self, action: &Action, peak: ByteSize, finished: bool);
 }
@@ -116,7 +116,7 @@ impl<'a> Simulation<'a> {
                 self.send_event(Event::Heartbeat { worker: worker_id(host), budget: *memory, leases });
             }
             for (run, outcome) in ended {
-                self.record_run(&run, matches!(outcome, Outcome::Answered));
+                self.record_run(&run, matches!(outcome, Outcome::Completed));
                 self.send_event(Event::Finished {
                     worker: worker_id(host),
                     lease: run.lease,
@@ -161,9 +161,9 @@ impl<'a> Simulation<'a> {
                         self.record_run(&run, false);
                     }
                 }
-                Effect::Outgrew { job, peak } => self.strategy.learn(self.client.action(job), peak, false),
+                Effect::Evicted { job, peak } => self.strategy.learn(self.client.action(job), peak, false),
                 Effect::Ended { job, ending } => {
-                    self.totals.failures += u32::from(ending != Ending::Answered);
+                    self.totals.failures += u32::from(ending != Ending::Completed);
                     self.client.record_end(job);
                 }
                 _ => {}
@@ -176,7 +176,7 @@ impl<'a> Simulation<'a> {
         let (now, (Host { memory, .. }, runs)) = (self.now, &mut self.hosts[host]);
         let contender = |run: &Run| {
             let age = now.since(run.started);
-            Contender { usage: run.usage, cpu: age, age }
+            RunningAction { usage: run.usage, cpu: age, age }
         };
         let mut victims = self.strategy.victims(*memory, &runs.iter().map(contender).collect::<Vec<_>>());
         victims.sort_unstable();
@@ -185,7 +185,7 @@ impl<'a> Simulation<'a> {
         let mut ended: Vec<_> =
             victims.into_iter().rev().map(|victim| (runs.remove(victim), kill.clone())).collect();
         let finished = runs.extract_if(.., |run| now.since(run.started) >= run.action.duration);
-        ended.extend(finished.map(|run| (run, Outcome::Answered)));
+        ended.extend(finished.map(|run| (run, Outcome::Completed)));
         ended
     }
 }

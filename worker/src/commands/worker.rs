@@ -8,7 +8,7 @@ use headroom_support::{logging::LogArgs, process};
 
 use crate::{
     config::{WorkerArgs, WorkerConfig},
-    worker::{Uplink, Worker},
+    worker::{ServerConnections, Worker},
 };
 
 /// Run actions for a server
@@ -32,10 +32,12 @@ impl WorkerCommand {
         process::run_service(self.logs.log_format.unwrap_or_default(), async {
             let mut signals = process::Signals::catch()?;
             let (control, blobs) = (self.connect.connect_for_control().await?, self.connect.connect().await?);
-            let mut worker =
-                Worker::start(config, Uplink { name: self.connect.url().to_string(), control, blobs })
-                    .await?;
-            let outcome = worker.work(&mut signals).await.map(drop);
+            let mut worker = Worker::start(
+                config,
+                ServerConnections { name: self.connect.url().to_string(), control, blobs },
+            )
+            .await?;
+            let outcome = worker.run(&mut signals).await.map(drop);
             worker.stop().await;
             outcome
         })

@@ -125,11 +125,11 @@ impl CollectedOutputs {
                 all.add_output(output, &path, &metadata, command.directory_format)?;
             }
         }
-        if all.result.encoded_len() > limits::RESULT_BYTES {
+        if all.result.encoded_len() > limits::MAX_RESULT_BYTES {
             let size = ByteSize(all.result.encoded_len() as u64);
             return Err(invalid_output(format!(
                 "the list of its outputs takes {size}, and may take {}. Declare a directory instead",
-                ByteSize(limits::RESULT_BYTES as u64)
+                ByteSize(limits::MAX_RESULT_BYTES as u64)
             )));
         }
         Ok(all)
@@ -146,7 +146,7 @@ impl CollectedOutputs {
             let sources: Vec<_> =
                 batch.iter().filter_map(|digest| Some((*digest, self.blobs.get(digest)?.clone()))).collect();
             if let [(digest, Source::File(path))] = sources.as_slice()
-                && digest.size > batch::BATCHED_BYTES
+                && digest.size > batch::MAX_BATCHED_BLOB_BYTES
             {
                 return Ok(cas.write_file(*digest, path).await?);
             }
@@ -226,7 +226,7 @@ impl CollectedOutputs {
             let root = directories.pop();
             directories.reverse();
             let tree = reapi::Tree { root, children: directories }.encode_to_vec();
-            if tree.len() > limits::TREE_BYTES {
+            if tree.len() > limits::MAX_TREE_BYTES {
                 return Err(invalid_output(format!(
                     "the listing of an output directory takes {}. Archive it",
                     ByteSize(tree.len() as u64)
@@ -248,15 +248,15 @@ impl CollectedOutputs {
         disk::make_accessible(dir)?;
         let entries = fs::read_dir(dir)?.map(|entry| entry.map(|entry| entry.file_name()));
         let mut names = entries
-            .take(limits::TREE_ENTRIES.try_into().unwrap_or(usize::MAX))
+            .take(limits::MAX_TREE_ENTRIES.try_into().unwrap_or(usize::MAX))
             .collect::<io::Result<Vec<_>>>()?;
         names.sort();
         self.entries += names.len() as u64;
-        if depth > limits::TREE_DEPTH
-            || self.entries >= limits::TREE_ENTRIES
-            || dir.as_os_str().len() + limits::NAME_BYTES >= 4095
+        if depth > limits::MAX_TREE_DEPTH
+            || self.entries >= limits::MAX_TREE_ENTRIES
+            || dir.as_os_str().len() + limits::MAX_NAME_BYTES >= 4095
         {
-            let (depth, entries) = (limits::TREE_DEPTH, limits::TREE_ENTRIES);
+            let (depth, entries) = (limits::MAX_TREE_DEPTH, limits::MAX_TREE_ENTRIES);
             return Err(invalid_output(format!(
                 "an output directory is past the limits of {depth} levels, {entries} entries or a path's length"
             )));
@@ -298,10 +298,10 @@ impl CollectedOutputs {
     fn add_file(&mut self, path: &Path, metadata: &Metadata) -> Result<reapi::Digest, Failure> {
         // The size is checked before the file is read, since a sparse file of any size takes no time to make.
         self.hashed = self.hashed + ByteSize(metadata.len());
-        if self.hashed.0 > limits::BLOB_BYTES {
+        if self.hashed.0 > limits::MAX_BLOB_BYTES {
             return Err(invalid_output(format!(
                 "its outputs take over {}, which is the limit. Split it",
-                ByteSize(limits::BLOB_BYTES)
+                ByteSize(limits::MAX_BLOB_BYTES)
             )));
         }
         self.check_capacity(ByteSize(metadata.len()))?;

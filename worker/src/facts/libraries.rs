@@ -38,7 +38,7 @@ impl Libraries {
         for dir in directories.iter().filter(|dir| seen.insert(probe.resolve(dir).unwrap_or((*dir).clone())))
         {
             for name in probe.list(dir).into_iter().filter(|name| name.contains(".so")) {
-                if found.len() >= limits::LIBRARIES || found.contains_key(&name) {
+                if found.len() >= limits::MAX_LIBRARIES || found.contains_key(&name) {
                     continue;
                 }
                 let path = dir.join(&name);

@@ -192,5 +192,5 @@ pub fn cores() -> u32 {
     let allowed =
         std::thread::available_parallelism().map_or(1, |cores| cores.get().try_into().unwrap_or(u32::MAX));
     let allocated = std::env::var("SLURM_CPUS_ON_NODE").ok().and_then(|cores| cores.trim().parse().ok());
-    allowed.min(allocated.unwrap_or(u32::MAX)).clamp(1, limits::SLOTS)
+    allowed.min(allocated.unwrap_or(u32::MAX)).clamp(1, limits::MAX_SLOTS)
 }

@@ -279,7 +279,7 @@ impl CacheState {
 
 async fn download_batch(cas: &Cas, mut batch: Vec<(Arc<Blob>, OwnedMutexGuard<()>)>) -> Result<(), Failure> {
     // Each claim moves to the blocking thread, which runs on if this future is dropped.
-    if let Some((blob, claim)) = batch.pop_if(|(blob, _)| blob.digest.size > batch::BATCHED_BYTES) {
+    if let Some((blob, claim)) = batch.pop_if(|(blob, _)| blob.digest.size > batch::MAX_BATCHED_BLOB_BYTES) {
         let (file, blob, claim) = try_blocking(move || blob.create().map(|file| (file, blob, claim))).await?;
         let mut file = tokio::fs::File::from_std(file);
         cas.read_into(blob.digest, &mut file).await?;

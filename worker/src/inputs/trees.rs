@@ -155,7 +155,7 @@ impl TreeBuilder<'_> {
         if let Some(tree) = self.built.get(&digest) {
             return Ok(tree.clone());
         }
-        let listing = self.listings.remove(&digest).filter(|_| depth <= limits::TREE_DEPTH);
+        let listing = self.listings.remove(&digest).filter(|_| depth <= limits::MAX_TREE_DEPTH);
         let mut tree = Tree::default();
         for (name, node) in listing.ok_or_else(|| invalid!("the input tree is too deep"))? {
             let item = match node {

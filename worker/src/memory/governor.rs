@@ -3,7 +3,7 @@
 
 use std::{cmp::Reverse, time::Duration};
 
-use headroom_proto::{ByteSize, limits::memory_line};
+use headroom_proto::{ByteSize, limits::memory_threshold};
 
 /// The most memory that one process is assumed to fill in a second.
 const MAX_GROWTH_PER_SECOND: ByteSize = ByteSize::gib(2);
@@ -12,7 +12,7 @@ const MAX_SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A running action.
 #[derive(Debug, Clone, Copy)]
-pub struct Contender {
+pub struct RunningAction {
     /// The memory that the action uses now.
     pub usage: ByteSize,
     /// The CPU time that the action has used, which an eviction would waste.
@@ -22,12 +22,12 @@ pub struct Contender {
 }
 
 /// Returns true if `count` actions that use `total` between them need an eviction.
-pub fn is_over(budget: ByteSize, total: ByteSize, count: usize) -> bool {
-    total > if count > 1 { memory_line(budget) } else { budget }
+pub fn is_over_budget(budget: ByteSize, total: ByteSize, count: usize) -> bool {
+    total > if count > 1 { memory_threshold(budget) } else { budget }
 }
 
 /// Returns the indices of the actions to evict. The action with the most CPU time is evicted only if it runs alone.
-pub fn victims(budget: ByteSize, running: &[Contender]) -> Vec<usize> {
+pub fn victims(budget: ByteSize, running: &[RunningAction]) -> Vec<usize> {
     let (mut total, mut count) = (running.iter().map(|action| action.usage).sum(), running.len());
     let mut order: Vec<_> = (0..count).collect();
     order.sort_by_key(|&index| (running[index].cpu, running[index].age));
@@ -35,12 +35,13 @@ pub fn victims(budget: ByteSize, running: &[Contender]) -> Vec<usize> {
         order.pop();
     }
     // The action that loses the least work for each byte freed comes first.
-    let cost = |action: &Contender| ((action.cpu.as_millis() + 1) << 40) / u128::from(action.usage.0.max(1));
+    let cost =
+        |action: &RunningAction| ((action.cpu.as_millis() + 1) << 40) / u128::from(action.usage.0.max(1));
     order.sort_by_key(|&index| cost(&running[index]));
 
     let mut chosen = Vec::new();
     for index in order {
-        if is_over(budget, total, count) {
+        if is_over_budget(budget, total, count) {
             (total, count) = (total - running[index].usage, count - 1);
             chosen.push(index);
         }
@@ -48,7 +49,7 @@ pub fn victims(budget: ByteSize, running: &[Contender]) -> Vec<usize> {
     // A later victim may have freed enough by itself.
     chosen.sort_by_key(|&index| Reverse(running[index].cpu));
     chosen.retain(|&index| {
-        let needed = is_over(budget, total + running[index].usage, count + 1);
+        let needed = is_over_budget(budget, total + running[index].usage, count + 1);
         if !needed {
             (total, count) = (total + running[index].usage, count + 1);
         }
@@ -61,7 +62,7 @@ pub fn victims(budget: ByteSize, running: &[Contender]) -> Vec<usize> {
 /// threshold.
 pub fn next_sample_delay(budget: ByteSize, total: ByteSize, count: usize) -> Duration {
     let growth = MAX_GROWTH_PER_SECOND.0 * count.clamp(1, 8) as u64;
-    Duration::from_millis((memory_line(budget) - total).0 / (growth / 1000))
+    Duration::from_millis((memory_threshold(budget) - total).0 / (growth / 1000))
         .clamp(MIN_SAMPLE_INTERVAL, MAX_SAMPLE_INTERVAL)
 }
 
@@ -74,8 +75,8 @@ mod tests {
     const BUDGET: ByteSize = ByteSize::mib(1000);
 
     /// Builds actions from pairs of MiB and CPU seconds.
-    fn contenders(actions: &[(u64, u64)]) -> Vec<Contender> {
-        let contender = |&(usage, cpu)| Contender {
+    fn contenders(actions: &[(u64, u64)]) -> Vec<RunningAction> {
+        let contender = |&(usage, cpu)| RunningAction {
             usage: ByteSize::mib(usage),
             cpu: Duration::from_secs(cpu),
             age: Duration::ZERO,
@@ -111,10 +112,10 @@ mod tests {
             let victims = victims(BUDGET, &running);
             let survivors: Vec<_> = (0..running.len()).filter(|index| !victims.contains(index)).map(|index| running[index]).collect();
             let total = survivors.iter().map(|action| action.usage).sum();
-            prop_assert!(!is_over(BUDGET, total, survivors.len()));
+            prop_assert!(!is_over_budget(BUDGET, total, survivors.len()));
             prop_assert_eq!(survivors.iter().map(|action| action.cpu).max(), running.iter().map(|action| action.cpu).max());
             for index in victims {
-                prop_assert!(is_over(BUDGET, total + running[index].usage, survivors.len() + 1));
+                prop_assert!(is_over_budget(BUDGET, total + running[index].usage, survivors.len() + 1));
             }
         }
     }

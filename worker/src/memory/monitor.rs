@@ -19,7 +19,7 @@ use super::{
     cgroup::{Cgroup, CgroupTree, Version},
     cgroup_controller::CgroupController,
     controller::{ProcessController, Usage},
-    governor::{self, Contender},
+    governor::{self, RunningAction},
     proc_controller::ProcController,
 };
 use crate::sys::processes::{OomRank, field};
@@ -277,12 +277,12 @@ impl State {
         if total > budget.percent(NEAR_BUDGET_PERCENT) {
             self.watched.values_mut().for_each(|run| run.was_near_budget = true);
         }
-        if governor::is_over(budget, total, count) {
+        if governor::is_over_budget(budget, total, count) {
             let (slots, running): (Vec<_>, Vec<_>) = (self.not_evicted())
                 .map(|(slot, run)| {
                     (
                         *slot,
-                        Contender {
+                        RunningAction {
                             usage: run.usage.total(),
                             cpu: run.controller.cpu_time(),
                             age: run.started.elapsed(),

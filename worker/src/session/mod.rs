@@ -90,7 +90,7 @@ impl Session {
     }
 
     /// Runs leases until the worker has drained, or the server refuses it.
-    pub async fn work(&mut self) -> Result<(), Invalid> {
+    pub async fn run(&mut self) -> Result<(), Invalid> {
         loop {
             let (drain, is_idle) = (self.leases.drain.clone(), self.leases.is_empty());
             tokio::select! {
@@ -145,7 +145,7 @@ impl Session {
         let (outbox, outgoing) = mpsc::channel(64);
         _ = outbox.try_send(v1::WorkerMessage { kind: Some(ToServer::Hello(hello)) });
         let mut client =
-            WorkersClient::new(self.connection.clone()).max_decoding_message_size(limits::MESSAGE_BYTES);
+            WorkersClient::new(self.connection.clone()).max_decoding_message_size(limits::MAX_MESSAGE_BYTES);
         let mut inbox = client.join(ReceiverStream::new(outgoing)).await?.into_inner();
         match inbox.message().await?.and_then(|message| message.kind) {
             Some(FromServer::Welcome(_)) => Ok(ServerStream { outbox, inbox }),

@@ -11,8 +11,8 @@ use std::time::Duration;
 use globset::GlobMatcher;
 use headroom_proto::{ByteSize, wire};
 
-pub use record::{Key, Record, Tiers, Variant, output_key, scope};
-pub use signature::{Signature, portable, primary_output, printable};
+pub use record::{Key, Record, Tiers, Variant, key_prefix, output_key};
+pub use signature::{Signature, portable_path, primary_output, printable};
 
 use crate::{messages::estimate_basis, reasons::EstimateBasis, spec::Estimate};
 
@@ -70,7 +70,7 @@ impl Estimator {
         let (mut estimate, mut basis) = self.estimate_from_best_source(action, records);
         let variants = &records.output.variants;
         let unfinished = variants.iter().find(|variant| variant.flags == action.flags).or(variants.first());
-        let unfinished_peak = ByteSize(unfinished.map_or(0, |variant| variant.at_least));
+        let unfinished_peak = ByteSize(unfinished.map_or(0, |variant| variant.unfinished_peak));
         let lower_bounds = [
             (unfinished_peak.percent(UNFINISHED_PERCENT), EstimateBasis::UnfinishedRun),
             (MIN_MEMORY, EstimateBasis::Minimum),
@@ -125,10 +125,10 @@ pub fn learn(action: &Signature, records: &mut Tiers<Record>, observation: Obser
     let variant = match observation {
         Observation::Reached(peak) => {
             let earlier = earlier.unwrap_or(Variant { flags: action.flags, ..Variant::default() });
-            if peak.0 <= earlier.peak.max(earlier.at_least) {
+            if peak.0 <= earlier.peak.max(earlier.unfinished_peak) {
                 return;
             }
-            Variant { at_least: peak.0, ..earlier }
+            Variant { unfinished_peak: peak.0, ..earlier }
         }
         Observation::Succeeded { peak, wall, cpu } => {
             // The records of a target and a tool are read only for new outputs, so only a new output adds to them. An
@@ -147,20 +147,20 @@ pub fn learn(action: &Signature, records: &mut Tiers<Record>, observation: Obser
                 peak: peak.0,
                 duration_ms: wire::millis(wall),
                 cpus: busy_cores(cpu, wall),
-                at_least: 0,
+                unfinished_peak: 0,
             };
-            put_first(&mut records.shared_output, variant, now);
+            record_variant(&mut records.shared_output, variant, now);
             variant
         }
     };
-    put_first(&mut records.output, variant, now);
+    record_variant(&mut records.output, variant, now);
     records.output.pool = action.pool.to_string();
     records.output.output.clone_from(&action.output);
     records.output.label = action.label.to_string();
 }
 
 /// Makes `variant` the latest of `record`, in place of any variant with the same flags, and dates the record `now`.
-pub fn put_first(record: &mut Record, variant: Variant, now: u64) {
+pub fn record_variant(record: &mut Record, variant: Variant, now: u64) {
     record.variants.retain(|other| other.flags != variant.flags);
     record.variants.insert(0, variant);
     record.variants.truncate(MAX_VARIANTS);

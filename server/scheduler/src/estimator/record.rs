@@ -52,7 +52,7 @@ pub struct Variant {
     pub cpus: u32,
     /// The highest peak that an unfinished run has reached since the last successful one, in bytes.
     #[prost(uint64, tag = "5")]
-    pub at_least: u64,
+    pub unfinished_peak: u64,
 }
 
 impl Variant {
@@ -90,7 +90,7 @@ impl<T> Tiers<T> {
 impl Tiers<Key> {
     /// Returns the keys of the records that bear on `action`.
     pub fn of(action: &Signature) -> Self {
-        let (own_scope, pool) = (scope(&action.instance), action.pool.as_str());
+        let (own_scope, pool) = (key_prefix(&action.instance), action.pool.as_str());
         Self {
             output: output_key(&action.instance, &action.pool, &action.output),
             shared_output: key(b"s", OUTPUT, &[pool, &action.output]),
@@ -102,15 +102,15 @@ impl Tiers<Key> {
 
 /// Returns the key of an instance's own record of `output`.
 pub fn output_key(instance: &Instance, pool: &PoolName, output: &str) -> Key {
-    key(&scope(instance), OUTPUT, &[pool.as_str(), output])
+    key(&key_prefix(instance), OUTPUT, &[pool.as_str(), output])
 }
 
 /// Returns the prefix of every key of `instance`.
-pub fn scope(instance: &Instance) -> Vec<u8> {
+pub fn key_prefix(instance: &Instance) -> Vec<u8> {
     let name = instance.as_str().as_bytes();
     [&[b'i', name.len().try_into().unwrap_or(u8::MAX)], name].concat()
 }
 
-fn key(scope: &[u8], kind: u8, parts: &[&str]) -> Key {
-    [scope, &[kind], &fingerprint(parts.iter().copied())[..16]].concat()
+fn key(key_prefix: &[u8], kind: u8, parts: &[&str]) -> Key {
+    [key_prefix, &[kind], &fingerprint(parts.iter().copied())[..16]].concat()
 }

@@ -32,7 +32,7 @@ impl Signature {
         let flags = hash(command.arguments.iter().map(String::as_str));
         let program = command.arguments.first().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
         let output = match primary_output(command) {
-            Some(path) => portable(path).replace(".pic.", "."),
+            Some(path) => portable_path(path).replace(".pic.", "."),
             None => format!("{program}#{flags:016x}"),
         };
         let target = match metadata.target_id.split_once("//") {
@@ -42,7 +42,7 @@ impl Signature {
         };
         let tool = if metadata.action_mnemonic.is_empty() { program } else { &metadata.action_mnemonic };
         let label = match source_file(command) {
-            Some(source) => portable(source).to_owned(),
+            Some(source) => portable_path(source).to_owned(),
             None if !metadata.target_id.is_empty() => format!("{tool} {}", metadata.target_id),
             None if command.outputs.is_empty() => program.to_owned(),
             None => output.clone(),
@@ -89,7 +89,7 @@ fn suffix(path: &str) -> &str {
 }
 
 /// Returns `path` without the parts that depend on the configuration and on how a repository is named.
-pub fn portable(path: &str) -> &str {
+pub fn portable_path(path: &str) -> &str {
     fn skip(path: &str, segments: usize) -> &str {
         path.splitn(segments + 1, '/').nth(segments).unwrap_or(path)
     }

@@ -19,16 +19,16 @@ pub struct PoolConfig {
     /// they were last seen.
     pub allows_unchecked_hits: bool,
     /// The limits on new workers, if the pool's workers are started on demand.
-    pub hiring: Option<ProvisioningLimits>,
+    pub provisioning: Option<ProvisioningLimits>,
 }
 
 /// The limits that the config sets on the workers that are started on demand for a pool.
 #[derive(Debug, Clone, Copy)]
 pub struct ProvisioningLimits {
     /// The capacity of the largest worker that may be started.
-    pub largest: ByteSize,
+    pub max_capacity: ByteSize,
     /// The duration of the longest action that a new worker is sure to take.
-    pub lasts: Duration,
+    pub max_duration: Duration,
     /// How long an action waits for a new worker.
     pub max_wait: Duration,
 }

@@ -154,7 +154,7 @@ impl Pools {
     }
 
     /// Removes `pool`. The default pool and the configured pools are only reset.
-    pub(crate) fn forget(&mut self, pool: &PoolName) -> Result<(), CommandError> {
+    pub(crate) fn forget_pool(&mut self, pool: &PoolName) -> Result<(), CommandError> {
         self.known.remove(pool).ok_or_else(|| self.unknown_pool(pool))?;
         if *pool == PoolName::default() || self.config(pool).is_some() {
             self.reset(pool);
@@ -173,14 +173,14 @@ impl Pools {
         let recent = self.worker_types(pool).iter().filter(|worker_type| {
             now.since(worker_type.last_seen) <= CAPACITY_LIFETIME && constraints.met_by(&worker_type.facts)
         });
-        let provisionable = self.provisioning_limits(pool).map(|limits| limits.largest);
+        let provisionable = self.provisioning_limits(pool).map(|limits| limits.max_capacity);
         let configured = self.config(pool).and_then(|config| config.capacity).max(provisionable);
         recent.map(|worker_type| worker_type.capacity).chain(configured).max()
     }
 
     /// Returns the limits on new workers, if the workers of `pool` are started on demand.
     pub(crate) fn provisioning_limits(&self, pool: &PoolName) -> Option<ProvisioningLimits> {
-        self.config(pool)?.hiring
+        self.config(pool)?.provisioning
     }
 
     /// Returns the facts that all workers of `pool` have had.

@@ -22,7 +22,7 @@ impl Pools {
     }
 
     /// Returns the pool of an action as [`Self::resolve`] does, but ignores the memory that the action declares.
-    pub fn choose(&self, wanted: &Requirements) -> Result<PoolName, String> {
+    pub fn resolve_ignoring_memory(&self, wanted: &Requirements) -> Result<PoolName, String> {
         self.select(wanted).cloned().map_err(|error| error.to_string())
     }
 

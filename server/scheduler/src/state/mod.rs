@@ -30,7 +30,7 @@ use crate::{
     reasons::{FailureReason, RequeueReason},
     spec::{JobSpec, WorkerSpec},
     time::Time,
-    wait_time::Waits,
+    wait_time::WaitTimes,
 };
 
 /// The number of backfill reservations that one dispatch may make.
@@ -191,7 +191,7 @@ impl Scheduler {
         job.unschedulable_since =
             queue.subqueues.get(&entry.key).and_then(|subqueue| subqueue.unschedulable_since);
         let waits = queue.remove(entry, self.now);
-        self.effects.extend((waits != Waits::default()).then_some(Effect::Waited { job: id, waits }));
+        self.effects.extend((waits != WaitTimes::default()).then_some(Effect::Waited { job: id, waits }));
         job.state = JobState::Detached;
         self.accounts.update(&job.spec.user, |account| account.queued -= 1);
         // The job may have had a backfill reservation that kept other jobs from starting.
@@ -232,7 +232,7 @@ impl Scheduler {
         self.groups.remove_job(job.spec.group);
         self.accounts.remove_job(&job.spec.user);
         *match ending {
-            Ending::Answered => &mut self.counts.executed,
+            Ending::Completed => &mut self.counts.executed,
             Ending::Failed(_) => &mut self.counts.failed,
             Ending::Abandoned => &mut self.counts.cancelled,
         } += 1;

@@ -18,7 +18,7 @@ use crate::{
     resources::Devices,
     spec::User,
     time::Time,
-    wait_time::{WaitTimer, Waits},
+    wait_time::{WaitTimer, WaitTimes},
 };
 
 /// A job's position among the jobs of its user. The lowest rank goes first, and the fields are compared in order.
@@ -68,7 +68,7 @@ pub struct QueueEntry {
     pub key: SubqueueKey,
     rank: Rank,
     /// The reading of the subqueue's timer when the job was queued.
-    initial_waits: Waits,
+    initial_waits: WaitTimes,
     memory: ByteSize,
 }
 
@@ -97,8 +97,8 @@ impl Queue {
     }
 
     /// Removes a job, and returns how long it waited.
-    pub fn remove(&mut self, entry: &QueueEntry, now: Time) -> Waits {
-        let Some(subqueue) = self.subqueues.get_mut(&entry.key) else { return Waits::default() };
+    pub fn remove(&mut self, entry: &QueueEntry, now: Time) -> WaitTimes {
+        let Some(subqueue) = self.subqueues.get_mut(&entry.key) else { return WaitTimes::default() };
         let final_waits = subqueue.wait_timer.read(now);
         subqueue.ranks.remove(&entry.rank);
         self.total_bytes -= u128::from(entry.memory.0);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use headroom_proto::{ByteSize, limits::memory_line};
+use headroom_proto::{ByteSize, limits::memory_threshold};
 
 use crate::{
     events::LeaseUsage,
@@ -84,7 +84,7 @@ impl Worker {
     /// Returns the memory that several runs may take together. The worker evicts runs above this amount, and only a
     /// run that is alone may use the rest of the budget.
     pub fn eviction_threshold(&self) -> ByteSize {
-        memory_line(self.budget)
+        memory_threshold(self.budget)
     }
 
     pub fn reserved(&self) -> ByteSize {

@@ -99,7 +99,7 @@ fn apply(farm: &mut TestFarm, step: &Step, granted: &[(WorkerId, LeaseId)]) -> O
         }
         Step::Repeat(lease) => {
             let (worker, lease) = *granted.get(lease % granted.len().max(1))?;
-            farm.handle(Event::Finished { worker, lease, peak: ByteSize(1), outcome: Outcome::Answered });
+            farm.handle(Event::Finished { worker, lease, peak: ByteSize(1), outcome: Outcome::Completed });
         }
         Step::Watch(job, watched) => _ = farm.handle(Event::Watched { job: any_job(job), watched }),
         Step::Reprioritize(job) => {

@@ -93,7 +93,7 @@ impl TestFarm {
                     self.running.remove(job);
                     assert_eq!(self.endings.insert(*job, ending.clone()), None);
                 }
-                Effect::Forget { worker } => _ = self.budgets.remove(worker),
+                Effect::WorkerRemoved { worker } => _ = self.budgets.remove(worker),
                 _ => {}
             }
         }
@@ -136,7 +136,7 @@ impl TestFarm {
     }
 
     fn finish(&mut self, job: JobId) {
-        self.report(job, 1, Outcome::Answered);
+        self.report(job, 1, Outcome::Completed);
     }
 
     /// Reports, as its worker would, that `job` was stopped for memory at `peak`.

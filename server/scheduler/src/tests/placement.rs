@@ -71,7 +71,7 @@ fn a_new_action_that_waited_takes_the_mean_of_its_finished_siblings() {
     let jobs = specs.map(|spec| farm.submit(JobSpec { group: Some(GroupId(1)), ..spec }));
     for (job, (reserved, peak)) in jobs.into_iter().zip([(100, 800), (800, 400), (600, 900), (100, 1)]) {
         assert_eq!(farm.reserved(job), reserved);
-        farm.report(job, peak, Outcome::Answered);
+        farm.report(job, peak, Outcome::Completed);
     }
 }
 

@@ -5,21 +5,21 @@ use super::*;
 /// Returns a farm whose largest Slurm job has 16,000 MiB and lasts an hour.
 fn provisioned_farm() -> TestFarm {
     let limits = ProvisioningLimits {
-        largest: ByteSize::mib(16_000),
-        lasts: Duration::from_hours(1),
+        max_capacity: ByteSize::mib(16_000),
+        max_duration: Duration::from_hours(1),
         max_wait: Duration::from_mins(20),
     };
-    let pools = Pools::new(vec![PoolConfig { hiring: Some(limits), ..Default::default() }], Vec::new());
+    let pools = Pools::new(vec![PoolConfig { provisioning: Some(limits), ..Default::default() }], Vec::new());
     let mut farm = TestFarm { scheduler: Scheduler::new(Policy::default(), pools, 1), ..TestFarm::new(&[]) };
     farm.offer(Some(16_000), "", false);
     farm
 }
 
 impl TestFarm {
-    fn offer(&mut self, largest: Option<u64>, error: &str, gave_up: bool) {
+    fn offer(&mut self, max_capacity: Option<u64>, error: &str, gave_up: bool) {
         let status = v1::SlurmStatus { error: error.into(), ..Default::default() };
-        let offer = ProvisioningOffer { largest: largest.map(ByteSize::mib), gave_up, status };
-        self.handle(Event::Offered { pool: PoolName::default(), offer });
+        let offer = ProvisioningOffer { max_capacity: max_capacity.map(ByteSize::mib), gave_up, status };
+        self.handle(Event::ProvisioningUpdated { pool: PoolName::default(), offer });
     }
 
     fn join_from_slurm(&mut self, number: u128, capacity: u64, seconds: u64) {
@@ -37,7 +37,7 @@ impl TestFarm {
     fn requested_capacities(&self) -> Vec<u64> {
         self.scheduler
             .demand(&PoolName::default())
-            .wants
+            .requests
             .iter()
             .map(|request| request.capacity.0 >> 20)
             .collect()

@@ -36,7 +36,7 @@ fn an_adopted_run_keeps_its_memory_and_its_report_counts() {
     farm.advance(100);
     assert_eq!((farm.placements().as_str(), farm.running[&job].1), ("old@0", ADOPTED_LEASE));
     farm.finish(job);
-    assert_eq!((farm.placements().as_str(), &farm.endings[&job]), ("new@0", &Ending::Answered));
+    assert_eq!((farm.placements().as_str(), &farm.endings[&job]), ("new@0", &Ending::Completed));
 }
 
 #[test]

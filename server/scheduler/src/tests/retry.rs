@@ -96,7 +96,7 @@ fn a_silent_workers_action_is_retried_elsewhere_and_its_late_report_is_ignored()
     farm.advance(14);
     assert_eq!(farm.placements(), "job@0");
     farm.advance(1);
-    let late = Event::Finished { worker, lease, peak: ByteSize(1), outcome: Outcome::Answered };
+    let late = Event::Finished { worker, lease, peak: ByteSize(1), outcome: Outcome::Completed };
     assert_eq!(farm.handle(late), []);
     assert_eq!(farm.placements(), "job@1");
 }

@@ -80,7 +80,8 @@ impl Driver {
                     .send(self.accept_pool(&pool, fingerprint.as_deref()).map_err(ExecutionError::Rejected));
             }
             Command::ForgetPool { pool, reply } => {
-                let forgotten = self.scheduler.forget(&pool).map(|effects| self.apply_effects(effects, None));
+                let forgotten =
+                    self.scheduler.forget_pool(&pool).map(|effects| self.apply_effects(effects, None));
                 _ = reply.send(forgotten.map_err(ExecutionError::Rejected));
             }
             Command::SavePools(reply) => _ = reply.send(self.save_pools()),
@@ -142,7 +143,7 @@ impl Driver {
     ) -> Result<(Session, mpsc::Receiver<v1::ServerMessage>), String> {
         if let Some(own) = self.own_worker.as_mut().filter(|own| own.id == worker && !own.has_joined) {
             own.has_joined = true;
-            if self.scheduler.admit(&spec).is_err() {
+            if self.scheduler.admit_worker(&spec).is_err() {
                 // If the worker was refused for anything but its fingerprint, it is refused again below.
                 _ = self.accept_pool(&spec.pool, Some(&spec.platform.fingerprint));
             }
@@ -150,7 +151,7 @@ impl Driver {
         if self.scheduler.worker(worker).is_some_and(|known| known.pool != spec.pool) {
             return Err("a worker of another pool has the same id. Start this one again".into());
         }
-        self.scheduler.admit(&spec)?;
+        self.scheduler.admit_worker(&spec)?;
         tracing::info!(
             "worker {} joined pool \"{}\" with {} slots and {}",
             spec.name,
@@ -207,7 +208,7 @@ impl Driver {
         ) {
             HostFileChecker::OtherProcessor => HostFileCheck::OtherProcessor,
             HostFileChecker::NoWorker => HostFileCheck::NoWorker,
-            HostFileChecker::By(worker) => {
+            HostFileChecker::Worker(worker) => {
                 HostFileCheck::Asked(self.connections.check_host_files(worker, origin.host_files.clone()))
             }
         }
@@ -217,14 +218,14 @@ impl Driver {
         tracing::info!(
             "files have changed on the hosts of pool \"{pool}\", so the results that used them are retired"
         );
-        let effects = self.scheduler.note_host_change(pool, clock::now_ms());
+        let effects = self.scheduler.record_host_change(pool, clock::now_ms());
         self.apply_effects(effects, None);
     }
 
     fn on_cache_rechecked(&mut self, job: JobId, run: &RunningLease, result: Option<ActionResult>) {
         let RunningLease { worker, lease, .. } = *run;
         if result.is_some() {
-            let event = Event::Finished { worker, lease, peak: ByteSize::ZERO, outcome: Outcome::Answered };
+            let event = Event::Finished { worker, lease, peak: ByteSize::ZERO, outcome: Outcome::Completed };
             self.handle(event, Some(ExecuteResponse { result, cached_result: true, ..Default::default() }));
         } else if self.scheduler.job_of(worker, lease) == Some(job) {
             self.send_lease(job, run);
@@ -245,7 +246,7 @@ impl Driver {
         pool: &PoolName,
         fingerprint: Option<&str>,
     ) -> Result<v1::AcceptPoolResponse, String> {
-        let (accepted, effects) = self.scheduler.accept(pool, fingerprint, self.now())?;
+        let (accepted, effects) = self.scheduler.accept_fingerprint(pool, fingerprint, self.now())?;
         if !accepted.differences.is_empty() {
             tracing::info!(
                 "pool \"{pool}\" has changed, so its cached results are retired: {}",

@@ -41,7 +41,7 @@ impl Driver {
                         self.recorder.waited(action, waits);
                     }
                 }
-                Effect::Outgrew { job, peak } => {
+                Effect::Evicted { job, peak } => {
                     if let Some(action) = self.operations.action(job) {
                         self.recorder.evicted(action, peak);
                         let (history, signature) = (self.history.clone(), action.signature.clone());
@@ -60,7 +60,7 @@ impl Driver {
                 }
                 Effect::Ended { job, ending } => {
                     let response = match &ending {
-                        Ending::Answered => response.take().unwrap_or_default(),
+                        Ending::Completed => response.take().unwrap_or_default(),
                         // Bazel takes this code as final if it has no details. It would retry most other codes.
                         Ending::Failed(message) => failure(Code::FailedPrecondition, message),
                         Ending::Abandoned => {
@@ -73,7 +73,7 @@ impl Driver {
                     }
                     self.operations.end(job, response, self.now());
                 }
-                Effect::Forget { worker } => self.connections.close(worker),
+                Effect::WorkerRemoved { worker } => self.connections.close(worker),
                 Effect::PoolChanged(pool) => _ = self.unsaved_pools.insert(pool),
             }
         }

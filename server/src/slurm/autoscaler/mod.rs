@@ -113,7 +113,7 @@ impl Autoscaler {
             return self.offer().await;
         }
         let jobs: Vec<_> = self.jobs.iter().map(|job| (job.size, job.state)).collect();
-        let plan = plan::plan(&self.config, &demand.wants, &jobs, &self.forecasts());
+        let plan = plan::plan(&self.config, &demand.requests, &jobs, &self.forecasts());
 
         let (now, mut unwanted) = (Instant::now(), Vec::new());
         for (index, job) in self.jobs.iter_mut().enumerate() {
@@ -159,7 +159,7 @@ impl Autoscaler {
         let last_failure = self.size_statuses.iter().filter_map(SizeStatus::last_failure).max();
         let error = self.squeue_error.clone().or(last_failure.map(|(_, message)| message.into()));
         let offer = ProvisioningOffer {
-            largest: usable.map(|(_, forecast)| forecast.capacity).max(),
+            max_capacity: usable.map(|(_, forecast)| forecast.capacity).max(),
             status: v1::SlurmStatus { jobs: jobs.collect(), error: error.unwrap_or_default() },
             gave_up: std::mem::take(&mut self.gave_up),
         };
@@ -211,7 +211,7 @@ impl Autoscaler {
             }
         }
         for (size, submitted_at, connected) in newly_joined {
-            match self.check_suitability(size, connected, &demand.wants) {
+            match self.check_suitability(size, connected, &demand.requests) {
                 Some(failure) => self.record_failure(size, failure, submitted_at),
                 None => self.size_statuses[size].record_success(),
             }
@@ -231,12 +231,12 @@ impl Autoscaler {
         let forecasts = self.forecasts();
         let is_unmet = |request: &&WorkerRequest| {
             // The scheduler lowers a mere guess once it hears how much memory this size really has.
-            let is_guess = request.floor <= connected.budget && connected.budget < request.capacity;
-            !request.is_served
+            let is_guess = request.min_memory <= connected.budget && connected.budget < request.capacity;
+            !request.fits_connected_worker
                 && !is_guess
                 && plan::sizes_for(&self.config, request, &forecasts).next() == Some(size)
         };
-        let needed = requests.iter().filter(is_unmet).map(|request| request.floor).max()?;
+        let needed = requests.iter().filter(is_unmet).map(|request| request.min_memory).max()?;
         let (job, budget, requested) = (&connected.job, connected.budget, self.config.sizes[size].capacity());
         Some(if needed > budget {
             Failure::permanent(format!(

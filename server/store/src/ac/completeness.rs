@@ -36,7 +36,7 @@ pub async fn files_of(
 ) -> Result<Vec<Digest>> {
     let References { mut files, tree_messages, directories } = References::parse(function, result)?;
     for digest in tree_messages {
-        let encoded = cas::read_message(store, instance, digest, limits::TREE_BYTES, "the Tree").await?;
+        let encoded = cas::read_message(store, instance, digest, limits::MAX_TREE_BYTES, "the Tree").await?;
         files.extend(blocking(move || directory::files_in_tree(function, &encoded)).await??);
     }
     for digest in directories {

@@ -29,7 +29,7 @@ pub async fn inline(
     result: &mut ActionResult,
     wanted: &Inline,
 ) -> Result<()> {
-    let mut bytes_left = limits::BATCH_BYTES.saturating_sub(result.encoded_len()) as u64;
+    let mut bytes_left = limits::MAX_BATCH_BYTES.saturating_sub(result.encoded_len()) as u64;
     let names: HashSet<_> = wanted.files.iter().collect();
     let streams = [
         wanted.stdout.then_some((&result.stdout_digest, &mut result.stdout_raw)),

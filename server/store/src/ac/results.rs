@@ -52,8 +52,9 @@ pub async fn put(
 ) -> Result<()> {
     References::parse(action.function, &result)?;
     // The server adds a little metadata to a result that a worker has measured.
-    if result.encoded_len() > limits::RESULT_BYTES + 4096 {
-        let [size, max] = [result.encoded_len(), limits::RESULT_BYTES].map(|bytes| ByteSize(bytes as u64));
+    if result.encoded_len() > limits::MAX_RESULT_BYTES + 4096 {
+        let [size, max] =
+            [result.encoded_len(), limits::MAX_RESULT_BYTES].map(|bytes| ByteSize(bytes as u64));
         return Err(invalid!("the result takes {size}, and may take {max}. Refer to blobs by digest").into());
     }
     let stored = StoredResult { result: Some(result), origin };

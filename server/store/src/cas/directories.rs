@@ -16,7 +16,7 @@ pub async fn read_directories(
     digests: &[Digest],
 ) -> Result<Vec<Option<(Vec<u8>, Entries)>>> {
     for digest in digests {
-        check_message_size(*digest, limits::MESSAGE_BYTES, "directory")?;
+        check_message_size(*digest, limits::MAX_MESSAGE_BYTES, "directory")?;
     }
     let parse = |digest: &Digest, encoded: Vec<u8>| match directory::parse(digest.function, &encoded) {
         Ok(entries) => Ok((encoded, entries)),
@@ -31,15 +31,18 @@ pub async fn read_directories(
 }
 
 pub fn check_limits(entries: u64, depth: usize, longest_path: usize) -> Result<(), Invalid> {
-    if entries > limits::TREE_ENTRIES {
+    if entries > limits::MAX_TREE_ENTRIES {
         Err(invalid!(
             "the tree expands to more than {} files and directories. Declare fewer inputs",
-            limits::TREE_ENTRIES
+            limits::MAX_TREE_ENTRIES
         ))
-    } else if depth > limits::TREE_DEPTH {
-        Err(invalid!("the tree is too deep: directories may nest {} levels", limits::TREE_DEPTH))
-    } else if longest_path > limits::PATH_BYTES {
-        Err(invalid!("the tree has a path of {longest_path} bytes; the limit is {}", limits::PATH_BYTES))
+    } else if depth > limits::MAX_TREE_DEPTH {
+        Err(invalid!("the tree is too deep: directories may nest {} levels", limits::MAX_TREE_DEPTH))
+    } else if longest_path > limits::MAX_TREE_PATH_BYTES {
+        Err(invalid!(
+            "the tree has a path of {longest_path} bytes; the limit is {}",
+            limits::MAX_TREE_PATH_BYTES
+        ))
     } else {
         Ok(())
     }

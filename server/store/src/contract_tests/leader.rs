@@ -43,7 +43,7 @@ pub async fn only_the_current_lease_writes_records(services: &Services) {
     };
     tokio::select! {
         () = during_term => {}
-        why = lease.keep() => panic!("the lease was lost: {why}"),
+        why = lease.keep_renewing() => panic!("the lease was lost: {why}"),
     }
     lease.resign().await;
 

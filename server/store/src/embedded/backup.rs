@@ -18,7 +18,7 @@ use super::{
     index::{EmbeddedConfig, Index},
     layout, packs,
 };
-use crate::{error::Result, key::Key, progress::Progress, record_store::SUSPENDED};
+use crate::{error::Result, key::Key, progress::Progress, record_store::SUSPENDED_TOKEN_PREFIX};
 
 /// A backup deletes the journal up to this key. Nothing else deletes a range of the journal.
 const JOURNAL_END: [u8; 32] = [0xFF; 32];
@@ -37,7 +37,7 @@ pub fn back_up(index: &Index, dir: &Path, progress: &mut Progress) -> Result<()>
     let lock = dirs::claim(dir, "`headroom cache backup`")?;
     copy(index, dir, &lock, progress).map_err(|error| {
         // The directory was empty, so all that is there belongs to the backup.
-        for part in layout::PARTS.iter().chain(&["headroom.lock"]).map(|name| dir.join(name)) {
+        for part in layout::DATA_DIR_PARTS.iter().chain(&["headroom.lock"]).map(|name| dir.join(name)) {
             _ = fs::remove_dir_all(&part).or_else(|_| fs::remove_file(&part));
         }
         invalid!("cannot back up to {shown}, so nothing was left there: {error}").into()
@@ -135,13 +135,13 @@ pub fn suspend_if_restored(database: &Database) -> Result<()> {
     Ok(())
 }
 
-/// Moves each token of a backup beneath [`SUSPENDED`], since it may be revoked before the backup is restored.
+/// Moves each token of a backup beneath [`SUSPENDED_TOKEN_PREFIX`], since it may be revoked before the backup is restored.
 pub fn suspend_tokens(backup: &Database) -> Result<()> {
     let (column, mut batch) = (backup.column(Column::Tokens), rocksdb::WriteBatch::default());
     for item in backup.0.iterator_cf(column, IteratorMode::Start) {
         let (key, value) = item?;
-        if !key.starts_with(SUSPENDED) {
-            batch.put_cf(column, [SUSPENDED, &key].concat(), value);
+        if !key.starts_with(SUSPENDED_TOKEN_PREFIX) {
+            batch.put_cf(column, [SUSPENDED_TOKEN_PREFIX, &key].concat(), value);
             batch.delete_cf(column, key);
         }
     }

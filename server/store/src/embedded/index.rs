@@ -105,7 +105,8 @@ impl Index {
             _lock: lock,
         };
         // The directory that the operator chose may be open to other users.
-        for part in layout::PARTS.map(|part| dir.join(part)).into_iter().filter(|part| part.is_dir()) {
+        for part in layout::DATA_DIR_PARTS.map(|part| dir.join(part)).into_iter().filter(|part| part.is_dir())
+        {
             fs::set_permissions(part, fs::Permissions::from_mode(0o700))?;
         }
         Ok(index)

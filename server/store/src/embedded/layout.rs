@@ -21,7 +21,7 @@ pub const BLOBS: &str = "blobs";
 pub const PACKS: &str = "packs";
 pub const AUTHORITY: &str = "AUTHORITY";
 /// The names of the files and directories, in a data directory, that hold what is stored.
-pub const PARTS: [&str; 4] = [DATABASE, BLOBS, PACKS, AUTHORITY];
+pub const DATA_DIR_PARTS: [&str; 4] = [DATABASE, BLOBS, PACKS, AUTHORITY];
 
 /// Locks `dir`, and makes it a data directory if it is not one yet.
 pub fn prepare(dir: &Path) -> Result<File> {
@@ -76,7 +76,7 @@ fn has_format(dir: &Path) -> Result<bool> {
     let text = match fs::read(dir.join(FORMAT_FILE)) {
         Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            return match PARTS.into_iter().find(|part| dir.join(part).exists()) {
+            return match DATA_DIR_PARTS.into_iter().find(|part| dir.join(part).exists()) {
                 None => Ok(false),
                 Some(part) => Err(invalid!(
                     "{shown} holds {part:?} but no {FORMAT_FILE} file, so it is not Headroom's, or is a backup that was cut short. Choose another --data-dir"

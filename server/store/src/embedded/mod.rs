@@ -40,7 +40,7 @@ mod writer;
 
 pub use export::ExportedEntry;
 pub use index::EmbeddedConfig;
-pub use layout::PARTS;
+pub use layout::DATA_DIR_PARTS;
 pub use store::EmbeddedStore;
 pub use upload::{EmbeddedUpload, Finished};
 

@@ -35,7 +35,7 @@ impl Store {
 
 impl LeaderLease {
     /// Keeps renewing the lease. Returns, with the reason, once the lease may have passed to another server.
-    pub async fn keep(&self) -> String {
+    pub async fn keep_renewing(&self) -> String {
         self.lease.keep_renewing().await
     }
 

@@ -45,7 +45,7 @@ impl Store {
     }
 
     /// Returns the most bytes that the store may keep on this host's disk. Every upload passes through that disk.
-    pub fn local_limit(&self) -> u64 {
+    pub fn disk_limit(&self) -> u64 {
         self.blobs.disk_limit()
     }
 }

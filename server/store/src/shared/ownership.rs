@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     error::{Result, StoreError},
-    record_store::SUSPENDED,
+    record_store::SUSPENDED_TOKEN_PREFIX,
 };
 
 /// The leader adds a stamp this often. A replica that lags by more is taken for a restored database.
@@ -241,7 +241,7 @@ pub async fn adopt(config: SharedConfig, provenance: Provenance) -> Result<u64> 
         let mut client = database.connection().await?;
         let transaction = client.transaction().await.map_err(failure)?;
         transaction.batch_execute("SET LOCAL statement_timeout = 0").await.map_err(failure)?;
-        suspended = transaction.execute(SUSPEND_TOKENS, &[&SUSPENDED]).await.map_err(failure)?;
+        suspended = transaction.execute(SUSPEND_TOKENS, &[&SUSPENDED_TOKEN_PREFIX]).await.map_err(failure)?;
         transaction.batch_execute(CLEAR_LEADER_STATE).await.map_err(failure)?;
         if provenance == Provenance::Copy {
             transaction.batch_execute(DETACH_COPY).await.map_err(failure)?;
