@@ -21,7 +21,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Audit {
-    /// A wheel, a shared library or a program. The exit code is 1 if it loads on no pool
+    /// A wheel, a shared library or a program. The exit code is 6 if it loads on no pool
     file: PathBuf,
     /// Only this pool
     #[arg(long)]
