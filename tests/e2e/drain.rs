@@ -73,7 +73,9 @@ async fn an_action_that_a_drain_cuts_short_is_requeued_and_not_counted_as_lost()
 
 #[tokio::test]
 async fn up_caches_what_it_finishes_after_sigterm_and_keeps_serving_after_a_drain() {
-    let mut farm = Farm::up("--drain-timeout 1h");
+    // At the end no worker is left to check the result.
+    let config = "[pools.default]\nallow-unchecked-hits = true";
+    let mut farm = Farm::start("up --name local --slots 4 --memory 4G --drain-timeout 1h", config);
     let job = Job::sh("mark runs; gate go");
     let _run = farm.client().await.start(&job).await;
     farm.wait_for_marks("runs", 1).await;

@@ -58,7 +58,7 @@ async fn verify_reads_every_entry_and_drops_no_valid_one() {
 
 #[tokio::test]
 async fn tokens_pools_history_and_invocations_survive_a_restart_of_every_server() {
-    let mut farm = BACK_END.start("server --auth --allow-unsandboxed", "");
+    let mut farm = BACK_END.start("server --auth --allow-unsandboxed", "[pools.lab]\nallow-unchecked-hits = true");
     farm.connect.token_file = Some(farm.token("admin --role admin"));
     let (nodes, revoked) = (farm.token("nodes --role worker --pool lab"), farm.token("gone --role read"));
     let worker = farm.worker("node", &format!("--pool lab --token-file {}", nodes.display())).await;
