@@ -30,7 +30,8 @@ pub const TPU_VARIABLES: [&str; 13] = [
 
 /// The facts, compilers and environment variables that define a pool's platform.
 ///
-/// Its fingerprint is stored, and is hashed into cached results, so a change to how it is made invalidates them all.
+/// An identity's fingerprint is stored, and is hashed into cached results. Changing how the fingerprint is computed
+/// therefore invalidates all those results.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Identity(BTreeMap<String, String>);
 

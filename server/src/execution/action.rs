@@ -32,8 +32,8 @@ pub struct Action {
     pub priority: i32,
     /// The tree pins the inputs. It is set from the start, unless the action comes from the journal.
     pub inputs: OnceLock<Arc<InputTree>>,
-    /// This is set while the action has a cached result that no worker has been there to check. The driver then sends
-    /// the first lease here, in place of sending it to the worker.
+    /// This is set if the action has a cached result, but no worker was connected to check that result's host files.
+    /// The driver then sends the first lease to this channel, so that the cache is tried again before the action runs.
     pub recheck_cache: Mutex<Option<oneshot::Sender<(JobId, RunningLease)>>>,
     /// An earlier run only seemed to have met a full disk, so the next run's result is final.
     pub had_suspect_run: AtomicBool,

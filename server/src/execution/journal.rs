@@ -11,8 +11,8 @@ use uuid::Uuid;
 
 use super::action::Action;
 
-/// The leader resigns if one write of the journal takes this long. A database that is wholly down ends the lease
-/// sooner, so this covers one that renews the lease but does not take records.
+/// The leader resigns if one write of the journal takes this long. The limit matters only if the database still renews
+/// the leader's lease but takes no records. If the database is wholly down, the leader's lease runs out sooner.
 const MAX_OUTAGE: Duration = Duration::from_secs(30);
 
 /// One running action, stored under the UUID of its operation. This message is part of data format 1. It holds all that

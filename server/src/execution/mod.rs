@@ -55,7 +55,7 @@ use crate::{
 /// This many actions have their inputs checked at once. Each check holds a tree in memory, and later checks reuse the
 /// work of earlier ones.
 const INPUT_CHECK_CONCURRENCY: usize = 4;
-/// The status lists a build that only looked up the cache for this long after its last request.
+/// The status lists builds that use the cache but execute nothing. Each is listed for this long after its last request.
 const LOOKUP_ONLY_SHOWN_MS: u64 = 3_600_000;
 
 /// A handle to the part of the server that executes actions. Only the leader has one, and clones share it.

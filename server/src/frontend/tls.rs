@@ -65,7 +65,8 @@ impl TlsConfig {
         let builder = if let Some(path) = &self.client_ca {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(certificates(path, "--client-ca")?);
-            // A client with none gets as far as being told so, and health checks need none.
+            // The handshake accepts a client with no certificate, so that the server can tell that client why it is
+            // refused. Health checks need no certificate.
             let verifier =
                 WebPkiClientVerifier::builder_with_provider(roots.into(), provider).allow_unauthenticated();
             let verifier = verifier

@@ -310,8 +310,8 @@ impl State {
         )
     }
 
-    /// Has the OOM killer spare the action that the governor would. If growth outruns the governor, the kernel
-    /// otherwise kills the largest process, which is usually the long compile.
+    /// Tells the OOM killer to spare the action with the most CPU time, as the governor does. Otherwise, when memory
+    /// grows faster than the governor can react, the kernel kills the largest process, usually the long compile.
     fn update_oom_ranks(&mut self) {
         self.ranked_at = Instant::now();
         let protected_slot =

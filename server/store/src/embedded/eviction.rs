@@ -33,7 +33,7 @@ impl Index {
     pub fn shrink(&self) -> Result<()> {
         self.compact_packs();
         self.measure_database_overhead(&mut self.accounting.lock());
-        // No entry has this key, which is in the default instance.
+        // Making room for zero bytes evicts down to the limit. The key is a dummy, in the default instance.
         self.evict_to_fit(&Key(Box::new([0; 35])), 0).map(drop)
     }
 
@@ -74,8 +74,8 @@ impl Index {
         }
     }
 
-    /// Runs one round of eviction. Pinned entries count as just used, so meeting one that was used after `began` means
-    /// that all entries have been looked at.
+    /// Runs one round of eviction, from the least recently used entry on. A pinned entry is not evicted, but marked as
+    /// just used. So a pinned entry whose last use is after `began` shows that eviction has been through all entries.
     fn evict(&self, accounting: &mut Accounting, shortage: Shortage, began: u64) -> Result<Garbage> {
         let _evicting = self.begin_eviction();
         let (scope, limit) = shortage.quota.unwrap_or((&[], self.limits.total));

@@ -38,7 +38,7 @@ impl Index {
     /// Adds or replaces the entry under `key`, evicting others as needed.
     pub fn insert_file(&self, key: &Key, mut file: NewFile) -> Result<()> {
         file.seal()?;
-        // The file that this one replaces is about to be removed.
+        // A file that replaces another is synced first, or a power loss could take both the old bytes and the new.
         if self.database.entry(key)?.is_some() {
             file.sync()?;
         }
@@ -96,7 +96,8 @@ impl Index {
     pub fn insert_each(&self, mut records: &[(Key, Vec<u8>)]) -> Vec<Result<()>> {
         let mut outcomes = Vec::with_capacity(records.len());
         while let Some((first, _)) = records.first() {
-            // A group is of one instance, has no key twice, and is too small to evict much more than one would.
+            // A group has the records of one instance, and no key twice. Its size is bounded, so that making room for
+            // the group evicts little more than making room for a single record would.
             let (mut seen, mut budget) =
                 (HashSet::new(), (self.limits.max_blob_size(first.scope()) / 64).min(4 << 20));
             let fits = |(key, data): &&(Key, Vec<u8>)| {
