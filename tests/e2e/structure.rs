@@ -28,6 +28,10 @@ type Imports = BTreeMap<ItemPath, BTreeSet<ItemPath>>;
 fn read_modules(dir: &Path, parent: &[String], modules: &mut BTreeMap<ItemPath, String>) {
     for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
         let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
+        // A module's tests may use the layers above it.
+        if name.ends_with("tests") {
+            continue;
+        }
         let is_root = ["mod", "lib", "main"].contains(&name.as_str());
         let module = if is_root { parent.to_vec() } else { [parent, &[name]].concat() };
         if path.is_dir() {
