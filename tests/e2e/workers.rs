@@ -94,7 +94,7 @@ async fn a_new_worker_cleans_up_the_orphans_of_one_that_was_killed_with_its_help
             .current_dir(farm.path("one/headroom-work"))
             .spawn()
             .unwrap();
-        worker.signal(Signal::STOP);
+        worker.suspend().await;
         rustix::process::kill_process(
             rustix::process::Pid::from_raw(pids[0].parse().unwrap()).unwrap(),
             Signal::KILL,

@@ -72,6 +72,17 @@ impl Process {
         }
     }
 
+    /// Sends SIGSTOP, and waits until every thread has stopped. The signal alone leaves some running for a moment.
+    pub async fn suspend(&mut self) {
+        self.signal(Signal::STOP);
+        let is_stopped = |thread: std::fs::DirEntry| {
+            std::fs::read_to_string(thread.path().join("stat")).map_or(true, |stat| stat.contains(") T "))
+        };
+        let threads = format!("/proc/{}/task", self.child.id());
+        until("it has stopped", async || std::fs::read_dir(&threads).unwrap().flatten().all(is_stopped))
+            .await;
+    }
+
     /// Sends `signal`, resumes the process if it is suspended, and waits for it to exit.
     pub fn end(&mut self, signal: Signal) -> ExitStatus {
         self.signal(signal);
