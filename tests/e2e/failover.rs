@@ -206,3 +206,20 @@ async fn permissions_are_the_same_on_every_server_and_no_client_can_impersonate_
         assert_eq!([page("x-headroom-peer: guess"), page("x-headroom-caller: CgcaBWFkbWlu")], [503, 401]);
     }
 }
+
+#[tokio::test]
+async fn a_leader_that_cannot_write_the_journal_resigns_and_sends_no_lease() {
+    let shared_store = SharedStore::new();
+    let farm = shared_store.server("server", "");
+    let _worker = farm.worker("node", "").await;
+    shared_store.sql("ALTER TABLE headroom_records ADD CONSTRAINT refuse CHECK (kind <> 'journal')");
+    let job = Job::sh("mark runs");
+    let _run = farm.client().await.start(&job).await;
+    until("it has resigned", async || farm.server.log().contains("no longer the scheduler")).await;
+    assert_contains(&farm.server.log(), &["refused the journal for 30s"]);
+
+    shared_store.sql("ALTER TABLE headroom_records DROP CONSTRAINT refuse");
+    wait_until_leader(&farm).await;
+    farm.client().await.start(&job).await.succeed().await;
+    assert_eq!(farm.wait_for_marks("runs", 1).await.len(), 1);
+}

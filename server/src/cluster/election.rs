@@ -120,7 +120,7 @@ impl Cluster {
                 self.fatal_error.send_replace(Some(why));
                 return Ok("its database does not own the bucket");
             }
-            () = execution.shutdown().cancelled() => return Ok("it can no longer write the journal"),
+            () = execution.shutdown().cancelled() => return Ok("another has taken over, or it has resigned"),
             () = stopping.cancelled() => {}
         }
         _ = timeout(SAVE_TIMEOUT, execution.invocations().save()).await;

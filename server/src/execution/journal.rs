@@ -128,7 +128,14 @@ impl Journal {
             Ok(write.await)
         };
         match outcome {
-            Err(_) | Ok(Err(StoreError::NotLeader)) => return ControlFlow::Break(()),
+            Err(_) => {
+                let outage = humantime::format_duration(MAX_OUTAGE);
+                tracing::warn!(
+                    "the database has refused the journal for {outage}, so this server resigns as the scheduler"
+                );
+                return ControlFlow::Break(());
+            }
+            Ok(Err(StoreError::NotLeader)) => return ControlFlow::Break(()),
             Ok(Err(error)) => {
                 tracing::warn!(
                     "cannot write the journal, so a restart would run some actions again: {error}"
