@@ -18,13 +18,14 @@
 //! | `memory` | Measuring actions' memory, and evicting actions when it runs short |
 //! | `facts` | Detecting the host's compilers, libraries and accelerators |
 //! | `run` | The helper process that confines, starts, traces and reaps a slot's commands |
-//! | `retry`, `failure` | Retrying calls to the server, and why an action gave no result |
+//! | `backoff`, `failure` | Retrying calls to the server, and why an action gave no result |
 //! | `sys` | Files, /proc and user ids |
 //!
 //! The first process in a sandbox is a separate small program, in `launcher/`.
 
 #![warn(missing_docs)]
 
+mod backoff;
 mod commands;
 mod config;
 mod executor;
@@ -34,7 +35,6 @@ mod host_files;
 mod inputs;
 mod memory;
 mod reexec;
-mod retry;
 mod run;
 mod sandbox;
 mod session;

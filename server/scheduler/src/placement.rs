@@ -41,7 +41,7 @@ impl Scheduler {
             return;
         };
         let mut previous = None;
-        let fronts = pool.queue.fronts().map(|(user, rank)| {
+        let heads = pool.queue.heads().map(|(user, rank)| {
             // The subqueues of one user come one after another, so each user's share is computed once.
             previous = previous.filter(|(previous_user, _)| *previous_user == user);
             let (_, fair_share) = *previous.get_or_insert_with(|| {
@@ -49,7 +49,7 @@ impl Scheduler {
             });
             (fair_share, rank, 0)
         });
-        let mut candidates: BinaryHeap<_> = fronts.map(Reverse).collect();
+        let mut candidates: BinaryHeap<_> = heads.map(Reverse).collect();
         let (mut reservations, lease_before_dispatch) = (BTreeMap::new(), self.last_lease);
         while let Some(Reverse((fair_share, rank, mut skipped))) = candidates.pop() {
             let (Some(pool), Some(job)) = (self.pool_states.get(name), self.jobs.get(&rank.job)) else {

@@ -46,14 +46,14 @@ impl Scheduler {
         identify: impl Fn(JobId, &Job) -> (String, String),
     ) -> v1::PoolStatus {
         let pool = self.pool_states.get(name);
-        let (mut waiting_for, mut fronts) = (BTreeMap::new(), Vec::new());
+        let (mut waiting_for, mut heads) = (BTreeMap::new(), Vec::new());
         for subqueue in pool.iter().flat_map(|pool| pool.queue.subqueues.values()) {
             let cause = subqueue.wait_timer.cause.name();
             *waiting_for.entry(cause.to_owned()).or_default() += subqueue.ranks.len() as u64;
-            fronts.extend(subqueue.ranks.iter().take(MAX_QUEUED_SHOWN).map(|rank| (rank.job, cause)));
+            heads.extend(subqueue.ranks.iter().take(MAX_QUEUED_SHOWN).map(|rank| (rank.job, cause)));
         }
-        fronts.sort_unstable();
-        let queue = fronts.into_iter().take(MAX_QUEUED_SHOWN).filter_map(|(id, cause)| {
+        heads.sort_unstable();
+        let queue = heads.into_iter().take(MAX_QUEUED_SHOWN).filter_map(|(id, cause)| {
             let job = self.jobs.get(&id)?;
             let (name, id) = identify(id, job);
             Some(v1::QueuedAction {

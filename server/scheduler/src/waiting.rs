@@ -38,8 +38,8 @@ impl Scheduler {
     /// Sets the timer of every subqueue to what its first job waits for now.
     pub(crate) fn update_wait_causes(&mut self) {
         let causes_in = |pool: &PoolState| {
-            let fronts = pool.queue.fronts().map(|(_, rank)| self.jobs.get(&rank.job));
-            let causes: Vec<_> = fronts.map(|job| wait_cause(&self.wait_reason(pool, job?))).collect();
+            let heads = pool.queue.heads().map(|(_, rank)| self.jobs.get(&rank.job));
+            let causes: Vec<_> = heads.map(|job| wait_cause(&self.wait_reason(pool, job?))).collect();
             // A job that is kept back by a reservation waits for the same resource as the reserving job.
             let inherited =
                 if causes.contains(&Some(WaitCause::Memory)) { WaitCause::Memory } else { WaitCause::Cores };

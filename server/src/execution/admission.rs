@@ -19,7 +19,7 @@ use prost::Message;
 use super::{
     ExecutionError, ExecutionService, Operation,
     action::Action,
-    command::{Admission, Command as DriverCommand, PreparedAction},
+    command::{Admission, DriverCommand, PreparedAction},
     recorder,
 };
 use crate::invocations::{RequestContext, State};

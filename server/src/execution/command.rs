@@ -20,7 +20,7 @@ type Fallible<T> = Reply<Result<T, ExecutionError>>;
 pub type PoolDescription = (v1::Pool, Option<Arc<v1::Toolset>>);
 
 /// A message to the driver, which handles its commands one at a time and in order.
-pub enum Command {
+pub enum DriverCommand {
     /// Joins the request to an identical action in progress. If there is none, checks that the request may be queued,
     /// and replies `None`.
     Merge {
@@ -167,22 +167,22 @@ pub enum HostFileCheck {
 
 /// Sends commands to the driver. The driver ends when the last handle is dropped.
 #[derive(Clone)]
-pub struct DriverHandle(mpsc::Sender<Command>);
+pub struct DriverHandle(mpsc::Sender<DriverCommand>);
 
 impl DriverHandle {
     /// Returns a handle, and the receiver from which the driver takes its commands.
-    pub fn new() -> (Self, mpsc::Receiver<Command>) {
+    pub fn new() -> (Self, mpsc::Receiver<DriverCommand>) {
         let (sender, receiver) = mpsc::channel(MAX_QUEUED_COMMANDS);
         (Self(sender), receiver)
     }
 
     /// Queues a command that has no reply.
-    pub async fn send(&self, command: Command) -> Result<(), ExecutionError> {
+    pub async fn send(&self, command: DriverCommand) -> Result<(), ExecutionError> {
         self.0.send(command).await.map_err(|_| ExecutionError::Stopping)
     }
 
     /// Queues the command that `make` builds around a reply channel, and waits for the reply.
-    pub async fn call<T>(&self, make: impl FnOnce(Reply<T>) -> Command) -> Result<T, ExecutionError> {
+    pub async fn call<T>(&self, make: impl FnOnce(Reply<T>) -> DriverCommand) -> Result<T, ExecutionError> {
         let (reply, answer) = oneshot::channel();
         self.send(make(reply)).await?;
         answer.await.map_err(|_| ExecutionError::Stopping)

@@ -19,7 +19,7 @@ use tonic::Code;
 use super::{
     ExecutionError, ExecutionService, Session,
     action::Action,
-    command::Command,
+    command::DriverCommand,
     responses::{failure, missing_blobs},
 };
 use crate::explain::{RunEnvironment, Symptom};
@@ -36,7 +36,7 @@ impl ExecutionService {
         budget: ByteSize,
         leases: Vec<LeaseId>,
     ) -> Result<(Session, mpsc::Receiver<v1::ServerMessage>), ExecutionError> {
-        let joined = self.driver.call(|reply| Command::JoinWorker {
+        let joined = self.driver.call(|reply| DriverCommand::JoinWorker {
             worker,
             spec: Box::new(spec),
             budget,
@@ -48,7 +48,7 @@ impl ExecutionService {
 
     /// Passes a worker's heartbeat, or the end of its session, to the scheduler.
     pub async fn on_worker_event(&self, session: Session, event: Event) -> Result<(), ExecutionError> {
-        self.driver.send(Command::WorkerEvent { session, event: Box::new(event), response: None }).await
+        self.driver.send(DriverCommand::WorkerEvent { session, event: Box::new(event), response: None }).await
     }
 
     /// Handles a worker's report that a run has ended. It stores the result first, and only then has the driver answer
@@ -56,7 +56,7 @@ impl ExecutionService {
     pub async fn on_finished(&self, session: Session, report: v1::Finished) -> Result<(), ExecutionError> {
         let (worker, lease) = (session.worker, report.lease.unwrap_or_default().into());
         let usage = report.usage.unwrap_or_default();
-        let action = self.driver.call(|reply| Command::FindLease { worker, lease, reply }).await?;
+        let action = self.driver.call(|reply| DriverCommand::FindLease { worker, lease, reply }).await?;
         let (outcome, response) = match (action, report.outcome) {
             (Some((action, spec)), Some(Reported::Completed(completed))) => {
                 (Outcome::Completed, Some(self.complete(&action, &spec, completed, usage).await))
@@ -85,7 +85,11 @@ impl ExecutionService {
         };
         let event = Event::Finished { worker, lease, peak: ByteSize(usage.peak_bytes), outcome };
         self.driver
-            .send(Command::WorkerEvent { session, event: Box::new(event), response: response.map(Box::new) })
+            .send(DriverCommand::WorkerEvent {
+                session,
+                event: Box::new(event),
+                response: response.map(Box::new),
+            })
             .await
     }
 

@@ -4,7 +4,7 @@ use headroom_proto::{ByteSize, DigestFunction, Instance, quoted, v1};
 use headroom_support::{clock, text};
 use uuid::Uuid;
 
-use super::{ExecutionError, ExecutionService, command::Command, operations};
+use super::{ExecutionError, ExecutionService, command::DriverCommand, operations};
 use crate::{
     auth::Grant,
     invocations::{ActionDefinition, Outcome, State, compare, plain_text},
@@ -55,7 +55,7 @@ impl ExecutionService {
         let mut explanation = self.explain_miss(caller, id, &record).await?;
         let operation = operations::name(&record.instance.parse()?, id);
         let waiting = match State::of(&record) {
-            State::Queued => self.driver.call(|reply| Command::WhyWaiting { operation, reply }).await?,
+            State::Queued => self.driver.call(|reply| DriverCommand::WhyWaiting { operation, reply }).await?,
             _ => None,
         };
         explanation.verdict = waiting.unwrap_or_else(|| verdict(&record));

@@ -34,7 +34,7 @@ use tokio_util::sync::CancellationToken;
 
 use active_instances::ActiveInstances;
 pub use admission::Request;
-use command::{Command, DriverHandle};
+use command::{DriverCommand, DriverHandle};
 pub use config::{ExecutionConfig, UserLimits};
 use driver::Driver;
 pub use error::ExecutionError;
@@ -116,7 +116,7 @@ impl ExecutionService {
 
     /// Returns the operation called `name`, if it is in progress or ended a short while ago.
     pub async fn operation(&self, name: String) -> Result<Option<Operation>, ExecutionError> {
-        self.driver.call(|reply| Command::FindOperation { name, reply }).await
+        self.driver.call(|reply| DriverCommand::FindOperation { name, reply }).await
     }
 
     /// Returns the token that stops the service, and so ends the streams of its clients and workers.
@@ -166,7 +166,8 @@ impl ExecutionService {
         is_visible: impl Fn(&str) -> bool + Clone + Send + 'static,
     ) -> Result<v1::FarmStatus, ExecutionError> {
         let filter = Box::new(is_visible.clone());
-        let mut status = self.driver.call(|reply| Command::Status { is_visible: filter, reply }).await?;
+        let mut status =
+            self.driver.call(|reply| DriverCommand::Status { is_visible: filter, reply }).await?;
         let counts = status.actions.get_or_insert_default();
         (counts.cache_hits, counts.cache_misses) = self.shared.recorder.metrics.lookups();
         status.store = Some(self.store.status().await?);
@@ -180,6 +181,6 @@ impl ExecutionService {
 
     /// Fails unless the driver answers.
     pub async fn check_ready(&self) -> Result<(), ExecutionError> {
-        self.driver.call(Command::Ping).await
+        self.driver.call(DriverCommand::Ping).await
     }
 }

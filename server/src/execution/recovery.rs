@@ -11,7 +11,9 @@ use headroom_scheduler::{Devices, RunningLease, Time, WorkerId, estimator::Signa
 use headroom_store::{Store, StoreError, Table};
 use tokio_util::sync::CancellationToken;
 
-use super::{ExecutionService, INPUT_CHECK_CONCURRENCY, action::Action, command::Command, journal::Record};
+use super::{
+    ExecutionService, INPUT_CHECK_CONCURRENCY, action::Action, command::DriverCommand, journal::Record,
+};
 use crate::invocations::RequestContext;
 
 /// Pins the inputs of the `actions` that are still in progress, and then cancels `done`. A shared store evicts nothing
@@ -59,7 +61,7 @@ impl ExecutionService {
                 action.job_spec(&self.shared.config, wanted, estimate, &mut v1::ActionRecord::default());
             (action, spec, run)
         });
-        let adopt = Command::Adopt(specified.collect());
+        let adopt = DriverCommand::Adopt(specified.collect());
         _ = self.driver.send(adopt).await;
         tokio::spawn(pin_inputs(self.store.clone(), actions, self.shared.inputs_pinned.clone()));
         Ok(())

@@ -20,7 +20,7 @@ use tokio::sync::{Semaphore, oneshot, watch};
 use super::{
     ExecutionService, Session,
     action::Action,
-    command::{Command, HostFileCheck},
+    command::{DriverCommand, HostFileCheck},
 };
 
 /// A check that takes longer than this counts as a miss, since Bazel gives up on a call after a minute.
@@ -126,7 +126,7 @@ impl ExecutionService {
             // The sender is dropped if the action ends before it is placed.
             let Ok((job, lease)) = placed.await else { return };
             let result = service.cached_result(&instance, digest).await.ok().flatten().map(Box::new);
-            _ = service.driver.send(Command::CacheRechecked { job, lease, result }).await;
+            _ = service.driver.send(DriverCommand::CacheRechecked { job, lease, result }).await;
         });
     }
 
@@ -150,7 +150,7 @@ impl ExecutionService {
             let _permit = checks.permits.acquire().await;
             loop {
                 let (pool, origin) = (pool.clone(), origin.clone());
-                match self.driver.call(|reply| Command::CheckHostFiles { pool, origin, reply }).await {
+                match self.driver.call(|reply| DriverCommand::CheckHostFiles { pool, origin, reply }).await {
                     Err(_) | Ok(HostFileCheck::OtherProcessor) => return Validity::Retired,
                     Ok(HostFileCheck::NoWorker) if checks.started.elapsed() < RECONNECT_GRACE => {
                         tokio::time::sleep(Duration::from_millis(50)).await;
@@ -170,7 +170,7 @@ impl ExecutionService {
             }
             if was_current() {
                 let pool = pool.clone();
-                _ = self.driver.call(|reply| Command::HostFilesChanged { pool, reply }).await;
+                _ = self.driver.call(|reply| DriverCommand::HostFilesChanged { pool, reply }).await;
             }
             Validity::Retired
         };
@@ -179,6 +179,6 @@ impl ExecutionService {
 
     /// Passes on a worker's answer to a check of host files.
     pub async fn on_host_files_checked(&self, session: Session, answer: v1::Checked) {
-        _ = self.driver.send(Command::HostFilesChecked { session, answer }).await;
+        _ = self.driver.send(DriverCommand::HostFilesChecked { session, answer }).await;
     }
 }

@@ -32,7 +32,7 @@ pub struct TrackedConnection {
     serial: u64,
     permit: OnceLock<OwnedSemaphorePermit>,
     /// The limiter cancels this token when the connection must close to make room for a newer one.
-    pub evicted: CancellationToken,
+    pub displaced: CancellationToken,
 }
 
 /// Counts the connection of an authenticated request, and refuses the request if the server has too many.
@@ -60,15 +60,15 @@ impl ConnectionLimiter {
         })
     }
 
-    /// Adds a new connection, and evicts the oldest unauthenticated one if there are too many. `serial` must be
+    /// Adds a new connection, and displaces the oldest unauthenticated one if there are too many. `serial` must be
     /// greater at each call.
     pub fn track(self: &Arc<Self>, serial: u64) -> TrackedConnection {
-        let (mut unauthenticated, evicted) = (self.unauthenticated.lock(), CancellationToken::new());
-        unauthenticated.insert(serial, evicted.clone());
+        let (mut unauthenticated, displaced) = (self.unauthenticated.lock(), CancellationToken::new());
+        unauthenticated.insert(serial, displaced.clone());
         if unauthenticated.len() > self.max_unauthenticated {
             unauthenticated.pop_first().inspect(|(_, oldest)| oldest.cancel());
         }
-        TrackedConnection { limiter: self.clone(), serial, permit: OnceLock::new(), evicted }
+        TrackedConnection { limiter: self.clone(), serial, permit: OnceLock::new(), displaced }
     }
 }
 

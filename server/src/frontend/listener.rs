@@ -42,12 +42,12 @@ impl Listener {
                 Ok((stream, _)) => {
                     serial += 1;
                     let (listener, tracked) = (self.clone(), Arc::new(self.limiter.track(serial)));
-                    tokio::spawn(tracked.evicted.clone().run_until_cancelled_owned(async move {
+                    tokio::spawn(tracked.displaced.clone().run_until_cancelled_owned(async move {
                         if let Err(error) = listener.handshake(stream, tracked).await {
                             tracing::debug!("a connection failed: {error}");
                         }
                     }));
-                    // The connections that were evicted must get to close before more are accepted.
+                    // The connections that were displaced must get to close before more are accepted.
                     tokio::task::yield_now().await;
                 }
                 // Without the pause, a lack of descriptors would make this loop spin.

@@ -29,10 +29,10 @@ use super::{
     slot::{CompletedRun, Slot},
 };
 use crate::{
+    backoff::retry_transfer,
     failure::Failure,
     inputs::StagedRoot,
     memory::OomSigns,
-    retry::retry_transfer,
     run::{Exit, Launch, Trace, logs, native_flags},
     sandbox,
     watchdog::Violation,

@@ -75,7 +75,7 @@ mod tests {
     const BUDGET: ByteSize = ByteSize::mib(1000);
 
     /// Builds actions from pairs of MiB and CPU seconds.
-    fn contenders(actions: &[(u64, u64)]) -> Vec<RunningAction> {
+    fn running_actions(actions: &[(u64, u64)]) -> Vec<RunningAction> {
         let contender = |&(usage, cpu)| RunningAction {
             usage: ByteSize::mib(usage),
             cpu: Duration::from_secs(cpu),
@@ -87,7 +87,7 @@ mod tests {
     #[test]
     fn evicts_what_is_cheapest_to_redo() {
         let check = |actions: &[(u64, u64)], expected: &[usize]| {
-            assert_eq!(victims(BUDGET, &contenders(actions)), expected, "{actions:?}");
+            assert_eq!(victims(BUDGET, &running_actions(actions)), expected, "{actions:?}");
         };
         check(&[], &[]);
         check(&[(500, 9), (480, 1)], &[]);
@@ -108,7 +108,7 @@ mod tests {
 
         #[test]
         fn survivors_fit_and_include_the_one_with_most_work(actions in prop::collection::vec((0..700_u64, 0..100_u64), 2..9)) {
-            let running = contenders(&actions);
+            let running = running_actions(&actions);
             let victims = victims(BUDGET, &running);
             let survivors: Vec<_> = (0..running.len()).filter(|index| !victims.contains(index)).map(|index| running[index]).collect();
             let total = survivors.iter().map(|action| action.usage).sum();

@@ -33,7 +33,7 @@ use tonic::{Code, Status, Streaming};
 pub use leases::Leases;
 pub use lifetime::Lifetime;
 
-use crate::retry::BACKOFF;
+use crate::backoff::BACKOFF;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// The shortest time between heartbeats. A large change in memory usage is sent early, but no more often than this.

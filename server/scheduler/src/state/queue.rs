@@ -120,7 +120,7 @@ impl Queue {
     }
 
     /// Returns the first job of each subqueue. The subqueues of one user come one after another.
-    pub fn fronts(&self) -> impl Iterator<Item = (&User, Rank)> {
+    pub fn heads(&self) -> impl Iterator<Item = (&User, Rank)> {
         self.subqueues.iter().filter_map(|(key, subqueue)| Some((&key.user, *subqueue.ranks.first()?)))
     }
 

@@ -1,4 +1,4 @@
-//! Handles each [`Command`] that the driver receives.
+//! Handles each [`DriverCommand`] that the driver receives.
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,7 +19,7 @@ use tokio::sync::mpsc;
 use super::{Driver, OwnWorker};
 use crate::execution::{
     action::Action,
-    command::{Admission, Command, HostFileCheck, PoolDescription, PreparedAction},
+    command::{Admission, DriverCommand, HostFileCheck, PoolDescription, PreparedAction},
     error::ExecutionError,
     operations::{Operation, Progress},
     worker_connections::Session,
@@ -27,68 +27,70 @@ use crate::execution::{
 
 impl Driver {
     /// Handles one command. A reply that cannot be sent is dropped, since whoever asked has gone.
-    pub(super) fn on_command(&mut self, command: Command) {
+    pub(super) fn on_command(&mut self, command: DriverCommand) {
         match command {
-            Command::Merge { request, reply } => _ = reply.send(self.merge(request)),
-            Command::ResolvePool { wanted, reply } => _ = reply.send(self.resolve_pool(wanted)),
-            Command::Submit { request, action, reply } => {
+            DriverCommand::Merge { request, reply } => _ = reply.send(self.merge(request)),
+            DriverCommand::ResolvePool { wanted, reply } => _ = reply.send(self.resolve_pool(wanted)),
+            DriverCommand::Submit { request, action, reply } => {
                 _ = reply
                     .send(self.merge(request).map(|merged| merged.unwrap_or_else(|| self.submit(*action))));
             }
-            Command::Adopt(actions) => {
+            DriverCommand::Adopt(actions) => {
                 for (action, spec, run) in actions {
                     self.journal.adopt(action.id);
                     let (job, _) = self.operations.add(action, Progress::Running);
                     self.handle(Event::Adopt { job, spec, run }, None);
                 }
             }
-            Command::FindOperation { name, reply } => _ = reply.send(self.operations.find(&name)),
-            Command::WhyWaiting { operation, reply } => {
+            DriverCommand::FindOperation { name, reply } => _ = reply.send(self.operations.find(&name)),
+            DriverCommand::WhyWaiting { operation, reply } => {
                 _ = reply
                     .send(self.operations.job(&operation).and_then(|job| self.scheduler.why_waiting(job)));
             }
-            Command::JoinWorker { worker, spec, budget, leases, reply } => {
+            DriverCommand::JoinWorker { worker, spec, budget, leases, reply } => {
                 _ = reply
                     .send(self.join_worker(worker, *spec, budget, leases).map_err(ExecutionError::Rejected));
             }
-            Command::WorkerEvent { session, event, response } => {
+            DriverCommand::WorkerEvent { session, event, response } => {
                 self.on_worker_event(session, *event, response.map(|response| *response));
             }
-            Command::FindLease { worker, lease, reply } => _ = reply.send(self.find_lease(worker, lease)),
-            Command::SetOwnWorker(id) => self.own_worker = Some(OwnWorker { id, has_joined: false }),
-            Command::Drain { names, in_pool, timeout, reply } => {
+            DriverCommand::FindLease { worker, lease, reply } => {
+                _ = reply.send(self.find_lease(worker, lease))
+            }
+            DriverCommand::SetOwnWorker(id) => self.own_worker = Some(OwnWorker { id, has_joined: false }),
+            DriverCommand::Drain { names, in_pool, timeout, reply } => {
                 _ = reply.send(self.drain(&names, in_pool, timeout));
             }
-            Command::CheckHostFiles { pool, origin, reply } => {
+            DriverCommand::CheckHostFiles { pool, origin, reply } => {
                 _ = reply.send(self.check_host_files(&pool, &origin));
             }
-            Command::HostFilesChecked { session, answer } => {
+            DriverCommand::HostFilesChecked { session, answer } => {
                 self.connections.on_host_files_checked(session, &answer);
             }
-            Command::HostFilesChanged { pool, reply } => {
+            DriverCommand::HostFilesChanged { pool, reply } => {
                 self.on_host_files_changed(&pool);
                 _ = reply.send(());
             }
-            Command::CacheRechecked { job, lease, result } => {
+            DriverCommand::CacheRechecked { job, lease, result } => {
                 self.on_cache_rechecked(job, &lease, result.map(|result| *result));
             }
-            Command::DescribePools { only, reply } => {
+            DriverCommand::DescribePools { only, reply } => {
                 _ = reply.send(self.describe_pools(only.as_ref()).map_err(ExecutionError::NotFound));
             }
-            Command::AcceptPool { pool, fingerprint, reply } => {
+            DriverCommand::AcceptPool { pool, fingerprint, reply } => {
                 _ = reply
                     .send(self.accept_pool(&pool, fingerprint.as_deref()).map_err(ExecutionError::Rejected));
             }
-            Command::ForgetPool { pool, reply } => {
+            DriverCommand::ForgetPool { pool, reply } => {
                 let forgotten =
                     self.scheduler.forget_pool(&pool).map(|effects| self.apply_effects(effects, None));
                 _ = reply.send(forgotten.map_err(ExecutionError::Rejected));
             }
-            Command::SavePools(reply) => _ = reply.send(self.save_pools()),
-            Command::Demand { pool, reply } => _ = reply.send(self.scheduler.demand(&pool)),
-            Command::SchedulerEvent(event) => self.handle(*event, None),
-            Command::Status { is_visible, reply } => _ = reply.send(self.status(is_visible)),
-            Command::Ping(reply) => _ = reply.send(()),
+            DriverCommand::SavePools(reply) => _ = reply.send(self.save_pools()),
+            DriverCommand::Demand { pool, reply } => _ = reply.send(self.scheduler.demand(&pool)),
+            DriverCommand::SchedulerEvent(event) => self.handle(*event, None),
+            DriverCommand::Status { is_visible, reply } => _ = reply.send(self.status(is_visible)),
+            DriverCommand::Ping(reply) => _ = reply.send(()),
         }
     }
 

@@ -22,7 +22,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    command::{Command, DriverHandle},
+    command::{DriverCommand, DriverHandle},
     journal::Journal,
     operations::Operations,
     recorder::ActionRecorder,
@@ -107,7 +107,7 @@ impl Driver {
         handle
     }
 
-    async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
+    async fn run(mut self, mut commands: mpsc::Receiver<DriverCommand>) {
         let mut ticks = tokio::time::interval(TICK_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut batch = Vec::new();
