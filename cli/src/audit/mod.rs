@@ -37,8 +37,8 @@ pub struct Audit {
 #[derive(serde::Serialize)]
 struct PoolReport {
     pool: String,
-    /// Whether the file loads. It is `None` if the pool has had no worker, or if everything that is missing may be at
-    /// a path that the file names.
+    /// This says whether the file loads. It is `None` if the pool has had no worker, or if everything that is missing
+    /// may be at a path that the file names.
     loads: Option<bool>,
     lacks: Vec<MissingDependency>,
 }

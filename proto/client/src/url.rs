@@ -12,7 +12,7 @@ pub const DEFAULT_PORT: u16 = 8980;
 /// A server's address: `grpc://HOST:PORT`, or `grpcs://` for TLS. The scheme and the port may be left out.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ServerUrl {
-    /// Whether the scheme asks for TLS, or `None` if the scheme was left out.
+    /// This says whether the scheme asks for TLS, or `None` if the scheme was left out.
     tls: Option<bool>,
     host: String,
     port: u16,

@@ -34,7 +34,7 @@ pub enum Event {
     Watched {
         /// The job whose clients have changed.
         job: JobId,
-        /// Whether any client waits for the job now.
+        /// This says whether any client waits for the job now.
         watched: bool,
     },
     /// Another client wants a job that exists already.
@@ -157,11 +157,11 @@ pub enum Outcome {
 /// The circumstances in which a run was stopped for memory.
 #[derive(Debug, Clone, Copy)]
 pub struct MemoryKill {
-    /// Whether the run had the worker to itself, which proves that it needs more than `budget`.
+    /// This says whether the run had the worker to itself, which proves that it needs more than `budget`.
     pub alone: bool,
     /// The worker's budget when the run was stopped.
     pub budget: ByteSize,
-    /// Whether memory is only suspected to be the cause, because no counter confirms it.
+    /// This says whether memory is only suspected to be the cause, because no counter confirms it.
     pub suspected: bool,
 }
 
@@ -181,7 +181,8 @@ pub enum DiskCause {
 pub struct ProvisioningOffer {
     /// The capacity of the largest worker that can be started now, or `None` if no worker can.
     pub max_capacity: Option<ByteSize>,
-    /// Whether an attempt has just failed for good, so that it is no use waiting for more than `max_capacity`.
+    /// This says whether an attempt has just failed for good, so that it is no use waiting for more than
+    /// `max_capacity`.
     pub gave_up: bool,
     /// The pool's Slurm jobs and latest error, for the status and for messages.
     pub status: v1::SlurmStatus,

@@ -45,7 +45,7 @@ pub struct WorkerRequest {
     pub cpus: u32,
     /// The number of GPUs that the job leases.
     pub gpus: u32,
-    /// Whether a connected worker could run the job once that worker is free.
+    /// This says whether a connected worker could run the job once that worker is free.
     pub fits_connected_worker: bool,
 }
 
@@ -60,7 +60,7 @@ pub struct ProvisionedWorker {
     pub budget: ByteSize,
     /// The number of actions that the worker is running.
     pub runs: usize,
-    /// Whether the worker takes no more work.
+    /// This says whether the worker takes no more work.
     pub is_draining: bool,
 }
 

@@ -26,7 +26,7 @@ pub struct ResourceRequest {
     pub memory: ByteSize,
     /// The expected duration of the run.
     pub duration: Option<Duration>,
-    /// Whether the job must have the worker to itself.
+    /// This says whether the job must have the worker to itself.
     pub exclusive: bool,
     /// The budget that the worker must have.
     pub min_budget: ByteSize,

@@ -42,7 +42,7 @@ pub struct Estimate {
     pub duration: Option<Duration>,
     /// The number of cores that the action is expected to keep busy.
     pub cpus: u32,
-    /// Whether `memory` comes from finished runs of this very file, rather than from a guess.
+    /// This says whether `memory` comes from finished runs of this very file, rather than from a guess.
     pub measured: bool,
 }
 
@@ -79,7 +79,7 @@ pub struct WorkerSpec {
     pub memory_backend: String,
     /// The name of the sandbox in which the worker runs actions.
     pub sandbox: String,
-    /// Whether the worker can check the host files that a cached result depends on.
+    /// This says whether the worker can check the host files that a cached result depends on.
     pub checks_host_files: bool,
     /// The Slurm job in which the worker runs, or an empty string if there is none.
     pub slurm_job: String,

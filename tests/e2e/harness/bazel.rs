@@ -154,7 +154,7 @@ impl Drop for Workspace {
 
 /// The outcome of a Bazel command.
 pub struct Build {
-    /// Whether Bazel exited with code 0.
+    /// This says whether Bazel exited with code 0.
     pub succeeded: bool,
     /// Bazel's exit code, or `None` if a signal ended it.
     pub code: Option<i32>,

@@ -19,7 +19,7 @@ pub struct Reply {
     pub code: u16,
     /// The body. The headers come first if the request was a HEAD, or if curl was given `--include`.
     pub body: Vec<u8>,
-    /// Whether the response arrived in full, and was not cut short.
+    /// This says whether the response arrived in full, and was not cut short.
     pub is_complete: bool,
 }
 

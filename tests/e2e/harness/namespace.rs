@@ -17,7 +17,7 @@ pub const ADDRESS: &str = "10.9.8.7";
 pub struct Namespace {
     /// A sleeping process that keeps the namespaces alive.
     holder: Process,
-    /// Whether there is a network namespace.
+    /// This says whether there is a network namespace.
     has_network: bool,
     /// The default working directory of commands in the namespaces.
     dir: tempfile::TempDir,

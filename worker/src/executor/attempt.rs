@@ -55,7 +55,7 @@ pub struct Attempt<'a> {
     cancel: &'a CancellationToken,
     times: ExecutedActionMetadata,
     pub usage: v1::Usage,
-    /// Whether the next run of the command is traced.
+    /// This says whether the next run of the command is traced.
     is_traced: bool,
 }
 

@@ -37,10 +37,10 @@ pub struct Executor {
     /// The worker's `--env`. A command's own variables take precedence.
     pub environment: BTreeMap<String, String>,
     pub devices: Devices,
-    /// Whether the work directory is on tmpfs, so that what actions write takes memory.
+    /// This says whether the work directory is on tmpfs, so that what actions write takes memory.
     pub is_on_tmpfs: bool,
     pub sandbox: Option<Arc<Sandbox>>,
-    /// Whether the worker has a stream to the server.
+    /// This says whether the worker has a stream to the server.
     pub is_joined: Arc<AtomicBool>,
 }
 

@@ -39,7 +39,7 @@ pub struct PreparedRoot {
 /// A command whose processes are all gone.
 pub struct CompletedRun {
     pub exit: Exit,
-    /// Whether the command's timeout or the `abort` future ended it.
+    /// This says whether the command's timeout or the `abort` future ended it.
     pub stopped: bool,
     pub memory_report: MemoryReport,
     pub usage: v1::Usage,

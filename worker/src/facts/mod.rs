@@ -38,7 +38,7 @@ pub struct HostInfo {
     pub toolset: v1::Toolset,
     pub gpus: Vec<Device>,
     pub tpu_chips: Vec<Device>,
-    /// Whether the host has GPUs, in which case an action that leases none must be kept from them.
+    /// This says whether the host has GPUs, in which case an action that leases none must be kept from them.
     pub has_gpus: bool,
     pub has_tpu_chips: bool,
     /// The device nodes of all the host's GPUs.

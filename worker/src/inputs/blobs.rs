@@ -48,8 +48,8 @@ pub type Copies = HashMap<u64, (Digest, ChangeTime)>;
 pub struct FilePolicy {
     /// The user that owns the files, so that its actions may write to their inputs.
     pub user: Option<ActionUser>,
-    /// Whether the files are never hard-linked, so that their change times prove that nothing has touched them. This is
-    /// so wherever an action could reach them by their paths.
+    /// This says whether the files are never hard-linked, so that their change times prove that nothing has touched
+    /// them. This is so wherever an action could reach them by their paths.
     pub is_never_linked: bool,
 }
 
@@ -62,7 +62,7 @@ pub struct Blob {
     /// The file's inode and change time, once it is complete.
     stored: OnceLock<(u64, ChangeTime)>,
     download: Arc<tokio::sync::Mutex<()>>,
-    /// Whether an action changed the file, which has therefore left the cache.
+    /// This says whether an action changed the file, which has therefore left the cache.
     invalidated: AtomicBool,
 }
 

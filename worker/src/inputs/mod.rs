@@ -39,7 +39,7 @@ pub struct Inputs {
     /// The most roots that are kept. It exceeds the number of slots, so that a link action between two compiles does
     /// not cost them their root.
     max_roots: usize,
-    /// Whether inputs are always copies, and never hard links.
+    /// This says whether inputs are always copies, and never hard links.
     copies_only: bool,
     user: Option<ActionUser>,
     state: Mutex<State>,

@@ -24,7 +24,7 @@ pub struct Tree {
     pub entry_count: u64,
     /// The disk space of the files in the directory and beneath it.
     pub bytes: u64,
-    /// Whether there is a symbolic link in the directory or beneath it.
+    /// This says whether there is a symbolic link in the directory or beneath it.
     pub has_links: bool,
 }
 

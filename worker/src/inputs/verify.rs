@@ -13,8 +13,8 @@ use crate::sys::disk;
 
 pub struct Verifier<'a> {
     pub copies: &'a Copies,
-    /// Whether all files are copies, in which case each must be older than `staged_at`. That cannot be asked of a hard
-    /// link, whose change time moves with each new link.
+    /// This says whether all files are copies, in which case each must be older than `staged_at`. That cannot be asked
+    /// of a hard link, whose change time moves with each new link.
     pub copies_only: bool,
     pub staged_at: ChangeTime,
 }

@@ -113,7 +113,7 @@ impl Cgroup {
 pub struct CgroupTree {
     own: Cgroup,
     top: Cgroup,
-    /// Whether the worker left its own group, so that the memory controller could be enabled beneath it.
+    /// This says whether the worker left its own group, so that the memory controller could be enabled beneath it.
     has_moved_worker: bool,
     limit: ByteSize,
 }

@@ -45,12 +45,12 @@ pub struct MemoryReport {
     pub killed: Option<v1::OutOfMemory>,
     /// The kill to report if the action's output shows signs of a shortage that nothing counted.
     pub suspected_oom: v1::OutOfMemory,
-    /// Whether the worker was near its budget at some time during the run.
+    /// This says whether the worker was near its budget at some time during the run.
     pub was_near_budget: bool,
-    /// Whether the kernel counts OOM kills for this action alone.
+    /// This says whether the kernel counts OOM kills for this action alone.
     pub has_oom_counter: bool,
-    /// Whether the OOM killer killed some process during the run, with nothing to say whose it was. This is `None` if
-    /// the kernel does not count even that.
+    /// This says whether the OOM killer killed some process during the run, with nothing to say whose it was. This is
+    /// `None` if the kernel does not count even that.
     pub unattributed_kill: Option<bool>,
 }
 
@@ -74,7 +74,7 @@ struct State {
     watched: BTreeMap<usize, WatchedAction>,
     /// The time at which the kernel was last told which action to spare.
     ranked_at: Instant,
-    /// Whether the last sample found no action, so that the next is some way off.
+    /// This says whether the last sample found no action, so that the next is some way off.
     is_idle: bool,
     stopping: bool,
 }

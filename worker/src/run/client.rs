@@ -38,11 +38,12 @@ static OWN_COMMAND: LazyLock<(PathBuf, Vec<OsString>)> = LazyLock::new(|| {
 /// The namespaces that a helper enters before its first command.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Isolation {
-    /// Whether the helper has user and mount namespaces, which overlays and the built-in sandbox need.
+    /// This says whether the helper has user and mount namespaces, which overlays and the built-in sandbox need.
     pub mounts: bool,
-    /// Whether the helper has a network namespace too.
+    /// This says whether the helper has a network namespace too.
     pub network: bool,
-    /// Whether the helper's user namespace maps all of the host's users, so that an action can run as another.
+    /// This says whether the helper's user namespace maps all of the host's users, so that an action can run as
+    /// another.
     pub all_users: bool,
 }
 

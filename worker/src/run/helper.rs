@@ -25,7 +25,8 @@ use super::{
 };
 use crate::sys::processes;
 
-/// Whether the command has been sent SIGTERM. It then gets its grace period, even if its trace has interfered with it.
+/// This says whether the command has been sent SIGTERM. It then gets its grace period, even if its trace has interfered
+/// with it.
 static IS_TERMINATING: AtomicBool = AtomicBool::new(false);
 
 /// Carries out the worker's requests until its standard input ends, and then kills what is left.

@@ -9,14 +9,14 @@ use headroom_proto::{Invalid, invalid, quoted};
 pub struct SandboxConfig {
     pub choice: Choice,
     pub action_user: Option<String>,
-    /// Whether input roots get an overlay where that works.
+    /// This says whether input roots get an overlay where that works.
     pub overlay: bool,
     pub image: Option<PathBuf>,
     /// The paths that the operator wants actions to see.
     pub expose: Vec<PathBuf>,
     /// The paths that no action may see, wherever they are.
     pub secrets: Vec<PathBuf>,
-    /// Whether the operator named the work directory, in which case it must not move.
+    /// This says whether the operator named the work directory, in which case it must not move.
     pub is_work_dir_chosen: bool,
 }
 

@@ -38,7 +38,7 @@ pub const ROOT: &str = "/headroom/root";
 
 pub struct Sandbox {
     pub kind: Kind,
-    /// Whether input roots get an overlay. Otherwise they hold copies.
+    /// This says whether input roots get an overlay. Otherwise they hold copies.
     pub has_overlay: bool,
     /// The user that actions run as, if that is not the worker's.
     pub user: Option<ActionUser>,

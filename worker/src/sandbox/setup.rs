@@ -26,7 +26,7 @@ use crate::{
 pub struct Setup {
     pub sandbox: Option<Arc<Sandbox>>,
     pub layout: Layout,
-    /// Whether the files that an action uses can be traced.
+    /// This says whether the files that an action uses can be traced.
     pub can_trace: bool,
     /// The warnings for the operator.
     pub warnings: Vec<String>,

@@ -20,7 +20,7 @@ enum State {
 
 pub struct Leases {
     pub drain: Drain,
-    /// Whether any action is running.
+    /// This says whether any action is running.
     pub is_busy: watch::Sender<bool>,
     executor: Arc<Executor>,
     held: HashMap<v1::LeaseId, State>,

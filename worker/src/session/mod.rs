@@ -52,7 +52,7 @@ pub struct Session {
     pub checked: mpsc::Receiver<v1::Checked>,
     pub lifetime: Lifetime,
     pub stream: Option<ServerStream>,
-    /// Whether there is a stream. Transfers read this to decide how long to retry.
+    /// This says whether there is a stream. Transfers read this to decide how long to retry.
     pub is_joined: Arc<AtomicBool>,
     /// The file that exists while there is a stream, for a readiness probe.
     pub ready_file: Option<PathBuf>,

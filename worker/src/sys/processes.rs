@@ -4,7 +4,7 @@ use std::{collections::HashMap, fs, path::Path, sync::LazyLock, time::Duration};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Whether /proc lists each thread's children. Some kernels are built without these lists.
+/// This says whether /proc lists each thread's children. Some kernels are built without these lists.
 static HAS_CHILD_LISTS: LazyLock<bool> = LazyLock::new(|| {
     let own = std::process::id();
     Path::new(&format!("/proc/{own}/task/{own}/children")).exists()
@@ -15,7 +15,7 @@ pub struct Stat {
     pub parent: u32,
     pub group: u32,
     pub session: u32,
-    /// Whether the process has forked and not called `exec` since, so that it may share its parent's pages.
+    /// This says whether the process has forked and not called `exec` since, so that it may share its parent's pages.
     pub is_fork_without_exec: bool,
     /// The CPU time of the process, and of the children that it has reaped.
     pub cpu: Duration,

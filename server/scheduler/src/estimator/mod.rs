@@ -53,8 +53,8 @@ pub struct Estimator {
     pub rules: Vec<(GlobMatcher, ByteSize)>,
     /// The guess for an action to which no rule and no record applies.
     pub default: ByteSize,
-    /// Whether the peak in another instance may serve as a guess. Such a guess reveals that someone there has built
-    /// that output.
+    /// This says whether the peak in another instance may serve as a guess. Such a guess reveals that someone there has
+    /// built that output.
     pub crosses_instances: bool,
 }
 

@@ -15,8 +15,8 @@ pub struct PoolConfig {
     pub images: Vec<globset::GlobMatcher>,
     /// The capacity of the pool's largest worker, whether or not that worker is running.
     pub capacity: Option<ByteSize>,
-    /// Whether a cached result is served while the pool has no worker to check it. The hosts are then taken to be as
-    /// they were last seen.
+    /// This says whether a cached result is served while the pool has no worker to check it. The hosts are then taken
+    /// to be as they were last seen.
     pub allows_unchecked_hits: bool,
     /// The limits on new workers, if the pool's workers are started on demand.
     pub provisioning: Option<ProvisioningLimits>,

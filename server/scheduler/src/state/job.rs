@@ -35,7 +35,7 @@ pub struct Job {
     pub min_memory: ByteSize,
     /// The budget to look for, if the pool has a worker that large.
     pub preferred_budget: ByteSize,
-    /// Whether the job must have a worker to itself.
+    /// This says whether the job must have a worker to itself.
     pub exclusive: bool,
     /// The duration of the longest run that a stopping worker handed back. A whole run takes at least this long.
     pub longest_interrupted_run: Duration,

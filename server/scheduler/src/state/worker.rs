@@ -56,7 +56,7 @@ pub struct Run {
     pub reserved: ByteSize,
     pub usage: ByteSize,
     pub compute: ComputeResources,
-    /// Whether the run must have the worker to itself.
+    /// This says whether the run must have the worker to itself.
     pub exclusive: bool,
 }
 

@@ -13,9 +13,9 @@ const MAX_INLINE_BYTES: u64 = 1 << 20;
 /// The parts of a result that a client would like to have in the reply itself.
 #[derive(Debug, Clone, Default)]
 pub struct Inline {
-    /// Whether to inline the standard output.
+    /// This says whether to inline the standard output.
     pub stdout: bool,
-    /// Whether to inline the standard error.
+    /// This says whether to inline the standard error.
     pub stderr: bool,
     /// The paths of the output files to inline.
     pub files: Vec<String>,

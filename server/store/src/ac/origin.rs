@@ -21,7 +21,7 @@ pub struct Origin {
     /// The kind of processor that the action ran on, if the result may depend on that.
     #[prost(string, tag = "5")]
     pub processor: String,
-    /// Whether the action is known to have compiled for that processor.
+    /// This says whether the action is known to have compiled for that processor.
     #[prost(bool, tag = "6")]
     pub targets_processor: bool,
     /// The time at which the result was made, in milliseconds since 1970.

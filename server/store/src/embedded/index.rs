@@ -33,7 +33,7 @@ const DATABASE_BYTES_PER_ENTRY: u64 = 150;
 pub struct EmbeddedConfig {
     pub max_size: Option<ByteSize>,
     pub quotas: Vec<(InstancePattern, ByteSize)>,
-    /// Whether the store is only the cache of a shared one.
+    /// This says whether the store is only the cache of a shared one.
     pub is_cache: bool,
 }
 
@@ -49,7 +49,7 @@ pub struct Index {
     eviction_lock: RwLock<()>,
     pub database: Arc<Database>,
     pub limits: SizeLimits,
-    /// Whether the directory holds only copies of what a shared store has.
+    /// This says whether the directory holds only copies of what a shared store has.
     pub is_cache: bool,
     pub reservations: Reservations,
     /// The clock at which the current generation began.

@@ -23,7 +23,7 @@ pub struct Transaction<'a> {
     packs: LiveByteDeltas,
     /// The new state of each changed entry. `None` is a removal.
     entries: Vec<(Key, Option<Entry>)>,
-    /// Whether the transaction does more than add entries.
+    /// This says whether the transaction does more than add entries.
     has_replaced: bool,
     garbage: Garbage,
 }
@@ -34,7 +34,7 @@ pub struct Transaction<'a> {
 pub struct Garbage {
     /// The ids of the files that no entry refers to any more.
     pub files: Vec<Vec<u8>>,
-    /// Whether any record in a pack has lost its entry.
+    /// This says whether any record in a pack has lost its entry.
     pub has_pack_records: bool,
 }
 

@@ -51,7 +51,7 @@ pub struct BucketConfig {
     pub endpoint: Option<String>,
     /// The bucket's region, if the environment does not give it.
     pub region: Option<String>,
-    /// Whether the host's metadata service may be asked for credentials.
+    /// This says whether the host's metadata service may be asked for credentials.
     pub instance_role: bool,
 }
 

@@ -76,8 +76,8 @@ struct Owner {
     database: Identity,
     stamp: String,
     stamped_at_seconds: u64,
-    /// Whether the database owns the objects without [`OBJECT_PREFIX`]. The value is false if the farm had objects
-    /// before it had an owner, and no one has said that this database is their owner.
+    /// This says whether the database owns the objects without [`OBJECT_PREFIX`]. The value is false if the farm had
+    /// objects before it had an owner, and no one has said that this database is their owner.
     owns_older_objects: bool,
 }
 

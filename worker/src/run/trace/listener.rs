@@ -19,7 +19,8 @@ const READ_BYTES: u64 = 256;
 
 pub struct Listener {
     descriptor: OwnedFd,
-    /// Whether only its process's death can interrupt a call that has been received. This came with Linux 5.19.
+    /// This says whether only its process's death can interrupt a call that has been received. This came with Linux
+    /// 5.19.
     holds_received_calls: bool,
 }
 

@@ -38,7 +38,7 @@ const MAX_NEW_PROGRAMS: usize = 4096;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TraceConfig {
     pub ownership: PathOwnership,
-    /// Whether the inputs hold a symbolic link.
+    /// This says whether the inputs hold a symbolic link.
     pub has_links: bool,
     /// The program whose start begins the trace. The calls before that make the sandbox.
     pub launcher: Option<PathBuf>,
@@ -56,11 +56,11 @@ pub enum FileAccess {
 pub struct Trace {
     /// The host's files, by the paths that the action gave.
     pub files: BTreeMap<String, FileAccess>,
-    /// Whether the action may have used other files too.
+    /// This says whether the action may have used other files too.
     pub is_partial: bool,
-    /// Whether the trace may have changed what the action did.
+    /// This says whether the trace may have changed what the action did.
     pub has_interfered: bool,
-    /// Whether one of the action's programs was told to compile for this very processor.
+    /// This says whether one of the action's programs was told to compile for this very processor.
     pub targets_own_processor: bool,
 }
 
