@@ -22,6 +22,8 @@ test: ## Run the tests, with real Bazel 7.7 and g++
 
 lint: ## Run rustfmt, clippy, rustdoc, cargo-deny, shellcheck, eslint and tsc
 	$(cargo) fmt --all --check
+	@# cargo does not find these files, since a macro declares them.
+	tests/setup/with-build-env rustfmt --edition 2024 --check tests/e2e/contract/*.rs
 	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
 	RUSTDOCFLAGS='-D warnings' $(cargo) doc --locked --workspace --no-deps --document-private-items
 	tests/setup/with-build-env "$$(tests/setup/tool cargo-deny)" --locked check bans licenses sources

@@ -242,8 +242,14 @@ async fn eviction_keeps_the_store_within_its_limit_and_keeps_recently_queried_bl
     let store = client.status().await.store.unwrap();
     assert!(store.used_bytes <= 4 << 20 && store.evicted_early > 0, "{store:?}");
     until("what was evicted is deleted", async || (15..=21).contains(&farm.large_blobs())).await;
-    assert_contains(&farm.other_processes.first().unwrap_or(&farm.server).log(), &["Bazel counts on three hours"]);
-    assert_contains(&client.cas().write(vec![blob(4, 5 << 20)]).await.unwrap_err().to_string(), &[BACK_END.limit_flag()]);
+    assert_contains(
+        &farm.other_processes.first().unwrap_or(&farm.server).log(),
+        &["Bazel counts on three hours"],
+    );
+    assert_contains(
+        &client.cas().write(vec![blob(4, 5 << 20)]).await.unwrap_err().to_string(),
+        &[BACK_END.limit_flag()],
+    );
 
     let _worker = farm.worker("late", "").await;
     assert_eq!(stdout(&queued.succeed().await), "200000");

@@ -1,7 +1,10 @@
 //! Tests the HTTP cache.
 
 use super::BACK_END;
-use crate::harness::{http::{curl, get, put, send}, *};
+use crate::harness::{
+    http::{curl, get, put, send},
+    *,
+};
 
 #[tokio::test]
 async fn http_and_grpc_share_one_store() {
@@ -54,4 +57,3 @@ async fn http_and_grpc_share_one_store() {
     assert_eq!(get(&farm, &url("cas", action)).code, 404);
     assert!(!send(&mut curl(&farm, "PROPFIND", "/kv/%3Cb%3E/"), None).text().contains("<b>"));
 }
-

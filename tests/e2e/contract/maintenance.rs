@@ -7,8 +7,8 @@ use crate::harness::*;
 
 #[tokio::test]
 async fn an_instance_stays_within_its_quota_and_can_be_cleared() {
-    let farm = BACK_END.with_size_limit("64M", "[instances.'lab/*']\nquota = '2 mb'\n[instances.'lab/big']\nquota = '8M'",
-    );
+    let farm = BACK_END
+        .with_size_limit("64M", "[instances.'lab/*']\nquota = '2 mb'\n[instances.'lab/big']\nquota = '8M'");
     let client = farm.client().await;
     let (kept, small) = (client.put(blob(0, 100_000).1).await, client.of("lab/small"));
     for seed in 0..30 {
@@ -32,14 +32,20 @@ async fn an_instance_stays_within_its_quota_and_can_be_cleared() {
     let _pinned = small.start(&Job::sh("true").file("in", blob(1, 1_500_000).1)).await;
     let surplus = small.cas().write(vec![blob(2, 1_000_000)]).await;
     if BACK_END == BackEnd::Embedded {
-        assert_contains(&surplus.unwrap_err().to_string(), &["instance \"lab/small\", at its quota of 2 MiB", "pinned"]);
+        assert_contains(
+            &surplus.unwrap_err().to_string(),
+            &["instance \"lab/small\", at its quota of 2 MiB", "pinned"],
+        );
     }
     BACK_END.wait_for_eviction(&client).await;
     assert!(!small.has(blob(2, 1_000_000).0).await);
     output_of(&mut farm.command("cache delete --all --instance lab/small"));
     assert!(small.has(blob(1, 1_500_000).0).await);
 
-    assert_contains(&output_of(&mut farm.command("cache delete --all --instance lab/big")), &["deleted 30 of"]);
+    assert_contains(
+        &output_of(&mut farm.command("cache delete --all --instance lab/big")),
+        &["deleted 30 of"],
+    );
     assert!(client.has(kept).await && !client.of("lab/big").has(blob(29, 200_000).0).await);
 }
 
@@ -58,7 +64,8 @@ async fn verify_reads_every_entry_and_drops_no_valid_one() {
 
 #[tokio::test]
 async fn tokens_pools_history_and_invocations_survive_a_restart_of_every_server() {
-    let mut farm = BACK_END.start("server --auth --allow-unsandboxed", "[pools.lab]\nallow-unchecked-hits = true");
+    let mut farm =
+        BACK_END.start("server --auth --allow-unsandboxed", "[pools.lab]\nallow-unchecked-hits = true");
     farm.connect.token_file = Some(farm.token("admin --role admin"));
     let (nodes, revoked) = (farm.token("nodes --role worker --pool lab"), farm.token("gone --role read"));
     let worker = farm.worker("node", &format!("--pool lab --token-file {}", nodes.display())).await;
@@ -73,5 +80,9 @@ async fn tokens_pools_history_and_invocations_survive_a_restart_of_every_server(
     assert_contains(&output_of(&mut farm.command("pool")), &["lab"]);
     assert_contains(&output_of(&mut farm.command("history")), &["kept.cc"]);
     assert_contains(&output_of(&mut farm.command("explain //:kept")), &["succeeded on node", "build-1"]);
-    assert_refused(farm.client_with(&revoked).await.result(blob(1, 1).0).await, Code::Unauthenticated, "revoked");
+    assert_refused(
+        farm.client_with(&revoked).await.result(blob(1, 1).0).await,
+        Code::Unauthenticated,
+        "revoked",
+    );
 }
