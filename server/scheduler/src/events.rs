@@ -46,7 +46,7 @@ pub enum Event {
         /// The client's user.
         user: User,
     },
-    /// A worker that [`Scheduler::admit_worker`](crate::Scheduler::admit) accepts has connected or reconnected.
+    /// A worker that [`Scheduler::admit_worker`](crate::Scheduler::admit_worker) accepts has connected or reconnected.
     Joined {
         /// The worker that has connected.
         worker: WorkerId,

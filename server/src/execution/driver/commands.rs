@@ -55,7 +55,7 @@ impl Driver {
                 self.on_worker_event(session, *event, response.map(|response| *response));
             }
             DriverCommand::FindLease { worker, lease, reply } => {
-                _ = reply.send(self.find_lease(worker, lease))
+                _ = reply.send(self.find_lease(worker, lease));
             }
             DriverCommand::SetOwnWorker(id) => self.own_worker = Some(OwnWorker { id, has_joined: false }),
             DriverCommand::Drain { names, in_pool, timeout, reply } => {
