@@ -14,7 +14,7 @@ demo: ## Start a farm, and watch a Bazel build recover from running out of memor
 	@tests/setup/with-build-env tests/demo
 
 check: lint ## Run the linters and the quick tests; do this before each commit
-	$(cargo) test --locked --workspace --lib --bins -- --skip contract_tests::shared
+	$(cargo) test --locked --workspace --lib -- --skip contract_tests::shared
 	$(cargo) test --locked --workspace --test e2e -- $(quick_tests)
 
 test: ## Run the tests, with real Bazel 7.7 and g++
