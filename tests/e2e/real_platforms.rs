@@ -34,7 +34,11 @@ async fn power_worker(farm: &Farm, site: FakeHost) -> (Process, FakeHost) {
     let site = (site.script("/bin/cc", &format!("{zig} c++ -target powerpc64le-linux-gnu.2.17 \"$@\"")))
         .script("/bin/ar", &format!("{zig} ar \"$@\""));
     let worker = emulated(packaged("headroom-worker-ppc64le"));
-    let flags = format!("--pool power9 --slots 2 --memory 4G --env CC={}", site.path("bin/cc").display());
+    // qemu offers the worker neither user namespaces nor a working Landlock.
+    let flags = format!(
+        "--sandbox none --pool power9 --slots 2 --memory 4G --env CC={}",
+        site.path("bin/cc").display()
+    );
     (farm.standalone_worker(worker, "power", &flags).await, site)
 }
 
