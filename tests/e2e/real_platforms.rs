@@ -67,6 +67,8 @@ async fn the_whole_package_serves_and_sandboxes_on_glibc_2_17() {
     // twice.
     let mut old_host = Command::new(tool("bwrap"));
     old_host.args(["--as-pid-1", "--unshare-pid", "--die-with-parent", "--proc", "/proc", "--dev", "/dev"]);
+    // bubblewrap would make these for their owner alone, and the actions of a worker that is root run as nobody.
+    old_host.args(["--dir", "/bin", "--dir", "/usr"]);
     for (source, place) in [
         (format!("{sysroot}/lib64"), "/lib64"),
         (format!("{gcc}/lib"), "/usr/lib64"),
