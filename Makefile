@@ -25,7 +25,8 @@ lint: ## Run rustfmt, clippy, rustdoc, cargo-deny, shellcheck, eslint and tsc
 	@# cargo does not find these files, since a macro declares them.
 	tests/setup/with-build-env rustfmt --edition 2024 --check tests/e2e/contract/*.rs
 	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
-	RUSTDOCFLAGS='-D warnings' $(cargo) doc --locked --workspace --no-deps --document-private-items
+	@# With --examples the dependencies have the same features as for clippy, and are not checked again.
+	RUSTDOCFLAGS='-D warnings' $(cargo) doc --locked --workspace --no-deps --document-private-items --lib --bin headroom --examples
 	tests/setup/with-build-env "$$(tests/setup/tool cargo-deny)" --locked check bans licenses sources
 	git grep -lE '^(#!/.*(ba)?sh|# shellcheck shell)' -- ':!*.rs' ':!*.md' ':!*.txt' | xargs "$$(tests/setup/tool shellcheck)" -x
 	bin=$$(tests/setup/tool script-checks) && export PATH="$$bin:$$PATH" NODE_PATH="$$bin/.." && \
