@@ -3,10 +3,10 @@
 use std::str::FromStr;
 
 use headroom_proto::{Invalid, invalid, quoted, suggestion};
-use strum::{IntoStaticStr, VariantArray, VariantNames};
+use strum::{IntoStaticStr, VariantArray};
 
 /// A role of a token or a certificate. Its name is stored, and is what an operator types.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, VariantArray, VariantNames)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum Role {
     Read,
@@ -37,7 +37,7 @@ impl Role {
 
     /// Returns the names of all roles, with commas between them.
     pub fn all_names() -> String {
-        <Self as VariantNames>::VARIANTS.join(", ")
+        Self::VARIANTS.iter().map(|role| role.name()).collect::<Vec<_>>().join(", ")
     }
 }
 
@@ -46,7 +46,7 @@ impl FromStr for Role {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let typed = text.trim().to_ascii_lowercase();
-        let roles = || <Self as VariantArray>::VARIANTS.iter().copied();
+        let roles = || Self::VARIANTS.iter().copied();
         roles().find(|role| role.name() == typed).ok_or_else(|| {
             let suggestion = suggestion(&typed, roles().map(Self::name));
             invalid!("{} is not a role.{suggestion} The roles are {}", quoted(text), Self::all_names())
