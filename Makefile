@@ -4,12 +4,12 @@ long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --no
 # These end-to-end tests take seconds, and need no Bazel.
 quick_tests := structure:: manual:: roles:: execution:: --skip tutorial
 
-.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-chaos test-gpu fuzz bench screenshots simulate record-trace
+.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-chaos test-gpu fuzz bench screenshots simulate record-trace record-xla-guesses
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
 
-demo: ## Start a farm, and watch a Bazel build recover from running out of memory
+demo: ## Start a farm, and watch it park a compile of a Bazel build, and resume it
 	@$(cargo) build --locked -p headroom
 	@tests/setup/with-build-env tests/demo
 
@@ -51,7 +51,7 @@ test-xla: ## Build XLA's heaviest files on a 2.75 GiB worker
 	$(call long_test,workloads::xla,--release)
 
 test-upstream-xla: ## Build XLA from TensorFlow's own BUILD files after `headroom init`, in a sandbox on 3 GiB
-	$(call long_test,workloads::upstream_xla)
+	$(call long_test,upstream_xla::builds)
 
 test-projects: ## Build cctz and yaml-cpp after `headroom init`, and run their tests
 	$(call long_test,workloads::project)
@@ -81,3 +81,6 @@ simulate: ## Compare the scheduler with an oracle and with baselines; ARGS=--hel
 
 record-trace: ## Compile XLA's files one at a time, and store their peaks and times for the simulator
 	$(call long_test,workloads::record,--release)
+
+record-xla-guesses: ## Build upstream XLA, and store its files' peaks and times as the first guesses that Headroom ships
+	$(call long_test,upstream_xla::record)

@@ -79,6 +79,7 @@ fn render(status: &v1::FarmStatus) -> String {
         render_workers(status),
         render_users(status),
         render_running(status),
+        render_parked(status),
         render_waiting(status),
     ];
     let advice = |build: &v1::BuildRecord| {
@@ -96,7 +97,7 @@ fn render_summary(status: &v1::FarmStatus) -> String {
     let actions = status.actions.unwrap_or_default();
     format!(
         "Headroom {}, up {}{}\n\
-         Actions: {} executed, {} merged, {} failed, {} cancelled. Runs: {} stopped for memory, {} lost\n\
+         Actions: {} executed, {} merged, {} failed, {} cancelled. Runs: {} parked, {} stopped for memory, {} lost\n\
          Cache:   {} hits, {} misses. {}",
         status.version,
         format_seconds(status.uptime_seconds),
@@ -109,6 +110,7 @@ fn render_summary(status: &v1::FarmStatus) -> String {
         actions.merged,
         actions.failed,
         actions.cancelled,
+        actions.parked,
         actions.evicted,
         actions.lost,
         actions.cache_hits,
@@ -198,10 +200,18 @@ fn render_users(status: &v1::FarmStatus) -> Option<String> {
         .then(|| table(["USER", "WEIGHT", "QUEUED", "RUNNING"], rows))
 }
 
-fn render_running(status: &v1::FarmStatus) -> Option<String> {
-    let actions =
+/// Lists the actions on workers that are parked, or those that are not.
+fn started_actions(
+    status: &v1::FarmStatus,
+    parked: bool,
+) -> impl Iterator<Item = (&v1::WorkerStatus, &v1::RunningAction)> {
+    let all =
         status.workers.iter().flat_map(|worker| worker.running.iter().map(move |action| (worker, action)));
-    let rows: Vec<_> = actions
+    all.filter(move |(_, action)| action.is_parked == parked)
+}
+
+fn render_running(status: &v1::FarmStatus) -> Option<String> {
+    let rows: Vec<_> = started_actions(status, false)
         .map(|(worker, action)| {
             [
                 action_label(&action.name),
@@ -214,6 +224,15 @@ fn render_running(status: &v1::FarmStatus) -> Option<String> {
         })
         .collect();
     (!rows.is_empty()).then(|| table(["RUNNING", "WORKER", "RUN", "USED", "RESERVED", "TIME"], rows))
+}
+
+fn render_parked(status: &v1::FarmStatus) -> Option<String> {
+    let row = |(worker, action): (&v1::WorkerStatus, &v1::RunningAction)| {
+        let [used, size] = [action.usage_bytes, action.parked_bytes].map(|bytes| ByteSize(bytes).to_string());
+        [action_label(&action.name), worker.name.clone(), used, size, format_seconds(action.seconds)]
+    };
+    let rows: Vec<_> = started_actions(status, true).map(row).collect();
+    (!rows.is_empty()).then(|| table(["PARKED", "WORKER", "USED", "RESUMES WITH", "TIME"], rows))
 }
 
 fn render_waiting(status: &v1::FarmStatus) -> Option<String> {

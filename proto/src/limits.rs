@@ -52,3 +52,8 @@ pub fn memory_threshold(budget: ByteSize) -> ByteSize {
 pub fn memory_margin(limit: ByteSize) -> ByteSize {
     limit.percent(5).clamp(ByteSize::mib(256), ByteSize::gib(4)).min(limit.percent(25))
 }
+
+/// Returns the most runs that a worker with `slots` may have. Parked runs hold no slot, and make up the difference.
+pub fn max_runs(slots: u32) -> u32 {
+    slots.saturating_mul(2)
+}

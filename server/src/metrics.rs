@@ -27,6 +27,8 @@ pub struct Metrics {
     actions: IntCounterVec,
     runs: IntCounterVec,
     run_time: CounterVec,
+    parks: IntCounterVec,
+    parked_time: CounterVec,
     waits: CounterVec,
     queue_time: HistogramVec,
     durations: HistogramVec,
@@ -62,6 +64,12 @@ impl Metrics {
                 &["pool", "outcome"],
             )?,
             run_time: seconds("run_seconds_total", "How long those runs lasted.", &["pool", "outcome"])?,
+            parks: counter("parks_total", "Times that a run was parked to make room.", &["pool"])?,
+            parked_time: seconds(
+                "parked_seconds_total",
+                "How long runs were parked. It counts when they resume.",
+                &["pool"],
+            )?,
             waits: seconds(
                 "wait_seconds_total",
                 "How long actions waited, by what for. It counts when a wait ends.",
@@ -117,6 +125,14 @@ impl Metrics {
         self.queue_time.with_label_values(&[pool]).observe(Duration::from_millis(waited_ms).as_secs_f64());
     }
 
+    pub fn count_park(&self, pool: &str) {
+        self.parks.with_label_values(&[pool]).inc();
+    }
+
+    pub fn count_parked_time(&self, pool: &str, ms: u64) {
+        self.parked_time.with_label_values(&[pool]).inc_by(Duration::from_millis(ms).as_secs_f64());
+    }
+
     pub fn count_run_end(&self, pool: &str, outcome: Outcome, run: &v1::RunRecord) {
         let seconds = Duration::from_millis(run.ended_at_ms.saturating_sub(run.started_at_ms)).as_secs_f64();
         self.runs.with_label_values(&[pool, outcome.name()]).inc();
@@ -146,6 +162,8 @@ impl Metrics {
                 self.runs.with_label_values(&[pool, outcome.name()]);
                 self.run_time.with_label_values(&[pool, outcome.name()]);
             }
+            self.parks.with_label_values(&[pool]);
+            self.parked_time.with_label_values(&[pool]);
             for cause in WaitCause::ALL {
                 self.waits.with_label_values(&[pool, cause.name()]);
             }
@@ -212,6 +230,18 @@ impl Scrape {
         };
         for (name, help, value) in [
             ("running_actions", "Actions that are running.", pool.running),
+            (
+                "parked_actions",
+                "Those of them that are parked.",
+                sum(|worker| worker.running.iter().filter(|action| action.is_parked).count() as u64),
+            ),
+            (
+                "parked_memory_bytes",
+                "What parked actions will use once they resume.",
+                sum(|worker| {
+                    worker.running.iter().map(|action| action.parked_bytes).fold(0, u64::saturating_add)
+                }),
+            ),
             ("queued_memory_bytes", "What waiting actions are expected to need.", pool.queued_bytes),
             ("slots", "The slots of connected workers.", sum(|worker| worker.slots.into())),
             ("used_slots", "Those that actions hold.", sum(|worker| worker.slots_used.into())),

@@ -4,15 +4,17 @@
 use std::{fs, process::Command};
 
 use crate::harness::{
-    memory_fixture::{MemoryFixture, hog},
+    memory_fixture::{MemoryFixture, cc1plus, hog},
     *,
 };
 
 fn memory_tests_pass_in_a_guest(cgroups: &str, backends: &str) {
     let tests = std::env::current_exe().unwrap();
-    let files = format!("{} {} {}", tests.display(), env!("CARGO_BIN_EXE_headroom"), hog().display());
+    let files =
+        format!("{} {} {} {}", tests.display(), env!("CARGO_BIN_EXE_headroom"), hog().display(), cc1plus());
     let command = format!(
-        "GUEST_BACKENDS='{backends}' {} --include-ignored --nocapture --test-threads=1 memory::",
+        "GUEST_BACKENDS='{backends}' GUEST_CC1PLUS={} {} --include-ignored --nocapture --test-threads=1 memory:: parking::",
+        cc1plus(),
         tests.display()
     );
     let guest =

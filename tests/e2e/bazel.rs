@@ -5,7 +5,7 @@ use std::process::Command;
 use rustix::process::Signal;
 
 use crate::harness::{
-    bazel::{DEFAULT_BAZEL, Workspace, force_eviction},
+    bazel::{DEFAULT_BAZEL, Workspace, force_collision},
     *,
 };
 
@@ -63,16 +63,18 @@ async fn compiles_that_overrun_the_budget_recover_and_are_placed_right_the_next_
     let mut farm = Farm::up("--memory 640MiB --slots 2");
     let workspace = Workspace::memory_heavy(&farm);
     let build = workspace.start(&farm, "build //:tables");
-    force_eviction(&farm).await;
+    force_collision(&farm).await;
     farm.open_gate("finish");
     let build = build.await.success();
     assert_eq!(build.all("remote"), 5);
     assert!(!build.log.contains("Killed"), "{}", build.log);
+    assert_eq!(farm.counts().await.evicted, 0);
 
     farm.restart(Signal::TERM);
     workspace.append("table.h", "// Edited.");
     assert_eq!(workspace.succeed(&farm, "build //:tables").await.all("remote"), 3);
-    assert_eq!(farm.counts().await.evicted, 0);
+    let counts = farm.counts().await;
+    assert_eq!((counts.parked, counts.evicted), (0, 0));
 
     workspace.run("clean");
     let small = Farm::up("--memory 200MiB --slots 1");

@@ -43,7 +43,7 @@ async fn only_neighbours_ran_twice(fixture: &MemoryFixture, runs: Vec<Run>) {
 
 #[tokio::test]
 async fn a_long_compile_grows_to_three_quarters_and_starts_once() {
-    MemoryFixture::each("--memory 400M --slots 4", async |fixture| {
+    MemoryFixture::each("--memory 400M --slots 4 --park=false", async |fixture| {
         let runs = fill_worker(fixture, "rate 200 grow 240").await;
         fixture.farm.open_gate("go");
         fixture.farm.wait_for_marks("grown", 1).await;
@@ -55,7 +55,7 @@ async fn a_long_compile_grows_to_three_quarters_and_starts_once() {
 
 #[tokio::test]
 async fn the_kernels_oom_killer_also_kills_newer_actions_before_the_long_compile() {
-    MemoryFixture::each("--memory 400M --slots 4", async |fixture| {
+    MemoryFixture::each("--memory 400M --slots 4 --park=false", async |fixture| {
         let growth = match (fixture.backend.as_str(), guest_backends()) {
             // With /proc alone, only the host's own memory is a limit.
             ("proc", None) => return,
@@ -138,6 +138,31 @@ async fn usage_sums_processes_but_not_shared_pages_or_page_cache() {
 }
 
 #[tokio::test]
+async fn a_page_counts_once_and_only_if_it_cannot_be_reclaimed() {
+    let shared = tempfile::tempdir_in(if guest_backends().is_some() { "/dev" } else { "/dev/shm" }).unwrap();
+    fs::set_permissions(shared.path(), std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();
+    let file = shared.path().join("file").display().to_string();
+    let map = format!("./hog map {file} mark ready gate done &").repeat(4);
+    for (script, processes, mib) in [
+        (format!("./hog grow 12 {} mark ready gate done", "fork ".repeat(100)), 1, 12),
+        (format!("truncate -s 120M {file}; {map} wait; rm {file}"), 4, 120),
+        ("./hog grow 120 free grow 120 mark ready gate done".into(), 1, 120),
+    ] {
+        MemoryFixture::each("--memory 200M", async |fixture| {
+            let run = fixture.start(&script).await;
+            fixture.farm.wait_for_marks("ready", processes).await;
+            let expected = (mib - 4) << 20..(mib + 30) << 20;
+            fixture.until_worker("it is measured", |worker| expected.contains(&worker.usage_bytes)).await;
+            fixture.farm.open_gate("done");
+            let peak = peak_mib(run.succeed().await);
+            assert!(peak < mib * 13 / 10 + 40, "{script}: {peak}");
+            assert_eq!(fixture.farm.counts().await.evicted, 0);
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
 async fn cgroups_are_removed_however_the_worker_ends() {
     for signal in [Signal::INT, Signal::KILL] {
         MemoryFixture::each("--slots 2", async |fixture| {
@@ -198,7 +223,7 @@ async fn swapped_memory_counts() {
 #[ignore = "make test-backends runs it, in a guest"]
 async fn the_budget_shrinks_while_another_program_holds_the_hosts_memory() {
     assert_in_guest();
-    MemoryFixture::each("--memory 600M --slots 2", async |fixture| {
+    MemoryFixture::each("--memory 600M --slots 2 --park=false", async |fixture| {
         let mut runs = vec![fixture.start("./hog mark long grow 150 spin 1500 mark held gate done").await];
         fixture.farm.wait_for_marks("held", 1).await;
         runs.push(fixture.start("./hog grow 150 mark held gate done").await);

@@ -1,7 +1,7 @@
 //! Tests the web pages in real Chromium.
 
 use crate::harness::{
-    bazel::{Build, Workspace, force_eviction},
+    bazel::{Build, Workspace, force_collision},
     browser::Browser,
     *,
 };
@@ -10,7 +10,7 @@ const MARKUP: &str = "<img src=x onerror=window.ran=1>\"'&amp;";
 
 #[tokio::test]
 async fn links_lead_from_the_farm_to_an_evicted_compile_during_a_build() {
-    let (farm, browser) = (Farm::up("--memory 640MiB --slots 3"), Browser::start().await);
+    let (farm, browser) = (Farm::up("--memory 640MiB --slots 3 --park=false"), Browser::start().await);
     browser.open(&farm.http()).await;
     for (tab, phrase) in [
         ("Builds", "no build yet"),
@@ -38,7 +38,7 @@ async fn links_lead_from_the_farm_to_an_evicted_compile_during_a_build() {
         &browser.text(".pool").await,
         &["Pool default", "arch", "glibc", "local", "640 MiB budget"],
     );
-    force_eviction(&farm).await;
+    force_collision(&farm).await;
     browser.shows(".worker .running", "MiB of").await;
     browser.inspect("build-farm").await;
     farm.open_gate("finish");

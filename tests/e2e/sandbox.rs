@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, process::Command};
 
-use crate::harness::{memory_fixture::hog, *};
+use crate::harness::{memory_fixture::with_hog, *};
 
 /// The sandboxes that have a mount namespace, each with overlays turned on.
 const MOUNTING: [(&str, bool); 3] = [("namespaces", true), ("bwrap", true), ("apptainer", true)];
@@ -19,7 +19,7 @@ fn landlock() -> Option<(&'static str, bool)> {
 
 /// A farm with one sandboxed worker.
 struct SandboxedFarm {
-    _worker: Process,
+    worker: Process,
     client: Client,
     token: PathBuf,
     farm: Farm,
@@ -45,7 +45,7 @@ impl SandboxedFarm {
             not_tested(&format!("overlays do not work for an ordinary user here:\n{}", worker.log()));
         }
         println!("in {kind}, with overlay={overlay}");
-        Self { _worker: worker, client: farm.client().await, token, farm }
+        Self { worker, client: farm.client().await, token, farm }
     }
 
     async fn stdout_of(&self, job: &Job) -> String {
@@ -248,16 +248,18 @@ async fn a_command_starts_and_ends_as_it_would_with_no_sandbox() {
 async fn memory_is_governed_within_a_sandbox() {
     for configuration in MOUNTING.into_iter().chain(landlock()) {
         let sandboxed = SandboxedFarm::new(configuration, "--memory 300M").await;
-        let with_hog = |script| Job::sh(script).program("hog", fs::read(hog()).unwrap());
-        let older = sandboxed.client.start(&with_hog("./hog spin 1000 grow 180 gate go")).await;
-        until("it has grown", async || sandboxed.farm.status().await.workers[0].usage_bytes > 180 << 20)
+        // Freezing interrupts some of these processes' traced calls, which must not make the action run again.
+        let busy = "./hog poll go & ./hog poll go & ./hog grow 120 poll go check && wait";
+        let parked = sandboxed.client.start(&with_hog(busy)).await;
+        until("it has grown", async || sandboxed.farm.status().await.workers[0].usage_bytes > 120 << 20)
             .await;
-        let younger = sandboxed.client.start(&with_hog("./hog grow 1 gate grow grow 180 gate go")).await;
-        sandboxed.farm.open_gate("grow");
-        until("one is evicted", async || sandboxed.farm.counts().await.evicted > 0).await;
+        let test = with_hog("./hog spin 1500 grow 150 rate 40 grow 40 gate go").env("TEST_TIMEOUT", "300");
+        let test = sandboxed.client.start(&test).await;
+        until("one is parked", async || sandboxed.farm.counts().await.parked > 0).await;
         sandboxed.farm.open_gate("go");
-        assert_eq!(older.finish().await.message, "");
-        assert_contains(&younger.finish().await.message, &["stopped for memory"]);
+        assert_eq!((test.finish().await.message, parked.finish().await.message), Default::default());
+        assert_eq!(sandboxed.farm.counts().await.evicted, 0);
+        assert!(!sandboxed.worker.log().contains("running it again"));
         assert_contains(
             failure(&sandboxed.client.run(&with_hog("./hog grow 600 gate never")).await).1,
             &["needs more memory"],
@@ -321,5 +323,37 @@ async fn a_pool_runs_on_the_glibc_of_its_image() {
         assert!(facts["image"].as_str().unwrap().starts_with("old"));
         let job = Job::new(&["version"]).property("glibc", "<=2.17").property("Pool", pool);
         assert_eq!(stdout(&farm.client().await.succeed(&job).await), "2.17");
+    }
+}
+
+#[tokio::test]
+async fn a_jvm_sizes_its_heap_for_the_workers_memory() {
+    const SOURCE: &str = "class Churn { public static void main(String[] none) {
+        byte[][] live = new byte[2400][];
+        for (int at = 0; at < 60_000; at++) live[at % live.length] = new byte[65536];
+        System.out.print(Runtime.getRuntime().maxMemory() >> 20);
+    } }";
+    let job = Job::sh("/usr/bin/java Churn.java").file("Churn.java", SOURCE);
+    tool("java");
+    let cases = [("namespaces", "proc"), ("bwrap", "proc"), ("apptainer", "proc")];
+    for (kind, backend) in cases.into_iter().chain(["namespaces", "bwrap", "none"].map(|kind| (kind, "auto")))
+    {
+        let farm = Farm::server("allow-unauthenticated = true");
+        let mut program = unprivileged::headroom(&farm, &[kind]);
+        if backend == "auto" {
+            // The test's own user is the one most likely to have cgroups.
+            program = headroom();
+            program.env(
+                "PATH",
+                format!("{}:/usr/bin:/bin", PathBuf::from(tool("bwrap")).with_file_name("").display()),
+            );
+        }
+        let flags = format!("--sandbox {kind} --memory-backend {backend}");
+        let _worker = farm.worker_from(program, "node", &flags).await;
+        // With neither a cgroup nor mounts of its own, an action can only be shown the host.
+        if kind != "none" || farm.status().await.workers[0].memory_backend != "proc" {
+            let max_heap: u64 = stdout(&farm.client().await.succeed(&job).await).parse().unwrap();
+            assert!((200..300).contains(&max_heap), "{kind}, {backend}: {max_heap}");
+        }
     }
 }

@@ -146,38 +146,6 @@ async fn record_the_simulators_trace() {
     fs::write(trace, format!("source\tpeak_bytes\tduration_ms\n{}", rows.concat())).unwrap();
 }
 
-#[tokio::test]
-#[ignore = "make test-upstream-xla runs it"]
-async fn upstream_xla_builds_from_its_own_files_after_init_alone() {
-    let downloads = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("upstream-xla");
-    let workspace = Workspace::new("6.5.0", |root| {
-        output_of(Command::new(workload("upstream-xla.sh")).arg(root).env("DOWNLOADS", downloads));
-    });
-    let bwrap = PathBuf::from(tool("bwrap")).with_file_name("");
-    let path = vec![("PATH".into(), format!("{}:/usr/bin:/bin", bwrap.display()))];
-    let farm = Farm::start_with(path, "", "up --memory 3G --slots 8 --sandbox bwrap", "");
-    println!("{}", output_of(&mut workspace.init(&farm, "")));
-
-    let xla = "//tensorflow/compiler/xla";
-    for (verb, target, min_actions) in [
-        ("build", "/hlo/evaluator:hlo_evaluator", 300),
-        ("build", "/mlir/runtime/ir:rt_inc_gen_filegroup", 100),
-        ("test --config=older_re2", ":permutation_util_test", 2),
-    ] {
-        let began = Instant::now();
-        // Optimising the build's own tools would double the time, and show nothing more.
-        let build = workspace.with_config(&format!("{verb} --host_copt=-O0 {xla}{target}")).await.success();
-        let evicted = farm.counts().await.evicted;
-        println!(
-            "{verb} {target}: {:?} in {:.0?}; {evicted} evictions so far",
-            build.runner_counts(),
-            began.elapsed()
-        );
-        assert!(!build.ran_locally() && build.runner_counts()["remote"] >= min_actions);
-    }
-    println!("{}", output_of(&mut farm.command("history --limit 4")));
-}
-
 /// Builds one of the projects of `debian-project.sh`, and runs its tests.
 async fn project_passes_its_tests(name: &str, min_actions: u64) {
     let workspace = Workspace::new(DEFAULT_BAZEL, |root| {

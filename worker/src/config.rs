@@ -84,6 +84,9 @@ pub struct WorkerArgs {
     /// How memory is measured: auto, cgroup2, cgroup1 or proc [default: auto]
     #[arg(long, env = "HEADROOM_MEMORY_BACKEND", value_name = "KIND")]
     memory_backend: Option<BackendChoice>,
+    /// When memory is short, move an action's memory to disk for a while, in place of killing it [default: true]
+    #[arg(long, env = "HEADROOM_PARK", value_name = "BOOL", value_parser = parse_flag)]
+    park: Option<bool>,
 }
 
 /// The validated settings of a worker.
@@ -100,6 +103,7 @@ pub struct WorkerConfig {
     pub(crate) facts: Facts,
     pub(crate) probe: Probe,
     pub(crate) memory_backend: BackendChoice,
+    pub(crate) parks: bool,
     pub(crate) sandbox: SandboxConfig,
     pub(crate) drain_timeout: Duration,
     pub(crate) idle_timeout: Option<Duration>,
@@ -178,6 +182,7 @@ impl WorkerConfig {
                 process_env: facts::process_environment(),
             },
             memory_backend: args.memory_backend.or(table.value("memory-backend")?).unwrap_or_default(),
+            parks: args.park.or(table.flag("park")?).unwrap_or(true),
             sandbox: SandboxConfig {
                 expose: table.list("expose")?.into_iter().chain(args.expose).map(dirs::expand_home).collect(),
                 choice: args.sandbox.or(table.value("sandbox")?).unwrap_or_default(),

@@ -1,9 +1,9 @@
 //! Builds a worker from its parts, runs it, and stops it.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, path::Path, sync::Arc, time::Duration};
 
 use headroom_client::connect::Connection;
-use headroom_proto::{Invalid, invalid, v1};
+use headroom_proto::{Invalid, invalid, limits, v1};
 use headroom_support::{
     blocking,
     process::{Signals, Stop},
@@ -15,7 +15,8 @@ use crate::{
     facts::HostInfo,
     host_files::HostFiles,
     inputs::Inputs,
-    memory::Monitor,
+    memory::{Monitor, cannot_park_message},
+    run::{HelperClient, MountStep},
     sandbox,
     session::{Leases, Lifetime, Session},
     watchdog::Watchdog,
@@ -83,29 +84,34 @@ impl Worker {
                 .map_or(Ok(()), |top| work_dir::record_cgroup(&dir, &top))
                 .map_err(unusable)?;
             Ok::<_, Invalid>((
+                memory_limit_mount(&monitor, &dir).map_err(unusable)?,
                 Arc::new(monitor),
                 Watchdog::start(&dir, config.limits).map_err(unusable)?,
                 inputs,
                 rustix::fs::statfs(&dir).is_ok_and(|stat| stat.f_type == TMPFS_MAGIC),
             ))
         });
-        let (monitor, watchdog, inputs, is_on_tmpfs) = prepared.await.map_err(cannot_start)??;
+        let (memory_limit_mount, monitor, watchdog, inputs, is_on_tmpfs) =
+            prepared.await.map_err(cannot_start)??;
 
-        let slots = (0..config.slots as usize).map(|number| {
-            Slot::start(
-                number,
-                work_dir.path().join(format!("slot-{number}")),
+        let new_slot = |number: u32| {
+            Slot::new(
+                number as usize,
+                work_dir.path(),
                 monitor.clone(),
                 setup.sandbox.clone(),
                 watchdog.clone(),
             )
-        });
-        let slots = futures::future::join_all(slots).await.into_iter().collect::<io::Result<_>>();
+        };
+        let spare = (config.slots..limits::max_runs(config.slots)).rev().map(new_slot).collect();
+        let slots = futures::future::join_all((0..config.slots).map(new_slot).map(Slot::start));
+        let slots = slots.await.into_iter().collect::<io::Result<_>>();
         let slots = slots.map_err(|error| {
             invalid!("cannot start a helper process for each slot: {error}. Lower --slots")
         })?;
         let devices = Devices::new(&host_info);
-        let hello = hello(&config, host_info, &monitor, setup.name());
+        let can_park = config.parks && probe_parking().await;
+        let hello = v1::Hello { can_park, ..hello(&config, host_info, &monitor, setup.name()) };
         let host_files = HostFiles::new(setup.layout, setup.can_trace);
         let (checks, checked) = host_files.clone().start_checking();
         let executor = Executor {
@@ -118,10 +124,12 @@ impl Worker {
             devices,
             is_on_tmpfs,
             sandbox: setup.sandbox,
+            can_park,
+            memory_limit_mount,
             is_joined: Arc::default(),
         };
         let is_joined = executor.is_joined.clone();
-        let leases = Leases::new(executor, slots);
+        let leases = Leases::new(executor, monitor.clone(), slots, spare);
         let session = Session {
             connection: uplink.control,
             server: uplink.name,
@@ -179,6 +187,22 @@ impl Worker {
         session.leave().await;
         _ = blocking(move || drop((monitor, work_dir))).await;
     }
+}
+
+/// Returns whether this host lets the worker park actions, and logs the reason if it does not.
+async fn probe_parking() -> bool {
+    let probed = HelperClient::probe_parking().await;
+    probed.inspect_err(|error| tracing::warn!("{}", cannot_park_message(error))).is_ok()
+}
+
+/// Writes the capacity to a file in `dir`, and returns the mount that shows it to actions as their cgroup's limit.
+/// Returns `None` if the real limit serves. This blocks.
+fn memory_limit_mount(monitor: &Monitor, dir: &Path) -> io::Result<Option<MountStep>> {
+    let (Some(destination), source) = (monitor.misleading_limit_file(), dir.join("memory-limit")) else {
+        return Ok(None);
+    };
+    std::fs::write(&source, format!("{}\n", monitor.capacity().0))?;
+    Ok(Some(MountStep::ReadOnly(source, destination)))
 }
 
 /// Builds the message with which the worker introduces itself to the server.

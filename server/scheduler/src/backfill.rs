@@ -2,23 +2,27 @@
 //!
 //! As in Slurm's backfill scheduler, a later job may use the worker only if it will not delay the reserving job.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use headroom_proto::ByteSize;
 
 use crate::{
+    ids::WorkerId,
     request::ResourceRequest,
     resources::ComputeResources,
-    state::worker::{Run, Worker},
+    state::{run::Run, worker::Worker},
     time::Time,
 };
+
+/// The reservation of each worker that has one.
+pub type Reservations = BTreeMap<WorkerId, BackfillReservation>;
 
 /// A waiting job's claim on one worker.
 pub struct BackfillReservation {
     /// A guess at when the reserving job will start, for choosing which worker to reserve.
     pub likely_start: Time,
     /// The time before which the reserving job will not start. A run that ends by then cannot delay it.
-    earliest_start: Time,
+    pub earliest_start: Time,
     /// The memory that the reserving job will leave free when it starts.
     spare_memory: ByteSize,
     /// The slots and devices that the reserving job will leave free when it starts.
@@ -47,7 +51,7 @@ impl BackfillReservation {
                 || run.reserved + request.memory > threshold
                 || !(run.compute + compute).fit_in(worker.compute)
         };
-        let mut runs: Vec<_> = worker.runs.iter().collect();
+        let mut runs: Vec<_> = worker.active_runs().collect();
         runs.sort_by_key(|run| (!blocks(run), end(run).is_none(), end(run), Reverse(run.started)));
 
         let (mut earliest_start, mut likely_start, mut is_predictable) = (now, now, !request.exclusive);
@@ -60,7 +64,7 @@ impl BackfillReservation {
             free_compute = free_compute + run.compute;
             earliest_start = earliest_start.max(end(run).unwrap_or(now));
             // A run of unknown length is assumed to be halfway through.
-            likely_start = likely_start.max(end(run).unwrap_or(now + now.since(run.started)));
+            likely_start = likely_start.max(end(run).unwrap_or(now + run.age(now)));
             // If the end of any of several runs of unknown length would do, nothing is known to be spare.
             is_predictable &= blocks(run) || end(run).is_some();
         }

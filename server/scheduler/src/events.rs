@@ -121,6 +121,8 @@ pub struct RunningLease {
     pub started: Time,
     /// The memory that was reserved for the run.
     pub reserved: ByteSize,
+    /// This says whether the worker may park the run.
+    pub may_park: bool,
 }
 
 /// The memory that one run uses, as a heartbeat reports it.
@@ -132,6 +134,10 @@ pub struct LeaseUsage {
     pub usage: ByteSize,
     /// The most memory that the run has used so far.
     pub peak: ByteSize,
+    /// The number of times that the run has been parked.
+    pub parks: u32,
+    /// If the run is parked now, the memory that it will have once it is resumed.
+    pub parked: Option<ByteSize>,
 }
 
 /// The way in which a run ended.
@@ -141,6 +147,8 @@ pub enum Outcome {
     Completed,
     /// The run was stopped for memory.
     OutOfMemory(MemoryKill),
+    /// The run was killed because parking it failed, or may have changed its result. The text says how.
+    ParkingFailed(String),
     /// The worker failed for a reason of its own, which the text gives.
     Fault(String),
     /// The worker's disk was full.
@@ -201,6 +209,24 @@ pub enum Effect {
         job: JobId,
         /// The memory that is reserved for the run.
         reserved: ByteSize,
+        /// This says whether the worker may park the run.
+        may_park: bool,
+    },
+    /// A worker has parked a run.
+    Parked {
+        /// The job whose run is parked.
+        job: JobId,
+        /// The memory that the run had.
+        size: ByteSize,
+    },
+    /// The caller must tell a worker to resume a run. The effect may be repeated, and the run may be running already.
+    Resume {
+        /// The worker that has the run.
+        worker: WorkerId,
+        /// The lease of the run.
+        lease: LeaseId,
+        /// The job of the run.
+        job: JobId,
     },
     /// The caller must tell a worker to stop a run.
     Stop {

@@ -90,6 +90,9 @@ impl Scheduler {
                 .filter_map(|usage| Some((worker.record_usage(usage)?, usage.peak)))
                 .collect::<Vec<_>>()
         });
+        for usage in leases.iter().filter(|usage| usage.parks > 0) {
+            self.record_parking(id, usage);
+        }
         for (job, peak) in peaks.unwrap_or_default() {
             if let Some(job) = self.jobs.get(&job) {
                 self.groups.record_peak(job.spec.group, peak);
@@ -109,8 +112,17 @@ impl Scheduler {
                     self.end_job(id, Ending::Completed);
                 }
             }
-            Outcome::OutOfMemory(kill) => {
+            Outcome::OutOfMemory(mut kill) => {
+                // Pages that a run had marked as free come back from parking as used, so its size proves nothing.
+                kill.alone &= self
+                    .workers
+                    .get(&worker)
+                    .and_then(|worker| worker.run(lease))
+                    .is_some_and(|run| run.parks == 0);
                 self.retry_or_fail(worker, lease, RetryCause::OutOfMemory { peak, kill });
+            }
+            Outcome::ParkingFailed(report) => {
+                self.retry_or_fail(worker, lease, RetryCause::ParkingFailed { peak, report });
             }
             Outcome::HandedBack => self.retry_or_fail(worker, lease, RetryCause::HandedBack),
             Outcome::DiskFull { reason, cause } => {
@@ -128,6 +140,7 @@ impl Scheduler {
         self.remove_silent_workers();
         self.end_expired_quarantines();
         self.requeue_runs_of_absent_workers();
+        self.give_up_parked_runs();
         self.fail_unschedulable_jobs();
         self.update_wait_causes();
         self.refresh_pool_records();

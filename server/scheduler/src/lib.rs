@@ -14,6 +14,7 @@
 //! | How much memory and time will it need? | [`estimator`], and then `request.rs` |
 //! | Which job is next? | `state/fairness.rs` between users, `state/queue.rs` for one user |
 //! | On which worker does it start? | `placement.rs`, with `backfill.rs` |
+//! | When is a **parked** run resumed, or moved? | `parking.rs` |
 //! | Is a run that ran **out of memory**, or was lost, retried? | `retry.rs` |
 //! | Is a run that met a full disk retried? | `full_disk.rs` |
 //! | When does a job fail because no worker can run it? | `unschedulable.rs` |
@@ -32,7 +33,7 @@
 //!   and a *lease* identifies that run.
 //! - A worker's *capacity* is the most memory that it can give to actions. Its *budget* is what it can give now, which
 //!   is less while other programs on its host use memory.
-//! - An *eviction* is a run that is stopped for memory.
+//! - A *parked* run is frozen on its worker, with its memory on disk. An *eviction* is a run that is killed for memory.
 
 #![warn(missing_docs)]
 
@@ -45,6 +46,7 @@ mod host_files;
 mod ids;
 mod membership;
 mod messages;
+mod parking;
 mod placement;
 mod policy;
 mod pool_commands;

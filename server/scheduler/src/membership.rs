@@ -62,6 +62,7 @@ impl Scheduler {
         for &lease in granted.iter().filter(|lease| !held.contains(lease)) {
             self.retry_or_fail(id, lease, RetryCause::Lost(LossCause::LeaseNotDelivered));
         }
+        self.repeat_resumes(id);
         // The order to drain is sent again, since the worker may not have received it.
         if let Some(Drain::ByOperator { deadline }) = self.workers.get(&id).and_then(|worker| worker.drain) {
             let timeout = deadline.map(|deadline| deadline.since(now));

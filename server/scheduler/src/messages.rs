@@ -40,6 +40,15 @@ impl Display for RequeueReason {
             Self::MovedToLargerWorker { worker, peak } => {
                 write!(f, "on {worker} was moved to a larger worker at {peak}")
             }
+            Self::MovedWhileParked { worker, peak } => {
+                write!(
+                    f,
+                    "on {worker} was parked at {peak}, and was given up since another worker has room now"
+                )
+            }
+            Self::ParkingFailed { worker, peak, report } => {
+                write!(f, "on {worker} was stopped for memory at {peak}, and could not be kept: {report}")
+            }
             Self::Lost { worker, cause } => write!(f, "on {worker} was lost: {cause}"),
             Self::HandedBack { worker } => write!(f, "on {worker} was handed back when that worker stopped"),
             Self::WorkerAbsentAfterRestart => {
@@ -347,6 +356,7 @@ pub fn estimate_basis(basis: EstimateBasis) -> &'static str {
         EstimateBasis::OtherInstance => "the same output's peak in another instance, plus 2%",
         EstimateBasis::TargetPercentile => "the 90th percentile of its target's actions",
         EstimateBasis::ToolPercentile => "the 90th percentile of its tool's actions",
+        EstimateBasis::Builtin => "Headroom's built-in guess for this file of XLA",
         EstimateBasis::Default => "the default, since nothing like it has run",
         EstimateBasis::UnfinishedRun => "what an unfinished run reached, plus 10%",
         EstimateBasis::Minimum => "the least that any action is given",

@@ -1,14 +1,11 @@
 //! This module decides which queued job starts on which worker.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap},
-};
+use std::{cmp::Reverse, collections::BinaryHeap};
 
-use headroom_proto::{ByteSize, PoolName};
+use headroom_proto::PoolName;
 
 use crate::{
-    backfill::BackfillReservation,
+    backfill::{BackfillReservation, Reservations},
     events::Effect,
     ids::{JobId, WorkerId},
     request::ResourceRequest,
@@ -16,7 +13,7 @@ use crate::{
     state::{
         MAX_RESERVATIONS, MAX_SKIPPED_JOBS, PoolState, Scheduler,
         job::{Job, JobState},
-        worker::Run,
+        run::Run,
     },
 };
 
@@ -34,8 +31,16 @@ impl Scheduler {
     /// Starts every job that can start in the pool `name`, in the order of fair share and then of rank.
     ///
     /// A job that does not fit reserves a worker, which later jobs may use only if they will not delay it. The
-    /// reservations are worked out afresh in each dispatch.
+    /// reservations are worked out afresh in each dispatch. Parked runs come before all queued jobs, and reserve their
+    /// own workers in the same way.
     pub(crate) fn dispatch(&mut self, name: &PoolName) {
+        let mut reservations = self.resume_parked_runs(name);
+        self.start_queued_jobs(name, &mut reservations);
+        // Starting a job marks its pool for another dispatch, which is needless because it frees nothing.
+        self.pools_to_dispatch.remove(name);
+    }
+
+    fn start_queued_jobs(&mut self, name: &PoolName, reservations: &mut Reservations) {
         let Some(pool) = self.pool_states.get(name).filter(|pool| pool.worker_index.has_available_worker())
         else {
             return;
@@ -50,7 +55,8 @@ impl Scheduler {
             (fair_share, rank, 0)
         });
         let mut candidates: BinaryHeap<_> = heads.map(Reverse).collect();
-        let (mut reservations, lease_before_dispatch) = (BTreeMap::new(), self.last_lease);
+        let (lease_before_dispatch, max_reservations) =
+            (self.last_lease, reservations.len() + MAX_RESERVATIONS);
         while let Some(Reverse((fair_share, rank, mut skipped))) = candidates.pop() {
             let (Some(pool), Some(job)) = (self.pool_states.get(name), self.jobs.get(&rank.job)) else {
                 break;
@@ -69,7 +75,7 @@ impl Scheduler {
                 }
             }
             let next = pool.queue.next_after(entry);
-            match self.place(pool, job, &reservations) {
+            match self.place(pool, job, reservations, reservations.len() < max_reservations) {
                 Placement::Start(id, request) => {
                     if let (Some(reservation), Some(worker)) =
                         (reservations.get_mut(&id), self.workers.get(&id))
@@ -85,16 +91,15 @@ impl Scheduler {
                 next.filter(|_| skipped < MAX_SKIPPED_JOBS).map(|rank| Reverse((fair_share, rank, skipped))),
             );
         }
-        // Starting a job marks its pool for another dispatch, which is needless because it frees nothing.
-        self.pools_to_dispatch.remove(name);
     }
 
-    /// Chooses a worker on which `job` starts now, or else the worker on which it is likely to start soonest.
+    /// Chooses a worker on which `job` starts now, or else, if it `may_reserve` one, the worker on which it is likely to start soonest.
     fn place(
         &self,
         pool: &PoolState,
         job: &Job,
-        reservations: &BTreeMap<WorkerId, BackfillReservation>,
+        reservations: &Reservations,
+        may_reserve: bool,
     ) -> Placement {
         let Some(request) = self.resource_request(pool, job) else { return Placement::Skip };
         // A job that needs devices considers every worker, since free memory says nothing of free devices.
@@ -128,7 +133,7 @@ impl Scheduler {
         if let Some((id, _)) = first_fit {
             return Placement::Start(id, request);
         }
-        if reservations.len() >= MAX_RESERVATIONS {
+        if !may_reserve {
             return Placement::Skip;
         }
         (candidates().filter(|(id, _)| !reservations.contains_key(id)))
@@ -144,21 +149,15 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.attempts += 1;
         job.state = JobState::Running { worker, lease };
+        let may_park = job.spec.is_parkable;
         self.accounts.record_start(&job.spec.user);
         let account_index = self.accounts.index_of(&job.spec.user);
         self.update_worker(worker, |worker| {
-            worker.runs.push(Run {
-                lease,
-                job: id,
-                account_index,
-                started: now,
-                expected_end: request.duration.map(|duration| now + duration),
-                reserved: request.memory,
-                usage: ByteSize::ZERO,
-                compute: request.compute_on(worker),
-                exclusive: request.exclusive,
-            });
+            let compute = request.compute_on(worker);
+            let mut run = Run::new(lease, id, account_index, now, request.duration, request.memory, compute);
+            run.exclusive = request.exclusive;
+            worker.runs.push(run);
         });
-        self.effects.push(Effect::Start { worker, lease, job: id, reserved: request.memory });
+        self.effects.push(Effect::Start { worker, lease, job: id, reserved: request.memory, may_park });
     }
 }

@@ -22,6 +22,10 @@ pub enum RequeueReason {
     OutOfMemoryAlone { worker: String, peak: ByteSize, budget: ByteSize },
     /// The scheduler stopped the run, to start it again on a larger worker.
     MovedToLargerWorker { worker: String, peak: ByteSize },
+    /// The scheduler stopped the parked run, since a new run on another worker would end sooner.
+    MovedWhileParked { worker: String, peak: ByteSize },
+    /// The worker killed the run because parking it failed, as `report` says.
+    ParkingFailed { worker: String, peak: ByteSize, report: String },
     /// The run was lost for a reason other than memory.
     Lost { worker: String, cause: LossCause },
     /// The worker stopped on purpose, and gave the run up.
@@ -178,6 +182,7 @@ pub enum EstimateBasis {
     LastPeakWithOtherFlags,
     ConfigRule,
     OtherInstance,
+    Builtin,
     TargetPercentile,
     ToolPercentile,
     Default,

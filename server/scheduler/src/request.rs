@@ -6,11 +6,7 @@ use headroom_proto::{ByteSize, limits::memory_threshold};
 
 use crate::{
     resources::{ComputeResources, Devices},
-    state::{
-        PoolState, Scheduler,
-        job::Job,
-        worker::{Run, Worker},
-    },
+    state::{PoolState, Scheduler, job::Job, run::Run, worker::Worker},
     time::Time,
 };
 
@@ -46,7 +42,7 @@ impl ResourceRequest {
             memory,
             duration: job.spec.estimate.duration,
             exclusive: job.exclusive,
-            min_budget: memory.max(job.preferred_budget.min(cap)),
+            min_budget: memory.max(job.preferred_budget.max(job.known_memory()).min(cap)),
             time_needed: job.time_needed(),
             cpus: job.spec.estimate.cpus,
             devices: job.spec.devices,
@@ -71,7 +67,7 @@ impl ResourceRequest {
             return false;
         };
         // Each run is expected to keep growing at twice its rate so far.
-        let expected_usage = |run: &Run| match now.since(run.started) {
+        let expected_usage = |run: &Run| match run.age(now) {
             age if age < duration.max(Duration::from_secs(1)) => run.reserved,
             age => ByteSize::percent(run.usage, 100 + (200 * duration.as_secs()) / age.as_secs())
                 .min(run.reserved),
@@ -83,15 +79,24 @@ impl ResourceRequest {
 }
 
 impl Scheduler {
+    /// Returns the memory to reserve for `job` now. A guess is bold if every worker of the pool could park the job.
+    pub(crate) fn expected_memory(&self, pool: &PoolState, job: &Job) -> ByteSize {
+        if job.spec.is_parkable && job.evictions == 0 && pool.worker_index.can_all_park() {
+            self.groups.bold_memory(job).max(job.spec.declared_memory)
+        } else {
+            self.groups.expected_memory(job)
+        }
+    }
+
     /// Returns what `job` asks of the connected workers, or `None` if none of them will do. A job will not take them
     /// if it is too large for them, or if it is expected to be and Slurm can start a larger worker. Such a guess delays
     /// the job by no more than the pool's `max_wait`.
     pub(crate) fn resource_request(&self, pool: &PoolState, job: &Job) -> Option<ResourceRequest> {
         let max_budget = pool.worker_index.max_budget(&job.spec.constraints)?;
-        let expected_memory = self.groups.expected_memory(job);
+        let expected_memory = self.expected_memory(pool, job);
         let offered_capacity = pool.provisioning.offer.as_ref().and_then(|offer| offer.max_capacity);
         // A new worker must be clearly larger, because workers that are meant to be equal differ by a little.
-        let awaits_larger_worker = expected_memory > max_budget
+        let awaits_larger_worker = self.groups.expected_memory(job) > max_budget
             && offered_capacity.is_some_and(|capacity| capacity > max_budget.percent(110))
             && self
                 .provisioning_for(pool, job)

@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use headroom_proto::ByteSize;
-
 use crate::{
     events::RunningLease,
     ids::{JobId, WorkerId},
     reasons::RequeueReason,
     spec::JobSpec,
-    state::{Scheduler, Timer, job::JobState, worker::Run},
+    state::{Scheduler, Timer, job::JobState, run::Run},
 };
 
 /// The minimum time that clients have to return to a job after a restart.
@@ -38,17 +36,16 @@ impl Scheduler {
             let JobSpec { estimate, devices, .. } = job.spec;
             let account_index = self.accounts.index_of(&job.spec.user);
             self.update_worker(worker, |worker| {
-                worker.runs.push(Run {
+                let compute = worker.compute_for(estimate.cpus, devices);
+                worker.runs.push(Run::new(
                     lease,
-                    job: id,
+                    id,
                     account_index,
                     started,
-                    expected_end: estimate.duration.map(|duration| started + duration),
+                    estimate.duration,
                     reserved,
-                    usage: ByteSize::ZERO,
-                    compute: worker.compute_for(estimate.cpus, devices),
-                    exclusive: false,
-                });
+                    compute,
+                ));
             });
         }
     }

@@ -5,13 +5,17 @@
 
 use std::time::Duration;
 
-use headroom_proto::ByteSize;
+use headroom_proto::{ByteSize, limits::memory_threshold};
 
 use crate::{
     events::{Effect, MemoryKill},
     ids::{JobId, LeaseId, WorkerId},
     reasons::{FailureReason, LossCause, RequeueReason},
-    state::{Scheduler, job::JobState},
+    request::ResourceRequest,
+    state::{
+        PoolState, Scheduler,
+        job::{Job, JobState},
+    },
 };
 
 /// The peak above which an evicted job with no measured peak is taken to be as large as the largest of its group.
@@ -23,6 +27,8 @@ const LARGE_WORKER_FACTOR: u64 = 4;
 const MIN_PEAK_TO_MOVE: ByteSize = ByteSize::gib(2);
 /// The age up to which a run is moved to a larger worker. Moving an older run would waste too much work.
 const MAX_AGE_TO_MOVE: Duration = Duration::from_mins(3);
+/// The same for a run that can be parked, which loses its work only if it outgrows the whole worker.
+const MAX_PARKABLE_AGE_TO_MOVE: Duration = Duration::from_secs(100);
 /// The number of evictions after which a job gets a worker to itself.
 const EVICTIONS_BEFORE_EXCLUSIVE: u32 = 8;
 /// The number of evictions after which a job fails.
@@ -35,6 +41,10 @@ pub enum RetryCause {
     OutOfMemory { peak: ByteSize, kill: MemoryKill },
     /// The scheduler stopped the run, to start it again on a larger worker.
     OutgrowingWorker { peak: ByteSize },
+    /// The scheduler stopped the parked run, since a new run on another worker would end sooner.
+    ParkedTooLong { peak: ByteSize },
+    /// The worker killed the run because parking it failed, as the text says.
+    ParkingFailed { peak: ByteSize, report: String },
     /// The run was lost with its worker, or to a fault of its worker.
     Lost(LossCause),
     /// The worker stopped on purpose.
@@ -50,14 +60,31 @@ impl Scheduler {
     /// Ends a run that gave no result, and requeues or fails its job. Does nothing if the lease is stale.
     pub(crate) fn retry_or_fail(&mut self, worker_id: WorkerId, lease: LeaseId, cause: RetryCause) {
         let Some(worker) = self.workers.get(&worker_id) else { return };
-        let run_time = worker.run(lease).map(|run| self.now.since(run.started)).unwrap_or_default();
+        let run_time = worker.run(lease).map(|run| run.age(self.now)).unwrap_or_default();
         let worker = worker.spec.name.clone();
         let Some(id) = self.release_lease(worker_id, lease) else { return };
         let decision = match cause {
             RetryCause::OutOfMemory { peak, kill } => {
-                self.decide_out_of_memory_retry(id, worker, peak, Some(kill))
+                let reason = if kill.alone {
+                    RequeueReason::OutOfMemoryAlone { worker: worker.clone(), peak, budget: kill.budget }
+                } else {
+                    RequeueReason::OutOfMemory { worker: worker.clone(), peak }
+                };
+                self.decide_out_of_memory_retry(id, worker, peak, Some(kill), reason)
             }
-            RetryCause::OutgrowingWorker { peak } => self.decide_out_of_memory_retry(id, worker, peak, None),
+            RetryCause::OutgrowingWorker { peak } => {
+                let reason = RequeueReason::MovedToLargerWorker { worker: worker.clone(), peak };
+                self.decide_out_of_memory_retry(id, worker, peak, None, reason)
+            }
+            RetryCause::ParkedTooLong { peak } => {
+                let reason = RequeueReason::MovedWhileParked { worker: worker.clone(), peak };
+                self.decide_out_of_memory_retry(id, worker, peak, None, reason)
+            }
+            RetryCause::ParkingFailed { peak, report } => {
+                self.jobs.entry(id).and_modify(|job| job.spec.is_parkable = false);
+                let reason = RequeueReason::ParkingFailed { worker: worker.clone(), peak, report };
+                self.decide_out_of_memory_retry(id, worker, peak, None, reason)
+            }
             RetryCause::Lost(cause) => self.decide_lost_run_retry(id, worker, cause),
             RetryCause::HandedBack => self.jobs.get_mut(&id).map(|job| {
                 job.longest_interrupted_run = job.longest_interrupted_run.max(run_time);
@@ -72,7 +99,7 @@ impl Scheduler {
     }
 
     /// Decides whether a job is retried after its run was stopped for memory at `peak`, and raises what the job asks
-    /// for. `kill` is `None` if the scheduler itself stopped the run. Returns `None` if the job no longer exists.
+    /// for. `kill` is `None` unless the worker killed the run to free memory. Returns `None` if the job no longer exists.
     ///
     /// The job fails if it had the pool's largest worker to itself, or after [`MAX_EVICTIONS`] evictions.
     fn decide_out_of_memory_retry(
@@ -81,6 +108,7 @@ impl Scheduler {
         worker: String,
         peak: ByteSize,
         kill: Option<MemoryKill>,
+        retry_reason: RequeueReason,
     ) -> Option<RetryDecision> {
         let max_capacity = self.max_capacity_for(self.jobs.get(&id)?);
         let job = self.jobs.get_mut(&id)?;
@@ -89,14 +117,7 @@ impl Scheduler {
         self.effects.push(Effect::Evicted { job: id, peak });
         job.evictions += 1;
 
-        job.memory = job.memory.max(peak.percent(110));
-        if peak > GROUP_PEAK_THRESHOLD && !job.spec.estimate.measured {
-            job.memory = job.memory.max(self.groups.peak(job.spec.group));
-        }
-        // A job that was evicted below its measured peak only made way for others, and needs no larger worker.
-        if peak > LARGE_WORKER_THRESHOLD && (!job.spec.estimate.measured || peak > job.spec.estimate.memory) {
-            job.preferred_budget = job.preferred_budget.max(peak.percent(100 * LARGE_WORKER_FACTOR));
-        }
+        (job.memory, job.preferred_budget) = raised_request(job, peak, self.groups.peak(job.spec.group));
         job.exclusive |=
             kill.is_some_and(|kill| kill.suspected) || job.evictions >= EVICTIONS_BEFORE_EXCLUSIVE;
 
@@ -116,13 +137,21 @@ impl Scheduler {
             let reason = FailureReason::TooManyEvictions { evictions, worker, peak, max_capacity };
             return Some(RetryDecision::Fail(reason));
         }
-        Some(RetryDecision::Retry(match kill {
-            Some(MemoryKill { alone: true, budget, .. }) => {
-                RequeueReason::OutOfMemoryAlone { worker, peak, budget }
-            }
-            Some(_) => RequeueReason::OutOfMemory { worker, peak },
-            None => RequeueReason::MovedToLargerWorker { worker, peak },
-        }))
+        Some(RetryDecision::Retry(retry_reason))
+    }
+
+    /// Returns what `job` would ask for if its run were killed at `peak`.
+    pub(crate) fn request_after_eviction(
+        &self,
+        pool: &PoolState,
+        job: &Job,
+        peak: ByteSize,
+    ) -> Option<ResourceRequest> {
+        let max_budget = pool.worker_index.max_budget(&job.spec.constraints)?;
+        let (memory, preferred_budget) = raised_request(job, peak, self.groups.peak(job.spec.group));
+        let request = ResourceRequest::new(job, memory.max(self.groups.expected_memory(job)), max_budget)?;
+        let min_budget = request.min_budget.max(preferred_budget.min(memory_threshold(max_budget)));
+        Some(ResourceRequest { min_budget, ..request })
     }
 
     /// Decides whether a job is retried after its run was lost. Returns `None` if the job no longer exists.
@@ -153,8 +182,9 @@ impl Scheduler {
         }
         let JobState::Running { worker: worker_id, lease } = job.state else { return };
         let Some(worker) = self.workers.get(&worker_id) else { return };
-        let started_recently =
-            worker.run(lease).is_some_and(|run| self.now.since(run.started) <= MAX_AGE_TO_MOVE);
+        let is_parkable = job.spec.is_parkable && worker.spec.can_park;
+        let max_age = if is_parkable { MAX_PARKABLE_AGE_TO_MOVE } else { MAX_AGE_TO_MOVE };
+        let started_recently = worker.run(lease).is_some_and(|run| run.age(self.now) <= max_age);
         // A worker must be clearly larger, because hosts that are meant to be equal differ by a little.
         let has_larger_worker =
             self.max_budget_for(job).is_some_and(|max_budget| max_budget > worker.spec.capacity.percent(110));
@@ -167,4 +197,17 @@ impl Scheduler {
             self.retry_or_fail(worker_id, lease, RetryCause::OutgrowingWorker { peak });
         }
     }
+}
+
+/// Returns the memory to reserve and the budget to look for, for a `job` whose run was killed at `peak`.
+fn raised_request(job: &Job, peak: ByteSize, group_peak: ByteSize) -> (ByteSize, ByteSize) {
+    let (mut memory, mut preferred_budget) = (job.memory.max(peak.percent(110)), job.preferred_budget);
+    if peak > GROUP_PEAK_THRESHOLD && !job.spec.estimate.measured {
+        memory = memory.max(group_peak);
+    }
+    // A job that was evicted below its measured peak only made way for others, and needs no larger worker.
+    if peak > LARGE_WORKER_THRESHOLD && (!job.spec.estimate.measured || peak > job.spec.estimate.memory) {
+        preferred_budget = preferred_budget.max(peak.percent(100 * LARGE_WORKER_FACTOR));
+    }
+    (memory, preferred_budget)
 }

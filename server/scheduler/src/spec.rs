@@ -31,6 +31,8 @@ pub struct JobSpec {
     pub estimate: Estimate,
     /// The group of the job's target, if the target is known.
     pub group: Option<GroupId>,
+    /// This says whether a run of the job may be parked. A test has deadlines of its own, and a device has state.
+    pub is_parkable: bool,
 }
 
 /// The resources that an action is expected to use.
@@ -38,12 +40,30 @@ pub struct JobSpec {
 pub struct Estimate {
     /// The expected peak of memory.
     pub memory: ByteSize,
+    /// The memory to expect instead if the action can be parked, so that a guess that is too low costs little.
+    pub bold_memory: ByteSize,
     /// The expected wall time, if an earlier run shows it.
     pub duration: Option<Duration>,
+    /// The time that the longest chain of actions that needs this action's outputs is expected to take.
+    pub downstream: Duration,
     /// The number of cores that the action is expected to keep busy.
     pub cpus: u32,
     /// This says whether `memory` comes from finished runs of this very file, rather than from a guess.
     pub measured: bool,
+}
+
+impl Estimate {
+    /// Returns the estimate for an action of one core, of which nothing is known but a guess at its `memory`.
+    pub fn guess(memory: ByteSize) -> Self {
+        Self {
+            memory,
+            bold_memory: memory,
+            duration: None,
+            downstream: Duration::ZERO,
+            cpus: 1,
+            measured: false,
+        }
+    }
 }
 
 /// The user for whom an action runs.
@@ -81,6 +101,8 @@ pub struct WorkerSpec {
     pub sandbox: String,
     /// This says whether the worker can check the host files that a cached result depends on.
     pub checks_host_files: bool,
+    /// This says whether the worker can park runs.
+    pub can_park: bool,
     /// The Slurm job in which the worker runs, or an empty string if there is none.
     pub slurm_job: String,
     /// The time that the worker has left when it joins, if it has a time limit.

@@ -59,7 +59,7 @@ impl Scheduler {
             Some(v1::QueuedAction {
                 name,
                 id,
-                estimate_bytes: self.groups.expected_memory(job).0,
+                estimate_bytes: self.expected_memory(pool?, job).0,
                 seconds: now.since(job.waiting_since).as_secs(),
                 waits_for: cause.into(),
             })
@@ -104,6 +104,8 @@ impl Scheduler {
                 seconds: now.since(run.started).as_secs(),
                 gpus: run.compute.devices.gpus,
                 tpu_chips: run.compute.devices.tpu_chips,
+                is_parked: run.parked.is_some(),
+                parked_bytes: run.parked.map_or(0, |parked| parked.size.0),
             })
         });
         v1::WorkerStatus {
@@ -121,6 +123,7 @@ impl Scheduler {
             sandbox: worker.spec.sandbox.clone(),
             facts: worker.spec.platform.facts.as_map().clone(),
             running: running.collect(),
+            can_park: worker.spec.can_park,
         }
     }
 }

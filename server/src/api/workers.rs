@@ -84,6 +84,8 @@ async fn receive_messages(
                     lease: lease.lease.unwrap_or_default().into(),
                     usage: ByteSize(lease.usage_bytes),
                     peak: ByteSize(lease.peak_bytes),
+                    parks: lease.parks,
+                    parked: lease.parked_bytes.map(ByteSize),
                 });
                 let event = Event::Heartbeat {
                     worker,
@@ -146,6 +148,7 @@ fn parse_hello(hello: &v1::Hello) -> Result<(WorkerId, WorkerSpec), Invalid> {
         memory_backend: hello.memory_backend.clone(),
         sandbox: hello.sandbox.clone(),
         checks_host_files: hello.checks_host_files,
+        can_park: hello.can_park,
         slurm_job: hello.slurm_job.chars().take(64).collect(),
         time_left: hello.time_left_ms.map(Duration::from_millis),
     };

@@ -214,6 +214,7 @@ fn read_history(mut table: Table, auth: &AuthConfig) -> Result<HistoryConfig, In
     // Without tokens there are no tenants, and every caller can read every instance.
     let has_tenants = auth.mode == Mode::Authenticated;
     config.estimator.crosses_instances = table.flag("share-between-instances")?.unwrap_or(!has_tenants);
+    config.estimator.uses_builtin_guesses = table.flag("builtin-guesses")?.unwrap_or(true);
     config.max_records =
         read_count(&mut table, "max-records", 10)?.map_or(config.max_records, |max| max as usize);
     for (glob, memory) in table.pairs::<ByteSize>("rules")? {

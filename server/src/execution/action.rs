@@ -50,6 +50,7 @@ impl Action {
         config: &ExecutionConfig,
         wanted: Requirements,
         (mut estimate, basis): (Estimate, &str),
+        is_parkable: bool,
         record: &mut v1::ActionRecord,
     ) -> JobSpec {
         record.estimate_bytes = estimate.memory.max(wanted.memory).0;
@@ -66,6 +67,7 @@ impl Action {
             declared_memory: wanted.memory,
             estimate,
             group: self.signature.group().map(GroupId),
+            is_parkable,
         }
     }
 }

@@ -147,7 +147,11 @@ impl ExecutionService {
             signature,
         };
         let estimate = self.history.estimate(&action.signature).await;
-        let spec = action.job_spec(&self.shared.config, wanted, estimate, &mut record);
+        // A test often has deadlines of its own, and a device would stay leased to an action that cannot use it.
+        let is_test =
+            metadata.action_mnemonic == "TestRunner" || command.environment.contains_key("TEST_TIMEOUT");
+        let is_parkable = !is_test && action.devices == Devices::default();
+        let spec = action.job_spec(&self.shared.config, wanted, estimate, is_parkable, &mut record);
         Ok(PreparedAction { action, spec, record })
     }
 

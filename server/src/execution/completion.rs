@@ -67,7 +67,10 @@ impl ExecutionService {
                     Err(why) => (Outcome::Fault(why), None),
                 }
             }
-            (_, Some(Reported::OutOfMemory(v1::OutOfMemory { alone, budget_bytes, suspected }))) => {
+            (_, Some(Reported::OutOfMemory(kill))) if !kill.parking_failure.is_empty() => {
+                (Outcome::ParkingFailed(kill.parking_failure.chars().take(1024).collect()), None)
+            }
+            (_, Some(Reported::OutOfMemory(v1::OutOfMemory { alone, budget_bytes, suspected, .. }))) => {
                 (Outcome::OutOfMemory(MemoryKill { alone, budget: ByteSize(budget_bytes), suspected }), None)
             }
             (_, Some(Reported::HandedBack(_))) => (Outcome::HandedBack, None),
@@ -162,7 +165,20 @@ impl ExecutionService {
                 tracing::warn!(operation = %action.id, invocation = &*action.context.invocation, "cannot cache the result of {}: {error}", signature.label);
             }
         };
-        tokio::join!(self.history.record(signature, seen), cache);
+        let learn = async {
+            self.history.record(signature, seen).await;
+            if let Some((result, inputs)) = success.zip(action.inputs.get()) {
+                let outputs = result
+                    .output_files
+                    .iter()
+                    .map(|file| action.digest.function.parse(file.digest.as_ref(), "output"));
+                let duration = Duration::from_millis(usage.wall_ms);
+                self.history
+                    .record_dependencies(signature, duration, inputs.clone(), outputs.flatten().collect())
+                    .await;
+            }
+        };
+        tokio::join!(learn, cache);
         let message = match &result {
             Some(result) if result.exit_code != 0 && status.is_none() => {
                 self.explain(action, worker, result).await

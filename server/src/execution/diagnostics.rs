@@ -152,6 +152,12 @@ fn verdict(record: &v1::ActionRecord) -> String {
     let using = if peak == ByteSize::ZERO { String::new() } else { format!(", using up to {peak}") };
     let how = match (State::of(record), record.exit_code) {
         (State::Queued, _) => "It is about to start.".into(),
+        (State::Running, _) if last.parked_at_ms > 0 => {
+            return format!(
+                "It has been parked on {worker} for {}{using}. It goes on from where it stopped once there is room.",
+                text::duration(clock::now_ms().saturating_sub(last.parked_at_ms))
+            );
+        }
         (State::Running, _) => {
             format!(
                 "It has been running on {worker} for {}{using}.",
@@ -165,6 +171,14 @@ fn verdict(record: &v1::ActionRecord) -> String {
             format!("It failed with exit code {code} on {worker} after {took}{using}.")
         }
         (State::Failed, None) => "It failed.".into(),
+    };
+    let how = match last.parks {
+        0 => how,
+        parks => format!(
+            "{how} It was parked {} to make room, for {}, and kept its work.",
+            text::times(parks.into()),
+            text::duration(last.parked_ms)
+        ),
     };
     let earlier = record.runs.split_last().map_or(&[][..], |(_, earlier)| earlier);
     match earlier.iter().filter(|run| Outcome::of(run) == Outcome::Evicted).count() {

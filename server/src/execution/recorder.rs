@@ -146,6 +146,30 @@ impl ActionRecorder {
         });
     }
 
+    pub(super) fn parked(&self, action: &Action, size: ByteSize) {
+        self.invocations.update(action.id, |record| {
+            if let Some(run) = record.runs.last_mut().filter(|run| run.parked_at_ms == 0) {
+                log!(
+                    info,
+                    action,
+                    "{} was parked at {size} on {}, to make room",
+                    action.signature.label,
+                    run.worker
+                );
+                (run.parks, run.parked_at_ms) = (run.parks + 1, clock::now_ms());
+                self.metrics.count_park(&record.pool);
+            }
+        });
+    }
+
+    pub(super) fn resumed(&self, action: &Action) {
+        self.invocations.update(action.id, |record| {
+            if let Some(ms) = self.end_parking(record) {
+                log!(info, action, "{} is resumed, after {}", action.signature.label, text::duration(ms));
+            }
+        });
+    }
+
     pub(super) fn evicted(&self, action: &Action, peak: ByteSize) {
         self.invocations.record_memory(action.id, None, peak);
         self.invocations.update(action.id, |record| self.end_run(record, Outcome::Evicted));
@@ -201,8 +225,18 @@ impl ActionRecorder {
         });
     }
 
+    /// Records that the last run in `record` is no longer parked. Returns for how long it was, if it was.
+    fn end_parking(&self, record: &mut v1::ActionRecord) -> Option<u64> {
+        let run = record.runs.last_mut().filter(|run| run.parked_at_ms > 0)?;
+        let ms = clock::now_ms().saturating_sub(std::mem::take(&mut run.parked_at_ms));
+        run.parked_ms += ms;
+        self.metrics.count_parked_time(&record.pool, ms);
+        Some(ms)
+    }
+
     /// Ends the last run in `record`, unless it has ended already.
     fn end_run(&self, record: &mut v1::ActionRecord, outcome: Outcome) {
+        self.end_parking(record);
         if let Some(run) = record.runs.last_mut().filter(|run| Outcome::of(run) == Outcome::Running) {
             (run.outcome, run.ended_at_ms) = (outcome.name().into(), clock::now_ms());
             self.metrics.count_run_end(&record.pool, outcome, run);

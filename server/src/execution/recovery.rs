@@ -57,8 +57,13 @@ impl ExecutionService {
         let signatures: Vec<_> = adopted.iter().map(|(action, ..)| &action.signature).collect();
         let estimates = self.history.estimates(&signatures).await;
         let specified = adopted.into_iter().zip(estimates).map(|((action, wanted, run), estimate)| {
-            let spec =
-                action.job_spec(&self.shared.config, wanted, estimate, &mut v1::ActionRecord::default());
+            let spec = action.job_spec(
+                &self.shared.config,
+                wanted,
+                estimate,
+                run.may_park,
+                &mut v1::ActionRecord::default(),
+            );
             (action, spec, run)
         });
         let adopt = DriverCommand::Adopt(specified.collect());
@@ -107,6 +112,7 @@ impl ExecutionService {
             lease: lease.id.unwrap_or_default().into(),
             started: Time(Duration::from_millis(record.started_ms)),
             reserved: ByteSize(record.reserved),
+            may_park: lease.may_park,
         };
         self.shared.recorder.invocations.resume(action.id, record.timeline);
         Ok((action, wanted, run))

@@ -1,6 +1,7 @@
 //! Stores what earlier runs took, and estimates from that the memory, time and cores that an action will take.
 
 mod admin;
+mod dependencies;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,6 +20,7 @@ use tokio::sync::{
 };
 
 pub use admin::Selection;
+use dependencies::Dependencies;
 
 const ESTIMATE_BATCH_SIZE: usize = 500;
 
@@ -46,13 +48,20 @@ pub struct History {
     free_records: Arc<Mutex<usize>>,
     /// This has one entry for each call of [`Self::record`] that waits for the lock on `free_records`.
     pending: Arc<parking_lot::Mutex<Vec<PendingObservation>>>,
+    dependencies: Arc<Dependencies>,
 }
 
 type PendingObservation = (Signature, Observation, oneshot::Sender<()>);
 
 impl History {
     pub fn new(store: Store, config: HistoryConfig) -> Self {
-        Self { store, config: Arc::new(config), free_records: Arc::default(), pending: Arc::default() }
+        Self {
+            store,
+            config: Arc::new(config),
+            free_records: Arc::default(),
+            pending: Arc::default(),
+            dependencies: Arc::default(),
+        }
     }
 
     /// Returns the estimate for `action`, and a phrase that says where its figure for memory comes from.

@@ -77,7 +77,7 @@ async fn a_peak_survives_flags_configurations_and_repository_names() {
         let (memory, duration) = (ByteSize::mib(5100), Some(Duration::from_mins(1)));
         assert_eq!(
             history.estimate(&action).await.0,
-            Estimate { memory, duration, cpus: 1, measured },
+            Estimate { bold_memory: ByteSize::mib(2500), duration, measured, ..Estimate::guess(memory) },
             "{line}"
         );
     }

@@ -88,8 +88,10 @@ fn runs_section(record: &v1::ActionRecord) -> Markup {
                     div.heading {
                         h3 { "Run " (index + 1) " on " (text::one_line(&run.worker)) }
                         (badge(if run.outcome == "finished" && State::of(record) == State::Failed { "failed" } else { &run.outcome }))
+                        @if run.parked_at_ms > 0 { (badge("parked")) }
                         span.dim.last {
                             (text::duration(length_ms(run))) @if run.cpu_ms > 0 { " · " (text::duration(run.cpu_ms)) " of CPU" }
+                            @if run.parked_ms > 0 { " · " (text::duration(run.parked_ms)) " parked" }
                             " · the worker had " (ByteSize(run.budget_bytes))
                         }
                     }

@@ -37,6 +37,7 @@ pub async fn page(request: PageRequest) -> PageResult {
             ("Running", sum(|pool| pool.running)),
             ("Queued", sum(|pool| pool.queued)),
             ("Executed", number(counts.executed)),
+            ("Parks", number(counts.parked)),
             ("Evictions", number(counts.evicted)),
             ("Cache hits", hit_rate(counts.cache_hits, counts.cache_misses)),
             ("Stored", ByteSize(store.used_bytes).to_string()),
@@ -87,7 +88,7 @@ fn heading(pool: &v1::PoolStatus) -> Markup {
 
 fn worker(worker: &v1::WorkerStatus) -> Markup {
     let mut actions: Vec<_> = worker.running.iter().enumerate().collect();
-    actions.sort_by_key(|(_, action)| std::cmp::Reverse(action.reserved_bytes));
+    actions.sort_by_key(|(_, action)| std::cmp::Reverse(action.reserved_bytes.max(action.parked_bytes)));
     html! {
         div.worker {
             div.heading {
@@ -107,6 +108,7 @@ fn worker(worker: &v1::WorkerStatus) -> Markup {
                     li {
                         span.name { span class={ "key c" (index % COLOUR_COUNT) } {} (action_name(&action.name, &action.id)) }
                         span.dim {
+                            @if action.is_parked { (badge("parked")) " at " (ByteSize(action.parked_bytes)) " · " }
                             @if action.attempt > 1 { "run " (action.attempt) " · " }
                             @if action.gpus > 0 { (text::counted(action.gpus.into(), "GPU")) " · " }
                             @if action.tpu_chips > 0 { (text::counted(action.tpu_chips.into(), "chip")) " · " }

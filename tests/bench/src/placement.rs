@@ -112,7 +112,7 @@ fn placements_a_second(seed: u64, workers: u32, queued: u32) -> Result<f64> {
 impl Farm {
     fn handle(&mut self, event: Event) {
         for effect in self.scheduler.handle(event, self.now) {
-            if let Effect::Start { worker, lease, job, reserved } = effect {
+            if let Effect::Start { worker, lease, job, reserved, .. } = effect {
                 let duration = usize::try_from(job.0)
                     .ok()
                     .and_then(|job| self.durations.get(job))
@@ -145,11 +145,11 @@ impl Farm {
             declared_memory: ByteSize::ZERO,
             devices: Devices::default(),
             estimate: Estimate {
-                memory: ByteSize::mib(10 * weight),
                 duration: is_known.then_some(duration),
-                cpus: 1,
                 measured: is_known,
+                ..Estimate::guess(ByteSize::mib(10 * weight))
             },
+            is_parkable: true,
             group: Some(GroupId(job.0 / 8)),
         };
         self.handle(Event::Submit { job, spec });

@@ -17,10 +17,10 @@ pub fn workload(name: &str) -> PathBuf {
     repository().join("tests/workloads").join(name)
 }
 
-/// Lets two compiles of [`Workspace::memory_heavy`] grow at the same time, and waits until the worker has evicted one.
+/// Lets two compiles of [`Workspace::memory_heavy`] grow at the same time, and waits until the worker has parked or evicted one.
 ///
 /// No compile ends until the test opens the gate `finish`.
-pub async fn force_eviction(farm: &Farm) {
+pub async fn force_collision(farm: &Farm) {
     until("two tables are compiling", async || {
         let running = farm.status().await.workers.swap_remove(0).running;
         running
@@ -31,7 +31,11 @@ pub async fn force_eviction(farm: &Farm) {
     })
     .await;
     farm.open_gate("start");
-    until("one is evicted", async || farm.counts().await.evicted > 0).await;
+    until("one gives way", async || {
+        let counts = farm.counts().await;
+        counts.parked + counts.evicted > 0
+    })
+    .await;
 }
 
 /// A temporary Bazel workspace with an output base of its own. Dropping it stops its Bazel server.
@@ -67,7 +71,7 @@ impl Workspace {
 
     /// Creates a workspace from tests/workloads/hungry, whose three compiles each need several hundred MiB.
     ///
-    /// The compiles wait for [`force_eviction`] on `farm`.
+    /// The compiles wait for [`force_collision`] on `farm`.
     pub fn memory_heavy(farm: &Farm) -> Self {
         let (workspace, library) = (Self::of(DEFAULT_BAZEL, "hungry"), farm.path("gates.so"));
         super::host::compile(

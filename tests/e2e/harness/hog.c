@@ -3,7 +3,10 @@
 //   spin MS      use that much CPU time         fork         make a child that shares every page
 //   mark FILE    add a line to the file         gate FILE    wait until the file exists
 //   swap         push what it holds to swap     count FILE   keep the MiB touched in the file, in binary
+//   poll FILE    wait as gate does, busily      free         give what it holds back with MADV_FREE
+//   map PATH     map a file, and touch it all   check        fail unless it holds all that it has touched
 #define _GNU_SOURCE
+#include <errno.h>
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -54,6 +57,18 @@ int main(int argc, char **argv) {
       check(dprintf(open(argv[++i], O_WRONLY | O_CREAT | O_APPEND, 0666), "%d\n", getpid()) > 0, step);
     } else if (!strcmp(step, "gate")) {
       for (i++; access(argv[i], F_OK);) usleep(50000);
+    } else if (!strcmp(step, "poll")) {
+      for (i++; access(argv[i], F_OK);) check(errno == ENOENT, step);
+    } else if (!strcmp(step, "free")) {
+      check(madvise((void *)memory, *held * MIB, MADV_FREE) == 0, step);
+    } else if (!strcmp(step, "map")) {
+      int file = open(argv[++i], O_RDWR);
+      off_t size = lseek(file, 0, SEEK_END);
+      volatile char *mapped = mmap(0, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+      check(mapped != MAP_FAILED, step);
+      for (off_t at = 0; at < size; at += 4096) mapped[at] = 1;
+    } else if (!strcmp(step, "check")) {
+      for (uint64_t at = 0; at < *held * MIB; at += 4096) check(memory[at] == 1, step);
     } else if (!strcmp(step, "count")) {
       int file = open(argv[++i], O_RDWR | O_CREAT | O_TRUNC, 0666);
       check(ftruncate(file, sizeof *held) == 0, step);

@@ -3,12 +3,15 @@
 
 use std::{
     env, fs,
+    io::Write,
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
     sync::LazyLock,
 };
 
 use headroom_proto::v1;
+use rustix::process::{Gid, Uid};
 
 use super::{Client, Farm, Job, Process, Run, not_tested, output_of, repository, unprivileged, until};
 
@@ -31,6 +34,17 @@ pub fn hog() -> &'static Path {
         program
     });
     &HOG
+}
+
+/// Describes an action that runs a shell script, with `./hog` among its inputs.
+pub fn with_hog(script: &str) -> Job {
+    Job::sh(script).program("hog", fs::read(hog()).unwrap())
+}
+
+/// Returns the path of g++'s compiler proper, which a virtual machine has without the rest of GCC.
+pub fn cc1plus() -> String {
+    env::var("GUEST_CC1PLUS")
+        .unwrap_or_else(|_| output_of(Command::new("g++").arg("-print-prog-name=cc1plus")))
 }
 
 /// A server, one worker and a client.
@@ -69,7 +83,7 @@ impl MemoryFixture {
         );
         let program = match backend {
             "proc" => unprivileged::headroom(&farm, &[]),
-            "cgroup1" | "cgroup2" => alone_in_a_cgroup(),
+            "cgroup1" | "cgroup2" => alone_in_a_cgroup(&farm),
             _ => super::headroom(),
         };
         let worker =
@@ -81,7 +95,7 @@ impl MemoryFixture {
 
     /// Starts an action that runs a shell script, with `./hog` among its inputs.
     pub async fn start(&self, script: &str) -> Run {
-        self.client.start(&Job::sh(script).program("hog", fs::read(hog()).unwrap())).await
+        self.client.start(&with_hog(script)).await
     }
 
     /// Waits until `holds` is true of the worker's status.
@@ -90,12 +104,21 @@ impl MemoryFixture {
     }
 }
 
-/// Returns a command that runs `headroom` in a cgroup of its own, as systemd or Slurm would. This is allowed only in
-/// a virtual machine.
-fn alone_in_a_cgroup() -> Command {
+/// Returns a command that runs `headroom` as an ordinary user in a cgroup that is delegated to it, as systemd or Slurm
+/// would. This is allowed only in a virtual machine.
+fn alone_in_a_cgroup(farm: &Farm) -> Command {
     assert!(guest_backends().is_some());
-    let mut command = Command::new("sh");
-    let script = r#"job=/sys/fs/cgroup/job-$$; mkdir $job && echo $$ >$job/cgroup.procs && exec "$0" "$@""#;
-    command.args(["-c", script, env!("CARGO_BIN_EXE_headroom")]);
+    let group = Path::new("/sys/fs/cgroup").join(farm.address().replace(':', "-"));
+    fs::create_dir(&group).unwrap();
+    unprivileged::chown_to_user(&group);
+    let members = fs::File::options().write(true).open(group.join("cgroup.procs")).unwrap();
+    let mut command = super::headroom();
+    let enter_and_drop_root = move || {
+        (&members).write_all(b"0")?;
+        rustix::thread::set_thread_gid(Gid::from_raw(unprivileged::NOBODY))?;
+        Ok(rustix::thread::set_thread_uid(Uid::from_raw(unprivileged::NOBODY))?)
+    };
+    // SAFETY: the closure only makes system calls.
+    unsafe { command.pre_exec(enter_and_drop_root) };
     command
 }

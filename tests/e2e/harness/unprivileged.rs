@@ -10,7 +10,7 @@ use std::{
 use super::{Farm, memory_fixture::guest_backends, output_of, program_under_test, tool};
 
 /// The user id and group id of `nobody`.
-const NOBODY: u32 = 65534;
+pub const NOBODY: u32 = 65534;
 /// The sandboxes that need no external tool.
 const BUILT_IN: [&str; 3] = ["namespaces", "landlock", "none"];
 

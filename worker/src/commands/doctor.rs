@@ -18,7 +18,8 @@ use headroom_support::dirs;
 use crate::{
     config::{WorkerArgs, WorkerConfig},
     facts::{HostInfo, Problem},
-    memory::Monitor,
+    memory::{Monitor, cannot_park_message},
+    run::HelperClient,
     sandbox,
     sandbox::{SandboxConfig, Setup},
     sys::disk,
@@ -51,6 +52,7 @@ struct Report {
     memory_backend: &'static str,
     sandbox: &'static str,
     traces_actions: bool,
+    parks_actions: bool,
     problems: Vec<Problem>,
 }
 
@@ -79,11 +81,17 @@ impl DoctorCommand {
 
 fn diagnose(config: &WorkerConfig) -> Result<Report, Invalid> {
     let mut host_info = HostInfo::detect(config.probe.clone(), &config.facts)?;
-    let setup = try_sandbox(config, &mut host_info)?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let runtime = runtime.map_err(|error| invalid!("cannot start threads: {error}"))?;
+    let setup = try_sandbox(&runtime, config, &mut host_info)?;
     let mut problems = host_info.all_problems();
     match &setup {
         Ok(setup) => problems.extend(setup.warnings.iter().cloned().map(Problem::warning)),
         Err(error) => problems.push(Problem::error(error.to_string())),
+    }
+    let parking = config.parks.then(|| runtime.block_on(HelperClient::probe_parking()));
+    if let Some(Err(error)) = &parking {
+        problems.push(Problem::warning(cannot_park_message(error)));
     }
     let monitor = Monitor::start(config.memory_backend, config.memory)?;
     if monitor.backend() == "proc" {
@@ -117,6 +125,7 @@ fn diagnose(config: &WorkerConfig) -> Result<Report, Invalid> {
         capacity_bytes: monitor.capacity().0,
         memory_backend: monitor.backend(),
         traces_actions: setup.as_ref().is_ok_and(|setup| setup.can_trace),
+        parks_actions: parking.is_some_and(|probed| probed.is_ok()),
         sandbox: setup.map_or("none", |setup| setup.name()),
         problems,
     })
@@ -124,16 +133,19 @@ fn diagnose(config: &WorkerConfig) -> Result<Report, Invalid> {
 
 /// Sets up the sandbox in a temporary directory, since a worker may be using the work directory. The inner error says
 /// why no sandbox works.
-fn try_sandbox(config: &WorkerConfig, host_info: &mut HostInfo) -> Result<Result<Setup, Invalid>, Invalid> {
+fn try_sandbox(
+    runtime: &tokio::runtime::Runtime,
+    config: &WorkerConfig,
+    host_info: &mut HostInfo,
+) -> Result<Result<Setup, Invalid>, Invalid> {
     let base = config.work_dir.clone().map_or_else(dirs::default_base, Ok)?;
     let dir = base.join(format!("doctor-{}", uuid::Uuid::new_v4()));
     let config = &SandboxConfig { is_work_dir_chosen: false, ..config.sandbox.clone() };
     let mut work_dir = WorkDir::claim(Some(dir.clone()))?;
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let setup = runtime.map(|runtime| runtime.block_on(sandbox::set_up(config, host_info, &mut work_dir)));
+    let setup = runtime.block_on(sandbox::set_up(config, host_info, &mut work_dir));
     drop(work_dir);
     _ = disk::remove(&dir);
-    setup.map_err(|error| invalid!("cannot start threads: {error}"))
+    Ok(setup)
 }
 
 fn render(report: &Report) -> String {
@@ -149,10 +161,11 @@ fn render(report: &Report) -> String {
     }
     _ = write!(
         text,
-        "\nSlots        {}\nMemory       {}, measured through {}\nSandbox      {}\nHost files   {}\nFingerprint  {}\n",
+        "\nSlots        {}\nMemory       {}, measured through {}\nIf short     actions are {}\nSandbox      {}\nHost files   {}\nFingerprint  {}\n",
         report.slots,
         ByteSize(report.capacity_bytes),
         report.memory_backend,
+        if report.parks_actions { "parked" } else { "killed and run again" },
         report.sandbox,
         if report.traces_actions {
             "traced for each action"

@@ -32,8 +32,8 @@ use crate::{
     backoff::retry_transfer,
     failure::Failure,
     inputs::StagedRoot,
-    memory::OomSigns,
-    run::{Exit, Launch, Trace, logs, native_flags},
+    memory::{NewAction, OomSigns, ParkingSite, parking_failure},
+    run::{ExcusedInterruptions, Launch, Trace, TraceConfig, logs, native_flags},
     sandbox,
     watchdog::Violation,
 };
@@ -148,12 +148,15 @@ impl<'a> Attempt<'a> {
         let devices =
             self.unless_cancelled(self.executor.devices.acquire(self.lease, sandbox.is_some())).await?;
         let mut launch = self.build_launch(&root, command, &devices).await;
-        launch.trace_config =
+        let excused = ExcusedInterruptions(self.slot.dir().join("interruptions"));
+        let trace_config =
             self.executor.host_files.trace_config(staged.has_links()).filter(|_| self.is_traced);
+        launch.trace_config = trace_config.map(|config| TraceConfig { excused: excused.clone(), ..config });
         if let Some(sandbox) = sandbox {
             let (slot, nodes) = (self.slot.dir().clone(), devices.nodes.clone());
-            launch.wrapper =
-                Some(try_blocking(move || sandbox.wrap(&prepared.for_helper, &slot, &nodes)).await?);
+            let limit = self.executor.memory_limit_mount.clone();
+            let wrap = move || sandbox.wrap(&prepared.for_helper, &slot, &nodes, limit.as_ref());
+            launch.wrapper = Some(try_blocking(wrap).await?);
         }
         let timeout = Duration::from_millis(self.lease.timeout_ms);
         let (logs, mut has_log_overflow) = (self.slot.logs(), false);
@@ -161,13 +164,14 @@ impl<'a> Attempt<'a> {
             has_log_overflow =
                 self.cancel.run_until_cancelled(logs::wait_for_overflow(&logs)).await.is_some();
         };
-        let files = self.tmpfs_paths(&root, command);
+        let action = NewAction {
+            lease: self.lease.id.unwrap_or_default(),
+            tmpfs_paths: self.tmpfs_paths(&root, command),
+            parking_site: self.parking_site(excused),
+        };
         let started_at = SystemTime::now();
         self.times.execution_start_timestamp = Some(wire::timestamp(started_at));
-        let completed = self
-            .slot
-            .run(self.lease.id.unwrap_or_default(), staged.path(), launch, files, timeout, abort)
-            .await;
+        let completed = self.slot.run(action, staged.path(), launch, timeout, abort).await;
         drop(devices);
         let mut completed =
             completed.map_err(|error| Failure::Fault(format!("cannot run the command: {error}")))?;
@@ -180,7 +184,7 @@ impl<'a> Attempt<'a> {
             |violation: &mut Violation| matches!(violation, Violation::DiskFull(full) if full.is_suspected);
         let is_suspect =
             self.lease.had_suspect_run && completed.violation.take_if(is_only_suspected).is_some();
-        match (completed.violation.take(), completed.memory_report.killed) {
+        match (completed.violation.take(), completed.memory_report.killed.take()) {
             (Some(Violation::OverLimit(what)), _) => {
                 return Err(Failure::ActionError(Status::failed_precondition(format!(
                     "on {name} it {what}"
@@ -196,6 +200,11 @@ impl<'a> Attempt<'a> {
         }
         if completed.exit.code != 0 && !completed.stopped && self.overlay_refused_a_rename().await? {
             return Ok(RunOutcome::OverlayRefused);
+        }
+        // The action may have had a deadline of its own, which the worker cannot see.
+        if completed.exit.code != 0 && !completed.stopped && !completed.memory_report.frozen_time.is_zero() {
+            let kill = parking_failure("it failed afterwards, perhaps because of the pause".into());
+            return Ok(RunOutcome::Final(Outcome::OutOfMemory(kill).into()));
         }
         let is_signalled = !completed.stopped && STOP_SIGNAL_CODES.contains(&completed.exit.code);
         let pause = async {
@@ -279,10 +288,11 @@ impl<'a> Attempt<'a> {
         root: PathBuf,
         command: &Arc<Command>,
         cas: &Cas,
-        &CompletedRun { exit: Exit { code, .. }, memory_report, .. }: &CompletedRun,
+        completed: &CompletedRun,
         stopped: Option<Status>,
     ) -> Result<Outcome, Failure> {
         self.times.output_upload_start_timestamp = timestamp_now();
+        let (code, memory_report) = (completed.exit.code, completed.memory_report.clone());
         let (shared, logs, function, cancel) =
             (command.clone(), self.slot.logs(), cas.function(), self.cancel.clone());
         let capacity = ByteSize(self.lease.max_output_bytes);
@@ -309,7 +319,7 @@ impl<'a> Attempt<'a> {
             (failure, _) => failure,
         };
         let Some(collected) = collected.await.map_err(prefer_stop_reason)? else {
-            return Ok(Outcome::OutOfMemory(memory_report.suspected_oom));
+            return Ok(Outcome::OutOfMemory(completed.memory_report.suspected_oom.clone()));
         };
         self.transfer(|| collected.upload(cas)).await.map_err(prefer_stop_reason)?;
         self.times.output_upload_completed_timestamp = timestamp_now();
@@ -348,6 +358,16 @@ impl<'a> Attempt<'a> {
             wrapper: None,
             trace_config: None,
         }
+    }
+
+    /// Returns what parking needs to know, if both the server and this host allow the action to be parked.
+    fn parking_site(&self, excused: ExcusedInterruptions) -> Option<ParkingSite> {
+        (self.lease.may_park && self.executor.can_park).then(|| ParkingSite {
+            dir: self.slot.dir().with_file_name(""),
+            is_on_tmpfs: self.executor.is_on_tmpfs,
+            launcher: self.executor.sandbox.as_ref().and_then(|sandbox| sandbox.launcher()),
+            excused,
+        })
     }
 
     /// Lists where the action writes, if the work directory is on tmpfs.

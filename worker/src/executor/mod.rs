@@ -25,7 +25,10 @@ use attempt::Attempt;
 pub use devices::Devices;
 pub use slot::Slot;
 
-use crate::{failure::Failure, host_files::HostFiles, inputs::Inputs, sandbox::Sandbox, watchdog::Watchdog};
+use crate::{
+    failure::Failure, host_files::HostFiles, inputs::Inputs, run::MountStep, sandbox::Sandbox,
+    watchdog::Watchdog,
+};
 
 /// The parts of a worker that all of its slots share.
 pub struct Executor {
@@ -40,6 +43,10 @@ pub struct Executor {
     /// This says whether the work directory is on tmpfs, so that what actions write takes memory.
     pub is_on_tmpfs: bool,
     pub sandbox: Option<Arc<Sandbox>>,
+    /// This says whether the host and the operator let the worker park actions.
+    pub can_park: bool,
+    /// The mount that shows the worker's capacity as the limit of an action's cgroup, where the worker cannot set that.
+    pub memory_limit_mount: Option<MountStep>,
     /// This says whether the worker has a stream to the server.
     pub is_joined: Arc<AtomicBool>,
 }

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use headroom_proto::v1;
+use headroom_proto::{v1, wire};
 use headroom_support::{blocking, try_blocking};
 
 use crate::{
@@ -26,7 +26,7 @@ pub struct Slot {
     sandbox: Option<Arc<Sandbox>>,
     watchdog: Arc<Watchdog>,
     is_mounted: bool,
-    /// The slot's helper. This is `None` after a failure, until the next action.
+    /// The slot's helper. This is `None` at first and after a failure, until the next action.
     helper: Option<HelperClient>,
 }
 
@@ -47,16 +47,22 @@ pub struct CompletedRun {
 }
 
 impl Slot {
-    pub async fn start(
+    /// Creates a slot in `work_dir`. Its helper starts with its first action.
+    pub fn new(
         number: usize,
-        dir: PathBuf,
+        work_dir: &Path,
         monitor: Arc<Monitor>,
         sandbox: Option<Arc<Sandbox>>,
         watchdog: Arc<Watchdog>,
-    ) -> io::Result<Self> {
-        let mut slot = Self { number, dir, monitor, sandbox, watchdog, is_mounted: false, helper: None };
-        slot.helper = Some(slot.start_helper().await?);
-        Ok(slot)
+    ) -> Self {
+        let dir = work_dir.join(format!("slot-{number}"));
+        Self { number, dir, monitor, sandbox, watchdog, is_mounted: false, helper: None }
+    }
+
+    /// Starts the slot's helper ahead of its first action.
+    pub async fn start(mut self) -> io::Result<Self> {
+        self.helper = Some(self.start_helper().await?);
+        Ok(self)
     }
 
     pub fn dir(&self) -> &PathBuf {
@@ -134,28 +140,26 @@ impl Slot {
     /// Runs a command on the input root `root`, under the memory monitor and the watchdog.
     pub async fn run(
         &mut self,
-        lease: v1::LeaseId,
+        action: NewAction,
         root: &Path,
         launch: Launch,
-        tmpfs_paths: Vec<PathBuf>,
         timeout: Duration,
         abort: impl Future<Output = ()>,
     ) -> io::Result<CompletedRun> {
         let mut helper = self.take_helper().await?;
         let (monitor, watchdog, slot, helper_pid) =
             (self.monitor.clone(), self.watchdog.clone(), self.number, helper.pid());
-        let action = NewAction { lease, slot, helper: helper_pid, tmpfs_paths };
         // An overlay keeps what is written to it in the slot's directory.
         let written = [self.dir.clone()].into_iter().chain((!self.is_mounted).then(|| root.into())).collect();
         let watched = blocking(move || {
-            monitor.watch(action);
-            (watchdog.watch(helper_pid, written), monitor, watchdog)
+            (monitor.watch(slot, helper_pid, action), watchdog.watch(helper_pid, written), monitor, watchdog)
         });
-        let (violated, monitor, watchdog) = watched.await?;
+        let (is_frozen, violated, monitor, watchdog) = watched.await?;
         let started_at = Instant::now();
-        let outcome =
-            helper.run(launch, timeout, async { _ = violated.run_until_cancelled(abort).await }).await;
-        let wall_ms = headroom_proto::wire::millis(started_at.elapsed());
+        let outcome = helper
+            .run(launch, timeout, is_frozen, async { _ = violated.run_until_cancelled(abort).await })
+            .await;
+        let elapsed = started_at.elapsed();
         let (has_failed, logs) = (outcome.as_ref().is_ok_and(|(exit, _)| exit.code != 0), self.logs());
         let finished = try_blocking(move || {
             let violation = watchdog.finish(helper_pid, logs.each_ref().map(PathBuf::as_path), has_failed);
@@ -173,11 +177,16 @@ impl Slot {
             Err(error) => {
                 self.stop_helper(helper).await;
                 // The OOM killer may have killed the helper along with the action.
-                memory_report.killed.ok_or(error)?;
+                memory_report.killed.as_ref().ok_or(error)?;
                 (Exit { code: 137, ..Exit::default() }, false)
             }
         };
-        let usage = v1::Usage { peak_bytes: memory_report.peak.0, cpu_ms: exit.cpu_ms, wall_ms };
+        let usage = v1::Usage {
+            peak_bytes: memory_report.peak.0,
+            cpu_ms: exit.cpu_ms,
+            wall_ms: wire::millis(elapsed.saturating_sub(memory_report.frozen_time)),
+            frozen_ms: wire::millis(memory_report.frozen_time),
+        };
         Ok(CompletedRun { exit, stopped, memory_report, usage, violation })
     }
 
@@ -196,8 +205,8 @@ impl Slot {
 
     async fn start_helper(&self) -> io::Result<HelperClient> {
         let mut helper = HelperClient::start(self.monitor.slot_cgroup_dir(self.number).as_deref())?;
-        let controller = self.monitor.controller(self.number, helper.pid());
-        try_blocking(move || controller.attach_helper()).await?;
+        let (monitor, slot, pid) = (self.monitor.clone(), self.number, helper.pid());
+        try_blocking(move || monitor.attach_helper(slot, pid)).await?;
         if let Some(sandbox) = &self.sandbox {
             helper.isolate(sandbox.isolation()).await?;
             if sandbox.isolation().mounts {

@@ -64,17 +64,40 @@ impl Cgroup {
                 (size("anon")?, swapped.map(|bytes| ByteSize(bytes) - cached))
             }
         };
-        let resident = anonymous + size("shmem").unwrap_or_default();
+        let mapped = anonymous + size("shmem").unwrap_or_default();
+        let listed: ByteSize = ["active_anon", "inactive_anon"].into_iter().filter_map(size).sum();
+        // Pages that were given back with MADV_FREE are still mapped, but have moved to the page cache's lists.
+        let resident = mapped.min(listed + size("unevictable").unwrap_or_default());
         let swapped = if let Some(swapped) = swapped {
-            // A page on its way to swap is in neither count, but is still on these lists.
-            let listed: ByteSize = ["active_anon", "inactive_anon"].into_iter().filter_map(size).sum();
-            swapped + (listed - resident)
+            // A page on its way to swap is in neither count, but is still on the lists.
+            swapped + (listed - mapped)
         } else {
             // Many kernels are booted without swap accounting.
             let statuses = self.members().into_iter().filter_map(|pid| processes::read(pid, "status"));
             statuses.filter_map(|status| field(&status, "VmSwap:")).map(ByteSize::kib).sum()
         };
         Some(Usage { resident, swapped })
+    }
+
+    /// Returns the file that holds this group's limit.
+    pub fn limit_file(&self) -> PathBuf {
+        self.path.join(if self.version == Version::V1 { "memory.limit_in_bytes" } else { "memory.max" })
+    }
+
+    /// Sets the limit to `limit`, raised by the size of the files that finished actions left on tmpfs. Those files are
+    /// still charged to this group, but they count through the budget, as another program's memory does.
+    fn set_limit(&self, limit: ByteSize) -> io::Result<()> {
+        let shared = if self.version == Version::V1 { "total_shmem" } else { "shmem" };
+        let left = self.read("memory.stat").and_then(|stat| field(&stat, shared)).unwrap_or(0);
+        self.write(self.limit_file(), &(limit + ByteSize(left)).0.to_string())
+    }
+
+    /// Has the kernel reclaim `amount` from this group, or all that it can. Version 2 can do so from Linux 5.19.
+    pub fn reclaim(&self, amount: ByteSize) -> io::Result<()> {
+        match self.version {
+            Version::V1 => self.write("memory.force_empty", "0"),
+            Version::V2 => self.write("memory.reclaim", &amount.0.to_string()),
+        }
     }
 
     /// Returns how many of this group's processes the OOM killer has killed. Kernels before 4.13 do not count that.
@@ -102,7 +125,7 @@ impl Cgroup {
         fs::read_to_string(self.path.join(file)).ok()
     }
 
-    fn write(&self, file: &str, text: &str) -> io::Result<()> {
+    fn write(&self, file: impl AsRef<Path>, text: &str) -> io::Result<()> {
         let path = self.path.join(file);
         fs::write(&path, text)
             .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
@@ -137,20 +160,15 @@ impl CgroupTree {
             fs::create_dir(&actions.path)?;
             actions.write("cgroup.subtree_control", "+memory")?;
         }
-        tree.update_limit().map(|()| tree)
+        actions.set_limit(limit).map(|()| tree)
     }
 
-    /// Sets the kernel's limit, raised by the size of the files that finished actions left on tmpfs. Those files are
-    /// still charged to this group, but they count through the budget, as another program's memory does.
-    pub fn update_limit(&self) -> io::Result<()> {
-        let (file, shared) = if self.version() == Version::V1 {
-            ("memory.limit_in_bytes", "total_shmem")
-        } else {
-            ("memory.max", "shmem")
-        };
-        let actions = self.top.child("actions");
-        let left = actions.read("memory.stat").and_then(|stat| field(&stat, shared)).unwrap_or(0);
-        actions.write(file, &(self.limit + ByteSize(left)).0.to_string())
+    /// Sets the limit of all actions, and that of `slot`, which no action may be running in. The slot's limit adds
+    /// nothing, but a runtime that sizes itself may look no further than its own group.
+    pub fn update_limits(&self, slot: usize) -> io::Result<()> {
+        let group = self.slot(slot);
+        fs::create_dir_all(&group.path)?;
+        self.top.child("actions").set_limit(self.limit).and_then(|()| group.set_limit(self.limit))
     }
 
     /// Enables the memory controller beneath the worker's group. In version 2 a group has processes, or controllers for

@@ -2,12 +2,16 @@
 
 use std::{io, path::PathBuf, time::Duration};
 
+use procfs::{Current, Meminfo};
+
 use super::{
     cgroup::Cgroup,
     controller::{ProcessController, Usage},
     proc_controller::ProcController,
 };
 use crate::sys::{processes, processes::OomRank};
+
+const MAX_RECLAIM_ROUNDS: u32 = 4;
 
 pub struct CgroupController {
     group: Cgroup,
@@ -39,9 +43,29 @@ impl ProcessController for CgroupController {
         self.proc.start_measuring(Vec::new());
     }
 
-    fn memory_usage(&mut self) -> Usage {
-        let (now, baseline) = (self.group.usage().unwrap_or_default(), self.baseline_usage);
-        Usage { resident: now.resident - baseline.resident, swapped: now.swapped - baseline.swapped }
+    fn memory_usage(&mut self, _exact: bool) -> Usage {
+        self.group.usage().unwrap_or_default() - self.baseline_usage
+    }
+
+    fn duplicate(&self) -> Box<dyn ProcessController> {
+        Box::new(Self::new(self.group.clone(), self.proc.helper()))
+    }
+
+    fn processes(&self) -> Vec<u32> {
+        self.proc.processes()
+    }
+
+    fn swap_out(&self) {
+        let free_swap = Meminfo::current().map_or(0, |host| host.swap_free);
+        let resident = || self.group.usage().unwrap_or_default().resident;
+        let mut left = resident();
+        // The kernel may take page cache in place of the processes' memory, so it is asked until it makes no progress.
+        for _ in (0..MAX_RECLAIM_ROUNDS).take_while(|_| free_swap > 0) {
+            _ = self.group.reclaim(left.percent(200));
+            if std::mem::replace(&mut left, resident()) <= left {
+                break;
+            }
+        }
     }
 
     fn cpu_time(&self) -> Duration {

@@ -1,6 +1,6 @@
 //! Defines the interface through which the worker measures and controls an action's processes.
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{io, iter::Sum, ops, path::PathBuf, time::Duration};
 
 use headroom_proto::ByteSize;
 
@@ -16,6 +16,23 @@ pub struct Usage {
 impl Usage {
     pub fn total(self) -> ByteSize {
         self.resident + self.swapped
+    }
+}
+
+impl ops::Sub for Usage {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self { resident: self.resident - other.resident, swapped: self.swapped - other.swapped }
+    }
+}
+
+impl Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, one| Self {
+            resident: sum.resident + one.resident,
+            swapped: sum.swapped + one.swapped,
+        })
     }
 }
 
@@ -35,8 +52,17 @@ pub trait ProcessController: Send {
     /// that is on tmpfs and so takes memory.
     fn start_measuring(&mut self, tmpfs_paths: Vec<PathBuf>);
 
-    /// Returns the memory that the action uses now.
-    fn memory_usage(&mut self) -> Usage;
+    /// Returns the memory that the action uses now. Unless the figure must be `exact`, it may be somewhat too high.
+    fn memory_usage(&mut self, exact: bool) -> Usage;
+
+    /// Returns another controller for the same processes, which measures nothing.
+    fn duplicate(&self) -> Box<dyn ProcessController>;
+
+    /// Lists the action's processes, parents first.
+    fn processes(&self) -> Vec<u32>;
+
+    /// Has the kernel move the memory of a frozen action to swap, as far as the host allows that.
+    fn swap_out(&self) {}
 
     /// Returns the CPU time that the action has used so far.
     fn cpu_time(&self) -> Duration;

@@ -1,7 +1,7 @@
 //! Measures actions' memory, and holds them to the worker's budget.
 //!
-//! The monitor's thread samples each action through a `ProcessController`, asks the governor which actions to evict,
-//! and kills those through the same controller.
+//! The monitor's thread samples each action through a `ProcessController`, and asks the governor which actions to
+//! park or kill. Each action that is frozen has a thread of its own, the parker, which uses the crate `headroom-park`.
 
 mod capacity;
 mod cgroup;
@@ -10,15 +10,21 @@ mod controller;
 pub mod governor;
 mod monitor;
 mod oom_signs;
+mod parker;
+mod parking;
 mod proc_controller;
+mod proc_meter;
+mod watched;
 
 use std::str::FromStr;
 
 use headroom_proto::{Invalid, invalid, quoted};
 
 pub use cgroup::{action_members, leave as leave_cgroup, remove_groups};
-pub use monitor::{MemoryReport, Monitor, NewAction};
+pub use monitor::{Monitor, NewAction};
 pub use oom_signs::OomSigns;
+pub use parker::ParkingSite;
+pub use watched::{MemoryReport, parking_failure};
 
 /// The operator's choice of how memory is measured.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -44,4 +50,12 @@ impl FromStr for BackendChoice {
             }
         }
     }
+}
+
+/// Returns the warning for a host on which the probe of parking has failed with `error`.
+pub fn cannot_park_message(error: &std::io::Error) -> String {
+    format!(
+        "actions cannot be parked here, so they are killed and run again when memory is short. A test process failed \
+         to freeze: {error}. Allow this user ptrace, or pass --park=false."
+    )
 }

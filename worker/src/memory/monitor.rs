@@ -1,15 +1,17 @@
-//! Runs the thread that samples every running action and carries out the governor's evictions.
+//! Runs the thread that samples every running action, and is the rest of the worker's interface to that thread.
 
 use std::{
-    collections::BTreeMap,
-    fs, io,
+    io,
     path::PathBuf,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-use headroom_proto::{ByteSize, Invalid, invalid, v1};
+use headroom_proto::{ByteSize, Invalid, invalid, limits, v1};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
 
@@ -18,77 +20,39 @@ use super::{
     capacity::HostMemory,
     cgroup::{Cgroup, CgroupTree, Version},
     cgroup_controller::CgroupController,
-    controller::{ProcessController, Usage},
-    governor::{self, RunningAction},
+    controller::ProcessController,
+    parker::ParkingSite,
     proc_controller::ProcController,
+    watched::{IDLE_SAMPLE_INTERVAL, MemoryReport, WatchedAction, WatchedActions},
 };
-use crate::sys::processes::{OomRank, field};
-
-const IDLE_SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
-/// The share of the budget above which a shortage of memory is a likely cause of failure.
-const NEAR_BUDGET_PERCENT: u64 = 80;
 
 /// An action that is about to start.
 pub struct NewAction {
     pub lease: v1::LeaseId,
-    pub slot: usize,
-    pub helper: u32,
     /// The paths where the action writes, if those are on tmpfs.
     pub tmpfs_paths: Vec<PathBuf>,
-}
-
-/// The monitor's measurements of one run.
-#[derive(Debug, Clone, Copy)]
-pub struct MemoryReport {
-    pub peak: ByteSize,
-    /// The kill to report, if the governor evicted the action or the kernel counted an OOM kill in it.
-    pub killed: Option<v1::OutOfMemory>,
-    /// The kill to report if the action's output shows signs of a shortage that nothing counted.
-    pub suspected_oom: v1::OutOfMemory,
-    /// This says whether the worker was near its budget at some time during the run.
-    pub was_near_budget: bool,
-    /// This says whether the kernel counts OOM kills for this action alone.
-    pub has_oom_counter: bool,
-    /// This says whether the OOM killer killed some process during the run, with nothing to say whose it was. This is
-    /// `None` if the kernel does not count even that.
-    pub unattributed_kill: Option<bool>,
+    /// This is `None` if the action must not be parked.
+    pub parking_site: Option<ParkingSite>,
 }
 
 pub struct Monitor {
     shared: Arc<Shared>,
     thread: Option<thread::JoinHandle<()>>,
     groups: Option<CgroupTree>,
-    capacity: ByteSize,
+    /// The limit file of the worker's own cgroup, if that is what actions see and it does not show the capacity.
+    misleading_limit_file: Option<PathBuf>,
 }
 
 struct Shared {
-    state: Mutex<State>,
+    state: Mutex<WatchedActions>,
     wake: Condvar,
     latest: watch::Sender<v1::Heartbeat>,
-}
-
-struct State {
-    host: HostMemory,
-    budget: ByteSize,
-    /// The running actions, by slot.
-    watched: BTreeMap<usize, WatchedAction>,
-    /// The time at which the kernel was last told which action to spare.
-    ranked_at: Instant,
+    capacity: ByteSize,
+    /// The leases that the server has ordered to be resumed since the last sample. No sample holds this lock.
+    resume_orders: Mutex<Vec<v1::LeaseId>>,
     /// This says whether the last sample found no action, so that the next is some way off.
-    is_idle: bool,
-    stopping: bool,
-}
-
-struct WatchedAction {
-    lease: v1::LeaseId,
-    controller: Box<dyn ProcessController>,
-    started: Instant,
-    usage: Usage,
-    peak: ByteSize,
-    killed: Option<v1::OutOfMemory>,
-    was_near_budget: bool,
-    is_protected: bool,
-    host_oom_kills: Option<u64>,
+    is_idle: AtomicBool,
+    is_stopping: AtomicBool,
 }
 
 impl Monitor {
@@ -116,14 +80,11 @@ impl Monitor {
         };
         let source = host.source;
         let shared = Arc::new(Shared {
-            state: Mutex::new(State {
-                host,
-                budget,
-                watched: BTreeMap::new(),
-                ranked_at: Instant::now(),
-                is_idle: false,
-                stopping: false,
-            }),
+            state: Mutex::new(WatchedActions::new(host, budget)),
+            capacity,
+            resume_orders: Mutex::default(),
+            is_idle: AtomicBool::new(false),
+            is_stopping: AtomicBool::new(false),
             wake: Condvar::new(),
             latest: watch::Sender::new(v1::Heartbeat { budget_bytes: budget.0, ..Default::default() }),
         });
@@ -131,13 +92,22 @@ impl Monitor {
         let thread =
             thread::Builder::new().name("governor".into()).spawn(move || for_thread.run_sample_loop());
         let thread = Some(thread.map_err(|error| invalid!("cannot start a thread: {error}"))?);
-        let monitor = Self { shared, thread, groups, capacity };
+        let own =
+            own.first().filter(|own| groups.is_none() && own.limit().is_none_or(|limit| limit > hard_limit));
+        let misleading_limit_file =
+            own.map(Cgroup::limit_file).filter(|file| file.starts_with("/sys") && file.exists());
+        let monitor = Self { shared, thread, groups, misleading_limit_file };
         tracing::info!("actions may use {capacity} ({source}), measured through {}", monitor.backend());
         Ok(monitor)
     }
 
     pub fn capacity(&self) -> ByteSize {
-        self.capacity
+        self.shared.capacity
+    }
+
+    /// Returns the file from which a runtime that sizes itself would read a limit that is higher than the capacity.
+    pub fn misleading_limit_file(&self) -> Option<PathBuf> {
+        self.misleading_limit_file.clone()
     }
 
     pub fn backend(&self) -> &'static str {
@@ -171,53 +141,47 @@ impl Monitor {
         self.shared.latest.subscribe()
     }
 
-    /// Starts watching an action. This blocks.
-    pub fn watch(&self, action: NewAction) {
-        let mut controller = self.controller(action.slot, action.helper);
+    /// Puts the new `helper` of `slot` under the backend's control. This blocks.
+    pub fn attach_helper(&self, slot: usize, helper: u32) -> io::Result<()> {
+        self.groups.as_ref().map_or(Ok(()), |groups| groups.update_limits(slot))?;
+        self.controller(slot, helper).attach_helper()
+    }
+
+    /// Starts watching the action beneath `helper`. Returns a receiver of whether the action is frozen. This blocks.
+    pub fn watch(&self, slot: usize, helper: u32, action: NewAction) -> watch::Receiver<bool> {
+        let mut controller = self.controller(slot, helper);
         controller.start_measuring(action.tmpfs_paths);
-        let watched = WatchedAction {
-            lease: action.lease,
-            host_oom_kills: controller.was_oom_killed().map_or_else(host_oom_kills, |_| None),
-            controller,
-            started: Instant::now(),
-            usage: Usage::default(),
-            peak: ByteSize::ZERO,
-            killed: None,
-            was_near_budget: false,
-            is_protected: false,
-        };
+        let (watched, is_frozen) = WatchedAction::new(action.lease, controller, action.parking_site);
         let mut state = self.shared.state.lock();
-        state.watched.insert(action.slot, watched);
+        state.insert(slot, watched);
         // The thread needs waking only if it is idle, since otherwise it is sampling often already.
-        if std::mem::take(&mut state.is_idle) {
+        if self.shared.is_idle.swap(false, Relaxed) {
             self.shared.wake.notify_one();
+        }
+        is_frozen
+    }
+
+    /// Has the parked action of `lease` resumed, as soon as there is room for it.
+    pub fn resume(&self, lease: v1::LeaseId) {
+        let mut orders = self.shared.resume_orders.lock();
+        if orders.len() < limits::max_runs(limits::MAX_SLOTS) as usize {
+            orders.push(lease);
         }
     }
 
-    /// Stops watching an action whose processes are gone. This blocks.
+    /// Stops watching an action whose helper has reported its end. This blocks.
     pub fn finish(&self, slot: usize) -> Option<MemoryReport> {
-        let mut state = self.shared.state.lock();
-        let run = state.watched.remove(&slot)?;
-        let kill = state.describe_kernel_kill(run.peak, 0);
-        drop(state);
-        _ = self.groups.as_ref().map(CgroupTree::update_limit);
-        let counted = run.controller.was_oom_killed();
-        Some(MemoryReport {
-            peak: run.peak,
-            killed: run.killed.or((counted == Some(true)).then_some(kill)),
-            suspected_oom: v1::OutOfMemory { suspected: true, ..kill },
-            was_near_budget: run.was_near_budget,
-            has_oom_counter: counted.is_some(),
-            unattributed_kill: counted
-                .map(|_| false)
-                .or_else(|| Some(host_oom_kills()? > run.host_oom_kills?)),
-        })
+        let (run, kill) = self.shared.state.lock().remove(slot)?;
+        _ = self.groups.as_ref().map(|groups| groups.update_limits(slot));
+        Some(run.into_report(kill))
     }
 }
 
 impl Drop for Monitor {
     fn drop(&mut self) {
-        self.shared.state.lock().stopping = true;
+        let state = self.shared.state.lock();
+        self.shared.is_stopping.store(true, Relaxed);
+        drop(state);
         self.shared.wake.notify_one();
         self.thread.take().map(thread::JoinHandle::join);
     }
@@ -226,23 +190,16 @@ impl Drop for Monitor {
 impl Shared {
     fn run_sample_loop(&self) {
         let mut state = self.state.lock();
-        let mut last_reported = (ByteSize::ZERO, ByteSize::ZERO);
-        while !state.stopping {
+        let mut last_reported = v1::Heartbeat::default();
+        while !self.is_stopping.load(Relaxed) {
             let started_at = Instant::now();
-            let (total, pause) = state.sample();
-            state.is_idle = state.watched.is_empty();
-            let leases = state.watched.values().map(|run| v1::LeaseUsage {
-                lease: Some(run.lease),
-                usage_bytes: run.usage.total().0,
-                peak_bytes: run.peak.0,
-            });
-            let sample =
-                v1::Heartbeat { budget_bytes: state.budget.0, leases: leases.collect(), draining: false };
-            let step = state.host.capacity.percent(2).0;
-            let is_significant = last_reported.0.0.abs_diff(total.0) > step
-                || last_reported.1.0.abs_diff(state.budget.0) > step;
+            let resume_orders = std::mem::take(&mut *self.resume_orders.lock());
+            let pause = state.sample(&resume_orders);
+            self.is_idle.store(state.is_empty(), Relaxed);
+            let sample = state.heartbeat();
+            let is_significant = differs_much(&last_reported, &sample, self.capacity.percent(2));
             if is_significant {
-                last_reported = (total, state.budget);
+                last_reported.clone_from(&sample);
             }
             self.latest.send_if_modified(|latest| {
                 *latest = sample;
@@ -254,97 +211,11 @@ impl Shared {
     }
 }
 
-impl State {
-    /// Measures every action, and evicts some if need be. Returns the total usage, and the time until the next sample.
-    fn sample(&mut self) -> (ByteSize, Duration) {
-        for run in self.watched.values_mut() {
-            run.usage = run.controller.memory_usage();
-            run.peak = run.peak.max(run.usage.total());
-        }
-        self.budget = self.host.budget(self.watched.values().map(|run| run.usage.resident).sum());
-        let budget = self.budget;
-
-        // An action that lost a process to the OOM killer can give no sound result, so the rest of it is killed too.
-        let oom_killed = self.not_evicted().filter(|(_, run)| run.controller.was_oom_killed() == Some(true));
-        let oom_killed: Vec<_> =
-            oom_killed.map(|(slot, run)| (*slot, self.describe_kernel_kill(run.peak, 1))).collect();
-        for (slot, kill) in oom_killed {
-            self.evict(slot, kill);
-        }
-
-        let (total, count) =
-            (self.not_evicted().map(|(_, run)| run.usage.total()).sum(), self.not_evicted().count());
-        if total > budget.percent(NEAR_BUDGET_PERCENT) {
-            self.watched.values_mut().for_each(|run| run.was_near_budget = true);
-        }
-        if governor::is_over_budget(budget, total, count) {
-            let (slots, running): (Vec<_>, Vec<_>) = (self.not_evicted())
-                .map(|(slot, run)| {
-                    (
-                        *slot,
-                        RunningAction {
-                            usage: run.usage.total(),
-                            cpu: run.controller.cpu_time(),
-                            age: run.started.elapsed(),
-                        },
-                    )
-                })
-                .unzip();
-            for index in governor::victims(budget, &running) {
-                self.evict(
-                    slots[index],
-                    v1::OutOfMemory { alone: count == 1, budget_bytes: budget.0, suspected: false },
-                );
-            }
-        }
-        if count > 1 && self.ranked_at.elapsed() >= IDLE_SAMPLE_INTERVAL {
-            self.update_oom_ranks();
-        }
-        (
-            total,
-            if self.watched.is_empty() {
-                IDLE_SAMPLE_INTERVAL
-            } else {
-                governor::next_sample_delay(budget, total, count)
-            },
-        )
-    }
-
-    /// Tells the OOM killer to spare the action with the most CPU time, as the governor does. Otherwise, when memory
-    /// grows faster than the governor can react, the kernel kills the largest process, usually the long compile.
-    fn update_oom_ranks(&mut self) {
-        self.ranked_at = Instant::now();
-        let protected_slot =
-            self.not_evicted().max_by_key(|(_, run)| run.controller.cpu_time()).map(|(slot, _)| *slot);
-        for (slot, run) in &mut self.watched {
-            let should_protect = protected_slot == Some(*slot);
-            if should_protect || run.is_protected {
-                run.controller.set_oom_rank(if should_protect { OomRank::Last } else { OomRank::First });
-                run.is_protected = should_protect;
-            }
-        }
-    }
-
-    /// Lists the actions that have not been evicted. The others' memory is being freed.
-    fn not_evicted(&self) -> impl Iterator<Item = (&usize, &WatchedAction)> {
-        self.watched.iter().filter(|(_, run)| run.killed.is_none())
-    }
-
-    fn evict(&mut self, slot: usize, kill: v1::OutOfMemory) {
-        // An action that has just ended by itself keeps its result.
-        if let Some(run) = self.watched.get_mut(&slot).filter(|run| run.controller.kill()) {
-            run.killed = Some(kill);
-        }
-    }
-
-    /// Describes a kill that was not the governor's. The kill proves the budget too small only if the action had come
-    /// near it and nothing else ran. `own_count` is 1 if the action is still being watched, and otherwise 0.
-    fn describe_kernel_kill(&self, peak: ByteSize, own_count: usize) -> v1::OutOfMemory {
-        let alone = self.watched.len() == own_count && peak > self.budget.percent(NEAR_BUDGET_PERCENT);
-        v1::OutOfMemory { alone, budget_bytes: self.budget.0, suspected: false }
-    }
-}
-
-fn host_oom_kills() -> Option<u64> {
-    field(&fs::read_to_string("/proc/vmstat").ok()?, "oom_kill")
+/// Returns whether the total usage or the budget has changed by more than `step`, or another run has been parked.
+fn differs_much(before: &v1::Heartbeat, now: &v1::Heartbeat, step: ByteSize) -> bool {
+    let total = |sample: &v1::Heartbeat| sample.leases.iter().map(|lease| lease.usage_bytes).sum::<u64>();
+    let parks = |sample: &v1::Heartbeat| sample.leases.iter().map(|lease| lease.parks).sum::<u32>();
+    total(before).abs_diff(total(now)) > step.0
+        || before.budget_bytes.abs_diff(now.budget_bytes) > step.0
+        || parks(before) != parks(now)
 }

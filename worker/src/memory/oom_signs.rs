@@ -60,21 +60,12 @@ impl OomSigns {
 
 #[cfg(test)]
 mod tests {
-    use headroom_proto::{ByteSize, v1};
-
     use super::*;
 
     #[test]
     fn output_indicates_oom_only_with_a_measurement() {
         let check = |code, output, was_near_budget, unattributed_kill, expected| {
-            let report = MemoryReport {
-                peak: ByteSize::ZERO,
-                killed: None,
-                suspected_oom: v1::OutOfMemory::default(),
-                was_near_budget,
-                has_oom_counter: false,
-                unattributed_kill,
-            };
+            let report = MemoryReport { was_near_budget, unattributed_kill, ..MemoryReport::default() };
             assert_eq!(
                 OomSigns::of(code, output).indicate_oom(&report),
                 expected,

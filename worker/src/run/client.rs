@@ -14,6 +14,8 @@ use headroom_support::{blocking, try_blocking};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
     process::{Child, ChildStdin, ChildStdout, Command},
+    sync::watch,
+    time::Instant,
 };
 
 use super::protocol::{Exit, HELPER_FLAG, Launch, Reply, Request};
@@ -74,6 +76,14 @@ impl HelperClient {
         Ok(Self { child, pid, requests, replies: BufReader::new(replies).lines() })
     }
 
+    /// Fails, with the reason, if this host does not let the worker park actions.
+    pub async fn probe_parking() -> io::Result<()> {
+        let mut helper = Self::start(None)?;
+        let outcome = helper.call(Request::ProbeParking).await;
+        helper.stop().await;
+        outcome
+    }
+
     /// Has a new helper enter its namespaces.
     pub async fn isolate(&mut self, isolation: Isolation) -> io::Result<()> {
         if isolation.mounts {
@@ -97,11 +107,12 @@ impl HelperClient {
 
     /// Runs a command, and returns its exit and whether it had to be stopped. At `timeout` the command gets SIGTERM and
     /// [`GRACE_PERIOD`] to end. When `abort` completes, the command is killed at once. After an error the helper must
-    /// be replaced.
+    /// be replaced. Neither time passes while `is_frozen` is true.
     pub async fn run(
         &mut self,
         launch: Launch,
         timeout: Duration,
+        mut is_frozen: watch::Receiver<bool>,
         abort: impl Future<Output = ()>,
     ) -> io::Result<(Exit, bool)> {
         self.send(&Request::Run(Box::new(launch))).await?;
@@ -111,7 +122,7 @@ impl HelperClient {
                 biased;
                 line = self.replies.next_line() => return Ok((parse(line?)?, stopped)),
                 () = &mut abort => Request::Kill,
-                () = tokio::time::sleep(wait) => then,
+                () = sleep_unless_frozen(wait, &mut is_frozen) => then,
             };
             self.send(&request).await?;
             stopped = true;
@@ -160,6 +171,21 @@ impl HelperClient {
         line.push(b'\n');
         self.requests.write_all(&line).await
     }
+}
+
+/// Waits until `is_frozen` has been false for `left` in all.
+async fn sleep_unless_frozen(mut left: Duration, is_frozen: &mut watch::Receiver<bool>) {
+    while is_frozen.wait_for(|is_frozen| !is_frozen).await.is_ok() {
+        let began = Instant::now();
+        if tokio::time::timeout(left, is_frozen.changed()).await.is_err() {
+            return;
+        }
+        left = left.saturating_sub(began.elapsed());
+        if is_frozen.has_changed().is_err() {
+            break;
+        }
+    }
+    tokio::time::sleep(left).await;
 }
 
 /// Gives the user namespace of the helper `pid` this process's ids, or all that there are, unchanged.

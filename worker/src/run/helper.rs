@@ -19,7 +19,7 @@ use rustix::{
 };
 
 use super::{
-    namespaces, overlay, process_state,
+    namespaces, overlay, parking_probe, process_state,
     protocol::{Exit, Launch, Reply, Request},
     spawn, spawn_error, start,
 };
@@ -66,6 +66,7 @@ pub fn serve() -> io::Result<()> {
             Some(Request::LimitProcesses(limit)) => namespaces::limit_processes(limit),
             Some(Request::Mount { lower, dir, user }) => overlay::mount(&lower, &dir, user),
             Some(Request::Unmount { dir }) => overlay::unmount(&dir),
+            Some(Request::ProbeParking) => parking_probe::run(),
             None => break,
         };
         send_reply(&outcome.map(|()| Exit::default()).map_err(|error| error.to_string()));

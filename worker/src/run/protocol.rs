@@ -42,6 +42,8 @@ pub enum Request {
     Unmount {
         dir: PathBuf,
     },
+    /// Tries to freeze a process. This request must be the only one.
+    ProbeParking,
 }
 
 /// The name of the overlay's mount point in a slot's directory.

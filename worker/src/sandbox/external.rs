@@ -30,11 +30,9 @@ fn args(text: &str) -> Vec<OsString> {
 /// Returns bubblewrap's arguments. With `changes_user`, the launcher keeps the capabilities to become another of the
 /// host's users.
 pub fn bwrap(steps: &[MountStep], changes_user: bool) -> Vec<OsString> {
-    let mut all = args(if changes_user {
-        "--unshare-ipc --unshare-pid --unshare-net --unshare-uts --unshare-cgroup-try"
-    } else {
-        "--unshare-all"
-    });
+    // In a cgroup namespace, a runtime such as the JVM would not find its memory limit.
+    let mut all = args("--unshare-ipc --unshare-pid --unshare-net --unshare-uts");
+    all.extend((!changes_user).then(|| "--unshare-user-try".into()));
     all.extend(args("--die-with-parent --as-pid-1 --proc /proc --dev /dev --dir /run --chdir /"));
     // Only root has capabilities to drop, and only root may pass this flag to a bwrap that is setuid.
     all.extend(rustix::process::geteuid().is_root().then(|| args("--cap-drop ALL")).into_iter().flatten());

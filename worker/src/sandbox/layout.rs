@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     facts::{Software, is_system},
-    run::{PathOwnership, TraceConfig},
+    run::{ExcusedInterruptions, PathOwnership, TraceConfig},
 };
 
 pub struct Layout {
@@ -78,12 +78,13 @@ impl Layout {
     }
 
     pub fn trace_config(&self, has_links: bool) -> TraceConfig {
-        let launcher = self
-            .sandbox
-            .as_ref()
-            .and_then(|sandbox| sandbox.runtime_bundle.launcher.first())
-            .map(PathBuf::from);
-        TraceConfig { ownership: self.ownership.clone(), has_links, launcher }
+        let launcher = self.sandbox.as_ref().and_then(|sandbox| sandbox.launcher());
+        TraceConfig {
+            ownership: self.ownership.clone(),
+            has_links,
+            launcher,
+            excused: ExcusedInterruptions::default(),
+        }
     }
 
     /// Lists the host's paths that no result depends on.

@@ -13,7 +13,7 @@ mod setup;
 mod view;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -28,7 +28,7 @@ use view::{Mount, View};
 
 use crate::{
     facts::PrivateEntries,
-    run::{Confinement, DEVICES, Isolation, MountStep, Permission, Wrapper, spawn_error},
+    run::{Confinement, DEVICES, Isolation, MountStep, Permission, Wrapper, mount_points, spawn_error},
     sys::{user, user::ActionUser},
 };
 
@@ -69,12 +69,26 @@ impl Sandbox {
         }
     }
 
+    /// Returns the first argument of the launcher's command line.
+    pub fn launcher(&self) -> Option<PathBuf> {
+        self.runtime_bundle.launcher.first().map(PathBuf::from)
+    }
+
     /// Builds the wrapper that runs a command on the input root `root`. The slot's directory must have a `tmp`, and be
-    /// otherwise new. This blocks.
-    pub fn wrap(&self, root: &Path, slot: &Path, leased: &[PathBuf]) -> io::Result<Wrapper> {
+    /// otherwise new. A sandbox that has mounts applies `last_step` after its own steps. This blocks.
+    pub fn wrap(
+        &self,
+        root: &Path,
+        slot: &Path,
+        leased: &[PathBuf],
+        last_step: Option<&MountStep>,
+    ) -> io::Result<Wrapper> {
         let devices: Vec<_> =
             self.devices.iter().chain(leased).filter(|node| node.exists()).cloned().collect();
-        let steps = || self.steps(root, slot, &devices);
+        let steps = || {
+            self.steps(root, slot, &devices)
+                .map(|steps| steps.into_iter().chain(last_step.cloned()).collect::<Vec<_>>())
+        };
         let (confinement, mut args, environment) = match self.kind {
             Kind::Namespaces => (
                 Confinement::Namespaces { root: self.dir.join("root"), steps: steps()? },
@@ -157,10 +171,15 @@ impl Sandbox {
                 .into_iter()
                 .map(|(destination, is_dir)| MountStep::ReadOnly(placeholder(is_dir), destination)),
         );
-        // The cgroups are hidden, since they hold the memory limit and Apptainer would leave them writable.
-        let cgroups = Path::new("/sys/fs/cgroup");
-        if self.kind == Kind::Apptainer && cgroups.exists() {
-            steps.push(MountStep::ReadOnly(placeholder(true), cgroups.into()));
+        // Runtimes read their memory limit from the cgroups, which Apptainer would leave writable.
+        if self.kind == Kind::Apptainer {
+            let cgroups = mount_points()?.into_iter().filter(|point| point.starts_with("/sys/fs/cgroup"));
+            steps.extend(
+                cgroups
+                    .collect::<BTreeSet<_>>()
+                    .into_iter()
+                    .map(|point| MountStep::ReadOnly(point.clone(), point)),
+            );
         }
         steps.extend(devices.iter().cloned().map(MountStep::Device));
         Ok(steps)

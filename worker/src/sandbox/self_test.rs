@@ -56,7 +56,7 @@ async fn run(
         disk::make_empty(&slot)?;
         [&lower, &slot.join("tmp")].into_iter().try_for_each(|dir| user::create_dir_for(dir, user))?;
         let root = if overlay { slot.join(OVERLAY_DIR) } else { lower.clone() };
-        sandbox.map(|sandbox| sandbox.wrap(&root, &slot, &[])).transpose()
+        sandbox.map(|sandbox| sandbox.wrap(&root, &slot, &[], None)).transpose()
     })?;
     let directory =
         if sandbox.is_some_and(|sandbox| sandbox.kind.has_mounts()) { ROOT.into() } else { lower.clone() };
@@ -77,7 +77,7 @@ async fn run(
             // Some kernels mount the overlay read-only if the disk's file system does not suit it.
             tokio::fs::create_dir(helper.path_to(&slot.join(OVERLAY_DIR)).join("written")).await?;
         }
-        helper.run(launch, TIMEOUT, std::future::pending()).await
+        helper.run(launch, TIMEOUT, tokio::sync::watch::channel(false).1, std::future::pending()).await
     };
     let result = result.await;
     helper.stop().await;

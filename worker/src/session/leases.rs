@@ -11,7 +11,10 @@ use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::drain::Drain;
-use crate::executor::{Executor, Slot};
+use crate::{
+    executor::{Executor, Slot},
+    memory::Monitor,
+};
 
 enum State {
     Running(CancellationToken),
@@ -28,18 +31,25 @@ pub struct Leases {
     /// have to wait.
     waiting: VecDeque<(v1::Lease, CancellationToken)>,
     free: Vec<Slot>,
+    /// The slots beyond `--slots`, which have no helper until they are needed. One is used for each parked action.
+    spare: Vec<Slot>,
+    slot_count: usize,
+    monitor: Arc<Monitor>,
     running: JoinSet<(Slot, v1::Finished)>,
 }
 
 impl Leases {
-    pub fn new(executor: Executor, slots: Vec<Slot>) -> Self {
+    pub fn new(executor: Executor, monitor: Arc<Monitor>, slots: Vec<Slot>, spare: Vec<Slot>) -> Self {
         Self {
             drain: Drain::default(),
             is_busy: watch::Sender::default(),
             executor: Arc::new(executor),
             held: HashMap::new(),
             waiting: VecDeque::new(),
+            slot_count: slots.len(),
             free: slots,
+            spare,
+            monitor,
             running: JoinSet::new(),
         }
     }
@@ -83,6 +93,11 @@ impl Leases {
         }
     }
 
+    /// Has a parked lease resumed.
+    pub fn resume(&self, id: v1::LeaseId) {
+        self.monitor.resume(id);
+    }
+
     /// Waits for the next report, which is also kept until it is acknowledged. The future may be dropped at any time.
     /// An error means that a task has panicked, and its slot is lost.
     pub async fn next_report(&mut self) -> Result<v1::Finished, tokio::task::JoinError> {
@@ -114,7 +129,11 @@ impl Leases {
     }
 
     fn fill_slots(&mut self) {
-        while let Some(mut slot) = self.free.pop_if(|_| !self.waiting.is_empty())
+        let parked =
+            self.monitor.samples().borrow().leases.iter().filter(|run| run.parked_bytes.is_some()).count();
+        while !self.waiting.is_empty()
+            && self.running.len() < self.slot_count + parked
+            && let Some(mut slot) = self.free.pop().or_else(|| self.spare.pop())
             && let Some((lease, cancel)) = self.waiting.pop_front()
         {
             let executor = self.executor.clone();

@@ -197,6 +197,7 @@ impl Session {
                             drain.begin(request.timeout_ms.map(Duration::from_millis), false);
                         }
                         Ok(Some(Some(FromServer::Cancel(id) | FromServer::Acknowledge(id)))) => leases.drop_lease(id),
+                        Ok(Some(Some(FromServer::Resume(id)))) => leases.resume(id),
                         Ok(Some(Some(FromServer::Check(check)))) => _ = checks.try_send(check),
                         // A newer server may send messages that this worker does not know.
                         Ok(Some(_)) => {}

@@ -3,6 +3,8 @@
 //! [`Estimator::estimate`] turns records into an estimate, and [`learn`] adds a run to the records. The caller loads
 //! and stores the records under the keys of [`Tiers::of`]. Nothing here does I/O, so the simulator uses the same code.
 
+mod builtin;
+mod dependencies;
 mod record;
 mod signature;
 
@@ -11,6 +13,7 @@ use std::time::Duration;
 use globset::GlobMatcher;
 use headroom_proto::{ByteSize, wire};
 
+pub use dependencies::{DependencyGraph, FileId};
 pub use record::{Key, Record, Tiers, Variant, key_prefix, output_key};
 pub use signature::{Signature, portable_path, primary_output, printable};
 
@@ -21,6 +24,11 @@ use crate::{messages::estimate_basis, reasons::EstimateBasis, spec::Estimate};
 const MEASURED_PERCENT: u64 = 102;
 /// The share of an unfinished run's peak that the next run is given.
 const UNFINISHED_PERCENT: u64 = 110;
+/// The share of its peak that a long action reserves at first, if it can be parked. Few actions hold their peak for
+/// long, so several that do not fit together at their peaks can still do most of their work side by side.
+const OVERLAP_PERCENT: u64 = 50;
+/// The shortest duration for which that gains more than parking costs.
+const MIN_DURATION_TO_OVERLAP: Duration = Duration::from_mins(1);
 /// The smallest estimate. A brief action can end between two samples, and so seem to use no memory.
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
 /// The number of sets of flags that an output's record keeps.
@@ -42,8 +50,10 @@ pub enum Observation {
         /// The CPU time of all the run's processes.
         cpu: Duration,
     },
-    /// The run was stopped or failed at this peak, so a whole run takes at least as much.
+    /// The run failed at this peak, so a whole run takes at least as much.
     Reached(ByteSize),
+    /// The run was killed for memory at this peak. Later runs of the action do not count on being parked.
+    Evicted(ByteSize),
 }
 
 /// The estimator, with the operator's settings for actions that have no history.
@@ -56,11 +66,18 @@ pub struct Estimator {
     /// This says whether the peak in another instance may serve as a guess. Such a guess reveals that someone there has
     /// built that output.
     pub crosses_instances: bool,
+    /// This says whether the figures that Headroom ships for XLA's files serve as guesses.
+    pub uses_builtin_guesses: bool,
 }
 
 impl Default for Estimator {
     fn default() -> Self {
-        Self { rules: Vec::new(), default: ByteSize::mib(256), crosses_instances: true }
+        Self {
+            rules: Vec::new(),
+            default: ByteSize::mib(256),
+            crosses_instances: true,
+            uses_builtin_guesses: true,
+        }
     }
 }
 
@@ -76,10 +93,15 @@ impl Estimator {
             (MIN_MEMORY, EstimateBasis::Minimum),
         ];
         for (min, min_basis) in lower_bounds {
+            estimate.bold_memory = estimate.bold_memory.max(min);
             if min > estimate.memory {
                 (estimate.memory, basis) = (min, min_basis);
             }
         }
+        if records.output.was_evicted {
+            estimate.bold_memory = estimate.memory;
+        }
+        estimate.downstream = Duration::from_millis(records.output.downstream_ms);
         (estimate, estimate_basis(basis))
     }
 
@@ -89,12 +111,15 @@ impl Estimator {
         action: &Signature,
         records: &Tiers<Record>,
     ) -> (Estimate, EstimateBasis) {
-        let guess = |memory| Estimate { memory, duration: None, cpus: 1, measured: false };
-        let from_run = |variant: &Variant, measured| Estimate {
-            memory: ByteSize(variant.peak).percent(MEASURED_PERCENT),
-            duration: Some(Duration::from_millis(variant.duration_ms)),
-            cpus: variant.cpus,
-            measured,
+        let guess = Estimate::guess;
+        let from_run = |variant: &Variant, measured| {
+            let (peak, duration) = (ByteSize(variant.peak), Duration::from_millis(variant.duration_ms));
+            Estimate { cpus: variant.cpus, measured, ..timed_estimate(peak, duration) }
+        };
+        // The default counts as one more peak, so that a single heavy action does not decide the median.
+        let from_peaks = |memory: ByteSize, peaks: &[u64]| Estimate {
+            bold_memory: lower_median(peaks.iter().copied().map(ByteSize).chain([self.default])).min(memory),
+            ..guess(memory)
         };
         let applies = |glob: &GlobMatcher| glob.is_match(&*action.label) || glob.is_match(&action.output);
         if let Some(variant) = closest_success(&records.output, action.flags) {
@@ -109,10 +134,14 @@ impl Estimator {
             && let Some(variant) = closest_success(&records.shared_output, action.flags)
         {
             (from_run(variant, false), EstimateBasis::OtherInstance)
+        } else if self.uses_builtin_guesses
+            && let Some((peak, duration)) = builtin::guess_for(&action.label)
+        {
+            (timed_estimate(peak, duration), EstimateBasis::Builtin)
         } else if let Some(memory) = percentile_90(&records.target.peaks, 1) {
-            (guess(memory), EstimateBasis::TargetPercentile)
+            (from_peaks(memory, &records.target.peaks), EstimateBasis::TargetPercentile)
         } else if let Some(memory) = percentile_90(&records.tool.peaks, MIN_TOOL_PEAKS) {
-            (guess(memory), EstimateBasis::ToolPercentile)
+            (from_peaks(memory, &records.tool.peaks), EstimateBasis::ToolPercentile)
         } else {
             (guess(self.default), EstimateBasis::Default)
         }
@@ -122,8 +151,9 @@ impl Estimator {
 /// Adds `observation` to the records of `action`. The records that change are dated `now`, in seconds since 1970.
 pub fn learn(action: &Signature, records: &mut Tiers<Record>, observation: Observation, now: u64) {
     let earlier = records.output.variants.iter().find(|variant| variant.flags == action.flags).copied();
+    records.output.was_evicted |= matches!(observation, Observation::Evicted(peak) if peak > ByteSize::ZERO);
     let variant = match observation {
-        Observation::Reached(peak) => {
+        Observation::Reached(peak) | Observation::Evicted(peak) => {
             let earlier = earlier.unwrap_or(Variant { flags: action.flags, ..Variant::default() });
             if peak.0 <= earlier.peak.max(earlier.unfinished_peak) {
                 return;
@@ -167,6 +197,14 @@ pub fn record_variant(record: &mut Record, variant: Variant, now: u64) {
     record.updated = now;
 }
 
+/// Returns the estimate for an action that has been seen to reach `peak` and to take `duration`.
+fn timed_estimate(peak: ByteSize, duration: Duration) -> Estimate {
+    let memory = peak.percent(MEASURED_PERCENT);
+    let bold_memory =
+        if duration >= MIN_DURATION_TO_OVERLAP { peak.percent(OVERLAP_PERCENT) } else { memory };
+    Estimate { bold_memory, duration: Some(duration), ..Estimate::guess(memory) }
+}
+
 /// Returns the successful run with `flags`, or else the latest successful run.
 fn closest_success(record: &Record, flags: u64) -> Option<&Variant> {
     let succeeded = || record.variants.iter().filter(|variant| variant.has_succeeded());
@@ -178,6 +216,13 @@ fn percentile_90(peaks: &[u64], min_count: usize) -> Option<ByteSize> {
     let mut sorted = peaks.to_vec();
     sorted.sort_unstable();
     sorted.get(peaks.len() * 9 / 10).filter(|_| peaks.len() >= min_count).copied().map(ByteSize)
+}
+
+/// Returns the middle one of `sizes`, or the lower of the two in the middle.
+pub(crate) fn lower_median(sizes: impl Iterator<Item = ByteSize>) -> ByteSize {
+    let mut sorted: Vec<_> = sizes.collect();
+    sorted.sort_unstable();
+    sorted.get(sorted.len().saturating_sub(1) / 2).copied().unwrap_or_default()
 }
 
 /// Returns the number of cores that a run kept busy, to the nearest one. A brief run counts as one core.

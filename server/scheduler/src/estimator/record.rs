@@ -33,6 +33,12 @@ pub struct Record {
     /// The peaks of the latest new outputs of a target or a tool, in bytes, the latest first.
     #[prost(uint64, repeated, tag = "6")]
     pub peaks: Vec<u64>,
+    /// The time that the longest chain of actions that needed this output took, in the last build that had any.
+    #[prost(uint64, tag = "7")]
+    pub downstream_ms: u64,
+    /// This says whether a run for this output has ever been killed for memory.
+    #[prost(bool, tag = "8")]
+    pub was_evicted: bool,
 }
 
 /// The history of one output with one set of flags.

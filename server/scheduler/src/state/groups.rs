@@ -1,11 +1,13 @@
 //! This module tracks the memory that the jobs of each target have used, to improve the guesses for its other jobs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use headroom_proto::ByteSize;
 
 use super::job::Job;
-use crate::ids::GroupId;
+use crate::{estimator::lower_median, ids::GroupId, spec::Estimate};
+
+const MAX_RECENT_PEAKS: usize = 8;
 
 /// The memory usage that has been seen in each group. A group is kept for as long as it has jobs.
 ///
@@ -20,6 +22,8 @@ struct Group {
     peak: ByteSize,
     finished_jobs: u64,
     finished_peaks_sum: ByteSize,
+    /// The peaks of the latest jobs that have finished.
+    recent_peaks: VecDeque<ByteSize>,
 }
 
 impl Groups {
@@ -51,6 +55,8 @@ impl Groups {
         if let Some(group) = id.and_then(|id| self.0.get_mut(&id)) {
             group.finished_jobs += 1;
             group.finished_peaks_sum = group.finished_peaks_sum + peak;
+            group.recent_peaks.truncate(MAX_RECENT_PEAKS - 1);
+            group.recent_peaks.push_front(peak);
         }
     }
 
@@ -61,6 +67,15 @@ impl Groups {
             job.spec.group.filter(|_| job.spec.estimate.duration.is_none()).and_then(|id| self.0.get(&id));
         let mean = group.and_then(|group| group.finished_peaks_sum.0.checked_div(group.finished_jobs));
         job.memory.max(ByteSize(mean.unwrap_or(0)))
+    }
+
+    /// Returns the memory to reserve for `job` if it can be parked. A job with no history gets the median of its own
+    /// bold guess and the latest peaks of its group, so one heavy sibling does not hold the others back.
+    pub fn bold_memory(&self, job: &Job) -> ByteSize {
+        let Estimate { bold_memory, duration, .. } = job.spec.estimate;
+        let group = job.spec.group.filter(|_| duration.is_none()).and_then(|id| self.0.get(&id));
+        let recent = group.into_iter().flat_map(|group| group.recent_peaks.iter().copied());
+        lower_median(recent.chain([bold_memory])).max(bold_memory)
     }
 
     /// Returns the highest peak of any run in the group.

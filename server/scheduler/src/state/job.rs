@@ -10,13 +10,13 @@ use crate::{
     ids::{JobId, LeaseId, WorkerId},
     messages::failure_message,
     reasons::FailureReason,
-    spec::JobSpec,
+    spec::{Estimate, JobSpec},
     time::Time,
 };
 
 /// The time after which a job goes ahead of all newer jobs of its priority.
 const AGING_THRESHOLD: Duration = Duration::from_mins(10);
-/// The expected duration from which a job starts ahead of shorter jobs.
+/// The expected duration from which a job starts ahead of shorter jobs, even if nothing is known to wait for it.
 const LONG_JOB_THRESHOLD: Duration = Duration::from_mins(1);
 
 pub struct Job {
@@ -95,6 +95,12 @@ impl Job {
         }
     }
 
+    /// Returns the peak that a run of the same file has shown, or zero. The job may reserve less, but its worker must
+    /// be able to give this much.
+    pub fn known_memory(&self) -> ByteSize {
+        if self.spec.estimate.duration.is_some() { self.spec.estimate.memory } else { ByteSize::ZERO }
+    }
+
     /// Returns how much time a worker must have left to take the job.
     pub fn time_needed(&self) -> Duration {
         let expected = self.spec.estimate.duration.unwrap_or_default().max(self.longest_interrupted_run);
@@ -120,9 +126,12 @@ impl Job {
 
     /// Returns the position that the job takes among its user's jobs if it is queued at `now`.
     pub fn rank(&self, id: JobId, now: Time) -> Rank {
-        let urgency = match self.spec.estimate.duration {
+        let Estimate { duration, downstream, .. } = self.spec.estimate;
+        let urgency = match duration {
             _ if self.ages_at() <= now => Urgency::Aged,
-            Some(duration) if duration >= LONG_JOB_THRESHOLD => Urgency::Long(Reverse(duration)),
+            Some(duration) if duration >= LONG_JOB_THRESHOLD || !downstream.is_zero() => {
+                Urgency::Critical(Reverse(duration.saturating_add(downstream)))
+            }
             _ => Urgency::Normal,
         };
         Rank { priority: self.spec.priority, urgency, job: id }

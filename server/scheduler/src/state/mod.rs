@@ -7,6 +7,7 @@ pub mod groups;
 pub mod job;
 pub mod provisioning;
 pub mod queue;
+pub mod run;
 pub mod worker;
 pub mod worker_index;
 
@@ -251,7 +252,7 @@ impl Scheduler {
         pool.worker_index.remove(id, worker);
         let result = update(worker);
         pool.worker_index.insert(id, worker);
-        if !pool.queue.is_empty() {
+        if !pool.queue.is_empty() || pool.worker_index.has_parked_runs() {
             self.pools_to_dispatch.insert(worker.spec.pool.clone());
         }
         Some(result)

@@ -34,8 +34,8 @@ pub struct Rank {
 pub enum Urgency {
     /// The job has waited so long that it goes first.
     Aged,
-    /// The job is expected to take long. The longest job goes first.
-    Long(Reverse<Duration>),
+    /// The job and those that need its outputs are expected to take this long. The longest path goes first.
+    Critical(Reverse<Duration>),
     Normal,
 }
 

@@ -2,8 +2,12 @@
 
 use std::time::Duration;
 
-use headroom_proto::{ByteSize, limits::memory_threshold};
+use headroom_proto::{
+    ByteSize,
+    limits::{self, memory_threshold},
+};
 
+use super::run::Run;
 use crate::{
     events::LeaseUsage,
     ids::{JobId, LeaseId},
@@ -43,21 +47,6 @@ pub struct Quarantine {
 pub enum Drain {
     ByWorker,
     ByOperator { deadline: Option<Time> },
-}
-
-pub struct Run {
-    pub lease: LeaseId,
-    pub job: JobId,
-    /// The index of the account of the job's user.
-    pub account_index: usize,
-    pub started: Time,
-    pub expected_end: Option<Time>,
-    /// The memory that is reserved for the run. The amount rises as the action grows, and never falls.
-    pub reserved: ByteSize,
-    pub usage: ByteSize,
-    pub compute: ComputeResources,
-    /// This says whether the run must have the worker to itself.
-    pub exclusive: bool,
 }
 
 impl Worker {
@@ -115,6 +104,7 @@ impl Worker {
         self.connected
             && self.is_active()
             && self.free_compute().slots > 0
+            && self.runs.len() < limits::max_runs(self.spec.slots) as usize
             && !self.runs.iter().any(|run| run.exclusive)
     }
 
@@ -124,6 +114,15 @@ impl Worker {
 
     pub fn run(&self, lease: LeaseId) -> Option<&Run> {
         self.runs.iter().find(|run| run.lease == lease)
+    }
+
+    pub fn run_mut(&mut self, lease: LeaseId) -> Option<&mut Run> {
+        self.runs.iter_mut().find(|run| run.lease == lease)
+    }
+
+    /// Returns the runs that are not parked.
+    pub fn active_runs(&self) -> impl Iterator<Item = &Run> {
+        self.runs.iter().filter(|run| run.parked.is_none())
     }
 
     pub fn leases(&self) -> Vec<LeaseId> {
@@ -142,7 +141,7 @@ impl Worker {
 
     /// Records the memory that a run uses. Returns the run's job, or `None` if the lease is stale.
     pub fn record_usage(&mut self, usage: &LeaseUsage) -> Option<JobId> {
-        let run = self.runs.iter_mut().find(|run| run.lease == usage.lease)?;
+        let run = self.run_mut(usage.lease)?;
         run.usage = usage.usage;
         run.reserved = run.reserved.max(usage.usage);
         Some(run.job)

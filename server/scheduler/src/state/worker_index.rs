@@ -19,6 +19,8 @@ pub struct WorkerIndex {
     /// The classes by capacity and facts, the smallest first.
     classes: BTreeMap<(ByteSize, Arc<Facts>), WorkerClass>,
     allocations: PoolAllocations,
+    with_parked_runs: BTreeSet<WorkerId>,
+    unable_to_park: BTreeSet<WorkerId>,
 }
 
 /// The connected workers that have the same capacity and facts.
@@ -44,6 +46,8 @@ impl WorkerIndex {
     pub fn insert(&mut self, id: WorkerId, worker: &Worker) {
         if worker.connected {
             self.allocations.add_worker(worker);
+            self.with_parked_runs.extend(worker.runs.iter().any(|run| run.parked.is_some()).then_some(id));
+            self.unable_to_park.extend((!worker.spec.can_park).then_some(id));
             let class =
                 self.classes.entry((worker.spec.capacity, worker.spec.platform.facts.clone())).or_default();
             class.by_budget.insert((worker.budget, id));
@@ -54,6 +58,8 @@ impl WorkerIndex {
     pub fn remove(&mut self, id: WorkerId, worker: &Worker) {
         if worker.connected {
             self.allocations.remove_worker(worker);
+            self.with_parked_runs.remove(&id);
+            self.unable_to_park.remove(&id);
         }
         let key = (worker.spec.capacity, worker.spec.platform.facts.clone());
         if let Some(class) = self.classes.get_mut(&key) {
@@ -82,6 +88,18 @@ impl WorkerIndex {
     /// Returns the greatest budget among the workers that meet `constraints`.
     pub fn max_budget(&self, constraints: &Constraints) -> Option<ByteSize> {
         self.matching_classes(constraints).filter_map(WorkerClass::max_budget).max()
+    }
+
+    pub fn has_parked_runs(&self) -> bool {
+        !self.with_parked_runs.is_empty()
+    }
+
+    pub fn workers_with_parked_runs(&self) -> Vec<WorkerId> {
+        self.with_parked_runs.iter().copied().collect()
+    }
+
+    pub fn can_all_park(&self) -> bool {
+        self.unable_to_park.is_empty()
     }
 
     pub fn has_available_worker(&self) -> bool {

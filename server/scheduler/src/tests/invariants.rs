@@ -19,6 +19,7 @@ enum Step {
     },
     Grow(usize, u64),
     Finish(usize),
+    Park(usize, u64),
     Evict(usize, u64),
     Suspect(usize),
     Fault(usize),
@@ -46,6 +47,7 @@ fn step() -> impl Strategy<Value = Step> {
         }),
         5 => (index(), size()).prop_map(|(job, usage)| Step::Grow(job, usage)),
         5 => index().prop_map(Step::Finish),
+        4 => (index(), size()).prop_map(|(job, size)| Step::Park(job, size)),
         4 => (index(), size()).prop_map(|(job, peak)| Step::Evict(job, peak)),
         1 => index().prop_map(Step::Suspect),
         1 => index().prop_map(Step::Fault),
@@ -65,7 +67,8 @@ fn step() -> impl Strategy<Value = Step> {
 fn apply(farm: &mut TestFarm, step: &Step, granted: &[(WorkerId, LeaseId)]) -> Option<()> {
     let reachable: Vec<_> =
         farm.running.iter().filter(|(_, run)| farm.budgets.contains_key(&run.0)).collect();
-    let reachable: Vec<_> = reachable.into_iter().map(|(job, _)| *job).collect();
+    let reachable: Vec<_> =
+        reachable.into_iter().map(|(job, _)| *job).filter(|job| !farm.parked.contains(job)).collect();
     let running = |index: usize| reachable.get(index % reachable.len().max(1)).copied();
     let submitted = farm.labels.len();
     let any_job = |index: usize| JobId((index % (submitted + 1)) as u64);
@@ -86,6 +89,7 @@ fn apply(farm: &mut TestFarm, step: &Step, granted: &[(WorkerId, LeaseId)]) -> O
         }
         Step::Grow(job, usage) => farm.grow(running(job)?, usage),
         Step::Finish(job) => farm.finish(running(job)?),
+        Step::Park(job, size) => farm.park(running(job)?, size),
         Step::Evict(job, peak) => farm.evict(running(job)?, peak),
         Step::Suspect(job) => {
             let kill = MemoryKill { alone: false, budget: ByteSize::mib(1000), suspected: true };
@@ -154,6 +158,11 @@ fn check_invariants(farm: &TestFarm, granted: &[(WorkerId, LeaseId)]) {
         assert!(worker.runs.len() == 1 || taken + newest.reserved <= worker.eviction_threshold());
     }
     assert_eq!(recorded, farm.running);
+    let runs = farm.scheduler.workers.values().flat_map(|worker| &worker.runs);
+    assert_eq!(
+        runs.filter(|run| run.parked.is_some()).map(|run| run.job).collect::<BTreeSet<_>>(),
+        farm.parked
+    );
     let queued: usize = farm.scheduler.pool_states.values().map(|pool| pool.queue.len()).sum();
     assert_eq!(farm.scheduler.accounts.iter().map(|(_, account)| account.queued).sum::<usize>(), queued);
     assert_eq!(queued + farm.running.len() + farm.endings.len(), farm.labels.len());

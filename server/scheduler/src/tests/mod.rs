@@ -2,12 +2,17 @@
 
 mod fairness;
 mod invariants;
+mod parking;
 mod placement;
 mod provisioning;
 mod restart;
 mod retry;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use headroom_proto::{ByteSize, PoolName, v1};
 
@@ -21,6 +26,9 @@ struct TestFarm {
     /// The budget of each worker that is alive.
     budgets: BTreeMap<WorkerId, ByteSize>,
     running: BTreeMap<JobId, (WorkerId, LeaseId)>,
+    /// The number of times that each run has been parked.
+    parks: BTreeMap<LeaseId, u32>,
+    parked: BTreeSet<JobId>,
     endings: BTreeMap<JobId, Ending>,
 }
 
@@ -34,8 +42,9 @@ fn guessed_job(label: &str, memory: u64) -> JobSpec {
         priority: 0,
         declared_memory: ByteSize::ZERO,
         devices: Devices::default(),
-        estimate: Estimate { memory: ByteSize::mib(memory), duration: None, cpus: 1, measured: false },
+        estimate: Estimate::guess(ByteSize::mib(memory)),
         group: None,
+        is_parkable: true,
     }
 }
 
@@ -71,6 +80,8 @@ impl TestFarm {
             labels: Vec::new(),
             budgets: BTreeMap::new(),
             running: BTreeMap::new(),
+            parks: BTreeMap::new(),
+            parked: BTreeSet::new(),
             endings: BTreeMap::new(),
         };
         for (number, &(capacity, slots)) in (0..).zip(workers) {
@@ -93,10 +104,14 @@ impl TestFarm {
                     self.running.remove(job);
                     assert_eq!(self.endings.insert(*job, ending.clone()), None);
                 }
+                Effect::Parked { job, .. } => _ = self.parked.insert(*job),
+                Effect::Resume { job, .. } => _ = self.parked.remove(job),
                 Effect::WorkerRemoved { worker } => _ = self.budgets.remove(worker),
                 _ => {}
             }
         }
+        self.parked
+            .retain(|job| self.running.get(job).is_some_and(|(_, lease)| self.parks.contains_key(lease)));
         effects
     }
 
@@ -126,7 +141,16 @@ impl TestFarm {
 
     fn grow(&mut self, job: JobId, usage: u64) {
         let ((worker, lease), usage) = (self.running[&job], ByteSize::mib(usage));
-        let leases = vec![LeaseUsage { lease, usage, peak: usage }];
+        let leases = vec![LeaseUsage { lease, usage, peak: usage, parks: 0, parked: None }];
+        self.handle(Event::Heartbeat { worker, budget: self.budgets[&worker], leases });
+    }
+
+    /// Reports, as its worker would, that `job` was parked at `size`.
+    fn park(&mut self, job: JobId, size: u64) {
+        let ((worker, lease), size) = (self.running[&job], ByteSize::mib(size));
+        let parks = *self.parks.entry(lease).and_modify(|parks| *parks += 1).or_insert(1);
+        let leases =
+            vec![LeaseUsage { lease, usage: ByteSize::mib(1), peak: size, parks, parked: Some(size) }];
         self.handle(Event::Heartbeat { worker, budget: self.budgets[&worker], leases });
     }
 

@@ -9,6 +9,7 @@ impl TestFarm {
     fn with_adopted_run() -> (Self, JobId) {
         let (mut farm, job) = (Self::new(&[]), JobId(0));
         let run = RunningLease {
+            may_park: true,
             worker: WorkerId(0),
             lease: ADOPTED_LEASE,
             started: farm.now,

@@ -28,8 +28,22 @@ impl Driver {
         }
         for effect in effects {
             match effect {
-                Effect::Start { worker, lease, job, reserved } => {
-                    self.start_run(job, RunningLease { worker, lease, started: self.now(), reserved });
+                Effect::Start { worker, lease, job, reserved, may_park } => {
+                    self.start_run(
+                        job,
+                        RunningLease { worker, lease, started: self.now(), reserved, may_park },
+                    );
+                }
+                Effect::Parked { job, size } => {
+                    if let Some(action) = self.operations.action(job) {
+                        self.recorder.parked(action, size);
+                    }
+                }
+                Effect::Resume { worker, lease, job } => {
+                    if let Some(action) = self.operations.action(job) {
+                        self.recorder.resumed(action);
+                    }
+                    self.connections.queue(worker, Kind::Resume(lease.into()));
                 }
                 Effect::Drain { worker, timeout } => {
                     self.connections
@@ -46,7 +60,7 @@ impl Driver {
                         self.recorder.evicted(action, peak);
                         let (history, signature) = (self.history.clone(), action.signature.clone());
                         tokio::spawn(
-                            async move { history.record(&signature, Observation::Reached(peak)).await },
+                            async move { history.record(&signature, Observation::Evicted(peak)).await },
                         );
                     }
                 }
@@ -112,6 +126,7 @@ impl Driver {
             operation: action.id.to_string(),
             invocation: action.context.invocation.to_string(),
             had_suspect_run: action.had_suspect_run.load(Relaxed),
+            may_park: run.may_park,
         };
         // The worker of `headroom up` ends with the server, so a restart has none of its runs to wait for.
         if self.own_worker.as_ref().is_none_or(|own| own.id != run.worker) {

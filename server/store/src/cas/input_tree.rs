@@ -26,7 +26,9 @@ use crate::{
 /// Actions share these values, so checking a tree costs only what differs from the trees already queued.
 pub struct InputTree {
     _pin: Pin,
-    _children: Vec<Arc<InputTree>>,
+    children: Vec<Arc<InputTree>>,
+    /// The [short hashes](Self::short_hash) of the directory's own files.
+    files: Vec<u64>,
     /// The number of files, links and directories in the tree. This field and the next two count a directory again
     /// each time that it appears.
     entries: u64,
@@ -35,6 +37,22 @@ pub struct InputTree {
 }
 
 impl InputTree {
+    /// Returns the start of a file's hash, which is enough to recognise the file. An empty file has none, since it is
+    /// like every other.
+    pub fn short_hash(file: &Digest) -> Option<u64> {
+        file.hash.first_chunk().filter(|_| file.size > 0).map(|start| u64::from_le_bytes(*start))
+    }
+
+    /// Lists the short hashes of the files in the tree. This takes time in proportion to their number.
+    pub fn short_hashes(&self) -> Vec<u64> {
+        let (mut hashes, mut pending) = (Vec::new(), vec![self]);
+        while let Some(directory) = pending.pop() {
+            hashes.extend(&directory.files);
+            pending.extend(directory.children.iter().map(Arc::as_ref));
+        }
+        hashes
+    }
+
     /// Keeps the tree checked and pinned for a while, since the next action is likely to share most of it.
     pub(crate) fn retain(self: Arc<Self>, pins: &Pins) {
         let entries = self.entries;
@@ -151,8 +169,12 @@ impl TreeBuilder {
         }
         let (nodes, pin) = self.loaded.remove(&digest).ok_or_else(|| StoreError::Missing(vec![digest]))?;
         let (mut entries, mut depth, mut longest_path, mut children) = (nodes.len() as u64, 0, 0, Vec::new());
+        let mut files = Vec::new();
         for (name, node) in nodes {
             longest_path = longest_path.max(name.len());
+            if let Node::File { digest, .. } = &node {
+                files.extend(InputTree::short_hash(digest));
+            }
             if let Node::Directory(child) = node {
                 let child = self.build(child, level + 1)?;
                 entries += child.entries;
@@ -162,7 +184,7 @@ impl TreeBuilder {
             }
         }
         check_limits(entries, depth, longest_path)?;
-        let tree = Arc::new(InputTree { _pin: pin, _children: children, entries, depth, longest_path });
+        let tree = Arc::new(InputTree { _pin: pin, children, files, entries, depth, longest_path });
         self.built.insert(digest, tree.clone());
         Ok(tree)
     }

@@ -4,6 +4,7 @@
 //! and sanitizers working. But a signal can interrupt the wait, and a call such as `stat` then fails as it never would
 //! in a local build. The trace sees each such interruption, and the worker runs the action again untraced.
 
+mod excused;
 mod listener;
 mod ownership;
 mod syscalls;
@@ -19,10 +20,11 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+pub use excused::ExcusedInterruptions;
 pub use listener::Listener;
 pub use ownership::PathOwnership;
-pub use syscalls::rules;
 use syscalls::{PathArgument, SyscallKind};
+pub use syscalls::{rules, traced_calls};
 
 use crate::{run::native_flags, sys::processes};
 
@@ -42,6 +44,7 @@ pub struct TraceConfig {
     pub has_links: bool,
     /// The program whose start begins the trace. The calls before that make the sandbox.
     pub launcher: Option<PathBuf>,
+    pub excused: ExcusedInterruptions,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -91,7 +94,7 @@ pub fn record(listener: &Listener, starter: u32, trace_config: TraceConfig, abor
         bytes: 0,
         new_programs: HashSet::new(),
     };
-    let (mut next_id, mut has_aborted) = (None, false);
+    let (mut next_id, mut has_aborted, mut interruptions, mut excused) = (None, false, 0_u64, 0);
     loop {
         let Ok(call) = listener.receive() else { return Trace { has_interfered: true, ..tracer.trace } };
         let is_last = call.pid == starter
@@ -102,9 +105,16 @@ pub fn record(listener: &Listener, starter: u32, trace_config: TraceConfig, abor
         let Ok(was_waiting) = listener.resume(call.id) else {
             return Trace { has_interfered: true, ..tracer.trace };
         };
-        let follows_a_gap =
-            next_id.replace(call.id.wrapping_add(1)).is_some_and(|expected| expected != call.id);
-        tracer.trace.has_interfered |= was_running && (follows_a_gap || !was_waiting);
+        let gap =
+            next_id.replace(call.id.wrapping_add(1)).map_or(0, |expected| call.id.wrapping_sub(expected));
+        if was_running {
+            interruptions = interruptions.saturating_add(gap).saturating_add((!was_waiting).into());
+        }
+        if interruptions > excused && !tracer.trace.has_interfered {
+            let count = tracer.trace_config.excused.read();
+            excused = count.unwrap_or(excused);
+            tracer.trace.has_interfered = interruptions > excused && (count.is_some() || is_last);
+        }
         if is_last {
             tracer.trace.is_partial |= tracer.trace_config.launcher.is_some();
             return tracer.trace;

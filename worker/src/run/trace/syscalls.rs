@@ -83,6 +83,11 @@ pub fn rules() -> impl Iterator<Item = Rule> {
     SYSCALLS.iter().chain(LEGACY_SYSCALLS).map(|&(call, condition, _)| Rule(call, condition, Action::Notify))
 }
 
+/// Lists the numbers of the calls that the rules may catch.
+pub fn traced_calls() -> Vec<c_long> {
+    rules().map(|Rule(call, ..)| call).collect()
+}
+
 /// Looks `call` up in the tables. A call that they lack is of another architecture, and cannot be traced.
 pub fn classify(call: &libc::seccomp_data) -> SyscallKind {
     let known = SYSCALLS.iter().chain(LEGACY_SYSCALLS).find(|(number, ..)| *number == c_long::from(call.nr));
