@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use headroom_proto::ByteSize;
 use headroom_scheduler::{Effect, Ending, Event, JobId, LeaseId, Outcome, Time, WorkerId};
-use headroom_worker::governor::RunningAction;
+use headroom_worker::governor::{Decision, RunningAction};
 
 use crate::{simulation::Strategy, trace::Action};
 
@@ -71,7 +71,7 @@ impl Baseline {
                 (*memory - reserved, *slots - 1, self.last_lease_serial + 1);
             let lease = LeaseId { epoch: 0, serial: self.last_lease_serial };
             self.running.insert(lease, (job, reserved));
-            effects.push(Effect::Start { worker, lease, job, reserved });
+            effects.push(Effect::Start { worker, lease, job, reserved, may_park: false });
             false
         });
         effects
@@ -120,11 +120,12 @@ impl Strategy for Baseline {
         }
     }
 
-    fn victims(&self, budget: ByteSize, running: &[RunningAction]) -> Vec<usize> {
+    fn govern(&self, budget: ByteSize, running: &[RunningAction]) -> Vec<(usize, Decision)> {
         let is_over_budget = running.iter().map(|action| action.usage).sum::<ByteSize>() > budget;
         (0..running.len())
             .filter(|_| is_over_budget)
             .max_by_key(|&index| running[index].usage)
+            .map(|index| (index, Decision::Kill { alone: running.len() == 1 }))
             .into_iter()
             .collect()
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use headroom_scheduler::JobId;
+use headroom_scheduler::{JobId, estimator::FileId};
 
 use crate::trace::{Action, Trace};
 
@@ -57,6 +57,17 @@ impl<'a> Client<'a> {
 
     pub fn action(&self, job: JobId) -> &'a Action {
         self.submitted[index(job)].1
+    }
+
+    /// Returns the outputs that `job` needs, and its own output.
+    pub fn files(&self, job: JobId) -> (Vec<FileId>, FileId) {
+        let (target, action) = self.submitted[index(job)];
+        let output = |action: &Action| FileId(action.signature.flags);
+        let dependencies = self.trace.targets[target].dependencies.iter();
+        (
+            dependencies.flat_map(|&target| &self.trace.targets[target].actions).map(output).collect(),
+            output(action),
+        )
     }
 
     /// Records that `job` has ended. The build goes on even after a failure, which the simulation counts.

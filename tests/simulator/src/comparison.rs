@@ -1,6 +1,6 @@
 //! This module defines the simulated farms, runs each strategy on them, and formats the table of results.
 
-use std::{collections::HashMap, fmt::Write};
+use std::{collections::HashMap, fmt::Write, time::Duration};
 
 use anyhow::Context;
 use clap::ValueEnum;
@@ -10,7 +10,8 @@ use rand::SeedableRng;
 use crate::{
     baseline::{Baseline, Sizing},
     headroom::Headroom,
-    simulation::{self, Host, Strategy, Totals},
+    host::Host,
+    simulation::{self, Strategy, Totals},
     synthetic,
     trace::{Random, Trace},
 };
@@ -111,8 +112,8 @@ impl Scenario {
             .collect();
         let mut text = format!(
             "{:?} trace, {} seeds, on {}\n\n\
-             | Strategy | Seconds | To oracle | Worst seed | CPU wasted | Kills | Failures |\n\
-             |---|--:|--:|--:|--:|--:|--:|\n",
+             | Strategy | Seconds | To oracle | Worst seed | CPU wasted | CPU parking | Kills | Parks | Failures |\n\
+             |---|--:|--:|--:|--:|--:|--:|--:|--:|\n",
             self.source,
             results.len(),
             hosts.join(", ")
@@ -125,14 +126,16 @@ impl Scenario {
                 results.iter().max_by(|a, b| a.ratio(row).total_cmp(&b.ratio(row))).filter(|_| row > 0);
             _ = writeln!(
                 text,
-                "| {name} | {:.0} | {:.3} | {} | {:.2}% | {:.1} | {:.2} |",
+                "| {name} | {:.0} | {:.3} | {} | {:.2}% | {:.2}% | {:.1} | {:.1} | {:.2} |",
                 mean(&|result| result.rows[row].1.makespan.as_secs_f64()),
                 mean(&|result| result.ratio(row)),
                 worst
                     .map(|worst| format!("{:.2} (seed {})", worst.ratio(row), worst.seed))
                     .unwrap_or_default(),
                 mean(&|result| result.wasted_percent(row)),
+                mean(&|result| result.percent_of_cpu(row, |totals| totals.parking_cpu)),
                 mean(&|result| result.rows[row].1.kills.into()),
+                mean(&|result| result.rows[row].1.parks.into()),
                 mean(&|result| result.rows[row].1.failures.into()),
             );
         }
@@ -147,15 +150,18 @@ impl Comparison {
     }
 
     fn wasted_percent(&self, row: usize) -> f64 {
-        let Totals { wasted_cpu, useful_cpu, .. } = self.rows[row].1;
-        100.0 * wasted_cpu.div_duration_f64(wasted_cpu + useful_cpu)
+        self.percent_of_cpu(row, |totals| totals.wasted_cpu)
+    }
+
+    /// Returns the share of all CPU time that the strategy in `row` spent on `part`.
+    fn percent_of_cpu(&self, row: usize, part: impl Fn(&Totals) -> Duration) -> f64 {
+        let totals = &self.rows[row].1;
+        100.0 * part(totals).div_duration_f64(totals.wasted_cpu + totals.useful_cpu + totals.parking_cpu)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::trace::{Action, Target};
 
@@ -174,7 +180,7 @@ mod tests {
         let scenario = Scenario { source: Source::Recorded, farm: Farm::Small, baselines: false };
         let results: Vec<_> = (0..10).map(|seed| scenario.run(seed).unwrap()).collect();
         let mean = |row| results.iter().map(|result| result.ratio(row)).sum::<f64>() / 10.0;
-        assert!(mean(1) < 1.08 && mean(2) < 1.03, "{} {}", mean(1), mean(2));
+        assert!(mean(1) < 1.0 && mean(2) < 1.0, "{} {}", mean(1), mean(2));
     }
 
     #[test]
@@ -182,7 +188,7 @@ mod tests {
         let result =
             Scenario { source: Source::Synthetic, farm: Farm::Mixed, baselines: false }.run(0).unwrap();
         assert!(result.rows.iter().all(|(_, totals)| totals.failures == 0), "{result:?}");
-        assert!(result.wasted_percent(1) > 0.0 && result.wasted_percent(1) < 6.0, "{result:?}");
+        assert!(result.wasted_percent(1) > 0.0 && result.wasted_percent(1) < 3.0, "{result:?}");
         assert!(result.wasted_percent(2) < 0.3, "{result:?}");
     }
 
@@ -198,7 +204,7 @@ mod tests {
 
     /// The build has two compiles of one target that fit on the host only one at a time, and then a link.
     #[test]
-    fn the_simulation_counts_time_and_kills() {
+    fn the_simulation_counts_time_parks_and_kills() {
         let mut random = Random::seed_from_u64(0);
         let mut action =
             |name| Action::new("t", name, ByteSize::gib(2), Duration::from_secs(100), &mut random);
@@ -214,7 +220,9 @@ mod tests {
             Totals { makespan: serial, useful_cpu: serial, ..Totals::default() }
         );
         let cold = build(&mut Headroom::without_history());
-        assert_eq!((cold.makespan, cold.useful_cpu, cold.kills, cold.failures), (serial, serial, 1, 0));
+        assert_eq!((cold.useful_cpu, cold.kills, cold.parks, cold.failures), (serial, 0, 1, 0));
+        // The two compiles overlap until they fill the host, and parking one takes a few seconds.
+        assert!(cold.makespan < serial && (3..10).contains(&cold.parking_cpu.as_secs()), "{cold:?}");
         assert_eq!(build(&mut Baseline::new(Sizing::Fixed(ByteSize::ZERO))).failures, 1);
     }
 }

@@ -2,12 +2,12 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use headroom_proto::{ByteSize, PoolName};
+use headroom_proto::{ByteSize, PoolName, wire};
 use headroom_scheduler::{
     Devices, Effect, Estimate, Event, GroupId, JobId, JobSpec, Policy, Pools, Scheduler, Time, User,
-    estimator::{Estimator, Key, Observation, Record, Tiers, learn},
+    estimator::{DependencyGraph, Estimator, FileId, Key, Observation, Record, Tiers, learn},
 };
-use headroom_worker::governor::{self, RunningAction};
+use headroom_worker::governor::{self, Decision, RunningAction};
 
 use crate::{simulation::Strategy, trace::Action};
 
@@ -15,6 +15,7 @@ pub struct Headroom {
     scheduler: Scheduler,
     /// The estimator's records. The oracle has none, and is told each action's true peak and duration instead.
     history: Option<HashMap<Key, Record>>,
+    graph: DependencyGraph,
 }
 
 impl Headroom {
@@ -22,7 +23,7 @@ impl Headroom {
         Self::new(Some(HashMap::new()))
     }
 
-    /// Returns the oracle: Headroom's scheduler with perfect estimates.
+    /// Returns the oracle: Headroom's scheduler with perfect estimates, which reserves each peak and parks nothing.
     pub fn oracle() -> Self {
         Self::new(None)
     }
@@ -33,7 +34,11 @@ impl Headroom {
     }
 
     fn new(history: Option<HashMap<Key, Record>>) -> Self {
-        Self { scheduler: Scheduler::new(Policy::default(), Pools::new(Vec::new(), Vec::new()), 1), history }
+        Self {
+            scheduler: Scheduler::new(Policy::default(), Pools::new(Vec::new(), Vec::new()), 1),
+            history,
+            graph: DependencyGraph::default(),
+        }
     }
 }
 
@@ -49,7 +54,7 @@ impl Strategy for Headroom {
                 Estimator::default().estimate(&action.signature, &load_records(history, action)).0
             }
             None => {
-                Estimate { memory: action.peak, duration: Some(action.duration), cpus: 1, measured: true }
+                Estimate { duration: Some(action.duration), measured: true, ..Estimate::guess(action.peak) }
             }
         };
         let spec = JobSpec {
@@ -62,6 +67,7 @@ impl Strategy for Headroom {
             devices: Devices::default(),
             estimate,
             group: action.signature.group().map(GroupId),
+            is_parkable: self.history.is_some(),
         };
         self.handle(Event::Submit { job, spec }, now)
     }
@@ -70,12 +76,15 @@ impl Strategy for Headroom {
         self.scheduler.handle(event, now)
     }
 
-    fn victims(&self, budget: ByteSize, running: &[RunningAction]) -> Vec<usize> {
-        let total = running.iter().map(|action| action.usage).sum();
-        if governor::is_over_budget(budget, total, running.len()) {
-            governor::victims(budget, running)
-        } else {
-            Vec::new()
+    fn govern(&self, budget: ByteSize, running: &[RunningAction]) -> Vec<(usize, Decision)> {
+        governor::decide(budget, budget, running)
+    }
+
+    fn learn_dependencies(&mut self, action: &Action, inputs: &[FileId], output: FileId) {
+        let Some(history) = &mut self.history else { return };
+        let key = Tiers::of(&action.signature).output;
+        for (key, downstream) in self.graph.add(key, action.duration, inputs, vec![output]) {
+            history.entry(key).and_modify(|record| record.downstream_ms = wire::millis(downstream));
         }
     }
 
@@ -84,7 +93,7 @@ impl Strategy for Headroom {
         let observation = if finished {
             Observation::Succeeded { peak, wall: action.duration, cpu: action.duration }
         } else {
-            Observation::Reached(peak)
+            Observation::Evicted(peak)
         };
         let mut records = load_records(history, action);
         learn(&action.signature, &mut records, observation, 1);

@@ -5,6 +5,7 @@ mod baseline;
 mod client;
 mod comparison;
 mod headroom;
+mod host;
 mod simulation;
 mod synthetic;
 mod trace;

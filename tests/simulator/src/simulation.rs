@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use headroom_proto::{ByteSize, PoolName};
 use headroom_scheduler::{
-    Effect, Ending, Event, JobId, LeaseId, LeaseUsage, MemoryKill, Outcome, Platform, Time, WorkerId,
-    WorkerSpec,
+    Effect, Ending, Event, JobId, Outcome, Platform, Time, WorkerId, WorkerSpec, estimator::FileId,
 };
-use headroom_worker::governor::RunningAction;
+use headroom_worker::governor::{Decision, RunningAction};
 
 use crate::{
     client::Client,
+    host::{Host, Run, govern},
     trace::{Action, Trace},
 };
 
@@ -19,20 +19,16 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// The time after which a build is taken to be stuck.
 const MAX_BUILD_TIME: Duration = Duration::from_hours(200);
 
-#[derive(Debug, Clone, Copy)]
-pub struct Host {
-    pub memory: ByteSize,
-    pub cores: u32,
-}
-
 /// A way of scheduling a farm: Headroom, or one of the baselines.
 pub trait Strategy {
     /// Submits `action` as `job`, and returns the effects.
     fn submit(&mut self, job: JobId, action: &Action, now: Time) -> Vec<Effect>;
     /// Handles an event from a host or the clock, and returns the effects.
     fn handle(&mut self, event: Event, now: Time) -> Vec<Effect>;
-    /// Returns the indices of the actions in `running` that are killed on a host with `budget`.
-    fn victims(&self, budget: ByteSize, running: &[RunningAction]) -> Vec<usize>;
+    /// Returns what a host with `budget` does to which of the actions in `running`.
+    fn govern(&self, budget: ByteSize, running: &[RunningAction]) -> Vec<(usize, Decision)>;
+    /// Records that `action` has made `output` from `inputs`.
+    fn learn_dependencies(&mut self, _action: &Action, _inputs: &[FileId], _output: FileId) {}
     /// Records that a run of `action` reached `peak`, and either finished or was stopped there.
     fn learn(&mut self, action: &Action, peak: ByteSize, finished: bool);
 }
@@ -42,17 +38,14 @@ pub struct Totals {
     pub makespan: Duration,
     pub useful_cpu: Duration,
     pub wasted_cpu: Duration,
-    /// The number of runs that were stopped.
+    /// The CPU time that went to parking and resuming runs.
+    pub parking_cpu: Duration,
+    /// The number of times that runs were parked.
+    pub parks: u32,
+    /// The number of runs that were killed.
     pub kills: u32,
     /// The number of actions for which the client got an error.
     pub failures: u32,
-}
-
-struct Run<'a> {
-    lease: LeaseId,
-    action: &'a Action,
-    started: Time,
-    usage: ByteSize,
 }
 
 struct Simulation<'a> {
@@ -79,6 +72,7 @@ pub fn build(trace: &Trace, hosts: &[Host], strategy: &mut dyn Strategy) -> anyh
             platform: Platform::default(),
             slots: host.cores,
             capacity: host.memory,
+            can_park: true,
             ..WorkerSpec::default()
         };
         simulation.send_event(Event::Joined {
@@ -95,7 +89,7 @@ pub fn build(trace: &Trace, hosts: &[Host], strategy: &mut dyn Strategy) -> anyh
     Ok(Totals { makespan: simulation.now.0, ..simulation.totals })
 }
 
-impl<'a> Simulation<'a> {
+impl Simulation<'_> {
     fn step(&mut self) {
         while let Some((job, action)) = self.client.submit() {
             let effects = self.strategy.submit(job, action, self.now);
@@ -104,15 +98,15 @@ impl<'a> Simulation<'a> {
         self.now = self.now + STEP;
         let is_heartbeat_due = self.now.0.as_millis().is_multiple_of(HEARTBEAT_INTERVAL.as_millis());
         for run in self.hosts.iter_mut().flat_map(|(_, runs)| runs) {
-            run.usage = run.action.usage_at(self.now.since(run.started));
+            run.advance(STEP);
         }
         for host in 0..self.hosts.len() {
-            let ended = self.take_ended_runs(host);
+            let (spec, runs) = &mut self.hosts[host];
+            let ended = govern(*spec, runs, |running| self.strategy.govern(spec.memory, running));
             // A worker sends its usage before each report too.
             if is_heartbeat_due || !ended.is_empty() {
                 let (Host { memory, .. }, runs) = &self.hosts[host];
-                let usage = |run: &Run| LeaseUsage { lease: run.lease, usage: run.usage, peak: run.usage };
-                let leases = runs.iter().map(usage).collect();
+                let leases = runs.iter().map(Run::usage).collect();
                 self.send_event(Event::Heartbeat { worker: worker_id(host), budget: *memory, leases });
             }
             for (run, outcome) in ended {
@@ -120,7 +114,7 @@ impl<'a> Simulation<'a> {
                 self.send_event(Event::Finished {
                     worker: worker_id(host),
                     lease: run.lease,
-                    peak: run.usage,
+                    peak: run.size,
                     outcome,
                 });
             }
@@ -131,10 +125,14 @@ impl<'a> Simulation<'a> {
     }
 
     fn record_run(&mut self, run: &Run, finished: bool) {
-        let cpu = self.now.since(run.started);
+        let cpu = run.progress;
+        self.totals.parking_cpu += run.parking_time;
+        self.totals.parks += run.parks;
         if finished {
             self.totals.useful_cpu += cpu;
-            self.strategy.learn(run.action, run.usage, true);
+            self.strategy.learn(run.action, run.size, true);
+            let (inputs, output) = self.client.files(run.job);
+            self.strategy.learn_dependencies(run.action, &inputs, output);
         } else {
             self.totals.wasted_cpu += cpu;
             self.totals.kills += 1;
@@ -149,10 +147,18 @@ impl<'a> Simulation<'a> {
     fn apply_effects(&mut self, effects: Vec<Effect>) {
         for effect in effects {
             match effect {
-                Effect::Start { worker, lease, job, .. } => {
-                    let action = self.client.action(job);
-                    let run = Run { lease, action, started: self.now, usage: ByteSize::ZERO };
-                    self.hosts[host_index(worker)].1.push(run);
+                Effect::Start { worker, lease, job, may_park, .. } => {
+                    self.hosts[host_index(worker)].1.push(Run::new(
+                        lease,
+                        job,
+                        self.client.action(job),
+                        may_park,
+                    ));
+                }
+                Effect::Resume { worker, lease, .. } => {
+                    for run in self.hosts[host_index(worker)].1.iter_mut().filter(|run| run.lease == lease) {
+                        run.is_resume_wanted = true;
+                    }
                 }
                 Effect::Stop { worker, lease } => {
                     let runs = &mut self.hosts[host_index(worker)].1;
@@ -169,24 +175,6 @@ impl<'a> Simulation<'a> {
                 _ => {}
             }
         }
-    }
-
-    /// Removes and returns the runs on `host` that are killed now, and then those that have finished.
-    fn take_ended_runs(&mut self, host: usize) -> Vec<(Run<'a>, Outcome)> {
-        let (now, (Host { memory, .. }, runs)) = (self.now, &mut self.hosts[host]);
-        let contender = |run: &Run| {
-            let age = now.since(run.started);
-            RunningAction { usage: run.usage, cpu: age, age }
-        };
-        let mut victims = self.strategy.victims(*memory, &runs.iter().map(contender).collect::<Vec<_>>());
-        victims.sort_unstable();
-        let kill =
-            Outcome::OutOfMemory(MemoryKill { alone: runs.len() == 1, budget: *memory, suspected: false });
-        let mut ended: Vec<_> =
-            victims.into_iter().rev().map(|victim| (runs.remove(victim), kill.clone())).collect();
-        let finished = runs.extract_if(.., |run| now.since(run.started) >= run.action.duration);
-        ended.extend(finished.map(|run| (run, Outcome::Completed)));
-        ended
     }
 }
 
