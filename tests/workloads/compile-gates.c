@@ -2,7 +2,7 @@
 //
 // Each table's compile waits to start until the file $GATES/start exists, and then keeps its memory until
 // $GATES/finish exists. Whoever runs the build opens the first when two compiles are running, and the second
-// when the farm has had to stop one.
+// when the farm has had to park or stop one.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
