@@ -87,7 +87,8 @@ impl History {
         let (mut imported, mut added, mut records) = (0, 0, Vec::new());
         for ((key, mut record), stored) in incoming.into_iter().zip(stored) {
             added += usize::from(stored.is_none());
-            let measured = stored.map(|stored| stored.variants).unwrap_or_default();
+            let Record { variants: measured, downstream_ms, was_evicted, .. } = stored.unwrap_or_default();
+            record = Record { downstream_ms, was_evicted, ..record };
             let oldest_first = measured.iter().copied().chain(std::mem::take(&mut record.variants)).rev();
             for variant in oldest_first {
                 record_variant(&mut record, variant, timestamp());
