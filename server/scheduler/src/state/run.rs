@@ -85,7 +85,7 @@ impl Run {
             let pause = now.since(parked.since);
             self.parked_before += pause;
             self.expected_end = self.expected_end.map(|end| end + pause);
-            (self.reserved, self.compute) = (reserved, parked.compute);
+            (self.reserved, self.usage, self.compute) = (reserved, parked.size, parked.compute);
         }
     }
 }

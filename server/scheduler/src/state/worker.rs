@@ -142,8 +142,10 @@ impl Worker {
     /// Records the memory that a run uses. Returns the run's job, or `None` if the lease is stale.
     pub fn record_usage(&mut self, usage: &LeaseUsage) -> Option<JobId> {
         let run = self.run_mut(usage.lease)?;
-        run.usage = usage.usage;
-        run.reserved = run.reserved.max(usage.usage);
+        // A run that the worker has been told to resume counts in full, so that no short job borrows its memory.
+        let is_resuming = run.parked.is_none() && usage.parks == run.parks;
+        run.usage = usage.parked.filter(|_| is_resuming).unwrap_or(usage.usage);
+        run.reserved = run.reserved.max(run.usage);
         Some(run.job)
     }
 

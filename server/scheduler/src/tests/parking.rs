@@ -39,6 +39,16 @@ fn jobs_that_began_after_a_run_was_parked_cannot_keep_it_parked() {
 }
 
 #[test]
+fn no_short_job_borrows_the_memory_of_a_run_that_is_being_resumed() {
+    let mut farm = TestFarm::new(&[(1000, 2)]);
+    let job = farm.submit(guessed_job("resuming", 100));
+    farm.advance(600);
+    farm.park(job, 900);
+    farm.submit(measured_job("short", 150, 5));
+    assert_eq!(farm.placements(), "resuming@0");
+}
+
+#[test]
 fn a_run_waits_for_twice_the_room_each_time_that_it_is_parked() {
     let mut farm = TestFarm::new(&[(1000, 2)]);
     let job = farm.submit(guessed_job("job", 100));
