@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use headroom_proto::ByteSize;
 use headroom_scheduler::{JobId, LeaseId, LeaseUsage, MemoryKill, Outcome};
-use headroom_worker::governor::{
-    self, Decision, PARK_TIME_PER_GIB, Phase, RESUME_TIME_PER_GIB, RunningAction,
-};
+use headroom_worker::governor::{self, Decision, Phase, RunningAction};
 
 use crate::trace::{Action, scaled};
+
+/// The CPU time that it takes to park one GiB, and to resume it, as `make test-upstream-xla` has measured them.
+const PARK_TIME_PER_GIB: Duration = Duration::from_millis(2600);
+const RESUME_TIME_PER_GIB: Duration = Duration::from_millis(1500);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Host {
@@ -53,9 +55,9 @@ impl<'a> Run<'a> {
 
     /// Lets `step` pass.
     pub fn advance(&mut self, step: Duration) {
-        let mut moved = |per_gib| {
+        let mut moved = |per_gib: Duration| {
             self.parking_time += step;
-            step.div_duration_f64(governor::time_for(self.size, per_gib))
+            step.div_duration_f64(per_gib.mul_f64(self.size.0 as f64 / ByteSize::gib(1).0 as f64))
         };
         match self.phase {
             Phase::Running => {

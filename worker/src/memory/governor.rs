@@ -5,10 +5,8 @@ use std::{cmp::Reverse, time::Duration};
 
 use headroom_proto::{ByteSize, limits::memory_threshold};
 
-/// The CPU time that it takes to park one GiB of a compiler's memory, and to resume it. docs/memory.md has the method.
-pub const PARK_TIME_PER_GIB: Duration = Duration::from_millis(2600);
-/// See [`PARK_TIME_PER_GIB`].
-pub const RESUME_TIME_PER_GIB: Duration = Duration::from_millis(1500);
+/// The time that it takes to park one GiB of a compiler's memory and to resume it, on a recent core.
+const PARKING_TIME_PER_GIB: Duration = Duration::from_secs(4);
 /// The time that a killed action loses beside its CPU time, since it is queued and its inputs are staged again.
 const RESTART_TIME: Duration = Duration::from_secs(1);
 /// The memory that a parked action may keep without being killed for it. Its stacks and its libraries' data stay.
@@ -83,7 +81,7 @@ impl RunningAction {
     }
 
     fn parking_cost(&self) -> Duration {
-        time_for(self.usage, PARK_TIME_PER_GIB + RESUME_TIME_PER_GIB)
+        PARKING_TIME_PER_GIB.mul_f64(self.usage.0 as f64 / ByteSize::gib(1).0 as f64)
     }
 
     /// Returns whether a new run would take longer to get this far than parking and resuming take.
@@ -94,11 +92,6 @@ impl RunningAction {
     fn can_be_parked(&self) -> bool {
         self.is_parkable && matches!(self.phase, Phase::Running | Phase::Paused)
     }
-}
-
-/// Returns the time that `size` takes at `per_gib`.
-pub fn time_for(size: ByteSize, per_gib: Duration) -> Duration {
-    per_gib.mul_f64(size.0 as f64 / ByteSize::gib(1).0 as f64)
 }
 
 /// Returns true if `count` active actions that use `total` between them have more than `budget` allows.
