@@ -232,7 +232,7 @@ fn render_parked(status: &v1::FarmStatus) -> Option<String> {
         [action_label(&action.name), worker.name.clone(), used, size, format_seconds(action.seconds)]
     };
     let rows: Vec<_> = started_actions(status, true).map(row).collect();
-    (!rows.is_empty()).then(|| table(["PARKED", "WORKER", "USED", "RESUMES WITH", "TIME"], rows))
+    (!rows.is_empty()).then(|| table(["PARKED", "WORKER", "USED", "RESUMES WITH", "AGE"], rows))
 }
 
 fn render_waiting(status: &v1::FarmStatus) -> Option<String> {

@@ -6,7 +6,7 @@ use headroom_proto::{google::protobuf, v1};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{
-    memory_fixture::{MemoryFixture, cc1plus, guest_backends, with_hog},
+    memory_fixture::{MemoryFixture, cc1plus, guest_backends, hog_compile, with_hog},
     *,
 };
 
@@ -22,7 +22,7 @@ async fn collide(fixture: &MemoryFixture, victim: &Job) -> (Run, Run) {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
     let ticks: u64 = stat.split(' ').skip(13).take(2).map(|field| field.parse::<u64>().unwrap()).sum();
     let other = format!("./hog mark other spin {} rate 400 grow 250 mark grown gate leave", 300 + 20 * ticks);
-    (victim, fixture.start(&other).await)
+    (victim, fixture.client.start(&with_hog(&other).arguments(&["cc", "-c", "other.cc"])).await)
 }
 
 async fn until_parked(fixture: &MemoryFixture) -> v1::RunningAction {
@@ -73,7 +73,7 @@ async fn two_colliding_compiles_each_start_once() {
 #[tokio::test]
 async fn a_parked_action_holds_neither_memory_nor_a_slot_and_is_shown_as_parked() {
     MemoryFixture::each(WORKER, async |fixture| {
-        let runs = collide(fixture, &with_hog(VICTIM).arguments(&["cc", "-c", "victim.cc"])).await;
+        let runs = collide(fixture, &hog_compile(VICTIM)).await;
         let parked = until_parked(fixture).await;
         assert!(parked.parked_bytes > 145 << 20 && parked.usage_bytes < 20 << 20, "{parked:?}");
         assert!(status_field(&fixture.farm.marks("victim")[0], "RssAnon:").unwrap() < 1024);
@@ -82,7 +82,7 @@ async fn a_parked_action_holds_neither_memory_nor_a_slot_and_is_shown_as_parked(
 
         let shown = |command| output_of(&mut fixture.farm.command(command));
         assert_contains(&shown("status"), &["Runs: 1 parked, 0 stopped", "PARKED", "RESUMES WITH"]);
-        assert_contains(&shown("explain victim.cc"), &["It has been parked on worker for"]);
+        assert_contains(&shown("explain hog.cc"), &["It has been parked on worker for"]);
         if guest_backends().is_none() {
             let page = |path: &str| http::get(&fixture.farm, path).text();
             assert_contains(
@@ -96,7 +96,7 @@ async fn a_parked_action_holds_neither_memory_nor_a_slot_and_is_shown_as_parked(
         let response = finish(fixture, runs).await;
         assert_eq!((response.result.unwrap().exit_code, response.message), (0, String::new()));
         assert_eq!(fixture.farm.marks("victim").len(), 1);
-        assert_contains(&shown("explain victim.cc"), &["It succeeded", "It was parked once to make room"]);
+        assert_contains(&shown("explain hog.cc"), &["It succeeded", "It was parked once to make room"]);
     })
     .await;
 }
@@ -106,7 +106,7 @@ async fn parked_time_does_not_count_towards_the_timeout() {
     let seconds = if guest_backends().is_some() { 30 } else { 8 };
     let fixture = MemoryFixture::new("proc", WORKER).await;
     let timeout = Some(protobuf::Duration { seconds, nanos: 0 });
-    let runs = collide(&fixture, &with_hog(VICTIM).with(|job| job.action.timeout = timeout)).await;
+    let runs = collide(&fixture, &hog_compile(VICTIM).with(|job| job.action.timeout = timeout)).await;
     until_parked(&fixture).await;
     let has_outlasted = |run: &v1::RunningAction| run.is_parked && run.seconds > seconds.cast_unsigned();
     fixture.until_worker("its timeout has passed", |worker| worker.running.iter().any(has_outlasted)).await;
@@ -123,14 +123,15 @@ async fn parked_time_does_not_count_towards_the_timeout() {
 async fn an_action_that_may_notice_is_run_again_in_place_of_being_kept() {
     let fails_once = format!("{VICTIM}; [ $(wc -l <$T/victim) = 2 ]");
     let mut cases = vec![
-        (with_hog(VICTIM).env("TEST_TIMEOUT", "60"), "was stopped for memory at"),
-        (with_hog(&fails_once), "could not be kept: it failed afterwards"),
+        (hog_compile(VICTIM).env("TEST_TIMEOUT", "60"), "was stopped for memory at"),
+        (with_hog(VICTIM), "it waits with a time limit of its own"),
+        (hog_compile(&fails_once), "could not be kept: it failed afterwards"),
     ];
     // The guest's `timeout` is BusyBox's, which has no timer.
     cases.extend(
         guest_backends()
             .is_none()
-            .then(|| (with_hog(&format!("timeout 900 {VICTIM}")), "it has a timer of its own")),
+            .then(|| (hog_compile(&format!("timeout 900 {VICTIM}")), "it has a timer of its own")),
     );
     for (victim, expected) in cases {
         let fixture = MemoryFixture::new("proc", WORKER).await;
@@ -150,7 +151,7 @@ async fn an_action_that_may_notice_is_run_again_in_place_of_being_kept() {
 #[tokio::test]
 async fn a_parked_action_survives_a_restart_of_the_server() {
     let mut fixture = MemoryFixture::new("proc", WORKER).await;
-    let (victim, other) = collide(&fixture, &with_hog(VICTIM)).await;
+    let (victim, other) = collide(&fixture, &hog_compile(VICTIM)).await;
     until_parked(&fixture).await;
     fixture.farm.restart(Signal::KILL);
     fixture.client = fixture.farm.client().await;
@@ -164,7 +165,7 @@ async fn a_parked_action_survives_a_restart_of_the_server() {
 #[tokio::test]
 async fn a_worker_that_is_stopped_hands_a_parked_action_back() {
     MemoryFixture::each(WORKER, async |fixture| {
-        let _runs = collide(fixture, &with_hog(VICTIM)).await;
+        let _runs = collide(fixture, &hog_compile(VICTIM)).await;
         until_parked(fixture).await;
         fixture.worker.end(Signal::INT);
         assert!(!is_alive(&fixture.farm.marks("victim")[0]));
@@ -183,7 +184,7 @@ enum Stage {
 
 /// Kills the worker and its helpers while the victim is at `stage`. Returns false if that stage went by unseen.
 async fn kill_the_worker_at(stage: Stage, fixture: &mut MemoryFixture) -> bool {
-    let runs = collide(fixture, &with_hog(VICTIM)).await;
+    let runs = collide(fixture, &hog_compile(VICTIM)).await;
     let pid = fixture.farm.marks("victim").remove(0);
     if matches!(stage, Stage::Parked | Stage::Resuming) {
         until_parked(fixture).await;
@@ -246,7 +247,7 @@ async fn with_swap_and_a_cgroup_the_kernel_moves_the_memory() {
     assert!(guest_backends().is_some(), "this test turns swap on, so it runs only in a guest");
     output_of(Command::new("swapon").arg("/dev/swap"));
     MemoryFixture::each(WORKER, async |fixture| {
-        let runs = collide(fixture, &with_hog(VICTIM)).await;
+        let runs = collide(fixture, &hog_compile(VICTIM)).await;
         assert!(until_parked(fixture).await.usage_bytes < 20 << 20);
         let swapped = status_field(&fixture.farm.marks("victim")[0], "VmSwap:").unwrap() >> 10;
         assert_eq!(swapped > 100, fixture.backend != "proc", "{swapped}");

@@ -15,7 +15,7 @@
 //! | `host_files` | The state of the host's files that a cached result depends on |
 //! | `sandbox` | Choosing a sandbox, and deciding what an action sees in it |
 //! | `work_dir` | Claiming the work directory, and cleaning up after a worker that died |
-//! | `memory` | Measuring actions' memory, and evicting actions when it runs short |
+//! | `memory` | Measuring actions' memory, and parking or killing actions when it runs short |
 //! | `facts` | Detecting the host's compilers, libraries and accelerators |
 //! | `run` | The helper process that confines, starts, traces and reaps a slot's commands |
 //! | `backoff`, `failure` | Retrying calls to the server, and why an action gave no result |

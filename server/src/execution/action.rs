@@ -25,6 +25,8 @@ pub struct Action {
     pub do_not_cache: bool,
     pub properties: Vec<reapi::platform::Property>,
     pub devices: Devices,
+    /// This says whether the action is a compile or a link, which a pause cannot change the outputs of.
+    pub is_compile: bool,
     pub signature: Signature,
     pub queued_at: SystemTime,
     /// This is the context of the first request for the action. Others may have joined it since.

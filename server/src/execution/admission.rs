@@ -12,7 +12,10 @@ use headroom_proto::{
     platform::Requirements,
     reapi::{self, ExecuteResponse, RequestMetadata},
 };
-use headroom_scheduler::{Devices, estimator::Signature};
+use headroom_scheduler::{
+    Devices,
+    estimator::{Signature, is_compile},
+};
 use headroom_store::StoreError;
 use prost::Message;
 
@@ -136,6 +139,7 @@ impl ExecutionService {
             do_not_cache: action.do_not_cache,
             properties,
             devices: Devices { gpus: wanted.gpus.unwrap_or(0), tpu_chips: wanted.tpu_chips.unwrap_or(0) },
+            is_compile: is_compile(&command, &metadata),
             context,
             priority,
             queued_at: SystemTime::now(),

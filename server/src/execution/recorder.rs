@@ -165,7 +165,13 @@ impl ActionRecorder {
     pub(super) fn resumed(&self, action: &Action) {
         self.invocations.update(action.id, |record| {
             if let Some(ms) = self.end_parking(record) {
-                log!(info, action, "{} is resumed, after {}", action.signature.label, text::duration(ms));
+                log!(
+                    info,
+                    action,
+                    "{} is being resumed, after {}",
+                    action.signature.label,
+                    text::duration(ms)
+                );
             }
         });
     }

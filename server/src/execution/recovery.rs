@@ -97,6 +97,7 @@ impl ExecutionService {
             do_not_cache: record.do_not_cache,
             properties: record.properties,
             devices: Devices { gpus: lease.gpus, tpu_chips: lease.tpu_chips },
+            is_compile: lease.is_compile,
             context,
             priority,
             queued_at: UNIX_EPOCH + Duration::from_millis(record.queued_ms),

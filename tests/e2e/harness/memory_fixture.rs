@@ -41,6 +41,11 @@ pub fn with_hog(script: &str) -> Job {
     Job::sh(script).program("hog", fs::read(hog()).unwrap())
 }
 
+/// Describes an action as [`with_hog`] does, which looks like a compile. Any other action that sleeps is not parked.
+pub fn hog_compile(script: &str) -> Job {
+    with_hog(script).arguments(&["cc", "-c", "hog.cc"])
+}
+
 /// Returns the path of g++'s compiler proper, which a virtual machine has without the rest of GCC.
 pub fn cc1plus() -> String {
     env::var("GUEST_CC1PLUS")

@@ -63,6 +63,12 @@ fn is_device(file: &fs::Metadata) -> bool {
         || (file.file_type().is_char_device() && !matches!(libc::major(file.rdev()), 1 | 5 | 136..=143))
 }
 
+/// Returns whether the process of `thread` has a handler for SIGALRM, or cannot be asked.
+pub fn handles_alarms(thread: Tracee) -> bool {
+    let status = Process::new(thread.0).and_then(|process| process.status());
+    status.map_or(true, |status| status.sigcgt & 1 << (libc::SIGALRM - 1) != 0)
+}
+
 /// Fails if an alarm has gone off while `thread` was frozen, or if the thread `must_restart` its call and a signal's
 /// handler is about to run.
 pub fn check_resumable(thread: Tracee, must_restart: bool) -> Result<(), Error> {

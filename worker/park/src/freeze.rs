@@ -9,12 +9,17 @@ use std::{
 use crate::{
     Error,
     architecture::{Architecture, Call},
-    interrupted_call::conceal_stop,
+    interrupted_call::{Activity, conceal_stop},
     tracee::{Event, Tracee, poll_event},
 };
 
 /// The longest that freezing may take. A thread stops only once it leaves the kernel, where a file server can hold it.
 const MAX_FREEZE_TIME: Duration = Duration::from_secs(10);
+/// The time for which a small process that is running may go on. By then a stage of a pipeline has usually blocked, so
+/// that it is not stopped in the middle of a write.
+const MAX_SETTLING_TIME: Duration = Duration::from_millis(100);
+/// The most anonymous memory that a process may have and still count as small.
+const MAX_SMALL_KIB: u64 = 8 << 10;
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
 /// A thread that has been seized.
@@ -38,21 +43,35 @@ impl Threads {
     /// every thread that was seized is stopped, and can be detached.
     ///
     /// `list` must give parents first. A parent that has called `vfork` cannot stop until its child has called `exec`.
+    ///
+    /// A small process that has filled a pipe is left alone, since it cannot go on until its reader does. Returns the
+    /// number of those.
     pub fn freeze(
         &mut self,
         architecture: &dyn Architecture,
         list: impl Fn() -> Vec<u32>,
-    ) -> Result<(), Error> {
-        let deadline = Instant::now() + MAX_FREEZE_TIME;
+    ) -> Result<usize, Error> {
+        let began = Instant::now();
         loop {
-            let mut has_changed = false;
+            let (mut has_changed, mut blocked) = (false, 0);
             for process in list() {
-                while self.stop_new_threads(architecture, process, deadline)? {
-                    has_changed = true;
+                let leader = Tracee(process.cast_signed());
+                let is_new_and_small = !self.0.contains_key(&leader) && is_small(leader);
+                match is_new_and_small.then(|| Activity::of(leader)) {
+                    Some(Activity::BlockedInWrite) => blocked += 1,
+                    Some(Activity::Running) if began.elapsed() < MAX_SETTLING_TIME => {
+                        thread::sleep(POLL_INTERVAL);
+                        has_changed = true;
+                    }
+                    _ => {
+                        while self.stop_new_threads(architecture, process, began + MAX_FREEZE_TIME)? {
+                            has_changed = true;
+                        }
+                    }
                 }
             }
             if !has_changed {
-                return Ok(());
+                return Ok(blocked);
             }
         }
     }
@@ -67,6 +86,9 @@ impl Threads {
         let entries = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
         let all = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Tracee);
         let new: Vec<_> = all.filter(|thread| !self.0.contains_key(thread) && is_alive(*thread)).collect();
+        if new.iter().any(|thread| Activity::of(*thread) == Activity::BlockedInWrite) {
+            return Err(Error::Refused("it is in the middle of a write to a pipe or a socket".into()));
+        }
         let (mut stopping, mut refusal) = (BTreeSet::new(), None);
         for &thread in &new {
             match thread.seize() {
@@ -158,4 +180,12 @@ impl Drop for Threads {
 fn is_alive(thread: Tracee) -> bool {
     let stat = procfs::process::Process::new(thread.0).and_then(|thread| thread.stat());
     stat.is_ok_and(|stat| !matches!(stat.state, 'Z' | 'X'))
+}
+
+/// Returns whether the process of `leader` has one thread and little memory.
+fn is_small(leader: Tracee) -> bool {
+    let status = procfs::process::Process::new(leader.0).and_then(|process| process.status());
+    status.is_ok_and(|status| {
+        status.threads == 1 && status.rssanon.or(status.vmrss).is_some_and(|kib| kib <= MAX_SMALL_KIB)
+    })
 }

@@ -7,7 +7,7 @@ use procfs::process::Process;
 use crate::{
     Error,
     architecture::{Architecture, NATIVE},
-    eligibility::{check_parkable, check_resumable},
+    eligibility::{check_parkable, check_resumable, handles_alarms},
     freeze::{Thread, Threads},
     image::Image,
     pages,
@@ -25,6 +25,8 @@ const MIN_MOVED_BYTES: u64 = 256 << 10;
 pub struct Frozen {
     architecture: &'static dyn Architecture,
     threads: Threads,
+    /// The number of processes that were left waiting for a frozen one.
+    blocked: usize,
     watched_calls: Vec<c_long>,
     /// The files that hold the processes' memory, with the images in each, in the order of writing.
     files: Vec<(File, Vec<Image>)>,
@@ -42,11 +44,13 @@ impl Frozen {
         let mut frozen = Self {
             architecture,
             threads: Threads::default(),
+            blocked: 0,
             watched_calls: watched_calls.into(),
             files: Vec::new(),
             _not_send: PhantomData,
         };
-        let checked = frozen.threads.freeze(architecture, list).and_then(|()| {
+        let checked = frozen.threads.freeze(architecture, list).and_then(|blocked| {
+            frozen.blocked = blocked;
             frozen.threads_by_process().values().try_for_each(|threads| check_parkable(threads[0]))
         });
         match checked {
@@ -58,7 +62,14 @@ impl Frozen {
 
     /// Returns whether there was no process to freeze.
     pub fn is_empty(&self) -> bool {
-        self.threads.0.is_empty()
+        self.threads.0.is_empty() && self.blocked == 0
+    }
+
+    /// Returns whether some process seems to watch the clock: it waits with a time limit, or handles SIGALRM. Such a
+    /// process may take a pause for a timeout, and go on to give another result.
+    pub fn may_have_deadline(&self) -> bool {
+        self.threads.0.values().any(|thread| thread.call.is_some_and(|call| call.is_timed()))
+            || self.threads_by_process().values().any(|threads| handles_alarms(threads[0]))
     }
 
     /// Returns how many of the watched calls the stop has interrupted. Each of them starts again.
@@ -120,17 +131,21 @@ impl Frozen {
         };
         let Some(&id) = threads.iter().find(can_call) else { return Ok(None) };
         let process = Process::new(id.0)?;
-        let mappings = process.smaps()?.0;
+        let mut mappings = process.smaps()?.0;
         let Some(mut borrowed) = BorrowedThread::new(self.architecture, id, &mappings)? else {
             return Ok(None);
         };
-        let batches = pages::movable(&process, &mappings, borrowed.rseq_area.as_ref().unwrap_or(&(0..0)))?;
-        if batches.iter().map(|batch| batch.bytes).sum::<u64>() < MIN_MOVED_BYTES {
-            return Ok(None);
-        }
-        self.threads.0.entry(id).and_modify(|thread| thread.was_borrowed = true);
         // An area for restartable sequences that may be anywhere must be saved before the first call rewrites it.
         let discards_early = borrowed.rseq_area.is_some();
+        if discards_early && mappings.iter().any(pages::has_freed_pages) {
+            let mut freed = mappings.iter().filter(|mapping| pages::has_freed_pages(mapping));
+            freed.try_for_each(|mapping| borrowed.reclaim(&(mapping.address.0..mapping.address.1)))?;
+            mappings = process.smaps()?.0;
+        }
+        let batches = pages::movable(&process, &mappings, borrowed.rseq_area.as_ref().unwrap_or(&(0..0)))?;
+        if batches.iter().map(|batch| batch.bytes).sum::<u64>() < MIN_MOVED_BYTES {
+            return self.release(id, borrowed).map(|()| None);
+        }
         let image = Image::write(file, id, batches, |batch| {
             if discards_early {
                 borrowed.discard(&batch.span())?;
@@ -140,8 +155,12 @@ impl Frozen {
         if !discards_early {
             image.batches.iter().try_for_each(|batch| borrowed.discard(&batch.span()))?;
         }
-        borrowed.release()?;
-        Ok(Some(image))
+        self.release(id, borrowed).map(|()| Some(image))
+    }
+
+    fn release(&mut self, id: Tracee, borrowed: BorrowedThread) -> Result<(), Error> {
+        self.threads.0.entry(id).and_modify(|thread| thread.was_borrowed |= borrowed.has_called);
+        borrowed.release()
     }
 
     fn threads_by_process(&self) -> BTreeMap<u32, Vec<Tracee>> {

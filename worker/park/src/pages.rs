@@ -85,10 +85,17 @@ pub fn movable(process: &Process, mappings: &[MemoryMap], kept: &Range<u64>) -> 
     Ok(batches)
 }
 
+/// Returns whether much of `mapping` was given back with `MADV_FREE`. Those pages look like any others, and would come
+/// back from the file as memory that the kernel can no longer take.
+pub fn has_freed_pages(mapping: &MemoryMap) -> bool {
+    field_bytes(mapping, "LazyFree") > field_bytes(mapping, "Anonymous") / 32
+}
+
 fn is_movable(mapping: &MemoryMap) -> bool {
     let size = |name| field_bytes(mapping, name);
     mapping.inode == 0
         && mapping.pathname != MMapPath::Stack
+        && !has_freed_pages(mapping)
         && mapping.perms.contains(MMPermissions::READ | MMPermissions::WRITE | MMPermissions::PRIVATE)
         && !mapping.extension.vm_flags.intersects(UNMOVABLE)
         && size("Anonymous") * MAX_SPARSENESS >= mapping.address.1 - mapping.address.0

@@ -16,6 +16,8 @@ use crate::{
     tracee::{Event, Tracee, next_event},
 };
 
+const MADV_PAGEOUT: u64 = 21;
+
 /// This says whether the kernel has restartable sequences.
 static HAS_RSEQ: LazyLock<bool> =
     LazyLock::new(|| KernelVersion::current().map_or(true, |kernel| kernel >= KernelVersion::new(4, 18, 0)));
@@ -32,7 +34,7 @@ pub struct BorrowedThread {
     /// The area in which the kernel keeps the thread's restartable sequence. A call rewrites this area. It is `None`
     /// on Linux 4.18 to 5.12, which have such areas but do not say where.
     pub rseq_area: Option<Range<u64>>,
-    has_called: bool,
+    pub has_called: bool,
 }
 
 impl BorrowedThread {
@@ -73,6 +75,13 @@ impl BorrowedThread {
             0 => Ok(()),
             error => Err(Error::Aborted(format!("madvise failed in it with error {}", error.unsigned_abs()))),
         }
+    }
+
+    /// Has the kernel reclaim what it can at `addresses`. Even with no swap, it drops the pages that were given back with
+    /// `MADV_FREE`. The call may fail, and then changes nothing.
+    pub fn reclaim(&mut self, addresses: &Range<u64>) -> Result<(), Error> {
+        self.call(libc::SYS_madvise, [addresses.start, addresses.end - addresses.start, MADV_PAGEOUT])
+            .map(drop)
     }
 
     /// Puts the thread back as it was. It ends in the same kind of stop as it began in, because only from there does

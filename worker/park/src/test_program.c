@@ -3,7 +3,8 @@
 //   churn      Threads, forks and signals keep each other busy, until standard input ends.
 //   wait CALL  The only thread fills 16 MiB, and waits in CALL for a byte or for SIGUSR1.
 //   share      Four forks share 16 MiB, and wait for standard input to end.
-//   flood      The program writes 1 MiB to standard output with one call.
+//   flood MIB  The program writes that much to standard output with one call.
+//   free       The program gives half of 32 MiB back with MADV_FREE, and waits for standard input to end.
 //   timer, aio, idle   The program sets that up, if anything, and waits for standard input to end.
 //
 // Each mode prints a line once it is ready.
@@ -174,8 +175,16 @@ int main(int count, char **words) {
   } else if (!strcmp(mode, "share")) {
     share();
   } else if (!strcmp(mode, "flood")) {
+    ssize_t bytes = atoi(words[2]) * MIB;
+    uint64_t *memory = filled(bytes, 1);
     ready();
-    CHECK(write(1, filled(MIB, 1), MIB) == MIB);
+    CHECK(write(1, memory, bytes) == bytes);
+  } else if (!strcmp(mode, "free")) {
+    uint64_t *memory = filled(32 * MIB, 9);
+    CHECK(madvise(memory + 2 * MIB, 16 * MIB, 8 /* MADV_FREE */) == 0);
+    ready();
+    await_end_of_input();
+    verify(memory, 16 * MIB, 9);
   } else if (strcmp(mode, "exit")) {
     if (!strcmp(mode, "timer")) CHECK(timer_create(CLOCK_MONOTONIC, 0, &(timer_t){0}) == 0);
     if (!strcmp(mode, "aio")) CHECK(syscall(SYS_io_setup, 1, &(unsigned long){0}) == 0);

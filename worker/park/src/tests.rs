@@ -104,14 +104,15 @@ fn anonymous_mib(process: &Process) -> u64 {
 #[test]
 fn threads_forks_and_signals_do_not_notice() {
     let (program, mut random) = (Program::start("churn"), Xoshiro256PlusPlus::seed_from_u64(1));
-    let mut total = 0;
-    for _ in 0..200 {
+    let (rounds, mut total) =
+        (std::env::var("PARK_TEST_ROUNDS").map_or(200, |text| text.parse().unwrap()), 0);
+    for _ in 0..rounds {
         // The pause only chooses the moment of parking.
         thread::sleep(Duration::from_micros(random.random_range(0..8000)));
         program.park(|_, freed| total += freed).unwrap();
     }
     program.finish();
-    assert!(total > 200 << 20, "{total}");
+    assert!(total > rounds << 20, "{total}");
 }
 
 #[test]
@@ -210,11 +211,34 @@ fn any_doubt_kills_the_program() {
 }
 
 #[test]
-fn a_write_that_the_stop_cuts_short_kills_the_program() {
-    let mut program = Program::blocked("flood");
-    assert!(matches!(program.freeze(|_| Ok(())), Err(Error::Aborted(reason)) if reason.contains("short")));
-    program.output.read_to_end(&mut Vec::new()).unwrap();
-    program.assert_killed();
+fn a_write_to_a_full_pipe_is_not_cut_short() {
+    // A small writer is left blocked, and a large one is refused.
+    for (mib, is_parked) in [(1, true), (32, false)] {
+        let mut program = Program::blocked(&format!("flood {mib}"));
+        let outcome = program.park(|_, _| {});
+        assert!(
+            if is_parked { outcome.is_ok() } else { matches!(outcome, Err(Error::Refused(_))) },
+            "{outcome:?}"
+        );
+        assert_eq!(program.output.read_to_end(&mut Vec::new()).unwrap(), mib << 20);
+        program.finish();
+    }
+}
+
+#[test]
+fn pages_that_were_given_back_stay_given_back() {
+    let program = Program::blocked("free");
+    program.park(|_, freed| assert!((9..13).contains(&(freed >> 20)), "{freed}")).unwrap();
+    program.finish();
+}
+
+#[test]
+fn a_wait_with_a_time_limit_shows_a_deadline() {
+    for (call, expected) in [("read", false), ("select", false), ("ppoll", false), ("poll", true)] {
+        let program = Program::blocked(&format!("wait {call}"));
+        assert_eq!(program.freeze(|frozen| Ok(frozen.may_have_deadline())).unwrap(), expected, "{call}");
+        program.assert_killed();
+    }
 }
 
 #[test]

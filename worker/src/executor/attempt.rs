@@ -366,6 +366,7 @@ impl<'a> Attempt<'a> {
             dir: self.slot.dir().with_file_name(""),
             is_on_tmpfs: self.executor.is_on_tmpfs,
             launcher: self.executor.sandbox.as_ref().and_then(|sandbox| sandbox.launcher()),
+            is_compile: self.lease.is_compile,
             excused,
         })
     }

@@ -88,7 +88,7 @@ impl Executor {
             {
                 tracing::warn!(operation, invocation, "an action was given back: {reason}");
             }
-            Outcome::OutOfMemory(_) => {
+            Outcome::OutOfMemory(_) if !cancel.is_cancelled() => {
                 tracing::info!(
                     operation,
                     invocation,

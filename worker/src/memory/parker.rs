@@ -40,6 +40,8 @@ pub struct ParkingSite {
     pub is_on_tmpfs: bool,
     /// The first argument of the sandbox's launcher. Only the processes that it starts belong to the action.
     pub launcher: Option<PathBuf>,
+    /// This says whether the action is known to give the same outputs however long it takes.
+    pub is_compile: bool,
     pub excused: ExcusedInterruptions,
 }
 
@@ -105,6 +107,9 @@ fn hold_frozen(
     let mut frozen = frozen?;
     if frozen.is_empty() {
         return Ok(false);
+    }
+    if !site.is_compile && frozen.may_have_deadline() {
+        return frozen.thaw().and(Err(Error::Refused("it waits with a time limit of its own".into())));
     }
     loop {
         frozen = match commands.recv_timeout(CHECK_INTERVAL) {

@@ -217,6 +217,14 @@ impl WatchedActions {
         for (index, decision) in governor::decide(budget, self.host.capacity, &actions) {
             self.by_slot.entry(slots[index]).and_modify(|run| run.apply(decision, budget));
         }
+        // An action can pass the capacity before it has stopped, and could then never be resumed.
+        let is_too_large = |run: &&mut WatchedAction| {
+            matches!(run.parking.phase, Phase::Parking | Phase::Parked)
+                && run.parking.size > self.host.capacity
+        };
+        for run in self.by_slot.values_mut().filter(is_too_large).filter(|run| run.killed.is_none()) {
+            run.apply(Decision::Kill { alone: true }, budget);
+        }
         self.resume_one();
         if count > 1 && self.ranked_at.elapsed() >= IDLE_SAMPLE_INTERVAL {
             self.update_oom_ranks();

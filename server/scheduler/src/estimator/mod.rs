@@ -15,7 +15,7 @@ use headroom_proto::{ByteSize, wire};
 
 pub use dependencies::{DependencyGraph, FileId};
 pub use record::{Key, Record, Tiers, Variant, key_prefix, output_key};
-pub use signature::{Signature, portable_path, primary_output, printable};
+pub use signature::{Signature, is_compile, portable_path, primary_output, printable};
 
 use crate::{messages::estimate_basis, reasons::EstimateBasis, spec::Estimate};
 

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use headroom_proto::{Instance, PoolName, command::Command, reapi::RequestMetadata};
 
 const SOURCE_SUFFIXES: [&str; 10] = ["c", "cc", "cpp", "cxx", "c++", "C", "cu", "m", "mm", "S"];
+const OTHER_COMPILE_MNEMONICS: [&str; 6] =
+    ["CppLink", "CppLTOIndexing", "GoCompilePkg", "GoLink", "Javac", "Rustc"];
 const MAX_NAME_CHARS: usize = 240;
 
 /// The identity of an action in the history. Unlike an action digest, a signature survives edits to the sources.
@@ -73,6 +75,14 @@ pub fn primary_output(command: &Command) -> Option<&str> {
         .or_else(|| outputs().find(|output| suffix(&output.path) != "d"))
         .or_else(|| outputs().next())
         .map(|output| output.path.as_str())
+}
+
+/// Returns whether an action is a compile or a link, by Bazel's name for it or else by its command.
+pub fn is_compile(command: &Command, metadata: &RequestMetadata) -> bool {
+    match metadata.action_mnemonic.as_str() {
+        "" => source_file(command).is_some(),
+        mnemonic => mnemonic.ends_with("Compile") || OTHER_COMPILE_MNEMONICS.contains(&mnemonic),
+    }
 }
 
 fn source_file(command: &Command) -> Option<&str> {

@@ -127,6 +127,7 @@ impl Driver {
             invocation: action.context.invocation.to_string(),
             had_suspect_run: action.had_suspect_run.load(Relaxed),
             may_park: run.may_park,
+            is_compile: action.is_compile,
         };
         // The worker of `headroom up` ends with the server, so a restart has none of its runs to wait for.
         if self.own_worker.as_ref().is_none_or(|own| own.id != run.worker) {
