@@ -4,10 +4,10 @@ long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --no
 # These end-to-end tests take seconds, and need no Bazel.
 quick_tests := structure:: manual:: roles:: execution:: --skip tutorial
 
-.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-chaos test-gpu fuzz bench screenshots simulate record-trace record-xla-guesses
+.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-parking-architectures test-chaos test-gpu fuzz bench screenshots simulate record-trace record-xla-guesses
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 28
 
 demo: ## Start a farm, and watch it park a compile of a Bazel build, and resume it
 	@$(cargo) build --locked -p headroom
@@ -58,6 +58,10 @@ test-projects: ## Build cctz and yaml-cpp after `headroom init`, and run their t
 
 test-backends: ## Run the memory tests on cgroup v2, cgroup v1 and /proc, in virtual machines
 	$(call long_test,backends::)
+
+test-parking-architectures: ## Run the parking crate's tests on aarch64 and ppc64le kernels, in virtual machines
+	tests/guest/parking.sh aarch64
+	tests/guest/parking.sh ppc64le
 
 test-chaos: ## Repeat Bazel builds through 200 kills, freezes, cuts and full disks; SEED and FAULTS change that
 	$(call long_test,chaos::many)
