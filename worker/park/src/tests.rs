@@ -37,7 +37,10 @@ struct Program {
 
 impl Program {
     fn start(arguments: &str) -> Self {
-        let mut command = Command::new(&*PROGRAM);
+        Self::start_from(Command::new(&*PROGRAM), arguments)
+    }
+
+    fn start_from(mut command: Command, arguments: &str) -> Self {
         let mut child =
             command.args(arguments.split(' ')).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut output = BufReader::new(child.stdout.take().unwrap());
@@ -212,8 +215,8 @@ fn any_doubt_kills_the_program() {
 
 #[test]
 fn a_write_to_a_full_pipe_is_not_cut_short() {
-    // A small writer is left blocked, and a large one is refused.
-    for (mib, is_parked) in [(1, true), (32, false)] {
+    // A small writer is left blocked, and a large one is refused. With pages of 64 KiB, a pipe holds 1 MiB.
+    for (mib, is_parked) in [(2, true), (32, false)] {
         let mut program = Program::blocked(&format!("flood {mib}"));
         let outcome = program.park(|_, _| {});
         assert!(
@@ -226,9 +229,20 @@ fn a_write_to_a_full_pipe_is_not_cut_short() {
 }
 
 #[test]
+fn a_program_without_restartable_sequences_is_parked() {
+    // glibc before 2.35 behaves like this.
+    let mut command = Command::new(&*PROGRAM);
+    command.env("GLIBC_TUNABLES", "glibc.pthread.rseq=0");
+    let program = Program::start_from(command, "free");
+    program.park(|_, freed| assert!(freed > 9 << 20, "{freed}")).unwrap();
+    program.finish();
+}
+
+#[test]
 fn pages_that_were_given_back_stay_given_back() {
     let program = Program::blocked("free");
-    program.park(|_, freed| assert!((9..13).contains(&(freed >> 20)), "{freed}")).unwrap();
+    // The program has touched two thirds of the 16 MiB that it keeps, and huge pages fill in the rest.
+    program.park(|_, freed| assert!((9..17).contains(&(freed >> 20)), "{freed}")).unwrap();
     program.finish();
 }
 

@@ -144,7 +144,8 @@ impl Tracee {
         let size = size_of::<Configuration>();
         // SAFETY: the kernel writes at most `size` bytes to `area`, which is plain integers.
         unsafe { self.request(PTRACE_GET_RSEQ_CONFIGURATION, size, (&raw mut area).cast()) }?;
-        Ok(area.0..area.0 + u64::from(area.1))
+        // For a thread that has no area, Linux 6.1 gives a null address but a size all the same.
+        Ok(if area.0 == 0 { 0..0 } else { area.0..area.0 + u64::from(area.1) })
     }
 
     /// Reads `length` bytes at `address` in the thread's process.
