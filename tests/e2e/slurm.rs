@@ -1,6 +1,6 @@
 //! Tests the provisioning of workers as jobs of a real Slurm cluster.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use headroom_proto::v1;
 use rustix::process::Signal;
@@ -80,7 +80,8 @@ async fn a_job_has_its_allocation_and_a_token_that_no_command_line_shows() {
     assert_eq!((worker.slots, worker.capacity_bytes), (1, ByteSize::mib(768).0));
     assert_eq!(farm.marks("setup"), ["one"]);
     assert!(!farm.marks("env").concat().contains("the server's own"));
-    let script = slurm.run("scontrol write batch_script 1 -");
+    let id = slurm.jobs().remove(0);
+    let script = slurm.run(&format!("scontrol write batch_script {id} -"));
     assert!(!script.contains("pwned"));
     let token = script.lines().find(|line| line.starts_with("headroom_")).unwrap();
     let command_lines = fs::read_dir("/proc")
@@ -89,7 +90,7 @@ async fn a_job_has_its_allocation_and_a_token_that_no_command_line_shows() {
         .filter_map(|entry| fs::read(entry.path().join("cmdline")).ok());
     let seen = String::from_utf8_lossy(&command_lines.flatten().collect::<Vec<_>>()).into_owned();
     assert!(seen.contains("--idle-timeout") && !seen.contains(token));
-    assert!(!slurm.run("scontrol show job 1").contains(token));
+    assert!(!slurm.run(&format!("scontrol show job {id}")).contains(token));
     assert_contains(&error_of(&mut farm.command("token create (Slurm) --role read")), &["kept for"]);
 }
 
@@ -207,7 +208,7 @@ async fn a_new_leader_adopts_the_jobs_and_a_stale_leader_submits_none() {
     until("it is found", async || !slurm_status(&second).await.jobs.is_empty()).await;
 
     shared_store.revoke_lease_silently();
-    slurm.run("scancel 1");
+    slurm.run(&format!("scancel {}", slurm.jobs()[0]));
     until("it has stepped down", async || second.server.log().contains("no longer the scheduler")).await;
     assert_eq!(slurm.sizes().len(), 1);
 }
@@ -241,4 +242,40 @@ async fn what_keeps_workers_from_starting_reaches_the_client_and_status() {
         Farm::start_with(vec![("PATH".into(), "/nowhere".into())], "", "server", "[pools.default.slurm]");
     let response = farm.client().await.start(&Job::sh("true")).await.finish().await;
     assert_contains(&response.status.unwrap().message, &["cannot run squeue", "PATH"]);
+}
+
+#[tokio::test]
+async fn jobs_ask_for_memory_as_the_site_wants_and_get_none_of_the_servers_ulimits() {
+    let slurm = Slurm::start();
+    for (partition, way, capacity) in
+        [("main", "per-node", 768), ("bycpu", "per-cpu", 768), ("whole", "none", 0)]
+    {
+        let settings = format!("partition = '{partition}'\nmemory = '1G'\ncores = 2\nidle-timeout = '1s'");
+        let farm = farm_on(&slurm, "server", &settings);
+        output_of(Command::new("prlimit").args(["--cpu=1000:", "--pid", &farm.server.pid().to_string()]));
+        let run = farm.client().await.start(&Job::sh("mark limit $(ulimit -t); gate go")).await;
+        assert_eq!(farm.wait_for_marks("limit", 1).await, ["unlimited"]);
+        let has = farm.status().await.workers[0].capacity_bytes >> 20;
+        assert!(if capacity == 0 { has > 1024 } else { has == capacity }, "{partition}: {has} MiB");
+        assert_contains(&farm.server.log(), &[&format!("memory-request = \"{way}\"")]);
+        farm.open_gate("go");
+        run.succeed().await;
+        until("the job ends", async || slurm.jobs().is_empty()).await;
+    }
+}
+
+#[tokio::test]
+async fn the_server_says_what_the_site_refuses_before_any_action_waits() {
+    let slurm = Slurm::start();
+    for (settings, phrase) in [
+        ("partition = 'whole'\nmemory-request = 'Per CPU'", "does not take that request for memory"),
+        ("partition = 'nowhere'", "invalid partition"),
+        ("partition = 'bycpu'\nmemory = '100G'", "sbatch failed"),
+    ] {
+        let farm = farm_on(&slurm, "server", settings);
+        until("the status has the refusal", async || !slurm_status(&farm).await.error.is_empty()).await;
+        assert_contains(&output_of(&mut farm.command("status")), &["A trial of a job", phrase]);
+        assert_contains(&farm.server.log(), &[phrase]);
+    }
+    assert!(slurm.sizes().is_empty());
 }

@@ -27,7 +27,7 @@ const RESERVED_FLAGS: [(&str, &str, &str); 13] = [
     ("time", "-t", "time"),
     ("cpus-per-task", "-c", "cores"),
     ("mem", "", "memory"),
-    ("mem-per-cpu", "", "memory"),
+    ("mem-per-cpu", "", "memory-request"),
     ("mem-per-gpu", "", "memory"),
 ];
 
@@ -72,6 +72,7 @@ pub fn read(pool: &PoolName, mut table: Table) -> Result<SlurmConfig, Invalid> {
         max_jobs,
         time: time.map_err(|error| table.locate(error))?.unwrap_or(Duration::from_hours(4)),
         log_dir: dirs::expand_home(log_dir),
+        memory_request: table.value("memory-request")?,
         account: read_line(&mut table, "account")?,
         qos: read_line(&mut table, "qos")?,
         gres: read_line(&mut table, "gres")?,
@@ -226,6 +227,7 @@ mod tests {
             ("sbatch-args = '-Jx'", "lose track"),
             ("sbatch-args = '--cluster other'", "lose track"),
             ("sbatch-args = '--exclusive --mem=1G'", "set `memory`"),
+            ("memory-request = 'whole'", "per-node, per-cpu or none"),
             ("worker-args = '\"'", "open quote"),
             ("account = \"a\\nb\"", "one line"),
             ("scratch = '/a\"b'", "no quotes"),

@@ -41,6 +41,11 @@ pub async fn submit(arguments: &[String], script: &str, dir: &Path) -> Result<St
         .ok_or_else(|| Failure::permanent(format!("sbatch printed no job id, but: {}", last_lines(&stdout))))
 }
 
+/// Asks whether Slurm would accept a job with these `arguments`, and submits none.
+pub async fn test_submission(arguments: &[String]) -> Result<(), Failure> {
+    run(command("sbatch").args(arguments).arg("--test-only"), "#!/bin/bash -l\n").await.map(drop)
+}
+
 /// Returns this Unix user's jobs that have not ended.
 pub async fn list() -> Result<Vec<ListedJob>, Failure> {
     let user = format!("--user={}", rustix::process::geteuid().as_raw());
@@ -93,6 +98,7 @@ fn command(program: &str) -> Command {
             "AWS_",
             "PG",
             "SLURM",
+            "SBATCH_MEM_PER_",
             "SQUEUE_",
             "SCANCEL_",
             "CUDA_VISIBLE_DEVICES",

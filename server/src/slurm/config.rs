@@ -1,9 +1,9 @@
 //! The settings of a pool whose workers are Slurm jobs.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use headroom_client::connect::ServerUrl;
-use headroom_proto::{ByteSize, PoolName, limits::memory_margin};
+use headroom_proto::{ByteSize, Invalid, PoolName, invalid, limits::memory_margin, quoted};
 use headroom_scheduler::ProvisioningLimits;
 
 /// The contents of one `[pools.NAME.slurm]` table.
@@ -16,6 +16,8 @@ pub struct SlurmConfig {
     pub max_jobs: u32,
     /// Each job's time limit, in whole minutes.
     pub time: Duration,
+    /// The way in which jobs ask for memory. `None` leaves it to the server to find the way that the site accepts.
+    pub memory_request: Option<MemoryRequest>,
     pub account: Option<String>,
     pub qos: Option<String>,
     pub gres: Option<String>,
@@ -47,6 +49,33 @@ pub struct JobSize {
     pub cores: u32,
     pub partition: Option<String>,
     pub max_jobs: u32,
+}
+
+/// A way in which a job asks Slurm for its memory. Many sites accept only some of them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
+pub enum MemoryRequest {
+    /// The job passes `--mem`.
+    PerNode,
+    /// The job passes `--mem-per-cpu`.
+    PerCpu,
+    /// The job does not ask, and gets the memory that comes with its node or its cores.
+    None,
+}
+
+impl FromStr for MemoryRequest {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let typed = text.trim().to_ascii_lowercase().replace(['_', ' '], "-");
+        let found = <Self as strum::VariantArray>::VARIANTS.iter().find(|way| way.to_string() == typed);
+        found.copied().ok_or_else(|| {
+            invalid!(
+                "{} is not a way to ask for memory; write per-node, per-cpu or none, or leave the key out",
+                quoted(text)
+            )
+        })
+    }
 }
 
 impl JobSize {

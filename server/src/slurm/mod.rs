@@ -11,6 +11,7 @@ mod logs;
 mod plan;
 mod script;
 mod size_status;
+mod trial;
 
 use std::sync::Arc;
 

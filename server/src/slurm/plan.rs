@@ -189,6 +189,7 @@ mod tests {
             sizes: vec![size("small", 4, 3), size("large", 16, 2)],
             max_jobs: 3,
             time: Duration::from_hours(4),
+            memory_request: None,
             account: None,
             qos: None,
             gres: None,

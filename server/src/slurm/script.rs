@@ -6,19 +6,26 @@ use std::{fmt::Write, path::Path};
 use headroom_client::connect::ServerUrl;
 
 use super::{
-    config::{JobSize, SlurmConfig},
+    config::{JobSize, MemoryRequest, SlurmConfig},
     logs,
 };
 
 /// Returns sbatch's arguments for a job called `name`.
-pub fn arguments(config: &SlurmConfig, size: &JobSize, name: &str) -> Vec<String> {
-    // The operator's flags come first, since sbatch lets a later flag override an earlier one.
-    let mut all = config.sbatch_args.clone();
+pub fn arguments(config: &SlurmConfig, size: &JobSize, request: MemoryRequest, name: &str) -> Vec<String> {
+    // By default a job inherits the ulimits of the server's host, which on a login node are too low for a compiler.
+    let mut all = vec!["--propagate=NONE".to_owned()];
+    // sbatch lets a later flag override an earlier one, so the operator can override only the flag above.
+    all.extend(config.sbatch_args.iter().cloned());
+    let mib = size.memory.0 >> 20;
     all.extend(["--parsable", "--nodes=1", "--ntasks=1", "--no-requeue"].map(String::from));
     for (flag, value) in [
         ("job-name", Some(name.to_owned())),
         ("cpus-per-task", Some(size.cores.to_string())),
-        ("mem", Some(format!("{}M", size.memory.0 >> 20))),
+        ("mem", (request == MemoryRequest::PerNode).then(|| format!("{mib}M"))),
+        (
+            "mem-per-cpu",
+            (request == MemoryRequest::PerCpu).then(|| format!("{}M", mib.div_ceil(size.cores.into()))),
+        ),
         ("time", Some((config.time.as_secs() / 60).to_string())),
         // The job runs where sbatch does, in the directory of logs.
         ("output", Some(logs::file_name("%j"))),

@@ -18,10 +18,11 @@ use crate::{
     slurm::{
         USER,
         commands::{self, ListedJob},
+        config::MemoryRequest,
         failure::Failure,
         logs,
         plan::JobState,
-        script,
+        script, trial,
     },
 };
 
@@ -159,8 +160,32 @@ impl Autoscaler {
         self.poll_soon();
     }
 
+    /// Returns the way in which jobs of the size at `index` ask for memory. The site is asked until it has accepted one.
+    pub(super) async fn memory_request(&mut self, index: usize) -> MemoryRequest {
+        let earlier = self.trials[index].as_ref();
+        if let Some(accepted) = earlier.filter(|trial| trial.refusal.is_none()) {
+            return accepted.request;
+        }
+        let (pool, size) = (&self.config.pool, &self.config.sizes[index]);
+        let mut trial = trial::try_size(&self.config, size).await;
+        let (name, request) = (&size.name, trial.request);
+        if let Some(Failure { message, .. }) = &mut trial.refusal {
+            *message = format!("A trial of a job of size \"{name}\" failed: {message}");
+            if earlier.is_none() {
+                tracing::warn!("pool \"{pool}\": {message}");
+            }
+        } else {
+            tracing::info!(
+                "pool \"{pool}\": Slurm accepts jobs of size \"{name}\", with memory-request = \"{request}\""
+            );
+        }
+        self.trials[index] = Some(trial);
+        request
+    }
+
     /// Makes a token, and submits a job of the size at `index` in the config.
     pub(super) async fn submit(&mut self, index: usize) -> Result<(), Failure> {
+        let request = self.memory_request(index).await;
         let (config, size) = (&self.config, &self.config.sizes[index]);
         let program = config.program.clone().map_or_else(own_program, Ok)?;
         logs::prepare(config.log_dir.clone()).await?;
@@ -174,7 +199,8 @@ impl Autoscaler {
         let access = &self.authenticator.config;
         let allows_plaintext = access.allows_plaintext || access.mode == Mode::Anyone;
         let script = script::script(config, &program, &self.url, &secret, allows_plaintext);
-        let id = commands::submit(&script::arguments(config, size, &name), &script, &config.log_dir).await?;
+        let arguments = script::arguments(config, size, request, &name);
+        let id = commands::submit(&arguments, &script, &config.log_dir).await?;
         tracing::info!(
             "submitted Slurm job {id} for pool \"{}\", with {} and {} cores",
             config.pool,
@@ -182,6 +208,7 @@ impl Autoscaler {
             size.cores
         );
         self.jobs.push(Job::new(id, index));
+        self.trials[index] = Some(trial::Trial { request, refusal: None });
         Ok(())
     }
 }

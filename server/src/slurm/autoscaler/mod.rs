@@ -15,6 +15,7 @@ use super::{
     failure::Failure,
     plan::{self, Health, JobState, SizeForecast},
     size_status::SizeStatus,
+    trial::Trial,
 };
 use crate::{
     auth::Authenticator,
@@ -50,6 +51,8 @@ pub struct Autoscaler {
     jobs: Vec<Job>,
     /// The status of each size in the config.
     size_statuses: Vec<SizeStatus>,
+    /// The latest trial of each size in the config, if it has had one.
+    trials: Vec<Option<Trial>>,
     /// `jobs` lists every job. That is not known at the start, nor after sbatch has failed, since the job may exist all
     /// the same.
     is_job_list_complete: bool,
@@ -71,6 +74,7 @@ impl Autoscaler {
     ) -> Self {
         Self {
             size_statuses: config.sizes.iter().map(|_| SizeStatus::default()).collect(),
+            trials: config.sizes.iter().map(|_| None).collect(),
             config,
             url,
             execution,
@@ -87,6 +91,9 @@ impl Autoscaler {
 
     /// Scales the pool until the execution service stops.
     pub async fn run(mut self) {
+        for size in 0..self.config.sizes.len() {
+            _ = self.memory_request(size).await;
+        }
         while self.step().await.is_ok() {
             tokio::time::sleep(STEP_INTERVAL.min(self.config.submit_interval).max(Duration::from_millis(20)))
                 .await;
@@ -157,10 +164,11 @@ impl Autoscaler {
             reason: if job.state == JobState::Pending { job.reason.clone() } else { String::new() },
         });
         let last_failure = self.size_statuses.iter().filter_map(SizeStatus::last_failure).max();
-        let error = self.squeue_error.clone().or(last_failure.map(|(_, message)| message.into()));
+        let refusal = self.trials.iter().flatten().find_map(|trial| Some(&*trial.refusal.as_ref()?.message));
+        let error = self.squeue_error.as_deref().or(last_failure.map(|(_, message)| message)).or(refusal);
         let offer = ProvisioningOffer {
             max_capacity: usable.map(|(_, forecast)| forecast.capacity).max(),
-            status: v1::SlurmStatus { jobs: jobs.collect(), error: error.unwrap_or_default() },
+            status: v1::SlurmStatus { jobs: jobs.collect(), error: error.unwrap_or_default().into() },
             gave_up: std::mem::take(&mut self.gave_up),
         };
         self.execution.offer(&self.config.pool, offer).await
