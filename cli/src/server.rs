@@ -28,8 +28,7 @@ impl ServerCommand {
 
     /// Returns the server's configuration, and the keys of the config file that it did not take.
     pub fn configure(self) -> Result<(ServerConfig, Table), Invalid> {
-        let mut file = Table::read(self.config.as_deref())?;
-        Ok((ServerConfig::new(self.server, &mut file)?, file))
+        ServerConfig::read(self.server, self.config)
     }
 
     pub fn run(self) -> Result<(), Invalid> {

@@ -51,6 +51,7 @@ pub struct Server {
     router: Router,
     cluster: Arc<Cluster>,
     advertised: Option<config::Advertised>,
+    reloader: config::Reloader,
     stopping: CancellationToken,
     background_tasks: TaskTracker,
 }
@@ -58,8 +59,9 @@ pub struct Server {
 impl Server {
     /// Binds the port, opens the store, and puts the server's parts together.
     pub async fn open(config: ServerConfig) -> Result<Self, Invalid> {
+        let running = config.clone();
         let port = Port::bind(config.listen, config.auth.mode != Mode::Owner).await?;
-        let given = blocking(move || config.tls.map(|tls| tls.load()).transpose());
+        let given = blocking(move || config.tls.as_ref().map(Tls::given).transpose());
         let mut tls = given.await.map_err(|error| invalid!("cannot start: {error}"))??;
         let failed = |error| cannot_open(&config.data_dir, error);
         let store = headroom_store::Store::open(&config.data_dir, config.store).await.map_err(failed)?;
@@ -94,6 +96,7 @@ impl Server {
             limiter: ConnectionLimiter::new(config.limits.connections),
         });
         Ok(Self {
+            reloader: config::Reloader::new(running, listener.clone()),
             port,
             listener,
             router,
@@ -130,7 +133,7 @@ impl Server {
     /// Opens the port. Returns its address and the future that serves it. That future ends only if the server must not
     /// go on, and then gives the reason.
     pub fn listen(self) -> Result<(ServerUrl, impl Future<Output = Invalid>), Invalid> {
-        let Self { port, listener, cluster, advertised, stopping, background_tasks, .. } = self;
+        let Self { port, listener, cluster, advertised, reloader, stopping, background_tasks, .. } = self;
         let (socket, address) = port.listen()?;
         let url = ServerUrl::new(address, listener.tls.is_some());
         warn_of_missing_tokens(&cluster.dependencies.authenticator);
@@ -143,6 +146,7 @@ impl Server {
         let serving = async move {
             tokio::select! {
                 never = listener.serve(socket) => match never {},
+                never = reloader.run() => match never {},
                 Ok(why) = fatal_error.wait_for(Option::is_some) => Invalid(why.clone().unwrap_or_default()),
             }
         };

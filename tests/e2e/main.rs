@@ -40,6 +40,7 @@ mod pools;
 mod priorities;
 mod processes;
 mod real_platforms;
+mod reload;
 mod restart;
 mod roles;
 mod sandbox;

@@ -1,12 +1,18 @@
 //! Reads the TOML config file. Keys may differ in case and separators, but an unknown key is an error.
 
-use std::{collections::BTreeMap, fmt::Display, path::Path, str::FromStr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+    path::Path,
+    str::FromStr,
+    time::Duration,
+};
 
 use headroom_proto::{Invalid, invalid, quoted, suggestion};
 use toml::Value;
 
 /// A table of the config file. Take each known key from it, and then call [`Table::finish`].
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Table {
     /// The prefix that an error puts before a key, such as `farm.toml: pools.gpu.`.
     location: String,
@@ -112,6 +118,14 @@ impl Table {
         (std::mem::take(&mut outer.entries).into_iter())
             .map(|(name, value)| Ok((name.clone(), outer.child(&name, value)?)))
             .collect()
+    }
+
+    /// Returns the keys that have not been taken yet, and whose values are not the same in `other`.
+    pub fn differing_keys(&self, other: &Self) -> BTreeSet<String> {
+        let [own, others] = [self, other].map(|table| {
+            table.entries.iter().map(|(key, value)| (normalize_key(key), value)).collect::<BTreeMap<_, _>>()
+        });
+        own.keys().chain(others.keys()).filter(|key| own.get(*key) != others.get(*key)).cloned().collect()
     }
 
     /// Prefixes `error` with the file's name and this table's place in it.

@@ -10,7 +10,9 @@ pub mod dirs;
 pub mod glob;
 pub mod logging;
 pub mod process;
+mod reloadable;
 pub mod text;
 pub mod tls;
 
 pub use blocking::{blocking, try_blocking};
+pub use reloadable::Reloadable;

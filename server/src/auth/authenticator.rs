@@ -6,6 +6,7 @@ use axum::http::{HeaderMap, Version, header, request::Parts};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use globset::GlobMatcher;
 use headroom_proto::{InstancePattern, PoolName, quoted};
+use headroom_support::Reloadable;
 
 use super::{AuthError, Grant, Peer, Tokens, browser, role::Role, user_name};
 
@@ -29,14 +30,20 @@ pub struct AuthConfig {
     pub allows_plaintext: bool,
     /// Every caller must show a certificate from the configured authority.
     pub needs_certificate: bool,
-    /// A caller with no token gets the first grant whose glob matches the common name in their certificate.
-    pub certificates: Vec<(GlobMatcher, Grant)>,
-    /// Anyone may read these instances.
-    pub public_instances: Vec<InstancePattern>,
+    pub rules: Reloadable<AccessRules>,
     /// The server answers to these host names.
     pub hosts: Vec<String>,
     /// These pools take workers that have no sandbox. `None` means that every pool does.
     pub unsandboxed_pools: Option<Vec<PoolName>>,
+}
+
+/// The settings of access that can change while the server runs.
+#[derive(Debug, Default)]
+pub struct AccessRules {
+    /// A caller with no token gets the first grant whose glob matches the common name in their certificate.
+    pub certificates: Vec<(GlobMatcher, Grant)>,
+    /// Anyone may read these instances.
+    pub public_instances: Vec<InstancePattern>,
 }
 
 /// Turns a request's credentials into a [`Grant`].
@@ -63,7 +70,7 @@ impl Authenticator {
         // No browser speaks HTTP/2 without TLS, and with TLS the browser checks the host's name itself.
         if !peer.is_encrypted && request.version != Version::HTTP_2 {
             browser::check_host(request, &config.hosts).map_err(|refusal| {
-                if config.mode == Mode::Authenticated && config.public_instances.is_empty() {
+                if config.mode == Mode::Authenticated && config.rules.get().public_instances.is_empty() {
                     AuthError::no_token()
                 } else {
                     refusal
@@ -87,12 +94,13 @@ impl Authenticator {
 
     async fn grant_without_token(&self, peer: &Peer, request: &Parts) -> Result<Grant, AuthError> {
         let is_bootstrap_admin = !self.tokens.has_operator() && peer.is_owner(&request.headers).await;
+        let rules = self.config.rules.get();
         let by_certificate = peer.certificate.as_ref().and_then(|name| {
             let name = user_name(name).ok()?;
-            let (_, grant) = self.config.certificates.iter().find(|(glob, _)| glob.is_match(&*name))?;
+            let (_, grant) = rules.certificates.iter().find(|(glob, _)| glob.is_match(&*name))?;
             Some(Grant { user: name, is_bootstrap_admin, ..grant.clone() })
         });
-        let instances = self.config.public_instances.clone();
+        let instances = rules.public_instances.clone();
         match (by_certificate, &peer.certificate) {
             (Some(grant), _) => Ok(grant),
             _ if is_bootstrap_admin || !instances.is_empty() => Ok(Grant {

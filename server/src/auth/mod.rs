@@ -13,7 +13,7 @@ mod role;
 mod socket_owner;
 mod tokens;
 
-pub use authenticator::{AuthConfig, Authenticator, Mode};
+pub use authenticator::{AccessRules, AuthConfig, Authenticator, Mode};
 pub use error::AuthError;
 pub use grant::{Grant, PUBLIC_DIGEST_DIGITS, user_name};
 pub use peer::Peer;

@@ -9,7 +9,7 @@ use headroom_support::{
 };
 
 use crate::{
-    auth::{AuthConfig, Grant, Mode},
+    auth::{AccessRules, AuthConfig, Grant, Mode},
     frontend::{ListenAddress, TlsConfig},
 };
 
@@ -106,8 +106,7 @@ pub fn read(
             mode,
             allows_plaintext,
             needs_certificate,
-            certificates,
-            public_instances,
+            rules: AccessRules { certificates, public_instances }.into(),
             hosts,
             unsandboxed_pools,
         },

@@ -3,20 +3,23 @@
 //! Each table of the file has one function that takes its keys, and then calls `finish` to refuse any that are left.
 
 mod access;
+mod reload;
 mod shared;
 mod slurm;
 mod values;
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use headroom_proto::{ByteSize, Invalid, PoolName, invalid, platform::Facts};
 use headroom_scheduler::PoolConfig;
-use headroom_store::StoreConfig;
+use headroom_store::{InstanceRules, StoreConfig};
 use headroom_support::{config_file::Table, dirs, glob};
 
+pub use reload::Reloader;
 pub use shared::Advertised;
 use values::{read_count, read_size};
 
@@ -50,6 +53,7 @@ pub struct ServerArgs {
 /// All that a server needs to start.
 #[derive(Debug, Clone)]
 pub struct ServerConfig {
+    source: reload::Source,
     pub(crate) listen: ListenAddress,
     pub(crate) advertised: Option<shared::Advertised>,
     pub(crate) auth: AuthConfig,
@@ -73,8 +77,15 @@ pub struct ConnectionLimits {
 }
 
 impl ServerConfig {
-    /// Takes the server's keys from `file`, which may hold others.
-    pub fn new(args: ServerArgs, file: &mut Table) -> Result<Self, Invalid> {
+    /// Reads the config file at `path`, if there is one. Also returns the keys of the file that are not the server's.
+    /// This call blocks.
+    pub fn read(args: ServerArgs, path: Option<PathBuf>) -> Result<(Self, Table), Invalid> {
+        let mut file = Table::read(path.as_deref())?;
+        let source = reload::Source { args: args.clone(), path, file: file.clone() };
+        Ok((Self::new(args, &mut file, source)?, file))
+    }
+
+    fn new(args: ServerArgs, file: &mut Table, source: reload::Source) -> Result<Self, Invalid> {
         let listen: ListenAddress = args.listen.or(file.value("listen")?).unwrap_or_default();
         let data_dir = match args.data_dir.or(file.value("data-dir")?) {
             Some(dir) => dirs::expand_home(dir),
@@ -107,28 +118,17 @@ impl ServerConfig {
             }
             execution.pools.push(pool);
         }
-        for (name, mut table) in file.tables("users")? {
-            let name = user_name(&name).map_err(|error| table.locate(error))?.to_string();
-            let user_limits = read_user_limits(&mut table, execution.default_user_limits)?;
-            if execution.user_limits.insert(name, user_limits).is_some() {
-                return Err(table.locate(invalid!("this user is described twice; keep one")));
-            }
-            table.finish()?;
-        }
-        let mut quotas = Vec::new();
-        for (name, mut table) in file.tables("instances")? {
-            let pattern = name.parse().map_err(|error| table.locate(error))?;
-            quotas.extend(read_size(&mut table, "quota")?.map(|quota| (pattern, quota)));
-            table.finish()?;
-        }
+        execution.user_limits = read_users(file, execution.default_user_limits)?.into();
+        let rules = read_instances(file)?.into();
         Ok(Self {
             history: read_history(file.table("history")?, &auth)?,
+            source,
             listen,
             advertised,
             auth,
             tls,
             data_dir,
-            store: StoreConfig { max_size, quotas, shared },
+            store: StoreConfig { max_size, rules, shared },
             limits: read_limits(file.table("limits")?)?,
             execution,
             invocations: read_invocations(file.table("builds")?)?,
@@ -154,6 +154,28 @@ impl ServerConfig {
             .chain(headroom_store::DATA_DIR_PARTS.map(|part| self.data_dir.join(part)))
             .collect()
     }
+}
+
+fn read_users(file: &mut Table, default: UserLimits) -> Result<BTreeMap<String, UserLimits>, Invalid> {
+    let mut users = BTreeMap::new();
+    for (name, mut table) in file.tables("users")? {
+        let name = user_name(&name).map_err(|error| table.locate(error))?.to_string();
+        if users.insert(name, read_user_limits(&mut table, default)?).is_some() {
+            return Err(table.locate(invalid!("this user is described twice; keep one")));
+        }
+        table.finish()?;
+    }
+    Ok(users)
+}
+
+fn read_instances(file: &mut Table) -> Result<InstanceRules, Invalid> {
+    let mut rules = InstanceRules::default();
+    for (name, mut table) in file.tables("instances")? {
+        let pattern = name.parse().map_err(|error| table.locate(error))?;
+        rules.quotas.extend(read_size(&mut table, "quota")?.map(|quota| (pattern, quota)));
+        table.finish()?;
+    }
+    Ok(rules)
 }
 
 fn read_limits(mut table: Table) -> Result<ConnectionLimits, Invalid> {

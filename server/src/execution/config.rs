@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use headroom_scheduler::{Policy, PoolConfig, User};
+use headroom_support::Reloadable;
 
 /// The pools, and the limits on actions and users.
 #[derive(Debug, Clone)]
@@ -16,7 +17,7 @@ pub struct ExecutionConfig {
     pub max_actions: usize,
     pub default_user_limits: UserLimits,
     /// The users with these names have limits of their own.
-    pub user_limits: BTreeMap<String, UserLimits>,
+    pub user_limits: Reloadable<BTreeMap<String, UserLimits>>,
 }
 
 /// One user's share of the workers, and how many actions that user may have queued.
@@ -28,7 +29,7 @@ pub struct UserLimits {
 
 impl ExecutionConfig {
     pub(super) fn limits_of(&self, user: &str) -> UserLimits {
-        self.user_limits.get(user).copied().unwrap_or(self.default_user_limits)
+        self.user_limits.get().get(user).copied().unwrap_or(self.default_user_limits)
     }
 
     /// Returns the user called `name`, as the scheduler knows users.
@@ -46,7 +47,7 @@ impl Default for ExecutionConfig {
             max_timeout: Duration::from_hours(24),
             max_actions: 100_000,
             default_user_limits: UserLimits { weight: 1, max_queued: 20_000 },
-            user_limits: BTreeMap::new(),
+            user_limits: Reloadable::default(),
         }
     }
 }

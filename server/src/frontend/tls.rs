@@ -3,7 +3,10 @@
 use std::{io, path::PathBuf, sync::Arc};
 
 use headroom_proto::{Invalid, invalid};
-use headroom_support::tls::{certificates, provider, read_pem};
+use headroom_support::{
+    Reloadable,
+    tls::{certificates, provider, read_pem},
+};
 use tokio::net::TcpStream;
 use tokio_rustls::{
     LazyConfigAcceptor,
@@ -19,21 +22,53 @@ use super::{
     authority::Authority,
     tls_settings::{builder, with_http},
 };
+use crate::cluster::PEER_NAME;
 
 /// Where the server's certificate comes from.
 pub enum Tls {
-    /// The operator gave the certificate. The fields are the settings made from it, and the certificate itself.
-    Given(Arc<ServerConfig>, Vec<u8>),
+    /// The operator gave the certificate.
+    Given {
+        /// The certificate with which the server started. The other servers of the farm expect exactly that one.
+        first: Arc<GivenCertificate>,
+        latest: Reloadable<GivenCertificate>,
+    },
     /// The farm's own authority issues the certificates.
     Own(Box<Authority>),
 }
 
+/// A certificate from the operator, and the settings that were made from it.
+pub struct GivenCertificate {
+    der: Vec<u8>,
+    settings: Arc<ServerConfig>,
+}
+
 impl Tls {
+    /// Reads and checks the operator's files. This blocks.
+    pub fn given(files: &TlsConfig) -> Result<Self, Invalid> {
+        let latest = Reloadable::from(files.load()?);
+        Ok(Self::Given { first: latest.get(), latest })
+    }
+
+    /// Reads the operator's files again, and uses them for new connections. This blocks.
+    pub fn reload(&self, files: &TlsConfig) -> Result<(), Invalid> {
+        if let Self::Given { latest, .. } = self {
+            let (old, new) = (latest.get(), Arc::new(files.load()?));
+            latest.set(new.clone());
+            if old.der != new.der {
+                tracing::info!("the server has loaded a new certificate from {}", files.cert.display());
+            }
+        }
+        Ok(())
+    }
+
     pub async fn accept(&self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
         let address = stream.local_addr()?.ip();
         let hello = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
         let settings = match self {
-            Self::Given(settings, _) => settings.clone(),
+            Self::Given { first, .. } if hello.client_hello().server_name() == Some(PEER_NAME) => {
+                first.settings.clone()
+            }
+            Self::Given { latest, .. } => latest.get().settings.clone(),
             Self::Own(authority) => authority
                 .settings_for(hello.client_hello().server_name(), address)
                 .map_err(io::Error::other)?,
@@ -44,7 +79,7 @@ impl Tls {
     /// Returns the certificate that the farm's other servers are shown.
     pub fn peer_certificate(&self) -> &[u8] {
         match self {
-            Self::Given(_, certificate) => certificate,
+            Self::Given { first, .. } => &first.der,
             Self::Own(authority) => authority.peer_certificate(),
         }
     }
@@ -59,8 +94,7 @@ pub struct TlsConfig {
 }
 
 impl TlsConfig {
-    /// Reads and checks the files. This blocks.
-    pub fn load(&self) -> Result<Tls, Invalid> {
+    fn load(&self) -> Result<GivenCertificate, Invalid> {
         let (builder, provider) = (builder()?, Arc::new(provider()));
         let builder = if let Some(path) = &self.client_ca {
             let mut roots = RootCertStore::empty();
@@ -88,7 +122,7 @@ impl TlsConfig {
             }
             error => invalid!("cannot use --tls-cert {cert} with --tls-key {key}: {error}"),
         })?;
-        Ok(Tls::Given(with_http(settings), own))
+        Ok(GivenCertificate { der: own, settings: with_http(settings) })
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::{path::Path, sync::Arc};
 
-use headroom_proto::{ByteSize, InstancePattern};
+use headroom_proto::ByteSize;
+use headroom_support::Reloadable;
 
 use crate::{
     blob_store::BlobStore,
     embedded::{EmbeddedConfig, EmbeddedStore},
     error::Result,
+    instance_rules::InstanceRules,
     record_store::RecordStore,
     shared::{Connections, Election, SharedConfig, SharedStore},
 };
@@ -17,8 +19,8 @@ use crate::{
 pub struct StoreConfig {
     /// The most that the data directory may hold. The default is half of what its disk can give, up to 100 GiB.
     pub max_size: Option<ByteSize>,
-    /// The quotas of instances. An instance has the quota under its own name, or else the first that matches.
-    pub quotas: Vec<(InstancePattern, ByteSize)>,
+    /// The settings of instances.
+    pub rules: Reloadable<InstanceRules>,
     /// The shared store to use. With one, the data directory is only a cache of its bucket.
     pub shared: Option<SharedConfig>,
 }
@@ -34,20 +36,20 @@ pub struct BackEnd {
 
 impl BackEnd {
     /// Opens the back end that `config` names, with `dir` as its data directory.
-    pub async fn open(dir: &Path, StoreConfig { max_size, quotas, shared }: StoreConfig) -> Result<Self> {
+    pub async fn open(dir: &Path, StoreConfig { max_size, rules, shared }: StoreConfig) -> Result<Self> {
         match shared {
             None => {
-                let config = EmbeddedConfig { max_size, quotas, is_cache: false };
+                let config = EmbeddedConfig { max_size, rules, is_cache: false };
                 Ok(Self::embedded(EmbeddedStore::open_dir(dir, config).await?))
             }
             Some(config) => {
                 let connections = Connections::open(&config).await?;
                 let cache = EmbeddedStore::open_dir(
                     dir,
-                    EmbeddedConfig { max_size, quotas: Vec::new(), is_cache: true },
+                    EmbeddedConfig { max_size, rules: Reloadable::default(), is_cache: true },
                 );
                 Ok(Self::shared(Arc::new(
-                    SharedStore::new(connections, cache, config.max_size, quotas).await?,
+                    SharedStore::new(connections, cache, config.max_size, rules).await?,
                 )))
             }
         }

@@ -14,7 +14,7 @@
 //! | `shared` | The back end on PostgreSQL and a bucket, with an embedded store as its cache |
 //! | `embedded` | The back end on RocksDB, packs and files |
 //! | `blob_store`, `record_store` | The traits `BlobStore` and `RecordStore`, with their contracts |
-//! | `reader`, `upload`, `pins`, `progress`, `size_limits`, `key`, `error` | The types that both back ends use |
+//! | `reader`, `upload`, `pins`, `progress`, `size_limits`, `instance_rules`, `key`, `error` | The types that both back ends use |
 //!
 //! Blobs are evicted in `embedded/eviction.rs`, before each write that needs the space, and in `shared/eviction.rs`, by
 //! the leader in the background. Both spare what `pins` holds.
@@ -28,6 +28,7 @@ mod cas;
 mod embedded;
 mod error;
 mod handle;
+mod instance_rules;
 mod key;
 mod migration;
 mod pins;
@@ -45,6 +46,7 @@ pub use cas::{InputTree, TreeWalk};
 pub use embedded::DATA_DIR_PARTS;
 pub use error::StoreError;
 pub use handle::{LeaderLease, Store};
+pub use instance_rules::InstanceRules;
 pub use key::Item;
 pub use migration::migrate;
 pub use pins::Pin;

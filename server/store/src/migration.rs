@@ -17,6 +17,7 @@ use crate::{
     record_store::{RecordStore, Table},
     shared::{Candidate, Connections, Election, Lease, NewEntry, SharedConfig, SharedStore},
 };
+use headroom_support::Reloadable;
 
 /// The most entries in a batch. Each of a batch's files is open, and each of its other entries is in memory.
 const ENTRY_BATCH_SIZE: usize = 128;
@@ -45,7 +46,8 @@ pub async fn migrate(dir: &Path, config: SharedConfig) -> Result<(u64, ProgressR
         .into());
     }
     let (connections, cache) = (Connections::open(&config).await?, async { Ok(source.clone()) });
-    let target = Arc::new(SharedStore::new(connections, cache, config.max_size, Vec::new()).await?);
+    let target =
+        Arc::new(SharedStore::new(connections, cache, config.max_size, Reloadable::default()).await?);
     let lease = claim(&Election(target.clone())).await?;
     let (mut progress, final_report, reports) = Progress::start();
     tokio::spawn(async move {

@@ -1,8 +1,12 @@
 //! Holds a store's size limit and its instances' quotas, and rejects a blob that could never fit within them.
 
-use headroom_proto::{ByteSize, InstancePattern, Invalid, invalid, limits, quoted};
+use headroom_proto::{ByteSize, Invalid, invalid, limits, quoted};
+use headroom_support::Reloadable;
 
-use crate::key::{entry_overhead, instance_name};
+use crate::{
+    instance_rules::InstanceRules,
+    key::{entry_overhead, instance_name},
+};
 
 pub const MINUTE_MICROS: u64 = 60_000_000;
 /// The time that Bazel assumes a blob lives after its last use.
@@ -12,19 +16,15 @@ pub const EXPECTED_LIFETIME_MICROS: u64 = 180 * MINUTE_MICROS;
 pub struct SizeLimits {
     /// The most bytes that the whole store may hold.
     pub total: u64,
-    pub quotas: Vec<(InstancePattern, ByteSize)>,
+    pub rules: Reloadable<InstanceRules>,
     /// The flag that sets `total`, for use in messages.
     pub flag: &'static str,
 }
 
 impl SizeLimits {
-    /// Returns the quota under the instance's own name, or else the first whose pattern matches.
+    /// Returns the instance's quota, if it has one.
     pub fn quota(&self, scope: &[u8]) -> Option<u64> {
-        let name = instance_name(scope);
-        let exact = self.quotas.iter().find(|(pattern, _)| pattern.as_str() == name);
-        exact
-            .or_else(|| self.quotas.iter().find(|(pattern, _)| pattern.matches(name)))
-            .map(|(_, quota)| quota.0)
+        self.rules.get().quota(instance_name(scope)).map(|quota| quota.0)
     }
 
     /// Returns the size of the largest blob that an instance could store if it stored nothing else.

@@ -238,6 +238,15 @@ impl Farm {
         self.server.url();
     }
 
+    /// Replaces `old` with `new` in the config file, and waits until the server has logged `phrase` once more.
+    pub async fn edit_config(&self, old: &str, new: &str, phrase: &str) {
+        let (path, count) = (self.path("farm.toml"), || self.server.log().matches(phrase).count());
+        let (text, before) = (fs::read_to_string(&path).unwrap(), count());
+        assert!(text.contains(old));
+        fs::write(path, text.replace(old, new)).unwrap();
+        until(&format!("the server logs {phrase:?}"), async || count() > before).await;
+    }
+
     /// Starts a worker, and waits until it has joined. The worker has one slot and 1 GiB, unless `flags` say
     /// otherwise.
     ///

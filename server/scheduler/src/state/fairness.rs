@@ -110,7 +110,9 @@ impl Accounts {
             queued: 0,
             turn,
         };
-        self.by_name.entry(user.name.clone()).or_insert_with(new_account).jobs += 1;
+        let account = self.by_name.entry(user.name.clone()).or_insert_with(new_account);
+        // The config may have given the user another weight since the account was opened.
+        (account.jobs, account.weight) = (account.jobs + 1, user.weight);
     }
 
     pub fn remove_job(&mut self, user: &User) {

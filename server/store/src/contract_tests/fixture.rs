@@ -5,11 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use headroom_proto::{ByteSize, Digest, DigestFunction, Instance, InstancePattern, v1};
+use headroom_proto::{ByteSize, Digest, DigestFunction, Instance, v1};
 use tokio::task::JoinSet;
 
 use super::services::Services;
 use crate::{
+    InstanceRules,
     back_end::{BackEnd, StoreConfig},
     blob_store::{BlobStore, MaintenanceJob},
     embedded::{EmbeddedConfig, EmbeddedStore},
@@ -19,6 +20,7 @@ use crate::{
     record_store::RecordStore,
     shared::{Candidate, Election, SharedConfig, SharedStore},
 };
+use headroom_support::Reloadable;
 
 pub const KIB: usize = 1024;
 pub const LIMIT: ByteSize = ByteSize::mib(2);
@@ -38,7 +40,7 @@ pub struct Fixture {
 impl Fixture {
     pub async fn embedded() -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let config = StoreConfig { max_size: Some(LIMIT), quotas: quotas(), shared: None };
+        let config = StoreConfig { max_size: Some(LIMIT), rules: rules(), shared: None };
         Self::new(BackEnd::open(dir.path(), config).await.unwrap(), JoinSet::new(), dir)
     }
 
@@ -104,10 +106,10 @@ pub async fn open_shared(
 ) -> (Arc<SharedStore>, tempfile::TempDir) {
     let dir = tempfile::tempdir().unwrap();
     let cache_config =
-        EmbeddedConfig { max_size: Some(ByteSize::mib(8)), quotas: Vec::new(), is_cache: true };
+        EmbeddedConfig { max_size: Some(ByteSize::mib(8)), rules: Reloadable::default(), is_cache: true };
     let cache = EmbeddedStore::open_dir(dir.path(), cache_config);
     let store =
-        SharedStore::new(services.connect(config).await, cache, config.max_size, quotas()).await.unwrap();
+        SharedStore::new(services.connect(config).await, cache, config.max_size, rules()).await.unwrap();
     (Arc::new(store), dir)
 }
 
@@ -116,6 +118,6 @@ pub fn blob(seed: u8, size: usize) -> (Digest, Vec<u8>) {
     (DigestFunction::Sha256.digest(&data), data)
 }
 
-fn quotas() -> Vec<(InstancePattern, ByteSize)> {
-    vec![("small".parse().unwrap(), QUOTA)]
+fn rules() -> Reloadable<InstanceRules> {
+    InstanceRules { quotas: vec![("small".parse().unwrap(), QUOTA)] }.into()
 }

@@ -7,8 +7,8 @@ use std::{
     sync::{Arc, atomic::AtomicU64},
 };
 
-use headroom_proto::{ByteSize, InstancePattern, v1};
-use headroom_support::dirs;
+use headroom_proto::{ByteSize, v1};
+use headroom_support::{Reloadable, dirs};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 
 use super::{
@@ -19,7 +19,7 @@ use super::{
     packs::Packs,
     reservations::Reservations,
 };
-use crate::{error::Result, pins::Pins, size_limits::SizeLimits};
+use crate::{error::Result, instance_rules::InstanceRules, pins::Pins, size_limits::SizeLimits};
 
 /// The smallest limit against which disk overhead counts. A smaller store is mostly the database's fixed cost, which
 /// evicting would not lessen.
@@ -32,7 +32,7 @@ const DATABASE_BYTES_PER_ENTRY: u64 = 150;
 #[derive(Default)]
 pub struct EmbeddedConfig {
     pub max_size: Option<ByteSize>,
-    pub quotas: Vec<(InstancePattern, ByteSize)>,
+    pub rules: Reloadable<InstanceRules>,
     /// This says whether the store is only the cache of a shared one.
     pub is_cache: bool,
 }
@@ -96,7 +96,7 @@ impl Index {
             pins: Pins::default(),
             eviction_lock: RwLock::new(()),
             database,
-            limits: SizeLimits { total: limit, quotas: config.quotas, flag: "--max-size" },
+            limits: SizeLimits { total: limit, rules: config.rules, flag: "--max-size" },
             is_cache: config.is_cache,
             reservations: Reservations::default(),
             generation_start: AtomicU64::new(totals.clock),

@@ -38,7 +38,11 @@ impl Fixture {
 
     async fn open(dir: tempfile::TempDir, limit: ByteSize) -> Self {
         let quotas = vec![("small/*".parse().unwrap(), ByteSize::kib(150))];
-        let config = EmbeddedConfig { max_size: Some(limit), quotas, is_cache: false };
+        let config = EmbeddedConfig {
+            max_size: Some(limit),
+            rules: crate::InstanceRules { quotas }.into(),
+            is_cache: false,
+        };
         let embedded = EmbeddedStore::open_dir(dir.path(), config).await.unwrap();
         Self { index: embedded.index.clone(), store: Store::new(BackEnd::embedded(embedded)), dir }
     }

@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, atomic::AtomicU64};
 
-use headroom_proto::{ByteSize, InstancePattern};
+use headroom_proto::ByteSize;
+use headroom_support::Reloadable;
 
 use super::{
     bucket::Bucket,
@@ -13,7 +14,7 @@ use super::{
     postgres::Postgres,
     record_store::SharedRecords,
 };
-use crate::{embedded::EmbeddedStore, error::Result, size_limits::SizeLimits};
+use crate::{embedded::EmbeddedStore, error::Result, instance_rules::InstanceRules, size_limits::SizeLimits};
 
 /// A store that several servers share, as one of them sees it.
 pub struct SharedStore {
@@ -36,7 +37,7 @@ impl SharedStore {
         Connections { bucket, entries, records, election }: Connections,
         cache: impl Future<Output = Result<EmbeddedStore>>,
         max_size: ByteSize,
-        quotas: Vec<(InstancePattern, ByteSize)>,
+        rules: Reloadable<InstanceRules>,
     ) -> Result<Self> {
         if (Ownership { database: &records, bucket: &bucket }).check().await? == Deletable::Newer {
             tracing::warn!(
@@ -47,7 +48,7 @@ impl SharedStore {
         let bucket = Arc::new(bucket);
         let cache = Arc::new(ObjectCache::new(cache.await?, bucket.clone()));
         Ok(Self {
-            limits: SizeLimits { total: max_size.0, quotas, flag: "--bucket-size" },
+            limits: SizeLimits { total: max_size.0, rules, flag: "--bucket-size" },
             catalog: Catalog::new(entries),
             bucket,
             cache,
