@@ -1,4 +1,4 @@
-//! Parks the modes of test_program.c. `make test-parking-architectures` runs these tests on aarch64 and ppc64le too.
+//! Parks the modes of `test_program.c`. `make test-parking-architectures` runs these tests on aarch64 and ppc64le too.
 
 use std::{
     fs::{self, File},
@@ -198,7 +198,8 @@ fn any_doubt_kills_the_program() {
         file.write_all_at(&[byte[0] ^ 1], at).unwrap();
     };
     let length = |file: &File| file.metadata().unwrap().len();
-    let doubts: [&(dyn Fn(&Program, &File) + Sync); 5] = [
+    type Doubt<'a> = &'a (dyn Fn(&Program, &File) + Sync);
+    let doubts: [Doubt; 5] = [
         &|_, file| flip(file, length(file) / 2),
         &|_, file| flip(file, length(file) - 1),
         &|_, file| file.set_len(length(file) - 4).unwrap(),

@@ -30,7 +30,9 @@ fn jobs_that_began_after_a_run_was_parked_cannot_keep_it_parked() {
     let (mut farm, big, parked) = farm_with_a_parked_run(8, guessed_job("big", 100));
     farm.advance(1);
     let later = ["a", "b"].map(|name| farm.submit(guessed_job(name, 100)));
-    later.iter().for_each(|job| farm.grow(*job, 300));
+    for job in &later {
+        farm.grow(*job, 300);
+    }
     farm.finish(big);
     farm.submit(guessed_job("c", 100));
     assert_eq!(farm.placements(), "parked@0 a@0 b@0");
