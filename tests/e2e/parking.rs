@@ -21,7 +21,10 @@ async fn collide(fixture: &MemoryFixture, victim: &Job) -> (Run, Run) {
     let pid = fixture.farm.wait_for_marks("held", 1).await.remove(0);
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
     let ticks: u64 = stat.split(' ').skip(13).take(2).map(|field| field.parse::<u64>().unwrap()).sum();
-    let other = format!("./hog mark other spin {} rate 400 grow 250 mark grown gate leave", 300 + 20 * ticks);
+    // An emulated worker can be too slow to act before the kernel does.
+    let rate = if guest_backends().is_some() { 40 } else { 400 };
+    let other =
+        format!("./hog mark other spin {} rate {rate} grow 250 mark grown gate leave", 300 + 20 * ticks);
     (victim, fixture.client.start(&with_hog(&other).arguments(&["cc", "-c", "other.cc"])).await)
 }
 
@@ -49,8 +52,10 @@ async fn two_colliding_compiles_each_start_once() {
         include_str!("../workloads/hungry/table.h").replace("1200", "350").replace("#pragma once", "")
             + "unsigned sum() { constexpr Table<SEED> table; return table.sum; }";
     let compile = |seed: u32, gate: &str| {
-        let script =
-            format!("mark {gate}-{seed}; gate {gate}; {} -quiet -DSEED={seed} a.cc -o a.s", cc1plus());
+        let script = format!(
+            "mark {gate}-{seed}; gate {gate}; {} -quiet -ffreestanding -DSEED={seed} a.cc -o a.s",
+            cc1plus()
+        );
         Job::sh(&script).file("a.cc", &source).outputs(&["a.s"])
     };
     MemoryFixture::each("--memory 170M --slots 2", async |MemoryFixture { farm, client, .. }| {

@@ -190,6 +190,9 @@ fn a_stopped_program_stays_stopped() {
     program.finish();
 }
 
+/// Something that happens to a program, or to its file, while it is parked.
+type Doubt<'a> = &'a (dyn Fn(&Program, &File) + Sync);
+
 #[test]
 fn any_doubt_kills_the_program() {
     let flip = |file: &File, at| {
@@ -198,7 +201,6 @@ fn any_doubt_kills_the_program() {
         file.write_all_at(&[byte[0] ^ 1], at).unwrap();
     };
     let length = |file: &File| file.metadata().unwrap().len();
-    type Doubt<'a> = &'a (dyn Fn(&Program, &File) + Sync);
     let doubts: [Doubt; 5] = [
         &|_, file| flip(file, length(file) / 2),
         &|_, file| flip(file, length(file) - 1),
