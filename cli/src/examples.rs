@@ -1,6 +1,6 @@
 //! Adds the examples that end each subcommand's `--help`.
 
-const EXAMPLES: [(&str, &[&str]); 18] = [
+const EXAMPLES: &[(&str, &[&str])] = &[
     ("up", &["", "--memory 12G --slots 4"]),
     ("server", &["--max-size 200G", "--auth --listen 0.0.0.0"]),
     ("worker", &["--server grpcs://head-node:8980 --token-file nodes.token", "--pool power9 --memory 60G"]),
@@ -18,11 +18,12 @@ const EXAMPLES: [(&str, &[&str]); 18] = [
     ("ca-cert", &["--server head-node --token-file my.token"]),
     ("drain", &["node12 --wait", "--pool power9 --timeout 10m"]),
     ("token", &["create admin --role admin", "create nodes --role worker --pool power9"]),
+    ("log", &["", "revoked --limit 10"]),
     ("completions", &["bash", "zsh"]),
 ];
 
 pub fn add(program: clap::Command) -> clap::Command {
-    EXAMPLES.into_iter().fold(program, |program, (name, examples)| {
+    EXAMPLES.iter().fold(program, |program, (name, examples)| {
         let quote = |word: &str| if word.contains('*') { format!(" '{word}'") } else { format!(" {word}") };
         let line = |example: &&str| {
             format!("\n  headroom {name}{}", example.split_whitespace().map(quote).collect::<String>())

@@ -13,6 +13,7 @@ mod exit;
 mod explain;
 mod history;
 mod init;
+mod log;
 mod migrate;
 mod output;
 mod pool;
@@ -71,6 +72,8 @@ enum Command {
     Drain(drain::Drain),
     /// Make, list or revoke tokens
     Token(token::Token),
+    /// Show who made or revoked tokens, deleted from the cache or changed pools
+    Log(log::Log),
     /// Print the certificate that other programs need in order to trust a farm that made its own
     CaCert(ca_cert::CaCert),
     /// Print a script that completes commands and flags. In ~/.bashrc, put `source <(headroom completions bash)`
@@ -96,6 +99,7 @@ impl Command {
             Self::Cache(command) => client::block_on(command.run())?,
             Self::Drain(command) => client::block_on(command.run())?,
             Self::Token(command) => client::block_on(command.run())?,
+            Self::Log(command) => client::block_on(command.run())?,
             Self::Run(command) => return client::block_on(command.run()),
             Self::Audit(command) => return client::block_on(command.run()),
         }

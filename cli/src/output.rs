@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     io::{self, Write},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use anyhow::Result;
@@ -35,6 +35,12 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 
 pub fn format_seconds(seconds: u64) -> String {
     humantime::format_duration(Duration::from_secs(seconds)).to_string()
+}
+
+/// Formats a time that is given in seconds since 1970, in UTC.
+pub fn format_time(seconds: u64) -> String {
+    // humantime cannot print a year beyond 9999.
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds.min(1 << 37))).to_string()
 }
 
 pub fn entries_and_size(progress: v1::CacheProgress) -> String {

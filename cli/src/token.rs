@@ -1,9 +1,6 @@
 //! `headroom token` creates, lists, revokes or reinstates tokens.
 
-use std::{
-    path::PathBuf,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 use headroom_client::connect::ConnectArgs;
@@ -16,7 +13,7 @@ use tokio::{
 
 use crate::{
     client::Client,
-    output::{print, print_json, table},
+    output::{format_time, print, print_json, table},
 };
 
 #[derive(clap::Args)]
@@ -182,12 +179,11 @@ async fn write_secret(mut file: File, secret: &str) -> std::io::Result<()> {
 fn render_list(tokens: &[v1::Token]) -> String {
     let rows = tokens.iter().map(|token| {
         let instances = token.instances.iter().map(|name| if name.is_empty() { "(unnamed)" } else { name });
-        let end = UNIX_EPOCH + Duration::from_secs(token.expires_seconds);
         let expires: String = match token.expires_seconds {
             0 => "never".into(),
             _ => format!(
                 "{}{}",
-                humantime::format_rfc3339_seconds(end),
+                format_time(token.expires_seconds),
                 if token.expires_seconds <= clock::now_seconds() { " (expired)" } else { "" }
             ),
         };

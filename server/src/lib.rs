@@ -10,6 +10,7 @@ mod history;
 mod invocations;
 mod metrics;
 
+mod admin_log;
 mod explain;
 
 mod execution;

@@ -4,6 +4,7 @@
 #![allow(deprecated, reason = "old clients send the old fields")]
 
 mod access;
+mod admin_log;
 mod audit;
 mod backends;
 mod bazel;

@@ -113,6 +113,7 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
         ("Admin.ListTokens", none(), "A"),
         ("Admin.RevokeTokens", none(), "A"),
         ("Admin.ReinstateTokens", none(), "A"),
+        ("Admin.ListEvents", none(), "A"),
         ("Health.Check", none(), ANYONE),
         ("Health.Watch", none(), ANYONE),
         ("ServerReflection.ServerReflectionInfo", none(), ANY_TOKEN),

@@ -55,6 +55,11 @@ impl Admin for Api {
                 .await
                 .or_status()?;
         }
+        if deleted {
+            let what =
+                format!("deleted the result of {} in instance {:?}", request.action_hash, instance.as_str());
+            self.cluster.log_change(&caller, what).await;
+        }
         Ok(Response::new(v1::DeleteResultResponse { deleted }))
     }
 
@@ -124,13 +129,17 @@ impl Admin for Api {
         let (caller, v1::AcceptPoolRequest { pool, fingerprint }) = caller_and_message(request)?;
         caller.check_operator("change pools")?;
         let fingerprint = (!fingerprint.is_empty()).then_some(fingerprint);
-        Ok(Response::new(self.cluster.execution()?.accept_pool(pool.parse()?, fingerprint).await?))
+        let accepted = self.cluster.execution()?.accept_pool(pool.parse()?, fingerprint).await?;
+        let what = format!("accepted fingerprint {} for pool {pool:?}", accepted.fingerprint);
+        self.cluster.log_change(&caller, what).await;
+        Ok(Response::new(accepted))
     }
 
     async fn forget_pool(&self, request: Request<v1::ForgetPoolRequest>) -> Reply<v1::ForgetPoolResponse> {
         let (caller, request) = caller_and_message(request)?;
         caller.check_operator("change pools")?;
         self.cluster.execution()?.forget_pool(request.pool.parse()?).await?;
+        self.cluster.log_change(&caller, format!("made the farm forget pool {:?}", request.pool)).await;
         Ok(Response::new(v1::ForgetPoolResponse {}))
     }
 
@@ -141,10 +150,12 @@ impl Admin for Api {
         if workers.is_empty() && only.is_none() {
             return Err(Status::invalid_argument("name the workers to drain, or their pool"));
         }
+        let grant = caller.clone();
         let wanted =
-            move |pool: &PoolName| caller.may_work_in(pool) && only.as_ref().is_none_or(|only| only == pool);
+            move |pool: &PoolName| grant.may_work_in(pool) && only.as_ref().is_none_or(|only| only == pool);
         let workers =
             self.cluster.execution()?.drain(workers, wanted, timeout_ms.map(Duration::from_millis)).await?;
+        self.cluster.log_change(&caller, format!("drained the workers {}", workers.join(", "))).await;
         Ok(Response::new(v1::DrainResponse { workers }))
     }
 
@@ -160,13 +171,7 @@ impl Admin for Api {
         let lifetime =
             Some(Duration::from_secs(request.lifetime_seconds)).filter(|lifetime| !lifetime.is_zero());
         let (token, secret) = self.authenticator.tokens.create(grant, lifetime).await?;
-        tracing::info!(
-            "{} made token {} for {:?}, with roles {:?}",
-            caller_name(&caller),
-            token.id,
-            token.user,
-            token.roles
-        );
+        self.cluster.log_change(&caller, format!("made token {}", describe(&token))).await;
         let enforced = self.authenticator.config.mode == Mode::Authenticated;
         Ok(Response::new(v1::CreateTokenResponse { token: Some(token), secret, enforced }))
     }
@@ -186,7 +191,7 @@ impl Admin for Api {
         check_may_manage_tokens(&caller)?;
         let revoked = self.authenticator.tokens.revoke(&request.ids, &request.user).await?;
         for token in &revoked {
-            tracing::info!("{} revoked token {} of {:?}", caller_name(&caller), token.id, token.user);
+            self.cluster.log_change(&caller, format!("revoked token {}", describe(token))).await;
         }
         if !self.authenticator.tokens.has_operator() {
             tracing::warn!("no admin token is left, so the server's Unix user may make tokens without one");
@@ -202,9 +207,16 @@ impl Admin for Api {
         check_may_manage_tokens(&caller)?;
         let reinstated = self.authenticator.tokens.reinstate(&request.ids, &request.user).await?;
         for token in &reinstated {
-            tracing::info!("{} reinstated token {} of {:?}", caller_name(&caller), token.id, token.user);
+            self.cluster.log_change(&caller, format!("reinstated token {}", describe(token))).await;
         }
         Ok(Response::new(v1::ReinstateTokensResponse { reinstated }))
+    }
+
+    async fn list_events(&self, request: Request<v1::ListEventsRequest>) -> Reply<v1::ListEventsResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        caller.check_operator("read the admin log")?;
+        let events = self.cluster.own_term()?.admin_log.list(&request.search, request.limit as usize).await;
+        Ok(Response::new(v1::ListEventsResponse { events: events.or_status()? }))
     }
 
     async fn get_cache_stats(&self, request: Request<v1::GetCacheStatsRequest>) -> Reply<v1::CacheStats> {
@@ -221,7 +233,7 @@ impl Admin for Api {
     ) -> Reply<v1::DeleteResultResponse> {
         let (caller, request) = caller_and_message(request)?;
         let instance = self.instance(&caller, Permission::Write, &request.instance).await?;
-        let deleted = self.store.delete_value(&instance, request.key.trim_matches('/')).await.or_status()?;
+        let deleted = self.delete_logged_value(&caller, &instance, request.key.trim_matches('/')).await?;
         Ok(Response::new(v1::DeleteResultResponse { deleted }))
     }
 
@@ -233,7 +245,7 @@ impl Admin for Api {
             .store
             .clear(&self.instance(&caller, Permission::Manage, &request.instance).await?)
             .or_status()?;
-        tracing::info!("{} is clearing instance {:?}", caller_name(&caller), request.instance);
+        self.cluster.log_change(&caller, format!("cleared instance {:?}", request.instance)).await;
         Ok(stream_progress(reports))
     }
 
@@ -296,9 +308,9 @@ fn check_may_manage_tokens(caller: &Grant) -> Result<(), AuthError> {
     if caller.is_bootstrap_admin { Ok(()) } else { caller.check_operator("manage tokens") }
 }
 
-/// Returns the name by which the log refers to `caller`.
-fn caller_name(caller: &Grant) -> String {
-    if caller.is_anonymous { "the server's owner".into() } else { format!("{:?}", caller.user) }
+/// Describes a token for the admin log.
+fn describe(token: &v1::Token) -> String {
+    format!("{} of {:?}, with roles {:?} in {:?}", token.id, token.user, token.roles, token.instances)
 }
 
 fn stream_progress(reports: ProgressReports) -> Response<ReplyStream<v1::CacheProgress>> {

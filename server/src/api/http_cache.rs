@@ -92,7 +92,7 @@ async fn route(api: &Api, head: &Parts, body: &mut Body) -> Result<Response, Sta
         }
         ("DELETE", HttpName::Value(key)) => {
             check(Permission::Write).await?;
-            let deleted = api.store.delete_value(&instance, &key).await.or_status()?;
+            let deleted = api.delete_logged_value(caller, &instance, &key).await?;
             Ok(if deleted { StatusCode::NO_CONTENT } else { StatusCode::NOT_FOUND }.into_response())
         }
         // sccache speaks WebDAV. Every directory exists for it, and none is ever listed.

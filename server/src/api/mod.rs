@@ -29,6 +29,7 @@ pub use http_cache::serve_http_cache;
 use crate::{
     auth::{Authenticator, Grant, Permission},
     cluster::Cluster,
+    http::OrStatus,
 };
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -65,6 +66,21 @@ impl Api {
             cluster,
             authenticator,
         }
+    }
+
+    /// Deletes the value `key`, and records that in the admin log. Returns false if there was no such value.
+    async fn delete_logged_value(
+        &self,
+        caller: &Grant,
+        instance: &Instance,
+        key: &str,
+    ) -> Result<bool, Status> {
+        let deleted = self.store.delete_value(instance, key).await.or_status()?;
+        if deleted {
+            let what = format!("deleted the value {key:?} in instance {:?}", instance.as_str());
+            self.cluster.log_change(caller, what).await;
+        }
+        Ok(deleted)
     }
 
     /// Parses the instance `name`, and fails unless `caller` has `permission` there.

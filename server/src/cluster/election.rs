@@ -11,7 +11,7 @@ use headroom_store::{Candidate, LeaderLease, StoreError};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Cluster, Dependencies, Leader, Term, remote_leader::RemoteLeader};
+use super::{Cluster, Dependencies, Leader, remote_leader::RemoteLeader};
 use crate::{execution::ExecutionService, slurm};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
@@ -103,11 +103,10 @@ impl Cluster {
         stopping: &CancellationToken,
     ) -> Result<&'static str, StoreError> {
         self.dependencies.authenticator.tokens.refresh().await?;
-        let execution = self.dependencies.start_execution(lease.store.clone()).await?;
+        let term = self.dependencies.begin_term(lease.store.clone(), candidate).await?;
+        let execution = term.execution.clone();
         let _shut_down_on_drop = execution.shutdown().clone().drop_guard();
-        _ = self
-            .leadership
-            .send_replace(Ok(Leader::Local(Arc::new(Term { execution: execution.clone(), candidate }))));
+        _ = self.leadership.send_replace(Ok(Leader::Local(term)));
         let collect_garbage = async {
             execution.wait_until_inputs_are_pinned().await;
             lease.collect_garbage().await

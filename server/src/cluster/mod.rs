@@ -27,6 +27,7 @@ use remote_leader::RemoteLeader;
 pub use remote_leader::{PEER_NAME, is_forwarded};
 
 use crate::{
+    admin_log::AdminLog,
     auth::Authenticator,
     execution::{self, ExecutionConfig, ExecutionService},
     history::{History, HistoryConfig},
@@ -64,6 +65,7 @@ type Leadership = Result<Leader, Arc<str>>;
 /// One period in which this server is the leader.
 pub struct Term {
     execution: ExecutionService,
+    pub admin_log: AdminLog,
     /// This server wrote this description of itself in the lease. It is empty with an embedded store.
     candidate: Candidate,
 }
@@ -83,11 +85,20 @@ pub struct Cluster {
 }
 
 impl Dependencies {
-    async fn start_execution(&self, store: Store) -> Result<ExecutionService, StoreError> {
+    /// Starts all that only the leader runs. `store` must be able to write every table.
+    async fn begin_term(&self, store: Store, candidate: Candidate) -> Result<Arc<Term>, StoreError> {
         let history = History::new(store.clone(), self.history.clone());
         let invocations = Invocations::open(store.clone(), &self.invocations).await?;
-        ExecutionService::start(store, history, invocations, self.metrics.clone(), self.execution.clone())
-            .await
+        let admin_log = AdminLog::new(store.clone());
+        let execution = ExecutionService::start(
+            store,
+            history,
+            invocations,
+            self.metrics.clone(),
+            self.execution.clone(),
+        )
+        .await?;
+        Ok(Arc::new(Term { execution, admin_log, candidate }))
     }
 }
 
@@ -97,8 +108,9 @@ impl Cluster {
         let leadership = if dependencies.store.is_shared() {
             Err("this server is starting".into())
         } else {
-            let execution = dependencies.start_execution(dependencies.store.clone()).await?;
-            Ok(Leader::Local(Arc::new(Term { execution, candidate: Candidate::default() })))
+            Ok(Leader::Local(
+                dependencies.begin_term(dependencies.store.clone(), Candidate::default()).await?,
+            ))
         };
         Ok(Self {
             dependencies,
@@ -111,10 +123,14 @@ impl Cluster {
         })
     }
 
+    /// Returns this server's term. Fails unless this server is the leader.
+    pub fn own_term(&self) -> Result<Arc<Term>, Status> {
+        self.term().ok_or_else(|| Status::unavailable(StoreError::NotLeader.to_string()))
+    }
+
     /// Returns the execution service. Fails unless this server is the leader.
     pub fn execution(&self) -> Result<ExecutionService, Status> {
-        let term = self.term().ok_or_else(|| Status::unavailable(StoreError::NotLeader.to_string()))?;
-        Ok(term.execution.clone())
+        Ok(self.own_term()?.execution.clone())
     }
 
     /// Returns this server's address if it is the leader of a shared store, and otherwise an empty text.

@@ -37,7 +37,7 @@ const HAS_WORK_LIFETIME: Duration = Duration::from_secs(2);
 pub struct State {
     /// The counts are of hits and of misses.
     lookups: HashMap<RequestContext, (u64, u64)>,
-    uploads: Vec<CacheEvent>,
+    others: Vec<CacheEvent>,
     has_work_since: HashMap<(Vec<PoolName>, Instance), Instant>,
 }
 
@@ -55,7 +55,7 @@ struct Call {
     origin: Option<Origin>,
 }
 
-/// Tells of one build's look-ups in the action cache, or of one result that it uploaded.
+/// Tells of one build's look-ups in the action cache, of one result that it uploaded, or of an entry for the admin log.
 #[derive(Message)]
 struct CacheEvent {
     #[prost(string, tag = "1")]
@@ -72,6 +72,8 @@ struct CacheEvent {
     misses: u64,
     #[prost(message, optional, tag = "7")]
     upload: Option<v1::ActionRecord>,
+    #[prost(string, optional, tag = "8")]
+    logged: Option<String>,
 }
 
 impl CacheEvent {
@@ -105,9 +107,25 @@ impl Cluster {
         if let Some(term) = self.term() {
             return term.execution.count_upload(context, record);
         }
-        let uploads = &mut self.peer_rpc.lock().uploads;
-        if uploads.len() < MAX_ENTRIES {
-            uploads.push(CacheEvent { upload: Some(record), ..CacheEvent::from(context) });
+        self.send_later(CacheEvent { upload: Some(record), ..CacheEvent::from(context) });
+    }
+
+    /// Records in the admin log that `caller` has done `what`, now on the leader or later from a follower.
+    pub async fn log_change(&self, caller: &Grant, what: String) {
+        if let Some(term) = self.term() {
+            return term.admin_log.record(caller, &what).await;
+        }
+        self.send_later(CacheEvent {
+            user: caller.user.to_string(),
+            logged: Some(what),
+            ..CacheEvent::default()
+        });
+    }
+
+    fn send_later(&self, event: CacheEvent) {
+        let others = &mut self.peer_rpc.lock().others;
+        if others.len() < MAX_ENTRIES {
+            others.push(event);
         }
     }
 
@@ -150,16 +168,16 @@ impl Cluster {
     /// Sends the waiting events to the leader. Events that fail to arrive are dropped.
     pub(super) async fn send_cache_events(&self) {
         let take = || {
-            let State { lookups, uploads, .. } = &mut *self.peer_rpc.lock();
+            let State { lookups, others, .. } = &mut *self.peer_rpc.lock();
             let lookups = lookups.drain().map(|(context, (hits, misses))| CacheEvent {
                 hits,
                 misses,
                 ..CacheEvent::from(&context)
             });
-            Call { events: lookups.chain(uploads.drain(..)).collect(), ..Call::default() }
+            Call { events: lookups.chain(others.drain(..)).collect(), ..Call::default() }
         };
         match self.leadership() {
-            Ok(Leader::Local(_)) => _ = self.answer(take()),
+            Ok(Leader::Local(_)) => _ = self.answer(take()).await,
             Ok(Leader::Remote(leader)) => {
                 let call = take();
                 if !call.events.is_empty() {
@@ -188,19 +206,22 @@ impl Cluster {
             (Some(Call { origin: Some(origin), .. }), Ok(execution)) => {
                 yes_or_no(execution.is_current(origin).await)
             }
-            (Some(call), _) => self.answer(call),
+            (Some(call), _) => self.answer(call).await,
         };
         code.into_response()
     }
 
-    fn answer(&self, Call { events, pools, instance, .. }: Call) -> StatusCode {
+    async fn answer(&self, Call { events, pools, instance, .. }: Call) -> StatusCode {
         let Ok(execution) = self.execution() else { return StatusCode::SERVICE_UNAVAILABLE };
-        for CacheEvent { user, instance, invocation, tool, hits, misses, upload } in events {
+        for CacheEvent { user, instance, invocation, tool, hits, misses, upload, logged } in events {
             let Ok(instance) = instance.parse() else { continue };
             let context = RequestContext { user: user.into(), instance, invocation: invocation.into(), tool };
-            match upload {
-                Some(record) => execution.count_upload(&context, record),
-                None => execution.count_lookups(&context, hits, misses),
+            match (upload, logged) {
+                (Some(record), _) => execution.count_upload(&context, record),
+                (_, Some(what)) => {
+                    self.log_change(&Grant { user: context.user, ..Grant::default() }, what).await;
+                }
+                _ => execution.count_lookups(&context, hits, misses),
             }
         }
         let mut pools = pools.iter().flat_map(|pool| pool.parse());

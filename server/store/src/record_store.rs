@@ -20,7 +20,8 @@ pub enum Table {
     Tokens,
     /// The running actions, which the next leader takes over.
     Journal,
-    /// The records of recent invocations and their actions.
+    /// The records of what has happened on the farm, such as recent invocations. The first byte of a key says which kind
+    /// of record it is, so a new kind needs no change to the database.
     Activity,
 }
 
