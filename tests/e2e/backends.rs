@@ -10,10 +10,10 @@ use crate::harness::{
 
 fn memory_tests_pass_in_a_guest(cgroups: &str, backends: &str) {
     let tests = std::env::current_exe().unwrap();
-    let files =
-        format!("{} {} {} {}", tests.display(), env!("CARGO_BIN_EXE_headroom"), hog().display(), cc1plus());
+    let program = program_under_test();
+    let files = format!("{} {program} {} {}", tests.display(), hog().display(), cc1plus());
     let command = format!(
-        "GUEST_BACKENDS='{backends}' GUEST_CC1PLUS={} {} --include-ignored --nocapture --test-threads=1 memory:: parking::",
+        "PROGRAM_UNDER_TEST={program} GUEST_BACKENDS='{backends}' GUEST_CC1PLUS={} {} --include-ignored --nocapture --test-threads=1 memory:: parking::",
         cc1plus(),
         tests.display()
     );
