@@ -14,7 +14,8 @@ async fn the_log_says_who_changed_what_and_outlives_the_server() {
     for method in ["PUT", "DELETE"] {
         http::send(http::curl(&farm, method, "/kv/key").args(["--oauth2-bearer", &secret]), Some(b"value"));
     }
-    output_of(&mut farm.command("pool accept default"));
+    let pools = json_of(&mut farm.command("pool list"));
+    output_of(farm.command("pool accept default").arg(pools[0]["fingerprint"].as_str().unwrap()));
     output_of(&mut farm.command("token revoke --user ci"));
     farm.restart(Signal::KILL);
     farm.client().await.put("blob").await;
