@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result};
 use headroom_client::connect::ConnectArgs;
+use headroom_support::blocking;
 
-use crate::{exit::Exit, output::print};
+use crate::{client::Client, exit::Exit, output::print};
 
 #[derive(clap::Args)]
 pub struct CaCert {
@@ -13,8 +14,9 @@ pub struct CaCert {
 
 impl CaCert {
     pub async fn run(self) -> Result<()> {
-        let url = self.connect.url().with_tls();
-        let connect = ConnectArgs { server: Some(url.clone()), ca_cert: None, ..self.connect };
+        let Client { connect, .. } = blocking(|| Client::with_saved_login(self.connect)).await??;
+        let url = connect.url().with_tls();
+        let connect = ConnectArgs { server: Some(url.clone()), ca_cert: None, ..connect };
         let authority = connect.fetch_farm_ca().await.map_err(|error| Exit::Unreachable.error(error.0))?;
         let why =
             || format!("{url} has a certificate that this host trusts already, so clients need no other");

@@ -13,7 +13,7 @@ use tonic::{Response, Status, Streaming};
 use crate::{
     client::Client,
     exit::Exit,
-    output::{entries_and_size, print, print_json, store_summary, table},
+    output::{entries_and_size, instance_label, print, print_json, store_summary, table},
     terminal,
 };
 
@@ -179,7 +179,7 @@ impl Cache {
 fn render_stats(stats: &v1::CacheStats) -> String {
     let rows = stats.instances.iter().map(|instance| {
         [
-            if instance.name.is_empty() { "(unnamed)".into() } else { instance.name.clone() },
+            instance_label(&instance.name).into(),
             ByteSize(instance.used_bytes).to_string(),
             if instance.quota_bytes == 0 { "-".into() } else { ByteSize(instance.quota_bytes).to_string() },
             instance.entries.to_string(),

@@ -1,4 +1,4 @@
-//! Calls the server's Admin service on behalf of subcommands, and turns its failures into messages and exit codes.
+//! Calls the server on behalf of subcommands, and turns its failures into messages and exit codes.
 
 use std::time::Duration;
 
@@ -10,26 +10,65 @@ use headroom_proto::{
 };
 use tonic::{Code, Response, Status, Streaming};
 
-use crate::exit::Exit;
+use crate::{exit::Exit, saved_login::SavedLogin};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
-pub struct Client {
+struct ClientArgs {
     #[command(flatten)]
-    pub connect: ConnectArgs,
-    /// The instance, as in Bazel's `--remote_instance_name`
+    connect: ConnectArgs,
+    /// The instance, as in Bazel's `--remote_instance_name` [default: that of `headroom login`, or the unnamed one]
     #[arg(long, env = "HEADROOM_INSTANCE", value_name = "NAME", global = true)]
     instance: Option<Instance>,
 }
 
+/// A subcommand's flags for reaching a server, completed by the user's saved login.
+#[derive(Clone)]
+pub struct Client {
+    pub connect: ConnectArgs,
+    instance: Option<Instance>,
+    /// This says whether the token is that of a saved login.
+    pub is_logged_in: bool,
+}
+
+impl clap::Args for Client {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        ClientArgs::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        ClientArgs::augment_args_for_update(command)
+    }
+}
+
+impl clap::FromArgMatches for Client {
+    fn from_arg_matches(matches: &clap::ArgMatches) -> Result<Self, clap::Error> {
+        let ClientArgs { connect, instance } = ClientArgs::from_arg_matches(matches)?;
+        let client = Self::with_saved_login(connect)
+            .map_err(|error| clap::Error::raw(clap::error::ErrorKind::Io, format!("{error:#}\n")))?;
+        Ok(Self { instance: instance.or(client.instance), ..client })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|client| *self = client)
+    }
+}
+
 impl From<ConnectArgs> for Client {
     fn from(connect: ConnectArgs) -> Self {
-        Self { connect, instance: None }
+        Self { connect, instance: None, is_logged_in: false }
     }
 }
 
 impl Client {
+    /// Completes `connect` with the user's saved login, if there is one. This call blocks.
+    pub fn with_saved_login(mut connect: ConnectArgs) -> Result<Self> {
+        let login = SavedLogin::apply(&mut connect)?;
+        let instance = login.as_ref().map(|login| login.instance.parse()).transpose()?;
+        Ok(Self { connect, instance, is_logged_in: login.is_some() })
+    }
+
     pub fn instance(&self) -> String {
         self.instance.clone().unwrap_or_default().as_str().into()
     }
@@ -65,8 +104,17 @@ impl Client {
         &self,
         call: impl AsyncFnOnce(&mut AdminClient<Connection>) -> Result<Response<T>, Status>,
     ) -> Result<T> {
-        let mut admin = AdminClient::new(self.connection().await?);
-        let reply = tokio::time::timeout(CALL_TIMEOUT, call(&mut admin)).await;
+        self.call_service(AdminClient::new, call).await
+    }
+
+    /// Does the same as [`Self::call`], with the service whose client `new` makes.
+    pub async fn call_service<S, T>(
+        &self,
+        new: fn(Connection) -> S,
+        call: impl AsyncFnOnce(&mut S) -> Result<Response<T>, Status>,
+    ) -> Result<T> {
+        let mut service = new(self.connection().await?);
+        let reply = tokio::time::timeout(CALL_TIMEOUT, call(&mut service)).await;
         let reply = reply.unwrap_or_else(|_| Err(Status::unavailable("it does not answer")));
         reply.map(Response::into_inner).map_err(|status| self.status_error(&status))
     }
@@ -78,6 +126,9 @@ impl Client {
             Code::Unavailable | Code::Unknown if why.contains("certificate") || why.contains("TLS") => {
                 Exit::Unreachable.error(format!("cannot reach {url}: {why}"))
             }
+            Code::Unavailable | Code::Unknown | Code::Cancelled if self.is_logged_in => Exit::Unreachable.error(format!(
+                "cannot reach {url}, where you are logged in: {why}. Try again, or name another server with --server"
+            )),
             Code::Unavailable | Code::Unknown | Code::Cancelled => {
                 Exit::Unreachable.error(format!("cannot reach {url}: {why}. Start a farm there with `headroom up`, or name another with --server"))
             }

@@ -13,16 +13,22 @@ mod exit;
 mod explain;
 mod history;
 mod init;
+mod invite;
 mod log;
+mod login;
+mod logout;
 mod migrate;
 mod output;
 mod pool;
 mod run;
+mod saved_login;
 mod server;
 mod status;
 mod terminal;
 mod token;
 mod up;
+mod web;
+mod whoami;
 
 use std::{io, process::ExitCode};
 
@@ -47,6 +53,14 @@ enum Command {
     Server(server::ServerCommand),
     /// Run actions for a server
     Worker(headroom_worker::WorkerCommand),
+    /// Get a token, with MUNGE or an invitation, and save it so that other commands need no flags
+    Login(login::Login),
+    /// Revoke the token of a login, and delete it
+    Logout(logout::Logout),
+    /// Say whom the server takes you for, and what you may do
+    Whoami(whoami::Whoami),
+    /// Print a link that opens the pages as you
+    Web(web::Web),
     /// Show pools, workers, running actions and the cache
     Status(status::Status),
     /// Say why an action waits, how it ended, or why it missed the cache
@@ -70,6 +84,8 @@ enum Command {
     Adopt(adopt::Adopt),
     /// Have workers finish their actions and exit
     Drain(drain::Drain),
+    /// Print a command with which one person can log in, once
+    Invite(invite::Invite),
     /// Make, list or revoke tokens
     Token(token::Token),
     /// Show who made or revoked tokens, deleted from the cache or changed pools
@@ -100,6 +116,11 @@ impl Command {
             Self::Drain(command) => client::block_on(command.run())?,
             Self::Token(command) => client::block_on(command.run())?,
             Self::Log(command) => client::block_on(command.run())?,
+            Self::Login(command) => client::block_on(command.run())?,
+            Self::Logout(command) => client::block_on(command.run())?,
+            Self::Whoami(command) => client::block_on(command.run())?,
+            Self::Web(command) => client::block_on(command.run())?,
+            Self::Invite(command) => client::block_on(command.run())?,
             Self::Run(command) => return client::block_on(command.run()),
             Self::Audit(command) => return client::block_on(command.run()),
         }

@@ -43,6 +43,11 @@ pub fn format_time(seconds: u64) -> String {
     humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds.min(1 << 37))).to_string()
 }
 
+/// Returns an instance's name as a table shows it.
+pub fn instance_label(name: &str) -> &str {
+    if name.is_empty() { "(unnamed)" } else { name }
+}
+
 pub fn entries_and_size(progress: v1::CacheProgress) -> String {
     format!("{} entries ({})", progress.entries, ByteSize(progress.bytes))
 }

@@ -67,6 +67,15 @@ fn parse_key_value(text: &str) -> Result<(String, String)> {
 }
 
 impl Run {
+    /// Runs a command that does nothing in `pool`, which makes the server start a worker there.
+    pub async fn do_nothing_in(client: Client, pool: PoolName) -> Result<()> {
+        let (properties, env, command) = (Vec::new(), Vec::new(), vec!["true".into()]);
+        Self { properties, pool: Some(pool), env, timeout: None, json: false, client, command }
+            .run()
+            .await
+            .map(drop)
+    }
+
     /// Runs the command, prints its output, and returns its exit code.
     pub async fn run(self) -> Result<ExitCode> {
         let cas = Cas::new(self.client.connection().await?, self.client.instance().parse()?, DIGEST_FUNCTION);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow};
 use headroom_client::connect::ConnectArgs;
 use headroom_proto::v1;
-use headroom_support::{clock, dirs};
+use headroom_support::{blocking, clock, dirs};
 use tokio::{
     fs::{self, File},
     io::AsyncWriteExt,
@@ -13,7 +13,7 @@ use tokio::{
 
 use crate::{
     client::Client,
-    output::{format_time, print, print_json, table},
+    output::{format_time, instance_label, print, print_json, table},
 };
 
 #[derive(clap::Args)]
@@ -69,7 +69,8 @@ struct Create {
     /// [default: the unnamed one; for admin, all]
     #[arg(long = "instance", value_name = "NAME")]
     instances: Vec<String>,
-    /// For a worker: a pool that it may join. It may be repeated [default: default]
+    /// A pool that a worker may join, or in which a user's actions may run. It may be repeated
+    /// [default: for a worker, default; for a user, all]
     #[arg(long = "pool", value_name = "POOL")]
     pools: Vec<String>,
     /// How long it lasts, such as 12h or 30d, or "never"
@@ -81,7 +82,7 @@ struct Create {
 }
 
 /// Parses a token's lifetime into seconds. "never" gives zero, which means that the token never expires.
-fn parse_lifetime(text: &str) -> Result<u64> {
+pub fn parse_lifetime(text: &str) -> Result<u64> {
     match text.trim().to_ascii_lowercase().as_str() {
         "never" => Ok(0),
         text => (humantime::parse_duration(text)
@@ -94,7 +95,7 @@ fn parse_lifetime(text: &str) -> Result<u64> {
 
 impl Token {
     pub async fn run(self) -> Result<()> {
-        let client = Client::from(self.connect);
+        let client = blocking(|| Client::with_saved_login(self.connect)).await??;
         match self.action.unwrap_or(Action::List) {
             Action::Create(create) => create.run(&client, self.json).await,
             Action::List => {
@@ -178,7 +179,7 @@ async fn write_secret(mut file: File, secret: &str) -> std::io::Result<()> {
 
 fn render_list(tokens: &[v1::Token]) -> String {
     let rows = tokens.iter().map(|token| {
-        let instances = token.instances.iter().map(|name| if name.is_empty() { "(unnamed)" } else { name });
+        let instances = token.instances.iter().map(|name| instance_label(name));
         let expires: String = match token.expires_seconds {
             0 => "never".into(),
             _ => format!(
@@ -190,9 +191,12 @@ fn render_list(tokens: &[v1::Token]) -> String {
         [
             token.id.clone(),
             token.user.clone(),
-            token.roles.join(","),
+            match token.kind.as_str() {
+                "" => token.roles.join(","),
+                kind => format!("{} ({kind})", token.roles.join(",")).trim_start().into(),
+            },
             instances.collect::<Vec<_>>().join(","),
-            token.pools.join(","),
+            [&token.pools[..], &token.action_pools].concat().join(","),
             expires + if token.suspended { " (suspended)" } else { "" },
         ]
     });

@@ -83,7 +83,7 @@ impl Server {
         let metrics =
             Arc::new(metrics::Metrics::new().map_err(|error| invalid!("cannot set up metrics: {error}"))?);
         let tokens = auth::Tokens::load(store.clone(), pin).await.map_err(failed)?;
-        let authenticator = Arc::new(auth::Authenticator { config: config.auth, tokens });
+        let authenticator = Arc::new(auth::Authenticator::new(config.auth, tokens));
         let ServerConfig { execution, history, invocations, slurm, .. } = config;
         let dependencies =
             Dependencies { store, authenticator, metrics, execution, history, invocations, slurm };
@@ -142,6 +142,7 @@ impl Server {
             advertised.map_or_else(|| url.clone().with_public_host(), |address| address.in_place_of(&url));
         let certificate =
             listener.tls.as_ref().map(|tls| tls.peer_certificate().to_vec()).unwrap_or_default();
+        _ = cluster.url.set(own_url.clone());
         let mut fatal_error = cluster.fatal_error.subscribe();
         background_tasks.spawn(async move { Box::pin(cluster.run(own_url, certificate, stopping)).await });
         let serving = async move {
@@ -166,7 +167,7 @@ fn warn_of_missing_tokens(authenticator: &auth::Authenticator) {
             "{suspended} tokens came back with a backup, and are suspended. Revoke any that were revoked after it was \
              taken, and then run `headroom token reinstate --all`"
         );
-    } else if !authenticator.tokens.has_operator() {
+    } else if !authenticator.tokens.has_operator() && authenticator.config.rules.get().groups.is_empty() {
         tracing::warn!(
             "there is no admin token, so this Unix user may make tokens without one. Make it now, on this host: \
              `headroom token create admin --role admin`"

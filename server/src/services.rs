@@ -16,6 +16,7 @@ use headroom_proto::{
     },
     v1::{
         admin_server::{self, AdminServer},
+        logins_server::{self, LoginsServer},
         workers_server::{self, WorkersServer},
     },
 };
@@ -28,6 +29,9 @@ use crate::{
     web,
 };
 
+/// Anyone can send a request to log in, so such a request must be small.
+const MAX_LOGIN_BYTES: usize = 32 << 10;
+
 /// One gRPC service that the server offers.
 pub struct Service {
     /// The service's full protobuf name, which is also the first segment of its paths.
@@ -38,7 +42,7 @@ pub struct Service {
     add_to: fn(Routes, Api) -> Routes,
 }
 
-const SERVICES: [Service; 7] = [
+const SERVICES: &[Service] = &[
     Service {
         name: capabilities_server::SERVICE_NAME,
         is_leader_only: false,
@@ -86,6 +90,13 @@ const SERVICES: [Service; 7] = [
             routes.add_service(AdminServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         },
     },
+    Service {
+        name: logins_server::SERVICE_NAME,
+        is_leader_only: true,
+        add_to: |routes, api| {
+            routes.add_service(LoginsServer::new(api).max_decoding_message_size(MAX_LOGIN_BYTES))
+        },
+    },
 ];
 
 impl Service {
@@ -106,6 +117,11 @@ pub fn is_health_check(path: &str) -> bool {
     ["/healthz", "/readyz", "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"].contains(&path)
 }
 
+/// Returns whether `path` is that of a request by which a caller gets credentials, and so needs none.
+pub fn is_login(path: &str) -> bool {
+    [web::LOGIN_PATH, "/headroom.v1.Logins/Greet", "/headroom.v1.Logins/LogIn"].contains(&path)
+}
+
 /// Returns whether only the leader can answer a request for `path`.
 pub fn is_leader_only(path: &str) -> bool {
     Service::of(path).is_some_and(|service| service.is_leader_only) || web::is_page(path)
@@ -120,7 +136,7 @@ pub async fn router(
     let api = Api::new(cluster.clone(), idle_upload);
     let (health, health_service) = tonic_health::server::health_reporter();
     let mut grpc = Routes::new(health_service);
-    for service in &SERVICES {
+    for service in SERVICES {
         health.set_service_status(service.name, tonic_health::ServingStatus::Serving).await;
         grpc = (service.add_to)(grpc, api.clone());
     }

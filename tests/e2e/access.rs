@@ -80,7 +80,7 @@ async fn the_owner_makes_the_first_admin_token_and_needs_it_from_then_on() {
     );
     for (arguments, phrase) in [
         ("create a --role exectue", "Did you mean \"execute\"?"),
-        ("create a --role read --pool gpu", "only the role worker"),
+        ("create a --role read --pool gpu", "only the roles worker and execute"),
         ("create a --role read --expires 30", "with its unit"),
         ("create a --role read --output /no/such/file", "cannot create"),
         ("revoke 00000000", "no token \"00000000\""),

@@ -31,6 +31,7 @@ mod limits;
 mod manual;
 mod memory;
 mod monitoring;
+mod munge;
 mod outputs;
 mod own_tls;
 mod ownership;

@@ -114,15 +114,23 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
         ("Admin.RevokeTokens", none(), "A"),
         ("Admin.ReinstateTokens", none(), "A"),
         ("Admin.ListEvents", none(), "A"),
+        ("Logins.Greet", none(), ANYONE),
+        ("Logins.LogIn", none(), ANYONE),
+        ("Logins.LogOut", none(), ANY_TOKEN),
+        ("Logins.WhoAmI", none(), ANY_TOKEN),
+        ("Logins.Invite", none(), "A"),
+        ("Logins.CreateLink", none(), CLIENTS),
         ("Health.Check", none(), ANYONE),
         ("Health.Watch", none(), ANYONE),
         ("ServerReflection.ServerReflectionInfo", none(), ANY_TOKEN),
     ]
 }
 
-const ROUTES: [(&str, &str, &str); 27] = [
+const ROUTES: &[(&str, &str, &str)] = &[
     ("GET", "/healthz", ANYONE),
     ("GET", "/readyz", ANYONE),
+    // Only a link lets a caller in here, and no token does.
+    ("GET", "/login", ""),
     ("GET", "/elsewhere", ANY_TOKEN),
     ("GET", "/", CLIENTS),
     ("GET", "/builds", CLIENTS),
@@ -212,7 +220,7 @@ async fn every_call_and_route_lets_in_just_the_roles_that_it_should() {
         assert_eq!(let_in, *expected, "{method}");
     }
 
-    for (method, path, expected) in ROUTES {
+    for &(method, path, expected) in ROUTES {
         let path = path.replace("HASH", &blob(1, 1).0.short(64));
         let is_let_in = |(_, token): &&(char, Option<PathBuf>)| {
             let mut curl = http::curl(&farm, method, &path);

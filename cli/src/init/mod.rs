@@ -10,6 +10,7 @@ mod flags;
 mod jax;
 mod plan;
 mod platform;
+mod pools;
 mod registrations;
 mod starlark;
 mod toolchain;
@@ -111,9 +112,7 @@ impl Init {
         let Init { client, json, pool, check, .. } = &request.options;
         let mut outcome = Outcome::default();
         if !is_check_only {
-            let candidates = client.pools(pool.as_ref(), false).await?;
-            let all = if pool.is_some() { client.pools(None, false).await? } else { candidates.clone() };
-            let (request, chosen) = (request.clone(), choose_pool(candidates)?);
+            let (request, (chosen, all)) = (request.clone(), pools::choose(client, pool.as_ref()).await?);
             outcome = blocking(move || request.write(&chosen, &all)).await??;
             if !json {
                 outcome.print()?;
@@ -144,7 +143,7 @@ impl Init {
             ("pool", self.pool.as_ref().map(ToString::to_string)),
             ("toolchain", toolchain.map(|value| value.get_name().into())),
             ("compiler", self.compiler.clone()),
-            ("token-file", path(&connect.token_file)),
+            ("token-file", path(&connect.token_file).filter(|_| !self.client.is_logged_in)),
             ("ca-cert", path(&connect.ca_cert)),
             ("client-cert", path(&connect.client_cert)),
             ("client-key", path(&connect.client_key)),
@@ -339,17 +338,4 @@ impl Outcome {
 /// Reads a version as Bazelisk takes it, such as `7.4.1`, `7.x` or `fork/7.4.1`.
 fn parse_bazel_version(text: &str) -> Option<Version> {
     Version::leading(text.trim().rsplit(['/', ' ']).next()?)
-}
-
-/// Chooses the pool `default`, or else the only pool. Pools that have had a worker are preferred.
-fn choose_pool(mut pools: Vec<v1::Pool>) -> Result<v1::Pool> {
-    if pools.iter().any(|pool| pool.toolset.is_some()) {
-        pools.retain(|pool| pool.toolset.is_some());
-    }
-    let default = pools.iter().position(|pool| pool.name == PoolName::default().as_str());
-    let Some(index) = default.or((pools.len() == 1).then_some(0)) else {
-        let names: Vec<_> = pools.iter().map(|pool| pool.name.as_str()).collect();
-        bail!("the farm has several pools: {}. Choose one with --pool", names.join(", "));
-    };
-    Ok(pools.swap_remove(index))
 }

@@ -24,7 +24,7 @@ pub use crate::{
 /// The flags with which workers and client commands find a server.
 #[derive(Debug, Clone, Default, clap::Args)]
 pub struct ConnectArgs {
-    /// The server's address: grpc://HOST:PORT, or grpcs:// for TLS [default: grpc://127.0.0.1:8980]
+    /// The server's address: grpc://HOST:PORT, or grpcs:// for TLS [default: that of `headroom login`, or grpc://127.0.0.1:8980]
     #[arg(long, env = "HEADROOM_SERVER", value_name = "URL", global = true)]
     #[allow(clippy::doc_markdown, rustdoc::bare_urls, reason = "help text")]
     pub server: Option<ServerUrl>,
@@ -44,6 +44,9 @@ pub struct ConnectArgs {
     #[arg(long, env = "HEADROOM_ALLOW_PLAINTEXT", value_name = "BOOL", value_parser = config_file::parse_flag)]
     #[arg(global = true, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub allow_plaintext: Option<bool>,
+    /// A client that is logging in has no token to take a pin from, and gives the authority that it expects here.
+    #[arg(skip)]
+    pub logging_in: Option<Expected>,
 }
 
 impl ConnectArgs {
@@ -56,7 +59,9 @@ impl ConnectArgs {
     }
 
     fn needs_tls(&self, url: &ServerUrl) -> bool {
-        self.token_file.is_some() && !url.is_local() && self.allow_plaintext != Some(true)
+        (self.token_file.is_some() || self.logging_in.is_some())
+            && !url.is_local()
+            && self.allow_plaintext != Some(true)
     }
 
     /// Reads the token from `--token-file`. Returns `None` if that flag was not given.
@@ -153,13 +158,14 @@ impl ConnectArgs {
             let tls = tls.ca_certificate(Certificate::from_pem(read_text_file(path, "--ca-cert").await?));
             return Ok((endpoint.tls_config(tls).map_err(|error| failed(&error))?, None));
         }
-        let expected = match token.map(pin::split) {
+        let by_token = match token.map(pin::split) {
             Some((_, Some(pin))) => Expected::Pinned(pin.into()),
             _ if url.is_local() => Expected::Any,
             // The server's owner connects in this way to create the first token, and sends no secret.
             None if url.host().eq_ignore_ascii_case(&process::host_name()) => Expected::Any,
             _ => Expected::None,
         };
+        let expected = self.logging_in.clone().unwrap_or(by_token);
         let verifier =
             blocking(|| Verifier::new(FarmRule::new(expected))).await.map_err(|error| failed(&error))?;
         let endpoint =

@@ -28,11 +28,13 @@ pub fn split(token: &str) -> (&str, Option<&str>) {
 }
 
 /// The farm-made CA that a client accepts, if any.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum Expected {
     /// The client accepts the CA that has this pin.
     Pinned(String),
-    /// The client accepts any farm's CA, because it talks to its own host, where plain text would do as well.
+    /// The client accepts the CA that has this pin, and none of the system's CAs.
+    OnlyPinned(String),
+    /// The client accepts any farm's CA, because it sends no secret, or because it talks to its own host.
     Any,
     /// The client accepts only the system's CAs.
     None,
@@ -52,13 +54,15 @@ impl FarmRule {
     /// Makes the rule. This call blocks while it reads the system's CAs.
     pub fn new(expected: Expected) -> Self {
         let mut system_roots = RootCertStore::empty();
-        system_roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        if !matches!(expected, Expected::OnlyPinned(_)) {
+            system_roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        }
         Self { expected, system_roots, found: OnceLock::new() }
     }
 
     fn is_expected(&self, authority: &[u8]) -> bool {
         match &self.expected {
-            Expected::Pinned(pin) => pin_of(authority).eq_ignore_ascii_case(pin),
+            Expected::Pinned(pin) | Expected::OnlyPinned(pin) => pin_of(authority).eq_ignore_ascii_case(pin),
             Expected::Any => {
                 authority.windows(AUTHORITY_NAME.len()).any(|part| part == AUTHORITY_NAME.as_bytes())
             }

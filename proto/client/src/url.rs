@@ -36,6 +36,11 @@ impl ServerUrl {
         &self.host
     }
 
+    /// Returns the TCP port.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
     /// Returns the URL with the scheme `http` or `https`, for browsers and HTTP libraries.
     pub fn for_http(&self) -> String {
         self.to_string().replacen("grpc", "http", 1)
@@ -64,7 +69,7 @@ impl ServerUrl {
     }
 
     /// Returns true if data that is sent to this address stays on this host.
-    pub(crate) fn is_local(&self) -> bool {
+    pub fn is_local(&self) -> bool {
         self.is_loopback() || self.ip().is_some_and(|ip| ip.is_unspecified())
     }
 

@@ -9,6 +9,7 @@ pub mod config_file;
 pub mod dirs;
 pub mod glob;
 pub mod logging;
+pub mod munge;
 pub mod process;
 mod reloadable;
 pub mod text;

@@ -117,6 +117,7 @@ impl Admin for Api {
             if let Some(toolset) = pool.toolset.as_mut().filter(|_| !with_libraries) {
                 toolset.libraries.clear();
             }
+            pool.is_denied = pool.name.parse().is_ok_and(|name| !caller.may_use_pool(&name));
             if !caller.is_operator() {
                 hide_variables(&mut pool);
             }
@@ -163,14 +164,10 @@ impl Admin for Api {
         let (caller, request) = caller_and_message(request)?;
         check_may_manage_tokens(&caller)?;
         let grant = Grant::parse(&request.user, &request.roles, &request.instances, &request.pools)?;
-        if &*grant.user == crate::slurm::USER {
-            return Err(Status::invalid_argument(
-                "that name is kept for the tokens of Slurm jobs; choose another",
-            ));
-        }
+        check_name_is_free(&request.user)?;
         let lifetime =
             Some(Duration::from_secs(request.lifetime_seconds)).filter(|lifetime| !lifetime.is_zero());
-        let (token, secret) = self.authenticator.tokens.create(grant, lifetime).await?;
+        let (token, secret) = self.authenticator.tokens.create(grant.describe(), lifetime, None).await?;
         self.cluster.log_change(&caller, format!("made token {}", describe(&token))).await;
         let enforced = self.authenticator.config.mode == Mode::Authenticated;
         Ok(Response::new(v1::CreateTokenResponse { token: Some(token), secret, enforced }))
@@ -304,12 +301,22 @@ fn hide_variables(pool: &mut v1::Pool) {
     }
 }
 
-fn check_may_manage_tokens(caller: &Grant) -> Result<(), AuthError> {
+/// Fails if no person may have the name `user`.
+pub(super) fn check_name_is_free(user: &str) -> Result<(), Status> {
+    if user.trim().eq_ignore_ascii_case(crate::slurm::USER) {
+        return Err(Status::invalid_argument(
+            "that name is kept for the tokens of Slurm jobs; choose another",
+        ));
+    }
+    Ok(())
+}
+
+pub(super) fn check_may_manage_tokens(caller: &Grant) -> Result<(), AuthError> {
     if caller.is_bootstrap_admin { Ok(()) } else { caller.check_operator("manage tokens") }
 }
 
 /// Describes a token for the admin log.
-fn describe(token: &v1::Token) -> String {
+pub(super) fn describe(token: &v1::Token) -> String {
     format!("{} of {:?}, with roles {:?} in {:?}", token.id, token.user, token.roles, token.instances)
 }
 

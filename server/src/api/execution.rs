@@ -36,6 +36,7 @@ impl Execution for Api {
         let function = DigestFunction::from_wire(request.digest_function)?;
         let service = self.cluster.execution()?;
         let operation = service.execute(execution::Request {
+            caller: caller.clone(),
             context: RequestContext::new(caller.user.clone(), instance, &metadata),
             action: function.parse(request.action_digest.as_ref(), "action_digest")?,
             skip_cache_lookup: request.skip_cache_lookup,

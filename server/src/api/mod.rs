@@ -12,6 +12,7 @@ mod compression;
 mod entry_limit;
 mod execution;
 mod http_cache;
+mod logins;
 mod reply_limit;
 mod uploads;
 mod workers;

@@ -1,14 +1,29 @@
-//! Finds out who sent a request: by a token, by a client certificate, or by the Unix user who owns the socket.
+//! Finds out who sent a request: by a token or a session, by a client certificate, or by the Unix user who owns the socket.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::http::{HeaderMap, Version, header, request::Parts};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures::FutureExt;
 use globset::GlobMatcher;
-use headroom_proto::{InstancePattern, PoolName, quoted};
+use headroom_proto::{InstancePattern, PoolName, quoted, v1};
 use headroom_support::Reloadable;
 
-use super::{AuthError, Grant, Peer, Tokens, browser, role::Role, user_name};
+use tokio::sync::Semaphore;
+
+use super::{
+    AuthError, Grant, Peer, Tokens, browser,
+    challenges::Challenges,
+    groups::{self, GroupRule},
+    role::Role,
+    scope::Scope,
+    token_kind::TokenKind,
+    unix_users::UnixUsers,
+    user_name,
+};
+
+/// The server runs at most this many of MUNGE's programs at once, since anyone can make it run one.
+const MUNGE_CONCURRENCY: usize = 8;
 
 /// Says whom the server serves.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -44,28 +59,66 @@ pub struct AccessRules {
     pub certificates: Vec<(GlobMatcher, Grant)>,
     /// Anyone may read these instances.
     pub public_instances: Vec<InstancePattern>,
+    /// Someone who has logged in gets what all the rules of their groups give.
+    pub groups: Vec<GroupRule>,
+    pub login: LoginConfig,
+}
+
+/// The contents of the `[login]` table.
+#[derive(Debug, Clone, Copy)]
+pub struct LoginConfig {
+    /// A login's token expires once it has not been used for about this long.
+    pub lifetime: Duration,
+    /// A Unix user's groups are looked up again after this long.
+    pub recheck_interval: Duration,
+}
+
+impl Default for LoginConfig {
+    fn default() -> Self {
+        Self { lifetime: Duration::from_hours(30 * 24), recheck_interval: Duration::from_mins(1) }
+    }
 }
 
 /// Turns a request's credentials into a [`Grant`].
 pub struct Authenticator {
     pub config: AuthConfig,
     pub tokens: Tokens,
+    unix_users: UnixUsers,
+    pub(super) challenges: Challenges,
+    pub(super) munge_permits: Semaphore,
 }
 
 impl Authenticator {
-    /// Finds out who sent a request. Each handler then checks that the caller may do what they ask.
-    pub async fn authenticate(&self, peer: &Peer, request: &Parts) -> Result<Arc<Grant>, AuthError> {
-        let config = &self.config;
+    pub fn new(config: AuthConfig, tokens: Tokens) -> Self {
+        let munge_permits = Semaphore::new(MUNGE_CONCURRENCY);
+        Self {
+            config,
+            tokens,
+            unix_users: UnixUsers::default(),
+            challenges: Challenges::default(),
+            munge_permits,
+        }
+    }
+
+    /// Fails unless a request that needs no token, such as a login, may go on.
+    pub fn admit(&self, peer: &Peer, request: &Parts) -> Result<(), AuthError> {
         browser::check_origin(request)?;
-        if config.needs_certificate && peer.certificate.is_none() {
+        if self.config.needs_certificate && peer.certificate.is_none() {
             return Err(AuthError::Unauthenticated(
                 "this farm needs a client certificate. Give one with --client-cert and --client-key".into(),
             ));
         }
+        Ok(())
+    }
+
+    /// Finds out who sent a request. Each handler then checks that the caller may do what they ask.
+    pub async fn authenticate(&self, peer: &Peer, request: &Parts) -> Result<Arc<Grant>, AuthError> {
+        let config = &self.config;
+        self.admit(peer, request)?;
         if config.mode == Mode::Authenticated
-            && let Some(secret) = token_in(&request.headers)?
+            && let Some(grant) = self.grant_of_secret(request).await?
         {
-            return self.tokens.grant(&secret).await;
+            return Ok(grant);
         }
         // No browser speaks HTTP/2 without TLS, and with TLS the browser checks the host's name itself.
         if !peer.is_encrypted && request.version != Version::HTTP_2 {
@@ -92,6 +145,51 @@ impl Authenticator {
         Ok(Arc::new(grant))
     }
 
+    /// Returns the grant of the request's token or session, or `None` if it has neither.
+    pub(super) async fn grant_of_secret(&self, request: &Parts) -> Result<Option<Arc<Grant>>, AuthError> {
+        match token_in(&request.headers)? {
+            Some(secret) => self.grant_of_token(&secret).await.map(Some),
+            None => self.grant_of_session(request).boxed().await,
+        }
+    }
+
+    pub(super) async fn grant_of_token(&self, secret: &str) -> Result<Arc<Grant>, AuthError> {
+        let stored = self.tokens.find(secret, &[TokenKind::Plain, TokenKind::Login]).await?.ok_or_else(|| {
+            AuthError::Unauthenticated(
+                "the token is not one of this farm's, or has been revoked. Check it, log in again, or ask the farm's \
+                 operator for another".into(),
+            )
+        })?;
+        self.with_current_rules(stored).await
+    }
+
+    /// Returns what a token gives now. A token that follows groups gives what their rules say today.
+    pub(super) async fn with_current_rules(&self, stored: Arc<Grant>) -> Result<Arc<Grant>, AuthError> {
+        let follows_groups =
+            |token: &&Arc<v1::Token>| token.unix_user_id.is_some() || !token.groups.is_empty();
+        let Some(token) = stored.token.as_ref().filter(follows_groups) else { return Ok(stored) };
+        let rules = self.config.rules.get();
+        let current = match token.unix_user_id {
+            Some(id) => self.grant_of_unix_user(id, rules.login.recheck_interval).boxed().await?,
+            None => groups::grant_of(&rules.groups, &token.user, &token.groups, false)?,
+        };
+        if current.user != stored.user {
+            let why =
+                format!("the Unix user {} has been renamed or replaced. Log in again", quoted(&stored.user));
+            return Err(AuthError::Unauthenticated(why));
+        }
+        Ok(Arc::new(Grant { token: stored.token.clone(), revoked: stored.revoked.clone(), ..current }))
+    }
+
+    /// Returns the grant of a Unix user, by groups that were looked up within `max_age`.
+    pub(super) async fn grant_of_unix_user(&self, id: u32, max_age: Duration) -> Result<Grant, AuthError> {
+        let user = self.unix_users.find(id, max_age).await?.ok_or_else(|| {
+            AuthError::PermissionDenied(format!("the server's host knows no Unix user with the id {id}"))
+        })?;
+        let is_owner = id == rustix::process::geteuid().as_raw();
+        groups::grant_of(&self.config.rules.get().groups, &user.name, &user.groups, is_owner)
+    }
+
     async fn grant_without_token(&self, peer: &Peer, request: &Parts) -> Result<Grant, AuthError> {
         let is_bootstrap_admin = !self.tokens.has_operator() && peer.is_owner(&request.headers).await;
         let rules = self.config.rules.get();
@@ -104,8 +202,7 @@ impl Authenticator {
         match (by_certificate, &peer.certificate) {
             (Some(grant), _) => Ok(grant),
             _ if is_bootstrap_admin || !instances.is_empty() => Ok(Grant {
-                roles: vec![Role::Read],
-                instances,
+                scopes: vec![Scope { roles: vec![Role::Read], instances, pools: Vec::new() }],
                 is_anonymous: true,
                 is_bootstrap_admin,
                 ..Grant::default()
@@ -134,7 +231,7 @@ impl Authenticator {
 
 /// Returns the token in the authorization header. With the Basic scheme the token is the password, or the user's name
 /// if there is no password.
-pub(super) fn token_in(headers: &HeaderMap) -> Result<Option<String>, AuthError> {
+fn token_in(headers: &HeaderMap) -> Result<Option<String>, AuthError> {
     let Some(value) = headers.get(header::AUTHORIZATION) else { return Ok(None) };
     let text = value.to_str().unwrap_or_default().trim();
     let (scheme, rest) = text.split_once(' ').unwrap_or((text, ""));

@@ -15,6 +15,12 @@ pub enum AuthError {
     /// A worker has no sandbox, and its pool requires one.
     #[error("{0}")]
     SandboxRequired(String),
+    /// The server is not set up for this way of logging in.
+    #[error("{0}")]
+    NotOffered(String),
+    /// The host's directory of users does not answer. A retry may succeed.
+    #[error("{0}")]
+    Unavailable(String),
     #[error("{0}")]
     NoSuchToken(String),
     #[error("the farm has {0} tokens. Revoke those that have expired")]
@@ -29,10 +35,10 @@ pub enum AuthError {
 
 impl AuthError {
     /// Returns the error for a caller who needs a token and has shown none.
-    pub(super) fn no_token() -> Self {
+    pub fn no_token() -> Self {
         Self::Unauthenticated(
-            "this farm needs a token, which its operator makes with `headroom token create`. \
-             Give it with --token-file; for Bazel, run `headroom init --token-file FILE`"
+            "this farm needs a token. Run `headroom login`, and then `headroom init` for Bazel or `headroom web` for a \
+             browser. If the farm's operator has made you a token with `headroom token create`, give it with --token-file"
                 .into(),
         )
     }

@@ -7,7 +7,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use headroom_proto::v1;
 use prost::Message;
 
-use super::{AuthError, Authenticator, Grant, Mode, authenticator::token_in};
+use super::{AuthError, Authenticator, Grant, scope::Scope};
 
 const HEADER: &str = "x-headroom-caller";
 
@@ -25,11 +25,12 @@ struct Caller {
 impl Authenticator {
     /// Writes the caller into the headers of a request that is about to be forwarded. A token is passed on as it is,
     /// so that revoking it ends the caller's streams.
-    pub fn describe_caller(&self, request: &mut Parts) {
+    pub fn describe_caller(request: &mut Parts) {
         request.headers.remove(HEADER);
-        if self.config.mode == Mode::Authenticated && matches!(token_in(&request.headers), Ok(Some(_))) {
+        if request.extensions.get::<Arc<Grant>>().is_some_and(|grant| grant.token.is_some()) {
             return;
         }
+        request.headers.remove(header::COOKIE);
         request.headers.remove(header::AUTHORIZATION);
         if let Some(grant) = request.extensions.get::<Arc<Grant>>() {
             let caller = Caller {
@@ -46,8 +47,8 @@ impl Authenticator {
     /// Finds the caller of a request that is known to come from another server of this farm. A request that names
     /// no caller is that server's own, and gets a grant with no roles.
     pub async fn authenticate_forwarded(&self, request: &Parts) -> Result<Arc<Grant>, AuthError> {
-        if let Some(secret) = token_in(&request.headers)? {
-            return self.tokens.grant(&secret).await;
+        if let Some(grant) = self.grant_of_secret(request).await? {
+            return Ok(grant);
         }
         let caller = request
             .headers
@@ -56,8 +57,11 @@ impl Authenticator {
         let Caller { grant, is_anonymous, is_bootstrap_admin } = caller.unwrap_or_default();
         Ok(Arc::new(Grant {
             user: grant.user.into(),
-            roles: grant.roles.iter().flat_map(|role| role.parse()).collect(),
-            instances: grant.instances.iter().flat_map(|instance| instance.parse()).collect(),
+            scopes: vec![Scope {
+                roles: grant.roles.iter().flat_map(|role| role.parse()).collect(),
+                instances: grant.instances.iter().flat_map(|instance| instance.parse()).collect(),
+                pools: grant.action_pools.iter().flat_map(|pool| pool.parse()).collect(),
+            }],
             pools: grant.pools.iter().flat_map(|pool| pool.parse()).collect(),
             is_anonymous,
             is_bootstrap_admin: is_bootstrap_admin && !self.tokens.has_operator(),

@@ -15,6 +15,8 @@ use headroom_support::clock;
 use super::{
     AuthError,
     role::{Permission, Role},
+    scope::Scope,
+    token_kind::TokenKind,
 };
 
 const MAX_NAMES: usize = 64;
@@ -22,15 +24,34 @@ const MAX_NAMES: usize = 64;
 /// since otherwise it could be asked for the rest one by one.
 pub const PUBLIC_DIGEST_DIGITS: usize = 12;
 
+/// A user's share of the farm, as far as the config sets it for that user or for a group.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct LimitOverrides {
+    pub weight: Option<u32>,
+    pub max_queued: Option<usize>,
+}
+
+impl LimitOverrides {
+    /// Returns these limits, with those of `other` where these have none.
+    #[must_use]
+    pub fn or(self, other: Self) -> Self {
+        Self { weight: self.weight.or(other.weight), max_queued: self.max_queued.or(other.max_queued) }
+    }
+}
+
 /// A caller's name and roles, and the instances and pools to which those roles apply.
 #[derive(Debug, Clone, Default)]
 pub struct Grant {
     pub user: Arc<str>,
-    pub roles: Vec<Role>,
-    pub instances: Vec<InstancePattern>,
+    /// The caller may do whatever one of these scopes allows.
+    pub scopes: Vec<Scope>,
+    /// The caller may join these pools as a worker.
     pub pools: Vec<PoolName>,
-    /// The grant ends at this time, in seconds since 1970.
-    pub expires: Option<u64>,
+    /// The rules of these groups gave the scopes and the limits.
+    pub groups: Vec<String>,
+    pub limits: LimitOverrides,
+    /// This is the record of the token that the caller showed, if any.
+    pub token: Option<Arc<v1::Token>>,
     /// Every copy of the grant shares this flag, so that revoking a token also ends the streams that are open.
     pub revoked: Arc<AtomicBool>,
     /// The caller showed no token or certificate, so a refusal asks for one.
@@ -57,59 +78,73 @@ impl Grant {
             }
             Ok(all)
         }
-        let mut grant = Self {
-            user: user_name(user)?,
-            roles: list(roles)?,
-            instances: list(instances)?,
-            pools: list(pools)?,
-            ..Self::default()
-        };
-        let (is_worker, is_admin) = (grant.roles.contains(&Role::Worker), grant.roles.contains(&Role::Admin));
-        let is_client = grant.roles.iter().any(|role| *role != Role::Worker);
-        if grant.roles.is_empty() {
+        let user = user_name(user)?;
+        let mut scope = Scope { roles: list(roles)?, instances: list(instances)?, pools: list(pools)? };
+        let (is_worker, is_admin) = (scope.roles.contains(&Role::Worker), scope.roles.contains(&Role::Admin));
+        let is_client = scope.roles.iter().any(|role| *role != Role::Worker);
+        if scope.roles.is_empty() {
             return Err(invalid!("it needs a role: {}", Role::all_names()));
-        } else if !is_worker && !grant.pools.is_empty() {
-            return Err(invalid!("pools limit only the role worker. Leave them out, or add that role"));
-        } else if !is_client && !grant.instances.is_empty() {
+        } else if !is_worker && !scope.roles.contains(&Role::Execute) && !scope.pools.is_empty() {
+            return Err(invalid!(
+                "pools limit only the roles worker and execute. Leave them out, or add such a role"
+            ));
+        } else if !is_client && !scope.instances.is_empty() {
             return Err(invalid!(
                 "a worker serves every instance that uses its pools. Leave the instances out"
             ));
         }
-        if is_client && grant.instances.is_empty() {
-            grant.instances.push(if is_admin { "*" } else { "" }.parse()?);
+        if is_client && scope.instances.is_empty() {
+            scope.instances.push(if is_admin { "*" } else { "" }.parse()?);
         }
-        if is_worker && grant.pools.is_empty() {
-            grant.pools.push(PoolName::default());
+        if is_worker && scope.pools.is_empty() {
+            scope.pools.push(PoolName::default());
         }
-        Ok(grant)
+        let pools = if is_worker { std::mem::take(&mut scope.pools) } else { Vec::new() };
+        Ok(Self { user, scopes: vec![scope], pools, ..Self::default() })
     }
 
     /// Returns a grant that lets `user` do anything.
     pub fn unlimited(user: &str) -> Self {
-        Self {
-            user: user.into(),
-            roles: vec![Role::Admin],
-            instances: "*".parse().into_iter().collect(),
-            ..Self::default()
+        Self { user: user.into(), scopes: vec![Scope::unlimited()], ..Self::default() }
+    }
+
+    /// Returns the record of a token that has this grant's first scope.
+    pub fn describe(&self) -> v1::Token {
+        let v1::Scope { roles, instances, pools } =
+            self.scopes.first().map(Scope::describe).unwrap_or_default();
+        v1::Token {
+            user: self.user.to_string(),
+            roles,
+            instances,
+            pools: self.pools.iter().map(PoolName::to_string).collect(),
+            action_pools: pools,
+            ..Default::default()
         }
     }
 
-    pub fn describe(&self) -> v1::Token {
-        v1::Token {
+    /// Returns what the caller is told about themselves.
+    pub fn identity(&self) -> v1::Identity {
+        let patterns = || self.scopes.iter().flat_map(|scope| &scope.instances).map(InstancePattern::as_str);
+        // A caller who has only `physics/*` gets an instance of their own name there.
+        let own = patterns().find_map(|pattern| pattern.strip_suffix('*').filter(|start| !start.is_empty()));
+        let own = own.filter(|_| !self.is_operator()).map(|start| format!("{start}{}", self.user));
+        let named = patterns().find(|pattern| !pattern.ends_with('*')).map(String::from);
+        v1::Identity {
             user: self.user.to_string(),
-            roles: self.roles.iter().map(|role| role.name().into()).collect(),
-            instances: self.instances.iter().map(|pattern| pattern.as_str().into()).collect(),
-            pools: self.pools.iter().map(PoolName::to_string).collect(),
-            expires_seconds: self.expires.unwrap_or(0),
-            ..Default::default()
+            scopes: self.scopes.iter().map(Scope::describe).collect(),
+            worker_pools: self.describe().pools,
+            groups: self.groups.clone(),
+            default_instance: named.or(own).unwrap_or_default(),
+            token: self.token.as_deref().cloned(),
         }
     }
 
     /// Fails if the caller's token has expired or has been revoked.
     pub fn check_current(&self) -> Result<(), AuthError> {
-        let why = match self.expires {
+        let Some(token) = &self.token else { return Ok(()) };
+        let why = match token.expires_seconds {
             _ if self.revoked.load(Relaxed) => "has been revoked".into(),
-            Some(end) if end <= clock::now_seconds() => {
+            end if end > 0 && end <= clock::now_seconds() => {
                 format!(
                     "expired at {}",
                     humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(end))
@@ -117,14 +152,38 @@ impl Grant {
             }
             _ => return Ok(()),
         };
-        Err(AuthError::Unauthenticated(format!(
-            "the token of {} {why}. Ask the farm's operator for another",
-            quoted(&self.user)
-        )))
+        let fix = match TokenKind::of(token) {
+            Some(TokenKind::Login) if token.unix_user_id.is_some() => "Run `headroom login` again",
+            Some(TokenKind::Link | TokenKind::Session) => "Run `headroom web` again",
+            _ => "Ask the farm's operator for another",
+        };
+        let noun = if TokenKind::of(token) == Some(TokenKind::Invitation) { "invitation" } else { "token" };
+        Err(AuthError::Unauthenticated(format!("the {noun} of {} {why}. {fix}", quoted(&self.user))))
     }
 
     pub fn may(&self, permission: Permission, instance: &str) -> bool {
-        self.has_role_for(permission) && self.instances.iter().any(|pattern| pattern.matches(instance))
+        self.scopes.iter().any(|scope| scope.allows(permission, instance))
+    }
+
+    /// Returns whether the caller's actions may run in `pool`, in any of the caller's instances.
+    pub fn may_use_pool(&self, pool: &PoolName) -> bool {
+        let executing = || self.scopes.iter().filter(|scope| scope.has_role_for(Permission::Execute));
+        executing().next().is_none() || executing().any(|scope| scope.allows_pool(pool))
+    }
+
+    /// Fails unless the caller's actions in `instance` may run in `pool`. The error follows an action's name.
+    pub fn check_pool(&self, instance: &Instance, pool: &PoolName) -> Result<(), String> {
+        let scopes =
+            || self.scopes.iter().filter(|scope| scope.allows(Permission::Execute, instance.as_str()));
+        if scopes().any(|scope| scope.allows_pool(pool)) {
+            return Ok(());
+        }
+        let allowed: Vec<_> = scopes().flat_map(|scope| scope.describe().pools).collect();
+        Err(format!(
+            "would run in pool \"{pool}\", but user {} may use only {:.1000}. Choose such a pool with --pool",
+            quoted(&self.user),
+            allowed.join(", ")
+        ))
     }
 
     pub fn check(&self, permission: Permission, instance: &Instance) -> Result<(), AuthError> {
@@ -132,7 +191,9 @@ impl Grant {
             return Ok(());
         }
         let why = if self.has_role_for(permission) {
-            let names: Vec<_> = self.instances.iter().map(|pattern| quoted(pattern.as_str())).collect();
+            let scopes = self.scopes.iter().filter(|scope| scope.has_role_for(permission));
+            let names: Vec<_> =
+                scopes.flat_map(|scope| &scope.instances).map(|pattern| quoted(pattern.as_str())).collect();
             format!("it is limited to {:.1000}. Check --remote_instance_name or --instance", names.join(", "))
         } else {
             format!("that takes the role {}", permission.roles()[0].name())
@@ -150,7 +211,8 @@ impl Grant {
 
     /// Returns whether the caller is an admin of all instances.
     pub fn is_operator(&self) -> bool {
-        self.has_role_for(Permission::Manage) && self.instances.iter().any(InstancePattern::is_all)
+        let mut managed = self.scopes.iter().filter(|scope| scope.has_role_for(Permission::Manage));
+        managed.any(|scope| scope.instances.iter().any(InstancePattern::is_all))
     }
 
     pub fn may_know_of(&self, user: &str) -> bool {
@@ -205,14 +267,16 @@ impl Grant {
     }
 
     fn has_role_for(&self, permission: Permission) -> bool {
-        permission.roles().iter().any(|role| self.roles.contains(role))
+        self.scopes.iter().any(|scope| scope.has_role_for(permission))
     }
 
     fn refusal(&self, verb: &str, why: &str) -> AuthError {
         if self.is_anonymous {
             return AuthError::no_token();
         }
-        let roles = self.describe().roles.join(", ");
+        let mut roles: Vec<_> = self.scopes.iter().flat_map(|scope| scope.describe().roles).collect();
+        roles.dedup();
+        let roles = roles.join(", ");
         AuthError::PermissionDenied(format!("user {} ({roles}) may not {verb}: {why}", quoted(&self.user)))
     }
 }

@@ -28,6 +28,11 @@ impl Peer {
         self.address.ip().to_canonical()
     }
 
+    /// Returns the server's port that the peer has connected to.
+    pub fn own_port(&self) -> u16 {
+        self.own_address.port()
+    }
+
     pub fn is_on_loopback(&self) -> bool {
         self.ip().is_loopback()
     }

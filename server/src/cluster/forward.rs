@@ -17,6 +17,7 @@ use super::{
     Cluster, Leader, Leadership, leader_changed,
     remote_leader::{RemoteLeader, SECRET_HEADER},
 };
+use crate::auth::Authenticator;
 
 fn is_held_by(leadership: &Leadership, leader: &Arc<RemoteLeader>) -> bool {
     matches!(leadership, Ok(Leader::Remote(holder)) if Arc::ptr_eq(holder, leader))
@@ -42,7 +43,7 @@ impl Cluster {
         is_grpc: bool,
     ) -> Result<Response, Status> {
         let (mut head, body) = request.into_parts();
-        self.dependencies.authenticator.describe_caller(&mut head);
+        Authenticator::describe_caller(&mut head);
         head.extensions.clear();
         head.headers.remove(header::HOST);
         let answer = self.send_to(&leader, Request::from_parts(head, body)).await;

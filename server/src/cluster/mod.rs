@@ -10,11 +10,12 @@ mod peer_rpc;
 mod remote_leader;
 
 use std::{
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
 use futures::FutureExt;
+use headroom_client::connect::ServerUrl;
 use headroom_proto::{Digest, Instance, reapi::ActionResult};
 use headroom_scheduler::Pools;
 use headroom_store::{Candidate, RevisionTracker, Store, StoreError, Table};
@@ -73,6 +74,8 @@ pub struct Term {
 /// This server's view of the farm's servers.
 pub struct Cluster {
     pub dependencies: Dependencies,
+    /// Other hosts reach this server at this URL, once it listens.
+    pub url: OnceLock<ServerUrl>,
     leadership: watch::Sender<Leadership>,
     /// The database last named a leader at this time.
     last_poll: Mutex<Instant>,
@@ -114,6 +117,7 @@ impl Cluster {
         };
         Ok(Self {
             dependencies,
+            url: OnceLock::new(),
             leadership: watch::Sender::new(leadership),
             last_poll: Instant::now().into(),
             pools: watch::Sender::new(Arc::new(Pools::new(Vec::new(), Vec::new()))),
@@ -172,6 +176,11 @@ impl Cluster {
         self.pools_revision.ensure(store, Table::Pools, reload).boxed().await?;
         let is_current = |origin| self.is_current(origin).boxed();
         execution::find_valid_result(store, &self.pools.subscribe(), instance, action, is_current).await
+    }
+
+    /// Returns whether this server is the leader.
+    pub fn is_leader(&self) -> bool {
+        matches!(*self.leadership.borrow(), Ok(Leader::Local(_)))
     }
 
     fn term(&self) -> Option<Arc<Term>> {

@@ -9,7 +9,7 @@ use headroom_support::{
 };
 
 use crate::{
-    auth::{AccessRules, AuthConfig, Grant, Mode},
+    auth::{AccessRules, AuthConfig, Grant, GroupRule, Mode},
     frontend::{ListenAddress, TlsConfig},
 };
 
@@ -46,6 +46,7 @@ pub struct AccessArgs {
 pub fn read(
     args: AccessArgs,
     listen: &ListenAddress,
+    groups: Vec<GroupRule>,
     file: &mut Table,
 ) -> Result<(AuthConfig, Option<TlsConfig>), Invalid> {
     let mut path =
@@ -80,6 +81,10 @@ pub fn read(
     if !public_instances.is_empty() && mode != Mode::Authenticated {
         return Err(file.locate(invalid!("public-instances has no effect without `auth = true`")));
     }
+    if !groups.is_empty() && mode != Mode::Authenticated {
+        return Err(file.locate(invalid!("[groups] has no effect without `auth = true`")));
+    }
+    let login = super::people::read_login(file.table("login")?)?;
     let mut certificates = Vec::new();
     for (name, mut table) in file.tables("certificates")? {
         let (roles, instances, pools) =
@@ -106,7 +111,7 @@ pub fn read(
             mode,
             allows_plaintext,
             needs_certificate,
-            rules: AccessRules { certificates, public_instances }.into(),
+            rules: AccessRules { certificates, public_instances, groups, login }.into(),
             hosts,
             unsandboxed_pools,
         },

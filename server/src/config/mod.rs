@@ -3,13 +3,13 @@
 //! Each table of the file has one function that takes its keys, and then calls `finish` to refuse any that are left.
 
 mod access;
+mod people;
 mod reload;
 mod shared;
 mod slurm;
 mod values;
 
 use std::{
-    collections::BTreeMap,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -24,8 +24,8 @@ pub use shared::Advertised;
 use values::{read_count, read_size};
 
 use crate::{
-    auth::{AuthConfig, Mode, user_name},
-    execution::{ExecutionConfig, UserLimits},
+    auth::{AuthConfig, Mode},
+    execution::ExecutionConfig,
     frontend::{ListenAddress, TlsConfig},
     history::HistoryConfig,
     invocations::InvocationsConfig,
@@ -93,7 +93,8 @@ impl ServerConfig {
         };
         let max_size = args.max_size.or(file.value("max-size")?);
         let max_size = max_size.map(|size| size.at_least(ByteSize::mib(1), "max-size")).transpose()?;
-        let (mut auth, tls) = access::read(args.access, &listen, file)?;
+        let groups = people::read_groups(file)?;
+        let (mut auth, tls) = access::read(args.access, &listen, groups.rules, file)?;
         let mut execution = read_scheduler(file.table("scheduler")?)?;
         let (shared, advertised) = shared::read(args.shared, file.table("shared")?)?;
         let mut slurm = Vec::new();
@@ -118,8 +119,9 @@ impl ServerConfig {
             }
             execution.pools.push(pool);
         }
-        execution.user_limits = read_users(file, execution.default_user_limits)?.into();
-        let rules = read_instances(file)?.into();
+        execution.user_limits = people::read_users(file)?.into();
+        let mut rules = read_instances(file)?;
+        rules.quotas.extend(groups.quotas);
         Ok(Self {
             history: read_history(file.table("history")?, &auth)?,
             source,
@@ -128,7 +130,7 @@ impl ServerConfig {
             auth,
             tls,
             data_dir,
-            store: StoreConfig { max_size, rules, shared },
+            store: StoreConfig { max_size, rules: rules.into(), shared },
             limits: read_limits(file.table("limits")?)?,
             execution,
             invocations: read_invocations(file.table("builds")?)?,
@@ -156,18 +158,6 @@ impl ServerConfig {
     }
 }
 
-fn read_users(file: &mut Table, default: UserLimits) -> Result<BTreeMap<String, UserLimits>, Invalid> {
-    let mut users = BTreeMap::new();
-    for (name, mut table) in file.tables("users")? {
-        let name = user_name(&name).map_err(|error| table.locate(error))?.to_string();
-        if users.insert(name, read_user_limits(&mut table, default)?).is_some() {
-            return Err(table.locate(invalid!("this user is described twice; keep one")));
-        }
-        table.finish()?;
-    }
-    Ok(users)
-}
-
 fn read_instances(file: &mut Table) -> Result<InstanceRules, Invalid> {
     let mut rules = InstanceRules::default();
     for (name, mut table) in file.tables("instances")? {
@@ -184,14 +174,6 @@ fn read_limits(mut table: Table) -> Result<ConnectionLimits, Invalid> {
         idle_upload: table.duration("idle-upload")?.unwrap_or(Duration::from_mins(2)),
     };
     table.finish().map(|()| limits)
-}
-
-/// Reads the keys that `[scheduler]` and `[users.NAME]` have in common.
-fn read_user_limits(table: &mut Table, default: UserLimits) -> Result<UserLimits, Invalid> {
-    Ok(UserLimits {
-        weight: read_count(table, "weight", 1)?.unwrap_or(default.weight),
-        max_queued: read_count(table, "max-queued", 1)?.map_or(default.max_queued, |max| max as usize),
-    })
 }
 
 fn read_scheduler(mut table: Table) -> Result<ExecutionConfig, Invalid> {
@@ -214,7 +196,7 @@ fn read_scheduler(mut table: Table) -> Result<ExecutionConfig, Invalid> {
         read_count(&mut table, "max-lost-runs", 1)?.unwrap_or(config.policy.max_lost_runs);
     config.max_actions =
         read_count(&mut table, "max-actions", 1)?.map_or(config.max_actions, |max| max as usize);
-    config.default_user_limits = read_user_limits(&mut table, config.default_user_limits)?;
+    config.default_user_limits = config.default_user_limits.with(people::read_limits(&mut table)?);
     table.finish()?;
     Ok(config)
 }

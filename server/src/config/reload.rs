@@ -12,7 +12,7 @@ use crate::frontend::Listener;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Changes to these keys and tables apply at once. All others need a restart.
-const RELOADED_KEYS: [&str; 4] = ["users", "instances", "certificates", "public-instances"];
+const RELOADED_KEYS: &[&str] = &["users", "groups", "login", "instances", "certificates", "public-instances"];
 
 /// The flags and the file from which a config was read.
 #[derive(Debug, Clone)]

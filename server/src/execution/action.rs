@@ -6,12 +6,14 @@ use std::{
 };
 
 use headroom_proto::{Digest, platform::Requirements, reapi, v1};
-use headroom_scheduler::{Devices, Estimate, GroupId, JobId, JobSpec, RunningLease, estimator::Signature};
+use headroom_scheduler::{
+    Devices, Estimate, GroupId, JobId, JobSpec, RunningLease, User, estimator::Signature,
+};
 use headroom_store::{InputTree, Pin};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::{active_instances::ActiveAction, config::ExecutionConfig};
+use super::active_instances::ActiveAction;
 use crate::invocations::RequestContext;
 
 /// An action that has been checked. Its inputs stay in the store for as long as this value lives.
@@ -49,7 +51,7 @@ impl Action {
     /// Describes the action to the scheduler. It also writes the memory estimate, and its basis, in `record`.
     pub fn job_spec(
         &self,
-        config: &ExecutionConfig,
+        weight: u32,
         wanted: Requirements,
         (mut estimate, basis): (Estimate, &str),
         is_parkable: bool,
@@ -64,7 +66,7 @@ impl Action {
             label: self.signature.label.clone(),
             pool: self.signature.pool.clone(),
             constraints: Arc::new(wanted.constraints),
-            user: config.user(&self.context.user),
+            user: User { name: self.context.user.clone(), weight },
             priority: self.priority,
             declared_memory: wanted.memory,
             estimate,

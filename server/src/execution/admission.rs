@@ -1,7 +1,10 @@
 //! Turns an Execute request into an operation: a hit in the cache, an identical action in progress, or a new action in
 //! the queue.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use headroom_proto::{
     Digest, Invalid,
@@ -13,7 +16,7 @@ use headroom_proto::{
     reapi::{self, ExecuteResponse, RequestMetadata},
 };
 use headroom_scheduler::{
-    Devices,
+    Devices, User,
     estimator::{Signature, is_compile},
 };
 use headroom_store::StoreError;
@@ -25,10 +28,14 @@ use super::{
     command::{Admission, DriverCommand, PreparedAction},
     recorder,
 };
-use crate::invocations::{RequestContext, State};
+use crate::{
+    auth::Grant,
+    invocations::{RequestContext, State},
+};
 
 /// An Execute request that has been parsed and authorized.
 pub struct Request {
+    pub caller: Arc<Grant>,
     pub context: RequestContext,
     pub action: Digest,
     pub skip_cache_lookup: bool,
@@ -52,9 +59,10 @@ impl ExecutionService {
             return Ok(Operation::answered(context.instance, digest, response));
         }
         let config = &self.shared.config;
+        let limits = config.limits_of(&context.user, request.caller.limits);
         let admission = Admission {
-            user: config.user(&context.user),
-            max_queued: config.limits_of(&context.user).max_queued,
+            user: User { name: context.user.clone(), weight: limits.weight },
+            max_queued: limits.max_queued,
             max_actions: config.max_actions,
             context,
             action: digest,
@@ -66,7 +74,7 @@ impl ExecutionService {
             return Ok(operation);
         }
 
-        let action = Box::new(self.prepare(request).await?);
+        let action = Box::new(self.prepare(request, limits.weight).await?);
         if is_unchecked {
             self.recheck_cache_when_placed(&action.action);
         }
@@ -75,8 +83,8 @@ impl ExecutionService {
     }
 
     /// Checks everything about an action that can be checked before it runs.
-    async fn prepare(&self, request: Request) -> Result<PreparedAction, ExecutionError> {
-        let Request { context, action: digest, priority, metadata, .. } = request;
+    async fn prepare(&self, request: Request, weight: u32) -> Result<PreparedAction, ExecutionError> {
+        let Request { caller, context, action: digest, priority, metadata, .. } = request;
         let instance = context.instance.clone();
         let _checking = self.shared.input_checks.acquire().await;
         let encoded =
@@ -116,6 +124,8 @@ impl ExecutionService {
         let admit = async {
             let (timeout, wanted) = (self.timeout(action.timeout)?, Requirements::parse(&properties)?);
             let resolved = self.driver.call(|reply| DriverCommand::ResolvePool { wanted, reply }).await?;
+            let resolved = resolved
+                .and_then(|resolved| caller.check_pool(&context.instance, &resolved.0).map(|()| resolved));
             let (pool, wanted) =
                 resolved.map_err(|why| ExecutionError::Rejected(format!("{} {why}", signature.label)))?;
             Ok::<_, ExecutionError>((timeout, pool, wanted))
@@ -155,7 +165,7 @@ impl ExecutionService {
         let is_test =
             metadata.action_mnemonic == "TestRunner" || command.environment.contains_key("TEST_TIMEOUT");
         let is_parkable = !is_test && action.devices == Devices::default();
-        let spec = action.job_spec(&self.shared.config, wanted, estimate, is_parkable, &mut record);
+        let spec = action.job_spec(weight, wanted, estimate, is_parkable, &mut record);
         Ok(PreparedAction { action, spec, record })
     }
 

@@ -1,9 +1,11 @@
 //! The settings of the execution service.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
-use headroom_scheduler::{Policy, PoolConfig, User};
+use headroom_scheduler::{Policy, PoolConfig};
 use headroom_support::Reloadable;
+
+use crate::auth::LimitOverrides;
 
 /// The pools, and the limits on actions and users.
 #[derive(Debug, Clone)]
@@ -17,7 +19,7 @@ pub struct ExecutionConfig {
     pub max_actions: usize,
     pub default_user_limits: UserLimits,
     /// The users with these names have limits of their own.
-    pub user_limits: Reloadable<BTreeMap<String, UserLimits>>,
+    pub user_limits: Reloadable<BTreeMap<String, LimitOverrides>>,
 }
 
 /// One user's share of the workers, and how many actions that user may have queued.
@@ -27,14 +29,23 @@ pub struct UserLimits {
     pub max_queued: usize,
 }
 
-impl ExecutionConfig {
-    pub(super) fn limits_of(&self, user: &str) -> UserLimits {
-        self.user_limits.get().get(user).copied().unwrap_or(self.default_user_limits)
+impl UserLimits {
+    /// Returns these limits, but with those that `overrides` sets.
+    #[must_use]
+    pub fn with(self, overrides: LimitOverrides) -> Self {
+        Self {
+            weight: overrides.weight.unwrap_or(self.weight),
+            max_queued: overrides.max_queued.unwrap_or(self.max_queued),
+        }
     }
+}
 
-    /// Returns the user called `name`, as the scheduler knows users.
-    pub(super) fn user(&self, name: &Arc<str>) -> User {
-        User { name: name.clone(), weight: self.limits_of(name).weight }
+impl ExecutionConfig {
+    /// Returns the limits of `user`. The user's own table comes before the limits `of_groups`.
+    pub(super) fn limits_of(&self, user: &str, of_groups: LimitOverrides) -> UserLimits {
+        self.default_user_limits
+            .with(of_groups)
+            .with(self.user_limits.get().get(user).copied().unwrap_or_default())
     }
 }
 

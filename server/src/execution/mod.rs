@@ -35,7 +35,7 @@ use tokio_util::sync::CancellationToken;
 use active_instances::ActiveInstances;
 pub use admission::Request;
 use command::{DriverCommand, DriverHandle};
-pub use config::{ExecutionConfig, UserLimits};
+pub use config::ExecutionConfig;
 use driver::Driver;
 pub use error::ExecutionError;
 pub use operations::{Operation, Progress};

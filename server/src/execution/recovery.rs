@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     ExecutionService, INPUT_CHECK_CONCURRENCY, action::Action, command::DriverCommand, journal::Record,
 };
-use crate::invocations::RequestContext;
+use crate::{auth::LimitOverrides, invocations::RequestContext};
 
 /// Pins the inputs of the `actions` that are still in progress, and then cancels `done`. A shared store evicts nothing
 /// until then.
@@ -58,7 +58,7 @@ impl ExecutionService {
         let estimates = self.history.estimates(&signatures).await;
         let specified = adopted.into_iter().zip(estimates).map(|((action, wanted, run), estimate)| {
             let spec = action.job_spec(
-                &self.shared.config,
+                self.shared.config.limits_of(&action.context.user, LimitOverrides::default()).weight,
                 wanted,
                 estimate,
                 run.may_park,

@@ -26,7 +26,7 @@ pub enum Plaintext {
     Refused,
 }
 
-/// Refuses a request unless its sender is known. A health check passes with no grant.
+/// Refuses a request unless its sender is known. A health check or a login passes with no grant.
 pub async fn authenticate(
     State((cluster, plaintext)): State<(Arc<Cluster>, Plaintext)>,
     request: Request,
@@ -38,14 +38,18 @@ pub async fn authenticate(
     let (mut head, body) = request.into_parts();
     match grant_of(&cluster, plaintext, &head).await {
         Ok(grant) => {
-            head.extensions.insert(grant);
+            grant.map(|grant| head.extensions.insert(grant));
             next.run(Request::from_parts(head, body)).await
         }
         Err(status) => refuse(&head.headers, body, status).await,
     }
 }
 
-async fn grant_of(cluster: &Cluster, plaintext: Plaintext, request: &Parts) -> Result<Arc<Grant>, Status> {
+async fn grant_of(
+    cluster: &Cluster,
+    plaintext: Plaintext,
+    request: &Parts,
+) -> Result<Option<Arc<Grant>>, Status> {
     let peer: &Arc<Peer> =
         request.extensions.get().ok_or_else(|| Status::internal("the request has no connection"))?;
     let may_skip_tls = match plaintext {
@@ -59,9 +63,17 @@ async fn grant_of(cluster: &Cluster, plaintext: Plaintext, request: &Parts) -> R
         ));
     }
     let authenticator = &cluster.dependencies.authenticator;
-    if cluster::is_forwarded(&request.headers) {
+    let grant = if cluster::is_forwarded(&request.headers) {
         cluster.check_peer_secret(&request.headers).await?;
-        return Ok(authenticator.authenticate_forwarded(request).await?);
+        authenticator.authenticate_forwarded(request).await?
+    } else if services::is_login(request.uri.path()) {
+        authenticator.admit(peer, request)?;
+        return Ok(None);
+    } else {
+        authenticator.authenticate(peer, request).await?
+    };
+    if grant.token.is_some() && cluster.is_leader() {
+        authenticator.renew(&grant).await;
     }
-    Ok(authenticator.authenticate(peer, request).await?)
+    Ok(Some(grant))
 }

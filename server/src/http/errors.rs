@@ -59,7 +59,8 @@ impl From<AuthError> for Status {
         match error {
             AuthError::Unauthenticated(why) => Self::unauthenticated(why),
             AuthError::PermissionDenied(why) => Self::permission_denied(why),
-            AuthError::SandboxRequired(why) => Self::failed_precondition(why),
+            AuthError::SandboxRequired(why) | AuthError::NotOffered(why) => Self::failed_precondition(why),
+            AuthError::Unavailable(why) => Self::unavailable(why),
             AuthError::NoSuchToken(why) => Self::not_found(why),
             AuthError::TooManyTokens(_) => Self::resource_exhausted(error.to_string()),
             AuthError::NoRandomness => Self::internal(error.to_string()),

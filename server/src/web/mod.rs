@@ -14,6 +14,7 @@ mod components;
 mod farm;
 mod inputs;
 mod layout;
+mod login;
 mod memory_chart;
 mod metrics;
 mod preview;
@@ -39,6 +40,9 @@ use crate::{auth::Grant, cluster::Cluster, http};
 /// Only this many pages are rendered at once, since a page may scan every record, and builds must not wait for that.
 const PAGE_CONCURRENCY: usize = 2;
 
+/// The path of the links that `headroom web` prints.
+pub const LOGIN_PATH: &str = "/login";
+
 /// What the routes of all pages share.
 #[derive(Clone)]
 struct PageServer {
@@ -61,7 +65,7 @@ const PAGES: [(&str, Handler); 8] = [
 
 /// Returns whether `path` is that of a page. Only the leader can serve those.
 pub fn is_page(path: &str) -> bool {
-    PAGES.iter().any(|(page_path, _)| *page_path == path)
+    path == LOGIN_PATH || PAGES.iter().any(|(page_path, _)| *page_path == path)
 }
 
 /// Returns the routes of the pages, their static files and `/metrics`.
@@ -75,6 +79,7 @@ pub fn routes(cluster: Arc<Cluster>) -> Router {
     let pages =
         PAGES.into_iter().fold(Router::new(), |router, (path, page)| router.route(path, server.serve(page)));
     pages
+        .route(LOGIN_PATH, get(move |request| login::serve(server.cluster, request)))
         .route("/metrics", get(move |request| metrics::serve(cluster, request)))
         .route("/style.css", asset("text/css; charset=utf-8", include_str!("style.css")))
         .route("/live.js", asset("text/javascript; charset=utf-8", include_str!("live.js")))

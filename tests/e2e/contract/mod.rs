@@ -11,6 +11,7 @@ macro_rules! suite {
             mod bytestream;
             mod cas;
             mod http_cache;
+            mod invitations;
             mod maintenance;
         }
     };

@@ -34,6 +34,8 @@ pub fn headroom() -> Command {
     }) {
         command.env_remove(name);
     }
+    // The developer's own login must not apply.
+    command.env("XDG_CONFIG_HOME", "/nonexistent");
     // Most tests' actions write to the farm's directory, which a sandbox would forbid. A test's `--sandbox` flag
     // overrides this variable.
     command.env("HEADROOM_SANDBOX", "none").stdin(Stdio::null());

@@ -28,11 +28,13 @@
 //! | Make actions use memory, on each memory backend | [`memory_fixture`] |
 //! | Cut or stall a connection, or balance load | [`proxy`] |
 //! | Fill a disk, or listen beyond loopback in a private network | [`namespace`] |
+//! | Log in as several Unix users, with MUNGE | [`campus`] |
 //! | Run Slurm, Kubernetes or another service | [`services`] |
 
 mod back_end;
 pub mod bazel;
 pub mod browser;
+pub mod campus;
 mod client;
 mod farm;
 pub mod host;

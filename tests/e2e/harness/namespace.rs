@@ -13,21 +13,21 @@ use super::{Process, error_of, host, output_of};
 /// `farm.example`.
 pub const ADDRESS: &str = "10.9.8.7";
 
-/// User and mount namespaces, and perhaps a network namespace, with a temporary directory.
+/// A mount namespace and perhaps others, with a temporary directory.
 pub struct Namespace {
     /// A sleeping process that keeps the namespaces alive.
     holder: Process,
-    /// This says whether there is a network namespace.
-    has_network: bool,
+    /// The letters by which `unshare` and `nsenter` know the kinds of namespace.
+    kinds: &'static str,
     /// The default working directory of commands in the namespaces.
     dir: tempfile::TempDir,
 }
 
 impl Namespace {
     /// Creates the namespaces, and waits until the shell command `preamble` has run in them.
-    fn start(dir: tempfile::TempDir, has_network: bool, preamble: &str) -> Self {
+    pub(super) fn start(dir: tempfile::TempDir, kinds: &'static str, preamble: &str) -> Self {
         let mut command = Command::new("unshare");
-        command.arg(if has_network { "-Urmn" } else { "-Urm" }).current_dir(dir.path());
+        command.arg(format!("-{}", kinds.replace('U', "Ur"))).current_dir(dir.path());
         command.args([
             "sh",
             "-ec",
@@ -37,7 +37,7 @@ impl Namespace {
         ]);
         let mut holder = Process::start(&mut command, dir.path().join("log"));
         holder.url();
-        Self { holder, has_network, dir }
+        Self { holder, kinds, dir }
     }
 
     /// Creates a private network that has only loopback and [`ADDRESS`].
@@ -46,19 +46,19 @@ impl Namespace {
         host::compile(&dir.path().join("interfaces"), include_str!("interfaces.c"), "");
         fs::write(dir.path().join("hosts"), format!("127.0.0.1 localhost\n{ADDRESS} head farm.example\n"))
             .unwrap();
-        Self::start(dir, true, "./interfaces; mount --bind hosts /etc/hosts")
+        Self::start(dir, "Umn", "./interfaces; mount --bind hosts /etc/hosts")
     }
 
     /// Creates a mount namespace with a tmpfs of 8 GiB at `self.path("disk")`.
     pub fn with_disk() -> Self {
-        Self::start(tempfile::tempdir().unwrap(), false, "mkdir disk; mount -t tmpfs -o size=8g none disk")
+        Self::start(tempfile::tempdir().unwrap(), "Um", "mkdir disk; mount -t tmpfs -o size=8g none disk")
     }
 
     /// Returns a command that runs `command` inside the namespaces.
     pub fn enter(&self, command: &Command) -> Command {
         let mut inside = Command::new("nsenter");
-        inside.args(["--preserve-credentials", "-U", "-m", "-t", &self.holder.pid().to_string()]);
-        inside.args(self.has_network.then_some("-n")).args(["env", "-C"]);
+        inside.args(["--preserve-credentials", "-t", &self.holder.pid().to_string()]);
+        inside.args(self.kinds.chars().map(|kind| format!("-{kind}"))).args(["env", "-C"]);
         inside.arg(command.get_current_dir().unwrap_or(self.dir.path())).arg(command.get_program());
         for (name, value) in command.get_envs() {
             match value {

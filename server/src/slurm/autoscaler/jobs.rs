@@ -192,7 +192,7 @@ impl Autoscaler {
         let grant = Grant::parse(USER, &["worker".into()], &[], &[config.pool.to_string()]);
         let grant = grant.map_err(|error| Failure::permanent(error.0))?;
         let (token, secret) =
-            self.authenticator.tokens.create(grant, None).await.map_err(|error| {
+            self.authenticator.tokens.create(grant.describe(), None, None).await.map_err(|error| {
                 Failure::transient(format!("The server cannot make a job's token: {error}"))
             })?;
         let name = format!("{}{}:{}:{}", self.name_prefix(), size.name, self.server_tag(), token.id);
