@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use headroom_client::connect::Connection;
 use headroom_proto::{
-    ByteSize,
+    ByteSize, Instance,
     v1::{self, admin_client::AdminClient},
 };
 use tonic::{Response, Status, Streaming};
@@ -46,6 +46,9 @@ enum Action {
         /// Every result, value and blob of the instance
         #[arg(long, group = "what")]
         all: bool,
+        /// Every result that instances share under this name, as in the config's `share-results`
+        #[arg(long, group = "what", value_name = "NAME", value_parser = Instance::sharing_group)]
+        shared: Option<Instance>,
     },
     /// Copy the running server's data. To restore it, start a server with the copy as its --data-dir
     Backup {
@@ -106,29 +109,31 @@ impl Cache {
                 let reply = self.client.call(async |admin| admin.delete_value(request).await).await?;
                 self.show_deletion(reply, &format!("value under {key:?}"))
             }
-            Action::Delete { .. } => {
-                let totals = self
-                    .run_with_progress(async |admin| {
-                        admin.clear_cache(v1::ClearCacheRequest { instance }).await
-                    })
-                    .await?;
-                if totals.entries == 0 {
-                    return Err(Exit::NotFound.error(format!(
-                        "instance {:?} holds nothing. --instance takes one whole name, as `headroom cache stats` lists them",
-                        self.client.instance()
-                    )));
-                }
-                self.show(
-                    &totals,
-                    format!(
-                        "deleted {} of the {} in instance {:?}",
-                        totals.dropped,
-                        entries_and_size(totals),
-                        self.client.instance()
-                    ),
-                )
-            }
+            Action::Delete { shared, .. } => self.clear(shared.as_ref()).await,
         }
+    }
+
+    /// Deletes all that the sharing group `shared` holds, or else all that the instance holds.
+    async fn clear(&self, shared: Option<&Instance>) -> Result<()> {
+        let group = shared.and_then(|group| Instance::sharing_group_in(group.as_str()));
+        let request = v1::ClearCacheRequest {
+            instance: self.client.instance(),
+            sharing_group: group.unwrap_or_default().into(),
+        };
+        let (place, flag) = match group {
+            Some(name) => (format!("sharing group {name:?}"), "--shared"),
+            None => (format!("instance {:?}", request.instance), "--instance"),
+        };
+        let totals = self.run_with_progress(async |admin| admin.clear_cache(request).await).await?;
+        if totals.entries == 0 {
+            return Err(Exit::NotFound.error(format!(
+                "{place} holds nothing. {flag} takes one whole name, as `headroom cache stats` lists them"
+            )));
+        }
+        self.show(
+            &totals,
+            format!("deleted {} of the {} in {place}", totals.dropped, entries_and_size(totals)),
+        )
     }
 
     fn show(&self, data: &impl serde::Serialize, text: String) -> Result<()> {
@@ -157,9 +162,11 @@ impl Cache {
             .call(async |admin| admin.get_cache_stats(v1::GetCacheStatsRequest {}).await)
             .await
             .ok();
-        let entries = match self.action {
-            Some(Action::Delete { .. }) => stats.and_then(|stats| {
-                Some(stats.instances.iter().find(|instance| instance.name == self.client.instance())?.entries)
+        let entries = match &self.action {
+            Some(Action::Delete { shared, .. }) => stats.and_then(|stats| {
+                let name =
+                    shared.as_ref().map_or_else(|| self.client.instance(), |group| group.as_str().into());
+                Some(stats.instances.iter().find(|instance| instance.name == name)?.entries)
             }),
             _ => stats.and_then(|stats| Some(stats.store?.entries)),
         };
@@ -179,7 +186,7 @@ impl Cache {
 fn render_stats(stats: &v1::CacheStats) -> String {
     let rows = stats.instances.iter().map(|instance| {
         [
-            instance_label(&instance.name).into(),
+            instance_label(&instance.name),
             ByteSize(instance.used_bytes).to_string(),
             if instance.quota_bytes == 0 { "-".into() } else { ByteSize(instance.quota_bytes).to_string() },
             instance.entries.to_string(),

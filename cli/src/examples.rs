@@ -11,6 +11,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("invite", &["ada --instance physics", "ada --group students --expires 7d"]),
     ("status", &["--watch", "--json"]),
     ("explain", &["hlo_evaluator.cc", "//xla/service:hlo_parser", "bazel-bin/xla/libxla.so", "3fa9c1d2"]),
+    ("cancel", &["7d1c9f52", "hlo_evaluator.cc", "--user ada"]),
     ("history", &["hlo_*.cc", "export", "import history.json --pool power9"]),
     ("init", &["", "--pool power9", "--check"]),
     ("run", &["--pool power9 gcc --version", "--property gpus=1 nvidia-smi"]),

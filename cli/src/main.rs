@@ -5,6 +5,7 @@ mod adopt;
 mod audit;
 mod ca_cert;
 mod cache;
+mod cancel;
 mod client;
 mod completions;
 mod drain;
@@ -65,6 +66,8 @@ enum Command {
     Status(status::Status),
     /// Say why an action waits, how it ended, or why it missed the cache
     Explain(explain::Explain),
+    /// Stop a build, an action, or all that a user has in progress
+    Cancel(cancel::Cancel),
     /// List, export, import or forget what actions have needed
     History(history::History),
     /// Set a Bazel workspace up for a pool: flags, a platform and a C++ toolchain
@@ -121,6 +124,7 @@ impl Command {
             Self::Whoami(command) => client::block_on(command.run())?,
             Self::Web(command) => client::block_on(command.run())?,
             Self::Invite(command) => client::block_on(command.run())?,
+            Self::Cancel(command) => client::block_on(command.run())?,
             Self::Run(command) => return client::block_on(command.run()),
             Self::Audit(command) => return client::block_on(command.run()),
         }

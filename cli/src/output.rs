@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use comfy_table::{Table, presets::NOTHING};
-use headroom_proto::{ByteSize, v1};
+use headroom_proto::{ByteSize, Instance, v1};
 use headroom_support::text;
 
 use crate::terminal::{BOLD, styled};
@@ -44,8 +44,11 @@ pub fn format_time(seconds: u64) -> String {
 }
 
 /// Returns an instance's name as a table shows it.
-pub fn instance_label(name: &str) -> &str {
-    if name.is_empty() { "(unnamed)" } else { name }
+pub fn instance_label(name: &str) -> String {
+    match Instance::sharing_group_in(name) {
+        Some(group) => format!("(shared: {group})"),
+        None => if name.is_empty() { "(unnamed)" } else { name }.into(),
+    }
 }
 
 pub fn entries_and_size(progress: v1::CacheProgress) -> String {

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, sync::Arc};
 
 use crate::{Invalid, invalid, quoted};
 
-/// An instance name of the Remote Execution API. Instances are tenants: nothing stored is shared between them.
+/// An instance name of the Remote Execution API. Instances are tenants, and by default share nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Instance(Arc<str>);
 
@@ -12,10 +12,29 @@ pub struct Instance(Arc<str>);
 const RESERVED_SEGMENTS: [&str; 7] =
     ["blobs", "uploads", "actions", "actionResults", "operations", "capabilities", "compressed-blobs"];
 
+/// The instance of a sharing group has this reserved segment before the group's name. It is part of data format 1.
+const SHARING_GROUP_PREFIX: &str = "actionResults/";
+
 impl Instance {
     /// Returns an instance for the server's own use. No client can name it, because its name is reserved.
     pub fn private() -> Self {
         Self(RESERVED_SEGMENTS[0].into())
+    }
+
+    /// Returns the instance that holds the results of the sharing group `name`. No client can name that instance.
+    pub fn sharing_group(name: &str) -> Result<Self, Invalid> {
+        let name = name.parse::<PoolName>().map_err(|_| {
+            invalid!(
+                "{} is not a name for shared results; use up to 64 letters, digits, '-', '_' and '.'",
+                quoted(name)
+            )
+        })?;
+        Ok(Self(format!("{SHARING_GROUP_PREFIX}{name}").into()))
+    }
+
+    /// Returns the name of the sharing group whose results the instance `name` holds, if it holds any.
+    pub fn sharing_group_in(name: &str) -> Option<&str> {
+        name.strip_prefix(SHARING_GROUP_PREFIX)
     }
 
     /// Returns the name, which is empty for the default instance.

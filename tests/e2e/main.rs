@@ -9,6 +9,7 @@ mod audit;
 mod backends;
 mod bazel;
 mod bounds;
+mod cancel;
 mod chaos;
 mod ci_cache;
 mod commands;

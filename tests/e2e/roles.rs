@@ -96,6 +96,7 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
         ("Workers.Join", raw!(v1::WorkerMessage { kind: v1::worker_message::Kind::Hello(hello) }), "kA"),
         ("Admin.GetStatus", raw!(v1::GetStatusRequest { instance: "own" }), READ),
         ("Admin.Explain", raw!(v1::ExplainRequest { instance: "own" }), READ),
+        ("Admin.Cancel", raw!(v1::CancelRequest { user: "nobody" }), "toA"),
         ("Admin.ListHistory", raw!(v1::ListHistoryRequest { selection: selection() }), READ),
         ("Admin.ImportHistory", raw!(v1::ImportHistoryRequest { instance: "own" }), "tA"),
         ("Admin.ForgetHistory", raw!(v1::ForgetHistoryRequest { selection: selection() }), "tA"),

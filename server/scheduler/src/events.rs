@@ -37,6 +37,11 @@ pub enum Event {
         /// This says whether any client waits for the job now.
         watched: bool,
     },
+    /// A user has cancelled a job.
+    Cancel {
+        /// The job to end.
+        job: JobId,
+    },
     /// Another client wants a job that exists already.
     Reprioritize {
         /// The job that the client wants.
@@ -286,6 +291,6 @@ pub enum Ending {
     Completed,
     /// No run of the job will succeed. The text tells the user why, and what to do.
     Failed(String),
-    /// No client waits for the job any more.
+    /// No client wants the job any more.
     Abandoned,
 }

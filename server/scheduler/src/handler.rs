@@ -27,6 +27,7 @@ impl Scheduler {
             }
             Event::Adopt { job, spec, run } => self.adopt(job, spec, run),
             Event::Watched { job, watched } => self.set_watched(job, watched),
+            Event::Cancel { job } => self.end_job(job, Ending::Abandoned),
             Event::Reprioritize { job, priority, user } => self.reprioritize(job, priority, user),
             Event::Joined { worker, spec, budget, leases } => {
                 self.connect_worker(worker, spec, budget, &leases);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use headroom_proto::{
-    Digest, DigestFunction, PoolName,
+    Digest, DigestFunction, Instance, PoolName,
     v1::{self, admin_server::Admin},
 };
 use headroom_store::ProgressReports;
@@ -41,6 +41,22 @@ impl Admin for Api {
         ))
     }
 
+    async fn cancel(&self, request: Request<v1::CancelRequest>) -> Reply<v1::CancelResponse> {
+        let (caller, v1::CancelRequest { instance, query, user }) = caller_and_message(request)?;
+        caller.check_client()?;
+        let execution = self.cluster.execution()?;
+        let (counts, what) = if user.is_empty() {
+            (execution.cancel(caller.clone(), instance.parse()?, &query).await?, format!("{query:?}"))
+        } else {
+            caller.check_may_act_for(&user)?;
+            (execution.cancel_user(caller.clone(), &user).await?, format!("user {user:?}"))
+        };
+        self.cluster
+            .log_change(&caller, format!("cancelled {} of {what}", text::counted(counts.cancelled, "action")))
+            .await;
+        Ok(Response::new(counts))
+    }
+
     async fn delete_result(
         &self,
         request: Request<v1::DeleteResultRequest>,
@@ -49,11 +65,13 @@ impl Admin for Api {
         let (instance, mut deleted) =
             (self.instance(&caller, Permission::Write, &request.instance).await?, false);
         for function in DigestFunction::ALL {
-            deleted |= self
-                .store
-                .delete_result(&instance, Digest::new(function, &request.action_hash, 0)?)
-                .await
-                .or_status()?;
+            let action = Digest::new(function, &request.action_hash, 0)?;
+            let had_own = self.store.delete_result(&instance, action).await.or_status()?;
+            // The shared result would come straight back. A caller who never had it must not learn that it exists.
+            if let Some(group) = self.store.sharing_group(&instance).filter(|_| had_own) {
+                self.store.delete_result(&group, action).await.or_status()?;
+            }
+            deleted |= had_own;
         }
         if deleted {
             let what =
@@ -238,11 +256,14 @@ impl Admin for Api {
 
     async fn clear_cache(&self, request: Request<v1::ClearCacheRequest>) -> Reply<Self::ClearCacheStream> {
         let (caller, request) = caller_and_message(request)?;
-        let reports = self
-            .store
-            .clear(&self.instance(&caller, Permission::Manage, &request.instance).await?)
-            .or_status()?;
-        self.cluster.log_change(&caller, format!("cleared instance {:?}", request.instance)).await;
+        let instance = if request.sharing_group.is_empty() {
+            self.instance(&caller, Permission::Manage, &request.instance).await?
+        } else {
+            caller.check_operator("delete shared results")?;
+            Instance::sharing_group(&request.sharing_group)?
+        };
+        let reports = self.store.clear(&instance).or_status()?;
+        self.cluster.log_change(&caller, format!("cleared instance {:?}", instance.as_str())).await;
         Ok(stream_progress(reports))
     }
 

@@ -57,7 +57,8 @@ impl Execution for Api {
         &self,
         request: Request<reapi::WaitExecutionRequest>,
     ) -> Reply<Self::WaitExecutionStream> {
-        let limit = ReplyLimit::of(&metadata_of(&request));
+        let metadata = metadata_of(&request);
+        let limit = ReplyLimit::of(&metadata);
         let (caller, reapi::WaitExecutionRequest { name }) = caller_and_message(request)?;
         // Permission is checked on the instance in the name before the look-up, so the answer does not reveal whether
         // another tenant's operation exists.
@@ -70,7 +71,8 @@ impl Execution for Api {
             .await?;
         let unknown =
             Status::not_found(format!("there is no operation {}; execute the action again", quoted(&name)));
-        let mut operation = self.cluster.execution()?.operation(name).await?.ok_or(unknown)?;
+        let waiter = RequestContext::new(caller.user.clone(), instance.clone(), &metadata);
+        let mut operation = self.cluster.execution()?.operation(name, waiter).await?.ok_or(unknown)?;
         // The action's digest is withheld, since every reader knows the operation's name and could fetch the action's
         // variables with the digest. The client that sent the action has the digest already.
         if !caller.may(Permission::Manage, instance.as_str()) {

@@ -247,6 +247,14 @@ impl Grant {
             .ok_or_else(|| self.refusal(verb, "that takes the role admin, for all instances"))
     }
 
+    /// Fails unless the caller is `user`, or is an admin of some instance.
+    pub fn check_may_act_for(&self, user: &str) -> Result<(), AuthError> {
+        if user_name(user)? == self.user || self.has_role_for(Permission::Manage) {
+            return Ok(());
+        }
+        Err(self.refusal(&format!("act for {}", quoted(user)), "that takes the role admin"))
+    }
+
     pub fn may_work_in(&self, pool: &PoolName) -> bool {
         self.pools.contains(pool) || self.is_operator()
     }

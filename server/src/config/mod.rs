@@ -14,10 +14,13 @@ use std::{
     time::Duration,
 };
 
-use headroom_proto::{ByteSize, Invalid, PoolName, invalid, platform::Facts};
+use headroom_proto::{ByteSize, Instance, InstancePattern, Invalid, PoolName, invalid, platform::Facts};
 use headroom_scheduler::PoolConfig;
 use headroom_store::{InstanceRules, StoreConfig};
-use headroom_support::{config_file::Table, dirs, glob};
+use headroom_support::{
+    config_file::{Table, parse_flag},
+    dirs, glob,
+};
 
 pub use reload::Reloader;
 pub use shared::Advertised;
@@ -161,8 +164,26 @@ impl ServerConfig {
 fn read_instances(file: &mut Table) -> Result<InstanceRules, Invalid> {
     let mut rules = InstanceRules::default();
     for (name, mut table) in file.tables("instances")? {
-        let pattern = name.parse().map_err(|error| table.locate(error))?;
-        rules.quotas.extend(read_size(&mut table, "quota")?.map(|quota| (pattern, quota)));
+        let pattern: InstancePattern = name.parse().map_err(|error| table.locate(error))?;
+        rules.quotas.extend(read_size(&mut table, "quota")?.map(|quota| (pattern.clone(), quota)));
+        let name = table.value::<String>("share-results")?;
+        // `true` would otherwise name a group, and join instances that were meant to be apart.
+        if name.as_deref().is_some_and(|name| parse_flag(name) == Ok(true)) {
+            return Err(
+                table.locate(invalid!("share-results takes a name, such as \"students\", and not true"))
+            );
+        }
+        let group =
+            name.as_deref().filter(|name| parse_flag(name).is_err()).map(Instance::sharing_group).transpose();
+        let group = group.map_err(|error| table.locate(error))?;
+        match (read_size(&mut table, "shared-quota")?, &group) {
+            (Some(quota), Some(group)) => rules.shared_quotas.push((group.clone(), quota)),
+            (Some(_), None) => {
+                return Err(table.locate(invalid!("shared-quota has no effect without share-results")));
+            }
+            (None, _) => {}
+        }
+        rules.sharing_groups.extend(name.map(|_| (pattern, group)));
         table.finish()?;
     }
     Ok(rules)

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use headroom_proto::{Digest, platform::Requirements, reapi, v1};
+use headroom_proto::{Digest, Instance, platform::Requirements, reapi, v1};
 use headroom_scheduler::{
     Devices, Estimate, GroupId, JobId, JobSpec, RunningLease, User, estimator::Signature,
 };
@@ -29,6 +29,8 @@ pub struct Action {
     pub devices: Devices,
     /// This says whether the action is a compile or a link, which a pause cannot change the outputs of.
     pub is_compile: bool,
+    /// The action's instance shares its results with this group. It is `None` if the action must not be cached.
+    pub sharing_group: Option<Instance>,
     pub signature: Signature,
     pub queued_at: SystemTime,
     /// This is the context of the first request for the action. Others may have joined it since.

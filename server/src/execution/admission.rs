@@ -13,7 +13,7 @@ use headroom_proto::{
     google::protobuf,
     invalid, limits,
     platform::Requirements,
-    reapi::{self, ExecuteResponse, RequestMetadata},
+    reapi::{self, RequestMetadata},
 };
 use headroom_scheduler::{
     Devices, User,
@@ -25,7 +25,7 @@ use prost::Message;
 use super::{
     ExecutionError, ExecutionService, Operation,
     action::Action,
-    command::{Admission, DriverCommand, PreparedAction},
+    command::{Admission, DriverCommand, Pending, PreparedAction},
     recorder,
 };
 use crate::{
@@ -47,16 +47,12 @@ impl ExecutionService {
     /// Returns the operation on which the client can wait for the action's response.
     pub async fn execute(&self, request: Request) -> Result<Operation, ExecutionError> {
         let (context, digest, priority) = (request.context.clone(), request.action, request.priority);
-        let (result, is_unchecked) = if request.skip_cache_lookup {
-            (None, false)
-        } else {
-            self.look_up(&context.instance, digest).await?
-        };
+        let uses_cache = !request.skip_cache_lookup;
+        let (result, mut is_unchecked) =
+            if uses_cache { self.look_up(&context.instance, digest).await? } else { (None, false) };
         if let Some(result) = result {
             self.count_lookups(&context, 1, 0);
-            let response =
-                ExecuteResponse { result: Some(result), cached_result: true, ..Default::default() };
-            return Ok(Operation::answered(context.instance, digest, response));
+            return Ok(Operation::cached(context.instance, digest, result));
         }
         let config = &self.shared.config;
         let limits = config.limits_of(&context.user, request.caller.limits);
@@ -74,7 +70,20 @@ impl ExecutionService {
             return Ok(operation);
         }
 
-        let action = Box::new(self.prepare(request, limits.weight).await?);
+        let mut action = Box::new(self.prepare(request, limits.weight).await?);
+        // Only now is the caller known to hold all of the inputs, and so to be entitled to another instance's result.
+        if let Some(group) = action.action.sharing_group.clone() {
+            let instance = &admission.context.instance;
+            let (result, is_shared_unchecked) =
+                if uses_cache { self.look_up_shared(instance, &group, digest).await? } else { (None, false) };
+            if let Some(result) = result {
+                self.shared.recorder.shared(&action.action);
+                return Ok(Operation::cached(instance.clone(), digest, result));
+            }
+            is_unchecked |= is_shared_unchecked;
+            action.pending.on_followed_end =
+                Some(self.receive_when_followed_ends(instance.clone(), group, digest));
+        }
         if is_unchecked {
             self.recheck_cache_when_placed(&action.action);
         }
@@ -150,6 +159,7 @@ impl ExecutionService {
             properties,
             devices: Devices { gpus: wanted.gpus.unwrap_or(0), tpu_chips: wanted.tpu_chips.unwrap_or(0) },
             is_compile: is_compile(&command, &metadata),
+            sharing_group: self.store.sharing_group(&signature.instance).filter(|_| !action.do_not_cache),
             context,
             priority,
             queued_at: SystemTime::now(),
@@ -166,7 +176,7 @@ impl ExecutionService {
             metadata.action_mnemonic == "TestRunner" || command.environment.contains_key("TEST_TIMEOUT");
         let is_parkable = !is_test && action.devices == Devices::default();
         let spec = action.job_spec(weight, wanted, estimate, is_parkable, &mut record);
-        Ok(PreparedAction { action, spec, record })
+        Ok(PreparedAction { action, pending: Pending { spec, record, on_followed_end: None } })
     }
 
     /// Returns the timeout of an action that has `asked` for one, or has not.

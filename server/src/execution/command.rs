@@ -2,10 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use headroom_proto::{ByteSize, Digest, PoolName, platform::Requirements, reapi, v1};
+use headroom_proto::{ByteSize, Digest, Instance, PoolName, platform::Requirements, reapi, v1};
 use headroom_scheduler::{Demand, Event, JobId, JobSpec, LeaseId, RunningLease, User, WorkerId, WorkerSpec};
 use headroom_store::Origin;
 use tokio::sync::{mpsc, oneshot};
+use uuid::Uuid;
 
 use super::{action::Action, error::ExecutionError, operations::Operation, worker_connections::Session};
 use crate::invocations::RequestContext;
@@ -42,7 +43,17 @@ pub enum DriverCommand {
     Adopt(Vec<(Arc<Action>, JobSpec, RunningLease)>),
     FindOperation {
         name: String,
+        waiter: RequestContext,
         reply: Reply<Option<Operation>>,
+    },
+    /// Ends a job that has followed another instance's with `response`, or else queues the job to run by itself.
+    FollowedReceived {
+        job: JobId,
+        response: Option<Box<reapi::ExecuteResponse>>,
+    },
+    Cancel {
+        request: Cancellation,
+        reply: Reply<v1::CancelResponse>,
     },
     /// Replies with the reason why an operation is still queued.
     WhyWaiting {
@@ -152,8 +163,35 @@ pub struct Admission {
 /// An action that is ready for the queue.
 pub struct PreparedAction {
     pub action: Action,
+    pub pending: Pending,
+}
+
+/// What the driver needs of an action only until it gives the action to the scheduler.
+pub struct Pending {
     pub spec: JobSpec,
     pub record: v1::ActionRecord,
+    /// If this is set, the action may follow the same action of another instance in place of running.
+    pub on_followed_end: Option<oneshot::Sender<FollowedEnd>>,
+}
+
+/// The end of an action that `job` has followed.
+pub struct FollowedEnd {
+    pub job: JobId,
+    /// This instance has the outputs.
+    pub ran_in: Instance,
+    pub response: reapi::ExecuteResponse,
+}
+
+/// A test of whether a waiter for the action with some id no longer wants it.
+pub type WaiterFilter = Box<dyn Fn(Uuid, &RequestContext) -> bool + Send>;
+
+/// An order to stop actions.
+pub struct Cancellation {
+    pub selects: WaiterFilter,
+    /// If this is set, the builds of the selected waiters may submit no more actions, and neither may these builds.
+    pub ends_builds: Option<Vec<RequestContext>>,
+    /// The clients get this as their error.
+    pub message: String,
 }
 
 /// How a check of host files has begun.

@@ -142,7 +142,7 @@ impl ExecutionService {
         // With no trace, nothing shows whether some script compiled for the processor that it ran on.
         let is_untraced = completed.host_files.as_ref().is_some_and(|files| files.paths.is_empty());
         let may_target_processor = completed.targets_own_processor || is_untraced;
-        let origin = || Origin {
+        let origin = Origin {
             pool: worker.pool.to_string(),
             fingerprint: worker.platform.fingerprint.to_string(),
             properties: action.properties.clone(),
@@ -156,11 +156,14 @@ impl ExecutionService {
             made_at_ms: clock::now_ms(),
         };
         let cache = async {
-            if let Some(result) = success.filter(|_| !action.do_not_cache && !completed.is_uncacheable)
-                && let Err(error) = self
-                    .store
-                    .put_result(&signature.instance, action.digest, result.clone(), Some(origin()))
-                    .await
+            let Some(result) = success.filter(|_| !action.do_not_cache && !completed.is_uncacheable) else {
+                return;
+            };
+            if action.sharing_group.is_some() {
+                Box::pin(self.share_result(action, result, origin.clone())).await;
+            }
+            if let Err(error) =
+                self.store.put_result(&signature.instance, action.digest, result.clone(), Some(origin)).await
             {
                 tracing::warn!(operation = %action.id, invocation = &*action.context.invocation, "cannot cache the result of {}: {error}", signature.label);
             }

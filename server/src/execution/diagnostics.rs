@@ -166,7 +166,7 @@ fn verdict(record: &v1::ActionRecord) -> String {
         }
         (State::Succeeded, _) => format!("It succeeded on {worker} in {took}{using}."),
         (State::Uploaded, _) => "The client ran it, and uploaded its result.".into(),
-        (State::Cancelled, _) => return "It was stopped, since no client waited for it any more.".into(),
+        (State::Cancelled, _) => return "It was stopped, since no client wanted it any more.".into(),
         (State::Failed, Some(code)) => {
             format!("It failed with exit code {code} on {worker} after {took}{using}.")
         }

@@ -9,6 +9,9 @@ pub enum ExecutionError {
     /// The request is well formed, but cannot succeed until the farm's pools or workers change.
     #[error("{0}")]
     Rejected(String),
+    /// The request concerns another user's actions.
+    #[error("{0}")]
+    Denied(String),
     /// The request names a pool, a worker or an action that is not known.
     #[error("{0}")]
     NotFound(String),

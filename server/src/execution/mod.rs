@@ -8,6 +8,7 @@
 mod action;
 mod active_instances;
 mod admission;
+mod cancellation;
 mod command;
 mod completion;
 mod config;
@@ -20,6 +21,7 @@ mod pools;
 mod recorder;
 mod recovery;
 mod responses;
+mod sharing;
 mod validity;
 mod worker_connections;
 
@@ -114,9 +116,13 @@ impl ExecutionService {
         self.shared.active_instances.contains(pool, instance)
     }
 
-    /// Returns the operation called `name`, if it is in progress or ended a short while ago.
-    pub async fn operation(&self, name: String) -> Result<Option<Operation>, ExecutionError> {
-        self.driver.call(|reply| DriverCommand::FindOperation { name, reply }).await
+    /// Returns the operation called `name`, if it is in progress or ended a short while ago, for `waiter` to wait on.
+    pub async fn operation(
+        &self,
+        name: String,
+        waiter: RequestContext,
+    ) -> Result<Option<Operation>, ExecutionError> {
+        self.driver.call(|reply| DriverCommand::FindOperation { name, waiter, reply }).await
     }
 
     /// Returns the token that stops the service, and so ends the streams of its clients and workers.

@@ -1,18 +1,22 @@
 //! Keeps the operations that clients wait on: those in progress, and for a while those that have ended.
 
 use std::{
-    collections::{HashMap, VecDeque},
-    sync::Arc,
+    collections::{HashMap, HashSet, VecDeque},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
-use headroom_proto::{Digest, Instance, reapi::ExecuteResponse};
+use headroom_proto::{
+    Digest, Instance,
+    reapi::{ActionResult, ExecuteResponse},
+};
 use headroom_scheduler::{JobId, Time};
 use prost::Message;
 use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::action::Action;
+use crate::invocations::RequestContext;
 
 /// A client that lost its stream can collect the response for this long, unless newer responses crowd it out.
 const RETENTION: Duration = Duration::from_mins(5);
@@ -37,13 +41,16 @@ pub struct Operation {
     pub instance: Instance,
     pub action: Digest,
     pub progress: watch::Receiver<Progress>,
+    /// This sender counts as waiting for the action for as long as the view lives.
+    _waiter: Option<Arc<RequestContext>>,
 }
 
 impl Operation {
-    /// Returns an operation that is done already, as for a cache hit.
-    pub fn answered(instance: Instance, action: Digest, response: ExecuteResponse) -> Self {
+    /// Returns an operation that is done already, because the cache had `result`.
+    pub fn cached(instance: Instance, action: Digest, result: ActionResult) -> Self {
+        let response = ExecuteResponse { result: Some(result), cached_result: true, ..Default::default() };
         let (_, progress) = watch::channel(Progress::Done(Arc::new(response)));
-        Self { name: name(&instance, Uuid::new_v4()), instance, action, progress }
+        Self { name: name(&instance, Uuid::new_v4()), instance, action, progress, _waiter: None }
     }
 }
 
@@ -54,15 +61,22 @@ struct Live {
     progress: watch::Sender<Progress>,
     watched: bool,
     notes: VecDeque<String>,
+    waiters: Vec<Weak<RequestContext>>,
+    /// These jobs are the same action in other instances of the sharing group, and wait for this one.
+    followers: HashSet<JobId>,
 }
 
 impl Live {
-    fn view(&self) -> Operation {
+    fn view(&mut self, waiter: Option<RequestContext>) -> Operation {
+        let waiter = waiter.map(Arc::new);
+        self.waiters.retain(|earlier| earlier.strong_count() > 0);
+        self.waiters.extend(waiter.iter().map(Arc::downgrade));
         Operation {
             name: self.name.clone(),
             instance: self.action.signature.instance.clone(),
             action: self.action.digest,
             progress: self.progress.subscribe(),
+            _waiter: waiter,
         }
     }
 }
@@ -73,7 +87,7 @@ pub struct Operations {
     last_job: u64,
     live: HashMap<JobId, Live>,
     by_name: HashMap<Arc<str>, JobId>,
-    /// An identical request may join these jobs.
+    /// An identical request may join these jobs. Under the instance of a sharing group is the job that others may follow.
     by_action: HashMap<(Instance, Digest), JobId>,
     ended: HashMap<Arc<str>, Operation>,
     /// This lists each ended operation's expiry, name and size in bytes, the oldest first.
@@ -92,25 +106,70 @@ impl Operations {
         self.by_name.insert(name.clone(), job);
         // Only an action from the journal starts out running, and no one waits for that yet.
         let watched = matches!(progress, Progress::Queued);
-        let live =
-            Live { name, action, progress: watch::Sender::new(progress), watched, notes: VecDeque::new() };
-        let view = live.view();
+        let (progress, waiter) = (watch::Sender::new(progress), watched.then(|| action.context.clone()));
+        let (notes, waiters, followers) = Default::default();
+        let mut live = Live { name, action, progress, watched, notes, waiters, followers };
+        let view = live.view(waiter);
         self.live.insert(job, live);
         (job, view)
+    }
+
+    /// Lets other instances of its sharing group follow `job`, unless they can follow another job already.
+    pub fn offer_to_group(&mut self, job: JobId) {
+        if let Some(key) = self.group_key(job) {
+            self.by_action.entry(key).or_insert(job);
+        }
+    }
+
+    /// Makes `job` follow the same action of another instance in its group. Returns that other job, if there is one.
+    pub fn follow(&mut self, job: JobId) -> Option<JobId> {
+        let followed = *self.by_action.get(&self.group_key(job)?)?;
+        let live = self.live.get_mut(&followed)?;
+        live.followers.insert(job);
+        let progress = live.progress.borrow().clone();
+        self.set_progress(job, &progress);
+        Some(followed)
+    }
+
+    /// Removes `job` from the followers of `followed`.
+    pub fn unfollow(&mut self, job: JobId, followed: JobId) {
+        self.live.get_mut(&followed).map(|live| live.followers.remove(&job));
+    }
+
+    /// Returns the jobs that follow `job`, the oldest first.
+    pub fn followers(&self, job: JobId) -> Vec<JobId> {
+        let mut followers: Vec<_> =
+            self.live.get(&job).into_iter().flat_map(|live| live.followers.iter().copied()).collect();
+        followers.sort_unstable();
+        followers
+    }
+
+    fn group_key(&self, job: JobId) -> Option<(Instance, Digest)> {
+        let action = self.action(job)?;
+        Some((action.sharing_group.clone()?, action.digest))
+    }
+
+    /// Lists each job with its action's id and its waiters. If no client waits just now, the first request counts.
+    pub fn waiters(&self) -> impl Iterator<Item = (JobId, Uuid, Vec<Arc<RequestContext>>)> {
+        self.live.iter().map(|(job, live)| {
+            let mut waiters: Vec<_> = live.waiters.iter().filter_map(Weak::upgrade).collect();
+            waiters.extend(waiters.is_empty().then(|| Arc::new(live.action.context.clone())));
+            (*job, live.action.id, waiters)
+        })
     }
 
     pub fn in_progress(&self) -> usize {
         self.live.len()
     }
 
-    pub fn find(&self, name: &str) -> Option<Operation> {
-        let live = self.by_name.get(name).and_then(|job| self.live.get(job));
-        live.map(Live::view).or_else(|| self.ended.get(name).cloned())
+    pub fn find(&mut self, name: &str, waiter: RequestContext) -> Option<Operation> {
+        let live = self.by_name.get(name).and_then(|job| self.live.get_mut(job));
+        live.map(|live| live.view(Some(waiter))).or_else(|| self.ended.get(name).cloned())
     }
 
-    pub fn identical(&self, instance: &Instance, action: Digest) -> Option<(JobId, Operation)> {
-        let job = *self.by_action.get(&(instance.clone(), action))?;
-        Some((job, self.live.get(&job)?.view()))
+    pub fn identical(&mut self, waiter: &RequestContext, action: Digest) -> Option<(JobId, Operation)> {
+        let job = *self.by_action.get(&(waiter.instance.clone(), action))?;
+        Some((job, self.live.get_mut(&job)?.view(Some(waiter.clone()))))
     }
 
     pub(super) fn action(&self, job: JobId) -> Option<&Arc<Action>> {
@@ -125,16 +184,18 @@ impl Operations {
         self.by_name.get(name).copied()
     }
 
-    pub fn started(&self, job: JobId) {
-        if let Some(live) = self.live.get(&job) {
-            live.progress.send_replace(Progress::Running);
+    /// Tells the clients of `job`, and those of its followers, how far it has got.
+    pub fn set_progress(&self, job: JobId, progress: &Progress) {
+        let Some(live) = self.live.get(&job) else { return };
+        for live in live.followers.iter().filter_map(|follower| self.live.get(follower)).chain([live]) {
+            live.progress.send_replace(progress.clone());
         }
     }
 
     /// Marks an operation as queued again. `note` becomes a line of the response's message.
     pub fn requeued(&mut self, job: JobId, note: String) {
+        self.set_progress(job, &Progress::Queued);
         if let Some(live) = self.live.get_mut(&job) {
-            live.progress.send_replace(Progress::Queued);
             live.notes.push_back(note);
             if live.notes.len() > MAX_NOTES {
                 live.notes.pop_front();
@@ -142,11 +203,24 @@ impl Operations {
         }
     }
 
-    pub fn end(&mut self, job: JobId, mut response: ExecuteResponse, now: Time) {
-        let Some(live) = self.live.remove(&job) else { return };
-        let view = live.view();
+    /// Removes an operation without a trace, so that a client that comes back for it executes the action again.
+    pub fn forget(&mut self, job: JobId) {
+        self.remove(job);
+    }
+
+    fn remove(&mut self, job: JobId) -> Option<Live> {
+        let offered = self.group_key(job).filter(|key| self.by_action.get(key) == Some(&job));
+        let live = self.live.remove(&job)?;
         self.by_name.remove(&live.name);
-        self.by_action.remove(&(view.instance.clone(), view.action));
+        for key in offered.into_iter().chain([(live.action.signature.instance.clone(), live.action.digest)]) {
+            self.by_action.remove(&key);
+        }
+        Some(live)
+    }
+
+    pub fn end(&mut self, job: JobId, mut response: ExecuteResponse, now: Time) {
+        let Some(mut live) = self.remove(job) else { return };
+        let view = live.view(None);
         // Bazel prints the message as it is, so each line needs its newline.
         let explanation = Some(&response.message).filter(|text| !text.is_empty());
         response.message =
@@ -172,7 +246,7 @@ impl Operations {
     /// Returns the jobs that have gained their first waiter or lost their last one since the last call.
     pub fn take_watcher_changes(&mut self) -> Vec<(JobId, bool)> {
         let changed = self.live.iter_mut().filter_map(|(job, live)| {
-            let watched = live.progress.receiver_count() > 0;
+            let watched = live.progress.receiver_count() > 0 || !live.followers.is_empty();
             (std::mem::replace(&mut live.watched, watched) != watched).then_some((*job, watched))
         });
         changed.collect()

@@ -110,6 +110,13 @@ impl ActionRecorder {
         );
     }
 
+    /// Records that `action` has been answered with the work of another instance.
+    pub(super) fn shared(&self, action: &Action) {
+        log!(debug, action, "{} got the result of another instance", action.signature.label);
+        self.invocations.count_shared_result(&action.context);
+        self.metrics.count_lookups(1, 0);
+    }
+
     pub(super) fn queued(&self, action: &Action, record: v1::ActionRecord) {
         log!(debug, action, "{} is queued in pool \"{}\"", record.name, action.signature.pool);
         let record = v1::ActionRecord {

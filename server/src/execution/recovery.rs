@@ -98,6 +98,7 @@ impl ExecutionService {
             properties: record.properties,
             devices: Devices { gpus: lease.gpus, tpu_chips: lease.tpu_chips },
             is_compile: lease.is_compile,
+            sharing_group: self.store.sharing_group(&signature.instance).filter(|_| !record.do_not_cache),
             context,
             priority,
             queued_at: UNIX_EPOCH + Duration::from_millis(record.queued_ms),

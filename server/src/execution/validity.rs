@@ -122,10 +122,19 @@ impl ExecutionService {
         let (sender, placed) = oneshot::channel();
         *action.recheck_cache.lock() = Some(sender);
         let (service, instance, digest) = (self.clone(), action.signature.instance.clone(), action.digest);
+        let group = action.sharing_group.clone();
         tokio::spawn(async move {
             // The sender is dropped if the action ends before it is placed.
             let Ok((job, lease)) = placed.await else { return };
-            let result = service.cached_result(&instance, digest).await.ok().flatten().map(Box::new);
+            let mut result = service.cached_result(&instance, digest).await.ok().flatten();
+            if let Some(group) = group.filter(|_| result.is_none()) {
+                result = service
+                    .look_up_shared(&instance, &group, digest)
+                    .await
+                    .ok()
+                    .and_then(|(result, _)| result);
+            }
+            let result = result.map(Box::new);
             _ = service.driver.send(DriverCommand::CacheRechecked { job, lease, result }).await;
         });
     }

@@ -74,6 +74,7 @@ impl From<ExecutionError> for Status {
     fn from(error: ExecutionError) -> Self {
         match error {
             ExecutionError::Rejected(why) => Self::failed_precondition(why),
+            ExecutionError::Denied(why) => Self::permission_denied(why),
             ExecutionError::NotFound(why) => Self::not_found(why),
             ExecutionError::LimitReached(why) => Self::resource_exhausted(why),
             ExecutionError::Stopping => Self::unavailable(error.to_string()),

@@ -45,7 +45,7 @@ impl BuildKey {
     }
 
     /// Returns the key of the request's build, or `None` if the client names no build.
-    pub(super) fn of(context: &RequestContext) -> Option<Self> {
+    pub fn of(context: &RequestContext) -> Option<Self> {
         (!context.invocation.is_empty()).then(|| Self::new(context.instance.as_str(), &context.invocation))
     }
 }

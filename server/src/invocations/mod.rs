@@ -73,6 +73,17 @@ impl Invocations {
         }
     }
 
+    /// Turns a miss of the request's build into a hit. The build could get that result only by asking for the action to
+    /// be executed, since another instance had made it.
+    pub fn count_shared_result(&self, context: &RequestContext) {
+        if let Some(key) = BuildKey::of(context)
+            && let Some(build) = self.index.lock().touch_build(key, context, clock::now_ms())
+        {
+            build.cache_hits += 1;
+            build.cache_misses = build.cache_misses.saturating_sub(1);
+        }
+    }
+
     /// Adds the record of a new action, and counts it in the request's build.
     pub fn add(&self, id: Uuid, record: v1::ActionRecord, context: &RequestContext) {
         self.index.lock().add(id, record, context, clock::now_ms());

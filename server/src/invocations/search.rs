@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use headroom_proto::{Invalid, invalid};
+use headroom_proto::{Invalid, invalid, v1};
 use headroom_scheduler::estimator::portable_path;
 use headroom_store::StoreError;
 use regex::{Regex, RegexBuilder};
@@ -40,6 +40,16 @@ pub enum Match {
 }
 
 impl Query {
+    /// Returns whether the text could be the start of a digest or an id.
+    pub fn is_id(&self) -> bool {
+        self.hex_prefix.is_some()
+    }
+
+    /// Returns whether the text names `build`.
+    pub fn names_build(&self, build: &v1::BuildRecord) -> bool {
+        self.builds.contains(&BuildKey::new(&build.instance, &build.invocation))
+    }
+
     pub fn matches(&self, row: &Row) -> Match {
         let has_hex_prefix = |bytes: &[u8], compared: usize| {
             let digits = bytes

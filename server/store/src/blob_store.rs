@@ -9,7 +9,7 @@ use headroom_proto::{Digest, Instance, v1};
 use crate::{
     error::Result,
     key::Key,
-    pins::Pins,
+    pins::{Pin, Pins},
     progress::Progress,
     reader::Reader,
     upload::{Expected, Upload},
@@ -77,6 +77,11 @@ pub trait BlobStore: Send + Sync {
 
     /// Returns the pins that eviction respects.
     fn pins(&self) -> &Pins;
+
+    /// Keeps blobs from being evicted until the pin is dropped.
+    fn pin(&self, instance: &Instance, digests: &[Digest]) -> Pin {
+        self.pins().pin(Key::blobs(instance, digests))
+    }
 
     /// Returns the size of the largest blob that `instance` could store.
     fn max_blob_size(&self, instance: &Instance) -> u64;

@@ -25,7 +25,7 @@ pub fn instance_name(scope: &[u8]) -> &str {
     std::str::from_utf8(scope.get(1..).unwrap_or_default()).unwrap_or_default()
 }
 
-/// The name of a blob, a result or a value: the instance's [`scope`], a kind, the digest function and the hash. A key
+/// The name of a blob, a result, a value or a link: the instance's [`scope`], a kind, the digest function and the hash. A key
 /// leaves out the size, which HTTP clients do not send.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Key(pub Box<[u8]>);
@@ -47,12 +47,21 @@ impl Key {
         Self::new(instance, b'v', &DigestFunction::Sha256.digest(name.as_bytes()))
     }
 
+    /// Returns the key whose presence lets the instance of `scope` use the blob that `group` stores under `digest`.
+    pub fn link(scope: &[u8], group: &Instance, digest: &Digest) -> Self {
+        let target = DigestFunction::Sha256.digest(&Self::blob(group, digest).0);
+        Self::in_scope(scope.into(), b'l', &target)
+    }
+
     fn new(instance: &Instance, kind: u8, digest: &Digest) -> Self {
+        Self::in_scope(scope(instance), kind, digest)
+    }
+
+    fn in_scope(mut key: Vec<u8>, kind: u8, digest: &Digest) -> Self {
         let function = match digest.function {
             DigestFunction::Sha256 => b's',
             DigestFunction::Blake3 => b'3',
         };
-        let mut key = scope(instance);
         key.extend([kind, function]);
         key.extend(digest.hash);
         Self(key.into())

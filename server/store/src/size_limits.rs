@@ -24,7 +24,7 @@ pub struct SizeLimits {
 impl SizeLimits {
     /// Returns the instance's quota, if it has one.
     pub fn quota(&self, scope: &[u8]) -> Option<u64> {
-        self.rules.get().quota(instance_name(scope)).map(|quota| quota.0)
+        self.rules.get().quota(instance_name(scope), self.total)
     }
 
     /// Returns the size of the largest blob that an instance could store if it stored nothing else.

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use headroom_proto::Digest;
 use prost::bytes::Bytes;
 
-use crate::error::Result;
+use crate::{error::Result, reader::Reader};
 
 /// A blob or a value that is being written. Nothing is visible until [`Upload::commit`], and dropping the upload
 /// leaves nothing behind.
@@ -45,6 +45,15 @@ impl Upload {
     /// Appends `data`. Fails if the upload outgrows its digest or the store's limits.
     pub async fn append(&mut self, data: Bytes) -> Result<()> {
         self.0.append(data).await
+    }
+
+    /// Appends all that `reader` holds, and commits the upload.
+    pub async fn copy_from(mut self, reader: &Reader) -> Result<()> {
+        while self.received() < reader.size() {
+            let offset = self.received();
+            self.append(reader.read_at(offset, reader.next_length(offset, u64::MAX)).await?.into()).await?;
+        }
+        self.commit().await
     }
 
     /// Checks the data against the digest, and stores it.

@@ -13,6 +13,7 @@ macro_rules! suite {
             mod http_cache;
             mod invitations;
             mod maintenance;
+            mod sharing;
         }
     };
 }

@@ -39,10 +39,17 @@ impl Driver {
                 for (action, spec, run) in actions {
                     self.journal.adopt(action.id);
                     let (job, _) = self.operations.add(action, Progress::Running);
+                    self.operations.offer_to_group(job);
                     self.handle(Event::Adopt { job, spec, run }, None);
                 }
             }
-            DriverCommand::FindOperation { name, reply } => _ = reply.send(self.operations.find(&name)),
+            DriverCommand::FindOperation { name, waiter, reply } => {
+                _ = reply.send(self.operations.find(&name, waiter));
+            }
+            DriverCommand::FollowedReceived { job, response } => {
+                self.on_followed_received(job, response.map(|response| *response));
+            }
+            DriverCommand::Cancel { request, reply } => _ = reply.send(self.cancel(request)),
             DriverCommand::WhyWaiting { operation, reply } => {
                 _ = reply
                     .send(self.operations.job(&operation).and_then(|job| self.scheduler.why_waiting(job)));
@@ -96,7 +103,8 @@ impl Driver {
 
     fn merge(&mut self, request: Admission) -> Result<Option<Operation>, ExecutionError> {
         let Admission { context, action, priority, user, max_queued, max_actions } = request;
-        if let Some((job, operation)) = self.operations.identical(&context.instance, action)
+        self.cancelled_builds.check(&context).map_err(ExecutionError::Rejected)?;
+        if let Some((job, operation)) = self.operations.identical(&context, action)
             && let Some(id) = self.operations.id(job)
         {
             self.recorder.invocations.join(id, &context);
@@ -129,10 +137,9 @@ impl Driver {
         Ok((pool, wanted))
     }
 
-    fn submit(&mut self, PreparedAction { action, spec, record }: PreparedAction) -> Operation {
-        self.recorder.queued(&action, record);
+    fn submit(&mut self, PreparedAction { action, pending }: PreparedAction) -> Operation {
         let (job, operation) = self.operations.add(Arc::new(action), Progress::Queued);
-        self.handle(Event::Submit { job, spec }, None);
+        self.follow_or_queue(job, pending);
         operation
     }
 

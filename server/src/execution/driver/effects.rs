@@ -17,15 +17,17 @@ use tonic::Code;
 use super::Driver;
 use crate::execution::{
     journal::{Record, write_with_retry},
+    operations::Progress,
     responses::failure,
 };
 
 impl Driver {
-    /// Carries out `effects` in order. If they end an action that a worker has finished, its clients get `response`.
+    /// Carries out `effects` in order. If they end an action that is finished or cancelled, its clients get `response`.
     pub(super) fn apply_effects(&mut self, effects: Vec<Effect>, mut response: Option<ExecuteResponse>) {
         if effects.iter().any(|effect| matches!(effect, Effect::PoolChanged(_))) {
             self.published_pools.send_replace(Arc::new(self.scheduler.pools().clone()));
         }
+        let mut orphaned_followers = Vec::new();
         for effect in effects {
             match effect {
                 Effect::Start { worker, lease, job, reserved, may_park } => {
@@ -77,14 +79,15 @@ impl Driver {
                         Ending::Completed => response.take().unwrap_or_default(),
                         // Bazel takes this code as final if it has no details. It would retry most other codes.
                         Ending::Failed(message) => failure(Code::FailedPrecondition, message),
-                        Ending::Abandoned => {
+                        Ending::Abandoned => response.take().unwrap_or_else(|| {
                             failure(Code::Cancelled, "the action was stopped, since no client waited for it")
-                        }
+                        }),
                     };
                     if let Some(action) = self.operations.action(job) {
                         self.journal.remove(action.id);
                         self.recorder.ended(action, &ending, &response);
                     }
+                    orphaned_followers.extend(self.end_followers(job, &ending, &response));
                     self.operations.end(job, response, self.now());
                 }
                 Effect::WorkerRemoved { worker } => self.connections.close(worker),
@@ -92,6 +95,9 @@ impl Driver {
             }
         }
         self.save_pools();
+        for job in orphaned_followers {
+            self.start_again(job);
+        }
     }
 
     fn start_run(&mut self, job: JobId, run: RunningLease) {
@@ -135,7 +141,7 @@ impl Driver {
             self.journal.insert(action.id, Record::new(action, lease.clone(), run, record));
         }
         self.connections.queue(run.worker, Kind::Lease(lease));
-        self.operations.started(job);
+        self.operations.set_progress(job, &Progress::Running);
     }
 
     /// Begins to store the pools that have changed, and returns true if all of them are stored already. Only one write

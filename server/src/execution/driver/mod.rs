@@ -1,17 +1,19 @@
 //! The one task that owns the scheduler. It gives the scheduler events and the time, and carries out its effects.
 
+mod cancellation;
 mod commands;
 mod effects;
+mod following;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     ops::ControlFlow,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use headroom_proto::{PoolName, reapi::ExecuteResponse};
-use headroom_scheduler::{Event, Pools, Scheduler, Time, WorkerId};
+use headroom_scheduler::{Event, JobId, Pools, Scheduler, Time, WorkerId};
 use headroom_store::Store;
 use headroom_support::clock;
 use tokio::{
@@ -41,6 +43,8 @@ const COMMAND_BATCH_SIZE: usize = 64;
 pub struct Driver {
     scheduler: Scheduler,
     operations: Operations,
+    followers: HashMap<JobId, following::Follower>,
+    cancelled_builds: cancellation::CancelledBuilds,
     connections: WorkerConnections,
     journal: Journal,
     store: Store,
@@ -69,6 +73,8 @@ impl Driver {
             published_pools: watch::Sender::new(Arc::new(scheduler.pools().clone())),
             scheduler,
             operations: Operations::default(),
+            followers: HashMap::new(),
+            cancelled_builds: cancellation::CancelledBuilds::default(),
             connections: WorkerConnections::default(),
             journal: Journal::new(store.clone()),
             store,
@@ -146,7 +152,12 @@ impl Driver {
     fn tick(&mut self) {
         self.last_tick = (Instant::now(), self.now());
         for (job, watched) in self.operations.take_watcher_changes() {
-            self.handle(Event::Watched { job, watched }, None);
+            // A follower has no work to lose, so it does not wait for its client to come back.
+            if !watched && self.stop_following(job).is_some() {
+                self.operations.forget(job);
+            } else {
+                self.handle(Event::Watched { job, watched }, None);
+            }
         }
         self.handle(Event::Tick, None);
         self.operations.expire(self.now());

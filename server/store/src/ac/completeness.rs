@@ -45,6 +45,21 @@ pub async fn files_of(
     Ok(files)
 }
 
+/// Returns every blob that `result` refers to, other than the empty one.
+pub async fn blobs_of(
+    store: &dyn BlobStore,
+    trees: &TreeCache,
+    instance: &Instance,
+    function: DigestFunction,
+    result: &ActionResult,
+) -> Result<Vec<Digest>> {
+    let files = files_of(store, trees, instance, function, result).await?;
+    let References { tree_messages, directories, .. } = References::parse(function, result)?;
+    let mut all = cas::blobs_beneath(store, instance, directories).await?;
+    all.extend(files.into_iter().chain(tree_messages));
+    Ok(all.into_iter().filter(|digest| !digest.is_empty()).collect())
+}
+
 /// The blobs that a result names directly.
 #[derive(Default)]
 pub struct References {

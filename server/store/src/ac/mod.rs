@@ -6,7 +6,7 @@ mod inline;
 mod origin;
 mod results;
 
-pub use completeness::check_complete;
+pub use completeness::{blobs_of, check_complete};
 pub use inline::{Inline, inline};
 pub use origin::Origin;
 pub use results::{delete, get, put};

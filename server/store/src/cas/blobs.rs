@@ -30,7 +30,7 @@ pub async fn open(store: &dyn BlobStore, instance: &Instance, digest: Digest) ->
 }
 
 pub fn pin(store: &dyn BlobStore, instance: &Instance, digests: impl IntoIterator<Item = Digest>) -> Pin {
-    store.pins().pin(digests.into_iter().map(|digest| Key::blob(instance, &digest)).collect())
+    store.pin(instance, &Vec::from_iter(digests))
 }
 
 /// Reads a blob that holds a message of at most `limit` bytes. `what` names the message in an error.

@@ -1,13 +1,18 @@
 //! Reads and parses `Directory` messages, and checks trees against the protocol's limits.
 
+use std::collections::HashSet;
+
 use headroom_proto::{
-    Digest, Instance, Invalid,
-    directory::{self, Entries},
+    Digest, Instance, Invalid, batch,
+    directory::{self, Entries, Node},
     invalid, limits,
 };
 
 use super::blobs::check_message_size;
-use crate::{blob_store::BlobStore, error::Result};
+use crate::{
+    blob_store::BlobStore,
+    error::{Result, StoreError},
+};
 
 /// Returns each directory both as it is stored and parsed, or `None` if it is missing.
 pub async fn read_directories(
@@ -28,6 +33,31 @@ pub async fn read_directories(
         .zip(blobs)
         .map(|(digest, blob)| blob.map(|encoded| parse(digest, encoded)).transpose())
         .collect()
+}
+
+/// Returns every directory and file of the trees at `roots`, each once. The trees must be known to be within the limits.
+pub async fn blobs_beneath(
+    store: &dyn BlobStore,
+    instance: &Instance,
+    roots: Vec<Digest>,
+) -> Result<HashSet<Digest>> {
+    let (mut directories, mut files) = (roots.iter().copied().collect::<HashSet<_>>(), HashSet::new());
+    let mut level = roots;
+    while !level.is_empty() {
+        for batch in batch::batches(std::mem::take(&mut level), |digest| digest.size) {
+            for (digest, found) in batch.iter().zip(read_directories(store, instance, &batch).await?) {
+                for node in found.ok_or_else(|| StoreError::Missing(vec![*digest]))?.1.into_values() {
+                    match node {
+                        Node::File { digest, .. } => _ = files.insert(digest),
+                        Node::Directory(child) => level.extend(directories.insert(child).then_some(child)),
+                        Node::Symlink(_) => {}
+                    }
+                }
+            }
+        }
+    }
+    files.extend(directories);
+    Ok(files)
 }
 
 pub fn check_limits(entries: u64, depth: usize, longest_path: usize) -> Result<(), Invalid> {

@@ -119,5 +119,5 @@ pub fn blob(seed: u8, size: usize) -> (Digest, Vec<u8>) {
 }
 
 fn rules() -> Reloadable<InstanceRules> {
-    InstanceRules { quotas: vec![("small".parse().unwrap(), QUOTA)] }.into()
+    InstanceRules { quotas: vec![("small".parse().unwrap(), QUOTA)], ..InstanceRules::default() }.into()
 }

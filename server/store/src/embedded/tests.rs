@@ -40,7 +40,7 @@ impl Fixture {
         let quotas = vec![("small/*".parse().unwrap(), ByteSize::kib(150))];
         let config = EmbeddedConfig {
             max_size: Some(limit),
-            rules: crate::InstanceRules { quotas }.into(),
+            rules: crate::InstanceRules { quotas, ..Default::default() }.into(),
             is_cache: false,
         };
         let embedded = EmbeddedStore::open_dir(dir.path(), config).await.unwrap();

@@ -6,6 +6,7 @@ mod leader;
 mod maintenance;
 mod records;
 mod results;
+mod sharing;
 mod store;
 
 pub use leader::LeaderLease;

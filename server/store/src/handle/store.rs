@@ -3,12 +3,14 @@
 use std::{path::Path, sync::Arc};
 
 use headroom_proto::Instance;
+use headroom_support::Reloadable;
 
 use crate::{
     back_end::{BackEnd, StoreConfig},
     blob_store::BlobStore,
-    cas::TreeCache,
+    cas::{LinkedStore, TreeCache},
     error::Result,
+    instance_rules::InstanceRules,
     record_store::RecordStore,
     shared::Election,
 };
@@ -16,7 +18,9 @@ use crate::{
 /// A handle to the blobs, action results and records of a farm. Clones share the store.
 #[derive(Clone)]
 pub struct Store {
+    /// This is `links`, as the code that is written over the trait takes it.
     pub(super) blobs: Arc<dyn BlobStore>,
+    pub(super) links: Arc<LinkedStore>,
     pub(super) records: Arc<dyn RecordStore>,
     pub(super) election: Option<Election>,
     pub(super) trees: Arc<TreeCache>,
@@ -27,11 +31,25 @@ pub struct Store {
 impl Store {
     /// Opens or creates the data directory `dir`, and connects to the shared store if `config` names one.
     pub async fn open(dir: &Path, config: StoreConfig) -> Result<Self> {
-        Ok(Self::new(BackEnd::open(dir, config).await?))
+        let rules = config.rules.clone();
+        Ok(Self::with_rules(BackEnd::open(dir, config).await?, rules))
     }
 
-    pub(crate) fn new(BackEnd { blobs, records, election }: BackEnd) -> Self {
-        Self { blobs, records, election, trees: Arc::default(), maintenance_lock: Arc::default() }
+    /// Returns a handle to a back end in which no instances share results.
+    pub(crate) fn new(back_end: BackEnd) -> Self {
+        Self::with_rules(back_end, Reloadable::default())
+    }
+
+    fn with_rules(BackEnd { blobs, records, election }: BackEnd, rules: Reloadable<InstanceRules>) -> Self {
+        let links = Arc::new(LinkedStore { back_end: blobs, rules });
+        Self {
+            blobs: links.clone(),
+            links,
+            records,
+            election,
+            trees: Arc::default(),
+            maintenance_lock: Arc::default(),
+        }
     }
 
     /// Returns whether other servers may use the store too, so that they must elect a leader.
