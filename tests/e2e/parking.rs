@@ -143,7 +143,8 @@ async fn an_action_that_may_notice_is_run_again_in_place_of_being_kept() {
         // The other action is a test, so that it is not parked in the victim's place.
         let victim = fixture.client.start(&victim).await;
         fixture.farm.wait_for_marks("held", 1).await;
-        let other = with_hog("./hog spin 2500 grow 130 rate 40 grow 60 mark grown gate leave")
+        // It passes the budget by too little for the worker to give up a parking that is slow.
+        let other = with_hog("./hog spin 2500 grow 130 rate 40 grow 35 mark grown gate leave")
             .env("TEST_TIMEOUT", "60");
         let other = fixture.client.start(&other).await;
         fixture.farm.wait_for_marks("grown", 1).await;
