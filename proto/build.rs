@@ -10,6 +10,7 @@ const FILES: &[&str] = &[
     "headroom/v1/admin.proto",
     "headroom/v1/login.proto",
     "headroom/v1/toolset.proto",
+    "headroom/v1/usage.proto",
     "headroom/v1/worker.proto",
     "described/bytestream.proto",
 ];

@@ -12,6 +12,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("status", &["--watch", "--json"]),
     ("explain", &["hlo_evaluator.cc", "//xla/service:hlo_parser", "bazel-bin/xla/libxla.so", "3fa9c1d2"]),
     ("cancel", &["7d1c9f52", "hlo_evaluator.cc", "--user ada"]),
+    ("usage", &["", "--by user --since 2026-09-01 --csv"]),
     ("history", &["hlo_*.cc", "export", "import history.json --pool power9"]),
     ("init", &["", "--pool power9", "--check"]),
     ("run", &["--pool power9 gcc --version", "--property gpus=1 nvidia-smi"]),

@@ -28,6 +28,7 @@ mod status;
 mod terminal;
 mod token;
 mod up;
+mod usage;
 mod web;
 mod whoami;
 
@@ -68,6 +69,8 @@ enum Command {
     Explain(explain::Explain),
     /// Stop a build, an action, or all that a user has in progress
     Cancel(cancel::Cancel),
+    /// Show the CPU, memory, GPU and storage that users have used, and the time that the cache has saved
+    Usage(usage::Usage),
     /// List, export, import or forget what actions have needed
     History(history::History),
     /// Set a Bazel workspace up for a pool: flags, a platform and a C++ toolchain
@@ -125,6 +128,7 @@ impl Command {
             Self::Web(command) => client::block_on(command.run())?,
             Self::Invite(command) => client::block_on(command.run())?,
             Self::Cancel(command) => client::block_on(command.run())?,
+            Self::Usage(command) => client::block_on(command.run())?,
             Self::Run(command) => return client::block_on(command.run()),
             Self::Audit(command) => return client::block_on(command.run()),
         }

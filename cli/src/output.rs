@@ -24,8 +24,13 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
 
 /// Formats a table with no lines between its columns. The cells may hold any text, since they are escaped.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    table_of(header.map(String::from).into(), rows.into_iter().map(Vec::from))
+}
+
+/// Does the same as [`table`], for columns that are chosen while the program runs.
+pub fn table_of(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
-    let rows = rows.into_iter().map(|row| row.map(|cell| text::one_line(&cell).into_owned()));
+    let rows = rows.map(|row| row.into_iter().map(|cell| text::one_line(&cell).into_owned()));
     table.load_style(NOTHING).set_header(header).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     let table = table.trim_fmt();

@@ -12,6 +12,7 @@ mod metrics;
 
 mod admin_log;
 mod explain;
+mod usage;
 
 mod execution;
 

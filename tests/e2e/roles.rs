@@ -97,6 +97,7 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
         ("Admin.GetStatus", raw!(v1::GetStatusRequest { instance: "own" }), READ),
         ("Admin.Explain", raw!(v1::ExplainRequest { instance: "own" }), READ),
         ("Admin.Cancel", raw!(v1::CancelRequest { user: "nobody" }), "toA"),
+        ("Admin.GetUsage", none(), CLIENTS),
         ("Admin.ListHistory", raw!(v1::ListHistoryRequest { selection: selection() }), READ),
         ("Admin.ImportHistory", raw!(v1::ImportHistoryRequest { instance: "own" }), "tA"),
         ("Admin.ForgetHistory", raw!(v1::ForgetHistoryRequest { selection: selection() }), "tA"),

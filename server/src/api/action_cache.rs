@@ -72,8 +72,8 @@ impl Api {
         action: Digest,
     ) -> Result<ActionResult, Status> {
         let result = self.cluster.cached_result(&context.instance, action).await.or_status()?;
-        self.cluster.count_lookup(context, result.is_some());
-        result.ok_or_else(|| Status::not_found("the action has no cached result"))
+        self.cluster.count_lookup(context, result.as_ref());
+        result.map(|cached| cached.result).ok_or_else(|| Status::not_found("the action has no cached result"))
     }
 
     /// Caches a result that a client uploads, unless the action failed or forbids caching. Returns the result for the

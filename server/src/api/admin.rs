@@ -19,6 +19,9 @@ use crate::{
     http::OrStatus,
 };
 
+/// The statistics of the cache list at most this many instances.
+const MAX_INSTANCES_LISTED: usize = 1000;
+
 #[tonic::async_trait]
 impl Admin for Api {
     async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::FarmStatus> {
@@ -55,6 +58,15 @@ impl Admin for Api {
             .log_change(&caller, format!("cancelled {} of {what}", text::counted(counts.cancelled, "action")))
             .await;
         Ok(Response::new(counts))
+    }
+
+    type GetUsageStream = ReplyStream<v1::UsageRow>;
+
+    async fn get_usage(&self, request: Request<v1::GetUsageRequest>) -> Reply<Self::GetUsageStream> {
+        let (caller, request) = caller_and_message(request)?;
+        caller.check_client()?;
+        let rows = self.cluster.execution()?.accounts().report(caller, request).await.or_status()?;
+        Ok(Response::new(stream::iter(rows).map(Ok).boxed()))
     }
 
     async fn delete_result(
@@ -238,7 +250,10 @@ impl Admin for Api {
         let (caller, _) = caller_and_message(request)?;
         caller.check_client()?;
         Ok(Response::new(
-            self.store.stats(move |instance| caller.may(Permission::Read, instance)).await.or_status()?,
+            self.store
+                .stats(move |instance| caller.may(Permission::Read, instance), MAX_INSTANCES_LISTED)
+                .await
+                .or_status()?,
         ))
     }
 

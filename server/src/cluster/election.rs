@@ -27,7 +27,7 @@ impl Cluster {
         if let Ok(execution) = self.execution() {
             stopping.run_until_cancelled(self.provision_workers(&execution, &url)).await;
             stopping.cancelled().await;
-            return execution.invocations().save().await;
+            return execution.save_records().await;
         }
         let elections = async {
             while let Some((lease, candidate)) =
@@ -122,7 +122,7 @@ impl Cluster {
             () = execution.shutdown().cancelled() => return Ok("another has taken over, or it has resigned"),
             () = stopping.cancelled() => {}
         }
-        _ = timeout(SAVE_TIMEOUT, execution.invocations().save()).await;
+        _ = timeout(SAVE_TIMEOUT, execution.save_records()).await;
         Ok("it is stopping")
     }
 

@@ -16,7 +16,7 @@ use std::{
 
 use futures::FutureExt;
 use headroom_client::connect::ServerUrl;
-use headroom_proto::{Digest, Instance, reapi::ActionResult};
+use headroom_proto::{Digest, Instance};
 use headroom_scheduler::Pools;
 use headroom_store::{Candidate, RevisionTracker, Store, StoreError, Table};
 use parking_lot::Mutex;
@@ -30,7 +30,7 @@ pub use remote_leader::{PEER_NAME, is_forwarded};
 use crate::{
     admin_log::AdminLog,
     auth::Authenticator,
-    execution::{self, ExecutionConfig, ExecutionService},
+    execution::{self, CachedResult, ExecutionConfig, ExecutionService},
     history::{History, HistoryConfig},
     invocations::{Invocations, InvocationsConfig},
     metrics::Metrics,
@@ -163,7 +163,7 @@ impl Cluster {
         &self,
         instance: &Instance,
         action: Digest,
-    ) -> Result<Option<ActionResult>, StoreError> {
+    ) -> Result<Option<CachedResult>, StoreError> {
         if let Some(term) = self.term() {
             return term.execution.cached_result(instance, action).await;
         }

@@ -21,7 +21,12 @@ use prost::Message;
 use tonic::Status;
 
 use super::{Cluster, Leader, leader_changed, remote_leader::RemoteLeader};
-use crate::{auth::Grant, execution, invocations::RequestContext};
+use crate::{
+    auth::Grant,
+    execution::{self, CachedResult},
+    invocations::RequestContext,
+    usage::Hits,
+};
 
 /// A follower posts its calls to this path.
 pub const PEER_RPC_PATH: &str = "/peer";
@@ -35,8 +40,8 @@ const HAS_WORK_LIFETIME: Duration = Duration::from_secs(2);
 /// The events that a follower has yet to send, and the answers that it remembers.
 #[derive(Default)]
 pub struct State {
-    /// The counts are of hits and of misses.
-    lookups: HashMap<RequestContext, (u64, u64)>,
+    /// These are the hits on each pool's results, and the misses.
+    lookups: HashMap<(RequestContext, String), (Hits, u64)>,
     others: Vec<CacheEvent>,
     has_work_since: HashMap<(Vec<PoolName>, Instance), Instant>,
 }
@@ -74,6 +79,11 @@ struct CacheEvent {
     upload: Option<v1::ActionRecord>,
     #[prost(string, optional, tag = "8")]
     logged: Option<String>,
+    /// The hits were on results of this pool, and saved this much time.
+    #[prost(string, tag = "9")]
+    pool: String,
+    #[prost(uint64, tag = "10")]
+    saved_ms: u64,
 }
 
 impl CacheEvent {
@@ -90,15 +100,18 @@ impl CacheEvent {
 
 impl Cluster {
     /// Counts a look-up in the action cache, now on the leader or later from a follower.
-    pub fn count_lookup(&self, context: &RequestContext, is_hit: bool) {
-        let (hits, misses) = (is_hit.into(), (!is_hit).into());
+    pub fn count_lookup(&self, context: &RequestContext, found: Option<&CachedResult>) {
+        let (pool, hits, misses) =
+            found.map_or(("", Hits::default(), 1), |hit| (&hit.pool, Hits::on(&hit.result), 0));
         if let Some(term) = self.term() {
-            return term.execution.count_lookups(context, hits, misses);
+            return term.execution.count_lookups(context, pool, hits, misses);
         }
-        let lookups = &mut self.peer_rpc.lock().lookups;
-        if lookups.len() < MAX_ENTRIES || lookups.contains_key(context) {
-            let counts = lookups.entry(context.clone()).or_default();
-            *counts = (counts.0 + hits, counts.1 + misses);
+        let (lookups, key) = (&mut self.peer_rpc.lock().lookups, (context.clone(), pool.to_owned()));
+        if lookups.len() < MAX_ENTRIES || lookups.contains_key(&key) {
+            let (all_hits, all_misses) = lookups.entry(key).or_default();
+            all_hits.count += hits.count;
+            all_hits.saved_ms += hits.saved_ms;
+            *all_misses += misses;
         }
     }
 
@@ -169,10 +182,8 @@ impl Cluster {
     pub(super) async fn send_cache_events(&self) {
         let take = || {
             let State { lookups, others, .. } = &mut *self.peer_rpc.lock();
-            let lookups = lookups.drain().map(|(context, (hits, misses))| CacheEvent {
-                hits,
-                misses,
-                ..CacheEvent::from(&context)
+            let lookups = lookups.drain().map(|((context, pool), (Hits { count, saved_ms }, misses))| {
+                CacheEvent { hits: count, saved_ms, pool, misses, ..CacheEvent::from(&context) }
             });
             Call { events: lookups.chain(others.drain(..)).collect(), ..Call::default() }
         };
@@ -213,7 +224,9 @@ impl Cluster {
 
     async fn answer(&self, Call { events, pools, instance, .. }: Call) -> StatusCode {
         let Ok(execution) = self.execution() else { return StatusCode::SERVICE_UNAVAILABLE };
-        for CacheEvent { user, instance, invocation, tool, hits, misses, upload, logged } in events {
+        for CacheEvent { user, instance, invocation, tool, hits, misses, upload, logged, pool, saved_ms } in
+            events
+        {
             let Ok(instance) = instance.parse() else { continue };
             let context = RequestContext { user: user.into(), instance, invocation: invocation.into(), tool };
             match (upload, logged) {
@@ -221,7 +234,7 @@ impl Cluster {
                 (_, Some(what)) => {
                     self.log_change(&Grant { user: context.user, ..Grant::default() }, what).await;
                 }
-                _ => execution.count_lookups(&context, hits, misses),
+                _ => execution.count_lookups(&context, &pool, Hits { count: hits, saved_ms }, misses),
             }
         }
         let mut pools = pools.iter().flat_map(|pool| pool.parse());

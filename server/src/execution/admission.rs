@@ -23,7 +23,7 @@ use headroom_store::StoreError;
 use prost::Message;
 
 use super::{
-    ExecutionError, ExecutionService, Operation,
+    CachedResult, ExecutionError, ExecutionService, Operation,
     action::Action,
     command::{Admission, DriverCommand, Pending, PreparedAction},
     recorder,
@@ -31,6 +31,7 @@ use super::{
 use crate::{
     auth::Grant,
     invocations::{RequestContext, State},
+    usage::Hits,
 };
 
 /// An Execute request that has been parsed and authorized.
@@ -50,8 +51,8 @@ impl ExecutionService {
         let uses_cache = !request.skip_cache_lookup;
         let (result, mut is_unchecked) =
             if uses_cache { self.look_up(&context.instance, digest).await? } else { (None, false) };
-        if let Some(result) = result {
-            self.count_lookups(&context, 1, 0);
+        if let Some(CachedResult { result, pool }) = result {
+            self.count_lookups(&context, &pool, Hits::on(&result), 0);
             return Ok(Operation::cached(context.instance, digest, result));
         }
         let config = &self.shared.config;
@@ -77,7 +78,7 @@ impl ExecutionService {
             let (result, is_shared_unchecked) =
                 if uses_cache { self.look_up_shared(instance, &group, digest).await? } else { (None, false) };
             if let Some(result) = result {
-                self.shared.recorder.shared(&action.action);
+                self.shared.recorder.shared(&action.action, Some(&result));
                 return Ok(Operation::cached(instance.clone(), digest, result));
             }
             is_unchecked |= is_shared_unchecked;

@@ -45,13 +45,14 @@ pub use pools::stored_pools;
 use recorder::ActionRecorder;
 pub use recorder::describe_upload;
 pub use responses::missing_blobs;
-pub use validity::{find_valid_result, was_current};
+pub use validity::{CachedResult, find_valid_result, was_current};
 pub use worker_connections::Session;
 
 use crate::{
     history::History,
     invocations::{Invocations, RequestContext, State},
     metrics::Metrics,
+    usage::{Accounts, Hits},
 };
 
 /// This many actions have their inputs checked at once. Each check holds a tree in memory, and later checks reuse the
@@ -94,7 +95,12 @@ impl ExecutionService {
     ) -> Result<Self, StoreError> {
         let (epoch, _) = uuid::Uuid::new_v4().as_u64_pair();
         let scheduler = Scheduler::new(config.policy.clone(), stored_pools(&store, &config).await?, epoch);
-        let (recorder, shutdown) = (ActionRecorder { invocations, metrics }, CancellationToken::new());
+        let shutdown = CancellationToken::new();
+        let recorder = ActionRecorder {
+            invocations,
+            metrics,
+            accounts: Accounts::open(store.clone(), shutdown.clone()),
+        };
         let driver = Driver::new(scheduler, store.clone(), history.clone(), recorder.clone());
         let shared = Shared {
             config,
@@ -148,6 +154,15 @@ impl ExecutionService {
         &self.shared.recorder.invocations
     }
 
+    pub fn accounts(&self) -> &Accounts {
+        &self.shared.recorder.accounts
+    }
+
+    /// Stores the records and the charges that are still only in memory, as far as the store takes them.
+    pub async fn save_records(&self) {
+        _ = tokio::join!(self.invocations().save(), self.accounts().save());
+    }
+
     /// Returns whether any pool has ever had a worker. If none has, the farm is only a cache, and its clients are right
     /// to run their own actions.
     pub fn has_had_workers(&self) -> bool {
@@ -155,10 +170,11 @@ impl ExecutionService {
         pools.names().any(|pool| pools.platform(pool).is_some())
     }
 
-    /// Counts a build's look-ups in the action cache.
-    pub fn count_lookups(&self, context: &RequestContext, hits: u64, misses: u64) {
-        self.invocations().count_lookups(context, hits, misses);
-        self.shared.recorder.metrics.count_lookups(hits, misses);
+    /// Counts a build's look-ups in the action cache. The hits are on results that `pool` made.
+    pub fn count_lookups(&self, context: &RequestContext, pool: &str, hits: Hits, misses: u64) {
+        self.invocations().count_lookups(context, hits.count, misses);
+        self.shared.recorder.metrics.count_lookups(hits.count, misses);
+        self.accounts().credit_hits(context, pool, hits);
     }
 
     /// Records that a client has run an action itself.

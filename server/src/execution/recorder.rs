@@ -1,11 +1,11 @@
-//! Writes what happens to each action in its record, in the metrics and in the log.
+//! Writes what happens to each action in its record, in the metrics, in the accounts and in the log.
 
 use std::sync::Arc;
 
 use headroom_proto::{
     ByteSize, Digest, PoolName,
     command::Command,
-    reapi::{ExecuteResponse, RequestMetadata},
+    reapi::{ActionResult, ExecuteResponse, RequestMetadata},
     v1, wire,
 };
 use headroom_scheduler::{
@@ -13,13 +13,13 @@ use headroom_scheduler::{
     estimator::{Signature, primary_output},
 };
 use headroom_support::{clock, text};
-use prost::Message;
 use uuid::Uuid;
 
 use super::action::Action;
 use crate::{
     invocations::{Invocations, Outcome, RequestContext, State},
     metrics::Metrics,
+    usage::{Accounts, Hits, measured_usage},
 };
 
 const MAX_RUNS: usize = 24;
@@ -39,6 +39,7 @@ macro_rules! log {
 pub struct ActionRecorder {
     pub invocations: Invocations,
     pub metrics: Arc<Metrics>,
+    pub accounts: Accounts,
 }
 
 /// Begins an action's record with what its request alone tells.
@@ -111,10 +112,11 @@ impl ActionRecorder {
     }
 
     /// Records that `action` has been answered with the work of another instance.
-    pub(super) fn shared(&self, action: &Action) {
+    pub(super) fn shared(&self, action: &Action, result: Option<&ActionResult>) {
         log!(debug, action, "{} got the result of another instance", action.signature.label);
         self.invocations.count_shared_result(&action.context);
         self.metrics.count_lookups(1, 0);
+        self.credit_hit(action, result);
     }
 
     pub(super) fn queued(&self, action: &Action, record: v1::ActionRecord) {
@@ -185,14 +187,14 @@ impl ActionRecorder {
 
     pub(super) fn evicted(&self, action: &Action, peak: ByteSize) {
         self.invocations.record_memory(action.id, None, peak);
-        self.invocations.update(action.id, |record| self.end_run(record, Outcome::Evicted));
+        self.invocations.update(action.id, |record| self.end_run(action, record, Outcome::Evicted, None));
     }
 
     /// Records that a run was given up. `why` follows the words "a run" in a sentence.
     pub(super) fn requeued(&self, action: &Action, why: &str) {
         log!(info, action, "a run of {} {why}; it was queued again", action.signature.label);
         self.invocations.update(action.id, |record| {
-            self.end_run(record, Outcome::Lost);
+            self.end_run(action, record, Outcome::Lost, None);
             if let Some(run) = record.runs.last_mut() {
                 run.note = format!("The run {}.", text::shortened(why, MAX_TEXT_CHARS));
             }
@@ -218,17 +220,19 @@ impl ActionRecorder {
             log!(debug, action, "{} {}", action.signature.label, state.name());
         }
         self.metrics.count_action_end(action.signature.pool.as_str(), state);
-        let usage = result.and_then(|result| result.execution_metadata.as_ref()?.auxiliary_metadata.last());
-        let usage = usage.and_then(|any| v1::Usage::decode(any.value.as_slice()).ok());
+        // A cached result that was confirmed only once the action had a worker holds the usage of an earlier run.
+        let cpu_ms = if response.cached_result {
+            self.credit_hit(action, result);
+            Some(0)
+        } else {
+            result.and_then(measured_usage).map(|usage| usage.cpu_ms)
+        };
         let log = |digest: Option<_>| {
             let digest = action.digest.function.parse(digest, "log").ok();
             digest.filter(|digest| digest.size > 0).map(|digest| digest.to_string()).unwrap_or_default()
         };
         self.invocations.update(action.id, |record| {
-            self.end_run(record, outcome);
-            if let Some((run, usage)) = record.runs.last_mut().zip(usage) {
-                run.cpu_ms = usage.cpu_ms;
-            }
+            self.end_run(action, record, outcome, cpu_ms);
             let diagnosis = response.status.as_ref().map_or(&response.message, |status| &status.message);
             record.diagnosis = text::shortened(diagnosis, MAX_DIAGNOSIS_CHARS).into();
             record.exit_code = result.filter(|_| response.status.is_none()).map(|result| result.exit_code);
@@ -247,12 +251,22 @@ impl ActionRecorder {
         Some(ms)
     }
 
-    /// Ends the last run in `record`, unless it has ended already.
-    fn end_run(&self, record: &mut v1::ActionRecord, outcome: Outcome) {
+    fn credit_hit(&self, action: &Action, result: Option<&ActionResult>) {
+        self.accounts.credit_hits(
+            &action.context,
+            action.signature.pool.as_str(),
+            result.map(Hits::on).unwrap_or_default(),
+        );
+    }
+
+    /// Ends the last run in `record` and charges for it, unless it has ended already. `cpu_ms` is its measured CPU time.
+    fn end_run(&self, action: &Action, record: &mut v1::ActionRecord, outcome: Outcome, cpu_ms: Option<u64>) {
         self.end_parking(record);
         if let Some(run) = record.runs.last_mut().filter(|run| Outcome::of(run) == Outcome::Running) {
-            (run.outcome, run.ended_at_ms) = (outcome.name().into(), clock::now_ms());
+            (run.outcome, run.ended_at_ms, run.cpu_ms) =
+                (outcome.name().into(), clock::now_ms(), cpu_ms.unwrap_or(0));
             self.metrics.count_run_end(&record.pool, outcome, run);
+            self.accounts.charge_run(record, cpu_ms, [action.devices.gpus, action.devices.tpu_chips]);
         }
     }
 }

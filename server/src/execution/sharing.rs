@@ -40,7 +40,7 @@ impl ExecutionService {
                 Err(StoreError::Missing(_)) => Ok((None, false)),
                 received => Ok((received?, false)),
             },
-            miss => Ok(miss),
+            (None, is_unchecked) => Ok((None, is_unchecked)),
         }
     }
 

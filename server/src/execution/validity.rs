@@ -45,6 +45,13 @@ impl Default for HostFileChecks {
     }
 }
 
+/// A valid result from the action cache.
+pub struct CachedResult {
+    pub result: ActionResult,
+    /// This pool made the result. The name is empty if a client uploaded it.
+    pub pool: String,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Validity {
     Current,
@@ -62,11 +69,12 @@ pub async fn find_valid_result<F: Future<Output = bool>>(
     instance: &Instance,
     action: Digest,
     is_current: impl FnOnce(Origin) -> F,
-) -> Result<Option<ActionResult>, StoreError> {
-    let mut to_check = None;
+) -> Result<Option<CachedResult>, StoreError> {
+    let (mut to_check, mut pool) = (None, String::new());
     let is_same_pool = |origin: &Origin| {
         let pools = pools.borrow().clone();
         let Ok(wanted) = Requirements::parse(&origin.properties) else { return false };
+        pool.clone_from(&origin.pool);
         to_check = origin.host_files.is_some().then(|| origin.clone());
         // The result is valid even if no worker is large enough to make it again.
         pools.resolve_ignoring_memory(&wanted).is_ok_and(|pool| {
@@ -75,6 +83,7 @@ pub async fn find_valid_result<F: Future<Output = bool>>(
         })
     };
     let Some(result) = store.result(instance, action, is_same_pool).await? else { return Ok(None) };
+    let result = CachedResult { result, pool };
     let Some(origin) = to_check else { return Ok(Some(result)) };
     Ok(is_current(origin).await.then_some(result))
 }
@@ -95,7 +104,7 @@ impl ExecutionService {
         &self,
         instance: &Instance,
         action: Digest,
-    ) -> Result<Option<ActionResult>, StoreError> {
+    ) -> Result<Option<CachedResult>, StoreError> {
         Ok(self.look_up(instance, action).await?.0)
     }
 
@@ -105,7 +114,7 @@ impl ExecutionService {
         &self,
         instance: &Instance,
         action: Digest,
-    ) -> Result<(Option<ActionResult>, bool), StoreError> {
+    ) -> Result<(Option<CachedResult>, bool), StoreError> {
         let is_unchecked = AtomicBool::new(false);
         let is_current = |origin| async {
             let validity = self.validity(origin).await;
@@ -126,7 +135,8 @@ impl ExecutionService {
         tokio::spawn(async move {
             // The sender is dropped if the action ends before it is placed.
             let Ok((job, lease)) = placed.await else { return };
-            let mut result = service.cached_result(&instance, digest).await.ok().flatten();
+            let mut result =
+                service.cached_result(&instance, digest).await.ok().flatten().map(|cached| cached.result);
             if let Some(group) = group.filter(|_| result.is_none()) {
                 result = service
                     .look_up_shared(&instance, &group, digest)

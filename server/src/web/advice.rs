@@ -73,9 +73,12 @@ fn peak_bytes(entry: &v1::HistoryEntry) -> u64 {
 /// Returns the outputs with the highest peaks, each once for a pool. They come from the history, which outlasts the
 /// records of builds.
 async fn heaviest(request: &PageRequest) -> Result<Vec<v1::HistoryEntry>, Status> {
-    let stats = request.store.stats(request.may_read()).await.or_status()?;
+    // The server's own instances, such as those of sharing groups, have no history.
+    let may_read = request.may_read();
+    let has_history = move |name: &str| may_read(name) && name.parse::<headroom_proto::Instance>().is_ok();
+    let stats = request.store.stats(has_history, MAX_INSTANCES_SEARCHED).await.or_status()?;
     let mut all = Vec::new();
-    for instance in stats.instances.iter().take(MAX_INSTANCES_SEARCHED) {
+    for instance in stats.instances {
         let selection = Selection { instance: instance.name.parse()?, pool: None, pattern: None };
         all.extend(request.execution.history().list(selection, MAX_HEAVIEST_ENTRIES).await.or_status()?);
     }

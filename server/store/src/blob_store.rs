@@ -15,9 +15,6 @@ use crate::{
     upload::{Expected, Upload},
 };
 
-/// The most instances that [`BlobStore::stats`] lists.
-pub const MAX_INSTANCES_LISTED: usize = 1000;
-
 /// A job that goes through every entry, and gives its totals. The job does nothing until it is polled.
 pub type MaintenanceJob = BoxFuture<'static, Result<v1::CacheProgress>>;
 
@@ -92,8 +89,8 @@ pub trait BlobStore: Send + Sync {
     /// Returns the store's size, its limit and its counts of evictions.
     async fn status(&self) -> Result<v1::StoreStatus>;
 
-    /// Returns the status, and the usage of the largest instances that `is_listed` accepts, the largest first.
-    async fn stats(&self, is_listed: InstanceFilter) -> Result<v1::CacheStats>;
+    /// Returns the status, and the usage of the `max` largest instances that `is_listed` accepts, the largest first.
+    async fn stats(&self, is_listed: InstanceFilter, max: usize) -> Result<v1::CacheStats>;
 
     /// Returns a job that deletes every entry of `instance` that is not pinned.
     fn clear(self: Arc<Self>, instance: &Instance, progress: Progress) -> MaintenanceJob;

@@ -14,6 +14,7 @@ macro_rules! suite {
             mod invitations;
             mod maintenance;
             mod sharing;
+            mod usage;
         }
     };
 }

@@ -67,6 +67,7 @@ async fn a_result_is_made_once_and_stored_once_and_feeds_the_next_action() {
     output_of(&mut farm.command(&format!("cache delete {hash} --instance class/bob")));
     assert!(!bob.run(&job("true")).await.cached_result);
     assert_contains(&output_of(&mut farm.command("cache stats")), &["(shared: class)"]);
+    assert_eq!(http::get(&farm, "/advice").code, 200);
     output_of(&mut farm.command("cache delete --shared class"));
     assert!(!ada.run(&job("true")).await.cached_result);
 }

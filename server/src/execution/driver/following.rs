@@ -75,7 +75,7 @@ impl Driver {
     pub(super) fn on_followed_received(&mut self, job: JobId, response: Option<ExecuteResponse>) {
         let Some(response) = response else { return self.start_again(job) };
         if let Some(action) = self.stop_following(job).and(self.operations.action(job)) {
-            self.recorder.shared(action);
+            self.recorder.shared(action, response.result.as_ref());
             self.operations.end(job, response, self.now());
         }
     }

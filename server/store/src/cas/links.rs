@@ -187,8 +187,8 @@ impl BlobStore for LinkedStore {
         self.back_end.status().await
     }
 
-    async fn stats(&self, is_listed: InstanceFilter) -> Result<v1::CacheStats> {
-        self.back_end.stats(is_listed).await
+    async fn stats(&self, is_listed: InstanceFilter, max: usize) -> Result<v1::CacheStats> {
+        self.back_end.stats(is_listed, max).await
     }
 
     fn clear(self: Arc<Self>, instance: &Instance, progress: Progress) -> MaintenanceJob {

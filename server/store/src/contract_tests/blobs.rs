@@ -187,7 +187,7 @@ pub async fn a_quota_evicts_only_from_its_instance(f: &Fixture) {
     assert_eq!(f.has(&other, &[oldest]).await, [true]);
 
     let listed = async |only_small: bool| {
-        let stats = f.blobs.stats(Box::new(move |name| !only_small || name == "small")).await.unwrap();
+        let stats = f.blobs.stats(Box::new(move |name| !only_small || name == "small"), 1000).await.unwrap();
         stats.instances.into_iter().map(|own| (own.name, own.entries, own.quota_bytes)).collect::<Vec<_>>()
     };
     assert_eq!(listed(false).await, [("small".into(), 2, QUOTA.0), (String::new(), 1, 0)]);

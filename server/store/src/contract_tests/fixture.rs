@@ -87,7 +87,7 @@ impl Fixture {
     pub async fn wait_for_eviction(&self) {
         let began = Instant::now();
         loop {
-            let stats = self.blobs.stats(Box::new(|_| true)).await.unwrap();
+            let stats = self.blobs.stats(Box::new(|_| true), 1000).await.unwrap();
             if stats.store.is_some_and(|store| store.used_bytes <= store.max_bytes)
                 && stats.instances.iter().all(|own| own.quota_bytes == 0 || own.used_bytes <= own.quota_bytes)
             {

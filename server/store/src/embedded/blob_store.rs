@@ -127,8 +127,8 @@ impl BlobStore for EmbeddedStore {
         self.run(|index| Ok(index.status())).await
     }
 
-    async fn stats(&self, is_listed: InstanceFilter) -> Result<v1::CacheStats> {
-        self.run(move |index| index.stats(is_listed)).await
+    async fn stats(&self, is_listed: InstanceFilter, max: usize) -> Result<v1::CacheStats> {
+        self.run(move |index| index.stats(is_listed, max)).await
     }
 
     fn clear(self: Arc<Self>, instance: &Instance, progress: Progress) -> MaintenanceJob {

@@ -12,7 +12,6 @@ use super::{
     transaction::{Garbage, Transaction},
 };
 use crate::{
-    blob_store::MAX_INSTANCES_LISTED,
     error::Result,
     key::{Key, instance_name},
     progress::Progress,
@@ -22,11 +21,11 @@ use crate::{
 const CLEAR_BATCH_SIZE: usize = 1024;
 
 impl Index {
-    pub fn stats(&self, is_listed: impl Fn(&str) -> bool) -> Result<v1::CacheStats> {
+    pub fn stats(&self, is_listed: impl Fn(&str) -> bool, max: usize) -> Result<v1::CacheStats> {
         let mut instances: Vec<v1::InstanceStats> = Vec::new();
         let trim = |instances: &mut Vec<v1::InstanceStats>| {
             instances.sort_by_key(|instance| std::cmp::Reverse(instance.used_bytes));
-            instances.truncate(MAX_INSTANCES_LISTED);
+            instances.truncate(max);
         };
         for item in self.database.0.iterator_cf(self.database.column(Column::Totals), IteratorMode::Start) {
             let (scope, usage) = item?;
@@ -36,7 +35,7 @@ impl Index {
             let InstanceUsage { bytes, entries, .. } = InstanceUsage::decode(&*usage)?;
             let (name, quota_bytes) = (instance_name(&scope).into(), self.limits.quota(&scope).unwrap_or(0));
             instances.push(v1::InstanceStats { name, used_bytes: bytes, entries, quota_bytes });
-            if instances.len() > 2 * MAX_INSTANCES_LISTED {
+            if instances.len() > 2 * max {
                 trim(&mut instances);
             }
         }

@@ -304,7 +304,7 @@ proptest! {
                 let (digest, data) = blob(seed, (usize::from(seed) + 1) * 9 * KIB);
                 f.store.write(&instances[instance], vec![(digest, data)]).await.unwrap().remove(0).unwrap();
                 assert!(f.has(other) && f.store.contains(&instances[instance], digest).await.unwrap());
-                let stats = f.store.stats(|_| true).await.unwrap();
+                let stats = f.store.stats(|_| true, 1000).await.unwrap();
                 assert!(stats.instances.iter().all(|it| it.name.is_empty() || it.used_bytes <= 150 << 10));
                 assert_eq!(stats.instances.iter().map(|it| it.used_bytes).sum::<u64>(), stats.store.unwrap().used_bytes);
             }

@@ -17,9 +17,13 @@ impl Store {
         self.blobs.status().await
     }
 
-    /// Returns the status, and the usage of the largest instances whose names `is_listed` accepts.
-    pub async fn stats(&self, is_listed: impl Fn(&str) -> bool + Send + 'static) -> Result<v1::CacheStats> {
-        self.blobs.stats(Box::new(is_listed)).await
+    /// Returns the status, and the usage of the `max` largest instances whose names `is_listed` accepts.
+    pub async fn stats(
+        &self,
+        is_listed: impl Fn(&str) -> bool + Send + 'static,
+        max: usize,
+    ) -> Result<v1::CacheStats> {
+        self.blobs.stats(Box::new(is_listed), max).await
     }
 
     /// Starts deleting all that `instance` holds, except the inputs of its actions in progress.

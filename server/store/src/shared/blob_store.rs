@@ -79,11 +79,11 @@ impl BlobStore for SharedStore {
     }
 
     async fn status(&self) -> Result<v1::StoreStatus> {
-        Ok(self.collect_stats(|_| false).await?.store.unwrap_or_default())
+        Ok(self.collect_stats(|_| false, 0).await?.store.unwrap_or_default())
     }
 
-    async fn stats(&self, is_listed: InstanceFilter) -> Result<v1::CacheStats> {
-        self.collect_stats(is_listed).await
+    async fn stats(&self, is_listed: InstanceFilter, max: usize) -> Result<v1::CacheStats> {
+        self.collect_stats(is_listed, max).await
     }
 
     fn clear(self: Arc<Self>, instance: &Instance, mut progress: Progress) -> MaintenanceJob {

@@ -11,7 +11,7 @@ use super::{
     catalog::{CatalogEntry, key_bytes},
     store::SharedStore,
 };
-use crate::{blob_store::MAX_INSTANCES_LISTED, error::Result, key::instance_name, progress::Progress};
+use crate::{error::Result, key::instance_name, progress::Progress};
 
 const USAGE_BY_INSTANCE: &str = "SELECT scope, sum(bytes)::bigint, sum(entries)::bigint FROM headroom_tallies GROUP BY scope HAVING sum(entries) > 0 ORDER BY 2 DESC";
 
@@ -32,7 +32,11 @@ impl SharedStore {
         self.records_pool.read(USAGE_BY_INSTANCE, &[], parse).await
     }
 
-    pub(super) async fn collect_stats(&self, is_listed: impl Fn(&str) -> bool) -> Result<v1::CacheStats> {
+    pub(super) async fn collect_stats(
+        &self,
+        is_listed: impl Fn(&str) -> bool,
+        max: usize,
+    ) -> Result<v1::CacheStats> {
         let usages = self.usage_by_instance().await?;
         let store = v1::StoreStatus {
             used_bytes: usages.iter().map(|usage| usage.bytes).sum(),
@@ -50,7 +54,7 @@ impl SharedStore {
                 quota_bytes: self.limits.quota(&usage.scope).unwrap_or(0),
             }
         });
-        Ok(v1::CacheStats { store: Some(store), instances: instances.take(MAX_INSTANCES_LISTED).collect() })
+        Ok(v1::CacheStats { store: Some(store), instances: instances.take(max).collect() })
     }
 
     /// Deletes the entries in `scope` that are not pinned.
