@@ -89,14 +89,23 @@ impl Client {
         &self,
         call: impl AsyncFnOnce(&mut AdminClient<Connection>) -> Result<Response<Streaming<T>>, Status>,
     ) -> Result<Vec<T>> {
-        let list = async |admin: &mut AdminClient<Connection>| {
-            let (mut stream, mut all) = (call(admin).await?.into_inner(), Vec::new());
+        self.list_service(AdminClient::new, call).await
+    }
+
+    /// Does the same as [`Self::list`], with the service whose client `new` makes.
+    pub async fn list_service<S, T>(
+        &self,
+        new: fn(Connection) -> S,
+        call: impl AsyncFnOnce(&mut S) -> Result<Response<Streaming<T>>, Status>,
+    ) -> Result<Vec<T>> {
+        let list = async |service: &mut S| {
+            let (mut stream, mut all) = (call(service).await?.into_inner(), Vec::new());
             while let Some(item) = stream.message().await? {
                 all.push(item);
             }
             Ok(Response::new(all))
         };
-        self.call(list).await
+        self.call_service(new, list).await
     }
 
     /// Makes one call to the Admin service, and fails if it takes longer than [`CALL_TIMEOUT`].

@@ -20,6 +20,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("doctor", &[""]),
     ("pool", &["", "accept power9"]),
     ("cache", &["", "verify", "backup /backups/headroom"]),
+    ("downloads", &["", "import repository-cache"]),
     ("migrate", &["--database postgresql://headroom@db/farm --bucket s3://builds", "--config farm.toml"]),
     ("adopt", &["restored --config farm.toml", "copy --config staging.toml"]),
     ("ca-cert", &["--server head-node --token-file my.token"]),

@@ -8,6 +8,7 @@ mod cache;
 mod cancel;
 mod client;
 mod completions;
+mod downloads;
 mod drain;
 mod examples;
 mod exit;
@@ -84,6 +85,8 @@ enum Command {
     Pool(pool::Pool),
     /// Count, verify or back up the cache, or delete from it
     Cache(cache::Cache),
+    /// List, import or delete the archives that the farm keeps for Bazel's downloads
+    Downloads(downloads::Downloads),
     /// Move a stopped server's data directory to PostgreSQL and a bucket
     Migrate(migrate::Migrate),
     /// Say whether a shared store's database is the original, a restored one or a copy
@@ -129,6 +132,7 @@ impl Command {
             Self::Invite(command) => client::block_on(command.run())?,
             Self::Cancel(command) => client::block_on(command.run())?,
             Self::Usage(command) => client::block_on(command.run())?,
+            Self::Downloads(command) => client::block_on(command.run())?,
             Self::Run(command) => return client::block_on(command.run()),
             Self::Audit(command) => return client::block_on(command.run()),
         }

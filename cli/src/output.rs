@@ -52,6 +52,7 @@ pub fn format_time(seconds: u64) -> String {
 pub fn instance_label(name: &str) -> String {
     match Instance::sharing_group_in(name) {
         Some(group) => format!("(shared: {group})"),
+        None if name == Instance::ARCHIVES => "(archives)".into(),
         None => if name.is_empty() { "(unnamed)" } else { name }.into(),
     }
 }

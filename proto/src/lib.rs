@@ -18,7 +18,10 @@ mod size;
 pub mod wire;
 
 pub use bazel_remote_apis::{
-    build::bazel::{remote::execution::v2 as reapi, semver},
+    build::bazel::{
+        remote::{asset::v1 as asset, execution::v2 as reapi},
+        semver,
+    },
     google,
 };
 

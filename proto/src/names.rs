@@ -21,6 +21,14 @@ impl Instance {
         Self(RESERVED_SEGMENTS[0].into())
     }
 
+    /// The name of the instance that holds the farm's archives. No client can name it. It is part of data format 1.
+    pub const ARCHIVES: &str = "blobs/archives";
+
+    /// Returns the instance that holds the farm's archives.
+    pub fn archives() -> Self {
+        Self(Self::ARCHIVES.into())
+    }
+
     /// Returns the instance that holds the results of the sharing group `name`. No client can name that instance.
     pub fn sharing_group(name: &str) -> Result<Self, Invalid> {
         let name = name.parse::<PoolName>().map_err(|_| {

@@ -3,7 +3,7 @@
 use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, Kind, MessageDescriptor, Value};
 
-use crate::{google, reapi};
+use crate::{asset, google, reapi};
 
 /// Returns a message with every field set, and adds the name of each field to `names`.
 fn filled(descriptor: &MessageDescriptor, names: &mut Vec<String>) -> DynamicMessage {
@@ -55,6 +55,8 @@ fn described_messages_match_the_real_types() {
         BatchUpdateBlobsRequest BatchUpdateBlobsResponse BatchReadBlobsRequest BatchReadBlobsResponse
         GetTreeRequest GetTreeResponse GetActionResultRequest UpdateActionResultRequest ExecuteRequest
         WaitExecutionRequest ExecuteOperationMetadata ExecuteResponse Action Command Tree);
+    check_all!("build.bazel.remote.asset.v1", asset:
+        FetchBlobRequest FetchBlobResponse FetchDirectoryRequest FetchDirectoryResponse PushBlobRequest PushDirectoryRequest);
     check_all!("google.bytestream", google::bytestream:
         ReadRequest ReadResponse WriteRequest WriteResponse QueryWriteStatusRequest QueryWriteStatusResponse);
     check_all!("google.longrunning", google::longrunning: Operation);

@@ -11,6 +11,7 @@ mod invocations;
 mod metrics;
 
 mod admin_log;
+mod assets;
 mod explain;
 mod usage;
 
@@ -85,9 +86,18 @@ impl Server {
             Arc::new(metrics::Metrics::new().map_err(|error| invalid!("cannot set up metrics: {error}"))?);
         let tokens = auth::Tokens::load(store.clone(), pin).await.map_err(failed)?;
         let authenticator = Arc::new(auth::Authenticator::new(config.auth, tokens));
-        let ServerConfig { execution, history, invocations, slurm, .. } = config;
-        let dependencies =
-            Dependencies { store, authenticator, metrics, execution, history, invocations, slurm };
+        let ServerConfig { execution, history, invocations, slurm, downloads, .. } = config;
+        let dependencies = Dependencies {
+            store,
+            authenticator,
+            metrics,
+            execution,
+            history,
+            invocations,
+            slurm,
+            downloads,
+            data_dir: config.data_dir.clone(),
+        };
         let cluster = Arc::new(Cluster::open(dependencies).await.map_err(failed)?);
         let router = services::router(cluster.clone(), config.limits.idle_upload)
             .await

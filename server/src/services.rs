@@ -6,6 +6,10 @@ use std::{sync::Arc, time::Duration};
 
 use axum::{Router, http::StatusCode, routing::get};
 use headroom_proto::{
+    asset::{
+        fetch_server::{self, FetchServer},
+        push_server::{self, PushServer},
+    },
     bytestream::byte_stream_server::{self, ByteStreamServer},
     limits::MAX_MESSAGE_BYTES,
     reapi::{
@@ -16,6 +20,7 @@ use headroom_proto::{
     },
     v1::{
         admin_server::{self, AdminServer},
+        archives_server::{self, ArchivesServer},
         logins_server::{self, LoginsServer},
         workers_server::{self, WorkersServer},
     },
@@ -89,6 +94,21 @@ const SERVICES: &[Service] = &[
         add_to: |routes, api| {
             routes.add_service(AdminServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         },
+    },
+    Service {
+        name: fetch_server::SERVICE_NAME,
+        is_leader_only: true,
+        add_to: |routes, api| routes.add_service(FetchServer::new(api)),
+    },
+    Service {
+        name: push_server::SERVICE_NAME,
+        is_leader_only: true,
+        add_to: |routes, api| routes.add_service(PushServer::new(api)),
+    },
+    Service {
+        name: archives_server::SERVICE_NAME,
+        is_leader_only: true,
+        add_to: |routes, api| routes.add_service(ArchivesServer::new(api)),
     },
     Service {
         name: logins_server::SERVICE_NAME,

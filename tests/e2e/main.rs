@@ -33,6 +33,7 @@ mod manual;
 mod memory;
 mod monitoring;
 mod munge;
+mod offline;
 mod outputs;
 mod own_tls;
 mod ownership;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::PathBuf, process::Command};
 
 use headroom_client::connect::ConnectArgs;
-use headroom_proto::{google::bytestream, v1};
+use headroom_proto::{asset, google::bytestream, v1};
 use prost::{
     DecodeError,
     bytes::{Buf, BufMut},
@@ -116,6 +116,14 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
         ("Admin.RevokeTokens", none(), "A"),
         ("Admin.ReinstateTokens", none(), "A"),
         ("Admin.ListEvents", none(), "A"),
+        ("Fetch.FetchBlob", raw!(asset::FetchBlobRequest { instance_name: "own" }), READ),
+        ("Fetch.FetchDirectory", raw!(asset::FetchDirectoryRequest { instance_name: "own" }), READ),
+        ("Push.PushBlob", raw!(asset::PushBlobRequest { instance_name: "own" }), WRITE),
+        ("Push.PushDirectory", raw!(asset::PushDirectoryRequest { instance_name: "own" }), WRITE),
+        ("Archives.GetArchiveStats", none(), CLIENTS),
+        ("Archives.ListArchives", none(), "A"),
+        ("Archives.ImportArchive", none(), "A"),
+        ("Archives.DeleteArchive", none(), "A"),
         ("Logins.Greet", none(), ANYONE),
         ("Logins.LogIn", none(), ANYONE),
         ("Logins.LogOut", none(), ANY_TOKEN),

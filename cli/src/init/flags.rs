@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use headroom_client::connect::ServerUrl;
+
 use super::context::BuildContext;
 
 /// Lists the flags that every workspace gets, beside those that name the server.
@@ -23,6 +25,18 @@ pub fn common(context: &BuildContext) -> Vec<String> {
     }
     flags.extend(path_flags(context));
     flags
+}
+
+/// Lists the flags that send Bazel's downloads to `server`. Bazel fetches by itself what the server will not. Bazel 4
+/// cannot do that, and so gets no flags.
+pub fn downloader(context: &BuildContext, server: &ServerUrl) -> Vec<String> {
+    if context.bazel.compare_to(&[5, 4]).is_lt() {
+        return Vec::new();
+    }
+    vec![
+        format!("--experimental_remote_downloader={server}"),
+        "--experimental_remote_downloader_local_fallback".into(),
+    ]
 }
 
 /// Gives actions the workers' PATH, which Bazel's own would hide, unless the workspace chooses one itself.

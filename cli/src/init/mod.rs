@@ -34,6 +34,7 @@ use workspace::{Project, Workspace};
 
 use crate::{
     client::Client,
+    downloads,
     exit::Exit,
     output::{print, print_json},
 };
@@ -113,7 +114,8 @@ impl Init {
         let mut outcome = Outcome::default();
         if !is_check_only {
             let (request, (chosen, all)) = (request.clone(), pools::choose(client, pool.as_ref()).await?);
-            outcome = blocking(move || request.write(&chosen, &all)).await??;
+            let serves_downloads = downloads::stats(client).await?.serves_downloads;
+            outcome = blocking(move || request.write(&chosen, &all, serves_downloads)).await??;
             if !json {
                 outcome.print()?;
             }
@@ -244,7 +246,7 @@ impl Request {
         Ok(self.connection_flags()?.iter().skip(client.connect.server.is_none().into()).all(is_written))
     }
 
-    fn write(&self, pool: &v1::Pool, pools: &[v1::Pool]) -> Result<Outcome> {
+    fn write(&self, pool: &v1::Pool, pools: &[v1::Pool], serves_downloads: bool) -> Result<Outcome> {
         let (Some(toolset), Some(arch)) = (&pool.toolset, pool.facts.get("arch")) else {
             bail!(
                 "pool \"{0}\" has had no worker, so its compiler is unknown. Start one with `headroom worker --pool {0}`",
@@ -257,8 +259,14 @@ impl Request {
         let toolchain = context.toolchain(options.toolchain, options.compiler.as_deref())?;
         let (mut changes, recorded_flags) = (Changes::default(), options.recorded_flags()?);
         self.credentials().generate(&mut changes)?;
-        let mut warnings =
-            context.plan(&toolchain, pools, &recorded_flags, self.connection_flags()?, &mut changes)?;
+        let mut server_flags = self.connection_flags()?;
+        server_flags.extend(
+            serves_downloads
+                .then(|| flags::downloader(&context, &options.client.connect.url()))
+                .into_iter()
+                .flatten(),
+        );
+        let mut warnings = context.plan(&toolchain, pools, &recorded_flags, server_flags, &mut changes)?;
         warnings.extend(self.dropped_flags_warning(&recorded_flags)?);
         if let Some(text) =
             options.bazel_version.as_deref().filter(|text| parse_bazel_version(text).is_none())

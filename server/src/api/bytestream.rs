@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, stream};
 use headroom_proto::{
+    Instance,
     batch::MAX_BATCHED_BLOB_BYTES,
     bytestream::{
         QueryWriteStatusRequest, QueryWriteStatusResponse, ReadRequest, ReadResponse, WriteRequest,
@@ -44,7 +45,11 @@ impl ByteStream for Api {
             Ok(limit) => limit,
             Err(_) => return Err(invalid!("read_limit {} is negative", request.read_limit).into()),
         };
-        let reader = self.store.reader(&instance, digest).await.or_status()?;
+        let mut reader = self.store.reader(&instance, digest).await.or_status()?;
+        // Whoever may fetch an archive reads it through their own instance, which then needs no copy.
+        if reader.is_none() && caller.check_client().is_ok() {
+            reader = self.store.reader(&Instance::archives(), digest).await.or_status()?;
+        }
         let reader = reader.ok_or_else(|| Status::not_found(format!("the store has no blob {digest}")))?;
         let offset = (u64::try_from(request.read_offset).ok().filter(|offset| *offset <= digest.size))
             .ok_or_else(|| {

@@ -5,6 +5,8 @@
 
 mod action_cache;
 mod admin;
+mod archives;
+mod assets;
 mod bytestream;
 mod capabilities;
 mod cas;

@@ -10,6 +10,7 @@ mod peer_rpc;
 mod remote_leader;
 
 use std::{
+    path::PathBuf,
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
@@ -19,6 +20,7 @@ use headroom_client::connect::ServerUrl;
 use headroom_proto::{Digest, Instance};
 use headroom_scheduler::Pools;
 use headroom_store::{Candidate, RevisionTracker, Store, StoreError, Table};
+use headroom_support::Reloadable;
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
 use tonic::Status;
@@ -29,6 +31,7 @@ pub use remote_leader::{PEER_NAME, is_forwarded};
 
 use crate::{
     admin_log::AdminLog,
+    assets::{Assets, DownloadsConfig},
     auth::Authenticator,
     execution::{self, CachedResult, ExecutionConfig, ExecutionService},
     history::{History, HistoryConfig},
@@ -51,6 +54,8 @@ pub struct Dependencies {
     pub history: HistoryConfig,
     pub invocations: InvocationsConfig,
     pub slurm: Vec<SlurmConfig>,
+    pub downloads: Reloadable<DownloadsConfig>,
+    pub data_dir: PathBuf,
 }
 
 /// The server that is the leader now.
@@ -67,6 +72,7 @@ type Leadership = Result<Leader, Arc<str>>;
 pub struct Term {
     execution: ExecutionService,
     pub admin_log: AdminLog,
+    pub assets: Arc<Assets>,
     /// This server wrote this description of itself in the lease. It is empty with an embedded store.
     candidate: Candidate,
 }
@@ -93,6 +99,8 @@ impl Dependencies {
         let history = History::new(store.clone(), self.history.clone());
         let invocations = Invocations::open(store.clone(), &self.invocations).await?;
         let admin_log = AdminLog::new(store.clone());
+        let assets =
+            Arc::new(Assets::open(store.clone(), self.downloads.clone(), self.data_dir.clone()).await?);
         let execution = ExecutionService::start(
             store,
             history,
@@ -101,7 +109,7 @@ impl Dependencies {
             self.execution.clone(),
         )
         .await?;
-        Ok(Arc::new(Term { execution, admin_log, candidate }))
+        Ok(Arc::new(Term { execution, admin_log, assets, candidate }))
     }
 }
 

@@ -18,6 +18,7 @@ use headroom_proto::{ByteSize, Instance, InstancePattern, Invalid, PoolName, inv
 use headroom_scheduler::PoolConfig;
 use headroom_store::{InstanceRules, StoreConfig};
 use headroom_support::{
+    Reloadable,
     config_file::{Table, parse_flag},
     dirs, glob,
 };
@@ -27,6 +28,7 @@ pub use shared::Advertised;
 use values::{read_count, read_size};
 
 use crate::{
+    assets::DownloadsConfig,
     auth::{AuthConfig, Mode},
     execution::ExecutionConfig,
     frontend::{ListenAddress, TlsConfig},
@@ -68,6 +70,7 @@ pub struct ServerConfig {
     pub(crate) history: HistoryConfig,
     pub(crate) invocations: InvocationsConfig,
     pub(crate) slurm: Vec<SlurmConfig>,
+    pub(crate) downloads: Reloadable<DownloadsConfig>,
 }
 
 /// The contents of the `[limits]` table.
@@ -138,6 +141,12 @@ impl ServerConfig {
             execution,
             invocations: read_invocations(file.table("builds")?)?,
             slurm,
+            downloads: file
+                .optional_table("downloads")?
+                .map(read_downloads)
+                .transpose()?
+                .unwrap_or_default()
+                .into(),
         })
     }
 
@@ -187,6 +196,18 @@ fn read_instances(file: &mut Table) -> Result<InstanceRules, Invalid> {
         table.finish()?;
     }
     Ok(rules)
+}
+
+fn read_downloads(mut table: Table) -> Result<DownloadsConfig, Invalid> {
+    let default = DownloadsConfig::default();
+    let config = DownloadsConfig {
+        is_configured: true,
+        allow: table.list("allow")?,
+        max_size: read_size(&mut table, "max-size")?,
+        max_file_size: read_size(&mut table, "max-file-size")?.unwrap_or(default.max_file_size),
+        timeout: table.duration("timeout")?.unwrap_or(default.timeout),
+    };
+    table.finish().map(|()| config)
 }
 
 fn read_limits(mut table: Table) -> Result<ConnectionLimits, Invalid> {

@@ -14,6 +14,7 @@ use prost::Message;
 use tonic::{Code, Status};
 
 use crate::{
+    assets::AssetError,
     auth::AuthError,
     execution::{ExecutionError, missing_blobs},
 };
@@ -80,6 +81,21 @@ impl From<ExecutionError> for Status {
             ExecutionError::Stopping => Self::unavailable(error.to_string()),
             ExecutionError::Invalid(invalid) => invalid.into(),
             ExecutionError::Store(error) => store_status(error),
+        }
+    }
+}
+
+impl From<AssetError> for Status {
+    fn from(error: AssetError) -> Self {
+        match error {
+            AssetError::Denied(why) => Self::permission_denied(why),
+            AssetError::NotFound(why) => Self::not_found(why),
+            AssetError::Unreachable(why) => Self::unavailable(why),
+            AssetError::WrongChecksum(why) => Self::aborted(why),
+            AssetError::LimitReached(why) => Self::resource_exhausted(why),
+            AssetError::TimedOut(why) => Self::deadline_exceeded(why),
+            AssetError::Invalid(invalid) => invalid.into(),
+            AssetError::Store(error) => store_status(error),
         }
     }
 }

@@ -36,6 +36,7 @@ pub type InstanceFilter = Box<dyn Fn(&str) -> bool + Send>;
 /// - A write is visible to every call that starts after the write returns.
 /// - [`Self::sizes`], [`Self::open`] and [`Self::read`] count as a use, which postpones eviction.
 /// - An entry that is pinned in [`Self::pins`], and then found, is neither evicted nor cleared until it is unpinned.
+/// - The entries of [`Instance::archives`] are never evicted, and do not count towards the size limit or the status.
 /// - An entry that turns out to be lost or damaged is dropped, and is missing from then on.
 /// - An outage is an error, and never a miss.
 /// - No method blocks the calling thread.

@@ -17,7 +17,9 @@ pub struct InstanceRules {
 impl InstanceRules {
     /// Returns the quota of `instance` in a store that holds `total` bytes.
     pub(crate) fn quota(&self, instance: &str, total: u64) -> Option<u64> {
-        if Instance::sharing_group_in(instance).is_none() {
+        if instance == Instance::ARCHIVES {
+            return None;
+        } else if Instance::sharing_group_in(instance).is_none() {
             return setting_of(&self.quotas, instance).map(|quota| quota.0);
         }
         // Outputs leave their instance's quota when they are shared, so without a bound they could evict everything.
@@ -28,7 +30,7 @@ impl InstanceRules {
     pub(crate) fn sharing_group(&self, instance: &str) -> Option<Instance> {
         setting_of(&self.sharing_groups, instance)?
             .clone()
-            .filter(|_| Instance::sharing_group_in(instance).is_none())
+            .filter(|_| instance != Instance::ARCHIVES && Instance::sharing_group_in(instance).is_none())
     }
 }
 

@@ -1,5 +1,7 @@
 //! Names what is stored. Both back ends store these keys, so their layout is part of the data format.
 
+use std::sync::LazyLock;
+
 use headroom_proto::{Digest, DigestFunction, Instance};
 
 /// The length of the part of a [`Key`] that follows its scope.
@@ -13,6 +15,9 @@ pub fn scope(instance: &Instance) -> Vec<u8> {
     scope.extend(name);
     scope
 }
+
+/// The scope of the archives, which are outside the store's size limit and are never evicted.
+pub static ARCHIVES_SCOPE: LazyLock<Vec<u8>> = LazyLock::new(|| scope(&Instance::archives()));
 
 /// Returns roughly how many bytes an entry takes beside its data. Its key is stored twice in the database, and once in
 /// its record.

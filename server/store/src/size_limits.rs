@@ -5,7 +5,7 @@ use headroom_support::Reloadable;
 
 use crate::{
     instance_rules::InstanceRules,
-    key::{entry_overhead, instance_name},
+    key::{ARCHIVES_SCOPE, entry_overhead, instance_name},
 };
 
 pub const MINUTE_MICROS: u64 = 60_000_000;
@@ -29,6 +29,9 @@ impl SizeLimits {
 
     /// Returns the size of the largest blob that an instance could store if it stored nothing else.
     pub fn max_blob_size(&self, scope: &[u8]) -> u64 {
+        if scope == *ARCHIVES_SCOPE {
+            return limits::MAX_BLOB_BYTES;
+        }
         let limit = self.total.min(self.quota(scope).unwrap_or(u64::MAX));
         (limit.saturating_sub(entry_overhead(scope)) & !4095).min(limits::MAX_BLOB_BYTES)
     }

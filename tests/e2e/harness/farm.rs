@@ -34,7 +34,10 @@ pub fn headroom() -> Command {
     }) {
         command.env_remove(name);
     }
-    // The developer's own login must not apply.
+    // The developer's own login and proxy must not apply.
+    for name in ["http_proxy", "https_proxy", "all_proxy", "no_proxy"] {
+        command.env_remove(name).env_remove(name.to_uppercase());
+    }
     command.env("XDG_CONFIG_HOME", "/nonexistent");
     // Most tests' actions write to the farm's directory, which a sandbox would forbid. A test's `--sandbox` flag
     // overrides this variable.

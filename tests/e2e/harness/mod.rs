@@ -29,6 +29,7 @@
 //! | Cut or stall a connection, or balance load | [`proxy`] |
 //! | Fill a disk, or listen beyond loopback in a private network | [`namespace`] |
 //! | Log in as several Unix users, with MUNGE | [`campus`] |
+//! | Serve files for the server to download | [`site`] |
 //! | Run Slurm, Kubernetes or another service | [`services`] |
 
 mod back_end;
@@ -44,6 +45,7 @@ pub mod memory_fixture;
 pub mod namespace;
 pub mod proxy;
 pub mod services;
+pub mod site;
 pub mod unprivileged;
 
 use std::{

@@ -124,7 +124,7 @@ impl BlobStore for EmbeddedStore {
     }
 
     async fn status(&self) -> Result<v1::StoreStatus> {
-        self.run(|index| Ok(index.status())).await
+        self.run(|index| index.status()).await
     }
 
     async fn stats(&self, is_listed: InstanceFilter, max: usize) -> Result<v1::CacheStats> {

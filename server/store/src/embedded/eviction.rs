@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     error::{Result, StoreError},
-    key::Key,
+    key::{ARCHIVES_SCOPE, Key},
     size_limits::{EXPECTED_LIFETIME_MICROS, MINUTE_MICROS},
 };
 
@@ -46,9 +46,13 @@ impl Index {
             let mut accounting = self.accounting.lock();
             let (own_reserved, reserved) = self.reservations.bytes(scope);
             let used = accounting.totals.bytes + reserved + cost;
-            if quota.is_none() && used + self.disk_overhead(&accounting) <= self.limits.total {
+            if quota.is_none() && used + self.disk_overhead(&accounting) <= self.limits.total
+                || scope == *ARCHIVES_SCOPE
+            {
                 return Ok(accounting);
             }
+            let used =
+                used.saturating_sub(self.archives()?.bytes + self.reservations.bytes(&ARCHIVES_SCOPE).0);
             let replaced = self.database.entry(key)?.map_or(0, |old| old.cost(key));
             let over = |used: u64, limit: u64| used.saturating_sub(replaced + limit);
             let own = self.usage(scope)?.map_or(0, |usage| usage.bytes) + own_reserved + cost;
@@ -99,7 +103,8 @@ impl Index {
                 break;
             };
             let (last_use, key) = (u64::from_be_bytes(*last_use), Key(key.into()));
-            match key.0.starts_with(scope).then(|| self.database.entry(&key)).transpose()?.flatten() {
+            let is_candidate = key.0.starts_with(scope) && key.scope() != *ARCHIVES_SCOPE;
+            match is_candidate.then(|| self.database.entry(&key)).transpose()?.flatten() {
                 None => {}
                 Some(entry) if !self.pins.is_pinned(&key) => {
                     freed += entry.cost(&key);

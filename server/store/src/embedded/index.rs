@@ -19,7 +19,9 @@ use super::{
     packs::Packs,
     reservations::Reservations,
 };
-use crate::{error::Result, instance_rules::InstanceRules, pins::Pins, size_limits::SizeLimits};
+use crate::{
+    error::Result, instance_rules::InstanceRules, key::ARCHIVES_SCOPE, pins::Pins, size_limits::SizeLimits,
+};
 
 /// The smallest limit against which disk overhead counts. A smaller store is mostly the database's fixed cost, which
 /// evicting would not lessen.
@@ -138,16 +140,22 @@ impl Index {
         self.database.message(Column::Totals, scope)
     }
 
-    pub fn status(&self) -> v1::StoreStatus {
+    /// Returns the part of the totals that is outside the size limit.
+    pub fn archives(&self) -> Result<InstanceUsage> {
+        Ok(self.usage(&ARCHIVES_SCOPE)?.unwrap_or_default())
+    }
+
+    pub fn status(&self) -> Result<v1::StoreStatus> {
         let accounting = self.accounting.lock();
-        v1::StoreStatus {
-            used_bytes: accounting.totals.bytes,
+        let archives = self.archives()?;
+        Ok(v1::StoreStatus {
+            used_bytes: accounting.totals.bytes.saturating_sub(archives.bytes),
             max_bytes: self.limits.total,
-            entries: accounting.totals.entries,
+            entries: accounting.totals.entries.saturating_sub(archives.entries),
             evicted: accounting.evicted,
             evicted_early: accounting.evicted_early,
             is_shared: false,
-        }
+        })
     }
 
     /// Returns the bytes that the database and the packs take beside the entries. Evicting does not lessen them at

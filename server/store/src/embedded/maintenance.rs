@@ -40,7 +40,7 @@ impl Index {
             }
         }
         trim(&mut instances);
-        Ok(v1::CacheStats { store: Some(self.status()), instances })
+        Ok(v1::CacheStats { store: Some(self.status()?), instances })
     }
 
     /// Deletes the entries in `scope` that are not pinned.

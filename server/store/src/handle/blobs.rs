@@ -77,6 +77,11 @@ impl Store {
         self.blobs.clone().upload(item.key(instance), expected, size.unwrap_or(0))
     }
 
+    /// Deletes a blob, even if it is pinned. Returns false if there was none.
+    pub async fn delete_blob(&self, instance: &Instance, digest: Digest) -> Result<bool> {
+        self.blobs.remove(Key::blob(instance, &digest)).await
+    }
+
     /// Deletes the value `name`. Returns false if there was none.
     pub async fn delete_value(&self, instance: &Instance, name: &str) -> Result<bool> {
         self.blobs.remove(Key::value(instance, name)).await

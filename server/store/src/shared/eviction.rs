@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use super::{catalog::key_bytes, record_store::Epoch, store::SharedStore};
 use crate::{
     error::{Result, StoreError},
-    key::Key,
+    key::{ARCHIVES_SCOPE, Key},
     size_limits::EXPECTED_LIFETIME_MICROS,
 };
 
@@ -26,7 +26,8 @@ const MIN_WARNING_INTERVAL: Duration = Duration::from_mins(10);
 const MERGE_USAGE_ROWS: &str = "
     WITH old AS (DELETE FROM headroom_tallies WHERE scope IN (SELECT scope FROM headroom_tallies GROUP BY scope HAVING count(*) > 1) RETURNING *)
     INSERT INTO headroom_tallies SELECT scope, sum(bytes), sum(entries) FROM old GROUP BY scope HAVING sum(entries) <> 0 OR sum(bytes) <> 0";
-const OLDEST: &str = "SELECT key, cost, used FROM headroom_entries WHERE used < $1 ORDER BY used LIMIT 1000";
+const OLDEST: &str =
+    "SELECT key, cost, used FROM headroom_entries WHERE used < $1 AND scope <> $2 ORDER BY used LIMIT 1000";
 const OLDEST_IN_SCOPE: &str =
     "SELECT key, cost, used FROM headroom_entries WHERE used < $1 AND scope = $2 ORDER BY used LIMIT 1000";
 /// Deletes the chosen entries, except those that any server has used since they were chosen. The statement does
@@ -59,7 +60,9 @@ impl Evictor<'_> {
         let store = self.store;
         store.records_pool.rows(MERGE_USAGE_ROWS, &[]).await?;
         let (mut total, mut fits) = (0, true);
-        for usage in store.usage_by_instance().await? {
+        for usage in
+            store.usage_by_instance().await?.into_iter().filter(|usage| usage.scope != *ARCHIVES_SCOPE)
+        {
             total += usage.bytes;
             if let Some(quota) = store.limits.quota(&usage.scope).filter(|quota| usage.bytes > *quota) {
                 let freed = self.evict(Some((&usage.scope, quota)), usage.bytes - quota).await?;
@@ -91,7 +94,7 @@ impl Evictor<'_> {
                 Some((scope, _)) => {
                     store.records_pool.read(OLDEST_IN_SCOPE, &[&began, &scope], parse).await?
                 }
-                None => store.records_pool.read(OLDEST, &[&began], parse).await?,
+                None => store.records_pool.read(OLDEST, &[&began, &*ARCHIVES_SCOPE], parse).await?,
             };
             let evicting = store.catalog.begin_eviction().await;
             let (mut planned, mut latest, mut chosen, mut pinned) = (freed, began, Vec::new(), Vec::new());

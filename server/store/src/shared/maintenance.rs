@@ -11,7 +11,11 @@ use super::{
     catalog::{CatalogEntry, key_bytes},
     store::SharedStore,
 };
-use crate::{error::Result, key::instance_name, progress::Progress};
+use crate::{
+    error::Result,
+    key::{ARCHIVES_SCOPE, instance_name},
+    progress::Progress,
+};
 
 const USAGE_BY_INSTANCE: &str = "SELECT scope, sum(bytes)::bigint, sum(entries)::bigint FROM headroom_tallies GROUP BY scope HAVING sum(entries) > 0 ORDER BY 2 DESC";
 
@@ -38,10 +42,11 @@ impl SharedStore {
         max: usize,
     ) -> Result<v1::CacheStats> {
         let usages = self.usage_by_instance().await?;
+        let limited = || usages.iter().filter(|usage| usage.scope != *ARCHIVES_SCOPE);
         let store = v1::StoreStatus {
-            used_bytes: usages.iter().map(|usage| usage.bytes).sum(),
+            used_bytes: limited().map(|usage| usage.bytes).sum(),
             max_bytes: self.limits.total,
-            entries: usages.iter().map(|usage| usage.entries).sum(),
+            entries: limited().map(|usage| usage.entries).sum(),
             evicted: self.evicted.load(Relaxed),
             evicted_early: self.evicted_early.load(Relaxed),
             is_shared: true,
