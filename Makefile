@@ -2,9 +2,9 @@
 cargo := tests/setup/with-build-env cargo
 long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --nocapture --test-threads=1 $(1)
 # These end-to-end tests take seconds, and need no Bazel.
-quick_tests := structure:: manual:: roles:: execution:: --skip tutorial
+quick_tests := structure:: manual:: roles:: execution::
 
-.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-parking-architectures test-chaos test-gpu fuzz bench screenshots simulate record-trace record-xla-guesses
+.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-parking-architectures test-chaos test-gpu fuzz bench bench-users screenshots simulate record-trace record-xla-guesses
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 28
@@ -76,6 +76,9 @@ fuzz: ## Fuzz the parsers of names, requirements, sizes and trees, for SECONDS e
 bench: ## Time transfers, look-ups and actions; PEER=grpc://HOST:PORT compares another server. See docs/performance.md
 	$(cargo) build --locked --release -p headroom -p headroom-bench
 	tests/setup/with-build-env tests/bench/run $(or $(PART),speed) $(if $(PEER),peer=$(PEER)) $(ARGS)
+
+bench-users: ## As root, time login, status and usage on a farm that 1,000 Unix users have used
+	$(call long_test,university::a_thousand)
 
 screenshots: ## Save pictures of every page, in light, dark and narrow, in DIR (default /tmp/headroom-screenshots)
 	SCREENSHOTS=$(abspath $(or $(DIR),/tmp/headroom-screenshots)) $(cargo) test --locked --workspace --test e2e -- --test-threads=1 pages::

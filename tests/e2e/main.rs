@@ -59,6 +59,8 @@ mod structure;
 mod tenants;
 mod terminal;
 mod tls;
+mod tutorial;
+mod university;
 mod upgrade;
 mod upstream_xla;
 mod workers;

@@ -11,7 +11,9 @@ use std::{
 use rustix::process::Signal;
 
 use super::{
-    Process, host,
+    Process,
+    bazel::{DEFAULT_BAZEL, workload},
+    host,
     namespace::{ADDRESS, Namespace},
     not_tested, output_of, program_under_test, repository,
     services::free_port,
@@ -83,6 +85,7 @@ impl Campus {
         let namespace = Namespace::start(dir, if has_network { "mnu" } else { "m" }, &preamble);
         let mut command = Command::new(repository().join("tests/services/slurm"));
         command.arg(namespace.path("slurm")).args([free_port(), free_port()].map(|port| port.to_string()));
+        command.env("NODE_MIB", "131072").envs(has_network.then_some(("PRIVATE_NETWORK", "1")));
         let mut slurm = Process::start(&mut namespace.enter(&command), namespace.path("slurm.log"));
         slurm.url();
         let campus = Self { slurm, namespace, users: users.iter().map(|user| (*user).into()).collect() };
@@ -100,6 +103,18 @@ impl Campus {
             writeln!(text, "{name}:x:{id}:{members}").unwrap();
         }
         fs::write(self.path("group"), text).unwrap();
+    }
+
+    /// Puts a `bazel` in everyone's PATH. With `--batch`, no Bazel server outlives the namespace.
+    pub fn install_bazel(&self) {
+        output_of(Command::new(workload("offline/bazel.sh")).args([DEFAULT_BAZEL, "--batch", "version"]));
+        let script = format!(
+            r#"export DEV_CACHE=$HOME/.dev; mkdir -p "$DEV_CACHE/tools"; ln -sf '{}'/bazel-* "$DEV_CACHE/tools"
+            exec '{}' {DEFAULT_BAZEL} --batch "$@""#,
+            Path::new(&tool("slurm")).parent().unwrap().display(),
+            workload("offline/bazel.sh").display()
+        );
+        host::write_script(&self.path("bin/bazel"), &script);
     }
 
     /// Returns the path of `name` in the cluster's directory, which has `home/USER`, and `bin`, which is in PATH.

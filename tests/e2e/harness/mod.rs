@@ -41,6 +41,7 @@ mod farm;
 pub mod host;
 pub mod http;
 mod job;
+pub mod markdown;
 pub mod memory_fixture;
 pub mod namespace;
 pub mod proxy;
