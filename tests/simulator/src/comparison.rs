@@ -222,7 +222,7 @@ mod tests {
         let cold = build(&mut Headroom::without_history());
         assert_eq!((cold.useful_cpu, cold.kills, cold.parks, cold.failures), (serial, 0, 1, 0));
         // The two compiles overlap until they fill the host, and parking one takes a few seconds.
-        assert!(cold.makespan < serial && (3..10).contains(&cold.parking_cpu.as_secs()), "{cold:?}");
+        assert!(cold.makespan < serial && (5..20).contains(&cold.parking_cpu.as_secs()), "{cold:?}");
         assert_eq!(build(&mut Baseline::new(Sizing::Fixed(ByteSize::ZERO))).failures, 1);
     }
 }

@@ -9,8 +9,8 @@ use headroom_worker::governor::{self, Decision, Phase, RunningAction};
 use crate::trace::{Action, scaled};
 
 /// The CPU time that it takes to park one GiB, and to resume it, as `make test-upstream-xla` has measured them.
-const PARK_TIME_PER_GIB: Duration = Duration::from_millis(2600);
-const RESUME_TIME_PER_GIB: Duration = Duration::from_millis(1500);
+const PARK_TIME_PER_GIB: Duration = Duration::from_millis(4500);
+const RESUME_TIME_PER_GIB: Duration = Duration::from_millis(2300);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Host {
