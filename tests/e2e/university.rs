@@ -80,9 +80,11 @@ async fn a_thousand_users_log_in_and_ask() {
     let _worker = Process::start(&mut campus.shell("builds", &worker), campus.path("worker.log"));
     std::thread::scope(|scope| {
         for part in names.chunks(250) {
-            scope.spawn(|| {
-                part.iter()
-                    .for_each(|user| _ = campus.run(user, &format!("{login}; headroom run echo $USER")))
+            let (campus, login) = (&campus, &login);
+            scope.spawn(move || {
+                for user in part {
+                    campus.run(user, &format!("{login}; headroom run echo $USER"));
+                }
             });
         }
     });
