@@ -80,7 +80,7 @@ fn render(explanation: v1::Explanation, base_url: &str) -> String {
     rows.push(("Page", format!("{base_url}/action?id={}", action.id)));
 
     let colour = match action.state.as_str() {
-        "failed" => ERROR_STYLE,
+        "failed" | "lost" => ERROR_STYLE,
         "queued" | "cancelled" => WARNING_STYLE,
         _ => SUCCESS_STYLE,
     };

@@ -54,6 +54,7 @@ mod shared_store;
 mod slurm;
 mod software;
 mod startup;
+mod states;
 mod store_faults;
 mod structure;
 mod tenants;

@@ -3,7 +3,7 @@
 
 use std::{
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use headroom_proto::{
@@ -150,8 +150,13 @@ impl ExecutionService {
         };
         let (timeout, pool, wanted) = admit.await.inspect_err(refuse)?;
         signature.pool = pool;
+        let (mut id, mut queued_at) = (uuid::Uuid::now_v7(), SystemTime::now());
+        if let Some((lost_id, lost)) = self.invocations().claim_lost(&context, digest).await {
+            (id, queued_at) = (lost_id, UNIX_EPOCH + Duration::from_millis(lost.queued_at_ms));
+            (record.runs, record.waited_ms) = (lost.runs, lost.waited_ms);
+        }
         let action = Action {
-            id: uuid::Uuid::now_v7(),
+            id,
             digest,
             command: command_digest,
             input_root,
@@ -163,7 +168,7 @@ impl ExecutionService {
             sharing_group: self.store.sharing_group(&signature.instance).filter(|_| !action.do_not_cache),
             context,
             priority,
-            queued_at: SystemTime::now(),
+            queued_at,
             inputs: inputs.into(),
             recheck_cache: None.into(),
             had_suspect_run: false.into(),

@@ -1,9 +1,11 @@
 //! Handles what workers report: that they have joined, that they are alive, and how each run ended.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{collections::HashSet, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use headroom_proto::{
     ByteSize,
+    command::Command,
+    limits::MAX_MESSAGE_BYTES,
     reapi::{ActionResult, ExecuteResponse},
     v1::{self, finished::Outcome as Reported},
     wire,
@@ -155,8 +157,13 @@ impl ExecutionService {
             targets_processor: completed.targets_own_processor,
             made_at_ms: clock::now_ms(),
         };
+        let missing_output = match success {
+            Some(result) => self.describe_missing_output(action, result).await,
+            None => None,
+        };
+        let is_cacheable = !action.do_not_cache && !completed.is_uncacheable && missing_output.is_none();
         let cache = async {
-            let Some(result) = success.filter(|_| !action.do_not_cache && !completed.is_uncacheable) else {
+            let Some(result) = success.filter(|_| is_cacheable) else {
                 return;
             };
             if action.sharing_group.is_some() {
@@ -186,9 +193,25 @@ impl ExecutionService {
             Some(result) if result.exit_code != 0 && status.is_none() => {
                 self.explain(action, worker, result).await
             }
-            _ => None,
+            _ => missing_output,
         };
         ExecuteResponse { result, status, message: message.unwrap_or_default(), ..Default::default() }
+    }
+
+    /// Names an output that a genrule has not made, for which Bazel fails the build. Other kinds of action may leave some
+    /// of their outputs out.
+    async fn describe_missing_output(&self, action: &Action, result: &ActionResult) -> Option<String> {
+        let signature = Some(&action.signature).filter(|signature| signature.tool == "Genrule")?;
+        let encoded =
+            self.store.read_message(&signature.instance, action.command, MAX_MESSAGE_BYTES, "the Command");
+        let command = Command::parse(&encoded.await.ok()?).ok()?;
+        let files = result.output_files.iter().map(|file| &file.path);
+        let directories = result.output_directories.iter().map(|directory| &directory.path);
+        #[allow(deprecated, reason = "Bazel 6 asks for these")]
+        let links = result.output_file_symlinks.iter().chain(&result.output_directory_symlinks);
+        let made: HashSet<_> = files.chain(directories).chain(links.map(|link| &link.path)).collect();
+        let missing = command.outputs.iter().find(|output| !made.contains(&output.declared))?;
+        Some(format!("{} did not make its output {}.", signature.label, missing.path))
     }
 
     /// Returns the reason why an action failed, if the start or the end of its output points to the platform.

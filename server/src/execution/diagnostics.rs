@@ -16,6 +16,22 @@ const MAX_LIMIT: usize = 50;
 /// An explanation shows this much of the end of a failed action's output.
 const LAST_LINES: usize = 10;
 const LAST_BYTES: u64 = 2000;
+/// A command that one of these signals ends has its number plus 128 as its exit code, on every worker's architecture.
+const SIGNALS: [(i32, &str); 13] = [
+    (1, "SIGHUP"),
+    (2, "SIGINT"),
+    (3, "SIGQUIT"),
+    (4, "SIGILL"),
+    (5, "SIGTRAP"),
+    (6, "SIGABRT"),
+    (7, "SIGBUS"),
+    (8, "SIGFPE"),
+    (9, "SIGKILL"),
+    (11, "SIGSEGV"),
+    (13, "SIGPIPE"),
+    (14, "SIGALRM"),
+    (15, "SIGTERM"),
+];
 
 impl ExecutionService {
     /// Explains the actions of `instance` that match `query`.
@@ -167,8 +183,15 @@ fn verdict(record: &v1::ActionRecord) -> String {
         (State::Succeeded, _) => format!("It succeeded on {worker} in {took}{using}."),
         (State::Uploaded, _) => "The client ran it, and uploaded its result.".into(),
         (State::Cancelled, _) => return "It was stopped, since no client wanted it any more.".into(),
+        (State::Lost, _) => {
+            return "The server stopped while it was in progress, and its build has not asked for it again."
+                .into();
+        }
+        (State::Failed, Some(0)) => format!("It ran on {worker} for {took}{using}, but left an output out."),
         (State::Failed, Some(code)) => {
-            format!("It failed with exit code {code} on {worker} after {took}{using}.")
+            let signal = SIGNALS.iter().find(|(number, _)| 128 + number == code);
+            let signal = signal.map(|(_, name)| format!(" ({name})")).unwrap_or_default();
+            format!("It failed with exit code {code}{signal} on {worker} after {took}{using}.")
         }
         (State::Failed, None) => "It failed.".into(),
     };

@@ -160,7 +160,7 @@ impl ExecutionService {
 
     /// Stores the records and the charges that are still only in memory, as far as the store takes them.
     pub async fn save_records(&self) {
-        _ = tokio::join!(self.invocations().save(), self.accounts().save());
+        _ = tokio::join!(self.invocations().save_all(), self.accounts().save());
     }
 
     /// Returns whether any pool has ever had a worker. If none has, the farm is only a cache, and its clients are right

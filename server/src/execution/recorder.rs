@@ -5,6 +5,7 @@ use std::sync::Arc;
 use headroom_proto::{
     ByteSize, Digest, PoolName,
     command::Command,
+    google::protobuf::Timestamp,
     reapi::{ActionResult, ExecuteResponse, RequestMetadata},
     v1, wire,
 };
@@ -26,6 +27,8 @@ const MAX_RUNS: usize = 24;
 const MAX_OTHER_OUTPUTS: usize = 16;
 const MAX_TEXT_CHARS: usize = 300;
 const MAX_DIAGNOSIS_CHARS: usize = 2000;
+/// A run ends when the server hears of it, unless that is over this long after its command has ended.
+const MAX_REPORT_DELAY_MS: u64 = 2000;
 
 /// Logs an event with the ids by which the action and its build can be found.
 macro_rules! log {
@@ -68,7 +71,15 @@ pub fn with_client_names(
     let paths = || command.outputs.iter().map(|output| output.path.as_str());
     let output = paths().find(|path| path.ends_with("/test.log")).or_else(|| primary_output(command));
     let others = paths().filter(|path| Some(*path) != output && path.strip_suffix(".d").is_none());
+    let is_auxiliary =
+        metadata.action_mnemonic == "TestRunner" && command.arguments[0].ends_with("/generate-xml.sh");
     v1::ActionRecord {
+        is_auxiliary,
+        name: if is_auxiliary {
+            printable(&format!("test.xml of {}", metadata.target_id))
+        } else {
+            record.name
+        },
         output: printable(output.unwrap_or_default()),
         other_outputs: others.take(MAX_OTHER_OUTPUTS).map(printable).collect(),
         target: printable(&metadata.target_id),
@@ -187,14 +198,15 @@ impl ActionRecorder {
 
     pub(super) fn evicted(&self, action: &Action, peak: ByteSize) {
         self.invocations.record_memory(action.id, None, peak);
-        self.invocations.update(action.id, |record| self.end_run(action, record, Outcome::Evicted, None));
+        self.invocations
+            .update(action.id, |record| self.end_run(action, record, Outcome::Evicted, Measured::default()));
     }
 
     /// Records that a run was given up. `why` follows the words "a run" in a sentence.
     pub(super) fn requeued(&self, action: &Action, why: &str) {
         log!(info, action, "a run of {} {why}; it was queued again", action.signature.label);
         self.invocations.update(action.id, |record| {
-            self.end_run(action, record, Outcome::Lost, None);
+            self.end_run(action, record, Outcome::Lost, Measured::default());
             if let Some(run) = record.runs.last_mut() {
                 run.note = format!("The run {}.", text::shortened(why, MAX_TEXT_CHARS));
             }
@@ -208,7 +220,8 @@ impl ActionRecorder {
             Ending::Abandoned => (State::Cancelled, Outcome::Stopped),
             Ending::Failed(_) => (State::Failed, Outcome::Lost),
             Ending::Completed
-                if response.status.is_none() && result.is_some_and(|result| result.exit_code == 0) =>
+                // An action that exits with 0 has a message only if it has left an output out.
+ if response.status.is_none() && response.message.is_empty() && result.is_some_and(|result| result.exit_code == 0) =>
             {
                 (State::Succeeded, Outcome::Finished)
             }
@@ -221,24 +234,24 @@ impl ActionRecorder {
         }
         self.metrics.count_action_end(action.signature.pool.as_str(), state);
         // A cached result that was confirmed only once the action had a worker holds the usage of an earlier run.
-        let cpu_ms = if response.cached_result {
+        let measured = if response.cached_result {
             self.credit_hit(action, result);
-            Some(0)
+            Measured { cpu_ms: Some(0), length_ms: None }
         } else {
-            result.and_then(measured_usage).map(|usage| usage.cpu_ms)
+            result.map(Measured::of).unwrap_or_default()
         };
         let log = |digest: Option<_>| {
             let digest = action.digest.function.parse(digest, "log").ok();
             digest.filter(|digest| digest.size > 0).map(|digest| digest.to_string()).unwrap_or_default()
         };
         self.invocations.update(action.id, |record| {
-            self.end_run(action, record, outcome, cpu_ms);
+            let ended_at_ms = self.end_run(action, record, outcome, measured);
             let diagnosis = response.status.as_ref().map_or(&response.message, |status| &status.message);
             record.diagnosis = text::shortened(diagnosis, MAX_DIAGNOSIS_CHARS).into();
             record.exit_code = result.filter(|_| response.status.is_none()).map(|result| result.exit_code);
             record.stdout_digest = log(result.and_then(|result| result.stdout_digest.as_ref()));
             record.stderr_digest = log(result.and_then(|result| result.stderr_digest.as_ref()));
-            (record.state, record.ended_at_ms) = (state.name().into(), clock::now_ms());
+            (record.state, record.ended_at_ms) = (state.name().into(), ended_at_ms);
         });
     }
 
@@ -259,14 +272,49 @@ impl ActionRecorder {
         );
     }
 
-    /// Ends the last run in `record` and charges for it, unless it has ended already. `cpu_ms` is its measured CPU time.
-    fn end_run(&self, action: &Action, record: &mut v1::ActionRecord, outcome: Outcome, cpu_ms: Option<u64>) {
+    /// Ends the last run in `record` and charges for it, unless it has ended already. Returns the time of the end.
+    fn end_run(
+        &self,
+        action: &Action,
+        record: &mut v1::ActionRecord,
+        outcome: Outcome,
+        measured: Measured,
+    ) -> u64 {
         self.end_parking(record);
-        if let Some(run) = record.runs.last_mut().filter(|run| Outcome::of(run) == Outcome::Running) {
-            (run.outcome, run.ended_at_ms, run.cpu_ms) =
-                (outcome.name().into(), clock::now_ms(), cpu_ms.unwrap_or(0));
-            self.metrics.count_run_end(&record.pool, outcome, run);
-            self.accounts.charge_run(record, cpu_ms, [action.devices.gpus, action.devices.tpu_chips]);
-        }
+        let now = clock::now_ms();
+        let Some(run) = record.runs.last_mut().filter(|run| Outcome::of(run) == Outcome::Running) else {
+            return now;
+        };
+        let measured_end = measured.length_ms.map(|length| run.started_at_ms.saturating_add(length));
+        let end = measured_end.filter(|end| now.saturating_sub(*end) > MAX_REPORT_DELAY_MS).unwrap_or(now);
+        (run.outcome, run.ended_at_ms, run.cpu_ms) =
+            (outcome.name().into(), end, measured.cpu_ms.unwrap_or(0));
+        self.metrics.count_run_end(&record.pool, outcome, run);
+        self.accounts.charge_run(record, measured.cpu_ms, [action.devices.gpus, action.devices.tpu_chips]);
+        end
+    }
+}
+
+/// What a worker has measured of one run.
+#[derive(Clone, Copy, Default)]
+struct Measured {
+    cpu_ms: Option<u64>,
+    /// The time from the start of the run to the end of its command.
+    length_ms: Option<u64>,
+}
+
+impl Measured {
+    fn of(result: &ActionResult) -> Self {
+        let ms = |time: Option<Timestamp>| {
+            time.map(|time| time.seconds.saturating_mul(1000).saturating_add((time.nanos / 1_000_000).into()))
+        };
+        // The upload is left out, since it waits for as long as the server is away.
+        let length_ms = result.execution_metadata.as_ref().and_then(|times| {
+            ms(times.execution_completed_timestamp)?
+                .checked_sub(ms(times.worker_start_timestamp)?)?
+                .try_into()
+                .ok()
+        });
+        Self { cpu_ms: measured_usage(result).map(|usage| usage.cpu_ms), length_ms }
     }
 }

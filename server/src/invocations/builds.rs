@@ -53,7 +53,7 @@ impl Invocations {
 }
 
 fn has_executed(build: &v1::BuildRecord) -> bool {
-    build.queued + build.running + build.succeeded + build.failed + build.cancelled > 0
+    build.queued + build.running + build.succeeded + build.failed + build.cancelled + build.lost > 0
 }
 
 /// Returns whether `build` has missed the cache, and then run those actions itself.

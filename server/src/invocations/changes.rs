@@ -12,6 +12,7 @@ const MAX_CHANGES: usize = 50;
 /// A comparison reads at most this many pairs of directories. Those that are left are compared by digest.
 const MAX_DIRECTORIES: usize = 500;
 const MAX_VALUE_CHARS: usize = 400;
+const MAX_PARAMS_BYTES: usize = 1 << 20;
 /// The value of each of these flags is the next argument.
 const FLAGS_WITH_VALUES: [&str; 12] = [
     "-D",
@@ -56,6 +57,13 @@ fn flags(arguments: &[String]) -> Vec<String> {
         flags.push(value.map_or_else(|| flag.clone(), |value| format!("{flag} {value}")));
     }
     flags
+}
+
+/// Reads the flags in a params file, in which Bazel passes a long command line with one argument to a line.
+async fn read_flags(store: &Store, instance: &Instance, file: Option<&Node>) -> Option<Vec<String>> {
+    let Node::File { digest, .. } = file? else { return None };
+    let text = store.read_message(instance, *digest, MAX_PARAMS_BYTES, "the params file").await.ok()?;
+    Some(flags(&String::from_utf8_lossy(&text).lines().map(String::from).collect::<Vec<_>>()))
 }
 
 /// The differences between two actions.
@@ -144,6 +152,14 @@ impl Changes {
                         pending.push((format!("{path}{name}/"), *old, *new));
                     }
                     (old, new) => {
+                        if name.ends_with(".params")
+                            && remaining_reads > 0
+                            && let Some(old) = read_flags(store, instance, old).await
+                            && let Some(new) = read_flags(store, instance, new).await
+                        {
+                            remaining_reads -= 1;
+                            self.compare_lists("flag", &old, &new);
+                        }
                         self.add(
                             "input",
                             &format!("{path}{name}"),

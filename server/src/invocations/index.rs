@@ -1,7 +1,7 @@
-//! Holds the builds and actions that are in memory, and keeps them within their limits. This module does no I/O.
+//! Holds the builds and actions that are in memory, and counts each action in its builds. This module does no I/O.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -14,24 +14,13 @@ use super::{
     row::{Row, State},
 };
 
-const MAX_BUILDS: usize = 10_000;
+pub const MAX_BUILDS: usize = 10_000;
 /// An action is counted in at most this many builds.
 const MAX_BUILDS_PER_ACTION: usize = 8;
 /// When this many records wait to be saved, an action that ends is counted in its build, but its record is dropped.
 const MAX_UNSAVED_ACTIONS: usize = 50_000;
-/// At most this many records are written, and as many deleted, for each time that the lock is taken.
-const SAVE_BATCH_SIZE: usize = 1024;
 /// An action's record takes about this much space besides its encoding.
 const RECORD_OVERHEAD_BYTES: u64 = 200;
-/// A build's record takes about this much space.
-const BUILD_BYTES: u64 = 400;
-
-/// The limits past which the oldest records are deleted.
-#[derive(Clone, Copy)]
-pub struct Retention {
-    pub max_age_ms: u64,
-    pub max_bytes: u64,
-}
 
 /// The builds, the rows of all actions, and the records that the store does not have yet.
 #[derive(Default)]
@@ -41,41 +30,24 @@ pub struct InvocationIndex {
     /// The whole records of the actions that are in progress, or have ended but are not stored yet.
     pub records: HashMap<Uuid, v1::ActionRecord>,
     pub builds: HashMap<BuildKey, v1::BuildRecord>,
+    /// The lost actions, by their first build and their hash. That build may ask for them again.
+    pub lost: HashMap<(BuildKey, [u8; 32]), Uuid>,
     /// The actions that have ended, and whose records have yet to be written.
-    unsaved_actions: Vec<Uuid>,
-    changed_builds: HashSet<BuildKey>,
+    pub unsaved_actions: BTreeSet<Uuid>,
+    /// The actions that are in progress, and have changed since they were last written.
+    pub changed_actions: BTreeSet<Uuid>,
+    /// The store has a record of each of these actions as being in progress.
+    pub stored_in_progress: HashSet<Uuid>,
+    pub changed_builds: HashSet<BuildKey>,
     /// The size of the records of all actions that have ended.
-    bytes: u64,
+    pub bytes: u64,
     /// The rows share these copies of their texts, since many rows have the same texts.
     interned: HashSet<Arc<str>>,
     /// Texts that no row uses are dropped once `interned` has grown past this length.
     prune_interned_at: usize,
 }
 
-/// A batch of writes to the store. `None` deletes a record.
-pub struct Unsaved {
-    pub actions: Vec<(Uuid, Option<v1::ActionRecord>)>,
-    pub builds: Vec<(BuildKey, Option<v1::BuildRecord>)>,
-    pub is_last_batch: bool,
-}
-
 impl InvocationIndex {
-    /// Adds a build from the store. Its counts of actions in progress start at zero, since [`Self::resume`] counts
-    /// those that go on.
-    pub fn restore_build(&mut self, build: v1::BuildRecord) {
-        let key = BuildKey::new(&build.instance, &build.invocation);
-        self.builds.insert(key, v1::BuildRecord { queued: 0, running: 0, ..build });
-    }
-
-    /// Adds the row of an action from the store, unless the action has one already.
-    pub fn restore_action(&mut self, record: &v1::ActionRecord) {
-        if let Some(id) = record.id.parse().ok().filter(|id| !self.rows.contains_key(id)) {
-            let row = self.row_of(id, record);
-            self.bytes += row.bytes;
-            self.rows.insert(id, row);
-        }
-    }
-
     /// Returns the request's build, after creating it if need be and marking it as active `now`. Returns `None` if
     /// builds are arriving faster than old ones can be deleted.
     pub fn touch_build(
@@ -100,32 +72,14 @@ impl InvocationIndex {
         Some(build)
     }
 
+    /// Adds an action. If a lost action has the same id, this one takes its place.
     pub fn add(&mut self, id: Uuid, mut record: v1::ActionRecord, context: &RequestContext, now: u64) {
+        self.take(id, now);
         if let Some(key) = BuildKey::of(context) {
             self.touch_build(key, context, now);
             record.invocations.push(context.invocation.to_string());
         }
         record.id = id.to_string();
-        self.put(id, record, now);
-    }
-
-    pub fn resume(&mut self, id: Uuid, record: v1::ActionRecord, now: u64) {
-        if !State::of(&record).is_in_progress() {
-            return;
-        }
-        let evictions = self.row_of(id, &record).evictions() as u64;
-        for invocation in &record.invocations {
-            let build = self.builds.entry(BuildKey::new(&record.instance, invocation)).or_insert_with(|| {
-                v1::BuildRecord {
-                    invocation: invocation.clone(),
-                    instance: record.instance.clone(),
-                    first_at_ms: record.queued_at_ms,
-                    ..Default::default()
-                }
-            });
-            // The stored build includes the action's evictions, which `put` is about to count again.
-            build.evictions = build.evictions.saturating_sub(evictions);
-        }
         self.put(id, record, now);
     }
 
@@ -150,26 +104,59 @@ impl InvocationIndex {
         now: u64,
     ) -> Option<T> {
         self.rows.get(&id).filter(|row| row.state.is_in_progress())?;
-        let (row, mut record) = (self.rows.remove(&id)?, self.records.remove(&id)?);
-        self.adjust_build_counts(&row, u64::saturating_sub, now);
+        let mut record = self.take(id, now)?;
         let result = update(&mut record);
         self.put(id, record, now);
         Some(result)
     }
 
     /// Inserts an action's record and row, and counts the action in its builds.
-    fn put(&mut self, id: Uuid, record: v1::ActionRecord, now: u64) {
+    pub fn put(&mut self, id: Uuid, record: v1::ActionRecord, now: u64) {
         let row = self.row_of(id, &record);
-        self.adjust_build_counts(&row, u64::saturating_add, now);
-        if !row.state.is_in_progress() {
-            if self.unsaved_actions.len() >= MAX_UNSAVED_ACTIONS {
-                return;
-            }
-            self.unsaved_actions.push(id);
+        let is_wanted = !record.is_auxiliary || row.state != State::Succeeded;
+        if is_wanted {
+            self.adjust_build_counts(&row, u64::saturating_add, now);
         }
-        self.bytes += row.bytes;
-        self.bytes -= self.rows.insert(id, row).map_or(0, |earlier| earlier.bytes);
+        if row.state.is_in_progress() {
+            self.changed_actions.insert(id);
+        } else if is_wanted && self.unsaved_actions.len() < MAX_UNSAVED_ACTIONS {
+            self.unsaved_actions.insert(id);
+        } else {
+            // The next save finds no record, and so deletes the stored one.
+            return self.changed_actions.extend(self.stored_in_progress.get(&id));
+        }
+        self.insert_row(row);
         self.records.insert(id, record);
+    }
+
+    /// Undoes [`Self::put`]. Returns the action's record, if that was in memory.
+    pub fn take(&mut self, id: Uuid, now: u64) -> Option<v1::ActionRecord> {
+        let row = self.remove_row(id)?;
+        self.adjust_build_counts(&row, u64::saturating_sub, now);
+        self.unsaved_actions.remove(&id);
+        self.changed_actions.remove(&id);
+        self.records.remove(&id)
+    }
+
+    pub fn insert_row(&mut self, row: Row) {
+        self.bytes += row.bytes;
+        self.lost.extend(lost_key(&row).map(|key| (key, row.id)));
+        self.rows.insert(row.id, row);
+    }
+
+    pub fn remove_row(&mut self, id: Uuid) -> Option<Row> {
+        let row = self.rows.remove(&id)?;
+        self.bytes -= row.bytes;
+        lost_key(&row).and_then(|key| self.lost.remove(&key));
+        Some(row)
+    }
+
+    /// Drops the shared texts that no row uses, if there may be many.
+    pub fn prune_interned(&mut self) {
+        if self.interned.len() > self.prune_interned_at {
+            self.interned.retain(|text| Arc::strong_count(text) > 1);
+            self.prune_interned_at = 2 * self.interned.len() + 64;
+        }
     }
 
     /// Adds `row` to the counts of its builds, or subtracts it, depending on `adjust`.
@@ -181,6 +168,7 @@ impl InvocationIndex {
                 State::Running => &mut build.running,
                 State::Succeeded => &mut build.succeeded,
                 State::Failed => &mut build.failed,
+                State::Lost => &mut build.lost,
                 State::Cancelled => &mut build.cancelled,
                 State::Uploaded => &mut build.uploaded,
             };
@@ -191,7 +179,7 @@ impl InvocationIndex {
         }
     }
 
-    fn row_of(&mut self, id: Uuid, record: &v1::ActionRecord) -> Row {
+    pub fn row_of(&mut self, id: Uuid, record: &v1::ActionRecord) -> Row {
         let mut row = Row::new(id, record, |text| {
             self.interned.get(text).cloned().unwrap_or_else(|| {
                 let text = Arc::<str>::from(text);
@@ -203,58 +191,8 @@ impl InvocationIndex {
             if row.state.is_in_progress() { 0 } else { record.encoded_len() as u64 + RECORD_OVERHEAD_BYTES };
         row
     }
+}
 
-    /// Returns the next batch of records that the store lacks, or should no longer have. Call [`Self::unload`] once the
-    /// batch is written.
-    pub fn take_unsaved(&mut self, retention: Retention, now: u64) -> Unsaved {
-        let cutoff_ms = now.saturating_sub(retention.max_age_ms);
-        let mut builds: Vec<_> =
-            self.expire_builds(cutoff_ms, retention.max_bytes).into_iter().map(|key| (key, None)).collect();
-        builds.extend(self.changed_builds.drain().map(|key| (key, self.builds.get(&key).cloned())));
-
-        let max_action_bytes = retention.max_bytes.saturating_sub(self.builds.len() as u64 * BUILD_BYTES);
-        let mut actions = Vec::new();
-        for row in self.rows.values().filter(|row| !row.state.is_in_progress()).take(SAVE_BATCH_SIZE) {
-            if self.bytes <= max_action_bytes && row.ended_at_ms >= cutoff_ms {
-                break;
-            }
-            self.bytes -= row.bytes;
-            actions.push((row.id, None));
-        }
-        for (id, _) in &actions {
-            self.rows.remove(id);
-            self.records.remove(id);
-        }
-        let is_last_batch = actions.len() < SAVE_BATCH_SIZE && self.unsaved_actions.len() <= SAVE_BATCH_SIZE;
-        let unsaved_actions =
-            self.unsaved_actions.drain(self.unsaved_actions.len().saturating_sub(SAVE_BATCH_SIZE)..);
-        actions.extend(unsaved_actions.map(|id| (id, self.records.get(&id).cloned())));
-        if self.interned.len() > self.prune_interned_at {
-            self.interned.retain(|text| Arc::strong_count(text) > 1);
-            self.prune_interned_at = 2 * self.interned.len() + 64;
-        }
-        Unsaved { actions, builds, is_last_batch }
-    }
-
-    /// Removes the idle builds that are too old or too many, and returns their keys. Builds may take a quarter of
-    /// `max_bytes`.
-    fn expire_builds(&mut self, cutoff_ms: u64, max_bytes: u64) -> Vec<BuildKey> {
-        let max = usize::try_from(max_bytes / 4 / BUILD_BYTES).unwrap_or(usize::MAX).min(MAX_BUILDS);
-        let excess = self.builds.len().saturating_sub(max);
-        let may_expire = |build: &v1::BuildRecord| {
-            build.queued + build.running == 0 && (excess > 0 || build.last_at_ms < cutoff_ms)
-        };
-        let idle = self.builds.iter().filter(|(_, build)| may_expire(build));
-        let mut idle: Vec<_> = idle.map(|(key, build)| (build.last_at_ms, *key)).collect();
-        idle.sort_unstable_by_key(|(last, _)| *last);
-        idle.truncate(excess.max(idle.partition_point(|(last, _)| *last < cutoff_ms)));
-        idle.into_iter().map(|(_, key)| key).inspect(|key| _ = self.builds.remove(key)).collect()
-    }
-
-    /// Drops the whole records of `ids` from memory, now that the store has them. Their rows stay.
-    pub fn unload(&mut self, ids: &[Uuid]) {
-        for id in ids {
-            self.records.remove(id);
-        }
-    }
+fn lost_key(row: &Row) -> Option<(BuildKey, [u8; 32])> {
+    row.builds.first().filter(|_| row.state == State::Lost).map(|build| (*build, row.hash))
 }

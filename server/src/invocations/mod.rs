@@ -2,7 +2,7 @@
 //! invocation.
 //!
 //! Each action has a [`Row`] in memory, for lists and searches. Its whole record stays in memory until the action ends,
-//! and then [`persistence`] moves it to the store. No build ever waits for that write, or fails because of it.
+//! and [`persistence`] copies it to the store. No build ever waits for that write, or fails because of it.
 
 mod builds;
 mod changes;
@@ -14,8 +14,10 @@ mod output;
 mod persistence;
 mod pool_usage;
 mod predecessors;
+mod restore;
 mod row;
 mod search;
+mod unsaved;
 
 use std::{ops::Bound, sync::Arc, time::Duration};
 
@@ -29,11 +31,13 @@ pub use builds::is_lookup_only;
 pub use changes::compare;
 pub use context::{BuildKey, RequestContext};
 pub use definition::{ActionDefinition, read_directory};
-use index::{InvocationIndex, Retention};
+use index::InvocationIndex;
+pub use memory_curve::MAX_SAMPLE_INTERVAL_MS;
 pub use output::plain_text;
 pub use pool_usage::PoolUsage;
 pub use row::{Outcome, Row, RunSummary, State};
 pub use search::Match;
+use unsaved::Retention;
 
 /// A scan releases the index's lock after this many rows, since async threads take that lock too.
 const SCAN_BATCH_SIZE: usize = 512;
@@ -107,12 +111,15 @@ impl Invocations {
 
     /// Adds a sample to the memory curve of the action's latest run, and raises that run's peak.
     pub fn record_memory(&self, id: Uuid, usage: Option<ByteSize>, peak: ByteSize) {
-        if let Some(run) = self.index.lock().records.get_mut(&id).and_then(|record| record.runs.last_mut()) {
-            run.peak_bytes = run.peak_bytes.max(peak.0);
-            // A run that is still fetching its inputs, or has just ended, reports no usage.
-            if let Some(usage) = usage.filter(|usage| *usage > ByteSize::ZERO) {
-                memory_curve::add(run, clock::now_ms().saturating_sub(run.started_at_ms), usage);
-            }
+        let index = &mut *self.index.lock();
+        let Some(run) = index.records.get_mut(&id).and_then(|record| record.runs.last_mut()) else { return };
+        run.peak_bytes = run.peak_bytes.max(peak.0);
+        if let Some(summary) = index.rows.get_mut(&id).and_then(|row| row.runs.last_mut()) {
+            summary.peak_bytes = run.peak_bytes;
+        }
+        // A run that is still fetching its inputs, or has just ended, reports no usage.
+        if let Some(usage) = usage.filter(|usage| *usage > ByteSize::ZERO || run.parked_at_ms > 0) {
+            memory_curve::add(run, clock::now_ms().saturating_sub(run.started_at_ms), usage);
         }
     }
 

@@ -10,19 +10,22 @@ use prost::Message;
 use uuid::Uuid;
 
 use super::{
-    Invocations, InvocationsConfig,
-    index::{InvocationIndex, Retention, Unsaved},
+    Invocations, InvocationsConfig, State,
+    index::InvocationIndex,
+    unsaved::{Retention, Unsaved},
 };
 
 /// The key of an action's record is this byte and a UUID. It is part of data format 1.
 pub const ACTION_PREFIX: u8 = b'a';
 /// The key of a build's record is this byte and a [`BuildKey`](super::BuildKey). It is part of data format 1.
 pub const BUILD_PREFIX: u8 = b'b';
+/// While an action is in progress, its key has this first byte instead.
+const IN_PROGRESS_PREFIX: u8 = b'p';
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Invocations {
-    /// Loads the builds, and starts a task that loads the actions and then saves every second. The task ends once every
-    /// other handle has been dropped.
+    /// Loads the builds and what was in progress, and starts a task that loads the other actions and then saves every
+    /// second. The task ends once every other handle has been dropped.
     pub async fn open(store: Store, config: &InvocationsConfig) -> Result<Self, StoreError> {
         // The default follows the store's size, since the records are on the store's disk.
         let default_max_bytes = (store.status().await?.max_bytes / 32).min(ByteSize::mib(100).0);
@@ -34,6 +37,8 @@ impl Invocations {
         let index = store
             .fold_records(Table::Activity, vec![BUILD_PREFIX], InvocationIndex::default(), restore)
             .await?;
+        let restore = |index: &mut InvocationIndex, _: &[u8], record| index.restore_in_progress(record);
+        let index = store.fold_records(Table::Activity, vec![IN_PROGRESS_PREFIX], index, restore).await?;
         let invocations =
             Self { index: Arc::new(Mutex::new(index)), store, retention, store_lock: Arc::default() };
         let (background, guard) = (invocations.clone(), invocations.store_lock.clone().lock_owned().await);
@@ -50,22 +55,40 @@ impl Invocations {
             }
             drop(guard);
             while Arc::strong_count(&background.index) > 1 {
-                background.save().await;
                 tokio::time::sleep(SAVE_INTERVAL).await;
+                background.save().await;
             }
         });
         Ok(invocations)
+    }
+
+    /// Does the same as [`Self::save`], and also stores the latest memory samples of the running actions.
+    pub async fn save_all(&self) {
+        {
+            let index = &mut *self.index.lock();
+            index.changed_actions.extend(
+                index
+                    .records
+                    .iter()
+                    .filter(|(_, record)| State::of(record) == State::Running)
+                    .map(|(id, _)| *id),
+            );
+        }
+        self.save().await;
     }
 
     /// Stores the records that have ended or changed, and deletes those that are past the limits.
     pub async fn save(&self) {
         let _guard = self.store_lock.lock().await;
         loop {
-            let Unsaved { actions, builds, is_last_batch } =
+            let Unsaved { actions, in_progress, builds, is_last_batch } =
                 self.index.lock().take_unsaved(self.retention, clock::now_ms());
             let ids: Vec<_> = actions.iter().map(|(id, _)| *id).collect();
-            let actions =
-                actions.into_iter().map(|(id, record)| (record_key(ACTION_PREFIX, id.as_bytes()), record));
+            let keyed = |prefix| move |(id, record): (Uuid, _)| (record_key(prefix, id.as_bytes()), record);
+            let actions = actions
+                .into_iter()
+                .map(keyed(ACTION_PREFIX))
+                .chain(in_progress.into_iter().map(keyed(IN_PROGRESS_PREFIX)));
             let builds = builds.into_iter().map(|(key, record)| (record_key(BUILD_PREFIX, &key.0), record));
             if let Err(error) = self.put(actions.collect()).await.and(self.put(builds.collect()).await) {
                 tracing::debug!("cannot store the records of builds: {error}");

@@ -16,6 +16,8 @@ pub enum State {
     Running,
     Queued,
     Failed,
+    /// The server stopped while the action was in progress.
+    Lost,
     Cancelled,
     Succeeded,
     /// A client ran the action itself, and uploaded its result.

@@ -145,7 +145,7 @@ proptest! {
 #[test]
 fn states_and_outcomes_keep_their_stored_names() {
     let states: Vec<_> = State::VARIANTS.iter().map(|state| state.name()).collect();
-    assert_eq!(states, ["running", "queued", "failed", "cancelled", "succeeded", "uploaded"]);
+    assert_eq!(states, ["running", "queued", "failed", "lost", "cancelled", "succeeded", "uploaded"]);
     let outcomes: Vec<_> = Outcome::VARIANTS.iter().map(|outcome| outcome.name()).collect();
     assert_eq!(outcomes, ["running", "finished", "evicted", "lost", "stopped"]);
 }

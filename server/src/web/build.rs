@@ -60,7 +60,7 @@ pub async fn page(request: PageRequest) -> PageResult {
         p.dim.wrap { code { (build.invocation) } @if !origin.is_empty() { " · " (origin) } " · began " (ago(build.first_at_ms)) }
         div { @if state == "local" { (lookup_only_notice(&build)) } }
         (key_figures(&[
-            ("Done so far", format!("{} of {}", number(total - build.queued - build.running), number(total))),
+            ("Done so far", format!("{} of {}", number(total - build.queued - build.running - build.lost - build.cancelled), number(total))),
             ("Cache hits", cache_hit_rate(&build)),
             ("Failed", number(build.failed)),
             ("Evictions", number(build.evictions)),

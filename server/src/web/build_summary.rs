@@ -40,6 +40,8 @@ pub fn state(build: &v1::BuildRecord, has_workers: bool) -> &'static str {
         "local"
     } else if build.queued + build.running > 0 || clock::now_ms() < build.last_at_ms + ACTIVE_FOR_MS {
         "active"
+    } else if build.lost > 0 {
+        "unfinished"
     } else if build.failed > 0 {
         "failed"
     } else if build.cancelled > 0 {
@@ -50,12 +52,13 @@ pub fn state(build: &v1::BuildRecord, has_workers: bool) -> &'static str {
 }
 
 /// Returns the CSS class, the label and the number of the build's actions in each state.
-pub fn action_counts(build: &v1::BuildRecord) -> [(&'static str, &'static str, u64); 7] {
+pub fn action_counts(build: &v1::BuildRecord) -> [(&'static str, &'static str, u64); 8] {
     [
         ("cached", "cached", build.cache_hits),
         ("succeeded", "succeeded", build.succeeded),
         ("uploaded", "run by the client", build.uploaded),
         ("failed", "failed", build.failed),
+        ("lost", "lost", build.lost),
         ("cancelled", "cancelled", build.cancelled),
         ("running", "running", build.running),
         ("queued", "queued", build.queued),

@@ -7,7 +7,7 @@ use headroom_support::clock;
 use maud::{Markup, html};
 
 use super::components::{percent, percentage, time_axis};
-use crate::invocations::Outcome;
+use crate::invocations::{MAX_SAMPLE_INTERVAL_MS, Outcome};
 
 /// A run may take this long to die once it has been killed.
 const MAX_KILL_MS: u64 = 500;
@@ -24,6 +24,14 @@ pub struct Scale {
 pub fn length_ms(run: &v1::RunRecord) -> u64 {
     (if Outcome::of(run) == Outcome::Running { clock::now_ms() } else { run.ended_at_ms })
         .saturating_sub(run.started_at_ms)
+}
+
+/// Returns the start and the end of each time before `end` in which no sample of `run` came.
+fn gaps(run: &v1::RunRecord, end: u64) -> impl Iterator<Item = (u64, u64)> {
+    let since_last =
+        run.curve_ms.last().filter(|last| end > **last + MAX_SAMPLE_INTERVAL_MS).map(|last| (*last, end));
+    let recorded = run.gap_ms.as_chunks().0.iter().map(move |&[from, to]| (from, to.min(end)));
+    recorded.chain(since_last).filter(|(from, to)| from < to)
 }
 
 impl Scale {
@@ -72,6 +80,12 @@ impl Scale {
                     svg viewBox="0 0 100 100" preserveAspectRatio="none" {
                         path.area d={ (line) "V100z" } {}
                         path.usage d=(line) {}
+                    }
+                    @for (from, to) in gaps(run, end) {
+                        svg x=(percent(from, self.length_ms)) width=(percent(to - from, self.length_ms)) {
+                            rect.gap width="100%" height="100%" {}
+                            text x="50%" y="50%" text-anchor="middle" { "not measured" }
+                        }
                     }
                     line.peak x2="100%" y1=(y(run.peak_bytes)) y2=(y(run.peak_bytes)) {}
                     line.estimate x2="100%" y1=(y(run.reserved_bytes)) y2=(y(run.reserved_bytes)) {}
