@@ -42,7 +42,7 @@ test-platforms: ## Test a ppc64le worker under qemu, nvcc, a module's GCC, and r
 	$(call long_test,real_platforms::)
 
 test-bazel: ## Build and test an example with Bazel 4.2, 5.4, 6.5, 7.7, 8.7 and 9.0
-	$(cargo) test --locked --workspace --test e2e -- --include-ignored --test-threads=1 bazel:: init:: jax:: offline:: tls::
+	$(cargo) test --locked --workspace --test e2e -- --include-ignored --test-threads=1 bazel:: build_events:: init:: jax:: offline:: tls::
 
 test-abseil: ## Build Abseil on two workers, kill one, and compare with a local build
 	$(call long_test,workloads::abseil)

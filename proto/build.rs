@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::Path};
 
 use prost::Message;
 
-/// The files to compile. The messages of all but the last three also derive `Serialize`.
+/// The files to compile. The messages of all but the last five also derive `Serialize`.
 const FILES: &[&str] = &[
     "headroom/v1/activity.proto",
     "headroom/v1/admin.proto",
@@ -14,6 +14,8 @@ const FILES: &[&str] = &[
     "headroom/v1/usage.proto",
     "headroom/v1/worker.proto",
     "described/asset.proto",
+    "described/bazel_events.proto",
+    "described/build_events.proto",
     "described/bytestream.proto",
 ];
 
@@ -31,7 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .type_attribute(".headroom.v1.HistoryEntry", "#[serde(default, deny_unknown_fields)]")
         .extern_path(".build.bazel", "::bazel_remote_apis::build::bazel")
         .extern_path(".google.rpc", "::bazel_remote_apis::google::rpc");
-    for file in descriptors.file.iter().filter(|f| FILES[..FILES.len() - 3].contains(&f.name())) {
+    for file in descriptors.file.iter().filter(|f| FILES[..FILES.len() - 5].contains(&f.name())) {
         for message in &file.message_type {
             let name = format!(".headroom.v1.{}", message.name());
             builder = builder.type_attribute(name, "#[derive(serde::Serialize)]");

@@ -44,6 +44,18 @@ pub mod bytestream {
     tonic::include_proto!("google.bytestream");
 }
 
+/// The code generated for the parts of the Build Event Service that a server uses.
+#[allow(missing_docs, clippy::pedantic, reason = "generated")]
+pub mod bes {
+    tonic::include_proto!("google.devtools.build.v1");
+}
+
+/// The code generated for the parts of Bazel's build events that a server reads.
+#[allow(missing_docs, clippy::pedantic, reason = "generated")]
+pub mod bep {
+    tonic::include_proto!("build_event_stream");
+}
+
 /// An encoded `FileDescriptorSet` of every service that a server offers.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

@@ -12,6 +12,7 @@ mod metrics;
 
 mod admin_log;
 mod assets;
+mod build_events;
 mod explain;
 mod usage;
 

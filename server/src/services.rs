@@ -10,6 +10,7 @@ use headroom_proto::{
         fetch_server::{self, FetchServer},
         push_server::{self, PushServer},
     },
+    bes::publish_build_event_server::{self, PublishBuildEventServer},
     bytestream::byte_stream_server::{self, ByteStreamServer},
     limits::MAX_MESSAGE_BYTES,
     reapi::{
@@ -93,6 +94,13 @@ const SERVICES: &[Service] = &[
         is_leader_only: true,
         add_to: |routes, api| {
             routes.add_service(AdminServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        },
+    },
+    Service {
+        name: publish_build_event_server::SERVICE_NAME,
+        is_leader_only: true,
+        add_to: |routes, api| {
+            routes.add_service(PublishBuildEventServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         },
     },
     Service {

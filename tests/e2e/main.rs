@@ -9,6 +9,7 @@ mod audit;
 mod backends;
 mod bazel;
 mod bounds;
+mod build_events;
 mod cancel;
 mod chaos;
 mod ci_cache;

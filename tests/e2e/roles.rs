@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::PathBuf, process::Command};
 
 use headroom_client::connect::ConnectArgs;
-use headroom_proto::{asset, google::bytestream, v1};
+use headroom_proto::{asset, bes, google::bytestream, v1};
 use prost::{
     DecodeError,
     bytes::{Buf, BufMut},
@@ -116,6 +116,8 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
         ("Admin.RevokeTokens", none(), "A"),
         ("Admin.ReinstateTokens", none(), "A"),
         ("Admin.ListEvents", none(), "A"),
+        ("PublishBuildEvent.PublishLifecycleEvent", raw!(bes::PublishLifecycleEventRequest { project_id: "own" }), "xwtA"),
+        ("PublishBuildEvent.PublishBuildToolEventStream", raw!(bes::PublishBuildToolEventStreamRequest { project_id: "own" }), "xwtA"),
         ("Fetch.FetchBlob", raw!(asset::FetchBlobRequest { instance_name: "own" }), READ),
         ("Fetch.FetchDirectory", raw!(asset::FetchDirectoryRequest { instance_name: "own" }), READ),
         ("Push.PushBlob", raw!(asset::PushBlobRequest { instance_name: "own" }), WRITE),
@@ -145,6 +147,7 @@ const ROUTES: &[(&str, &str, &str)] = &[
     ("GET", "/", CLIENTS),
     ("GET", "/builds", CLIENTS),
     ("GET", "/build", CLIENTS),
+    ("GET", "/test", CLIENTS),
     ("GET", "/actions", CLIENTS),
     ("GET", "/action", CLIENTS),
     ("GET", "/inputs", CLIENTS),

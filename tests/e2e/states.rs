@@ -26,7 +26,7 @@ async fn what_was_in_progress_when_the_farm_stopped_is_lost() {
         let shared_store = is_shared.then(SharedStore::new);
         let mut farm = shared_store.as_ref().map_or_else(
             || Farm::up("--slots 2"),
-            |store| store.server("server", "[scheduler]\nabandon-after = 1\nworker-timeout = 2"),
+            |store| store.server("server", "[scheduler]\nworker-timeout = 2"),
         );
         let worker = if is_shared { Some(farm.worker("local", "--slots 2").await) } else { None };
         let (client, mut runs) = (farm.client().await, Vec::new());
@@ -54,10 +54,11 @@ async fn what_was_in_progress_when_the_farm_stopped_is_lost() {
 
         until("a server leads", async || http::get(&farm, "/builds").code == 200).await;
         browser.open(&format!("{}/build?id=nightly", farm.http())).await;
-        browser.shows("h1 + .badge", "unfinished").await;
-        // The journal has the two that were running on a separate worker, until no client waits for them.
-        let expected = if is_shared { ["2 lost", "2 cancelled"] } else { ["4 lost", "2 succeeded"] };
-        assert_contains(&browser.text(".progress").await, &expected);
+        // The journal has the two that were running on a separate worker, and they wait for their client to come back.
+        let [state, counts] =
+            if is_shared { ["active", "2 lost 2 queued"] } else { ["unfinished", "2 succeeded 4 lost"] };
+        browser.shows("h1 + .badge", state).await;
+        browser.shows(".progress", counts).await;
         assert_contains(&browser.text("main").await, &["2 of 6"]);
         assert!(farm.status().await.lookup_only_builds.is_empty());
         browser.follow("5.cc").await;

@@ -39,6 +39,26 @@ pub fn downloader(context: &BuildContext, server: &ServerUrl) -> Vec<String> {
     ]
 }
 
+/// Lists the flags that report each build to `server`, unless the workspace reports to a service of its own.
+pub fn build_events(context: &BuildContext, server: &ServerUrl, instance: &str) -> Vec<String> {
+    if context.bazel.major() < 6
+        || context.workspace.bazelrc.default_values("bes_backend").iter().any(|url| !url.is_empty())
+    {
+        return Vec::new();
+    }
+    let experimental = if context.bazel.major() < 7 { "experimental_" } else { "" };
+    vec![
+        format!("--bes_backend={server}"),
+        format!("--bes_instance_name={instance}"),
+        format!("--bes_results_url={}/build?id=", server.for_http()),
+        // Bazel then neither waits for the events nor fails because of them, and tries again for about three minutes.
+        "--bes_upload_mode=fully_async".into(),
+        "--experimental_build_event_upload_max_retries=10".into(),
+        // Bazel 6 would otherwise upload every local file that an event names.
+        format!("--{experimental}remote_build_event_upload=minimal"),
+    ]
+}
+
 /// Gives actions the workers' PATH, which Bazel's own would hide, unless the workspace chooses one itself.
 fn path_flags(context: &BuildContext) -> Vec<String> {
     let Some(path) = context.toolset.environment.get("PATH") else { return Vec::new() };

@@ -260,6 +260,11 @@ impl Request {
         let (mut changes, recorded_flags) = (Changes::default(), options.recorded_flags()?);
         self.credentials().generate(&mut changes)?;
         let mut server_flags = self.connection_flags()?;
+        server_flags.extend(flags::build_events(
+            &context,
+            &options.client.connect.url(),
+            &options.client.instance(),
+        ));
         server_flags.extend(
             serves_downloads
                 .then(|| flags::downloader(&context, &options.client.connect.url()))

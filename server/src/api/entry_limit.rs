@@ -16,8 +16,11 @@ const PREFIX_BYTES: usize = 5;
 
 /// Makes the body of `request` fail at a message with too many entries.
 pub fn limit_entries(request: Request) -> Request {
-    // These messages have no repeated fields, and carry most of the bytes.
-    if request.uri().path().starts_with("/google.bytestream.") {
+    // The messages of ByteStream, which carry most of the bytes, and of the Build Event Service have no repeated fields.
+    if ["/google.bytestream.", "/google.devtools.build."]
+        .iter()
+        .any(|start| request.uri().path().starts_with(start))
+    {
         return request;
     }
     let (uri, mut buffer) = (request.uri().clone(), MessageBuffer::default());

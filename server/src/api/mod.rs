@@ -7,6 +7,7 @@ mod action_cache;
 mod admin;
 mod archives;
 mod assets;
+mod build_events;
 mod bytestream;
 mod capabilities;
 mod cas;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use headroom_proto::v1;
 use headroom_support::clock;
 
-use super::Invocations;
+use super::{Invocations, Verdict};
 
 /// A client that means to execute an action does so this soon after it has missed the cache.
 const MAX_MISS_TO_EXECUTE_MS: u64 = 60_000;
@@ -58,7 +58,9 @@ fn has_executed(build: &v1::BuildRecord) -> bool {
 
 /// Returns whether `build` has missed the cache, and then run those actions itself.
 pub fn is_lookup_only(build: &v1::BuildRecord) -> bool {
+    let was_cut_short = matches!(Verdict::of(build), Some(Verdict::Interrupted | Verdict::Unfinished));
     build.cache_misses > 0
         && !has_executed(build)
-        && (build.uploaded > 0 || clock::now_ms() > build.last_at_ms + MAX_MISS_TO_EXECUTE_MS)
+        && (build.uploaded > 0
+            || !was_cut_short && clock::now_ms() > build.last_at_ms + MAX_MISS_TO_EXECUTE_MS)
 }

@@ -39,6 +39,10 @@ pub struct InvocationIndex {
     /// The store has a record of each of these actions as being in progress.
     pub stored_in_progress: HashSet<Uuid>,
     pub changed_builds: HashSet<BuildKey>,
+    /// The reports that have changed since they were last written.
+    pub unsaved_reports: HashMap<BuildKey, Arc<v1::BuildReport>>,
+    /// The id of the writer of each build whose events are arriving.
+    pub report_writers: HashMap<BuildKey, Uuid>,
     /// The size of the records of all actions that have ended.
     pub bytes: u64,
     /// The rows share these copies of their texts, since many rows have the same texts.

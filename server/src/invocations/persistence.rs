@@ -10,17 +10,19 @@ use prost::Message;
 use uuid::Uuid;
 
 use super::{
-    Invocations, InvocationsConfig, State,
+    BuildKey, Invocations, InvocationsConfig, State,
     index::InvocationIndex,
     unsaved::{Retention, Unsaved},
 };
 
 /// The key of an action's record is this byte and a UUID. It is part of data format 1.
 pub const ACTION_PREFIX: u8 = b'a';
-/// The key of a build's record is this byte and a [`BuildKey`](super::BuildKey). It is part of data format 1.
+/// The key of a build's record is this byte and a [`BuildKey`]. It is part of data format 1.
 pub const BUILD_PREFIX: u8 = b'b';
 /// While an action is in progress, its key has this first byte instead.
 const IN_PROGRESS_PREFIX: u8 = b'p';
+/// The key of a build's report has this first byte, and is otherwise that of the build.
+const REPORT_PREFIX: u8 = b'r';
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Invocations {
@@ -81,7 +83,7 @@ impl Invocations {
     pub async fn save(&self) {
         let _guard = self.store_lock.lock().await;
         loop {
-            let Unsaved { actions, in_progress, builds, is_last_batch } =
+            let Unsaved { actions, in_progress, builds, reports, is_last_batch } =
                 self.index.lock().take_unsaved(self.retention, clock::now_ms());
             let ids: Vec<_> = actions.iter().map(|(id, _)| *id).collect();
             let keyed = |prefix| move |(id, record): (Uuid, _)| (record_key(prefix, id.as_bytes()), record);
@@ -90,10 +92,19 @@ impl Invocations {
                 .map(keyed(ACTION_PREFIX))
                 .chain(in_progress.into_iter().map(keyed(IN_PROGRESS_PREFIX)));
             let builds = builds.into_iter().map(|(key, record)| (record_key(BUILD_PREFIX, &key.0), record));
-            if let Err(error) = self.put(actions.collect()).await.and(self.put(builds.collect()).await) {
+            let keyed_reports = reports
+                .iter()
+                .map(|(key, report)| (record_key(REPORT_PREFIX, &key.0), report.as_deref().cloned()));
+            let written = [
+                self.put(actions.collect()).await,
+                self.put(keyed_reports.collect()).await,
+                self.put(builds.collect()).await,
+            ];
+            if let Some(error) = written.into_iter().find_map(Result::err) {
                 tracing::debug!("cannot store the records of builds: {error}");
             }
             self.index.lock().unload(&ids);
+            self.index.lock().unload_reports(&reports);
             if is_last_batch {
                 return;
             }
@@ -102,6 +113,16 @@ impl Invocations {
 
     async fn put<T: Message + 'static>(&self, records: Vec<(Vec<u8>, Option<T>)>) -> Result<(), StoreError> {
         if records.is_empty() { Ok(()) } else { self.store.put_records(Table::Activity, records).await }
+    }
+
+    /// Returns the report of `build`, or `None` if its client sent no events.
+    pub async fn report(&self, build: &v1::BuildRecord) -> Result<Option<Arc<v1::BuildReport>>, StoreError> {
+        let key = BuildKey::new(&build.instance, &build.invocation);
+        if let Some(report) = self.index.lock().unsaved_reports.get(&key) {
+            return Ok(Some(report.clone()));
+        }
+        let mut stored = self.store.records(Table::Activity, vec![record_key(REPORT_PREFIX, &key.0)]).await?;
+        Ok(stored.pop().flatten().map(Arc::new))
     }
 
     /// Returns the whole record of action `id`, from memory or else from the store.

@@ -4,10 +4,13 @@
 use headroom_proto::{ByteSize, Digest, v1};
 use uuid::Uuid;
 
-use super::{BuildKey, Invocations, Outcome, RequestContext, State, index::InvocationIndex, memory_curve};
+use super::{
+    BuildKey, Invocations, Outcome, RequestContext, State, Verdict, index::InvocationIndex, memory_curve,
+};
 
 impl InvocationIndex {
-    pub fn restore_build(&mut self, build: v1::BuildRecord) {
+    pub fn restore_build(&mut self, mut build: v1::BuildRecord) {
+        Verdict::break_off(&mut build);
         let (key, lost) =
             (BuildKey::new(&build.instance, &build.invocation), build.lost + build.queued + build.running);
         self.builds.insert(key, v1::BuildRecord { queued: 0, running: 0, lost, ..build });

@@ -1,5 +1,7 @@
 //! Chooses the records that the store lacks, and those that are past their limits. This module does no I/O.
 
+use std::sync::Arc;
+
 use headroom_proto::v1;
 use uuid::Uuid;
 
@@ -25,6 +27,7 @@ pub struct Unsaved {
     pub actions: Vec<(Uuid, Option<v1::ActionRecord>)>,
     pub in_progress: Vec<(Uuid, Option<v1::ActionRecord>)>,
     pub builds: Vec<(BuildKey, Option<v1::BuildRecord>)>,
+    pub reports: Vec<(BuildKey, Option<Arc<v1::BuildReport>>)>,
     pub is_last_batch: bool,
 }
 
@@ -33,11 +36,13 @@ impl InvocationIndex {
     /// batch is written.
     pub fn take_unsaved(&mut self, retention: Retention, now: u64) -> Unsaved {
         let cutoff_ms = now.saturating_sub(retention.max_age_ms);
-        let mut builds: Vec<_> =
-            self.expire_builds(cutoff_ms, retention.max_bytes).into_iter().map(|key| (key, None)).collect();
+        let (expired, build_bytes) = self.expire_builds(cutoff_ms, retention.max_bytes);
+        let mut builds: Vec<_> = expired.iter().map(|key| (*key, None)).collect();
         builds.extend(self.changed_builds.drain().map(|key| (key, self.builds.get(&key).cloned())));
+        let unsaved_reports = self.unsaved_reports.iter().map(|(key, report)| (*key, Some(report.clone())));
+        let reports = unsaved_reports.chain(expired.into_iter().map(|key| (key, None))).collect();
 
-        let max_action_bytes = retention.max_bytes.saturating_sub(self.builds.len() as u64 * BUILD_BYTES);
+        let max_action_bytes = retention.max_bytes.saturating_sub(build_bytes);
         let (mut actions, mut bytes) = (Vec::new(), self.bytes);
         for row in self.rows.values().filter(|row| !row.state.is_in_progress()).take(SAVE_BATCH_SIZE) {
             if bytes <= max_action_bytes && row.ended_at_ms >= cutoff_ms {
@@ -68,22 +73,47 @@ impl InvocationIndex {
             }
         }
         self.prune_interned();
-        Unsaved { actions, in_progress, builds, is_last_batch }
+        Unsaved { actions, in_progress, builds, reports, is_last_batch }
     }
 
-    /// Removes the idle builds that are too old or too many, and returns their keys. Builds may take a quarter of
-    /// `max_bytes`.
-    fn expire_builds(&mut self, cutoff_ms: u64, max_bytes: u64) -> Vec<BuildKey> {
-        let max = usize::try_from(max_bytes / 4 / BUILD_BYTES).unwrap_or(usize::MAX).min(MAX_BUILDS);
-        let excess = self.builds.len().saturating_sub(max);
-        let may_expire = |build: &v1::BuildRecord| {
-            build.queued + build.running == 0 && (excess > 0 || build.last_at_ms < cutoff_ms)
+    /// Removes the idle builds that are too old or too many. Returns their keys, and the size of the rest. Builds and
+    /// their reports may take a quarter of `max_bytes`.
+    fn expire_builds(&mut self, cutoff_ms: u64, max_bytes: u64) -> (Vec<BuildKey>, u64) {
+        let size = |build: &v1::BuildRecord| BUILD_BYTES + build.report_bytes;
+        let mut bytes: u64 = self.builds.values().map(size).sum();
+        let is_over = |bytes, count| bytes > max_bytes / 4 || count > MAX_BUILDS;
+        let may_expire = |(key, build): &(&BuildKey, &v1::BuildRecord)| {
+            build.queued + build.running == 0
+                && !self.report_writers.contains_key(key)
+                && (is_over(bytes, self.builds.len()) || build.last_at_ms < cutoff_ms)
         };
-        let idle = self.builds.iter().filter(|(_, build)| may_expire(build));
-        let mut idle: Vec<_> = idle.map(|(key, build)| (build.last_at_ms, *key)).collect();
+        let mut idle: Vec<_> =
+            self.builds.iter().filter(may_expire).map(|(key, build)| (build.last_at_ms, *key)).collect();
         idle.sort_unstable_by_key(|(last, _)| *last);
-        idle.truncate(excess.max(idle.partition_point(|(last, _)| *last < cutoff_ms)));
-        idle.into_iter().map(|(_, key)| key).inspect(|key| _ = self.builds.remove(key)).collect()
+        let mut expired = Vec::new();
+        for (last_at_ms, key) in idle {
+            if last_at_ms >= cutoff_ms && !is_over(bytes, self.builds.len()) {
+                break;
+            }
+            bytes -= self.builds.remove(&key).as_ref().map_or(0, size);
+            self.unsaved_reports.remove(&key);
+            expired.push(key);
+        }
+        (expired, bytes)
+    }
+
+    /// Drops these `reports` from memory, now that the store has them, unless they have changed again.
+    pub fn unload_reports(&mut self, reports: &[(BuildKey, Option<Arc<v1::BuildReport>>)]) {
+        for (key, saved) in reports {
+            if self
+                .unsaved_reports
+                .get(key)
+                .zip(saved.as_ref())
+                .is_some_and(|(now, saved)| Arc::ptr_eq(now, saved))
+            {
+                self.unsaved_reports.remove(key);
+            }
+        }
     }
 
     /// Drops the whole records of `ids` from memory, now that the store has them. Their rows stay.

@@ -31,7 +31,7 @@ pub async fn page(request: PageRequest) -> PageResult {
     for (title, stream) in [("Standard error", "stderr"), ("Standard output", "stdout")] {
         if let Some(digest) = log_digest(&record, stream) {
             let download = link("download", &[("id", &record.id), ("log", stream)]);
-            logs.push((title, preview(&request, &record, digest, &download).await?));
+            logs.push((title, preview(&request, &record.instance, digest, &download).await?));
         }
     }
     let state = State::of(&record);

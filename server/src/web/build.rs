@@ -1,12 +1,12 @@
-//! The page of one build, with its progress, its timeline and its actions.
+//! The page of one build, with its verdict, its progress, its timeline and its actions.
 
-use headroom_proto::{Instance, v1};
+use axum::{http::StatusCode, response::IntoResponse};
 use headroom_support::clock;
 use maud::html;
-use tonic::Status;
 
 use super::{
     action_list::ActionList,
+    build_report,
     build_summary::{action_counts, cache_hit_rate, elapsed, lookup_only_notice, origin, short_id, state},
     components::{ago, badge, key_figures, legend, number, stacked_bar},
     layout::{self, Refresh},
@@ -15,40 +15,26 @@ use super::{
 };
 use crate::{
     http::OrStatus,
-    invocations::{BuildKey, Row},
+    invocations::{BuildKey, Row, is_lookup_only},
 };
 
-/// The best match for an id is chosen among this many of the latest builds that match it.
-const MAX_CANDIDATES: usize = 50;
-
 pub async fn page(request: PageRequest) -> PageResult {
-    let (id, instance, may_read) = (
-        request.parameter("id").trim(),
-        request.parameter("instance").parse::<Instance>()?,
-        request.may_read(),
-    );
-    // The instance is optional, since Bazel prints only the id.
-    let is_match = |build: &v1::BuildRecord| {
-        (build.invocation == id || id.len() >= 8 && build.invocation.starts_with(id))
-            && may_read(&build.instance)
-            && ["", &build.instance].contains(&instance.as_str())
+    let Some(build) = request.build()? else {
+        // Bazel prints the link before the build reaches the farm, so this page keeps asking.
+        let body = html! {
+            h1 { "No such build yet" }
+            p.notice { "The build has not reached the farm, or its record has aged out. This page shows it as soon as it arrives." }
+        };
+        return Ok(
+            (StatusCode::NOT_FOUND, layout::page("Builds", "Build", Refresh::Often, &body)).into_response()
+        );
     };
-    let found = request
-        .execution
-        .invocations()
-        .builds(is_match, MAX_CANDIDATES)
-        .into_iter()
-        .min_by_key(|build| (build.invocation != id, build.instance.len()));
-    let mut build = found.ok_or_else(|| {
-        Status::not_found(
-            "there is no record of that build. It may have aged out, or not have reached the farm yet",
-        )
-    })?;
-    request.caller.redact(&mut build.user);
+    let report = request.execution.invocations().report(&build).await.or_status()?;
     let key = BuildKey::new(&build.instance, &build.invocation);
     let list = ActionList::collect(&request, move |row| row.builds.contains(&key), Row::relevance).await?;
     let timeline = Timeline::collect(request.execution.invocations(), &build).await.or_status()?;
-    let (counts, state) = (action_counts(&build), state(&build, request.execution.has_had_workers()));
+    let has_workers = request.execution.has_had_workers();
+    let (counts, state) = (action_counts(&build), state(&build, has_workers));
     let total: u64 = counts.iter().map(|(.., count)| count).sum();
     let keys = counts
         .iter()
@@ -58,17 +44,19 @@ pub async fn page(request: PageRequest) -> PageResult {
     let body = html! {
         div.heading { h1 { (title) } (badge(state)) }
         p.dim.wrap { code { (build.invocation) } @if !origin.is_empty() { " · " (origin) } " · began " (ago(build.first_at_ms)) }
-        div { @if state == "local" { (lookup_only_notice(&build)) } }
+        (build_report::verdict(&build, report.as_deref()))
+        @if has_workers && is_lookup_only(&build) { (lookup_only_notice(&build)) }
         (key_figures(&[
-            ("Done so far", format!("{} of {}", number(total - build.queued - build.running - build.lost - build.cancelled), number(total))),
+            ("Actions done", format!("{} of {}", number(total - build.queued - build.running - build.lost - build.cancelled), number(total))),
             ("Cache hits", cache_hit_rate(&build)),
-            ("Failed", number(build.failed)),
+            ("Failed actions", number(build.failed)),
             ("Evictions", number(build.evictions)),
             ("Time", elapsed(&build)),
         ]))
-        section.progress { (stacked_bar(&counts.map(|(class, _, count)| (class, count)))) (legend(&keys.collect::<Vec<_>>())) }
-        @if !timeline.is_empty() { section { h2 { "Timeline" } (timeline.render()) } }
-        section {
+        section #progress .progress { (stacked_bar(&counts.map(|(class, _, count)| (class, count)))) (legend(&keys.collect::<Vec<_>>())) }
+        @if let Some(report) = &report { (build_report::sections(&build, report)) }
+        @if !timeline.is_empty() { section #timeline { h2 { "Timeline" } (timeline.render()) } }
+        section #actions {
             h2 { "Actions" }
             @if list.is_empty() {
                 p.empty { "None is on record. An action that hits the cache leaves no record." }
@@ -77,6 +65,6 @@ pub async fn page(request: PageRequest) -> PageResult {
             }
         }
     };
-    let is_recent = build.queued + build.running > 0 || clock::now_ms() < build.last_at_ms + 120_000;
+    let is_recent = state == "active" || clock::now_ms() < build.last_at_ms + 120_000;
     Ok(layout::page("Builds", &title, if is_recent { Refresh::Often } else { Refresh::Seldom }, &body))
 }

@@ -5,9 +5,9 @@ use headroom_support::{clock, text};
 use maud::{Markup, html};
 
 use super::components::{build_link, hit_rate, prose};
-use crate::invocations::is_lookup_only;
+use crate::invocations::{Verdict, is_lookup_only};
 
-/// A build counts as active for this long after its last request, since Bazel does not say when a build ends.
+/// A build that sends no events counts as active for this long after its last request.
 const ACTIVE_FOR_MS: u64 = 5000;
 
 /// Renders the warning that `build` used the cache, but ran its actions itself.
@@ -35,19 +35,16 @@ pub fn origin(build: &v1::BuildRecord) -> String {
     parts.filter(|part| !["", "owner"].contains(part)).collect::<Vec<_>>().join(" · ")
 }
 
+/// Returns the verdict of the build's events. Without one, returns what its actions alone show.
 pub fn state(build: &v1::BuildRecord, has_workers: bool) -> &'static str {
-    if has_workers && is_lookup_only(build) {
-        "local"
-    } else if build.queued + build.running > 0 || clock::now_ms() < build.last_at_ms + ACTIVE_FOR_MS {
-        "active"
-    } else if build.lost > 0 {
-        "unfinished"
-    } else if build.failed > 0 {
-        "failed"
-    } else if build.cancelled > 0 {
-        "cancelled"
-    } else {
-        "idle"
+    let has_actions_in_progress = build.queued + build.running > 0;
+    match Verdict::of(build) {
+        Some(verdict) => verdict.name(),
+        None if has_workers && is_lookup_only(build) => "local",
+        None if has_actions_in_progress || clock::now_ms() < build.last_at_ms + ACTIVE_FOR_MS => "active",
+        None if build.lost + build.cancelled > 0 => "unfinished",
+        None if build.failed > 0 => "had failures",
+        None => "idle",
     }
 }
 
@@ -75,8 +72,9 @@ pub fn cache_hit_rate(build: &v1::BuildRecord) -> String {
 }
 
 pub fn elapsed(build: &v1::BuildRecord) -> String {
+    let is_going_on =
+        Verdict::of(build).map_or(build.queued + build.running > 0, |verdict| verdict == Verdict::Active);
     text::duration(
-        (if build.queued + build.running > 0 { clock::now_ms() } else { build.last_at_ms })
-            .saturating_sub(build.first_at_ms),
+        (if is_going_on { clock::now_ms() } else { build.last_at_ms }).saturating_sub(build.first_at_ms),
     )
 }

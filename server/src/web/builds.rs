@@ -4,7 +4,7 @@ use maud::html;
 
 use super::{
     build_summary::{action_counts, cache_hit_rate, elapsed, origin, short_id, state},
-    components::{ago, badge, build_link, number, pager, stacked_bar},
+    components::{ago, badge, build_link, number, pager, path, stacked_bar},
     layout::{self, Refresh},
     request::{PageRequest, PageResult},
 };
@@ -32,17 +32,17 @@ pub async fn page(request: PageRequest) -> PageResult {
             } @else {
                 table.builds {
                     tr {
-                        th { "Build" } th { "State" } th.wide.optional { "Progress" } th.number { "Actions" } th.number { "Cached" }
+                        th { "Build" } th { "State" } th.optional { "Progress" } th.number { "Actions" } th.number { "Cached" }
                         th.number.optional { "Evictions" } th.number.optional { "Took" } th.number.optional { "Began" }
                     }
                     @for build in &builds {
-                        tr {
-                            td {
-                                a href=(build_link(&build.instance, &build.invocation)) { code { (short_id(build)) } }
+                        tr id={ "build-" (build.instance) "-" (build.invocation) } {
+                            td.wide {
+                                a href=(build_link(&build.instance, &build.invocation)) { code { (short_id(build)) } } " " span.wrap { (path(&build.title)) }
                                 div.dim.small.wrap { (origin(build)) }
                             }
                             td { (badge(state(build, has_workers))) }
-                            td.wide.optional { (stacked_bar(&action_counts(build).map(|(class, _, count)| (class, count)))) }
+                            td.bar.optional { (stacked_bar(&action_counts(build).map(|(class, _, count)| (class, count)))) }
                             td.number { (number(action_counts(build).iter().map(|(.., count)| count).sum())) }
                             td.number { (cache_hit_rate(build)) }
                             td.number.optional { (number(build.evictions)) }

@@ -23,7 +23,9 @@ pub async fn page(request: PageRequest) -> PageResult {
     let names: Vec<_> = request.parameter("path").split('/').filter(|name| !name.is_empty()).collect();
     let link_to = |page, names: &[&str]| link(page, &[("id", &record.id), ("path", &names.join("/"))]);
     let contents = match find_input(&request, &record).await? {
-        Node::File { digest, .. } => preview(&request, &record, digest, &link_to("download", &names)).await?,
+        Node::File { digest, .. } => {
+            preview(&request, &record.instance, digest, &link_to("download", &names)).await?
+        }
         Node::Symlink(target) => html! { p { "It is a link to " code { (text::one_line(&target)) } "." } },
         Node::Directory(digest) => {
             let entries = read_directory(&request.store, &record.instance.parse()?, digest)

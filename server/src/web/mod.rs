@@ -8,6 +8,7 @@ mod action_list;
 mod actions;
 mod advice;
 mod build;
+mod build_report;
 mod build_summary;
 mod builds;
 mod components;
@@ -19,6 +20,7 @@ mod memory_chart;
 mod metrics;
 mod preview;
 mod request;
+mod test;
 mod timeline;
 
 use std::sync::Arc;
@@ -52,10 +54,11 @@ struct PageServer {
 
 type Handler = fn(PageRequest) -> BoxFuture<'static, PageResult>;
 
-const PAGES: [(&str, Handler); 8] = [
+const PAGES: [(&str, Handler); 9] = [
     ("/", |request| Box::pin(farm::page(request))),
     ("/builds", |request| Box::pin(builds::page(request))),
     ("/build", |request| Box::pin(build::page(request))),
+    ("/test", |request| Box::pin(test::page(request))),
     ("/actions", |request| Box::pin(actions::page(request))),
     ("/action", |request| Box::pin(action::page(request))),
     ("/inputs", |request| Box::pin(inputs::page(request))),

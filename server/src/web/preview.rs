@@ -21,11 +21,11 @@ pub fn log_digest(record: &v1::ActionRecord, stream: &str) -> Option<Digest> {
 /// Renders a blob's text without colours, and a link to the address `download`.
 pub async fn preview(
     request: &PageRequest,
-    record: &v1::ActionRecord,
+    instance: &str,
     digest: Digest,
     download: &str,
 ) -> Result<Markup, Status> {
-    let Some(reader) = request.store.reader(&record.instance.parse()?, digest).await.or_status()? else {
+    let Some(reader) = request.store.reader(&instance.parse()?, digest).await.or_status()? else {
         return Ok(html! { p.empty { "It is no longer in the store." } });
     };
     let (head, tail) = if digest.size > 2 * PREVIEW_END_BYTES {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use axum::response::Response;
-use headroom_proto::v1;
+use headroom_proto::{Instance, v1};
 use headroom_store::Store;
 use tonic::Status;
 use uuid::Uuid;
@@ -13,6 +13,9 @@ use crate::{
     execution::ExecutionService,
     http::OrStatus,
 };
+
+/// The best match for an id is chosen among this many of the latest builds that match it.
+const MAX_BUILD_CANDIDATES: usize = 50;
 
 /// A page's response, or the error to show in its place.
 pub type PageResult = Result<Response, Status>;
@@ -40,6 +43,27 @@ impl PageRequest {
     pub fn may_read(&self) -> impl Fn(&str) -> bool + Clone + Send + use<> {
         let caller = self.caller.clone();
         move |instance| caller.may(Permission::Read, instance)
+    }
+
+    /// Returns the build that the parameters `id` and `instance` name, if the caller may read it.
+    pub fn build(&self) -> Result<Option<v1::BuildRecord>, Status> {
+        // The link that Bazel prints has a slash before the id, and no instance.
+        let (id, instance) = (
+            self.parameter("id").trim().trim_start_matches('/'),
+            self.parameter("instance").parse::<Instance>()?,
+        );
+        let is_match = |build: &v1::BuildRecord| {
+            (build.invocation.trim_start_matches('/') == id
+                || id.len() >= 8 && build.invocation.starts_with(id))
+                && self.caller.may(Permission::Read, &build.instance)
+                && ["", &build.instance].contains(&instance.as_str())
+        };
+        let candidates = self.execution.invocations().builds(is_match, MAX_BUILD_CANDIDATES).into_iter();
+        let mut found = candidates.min_by_key(|build| (build.invocation != id, build.instance.len()));
+        if let Some(build) = &mut found {
+            self.caller.redact(&mut build.user);
+        }
+        Ok(found)
     }
 
     /// Returns the action that the parameter `id` names. Another tenant's action is reported as absent. Redact the
