@@ -30,6 +30,9 @@ async fn users_quotas_and_rules_change_at_once_and_a_wrong_file_changes_nothing(
     farm.edit_config("quota = '8M'", "quota = '1M'\nqouta = 1", "keeps its earlier settings").await;
     assert_contains(&farm.server.log(), &["unknown key \"qouta\""]);
     assert!(client.cas().write(vec![blob(2, 2 << 20)]).await.is_ok());
+
+    let groups = "[groups.a]\nroles = 'read'\ninstances = 's/$USER'\nquota = '1G'\n[groups.b]\nroles = 'read'\ninstances = 's/$USER'\nquota = '2G'";
+    farm.edit_config("qouta = 1", groups, "another group gives the instances").await;
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use headroom_proto::{ByteSize, InstancePattern, Invalid, invalid};
+use headroom_proto::{ByteSize, InstancePattern, Invalid, invalid, quoted};
 use headroom_support::config_file::Table;
 
 use super::values::{read_count, read_size};
@@ -44,7 +44,18 @@ pub fn read_groups(file: &mut Table) -> Result<Groups, Invalid> {
         let add = || {
             let rule = GroupRule::parse(&name, lists, limits)?;
             if let Some(quota) = quota {
-                groups.quotas.extend(rule.instances_of_all()?.into_iter().map(|pattern| (pattern, quota)));
+                for pattern in rule.instances_of_all()? {
+                    if let Some((_, other)) =
+                        groups.quotas.iter().find(|(known, other)| *known == pattern && *other != quota)
+                    {
+                        return Err(invalid!(
+                            "another group gives the instances {} a quota of {other}. Give this group instances of its own, such as {}/$USER",
+                            quoted(pattern.as_str()),
+                            rule.name
+                        ));
+                    }
+                    groups.quotas.push((pattern, quota));
+                }
             }
             groups.rules.push(rule);
             Ok(())

@@ -34,9 +34,11 @@ impl InstanceRules {
     }
 }
 
+/// Returns the setting under the instance's own name, or else under the longest pattern that matches. Of equal patterns
+/// the first counts.
 fn setting_of<'a, T>(settings: &'a [(InstancePattern, T)], instance: &str) -> Option<&'a T> {
-    let exact = settings.iter().find(|(pattern, _)| pattern.as_str() == instance);
-    exact
-        .or_else(|| settings.iter().find(|(pattern, _)| pattern.matches(instance)))
-        .map(|(_, setting)| setting)
+    let matching = settings.iter().filter(|(pattern, _)| pattern.matches(instance));
+    let closest = matching
+        .min_by_key(|(pattern, _)| (pattern.as_str() != instance, std::cmp::Reverse(pattern.as_str().len())));
+    closest.map(|(_, setting)| setting)
 }

@@ -8,7 +8,7 @@ use crate::harness::*;
 const CONFIG: &str = r#"
 [instances."class/*"]
 share-results = "Class"
-[instances."class/apart"]
+[instances."class/apart*"]
 share-results = false
 [instances."lab/*"]
 share-results = "lab"
