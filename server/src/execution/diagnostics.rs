@@ -187,6 +187,9 @@ fn verdict(record: &v1::ActionRecord) -> String {
             return "The server stopped while it was in progress, and its build has not asked for it again."
                 .into();
         }
+        (State::Failed, Some(code)) if record.runs.is_empty() => {
+            format!("It failed with exit code {code}, in a run for another instance.")
+        }
         (State::Failed, Some(0)) => format!("It ran on {worker} for {took}{using}, but left an output out."),
         (State::Failed, Some(code)) => {
             let signal = SIGNALS.iter().find(|(number, _)| 128 + number == code);

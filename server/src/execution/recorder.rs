@@ -16,7 +16,7 @@ use headroom_scheduler::{
 use headroom_support::{clock, text};
 use uuid::Uuid;
 
-use super::action::Action;
+use super::{action::Action, responses::is_success};
 use crate::{
     invocations::{Invocations, Outcome, RequestContext, State},
     metrics::Metrics,
@@ -125,7 +125,7 @@ impl ActionRecorder {
     /// Records that `action` has been answered with the work of another instance.
     pub(super) fn shared(&self, action: &Action, result: Option<&ActionResult>) {
         log!(debug, action, "{} got the result of another instance", action.signature.label);
-        self.invocations.count_shared_result(&action.context);
+        self.invocations.count_shared_result(action.id, &action.context);
         self.metrics.count_lookups(1, 0);
         self.credit_hit(action, result);
     }
@@ -219,12 +219,7 @@ impl ActionRecorder {
         let (state, outcome) = match ending {
             Ending::Abandoned => (State::Cancelled, Outcome::Stopped),
             Ending::Failed(_) => (State::Failed, Outcome::Lost),
-            Ending::Completed
-                // An action that exits with 0 has a message only if it has left an output out.
- if response.status.is_none() && response.message.is_empty() && result.is_some_and(|result| result.exit_code == 0) =>
-            {
-                (State::Succeeded, Outcome::Finished)
-            }
+            Ending::Completed if is_success(response) => (State::Succeeded, Outcome::Finished),
             Ending::Completed => (State::Failed, Outcome::Finished),
         };
         if let Ending::Failed(message) = ending {

@@ -34,3 +34,10 @@ pub fn missing_blobs(digests: &[Digest]) -> rpc::Status {
         details: vec![wire::any("google.rpc.PreconditionFailure", &failure)],
     }
 }
+
+/// Returns whether the action has succeeded. One that exits with 0 has a message only if it has left an output out.
+pub fn is_success(response: &ExecuteResponse) -> bool {
+    response.status.is_none()
+        && response.message.is_empty()
+        && response.result.as_ref().is_some_and(|result| result.exit_code == 0)
+}

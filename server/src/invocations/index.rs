@@ -126,8 +126,7 @@ impl InvocationIndex {
         } else if is_wanted && self.unsaved_actions.len() < MAX_UNSAVED_ACTIONS {
             self.unsaved_actions.insert(id);
         } else {
-            // The next save finds no record, and so deletes the stored one.
-            return self.changed_actions.extend(self.stored_in_progress.get(&id));
+            return self.discard(id, now);
         }
         self.insert_row(row);
         self.records.insert(id, record);
@@ -140,6 +139,13 @@ impl InvocationIndex {
         self.unsaved_actions.remove(&id);
         self.changed_actions.remove(&id);
         self.records.remove(&id)
+    }
+
+    /// Drops all trace of an action that was in progress.
+    pub fn discard(&mut self, id: Uuid, now: u64) {
+        self.take(id, now);
+        // The next save finds no record, and so deletes the stored one.
+        self.changed_actions.extend(self.stored_in_progress.get(&id));
     }
 
     pub fn insert_row(&mut self, row: Row) {

@@ -80,8 +80,9 @@ impl Invocations {
     }
 
     /// Turns a miss of the request's build into a hit. The build could get that result only by asking for the action to
-    /// be executed, since another instance had made it.
-    pub fn count_shared_result(&self, context: &RequestContext) {
+    /// be executed, since another instance had made it. Like any hit, action `id` then has no record.
+    pub fn count_shared_result(&self, id: Uuid, context: &RequestContext) {
+        self.index.lock().discard(id, clock::now_ms());
         if let Some(key) = BuildKey::of(context)
             && let Some(build) = self.index.lock().touch_build(key, context, clock::now_ms())
         {

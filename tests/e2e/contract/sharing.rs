@@ -140,13 +140,16 @@ async fn instances_join_each_others_running_actions() {
     }
     assert_eq!((farm.marks("runs").len(), farm.marks("failing").len()), (2, 1));
 
-    // If the first instance cancels its action, one of the others runs it for all.
+    // A run goes on for the instances that have joined it, and each can explain and cancel its own action.
     let cancelled = Job::compile("slow.cc", "mark slow; gate again").outputs(&[]);
     let runs = [ada.start(&cancelled).await, bob.start(&cancelled).await, cy.start(&cancelled).await];
     farm.wait_for_marks("slow", 1).await;
-    output_of(&mut farm.command("cancel slow.cc --instance class/ada"));
+    let as_student = |name: &str, command: &str| output_of(&mut farm.command(&format!("{command} slow.cc --instance class/{name}")));
+    assert_contains(&as_student("ada", "cancel"), &["cancelled 0 actions, and left 1"]);
+    assert_contains(&as_student("bob", "explain"), &["waits for the same action of another instance"]);
+    assert_contains(&as_student("bob", "cancel"), &["cancelled 1 action"]);
     farm.open_gate("again");
     let responses = futures::future::join_all(runs.map(Run::finish)).await;
-    assert_eq!(responses.iter().map(|response| failure(response).0).collect::<Vec<_>>(), [Code::FailedPrecondition, Code::Ok, Code::Ok]);
-    assert_eq!(farm.marks("slow").len(), 2);
+    assert_eq!(responses.iter().map(|response| failure(response).0).collect::<Vec<_>>(), [Code::Ok, Code::FailedPrecondition, Code::Ok]);
+    assert_eq!(farm.marks("slow").len(), 1);
 }

@@ -1,6 +1,7 @@
 //! Stops the actions that a user has cancelled, and keeps a cancelled build from submitting more.
 
 use std::{
+    collections::HashSet,
     num::NonZeroUsize,
     sync::Arc,
     time::{Duration, Instant},
@@ -63,13 +64,16 @@ impl Driver {
             jobs.extend((selected.len() == waiters.len()).then_some(job));
             counts.spared += u64::from(!selected.is_empty() && selected.len() < waiters.len());
         }
+        let (selected, count): (HashSet<_>, _) = (jobs.iter().copied().collect(), jobs.len());
+        jobs.retain(|job| self.operations.followers(*job).iter().all(|follower| selected.contains(follower)));
+        counts.spared += (count - jobs.len()) as u64;
         counts.cancelled = jobs.len() as u64;
         // Queued jobs and followers are mostly the newer ones. Ending them first keeps them from being started.
         jobs.sort_unstable_by(|a, b| b.cmp(a));
         for job in jobs {
             // Bazel would run the action again if the code were CANCELLED.
             let response = failure(Code::FailedPrecondition, &*message);
-            if self.stop_following(job).is_some() {
+            if self.abandon_follower(job, &response) {
                 self.operations.end(job, response, self.now());
             } else {
                 self.handle(Event::Cancel { job }, Some(response));

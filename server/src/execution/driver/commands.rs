@@ -51,8 +51,7 @@ impl Driver {
             }
             DriverCommand::Cancel { request, reply } => _ = reply.send(self.cancel(request)),
             DriverCommand::WhyWaiting { operation, reply } => {
-                _ = reply
-                    .send(self.operations.job(&operation).and_then(|job| self.scheduler.why_waiting(job)));
+                _ = reply.send(self.operations.job(&operation).and_then(|job| self.why_waiting(job)));
             }
             DriverCommand::JoinWorker { worker, spec, budget, leases, reply } => {
                 _ = reply

@@ -9,6 +9,7 @@ use super::Driver;
 use crate::execution::{
     command::{FollowedEnd, Pending},
     operations::Progress,
+    responses::is_success,
 };
 
 /// A job that follows another.
@@ -21,6 +22,8 @@ pub struct Follower {
 impl Driver {
     /// Makes `job` follow another if it may and can, and otherwise gives it to the scheduler.
     pub(super) fn follow_or_queue(&mut self, job: JobId, pending: Pending) {
+        let Some(action) = self.operations.action(job) else { return };
+        self.recorder.queued(action, pending.record.clone());
         if pending.on_followed_end.is_some()
             && let Some(followed) = self.operations.follow(job)
         {
@@ -33,8 +36,6 @@ impl Driver {
             self.merged += 1;
             return self.handle(event, None);
         }
-        let Some(action) = self.operations.action(job) else { return };
-        self.recorder.queued(action, pending.record);
         self.operations.offer_to_group(job);
         self.handle(Event::Submit { job, spec: pending.spec }, None);
     }
@@ -75,13 +76,34 @@ impl Driver {
     pub(super) fn on_followed_received(&mut self, job: JobId, response: Option<ExecuteResponse>) {
         let Some(response) = response else { return self.start_again(job) };
         if let Some(action) = self.stop_following(job).and(self.operations.action(job)) {
-            self.recorder.shared(action, response.result.as_ref());
+            if is_success(&response) {
+                self.recorder.shared(action, response.result.as_ref());
+            } else {
+                self.recorder.ended(action, &Ending::Completed, &response);
+            }
             self.operations.end(job, response, self.now());
         }
     }
 
+    /// Records that no client wants `job` any more. Returns false, and does nothing, unless `job` is a follower.
+    pub(super) fn abandon_follower(&mut self, job: JobId, response: &ExecuteResponse) -> bool {
+        let action = self.stop_following(job).and(self.operations.action(job));
+        action.inspect(|action| self.recorder.ended(action, &Ending::Abandoned, response)).is_some()
+    }
+
+    /// Says what `job` waits for, if it is queued or follows another.
+    pub(super) fn why_waiting(&self, job: JobId) -> Option<String> {
+        if self.followers.contains_key(&job) {
+            return Some(
+                "It waits for the same action of another instance, with which this one shares results."
+                    .into(),
+            );
+        }
+        self.scheduler.why_waiting(job)
+    }
+
     /// Returns `None`, and does nothing, unless `job` is a follower.
-    pub(super) fn stop_following(&mut self, job: JobId) -> Option<Pending> {
+    fn stop_following(&mut self, job: JobId) -> Option<Pending> {
         let Follower { followed, pending } = self.followers.remove(&job)?;
         self.operations.unfollow(job, followed);
         Some(pending)

@@ -153,7 +153,7 @@ impl Driver {
         self.last_tick = (Instant::now(), self.now());
         for (job, watched) in self.operations.take_watcher_changes() {
             // A follower has no work to lose, so it does not wait for its client to come back.
-            if !watched && self.stop_following(job).is_some() {
+            if !watched && self.abandon_follower(job, &ExecuteResponse::default()) {
                 self.operations.forget(job);
             } else {
                 self.handle(Event::Watched { job, watched }, None);
