@@ -16,7 +16,7 @@ pub struct Invite {
     /// The person's name on the farm
     user: String,
     /// Give what the server's config gives this group, now and as that changes. It may be repeated
-    #[arg(long = "group", value_name = "GROUP", conflicts_with_all = ["roles", "instances", "pools"])]
+    #[arg(long = "group", value_name = "GROUP", value_delimiter = ',', conflicts_with_all = ["roles", "instances", "pools"])]
     groups: Vec<String>,
     /// read, execute, write or admin. It may be repeated
     #[arg(long = "role", value_name = "ROLE", default_value = "execute")]

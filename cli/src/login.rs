@@ -36,13 +36,24 @@ impl Login {
         let is_overridden = self.connect.token_file.is_some();
         let mut connect =
             ConnectArgs { server: self.address.or(self.connect.server), token_file: None, ..self.connect };
-        let mut connect = blocking(move || {
+        let earlier = blocking(move || {
             SavedLogin::check_writable()?;
             // The settings of an earlier login are only defaults, so it does not matter if they are damaged.
             _ = SavedLogin::apply(&mut connect);
-            anyhow::Ok(ConnectArgs { token_file: None, ..connect })
+            anyhow::Ok(connect)
         })
         .await??;
+        let mut connect = ConnectArgs { token_file: None, ..earlier.clone() };
+        // A new token would replace one that still works, and that a running build may hold.
+        if let Some((identity, secret)) = working_login(earlier).await {
+            let (url, user) = (connect.url(), &identity.user);
+            ensure!(
+                self.invitation.is_none(),
+                "you are logged in to {url} as {user} already. To give that up for the invitation, run `headroom logout` first"
+            );
+            let first_line = format!("You are logged in to {url} already.");
+            return save_and_print(connect, identity, secret, &first_line, self.json).await;
+        }
         let (request, owner) = if let Some(invitation) = self.invitation {
             let invitation = invitation.trim().to_owned();
             ensure!(!invitation.is_empty(), "--invitation is empty. Paste the whole line that you were sent");
@@ -56,19 +67,44 @@ impl Login {
         let client = Client::from(connect);
         let reply =
             client.call_service(LoginsClient::new, async |logins| logins.log_in(request).await).await?;
-        let (url, identity) = (client.connect.url(), reply.identity.unwrap_or_default());
-        let instance = identity.default_instance.clone();
-        blocking(move || SavedLogin::save(&client.connect, instance, &reply.secret)).await??;
         if is_overridden {
             eprintln!("warning: commands ignore this login while HEADROOM_TOKEN_FILE or --token-file is set");
         }
-        if self.json {
-            return print_json(&identity);
-        }
-        print(text::one_line(&format!("You are logged in to {url}{owner}.")))?;
-        print(whoami::render(&identity, &identity.default_instance))?;
-        print("\nTo build on the farm, run `headroom init` in your workspace.")
+        let first_line = format!("You are logged in to {}{owner}.", client.connect.url());
+        save_and_print(
+            client.connect,
+            reply.identity.unwrap_or_default(),
+            reply.secret,
+            &first_line,
+            self.json,
+        )
+        .await
     }
+}
+
+/// Returns the identity and the token of the saved login in `connect`, if the server still accepts it.
+async fn working_login(connect: ConnectArgs) -> Option<(v1::Identity, String)> {
+    let secret = connect.token().await.ok()??;
+    let ask = async |logins: &mut LoginsClient<_>| logins.who_am_i(v1::WhoAmIRequest {}).await;
+    let identity = Client::from(connect).call_service(LoginsClient::new, ask).await.ok()?;
+    identity.token.is_some().then_some((identity, secret))
+}
+
+async fn save_and_print(
+    connect: ConnectArgs,
+    identity: v1::Identity,
+    secret: String,
+    first_line: &str,
+    json: bool,
+) -> Result<()> {
+    let instance = identity.default_instance.clone();
+    blocking(move || SavedLogin::save(&connect, instance, &secret)).await??;
+    if json {
+        return print_json(&identity);
+    }
+    print(text::one_line(first_line))?;
+    print(whoami::render(&identity, &identity.default_instance))?;
+    print("\nTo build on the farm, run `headroom init` in your workspace.")
 }
 
 /// Has the server greet this client, and makes a MUNGE credential that is good only for that server. Returns the

@@ -63,6 +63,11 @@ async fn a_login_follows_the_users_groups_and_the_rules() {
     fs::write(campus.path("home/keeper/farm.toml"), with_guests).unwrap();
     until("the new rule applies", async || may("ada", "headroom status --instance open")).await;
     assert_contains(&campus.run("eve", &login), &["Instance: open"]);
+
+    campus.set_groups(&[]);
+    until("eve has lost access", async || !may("eve", "headroom status")).await;
+    campus.run("eve", "headroom logout");
+    assert!(!campus.run("keeper", "headroom token list").contains("eve "));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -94,6 +94,9 @@ async fn a_thousand_users_log_in_and_ask() {
     for user in ["student500", "builds"] {
         for command in [&login, "headroom status", "headroom usage"] {
             let time = |_| {
+                if command == login {
+                    campus.run(user, "headroom logout");
+                }
                 let start = Instant::now();
                 campus.run(user, command);
                 start.elapsed()

@@ -148,19 +148,26 @@ impl Authenticator {
     /// Returns the grant of the request's token or session, or `None` if it has neither.
     pub(super) async fn grant_of_secret(&self, request: &Parts) -> Result<Option<Arc<Grant>>, AuthError> {
         match token_in(&request.headers)? {
+            // Someone whom the rules now refuse can still revoke their own token.
+            Some(secret) if request.uri.path() == "/headroom.v1.Logins/LogOut" => {
+                self.stored_grant(&secret).await.map(Some)
+            }
             Some(secret) => self.grant_of_token(&secret).await.map(Some),
             None => self.grant_of_session(request).boxed().await,
         }
     }
 
     pub(super) async fn grant_of_token(&self, secret: &str) -> Result<Arc<Grant>, AuthError> {
-        let stored = self.tokens.find(secret, &[TokenKind::Plain, TokenKind::Login]).await?.ok_or_else(|| {
+        self.with_current_rules(self.stored_grant(secret).await?).await
+    }
+
+    async fn stored_grant(&self, secret: &str) -> Result<Arc<Grant>, AuthError> {
+        self.tokens.find(secret, &[TokenKind::Plain, TokenKind::Login]).await?.ok_or_else(|| {
             AuthError::Unauthenticated(
                 "the token is not one of this farm's, or has been revoked. Check it, log in again, or ask the farm's \
                  operator for another".into(),
             )
-        })?;
-        self.with_current_rules(stored).await
+        })
     }
 
     /// Returns what a token gives now. A token that follows groups gives what their rules say today.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::{
     extract::Request,
-    http::{StatusCode, header},
+    http::{Method, StatusCode, header},
     response::{IntoResponse, Response},
 };
 use tonic::Status;
@@ -12,6 +12,10 @@ use tonic::Status;
 use crate::{auth::Peer, cluster::Cluster, http::http_code};
 
 pub async fn serve(cluster: Arc<Cluster>, request: Request) -> Response {
+    // A program that previews links must not use this one up.
+    if request.method() == Method::HEAD {
+        return StatusCode::OK.into_response();
+    }
     let mut query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
     let link = query.find(|(name, _)| name == "link").unwrap_or_default().1.into_owned();
     let is_encrypted = request.extensions().get::<Arc<Peer>>().is_some_and(|peer| peer.is_encrypted)

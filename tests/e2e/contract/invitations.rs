@@ -34,6 +34,10 @@ async fn an_invitation_works_once_and_the_login_needs_no_flags_until_logout() {
     output_of(&mut person(&farm, home, "status"));
     assert_contains(&error_of(&mut person(&farm, home, "invite eve")), &["may not manage tokens"]);
 
+    let another = output_of(&mut farm.command("invite zed --group class,class"));
+    assert_contains(&error_of(&mut person(&farm, home, &another)), &["as ada already", "`headroom logout`"]);
+    assert_contains(&output_of(&mut person(&farm, home, "login")), &["already", "User: ada"]);
+
     // Another server never gets the token, and an explicit token never goes to the saved server.
     let other = Farm::with_auth("server", "");
     assert_contains(&error_of(&mut person(&farm, home, &format!("whoami --server {}", other.url))), &["needs a token"]);
