@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use futures::stream;
 use headroom_client::connect::Connection;
 use headroom_proto::{
@@ -15,7 +15,7 @@ use headroom_proto::{
 };
 use headroom_support::{blocking, dirs, text};
 use tokio::io::AsyncReadExt;
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 use crate::{
     client::Client,
@@ -54,7 +54,12 @@ pub async fn run(client: &Client, paths: Vec<PathBuf>, json: bool) -> Result<()>
                     (totals.imported + 1, totals.imported_bytes + size);
             }
             Ok(Ok(None)) => totals.present += 1,
-            Ok(Err(status)) => return Err(client.status_error(&status)),
+            Ok(Err(status)) => {
+                let done = text::counted(totals.imported, "archive");
+                return Err(client
+                    .status_error(&status)
+                    .context(format!("stopped at {}, after importing {done}", path.display())));
+            }
             Err(error) => {
                 bar.suspend(|| {
                     eprintln!(
@@ -80,18 +85,28 @@ pub async fn run(client: &Client, paths: Vec<PathBuf>, json: bool) -> Result<()>
 
 /// Lists the files to import from `path`, other than empty and hidden ones. This call blocks.
 fn find_files(path: &Path) -> Result<Vec<PathBuf>> {
-    // The path may be the cache itself, or one of the directories that Bazel keeps above it.
-    let mut caches = ["", "v1", "repos/v1", "cache/repos/v1"]
-        .into_iter()
-        .map(|above| path.join(above).join(REPOSITORY_CACHE));
-    let cache = caches.find(|cache| cache.is_dir());
-    let walk =
-        WalkDir::new(cache.as_deref().unwrap_or(path)).follow_links(true).sort_by_file_name().into_iter();
+    // Beside its downloads, a repository cache may have the repositories that Bazel has unpacked, and an output root has more.
+    let mut caches =
+        ["v1", "repos/v1", "cache/repos/v1"].into_iter().map(|above| path.join(above).join(REPOSITORY_CACHE));
+    let root = caches.find(|cache| cache.is_dir()).unwrap_or(path.into());
+    let is_unpacked = |entry: &DirEntry| {
+        entry.file_name() == "contents" && entry.path().with_file_name(REPOSITORY_CACHE).is_dir()
+    };
+    let is_wanted = |entry: &DirEntry| {
+        entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".") && !is_unpacked(entry)
+    };
     let mut files = Vec::new();
-    for entry in walk
-        .filter_entry(|entry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b"."))
+    for entry in WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_wanted)
     {
-        let entry = entry.with_context(|| format!("cannot read all of {}", path.display()))?;
+        let entry = match entry {
+            Ok(entry) => entry,
+            // The import then says why it leaves that path out, and goes on.
+            Err(error) if error.depth() > 0 => {
+                files.extend(error.path().map(PathBuf::from));
+                continue;
+            }
+            Err(error) => bail!("cannot read {}: {}", path.display(), std::io::Error::from(error).kind()),
+        };
         // A cache also holds downloads that were cut short, under other names.
         let is_in_cache = entry.path().iter().any(|part| part == REPOSITORY_CACHE);
         if entry.file_type().is_file()

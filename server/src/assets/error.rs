@@ -29,6 +29,20 @@ pub enum AssetError {
 }
 
 impl AssetError {
+    /// Returns the same error, for another caller.
+    #[must_use]
+    pub fn repeat(&self) -> Self {
+        let kind = match self {
+            Self::Denied(_) => Self::Denied,
+            Self::NotFound(_) => Self::NotFound,
+            Self::WrongChecksum(_) => Self::WrongChecksum,
+            Self::LimitReached(_) => Self::LimitReached,
+            Self::TimedOut(_) => Self::TimedOut,
+            Self::Unreachable(_) | Self::Invalid(_) | Self::Store(_) => Self::Unreachable,
+        };
+        kind(self.to_string())
+    }
+
     /// Replaces the error's text with what `change` makes of it. An error of the request or of the store stays as it is.
     #[must_use]
     pub fn map_text(mut self, change: impl FnOnce(&str) -> String) -> Self {

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, Weak},
-    time::SystemTime,
+    time::{Instant, SystemTime},
 };
 
 use headroom_proto::{Digest, DigestFunction, Instance, google::protobuf::Timestamp, wire};
@@ -37,6 +37,13 @@ pub struct Fetched {
     pub expires_at: Option<Timestamp>,
 }
 
+/// The way in which the last download of a file failed.
+pub struct Failure {
+    uris: Vec<String>,
+    at: Instant,
+    error: AssetError,
+}
+
 impl Assets {
     /// Returns the blob that `request` names. What the instance stored before `oldest` is not accepted.
     pub async fn fetch_blob(
@@ -45,7 +52,7 @@ impl Assets {
         request: AssetRequest,
         oldest: Option<Timestamp>,
     ) -> Result<Fetched, AssetError> {
-        let asked_at = wire::timestamp(SystemTime::now());
+        let (asked_at, began) = (wire::timestamp(SystemTime::now()), Instant::now());
         if let Some(found) = self.find_stored(&caller, &request, oldest).await? {
             return Ok(found);
         }
@@ -65,17 +72,28 @@ impl Assets {
         })?;
         // The download goes on if the client gives up, so that the client's next try finds the file.
         let fetch = tokio::spawn(async move {
-            let _held = (permit, self.file_lock(&request).lock_owned().await);
-            // A file that has arrived while this request waited is as fresh as a second download would be.
-            match self.find_stored(&caller, &request, Some(asked_at)).await? {
-                Some(found) => Ok(found),
-                None => self.download_first(&caller, &request).await,
+            let (_permit, mut last_failure) = (permit, self.file_lock(&request).lock_owned().await);
+            // A file that has arrived while this request waited is as fresh as a second download would be. A failure is too.
+            if let Some(found) = self.find_stored(&caller, &request, Some(asked_at)).await? {
+                return Ok(found);
+            } else if let Some(failure) =
+                last_failure.as_ref().filter(|failure| failure.at > began && failure.uris == request.uris)
+            {
+                return Err(failure.error.repeat());
             }
+            let fetched = self.download_first(&caller, &request).await;
+            // A failure of the store may be that of this caller's quota.
+            *last_failure = fetched
+                .as_ref()
+                .err()
+                .filter(|error| !matches!(error, AssetError::Store(_)))
+                .map(|error| Failure { uris: request.uris, at: Instant::now(), error: error.repeat() });
+            fetched
         });
         fetch.await.map_err(std::io::Error::other)?
     }
 
-    fn file_lock(&self, request: &AssetRequest) -> Arc<Mutex<()>> {
+    fn file_lock(&self, request: &AssetRequest) -> Arc<Mutex<Option<Failure>>> {
         let name = request.checksum.as_ref().map_or_else(
             || format!("{} {}", request.instance.as_str(), request.uris[0]),
             ToString::to_string,

@@ -73,8 +73,8 @@ pub struct Assets {
     default_max_size: ByteSize,
     /// Files are kept in this directory while they arrive.
     spool_directory: PathBuf,
-    /// Requests for one file take turns with its lock, so that all but the first find it stored.
-    file_locks: parking_lot::Mutex<HashMap<String, Weak<Mutex<()>>>>,
+    /// Requests for one file take turns with its lock, so that all but the first find it stored, or find that it failed.
+    file_locks: parking_lot::Mutex<HashMap<String, Weak<Mutex<Option<fetch::Failure>>>>>,
     transfers: Semaphore,
     waiting: Arc<Semaphore>,
 }

@@ -88,7 +88,9 @@ async fn what_the_rules_or_the_checksum_do_not_allow_is_refused_and_not_kept() {
     ] {
         assert_refused(fetch(&client, &[&uri], &wanted).await, code, phrase);
     }
-    assert_eq!(other.requests_with("GET"), 0);
+    let slow = format!("{}/trickle", site.url);
+    futures::future::join_all([0; 3].map(async |_| fetch(&client, &[&slow], &wanted).await.unwrap_err())).await;
+    assert_eq!([site.requests_with("/trickle"), other.requests_with("GET")], [2, 0]);
     assert_contains(&output_of(&mut farm.command("downloads list")), &["in 0 archives"]);
     assert_eq!(client.status().await.store.unwrap().entries, 0);
 
@@ -163,7 +165,10 @@ async fn an_import_takes_a_directory_or_a_repository_cache_and_keeps_within_its_
     assert_eq!(output_of(&mut import("my files")), "imported 1 archive (1 MiB); the farm had 0 already");
     assert_eq!(json_of(&mut import("root")), serde_json::json!({ "imported": 1, "imported_bytes": 100, "present": 1, "failed": 1 }));
     assert_contains(&error_of(&mut import("root")), &["it is damaged", "1 file could not be imported"]);
-    assert_contains(&error_of(&mut import("large")), &["have no room for 4 MiB more"]);
+    assert_contains(&error_of(&mut import("large")), &["stopped at", "large", "have no room for 4 MiB more"]);
+    std::fs::write(farm.path("root/cache/repos/v1/beside.zip"), "beside").unwrap();
+    std::os::unix::fs::symlink("gone", farm.path("root/cache/repos/v1/dangling")).unwrap();
+    assert_eq!(json_of(&mut import("root/cache/repos/v1")), serde_json::json!({ "imported": 1, "imported_bytes": 6, "present": 2, "failed": 2 }));
     assert_contains(&error_of(&mut import("nowhere")), &["cannot read", "nowhere"]);
     let client = farm.client().await;
     for (digest, data) in [loose, cached] {
