@@ -27,7 +27,9 @@ struct ClientArgs {
 #[derive(Clone)]
 pub struct Client {
     pub connect: ConnectArgs,
+    /// The user has named this instance.
     instance: Option<Instance>,
+    login_instance: Option<Instance>,
     /// This says whether the token is that of a saved login.
     pub is_logged_in: bool,
 }
@@ -47,7 +49,7 @@ impl clap::FromArgMatches for Client {
         let ClientArgs { connect, instance } = ClientArgs::from_arg_matches(matches)?;
         let client = Self::with_saved_login(connect)
             .map_err(|error| clap::Error::raw(clap::error::ErrorKind::Io, format!("{error:#}\n")))?;
-        Ok(Self { instance: instance.or(client.instance), ..client })
+        Ok(Self { instance, ..client })
     }
 
     fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
@@ -57,7 +59,7 @@ impl clap::FromArgMatches for Client {
 
 impl From<ConnectArgs> for Client {
     fn from(connect: ConnectArgs) -> Self {
-        Self { connect, instance: None, is_logged_in: false }
+        Self { connect, instance: None, login_instance: None, is_logged_in: false }
     }
 }
 
@@ -65,12 +67,17 @@ impl Client {
     /// Completes `connect` with the user's saved login, if there is one. This call blocks.
     pub fn with_saved_login(mut connect: ConnectArgs) -> Result<Self> {
         let login = SavedLogin::apply(&mut connect)?;
-        let instance = login.as_ref().map(|login| login.instance.parse()).transpose()?;
-        Ok(Self { connect, instance, is_logged_in: login.is_some() })
+        let login_instance = login.as_ref().map(|login| login.instance.parse()).transpose()?;
+        Ok(Self { connect, instance: None, login_instance, is_logged_in: login.is_some() })
     }
 
     pub fn instance(&self) -> String {
-        self.instance.clone().unwrap_or_default().as_str().into()
+        self.instance.clone().or(self.login_instance.clone()).unwrap_or_default().as_str().into()
+    }
+
+    /// Returns the instance, if it comes from the flag or its variable.
+    pub fn named_instance(&self) -> Option<String> {
+        self.instance.as_ref().map(|instance| instance.as_str().into())
     }
 
     pub async fn connection(&self) -> Result<Connection> {

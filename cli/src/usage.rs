@@ -51,8 +51,16 @@ fn parse_name(text: &str) -> Result<Name> {
 
 /// Parses a day into its number, counted from 1970.
 fn parse_day(text: &str) -> Result<u32> {
-    let text = text.trim().to_ascii_lowercase();
+    // A capital M stands for months.
+    let text = text
+        .trim()
+        .strip_suffix('M')
+        .map_or_else(|| text.trim().to_ascii_lowercase(), |count| format!("{count}months"));
     let ago = |text: &str| Some(clock::now().saturating_sub(humantime::parse_duration(text).ok()?));
+    ensure!(
+        !text.ends_with('m'),
+        "that counts minutes, and usage is kept by the day. Write months, as in 3months"
+    );
     let time = match text.as_str() {
         "today" => ago("0s"),
         "yesterday" => ago("1d"),
@@ -80,7 +88,8 @@ impl Usage {
         );
         let [by_user, by_instance, by_pool] =
             [Name::User, Name::Instance, Name::Pool].map(|name| self.by.contains(&name));
-        let request = v1::GetUsageRequest { first_day, last_day, by_user, by_instance, by_pool };
+        let instance = self.client.named_instance();
+        let request = v1::GetUsageRequest { instance, first_day, last_day, by_user, by_instance, by_pool };
         let rows = self.client.list(async |admin| admin.get_usage(request).await).await?;
         if self.json {
             print_json(&serde_json::json!({ "since": since, "until": until, "rows": rows }))

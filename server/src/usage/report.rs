@@ -42,7 +42,7 @@ impl Accounts {
         if totals.len() > MAX_REPORT_ROWS {
             return Err(invalid!("that period has over {MAX_REPORT_ROWS} rows. Choose a shorter one").into());
         }
-        Ok(blocking(move || sum_up(totals, &caller, request)).await?)
+        Ok(blocking(move || sum_up(totals, &caller, &request)).await?)
     }
 }
 
@@ -70,12 +70,13 @@ fn spread_storage(totals: &mut HashMap<Names, v1::UsageRow>) {
 fn sum_up(
     mut totals: HashMap<Names, v1::UsageRow>,
     caller: &Grant,
-    request: v1::GetUsageRequest,
+    request: &v1::GetUsageRequest,
 ) -> Vec<v1::UsageRow> {
     spread_storage(&mut totals);
     let mut report = BTreeMap::<Names, v1::UsageRow>::new();
     for ([mut user, instance, pool], row) in totals {
-        if *caller.user != user && !caller.may(Permission::Manage, &instance) {
+        let is_wanted = request.instance.as_ref().is_none_or(|wanted| *wanted == instance);
+        if !is_wanted || *caller.user != user && !caller.may(Permission::Manage, &instance) {
             continue;
         }
         caller.redact(&mut user);

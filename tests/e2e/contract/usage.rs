@@ -57,3 +57,15 @@ async fn runs_hits_and_storage_are_charged_to_their_users() {
     assert_contains(&output_of(&mut farm.command("usage")), &["CPU H", "(shared: class)"]);
     assert_contains(&error_of(&mut farm.command("usage --since today --until 7d")), &["after it ends"]);
 }
+
+#[tokio::test]
+async fn a_report_covers_the_instance_and_the_months_that_it_is_asked_for() {
+    let farm = BACK_END.with_worker().await;
+    for instance in ["ada", "bob"] {
+        farm.client().await.of(instance).succeed(&Job::sh("true")).await;
+    }
+    let report = json_of(&mut farm.command("usage --instance bob --since 1M"));
+    assert_eq!((report["rows"].as_array().unwrap().len(), &report["rows"][0]["instance"]), (1, &"bob".into()));
+    assert_ne!(report["since"], report["until"]);
+    assert_contains(&error_of(&mut farm.command("usage --since 3m")), &["counts minutes"]);
+}
