@@ -74,6 +74,15 @@ fn redraw(report: &str) -> Result<()> {
 fn render(status: &v1::FarmStatus) -> String {
     let parts = [
         Some(render_summary(status)),
+        (!status.config_error.is_empty()).then(|| {
+            styled(
+                ERROR_STYLE,
+                &format!(
+                    "The server keeps its earlier settings, since the new ones are wrong: {}",
+                    status.config_error
+                ),
+            )
+        }),
         Some(render_pools(status)),
         render_slurm(status),
         render_workers(status),

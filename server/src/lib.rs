@@ -97,6 +97,7 @@ impl Server {
             invocations,
             slurm,
             downloads,
+            reload_error: running.reload_error.clone(),
             data_dir: config.data_dir.clone(),
         };
         let cluster = Arc::new(Cluster::open(dependencies).await.map_err(failed)?);

@@ -28,7 +28,10 @@ async fn users_quotas_and_rules_change_at_once_and_a_wrong_file_changes_nothing(
     assert_contains(&farm.server.log(), &["restart the server to apply the changes to: max-size"]);
 
     farm.edit_config("quota = '8M'", "quota = '1M'\nqouta = 1", "keeps its earlier settings").await;
-    assert_contains(&farm.server.log(), &["unknown key \"qouta\""]);
+    until("the status says why", async || {
+        output_of(&mut farm.command("status")).contains("unknown key \"qouta\"")
+    })
+    .await;
     assert!(client.cas().write(vec![blob(2, 2 << 20)]).await.is_ok());
 
     let groups = "[groups.a]\nroles = 'read'\ninstances = 's/$USER'\nquota = '1G'\n[groups.b]\nroles = 'read'\ninstances = 's/$USER'\nquota = '2G'";

@@ -30,6 +30,9 @@ impl Admin for Api {
         let instance = self.instance(&caller, Permission::Read, &request.instance).await?;
         let mut status = self.cluster.execution()?.status(move |name| name == instance.as_str()).await?;
         status.scheduler = self.cluster.own_url();
+        if caller.is_operator() {
+            status.config_error = self.cluster.dependencies.reload_error.get().to_string();
+        }
         status.users.retain(|user| caller.may_know_of(&user.name));
         status.lookup_only_builds.iter_mut().for_each(|build| caller.redact(&mut build.user));
         Ok(Response::new(status))

@@ -55,6 +55,7 @@ pub struct Dependencies {
     pub invocations: InvocationsConfig,
     pub slurm: Vec<SlurmConfig>,
     pub downloads: Reloadable<DownloadsConfig>,
+    pub reload_error: Reloadable<String>,
     pub data_dir: PathBuf,
 }
 

@@ -71,6 +71,8 @@ pub struct ServerConfig {
     pub(crate) invocations: InvocationsConfig,
     pub(crate) slurm: Vec<SlurmConfig>,
     pub(crate) downloads: Reloadable<DownloadsConfig>,
+    /// This text says why the file's last change was not applied. It is empty if the change was.
+    pub(crate) reload_error: Reloadable<String>,
 }
 
 /// The contents of the `[limits]` table.
@@ -141,6 +143,7 @@ impl ServerConfig {
             execution,
             invocations: read_invocations(file.table("builds")?)?,
             slurm,
+            reload_error: String::new().into(),
             downloads: file
                 .optional_table("downloads")?
                 .map(read_downloads)

@@ -80,6 +80,7 @@ impl Reloader {
                     tracing::error!(
                         "the server keeps its earlier settings, since the new ones are wrong: {error}"
                     );
+                    reloader.running.reload_error.set(error.to_string().into());
                 }
                 if tls.poll()
                     && let Err(error) = reloader.reload_tls()
@@ -99,6 +100,7 @@ impl Reloader {
         let running = &self.running;
         let (new, rest) = ServerConfig::read(running.source.args.clone(), running.source.path.clone())?;
         rest.finish_allowing(&["worker"])?;
+        running.reload_error.set(Arc::default());
         running.auth.rules.set(new.auth.rules.get());
         running.execution.user_limits.set(new.execution.user_limits.get());
         running.downloads.set(new.downloads.get());
