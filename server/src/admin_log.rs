@@ -46,7 +46,7 @@ impl AdminLog {
         let what = text::shortened(&text::one_line(what), MAX_TEXT_CHARS).into_owned();
         tracing::info!("{user:?} {what}");
         let series =
-            if caller.is_operator() || caller.is_bootstrap_admin { Series::Admins } else { Series::Users };
+            if caller.is_admin() || caller.is_bootstrap_admin { Series::Admins } else { Series::Users };
         let (log, event) = (self.clone(), v1::AdminEvent { at_ms: clock::now_ms(), user: user.into(), what });
         // The write has a task of its own, so that a caller cannot prevent it by hanging up.
         if let Ok(Err(error)) = tokio::spawn(async move { log.append(series, event).await }).await {

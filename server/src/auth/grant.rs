@@ -209,6 +209,11 @@ impl Grant {
         Err(self.refusal("look at the farm", "that takes the role read"))
     }
 
+    /// Returns whether the caller is an admin of some instance.
+    pub fn is_admin(&self) -> bool {
+        self.has_role_for(Permission::Manage)
+    }
+
     /// Returns whether the caller is an admin of all instances.
     pub fn is_operator(&self) -> bool {
         let mut managed = self.scopes.iter().filter(|scope| scope.has_role_for(Permission::Manage));
@@ -249,7 +254,7 @@ impl Grant {
 
     /// Fails unless the caller is `user`, or is an admin of some instance.
     pub fn check_may_act_for(&self, user: &str) -> Result<(), AuthError> {
-        if user_name(user)? == self.user || self.has_role_for(Permission::Manage) {
+        if user_name(user)? == self.user || self.is_admin() {
             return Ok(());
         }
         Err(self.refusal(&format!("act for {}", quoted(user)), "that takes the role admin"))
