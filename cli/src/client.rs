@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use headroom_client::connect::{ConnectArgs, Connection, describe};
+use headroom_client::{
+    cas::CasError,
+    connect::{ConnectArgs, Connection, describe},
+};
 use headroom_proto::{
     Instance, PoolName,
     v1::{self, admin_client::AdminClient},
@@ -133,6 +136,15 @@ impl Client {
         let reply = tokio::time::timeout(CALL_TIMEOUT, call(&mut service)).await;
         let reply = reply.unwrap_or_else(|_| Err(Status::unavailable("it does not answer")));
         reply.map(Response::into_inner).map_err(|status| self.status_error(&status))
+    }
+
+    /// Does the same as [`Self::status_error`] for a failed transfer.
+    pub fn cas_error(&self, error: CasError) -> anyhow::Error {
+        match error {
+            CasError::Rpc(status) => self.status_error(&status),
+            CasError::Io(error) => error.into(),
+            error @ CasError::Missing(_) => error.into(),
+        }
     }
 
     /// Converts the status of a failed call to an error that has advice and an exit code.

@@ -11,6 +11,8 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("invite", &["ada --instance physics", "ada --group students --expires 7d"]),
     ("status", &["--watch", "--json"]),
     ("explain", &["hlo_evaluator.cc", "//xla/service:hlo_parser", "bazel-bin/xla/libxla.so", "3fa9c1d2"]),
+    ("logs", &["--follow hlo_evaluator.cc", "//xla:literal_test"]),
+    ("reproduce", &["hlo_evaluator.cc /tmp/failure"]),
     ("cancel", &["7d1c9f52", "hlo_evaluator.cc", "--user ada"]),
     ("usage", &["", "--by user --since 2026-09-01 --csv"]),
     ("history", &["hlo_*.cc", "export", "import history.json --pool power9"]),

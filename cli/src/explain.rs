@@ -48,7 +48,22 @@ impl Explain {
     }
 }
 
-fn parse_query(query: &str) -> Result<String, &'static str> {
+/// Returns the record of the most relevant action that `query` names, and says so if there are others.
+pub async fn find_action(client: &Client, query: String) -> Result<v1::ActionRecord> {
+    let request = v1::ExplainRequest { instance: client.instance(), query, limit: 1 };
+    let mut response = client.call(async |admin| admin.explain(request).await).await?;
+    let action = response.actions.pop().and_then(|found| found.action).unwrap_or_default();
+    if response.more > 0 {
+        let name = text::one_line(&action.name);
+        eprintln!(
+            "headroom: this is {name}, and {} more match. `headroom explain` lists them",
+            response.more
+        );
+    }
+    Ok(action)
+}
+
+pub fn parse_query(query: &str) -> Result<String, &'static str> {
     if query.trim().is_empty() {
         Err("name an output, a source file, a target or a digest")
     } else {

@@ -19,9 +19,11 @@ mod invite;
 mod log;
 mod login;
 mod logout;
+mod logs;
 mod migrate;
 mod output;
 mod pool;
+mod reproduce;
 mod run;
 mod saved_login;
 mod server;
@@ -68,6 +70,10 @@ enum Command {
     Status(status::Status),
     /// Say why an action waits, how it ended, or why it missed the cache
     Explain(explain::Explain),
+    /// Print what an action has printed, also while it runs
+    Logs(logs::Logs),
+    /// Fetch an action's inputs, and write a script that runs its command
+    Reproduce(reproduce::Reproduce),
     /// Stop a build, an action, or all that a user has in progress
     Cancel(cancel::Cancel),
     /// Show the CPU, memory, GPU and storage that users have used, and the time that the cache has saved
@@ -117,6 +123,8 @@ impl Command {
             Self::Doctor(command) => return Ok(command.run()?),
             Self::Status(command) => client::block_on(command.run())?,
             Self::Explain(command) => client::block_on(command.run())?,
+            Self::Logs(command) => client::block_on(command.run())?,
+            Self::Reproduce(command) => client::block_on(command.run())?,
             Self::Completions(command) => command.run(Self::command())?,
             Self::History(command) => client::block_on(command.run())?,
             Self::Init(command) => client::block_on(command.run())?,

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use backon::{ConstantBuilder, Retryable};
 use headroom_client::{
-    cas::{Cas, CasError},
+    cas::Cas,
     connect::{Connection, describe},
 };
 use headroom_proto::{
@@ -97,8 +97,12 @@ impl Run {
                 "message": response.message,
             }))?;
         } else {
-            cas.read_into(stdout, &mut tokio::io::stdout()).await.map_err(|error| self.cas_error(error))?;
-            cas.read_into(stderr, &mut tokio::io::stderr()).await.map_err(|error| self.cas_error(error))?;
+            cas.read_into(stdout, &mut tokio::io::stdout())
+                .await
+                .map_err(|error| self.client.cas_error(error))?;
+            cas.read_into(stderr, &mut tokio::io::stderr())
+                .await
+                .map_err(|error| self.client.cas_error(error))?;
             write!(io::stderr(), "{}", text::lines(&response.message))?;
         }
         if let Some(status) = response.status.filter(|status| status.code != 0) {
@@ -141,7 +145,7 @@ impl Run {
             ..Default::default()
         };
         let blobs = [command, action].map(|blob| (DIGEST_FUNCTION.digest(&blob), blob));
-        cas.write(blobs.into()).await.map_err(|error| self.cas_error(error))?;
+        cas.write(blobs.into()).await.map_err(|error| self.client.cas_error(error))?;
 
         let mut execution = ExecutionClient::new(self.client.connection().await?)
             .max_decoding_message_size(limits::MAX_MESSAGE_BYTES);
@@ -180,14 +184,6 @@ impl Run {
                 Some(operation::Result::Error(status)) => bail!("{}", status.message),
                 None => {}
             }
-        }
-    }
-
-    fn cas_error(&self, error: CasError) -> anyhow::Error {
-        match error {
-            CasError::Rpc(status) => self.client.status_error(&status),
-            CasError::Io(error) => error.into(),
-            error @ CasError::Missing(_) => error.into(),
         }
     }
 }

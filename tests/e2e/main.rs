@@ -30,6 +30,7 @@ mod init;
 mod inputs;
 mod jax;
 mod limits;
+mod logs;
 mod manual;
 mod memory;
 mod monitoring;

@@ -96,6 +96,7 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
         ("Workers.Join", raw!(v1::WorkerMessage { kind: v1::worker_message::Kind::Hello(hello) }), "kA"),
         ("Admin.GetStatus", raw!(v1::GetStatusRequest { instance: "own" }), READ),
         ("Admin.Explain", raw!(v1::ExplainRequest { instance: "own" }), READ),
+        ("Admin.ReadOutput", raw!(v1::ReadOutputRequest { instance: "own" }), READ),
         ("Admin.Cancel", raw!(v1::CancelRequest { user: "nobody" }), "toA"),
         ("Admin.GetUsage", none(), CLIENTS),
         ("Admin.ListHistory", raw!(v1::ListHistoryRequest { selection: selection() }), READ),

@@ -45,6 +45,7 @@ mod worker;
 
 pub use commands::{doctor::DoctorCommand, worker::WorkerCommand};
 pub use config::{WorkerArgs, WorkerConfig};
+pub use executor::environment;
 pub use memory::governor;
 pub use reexec::run_helper_if_requested;
 pub use worker::{ServerConnections, Worker};

@@ -47,6 +47,23 @@ impl Admin for Api {
         ))
     }
 
+    async fn read_output(&self, request: Request<v1::ReadOutputRequest>) -> Reply<v1::ReadOutputResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        caller.check_client()?;
+        let (instance, execution) =
+            (self.instance(&caller, Permission::Read, &request.instance).await?, self.cluster.execution()?);
+        let found =
+            execution.invocations().action(request.id.parse().unwrap_or_default()).await.or_status()?;
+        let found = found.filter(|action| action.instance == instance.as_str());
+        let mut action = found.ok_or_else(|| Status::not_found("that action has no record any more"))?;
+        let is_same_run =
+            action.runs.last().is_some_and(|run| run.started_at_ms == request.run_started_at_ms);
+        let offsets = request.offsets.try_into().ok().filter(|_| is_same_run).unwrap_or_default();
+        let pieces = execution.read_live_logs(&action, Some(offsets)).await.into_iter().flatten().collect();
+        caller.redact_action(&mut action);
+        Ok(Response::new(v1::ReadOutputResponse { action: Some(action), pieces }))
+    }
+
     async fn cancel(&self, request: Request<v1::CancelRequest>) -> Reply<v1::CancelResponse> {
         let (caller, v1::CancelRequest { instance, query, user }) = caller_and_message(request)?;
         caller.check_client()?;

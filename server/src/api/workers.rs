@@ -102,6 +102,7 @@ async fn receive_messages(
                 );
             }
             Some(Kind::Checked(answer)) => execution.on_host_files_checked(session, answer).await,
+            Some(Kind::LogsRead(answer)) => execution.on_logs_read(session, answer).await,
             Some(Kind::Goodbye(_)) => break Event::Left { worker },
             // A worker of a later release may send a kind of message that this server does not know.
             Some(Kind::Hello(_)) | None => {}

@@ -103,6 +103,17 @@ pub enum DriverCommand {
         session: Session,
         answer: v1::Checked,
     },
+    /// Asks the worker that runs `operation` for pieces of its logs. The reply is the channel of the worker's answer.
+    ReadLogs {
+        operation: Arc<str>,
+        offsets: Vec<u64>,
+        reply: Reply<Option<oneshot::Receiver<Vec<Vec<u8>>>>>,
+    },
+    /// Passes on that answer.
+    LogsRead {
+        session: Session,
+        answer: v1::LogsRead,
+    },
     /// Records that files have changed on the hosts of `pool`.
     HostFilesChanged {
         pool: PoolName,

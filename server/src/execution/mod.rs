@@ -16,6 +16,7 @@ mod diagnostics;
 mod driver;
 mod error;
 mod journal;
+mod live_logs;
 mod operations;
 mod pools;
 mod recorder;

@@ -6,11 +6,13 @@ use headroom_proto::{
     limits,
     v1::{self, server_message::Kind},
 };
-use headroom_scheduler::WorkerId;
+use headroom_scheduler::{LeaseId, WorkerId};
 use tokio::sync::{mpsc, oneshot};
 
 /// A worker that falls this many messages behind in reading is disconnected, and joins again.
 const MAX_OUTBOX_MESSAGES: usize = 8 * limits::MAX_SLOTS as usize;
+/// This many reads of logs may wait for one worker, so that watchers cannot crowd its leases out.
+const MAX_LOG_READS: usize = 16;
 
 /// Identifies one connection of one worker. Once the worker has connected again, this session's events are ignored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,6 +26,8 @@ struct Connection {
     outbox: mpsc::Sender<v1::ServerMessage>,
     /// Each check of host files waits here under its id. Dropping the sender tells it that the connection broke.
     checks: HashMap<u64, oneshot::Sender<bool>>,
+    /// Each read of logs waits here in the same way.
+    log_reads: HashMap<u64, oneshot::Sender<Vec<Vec<u8>>>>,
 }
 
 /// The latest connection of each worker.
@@ -39,7 +43,10 @@ impl WorkerConnections {
         self.last_session += 1;
         let session = Session { worker, serial: self.last_session };
         let (outbox, messages) = mpsc::channel(MAX_OUTBOX_MESSAGES);
-        self.open.insert(worker, Connection { session, outbox, checks: HashMap::new() });
+        self.open.insert(
+            worker,
+            Connection { session, outbox, checks: HashMap::new(), log_reads: HashMap::new() },
+        );
         (session, messages)
     }
 
@@ -77,6 +84,29 @@ impl WorkerConnections {
             self.open.get_mut(&session.worker).and_then(|connection| connection.checks.remove(&answer.id))
         {
             _ = waiter.send(answer.is_unchanged);
+        }
+    }
+
+    /// Asks a worker for pieces of the logs of `lease`. Returns `None` if it is not connected, or is being asked too much.
+    pub fn read_logs(
+        &mut self,
+        worker: WorkerId,
+        lease: LeaseId,
+        offsets: Vec<u64>,
+    ) -> Option<oneshot::Receiver<Vec<Vec<u8>>>> {
+        let ((id, _), (waiter, answer)) = (uuid::Uuid::new_v4().as_u64_pair(), oneshot::channel());
+        let reads = &mut self.open.get_mut(&worker)?.log_reads;
+        reads.retain(|_, waiter| !waiter.is_closed());
+        (reads.len() < MAX_LOG_READS).then(|| reads.insert(id, waiter))?;
+        self.queue(worker, Kind::ReadLogs(v1::ReadLogs { id, lease: Some(lease.into()), offsets }));
+        Some(answer)
+    }
+
+    pub fn on_logs_read(&mut self, session: Session, answer: v1::LogsRead) {
+        if let Some(waiter) =
+            self.open.get_mut(&session.worker).and_then(|connection| connection.log_reads.remove(&answer.id))
+        {
+            _ = waiter.send(answer.pieces);
         }
     }
 

@@ -13,7 +13,7 @@ use super::{
     preview::{log_digest, preview},
     request::{PageRequest, PageResult},
 };
-use crate::invocations::{ActionDefinition, State};
+use crate::invocations::{ActionDefinition, State, plain_text};
 
 /// The page shows at most this many each of a command's arguments, variables, outputs and properties.
 const MAX_ITEMS: usize = 2000;
@@ -35,6 +35,15 @@ pub async fn page(request: PageRequest) -> PageResult {
         }
     }
     let state = State::of(&record);
+    if let Some([stdout, stderr]) = request.execution.read_live_logs(&record, None).await {
+        for (title, end) in [("Standard error", stderr), ("Standard output", stdout)]
+            .into_iter()
+            .filter(|(_, end)| !end.is_empty())
+        {
+            // The box is laid out from its end, so that it shows the latest lines.
+            logs.push((title, html! { pre.text.live { span { (plain_text(&end)) } } }));
+        }
+    }
     let title = short_name(&record.name);
     let body = html! {
         div.heading { h1.wrap { (text::one_line(title)) } (badge(state.name())) }
@@ -44,7 +53,7 @@ pub async fn page(request: PageRequest) -> PageResult {
             @if !record.diagnosis.is_empty() { p.diagnosis { (prose(&record.diagnosis)) } }
         }
         div { @if !record.pool.is_empty() { (runs_section(&record)) } }
-        div { @for (title, preview) in logs { section.log { h2 { (title) } (preview) } } }
+        div { @for (title, preview) in logs { section.log id=(title.replace(' ', "-")) { h2 { (title) } (preview) } } }
         section #cache { h2 { "Why it missed the cache" } (cache_miss(&explanation)) }
         section { h2 { "Details" } (details(&record, definition.as_ref())) }
         section #command {

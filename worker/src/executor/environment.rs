@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, path::Path};
 
 use crate::{facts::DEFAULT_PATH, sandbox};
 
-type Variables = BTreeMap<String, String>;
+/// Environment variables, by name.
+pub type Variables = BTreeMap<String, String>;
 
 /// The directories in which a sandboxed command can write, beside its input root. They start empty.
 const WRITABLE_DIRS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];

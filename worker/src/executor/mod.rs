@@ -2,7 +2,7 @@
 
 mod attempt;
 mod devices;
-mod environment;
+pub mod environment;
 mod outputs;
 mod slot;
 

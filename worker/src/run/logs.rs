@@ -1,4 +1,4 @@
-//! Limits the size of an action's standard output and standard error, and reads their ends.
+//! Limits the size of an action's standard output and standard error, and reads pieces of them.
 
 use std::{
     fs::{self, File},
@@ -14,7 +14,7 @@ use headroom_proto::ByteSize;
 pub const MAX_TOTAL_SIZE: ByteSize = ByteSize::gib(1);
 /// The amount that is kept of each end of a long log.
 const SIZE_KEPT_PER_END: ByteSize = ByteSize::mib(32);
-const TAIL_BYTES: u64 = 64 * 1024;
+const PIECE_BYTES: u64 = 64 * 1024;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Waits until `logs` together hold [`MAX_TOTAL_SIZE`].
@@ -47,13 +47,16 @@ pub fn truncate_middle(log: &Path) -> io::Result<()> {
 
 /// Reads the end of each log, where a program says why it failed. This blocks.
 pub fn tails(logs: [&Path; 2]) -> String {
-    logs.map(|path| tail(path).unwrap_or_default()).join("\n")
+    logs.map(|path| String::from_utf8_lossy(&read_piece(path, None).unwrap_or_default()).into_owned())
+        .join("\n")
 }
 
-fn tail(path: &Path) -> io::Result<String> {
+/// Reads a piece of a log from `offset`, or else its end. This blocks.
+pub fn read_piece(path: &Path, offset: Option<u64>) -> io::Result<Vec<u8>> {
     let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path)?;
-    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
+    let end_start = file.metadata()?.len().saturating_sub(PIECE_BYTES);
+    file.seek(SeekFrom::Start(offset.unwrap_or(end_start)))?;
     let mut bytes = Vec::new();
-    file.take(TAIL_BYTES).read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    file.take(PIECE_BYTES).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }

@@ -3,6 +3,7 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -27,6 +28,8 @@ pub struct Leases {
     pub is_busy: watch::Sender<bool>,
     executor: Arc<Executor>,
     held: HashMap<v1::LeaseId, State>,
+    /// The files to which each lease that has a slot prints.
+    logs: HashMap<v1::LeaseId, [PathBuf; 2]>,
     /// The leases that wait for a slot. The server counts a slot as free once it has cancelled its lease, so a few may
     /// have to wait.
     waiting: VecDeque<(v1::Lease, CancellationToken)>,
@@ -45,6 +48,7 @@ impl Leases {
             is_busy: watch::Sender::default(),
             executor: Arc::new(executor),
             held: HashMap::new(),
+            logs: HashMap::new(),
             waiting: VecDeque::new(),
             slot_count: slots.len(),
             free: slots,
@@ -98,6 +102,11 @@ impl Leases {
         self.monitor.resume(id);
     }
 
+    /// Returns the files to which lease `id` prints, for as long as it has its slot.
+    pub fn logs(&self, id: v1::LeaseId) -> Option<[PathBuf; 2]> {
+        self.logs.get(&id).cloned()
+    }
+
     /// Waits for the next report, which is also kept until it is acknowledged. The future may be dropped at any time.
     /// An error means that a task has panicked, and its slot is lost.
     pub async fn next_report(&mut self) -> Result<v1::Finished, tokio::task::JoinError> {
@@ -108,6 +117,7 @@ impl Leases {
             if self.drain.is_by_signal() && !has_succeeded(&report) {
                 report = handed_back(report.lease);
             }
+            self.logs.remove(&report.lease.unwrap_or_default());
             self.free.push(slot);
             self.fill_slots();
             if let Some(state) = self.held.get_mut(&report.lease.unwrap_or_default()) {
@@ -136,6 +146,7 @@ impl Leases {
             && let Some(mut slot) = self.free.pop().or_else(|| self.spare.pop())
             && let Some((lease, cancel)) = self.waiting.pop_front()
         {
+            self.logs.insert(lease.id.unwrap_or_default(), slot.logs());
             let executor = self.executor.clone();
             self.running.spawn(async move {
                 let report = executor.execute(&mut slot, &lease, &cancel).await;

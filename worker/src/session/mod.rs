@@ -25,6 +25,7 @@ use headroom_proto::{
 };
 use tokio::{
     sync::{mpsc, watch},
+    task::JoinSet,
     time::{Instant, sleep, sleep_until, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
@@ -33,12 +34,13 @@ use tonic::{Code, Status, Streaming};
 pub use leases::Leases;
 pub use lifetime::Lifetime;
 
-use crate::backoff::BACKOFF;
+use crate::{backoff::BACKOFF, run::logs};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// The shortest time between heartbeats. A large change in memory usage is sent early, but no more often than this.
 const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(50);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_LOG_READS: usize = 16;
 
 pub struct Session {
     pub connection: Connection,
@@ -161,6 +163,7 @@ impl Session {
         };
         let drain = leases.drain.clone();
         let mut reports = leases.unacknowledged();
+        let mut log_reads = JoinSet::new();
         loop {
             // The heartbeat goes first, so that the server knows what pushed an evicted action out.
             let draining = drain.has_begun();
@@ -190,6 +193,13 @@ impl Session {
                         // If the stream is closed, the next heartbeat finds that out.
                         _ = stream.outbox.send(v1::WorkerMessage { kind: Some(ToServer::Checked(answer)) }).await;
                     }
+                    Some(Ok((lease, mut answer))) = log_reads.join_next() => {
+                        // If the slot has passed to another lease meanwhile, the pieces may be another tenant's.
+                        if leases.logs(lease).is_none() {
+                            answer = v1::LogsRead { pieces: Vec::new(), ..answer };
+                        }
+                        _ = stream.outbox.send(v1::WorkerMessage { kind: Some(ToServer::LogsRead(answer)) }).await;
+                    }
                     message = stream.inbox.message() => match message.map(|message| message.map(|message| message.kind)) {
                         Ok(Some(Some(FromServer::Lease(lease)))) => reports.extend(leases.accept(lease)),
                         Ok(Some(Some(FromServer::Drain(request)))) => {
@@ -199,6 +209,10 @@ impl Session {
                         Ok(Some(Some(FromServer::Cancel(id) | FromServer::Acknowledge(id)))) => leases.drop_lease(id),
                         Ok(Some(Some(FromServer::Resume(id)))) => leases.resume(id),
                         Ok(Some(Some(FromServer::Check(check)))) => _ = checks.try_send(check),
+                        Ok(Some(Some(FromServer::ReadLogs(request)))) if log_reads.len() < MAX_LOG_READS => {
+                            let (lease, paths) = (request.lease.unwrap_or_default(), leases.logs(request.lease.unwrap_or_default()));
+                            log_reads.spawn_blocking(move || (lease, read_logs(&request, paths.as_ref())));
+                        }
                         // A newer server may send messages that this worker does not know.
                         Ok(Some(_)) => {}
                         Ok(None) => return Ok(Some("the server closed the stream".into())),
@@ -208,6 +222,14 @@ impl Session {
             }
         }
     }
+}
+
+/// Answers `request` from the files at `paths`. This blocks.
+fn read_logs(request: &v1::ReadLogs, paths: Option<&[PathBuf; 2]>) -> v1::LogsRead {
+    let read = |(index, path): (usize, &PathBuf)| {
+        logs::read_piece(path, request.offsets.get(index).copied()).unwrap_or_default()
+    };
+    v1::LogsRead { id: request.id, pieces: paths.into_iter().flatten().enumerate().map(read).collect() }
 }
 
 /// Returns true if trying again would get the same answer.

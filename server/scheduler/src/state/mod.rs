@@ -146,6 +146,12 @@ impl Scheduler {
         Some(self.workers.get(&worker)?.run(lease)?.job)
     }
 
+    /// Returns the worker and the lease of the run of `job`, if it is running on a worker that is not silent.
+    pub fn answering_lease_of(&self, job: JobId) -> Option<(WorkerId, LeaseId)> {
+        let job::JobState::Running { worker, lease } = self.jobs.get(&job)?.state else { return None };
+        (!self.workers.get(&worker)?.is_silent(self.now)).then_some((worker, lease))
+    }
+
     pub(crate) fn workers_where(&self, predicate: impl Fn(&Worker) -> bool) -> Vec<WorkerId> {
         self.workers.iter().filter(|(_, worker)| predicate(worker)).map(|(id, _)| *id).collect()
     }

@@ -17,6 +17,8 @@ use crate::{
 };
 
 const MAX_QUARANTINE: Duration = Duration::from_mins(1);
+/// A worker sends two heartbeats a second, and counts as silent after this long without one.
+const SILENCE: Duration = Duration::from_secs(3);
 
 pub struct Worker {
     pub spec: WorkerSpec,
@@ -106,6 +108,10 @@ impl Worker {
             && self.free_compute().slots > 0
             && self.runs.len() < limits::max_runs(self.spec.slots) as usize
             && !self.runs.iter().any(|run| run.exclusive)
+    }
+
+    pub fn is_silent(&self, now: Time) -> bool {
+        self.last_heartbeat + SILENCE <= now
     }
 
     pub fn has_time_for(&self, duration: Duration, now: Time) -> bool {

@@ -73,6 +73,13 @@ impl Driver {
             DriverCommand::HostFilesChecked { session, answer } => {
                 self.connections.on_host_files_checked(session, &answer);
             }
+            DriverCommand::ReadLogs { operation, offsets, reply } => {
+                let run =
+                    self.operations.job(&operation).and_then(|job| self.scheduler.answering_lease_of(job));
+                _ = reply
+                    .send(run.and_then(|(worker, lease)| self.connections.read_logs(worker, lease, offsets)));
+            }
+            DriverCommand::LogsRead { session, answer } => self.connections.on_logs_read(session, answer),
             DriverCommand::HostFilesChanged { pool, reply } => {
                 self.on_host_files_changed(&pool);
                 _ = reply.send(());
