@@ -62,7 +62,7 @@ impl Drain {
         let is_leaving = |worker: &v1::WorkerStatus| {
             drained.workers.contains(&worker.name)
                 && (pool.is_empty() || worker.pool == pool)
-                && ["draining", "disconnected"].contains(&worker.state.as_str())
+                && ["draining", "disconnected", "silent"].contains(&worker.state.as_str())
         };
         if !self.wait {
             return Ok(());

@@ -33,13 +33,14 @@ impl Status {
     pub async fn run(self) -> Result<()> {
         let request = v1::GetStatusRequest { instance: self.client.instance() };
         let fetch = async || self.client.call(async |admin| admin.get_status(request.clone()).await).await;
+        let server = self.client.connect.url().to_string();
         let mut status = anyhow::Ok(fetch().await?);
         loop {
             match (status, self.json, self.watch) {
                 (status, true, false) => return print_json(&status?),
-                (status, false, false) => return print(render(&status?)),
+                (status, false, false) => return print(render(&status?, &server)),
                 (Ok(status), true, true) => print(text::json(&serde_json::to_string(&status)?))?,
-                (Ok(status), false, true) => redraw(&render(&status))?,
+                (Ok(status), false, true) => redraw(&render(&status, &server))?,
                 // A watch reports an error and goes on, so that it survives a restart of the server.
                 (Err(error), true, true) => eprintln!("headroom: {}", text::one_line(&error.to_string())),
                 (Err(error), false, true) => redraw(&styled(ERROR_STYLE, &error.to_string()))?,
@@ -71,7 +72,7 @@ fn redraw(report: &str) -> Result<()> {
     print(format_args!("\x1b[H\x1b[J{}{ellipsis}", shown.join("\n")))
 }
 
-fn render(status: &v1::FarmStatus) -> String {
+fn render(status: &v1::FarmStatus, server: &str) -> String {
     let parts = [
         Some(render_summary(status)),
         (!status.config_error.is_empty()).then(|| {
@@ -85,7 +86,8 @@ fn render(status: &v1::FarmStatus) -> String {
         }),
         Some(render_pools(status)),
         render_slurm(status),
-        render_workers(status),
+        render_workers(status, server),
+        render_absent_workers(status),
         render_users(status),
         render_running(status),
         render_parked(status),
@@ -156,10 +158,10 @@ fn render_slurm(status: &v1::FarmStatus) -> Option<String> {
         .filter(|lines| !lines.is_empty())
 }
 
-fn render_workers(status: &v1::FarmStatus) -> Option<String> {
+fn render_workers(status: &v1::FarmStatus, server: &str) -> Option<String> {
     if status.workers.is_empty() {
-        let advice = "There is no worker. Start one with `headroom worker --server URL`.";
-        return status.pools.iter().all(|pool| pool.slurm.is_none()).then(|| advice.into());
+        let advice = format!("There is no worker. Start one with `headroom worker --server {server}`.");
+        return status.pools.iter().all(|pool| pool.slurm.is_none()).then_some(advice);
     }
     let rows = status.workers.iter().map(|worker| {
         let size = |bytes| ByteSize(bytes).to_string();
@@ -195,6 +197,17 @@ fn render_workers(status: &v1::FarmStatus) -> Option<String> {
         ],
         rows,
     ))
+}
+
+fn render_absent_workers(status: &v1::FarmStatus) -> Option<String> {
+    let line = |v1::AbsentWorker { name, pool, state, reason, seconds }: &v1::AbsentWorker| {
+        styled(
+            WARNING_STYLE,
+            &format!("Worker {name} of pool {pool} was {state} {} ago: {reason}", format_seconds(*seconds)),
+        )
+    };
+    Some(status.absent_workers.iter().map(line).collect::<Vec<_>>().join("\n"))
+        .filter(|lines| !lines.is_empty())
 }
 
 /// Formats the table of users. It is left out if the only user is the server's owner, who shares with no one.

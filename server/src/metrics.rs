@@ -16,7 +16,7 @@ use strum::VariantArray;
 
 use crate::invocations::{Outcome, State};
 
-const WORKER_STATES: [&str; 4] = ["ready", "draining", "disconnected", "quarantined"];
+const WORKER_STATES: [&str; 5] = ["ready", "draining", "disconnected", "silent", "quarantined"];
 
 /// The server's counters and histograms.
 pub struct Metrics {

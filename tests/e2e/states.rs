@@ -145,3 +145,42 @@ genrule(name = 'crash', outs = ['core'], cmd = 'kill -SEGV $$$$')",
     browser.click(".builds a").await;
     assert_contains(&browser.text(".timeline .failed title").await, &["//:crash: failed"]);
 }
+
+#[tokio::test]
+async fn a_worker_that_goes_away_is_shown_with_what_became_of_its_actions() {
+    let (farm, browser) = (Farm::server("[scheduler]\nworker-timeout = 10"), Browser::start().await);
+    let mut workers = [
+        farm.worker("frozen", "").await,
+        farm.worker("killed", "").await,
+        farm.worker("restarted", "").await,
+    ];
+    let (client, mut runs) = (farm.client().await, Vec::new());
+    for number in 0..3 {
+        runs.push(client.start(&Job::compile(&format!("{number}.cc"), "mark began; gate end")).await);
+    }
+    farm.wait_for_marks("began", 3).await;
+    browser.open(&farm.http()).await;
+    workers[2].end(Signal::KILL);
+    browser.shows(".worker", "restarted disconnected").await;
+    let _again = farm.worker("restarted", "").await;
+    let status = farm.status().await;
+    assert_eq!((status.workers.len(), status.pools[0].running), (3, 3));
+
+    workers[0].suspend().await;
+    workers[1].end(Signal::KILL);
+    browser.shows(".worker", "frozen silent").await;
+    browser.shows(".worker", "killed disconnected").await;
+    browser.shows("#absent", "It was silent for 10s. Of its actions, 1 went back to the queue.").await;
+    browser
+        .shows("#absent", "It disconnected, and did not return within 10s. Of its actions, 1 went back")
+        .await;
+    assert!(!farm.start_worker(headroom(), "odd", "--fact arch=sparc").exit().await.success());
+    browser.shows("#absent", "odd refused").await;
+    assert_contains(
+        &output_of(&mut farm.command("status")),
+        &["Worker killed of pool default was lost", "sparc"],
+    );
+    browser.inspect("absent-farm").await;
+    browser.follow("See its lost runs").await;
+    assert_eq!(browser.texts(".actions .badge").await, ["queued"]);
+}

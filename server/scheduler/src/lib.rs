@@ -37,6 +37,7 @@
 
 #![warn(missing_docs)]
 
+mod absent_workers;
 mod backfill;
 pub mod estimator;
 mod events;

@@ -7,7 +7,7 @@ use headroom_proto::{ByteSize, PoolName};
 use crate::{
     events::Effect,
     ids::{LeaseId, WorkerId},
-    reasons::{CommandError, LossCause},
+    reasons::{CommandError, LossCause, LossReport},
     retry::RetryCause,
     spec::WorkerSpec,
     state::{
@@ -36,6 +36,15 @@ impl Scheduler {
         held: &[LeaseId],
     ) {
         let now = self.now;
+        if !self.workers.contains_key(&id) {
+            let is_predecessor = |other: &Worker| {
+                !other.connected && other.spec.name == spec.name && other.spec.pool == spec.pool
+            };
+            for predecessor in self.workers_where(is_predecessor) {
+                self.remove_worker(predecessor, &RetryCause::Lost(LossCause::WorkerRestarted));
+            }
+        }
+        self.absent_workers.remove(&spec);
         // A worker replaces the record of a departed worker of the same name. Connected workers of that name are
         // recorded again, since several workers on one host have the same name by default.
         self.pools.forget_worker(&spec);
@@ -93,7 +102,13 @@ impl Scheduler {
     pub(crate) fn remove_silent_workers(&mut self) {
         let timeout = self.policy.worker_timeout;
         for id in self.workers_where(|worker| worker.last_heartbeat + timeout <= self.now) {
+            let Some(worker) = self.workers.get(&id) else { continue };
+            let (spec, was_connected) = (worker.spec.clone(), worker.connected);
+            let jobs: Vec<_> = worker.runs.iter().map(|run| run.job).collect();
             self.remove_worker(id, &RetryCause::Lost(LossCause::WorkerTimedOut(timeout)));
+            let requeued = jobs.iter().filter(|job| self.jobs.contains_key(job)).count();
+            let report = LossReport { was_connected, timeout, requeued, failed: jobs.len() - requeued };
+            self.absent_workers.add(&spec, "lost", report.to_string(), self.now);
         }
     }
 

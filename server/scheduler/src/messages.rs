@@ -16,8 +16,8 @@ use humantime::format_duration;
 
 use crate::{
     reasons::{
-        AdmissionError, CommandError, EstimateBasis, FailureReason, LossCause, PoolSummary, RequeueReason,
-        ResolveError, WaitReason, WaitReport,
+        AdmissionError, CommandError, EstimateBasis, FailureReason, LossCause, LossReport, PoolSummary,
+        RequeueReason, ResolveError, WaitReason, WaitReport,
     },
     resources::Devices,
 };
@@ -58,10 +58,26 @@ impl Display for RequeueReason {
     }
 }
 
+impl Display for LossReport {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let how =
+            if self.was_connected { "was silent for" } else { "disconnected, and did not return within" };
+        write!(f, "It {how} {}s. ", self.timeout.as_secs())?;
+        match (self.requeued, self.failed) {
+            (0, 0) => f.write_str("It had no actions."),
+            (requeued, 0) => write!(f, "Of its actions, {requeued} went back to the queue."),
+            (requeued, failed) => {
+                write!(f, "Of its actions, {requeued} went back to the queue, and {failed} failed.")
+            }
+        }
+    }
+}
+
 impl Display for LossCause {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Reported(report) => f.write_str(report),
+            Self::WorkerRestarted => f.write_str("the worker was restarted"),
             Self::WorkerTimedOut(timeout) => {
                 write!(f, "the worker was silent for {}", format_duration(*timeout))
             }

@@ -43,6 +43,17 @@ pub enum LossCause {
     WorkerTimedOut(Duration),
     /// The worker reconnected without the lease.
     LeaseNotDelivered,
+    /// The worker's connection broke, and a new worker has joined under its name.
+    WorkerRestarted,
+}
+
+/// How a worker was lost, and what became of its jobs.
+pub struct LossReport {
+    /// The worker's connection was still open, as it is when the worker is frozen or its host has lost the network.
+    pub was_connected: bool,
+    pub timeout: Duration,
+    pub requeued: usize,
+    pub failed: usize,
 }
 
 /// The reason why a job fails for good. Each `worker` is the name of the worker that had the last run, and each

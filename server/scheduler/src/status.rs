@@ -33,6 +33,7 @@ impl Scheduler {
         v1::FarmStatus {
             pools: pools.collect(),
             workers,
+            absent_workers: self.absent_workers.list(now),
             users: users.collect(),
             actions: Some(self.counts),
             ..Default::default()
@@ -88,6 +89,7 @@ impl Scheduler {
     ) -> v1::WorkerStatus {
         let (state, reason) = match &worker.quarantine {
             _ if !worker.connected => ("disconnected", ""),
+            _ if worker.is_silent(now) => ("silent", ""),
             _ if worker.drain.is_some() => ("draining", ""),
             Some(quarantine) => ("quarantined", quarantine.reason.as_str()),
             None => ("ready", ""),

@@ -33,8 +33,7 @@ impl Admin for Api {
         if caller.is_operator() {
             status.config_error = self.cluster.dependencies.reload_error.get().to_string();
         }
-        status.users.retain(|user| caller.may_know_of(&user.name));
-        status.lookup_only_builds.iter_mut().for_each(|build| caller.redact(&mut build.user));
+        caller.redact_status(&mut status);
         Ok(Response::new(status))
     }
 

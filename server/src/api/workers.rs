@@ -35,14 +35,20 @@ impl Workers for Api {
             return Err(invalid!("a worker's first message must be Hello").into());
         };
         let (worker, spec) = parse_hello(&hello)?;
-        (caller
-            .check_worker(Some(&spec.pool))
-            .and_then(|()| self.authenticator.check_sandbox(&spec.pool, &spec.name, &spec.sandbox)))
-        .inspect_err(|error| tracing::warn!("refused a worker: {error}"))?;
-        let leases = hello.leases.into_iter().map(Into::into).collect();
         let execution = self.cluster.execution()?;
-        let (session, outgoing) =
-            execution.join_worker(worker, spec, ByteSize(hello.budget_bytes), leases).await?;
+        let join = async {
+            caller.check_worker(Some(&spec.pool))?;
+            self.authenticator.check_sandbox(&spec.pool, &spec.name, &spec.sandbox)?;
+            let leases = hello.leases.iter().copied().map(Into::into).collect();
+            Ok::<_, Status>(
+                execution.join_worker(worker, spec.clone(), ByteSize(hello.budget_bytes), leases).await?,
+            )
+        };
+        let joined = join.await;
+        if let Err(refusal) = &joined {
+            execution.on_worker_refused(spec, refusal.message()).await;
+        }
+        let (session, outgoing) = joined?;
         tokio::spawn(async move {
             let event = receive_messages(&execution, &caller, session, messages)
                 .await

@@ -238,6 +238,17 @@ impl Grant {
         self.redact(&mut action.user);
     }
 
+    /// Removes from `status` what the caller may not know.
+    pub fn redact_status(&self, status: &mut v1::FarmStatus) {
+        status.users.retain(|user| self.may_know_of(&user.name));
+        status.lookup_only_builds.iter_mut().for_each(|build| self.redact(&mut build.user));
+        for worker in
+            status.absent_workers.iter_mut().filter(|worker| worker.state == "refused" && !self.is_operator())
+        {
+            worker.reason = "An admin can see why.".into();
+        }
+    }
+
     /// Clears the name `user`, unless the caller may know it.
     pub fn redact(&self, user: &mut String) {
         if !self.may_know_of(user) {

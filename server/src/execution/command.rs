@@ -103,6 +103,11 @@ pub enum DriverCommand {
         session: Session,
         answer: v1::Checked,
     },
+    /// Lists a worker in the status as refused.
+    WorkerRefused {
+        spec: Box<WorkerSpec>,
+        why: String,
+    },
     /// Asks the worker that runs `operation` for pieces of its logs. The reply is the channel of the worker's answer.
     ReadLogs {
         operation: Arc<str>,

@@ -45,7 +45,13 @@ impl ExecutionService {
             leases,
             reply,
         });
-        joined.await?.inspect_err(|why| tracing::warn!("refused a worker: {why}"))
+        joined.await?
+    }
+
+    /// Logs that a worker has been refused, and lists it in the status.
+    pub async fn on_worker_refused(&self, spec: WorkerSpec, why: &str) {
+        tracing::warn!("refused a worker: {why}");
+        _ = self.driver.send(DriverCommand::WorkerRefused { spec: Box::new(spec), why: why.into() }).await;
     }
 
     /// Passes a worker's heartbeat, or the end of its session, to the scheduler.

@@ -7,7 +7,8 @@ use maud::{Markup, html};
 use super::{
     build_summary::lookup_only_notice,
     components::{
-        action_link, ago, badge, hit_rate, key_figures, legend, number, pager, path, percent, size,
+        action_link, ago, badge, hit_rate, key_figures, legend, link, number, pager, path, percent, prose,
+        sentence, size,
     },
     layout::{self, Refresh},
     request::{PageRequest, PageResult},
@@ -23,7 +24,8 @@ const MAIN_FACTS: [&str; 9] =
     ["arch", "glibc", "gcc", "clang", "cuda", "compute-capability", "gpus", "tpu", "tpu-chips"];
 
 pub async fn page(request: PageRequest) -> PageResult {
-    let status = request.execution.status(request.may_read()).await?;
+    let mut status = request.execution.status(request.may_read()).await?;
+    request.caller.redact_status(&mut status);
     let (counts, store) = (status.actions.unwrap_or_default(), status.store.unwrap_or_default());
     let sum = |part: fn(&v1::PoolStatus) -> u64| number(status.pools.iter().map(part).sum());
     let body = html! {
@@ -42,6 +44,7 @@ pub async fn page(request: PageRequest) -> PageResult {
             ("Cache hits", hit_rate(counts.cache_hits, counts.cache_misses)),
             ("Stored", ByteSize(store.used_bytes).to_string()),
         ]))
+        @if !status.absent_workers.is_empty() { (absent_workers(&status.absent_workers)) }
         @for pool in &status.pools {
             @let workers: Vec<_> = status.workers.iter().filter(|worker| worker.pool == pool.name).collect();
             @let offset = if request.parameter("pool") == pool.name { request.offset() } else { 0 };
@@ -64,6 +67,26 @@ pub async fn page(request: PageRequest) -> PageResult {
         }
     };
     Ok(layout::page("Farm", "Farm", Refresh::Often, &body))
+}
+
+fn absent_workers(workers: &[v1::AbsentWorker]) -> Markup {
+    html! {
+        section #absent {
+            h2 { "Workers that are gone" }
+            @for worker in workers {
+                div.absent id={ "absent-" (worker.pool) "-" (worker.name) } {
+                    div.heading {
+                        h3 { (text::one_line(&worker.name)) } (badge(&worker.state))
+                        span.dim { "pool " (worker.pool) " · " (ago(clock::now_ms().saturating_sub(worker.seconds * 1000))) }
+                    }
+                    p.wrap {
+                        (prose(&sentence(&worker.reason)))
+                        @if worker.state == "lost" { " " a href=(link("actions", &[("lost-on", &worker.name)])) { "See its lost runs" } }
+                    }
+                }
+            }
+        }
+    }
 }
 
 fn heading(pool: &v1::PoolStatus) -> Markup {

@@ -24,6 +24,7 @@ use worker::Worker;
 use worker_index::WorkerIndex;
 
 use crate::{
+    absent_workers::AbsentWorkers,
     events::{Effect, Ending, RunningLease},
     ids::{JobId, LeaseId, WorkerId},
     policy::Policy,
@@ -49,6 +50,7 @@ pub struct Scheduler {
     pub(crate) pools: Pools,
     pub(crate) pool_states: BTreeMap<PoolName, PoolState>,
     pub(crate) workers: BTreeMap<WorkerId, Worker>,
+    pub(crate) absent_workers: AbsentWorkers,
     pub(crate) jobs: HashMap<JobId, Job>,
     pub(crate) groups: Groups,
     pub(crate) accounts: Accounts,
@@ -97,6 +99,7 @@ impl Scheduler {
             pools,
             pool_states: BTreeMap::new(),
             workers: BTreeMap::new(),
+            absent_workers: AbsentWorkers::default(),
             jobs: HashMap::new(),
             groups: Groups::default(),
             accounts: Accounts::default(),

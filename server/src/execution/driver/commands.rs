@@ -57,6 +57,7 @@ impl Driver {
                 _ = reply
                     .send(self.join_worker(worker, *spec, budget, leases).map_err(ExecutionError::Rejected));
             }
+            DriverCommand::WorkerRefused { spec, why } => self.scheduler.record_refusal(&spec, why),
             DriverCommand::WorkerEvent { session, event, response } => {
                 self.on_worker_event(session, *event, response.map(|response| *response));
             }
