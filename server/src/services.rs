@@ -145,9 +145,10 @@ pub fn is_health_check(path: &str) -> bool {
     ["/healthz", "/readyz", "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"].contains(&path)
 }
 
-/// Returns whether `path` is that of a request by which a caller gets credentials, and so needs none.
+/// Returns whether `path` is that of a request by which a caller gets credentials or a browser gives them up, and so needs none.
 pub fn is_login(path: &str) -> bool {
-    [web::LOGIN_PATH, "/headroom.v1.Logins/Greet", "/headroom.v1.Logins/LogIn"].contains(&path)
+    [web::LOGIN_PATH, web::LOGOUT_PATH, "/headroom.v1.Logins/Greet", "/headroom.v1.Logins/LogIn"]
+        .contains(&path)
 }
 
 /// Returns whether only the leader can answer a request for `path`.
@@ -188,7 +189,9 @@ pub async fn router(
         .route("/healthz", get(|| async { "ok\n" }))
         .route("/readyz", get(ready))
         .merge(pages)
-        .fallback(move |request| api::serve_http_cache(api, request)))
+        .fallback(move |request| {
+            web::or_not_found_page(request, |request| api::serve_http_cache(api, request))
+        }))
 }
 
 #[cfg(test)]

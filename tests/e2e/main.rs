@@ -30,6 +30,7 @@ mod init;
 mod inputs;
 mod jax;
 mod limits;
+mod live_pages;
 mod logs;
 mod manual;
 mod memory;

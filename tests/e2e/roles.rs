@@ -144,6 +144,7 @@ const ROUTES: &[(&str, &str, &str)] = &[
     ("GET", "/readyz", ANYONE),
     // Only a link lets a caller in here, and no token does.
     ("GET", "/login", ""),
+    ("POST", "/logout", "-"),
     ("GET", "/elsewhere", ANY_TOKEN),
     ("GET", "/", CLIENTS),
     ("GET", "/builds", CLIENTS),

@@ -8,7 +8,7 @@ use headroom_proto::quoted;
 use super::AuthError;
 
 /// Returns the host and port that the client believes it is talking to.
-fn authority(request: &Parts) -> &str {
+pub fn authority(request: &Parts) -> &str {
     let header = || request.headers.get(header::HOST)?.to_str().ok();
     request.uri.authority().map(Authority::as_str).or_else(header).unwrap_or_default()
 }

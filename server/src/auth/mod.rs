@@ -21,6 +21,7 @@ mod tokens;
 mod unix_users;
 
 pub use authenticator::{AccessRules, AuthConfig, Authenticator, LoginConfig, Mode};
+pub use browser::authority;
 pub use error::AuthError;
 pub use grant::{Grant, LimitOverrides, PUBLIC_DIGEST_DIGITS, user_name};
 pub use groups::GroupRule;

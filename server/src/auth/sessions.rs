@@ -33,20 +33,34 @@ impl Authenticator {
         Ok(format!("{COOKIE}={secret}; Max-Age={}; HttpOnly; SameSite=Lax", SESSION_LIFETIME.as_secs()))
     }
 
+    /// Revokes the request's session, if it has one. Returns the value of the `Set-Cookie` header that deletes the cookie.
+    pub async fn end_session(&self, request: &Parts) -> Result<String, AuthError> {
+        if let Some(secret) = secret_in(request)
+            && let Ok(Some(session)) = self.tokens.find(secret, &[TokenKind::Session]).await
+            && let Some(token) = &session.token
+        {
+            self.tokens.revoke(std::slice::from_ref(&token.id), "").await?;
+        }
+        Ok(format!("{COOKIE}=; Max-Age=0"))
+    }
+
     /// Returns the grant of the token behind the request's cookie, or `None` if the request has no valid session.
     ///
     /// A browser sends a cookie to every port of a host, so a session opens only the pages, whose paths have one segment.
     pub(super) async fn grant_of_session(&self, request: &Parts) -> Result<Option<Arc<Grant>>, AuthError> {
-        let headers = request.headers.get_all(header::COOKIE).iter().flat_map(|value| value.to_str());
-        let secret = headers
-            .flat_map(|list| list.split(';'))
-            .find_map(|pair| pair.trim().strip_prefix(COOKIE)?.strip_prefix('='));
         let is_for_page = request.method == Method::GET && request.uri.path().matches('/').count() == 1;
-        let Some(secret) = secret.filter(|_| is_for_page) else { return Ok(None) };
+        let Some(secret) = secret_in(request).filter(|_| is_for_page) else { return Ok(None) };
         let session = self.tokens.find(secret, &[TokenKind::Session]).await.ok().flatten();
         match session.and_then(|session| self.tokens.parent_of(session.token.as_ref()?)) {
             Some(parent) => self.with_current_rules(parent).await.map(Some),
             None => Ok(None),
         }
     }
+}
+
+fn secret_in(request: &Parts) -> Option<&str> {
+    let headers = request.headers.get_all(header::COOKIE).iter().flat_map(|value| value.to_str());
+    headers
+        .flat_map(|list| list.split(';'))
+        .find_map(|pair| pair.trim().strip_prefix(COOKIE)?.strip_prefix('='))
 }

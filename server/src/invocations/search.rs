@@ -19,6 +19,8 @@ const MIN_HEX_DIGITS: usize = 6;
 pub struct Query {
     /// The text as a Bazel label, without its repository and with the target's name spelt out.
     target: Option<String>,
+    /// The text is a pattern such as `//pkg/...` or `//pkg:all`, whose targets' labels have one of these starts.
+    pattern_starts: Vec<String>,
     /// The label's repository, or an empty text if none was typed.
     repository: String,
     /// The text as a path, without a leading `./`, `bazel-bin/` or `bazel-testlogs/`.
@@ -63,7 +65,9 @@ impl Query {
         };
         // Bazel sends canonical names, such as `@@abseil-cpp+`.
         let mut repositories = row.target.split("//").next().unwrap_or_default().split(['@', '+', '~']);
-        let is_target = self.target.as_ref().map(|target| row.target.ends_with(target));
+        let label = row.target.find("//").map_or("", |start| &row.target[start..]);
+        let is_in_pattern = || self.pattern_starts.iter().any(|start| label.starts_with(start));
+        let is_target = self.target.as_ref().map(|target| row.target.ends_with(target) || is_in_pattern());
         let texts = || [&row.name, &row.output].into_iter().chain(&row.other_outputs);
         let is_path = |text: &str| {
             !text.is_empty()
@@ -87,8 +91,18 @@ impl Query {
     }
 }
 
+/// Returns the starts of the labels that a target pattern matches, or nothing if `target` is a single label.
+fn pattern_starts(target: &str) -> Vec<String> {
+    let (package, name) = target.split_once(':').unwrap_or_default();
+    match package.strip_suffix("/...") {
+        Some("/") => vec!["//".into()],
+        Some(above) => vec![format!("{above}:"), format!("{above}/")],
+        None => Vec::from_iter(["all", "*", "all-targets"].contains(&name).then(|| format!("{package}:"))),
+    }
+}
+
 /// Returns whether `path` ends with `end`, in whole segments.
-fn ends_with_segments(path: &str, end: &str) -> bool {
+pub fn ends_with_segments(path: &str, end: &str) -> bool {
     path.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('/'))
 }
 
@@ -114,6 +128,10 @@ impl Invocations {
         let path = ["./", "bazel-bin/", "bazel-testlogs/"]
             .iter()
             .fold(typed, |path, start| path.trim_start_matches(start));
+        // A test's log is its standard output, but its test.xml lies beside that log and is among its outputs.
+        let test_dir =
+            path.strip_suffix("/test.log").or(path.rsplit_once("/test_attempts/").map(|(dir, _)| dir));
+        let path = &test_dir.map_or(path.into(), |dir| format!("{dir}/test.xml"));
         let id = typed.rsplit("operations/").next().unwrap_or_default();
         let id = id
             .split_once(['/', ':'])
@@ -129,6 +147,7 @@ impl Invocations {
         );
         let substring = RegexBuilder::new(&regex::escape(path)).case_insensitive(true).build();
         Ok(Query {
+            pattern_starts: target.as_deref().map(pattern_starts).unwrap_or_default(),
             target,
             repository: typed
                 .split_once("//")

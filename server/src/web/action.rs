@@ -46,7 +46,7 @@ pub async fn page(request: PageRequest) -> PageResult {
     }
     let title = short_name(&record.name);
     let body = html! {
-        div.heading { h1.wrap { (text::one_line(title)) } (badge(state.name())) }
+        div.heading { h1.wrap { (path(title)) } (badge(state.name())) }
         p.dim.wrap { @if title == record.name { "Asked for " } @else { (path(&record.name)) " · asked for " } (ago(record.queued_at_ms)) }
         div #verdict .notice.bad[state == State::Failed] {
             p { (prose(&explanation.verdict)) }
@@ -62,6 +62,7 @@ pub async fn page(request: PageRequest) -> PageResult {
         }
     };
     Ok(layout::page(
+        &request.frame,
         "Actions",
         title,
         if state.is_in_progress() { Refresh::Often } else { Refresh::Never },

@@ -112,7 +112,7 @@ fn table_row(row: &Row) -> Markup {
         .saturating_sub(row.queued_at_ms)
         .saturating_sub(row.runs.iter().map(|run| run.length_ms(now)).sum());
     html! {
-        tr {
+        tr id={ "action-" (row.id) } {
             td.wide {
                 a href=(action_link(&row.id.to_string())) { (path(&row.name)) }
                 @if let count @ 1.. = row.evictions() { " " span.badge.evicted { "evicted" @if count > 1 { " ×" (count) } } }

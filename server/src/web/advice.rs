@@ -63,7 +63,7 @@ pub async fn page(request: PageRequest) -> PageResult {
             }
         }
     };
-    Ok(layout::page("Advice", "Advice", Refresh::Seldom, &body))
+    Ok(layout::page(&request.frame, "Advice", "Advice", Refresh::Seldom, &body))
 }
 
 fn peak_bytes(entry: &v1::HistoryEntry) -> u64 {

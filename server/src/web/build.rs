@@ -25,9 +25,11 @@ pub async fn page(request: PageRequest) -> PageResult {
             h1 { "No such build yet" }
             p.notice { "The build has not reached the farm, or its record has aged out. This page shows it as soon as it arrives." }
         };
-        return Ok(
-            (StatusCode::NOT_FOUND, layout::page("Builds", "Build", Refresh::Often, &body)).into_response()
-        );
+        return Ok((
+            StatusCode::NOT_FOUND,
+            layout::page(&request.frame, "Builds", "Build", Refresh::Often, &body),
+        )
+            .into_response());
     };
     let report = request.execution.invocations().report(&build).await.or_status()?;
     let key = BuildKey::new(&build.instance, &build.invocation);
@@ -66,5 +68,11 @@ pub async fn page(request: PageRequest) -> PageResult {
         }
     };
     let is_recent = state == "active" || clock::now_ms() < build.last_at_ms + 120_000;
-    Ok(layout::page("Builds", &title, if is_recent { Refresh::Often } else { Refresh::Seldom }, &body))
+    Ok(layout::page(
+        &request.frame,
+        "Builds",
+        &title,
+        if is_recent { Refresh::Often } else { Refresh::Seldom },
+        &body,
+    ))
 }

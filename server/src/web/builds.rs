@@ -5,6 +5,7 @@ use maud::html;
 use super::{
     build_summary::{action_counts, cache_hit_rate, elapsed, origin, short_id, state},
     components::{ago, badge, build_link, number, pager, path, stacked_bar},
+    first_steps,
     layout::{self, Refresh},
     request::{PageRequest, PageResult},
 };
@@ -28,7 +29,7 @@ pub async fn page(request: PageRequest) -> PageResult {
         p.dim { "The latest first, by the invocation id that Bazel prints." }
         section {
             @if total == 0 {
-                p.empty { "There has been no build yet. In your workspace, run " code { "headroom init" } " and then " code { "bazel build --config=headroom //..." } }
+                (first_steps::build(&request))
             } @else {
                 table.builds {
                     tr {
@@ -55,5 +56,5 @@ pub async fn page(request: PageRequest) -> PageResult {
             }
         }
     };
-    Ok(layout::page("Builds", "Builds", Refresh::Often, &body))
+    Ok(layout::page(&request.frame, "Builds", "Builds", Refresh::Often, &body))
 }

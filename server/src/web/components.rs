@@ -29,12 +29,14 @@ pub fn sentence(message: &str) -> String {
     rest.next().into_iter().flat_map(char::to_uppercase).chain(rest).chain(['.']).collect()
 }
 
-/// Renders a path so that it may break after each slash, and its last segment stands out.
+/// Renders a path so that it may break between its words, and its last segment stands out.
 pub fn path(path: &str) -> Markup {
     let path = text::one_line(path);
     let start = if path.contains(' ') { 0 } else { path.rfind('/').map_or(0, |slash| slash + 1) };
     let (directory, name) = path.split_at(start);
-    html! { @for part in directory.split_inclusive('/') { span.dim { (part) } wbr; } (name) }
+    let breakable =
+        |text: &str| html! { @for part in text.split_inclusive(['/', '_', ':', '.']) { (part) wbr; } };
+    html! { @if !directory.is_empty() { span.dim { (breakable(directory)) } } (breakable(name)) }
 }
 
 /// Renders a message in which text between backticks is code.

@@ -10,6 +10,7 @@ use super::{
         action_link, ago, badge, hit_rate, key_figures, legend, link, number, pager, path, percent, prose,
         sentence, size,
     },
+    first_steps,
     layout::{self, Refresh},
     request::{PageRequest, PageResult},
 };
@@ -28,6 +29,7 @@ pub async fn page(request: PageRequest) -> PageResult {
     request.caller.redact_status(&mut status);
     let (counts, store) = (status.actions.unwrap_or_default(), status.store.unwrap_or_default());
     let sum = |part: fn(&v1::PoolStatus) -> u64| number(status.pools.iter().map(part).sum());
+    let may_read = request.may_read();
     let body = html! {
         h1 { "Farm" }
         p.dim {
@@ -48,14 +50,14 @@ pub async fn page(request: PageRequest) -> PageResult {
         @for pool in &status.pools {
             @let workers: Vec<_> = status.workers.iter().filter(|worker| worker.pool == pool.name).collect();
             @let offset = if request.parameter("pool") == pool.name { request.offset() } else { 0 };
-            section.pool {
+            section.pool id={ "pool-" (pool.name) } {
                 (heading(pool))
                 @if let Some(slurm) = &pool.slurm {
                     p class=(if slurm.error.is_empty() { "dim" } else { "notice bad" }) {
                         "Slurm starts its workers when actions wait. " (text::slurm_progress(slurm))
                     }
                 } @else if workers.is_empty() {
-                    p.empty { "No worker is connected. Start one with " code { "headroom worker --server URL --pool " (pool.name) } "." }
+                    (first_steps::start_a_worker(&request, &pool.name))
                 }
                 @if !workers.is_empty() {
                     (legend(&[("used", "In use"), ("reserved", "Reserved"), ("free", "Free"), ("withheld", "Taken by other programs")]))
@@ -65,8 +67,11 @@ pub async fn page(request: PageRequest) -> PageResult {
                 @if pool.queued > 0 { (queue(pool)) }
             }
         }
+        @if request.execution.invocations().builds(|build| may_read(&build.instance), 1).is_empty() {
+            section #first-build { h2 { "Your first build" } (first_steps::build(&request)) }
+        }
     };
-    Ok(layout::page("Farm", "Farm", Refresh::Often, &body))
+    Ok(layout::page(&request.frame, "Farm", "Farm", Refresh::Often, &body))
 }
 
 fn absent_workers(workers: &[v1::AbsentWorker]) -> Markup {
@@ -113,7 +118,7 @@ fn worker(worker: &v1::WorkerStatus) -> Markup {
     let mut actions: Vec<_> = worker.running.iter().enumerate().collect();
     actions.sort_by_key(|(_, action)| std::cmp::Reverse(action.reserved_bytes.max(action.parked_bytes)));
     html! {
-        div.worker {
+        div.worker id={ "worker-" (worker.name) } {
             div.heading {
                 h3 { (text::one_line(&worker.name)) }
                 @if worker.state != "ready" { (badge(&worker.state)) }
@@ -128,7 +133,7 @@ fn worker(worker: &v1::WorkerStatus) -> Markup {
             @if !worker.reason.is_empty() { p.notice.bad { (text::one_line(&worker.reason)) } }
             ul.running {
                 @for (index, action) in actions.iter().take(MAX_ACTIONS_LISTED) {
-                    li {
+                    li id=[row_id("running", &action.id)] {
                         span.name { span class={ "key c" (index % COLOUR_COUNT) } {} (action_name(&action.name, &action.id)) }
                         span.dim {
                             @if action.is_parked { (badge("parked")) " at " (ByteSize(action.parked_bytes)) " · " }
@@ -156,7 +161,7 @@ fn memory_bar(worker: &v1::WorkerStatus) -> Markup {
         svg.memory role="img" aria-label={ "The memory of " (worker.name) } {
             rect.withheld x=(percent(worker.budget_bytes, whole)) width=(percent(whole.saturating_sub(worker.budget_bytes), whole)) height="100%" {}
             @for (index, (action, start)) in worker.running.iter().zip(starts).enumerate() {
-                a href=[(!action.id.is_empty()).then(|| action_link(&action.id))] class={ "c" (index % COLOUR_COUNT) } {
+                a id=[row_id("bar", &action.id)] href=[(!action.id.is_empty()).then(|| action_link(&action.id))] class={ "c" (index % COLOUR_COUNT) } {
                     title { (text::one_line(&action.name)) " " (ByteSize(action.usage_bytes)) " of " (ByteSize(action.reserved_bytes)) }
                     rect.reserved x=(percent(start, whole)) width=(percent(action.reserved_bytes, whole)) height="100%" {}
                     rect.used x=(percent(start, whole)) width=(percent(action.usage_bytes, whole)) height="100%" {}
@@ -196,7 +201,7 @@ fn queue(pool: &v1::PoolStatus) -> Markup {
         table.queue {
             tr { th.wide { "Action" } th { "Waits for" } th.number.optional { "Estimate" } th.number { "Waited" } }
             @for action in &pool.queue {
-                tr {
+                tr id=[row_id("queued", &action.id)] {
                     td.wide { (action_name(&action.name, &action.id)) }
                     td { (badge(&action.waits_for)) }
                     td.number.optional { (size(action.estimate_bytes)) }
@@ -208,6 +213,11 @@ fn queue(pool: &v1::PoolStatus) -> Markup {
             p.pager { a href="actions?state=queued" { "and " (number(more)) " more" } }
         }
     }
+}
+
+/// Returns the HTML id by which live.js follows an action's element. An action that the caller may not see has none.
+fn row_id(kind: &str, id: &str) -> Option<String> {
+    (!id.is_empty()).then(|| format!("{kind}-{id}"))
 }
 
 /// Renders a link to an action. An action that the caller may not see has an empty `id`.

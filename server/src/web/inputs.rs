@@ -60,7 +60,7 @@ pub async fn page(request: PageRequest) -> PageResult {
             (contents)
         }
     };
-    Ok(layout::page("Actions", "Inputs", Refresh::Never, &body))
+    Ok(layout::page(&request.frame, "Actions", "Inputs", Refresh::Never, &body))
 }
 
 fn entry_row(name: &str, node: &Node, link: &str) -> Markup {

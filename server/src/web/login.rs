@@ -1,4 +1,4 @@
-//! Opens the link that `headroom web` prints: gives the browser its cookie, and sends it on to the pages.
+//! Signs a browser in with the link that `headroom web` prints, and signs it out.
 
 use std::sync::Arc;
 
@@ -9,7 +9,11 @@ use axum::{
 };
 use tonic::Status;
 
-use crate::{auth::Peer, cluster::Cluster, http::http_code};
+use super::request::is_encrypted;
+use crate::{
+    cluster::Cluster,
+    http::{http_code, refuse},
+};
 
 pub async fn serve(cluster: Arc<Cluster>, request: Request) -> Response {
     // A program that previews links must not use this one up.
@@ -18,8 +22,7 @@ pub async fn serve(cluster: Arc<Cluster>, request: Request) -> Response {
     }
     let mut query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
     let link = query.find(|(name, _)| name == "link").unwrap_or_default().1.into_owned();
-    let is_encrypted = request.extensions().get::<Arc<Peer>>().is_some_and(|peer| peer.is_encrypted)
-        || request.headers().get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
+    let is_encrypted = is_encrypted(&request.into_parts().0);
     let no_store = [(header::CACHE_CONTROL, "no-store"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
     match cluster.dependencies.authenticator.open_link(&link).await.map_err(Status::from) {
         Ok(cookie) => {
@@ -32,4 +35,21 @@ pub async fn serve(cluster: Arc<Cluster>, request: Request) -> Response {
             (http_code(status.code()), no_store, format!("{}\n", status.message())).into_response()
         }
     }
+}
+
+pub async fn sign_out(cluster: Arc<Cluster>, request: Request) -> Response {
+    let (head, body) = request.into_parts();
+    let cookie = match cluster.dependencies.authenticator.end_session(&head).await {
+        Ok(cookie) => cookie,
+        Err(error) => return refuse(&head.headers, body, error.into()).await,
+    };
+    let text =
+        "You are signed out. To sign in again, run `headroom web`, or open the front page and enter a token.";
+    // A browser forgets a token that was typed into its own dialog only once that token has been refused.
+    let answer = if head.headers.contains_key(header::AUTHORIZATION) {
+        refuse(&head.headers, body, Status::unauthenticated(text)).await
+    } else {
+        text.into_response()
+    };
+    ([(header::SET_COOKIE, cookie)], answer).into_response()
 }

@@ -2,14 +2,15 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use axum::response::Response;
+use axum::{http::request::Parts, response::Response};
 use headroom_proto::{Instance, v1};
 use headroom_store::Store;
 use tonic::Status;
 use uuid::Uuid;
 
+use super::layout::Frame;
 use crate::{
-    auth::{Grant, Permission},
+    auth::{Grant, Peer, Permission, authority},
     execution::ExecutionService,
     http::OrStatus,
 };
@@ -26,6 +27,43 @@ pub struct PageRequest {
     pub execution: ExecutionService,
     pub caller: Arc<Grant>,
     pub query: HashMap<String, String>,
+    pub frame: Frame,
+    /// The `grpc://` or `grpcs://` URL by which the browser has reached the farm.
+    pub server: String,
+}
+
+/// Returns whether the browser has sent the request over TLS, to this server or to a proxy.
+pub fn is_encrypted(head: &Parts) -> bool {
+    head.extensions.get::<Arc<Peer>>().is_some_and(|peer| peer.is_encrypted)
+        || head.headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https")
+}
+
+/// Returns the URL for the commands that a page shows.
+pub fn server_url(head: &Parts) -> String {
+    let (address, scheme) = (authority(head), if is_encrypted(head) { "grpcs" } else { "grpc" });
+    let has_port = address.rsplit(']').next().is_some_and(|rest| rest.contains(':'));
+    let port = if has_port {
+        ""
+    } else if is_encrypted(head) {
+        ":443"
+    } else {
+        ":80"
+    };
+    format!("{scheme}://{address}{port}")
+}
+
+impl Frame {
+    pub fn of(head: &Parts, search: String) -> Self {
+        let caller = head.extensions.get::<Arc<Grant>>().cloned().unwrap_or_default();
+        let is_named = caller.token.is_some()
+            || head.extensions.get::<Arc<Peer>>().is_some_and(|peer| peer.certificate.is_some());
+        Self {
+            user: if is_named { caller.user.to_string() } else { String::new() },
+            can_sign_out: caller.token.is_some(),
+            search,
+            root: "../".repeat(head.uri.path().matches('/').count().saturating_sub(1)),
+        }
+    }
 }
 
 impl PageRequest {

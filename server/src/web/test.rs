@@ -82,6 +82,7 @@ pub async fn page(request: PageRequest) -> PageResult {
         section #log .log { h2 { "Log" } (log) }
     };
     Ok(layout::page(
+        &request.frame,
         "Builds",
         label,
         if test.status.is_empty() { Refresh::Seldom } else { Refresh::Never },

@@ -161,7 +161,7 @@ impl Timeline {
                     @let (x, y) = (percent(bar.start_ms, self.length_ms), lane * height);
                     // A bar has a minimum width, so that even the briefest run shows.
                     @let width = percent((1000 * bar.length_ms).max(2 * self.length_ms), 1000 * self.length_ms);
-                    a href=(action_link(&bar.id.to_string())) class=(bar.class) {
+                    a id={ "run-" (bar.id) "-" (bar.run.started_at_ms) } href=(action_link(&bar.id.to_string())) class=(bar.class) {
                         title { (bar.name) ": " (if bar.run.outcome == Outcome::Finished { bar.class } else { bar.run.outcome.name() }) ", " (text::duration(bar.length_ms)) ", " (ByteSize(bar.run.peak_bytes)) }
                         svg x=(x) y=(y) width=(width) height=(height - 1) {
                             rect width="100%" height="100%" {}

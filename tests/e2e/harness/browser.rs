@@ -18,6 +18,13 @@ const WIDE: u32 = 1200;
 /// The width of a phone's screen, in pixels.
 const NARROW: u32 = 380;
 
+/// This script lists the badges whose contrast is under 4.5, as WCAG computes it.
+const FAINT_BADGES: &str = r"
+    const linear = c => c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4;
+    const luminance = colour => colour.match(/[\d.]+/g).reduce((sum, c, i) => sum + linear(+c) * [0.2126, 0.7152, 0.0722][i], 0.05);
+    const contrast = ({ color, backgroundColor }) => Math.exp(Math.abs(Math.log(luminance(color) / luminance(backgroundColor))));
+    return [...document.querySelectorAll('.badge')].filter(e => !(contrast(getComputedStyle(e)) >= 4.5)).map(e => e.className)";
+
 /// A headless Chromium that can reach only loopback. Dropping it kills the browser and its driver.
 pub struct Browser {
     client: fantoccini::Client,
@@ -62,8 +69,7 @@ impl Browser {
         ];
         // Chromium refuses to start as root otherwise.
         flags.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-        let options =
-            json!({ "goog:chromeOptions": { "args": flags }, "goog:loggingPrefs": { "browser": "SEVERE" } });
+        let options = json!({ "acceptInsecureCerts": true, "goog:chromeOptions": { "args": flags }, "goog:loggingPrefs": { "browser": "SEVERE" } });
         let mut builder = ClientBuilder::new(HttpConnector::new());
         let address = format!("http://127.0.0.1:{}", port().unwrap());
         let client =
@@ -81,6 +87,12 @@ impl Browser {
     /// Returns the current page's URL.
     pub async fn url(&self) -> String {
         self.client.current_url().await.unwrap().into()
+    }
+
+    /// Returns the current page's cookies, as a `Cookie` header has them.
+    pub async fn cookies(&self) -> String {
+        let all = self.client.get_all_cookies().await.unwrap();
+        all.iter().map(|cookie| cookie.stripped().to_string()).collect::<Vec<_>>().join("; ")
     }
 
     /// Runs `script` as the body of a JavaScript function, and returns its value.
@@ -124,7 +136,9 @@ impl Browser {
     /// Submits `text` in the page's search box, and waits for the next page.
     pub async fn search(&self, text: &str) {
         self.navigate(async || {
-            self.client.find(Locator::Css("input")).await?.send_keys(&format!("{text}\n")).await
+            let input = self.client.find(Locator::Css("input")).await?;
+            input.clear().await?;
+            input.send_keys(&format!("{text}\n")).await
         })
         .await;
     }
@@ -145,7 +159,7 @@ impl Browser {
     }
 
     /// Checks the page in narrow, dark and light views. It must not scroll sideways, must change in the dark, must
-    /// load nothing from another origin, and must have logged no error.
+    /// have legible badges, must load nothing from another origin, and must have logged no error.
     ///
     /// Under `make screenshots`, this also saves a picture of each view as `NAME-VIEW.png`.
     pub async fn inspect(&self, name: &str) {
@@ -165,6 +179,7 @@ impl Browser {
                     .unwrap();
             }
             assert_eq!(scrolls, false, "{name} is too wide when {view}");
+            assert_eq!(self.run(FAINT_BADGES).await, json!([]), "{name} has faint badges when {view}");
         }
         assert_ne!(backgrounds[1], backgrounds[2], "{name} is the same in the dark");
         self.set_view(WIDE, "light").await;
