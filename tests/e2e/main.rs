@@ -5,6 +5,7 @@
 
 mod access;
 mod admin_log;
+mod advice;
 mod audit;
 mod backends;
 mod bazel;

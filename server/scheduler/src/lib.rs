@@ -23,6 +23,7 @@
 //! | May a worker join its pool? | `pools/admission.rs`, which the operator overrides in `pool_commands.rs` |
 //! | What happens when a worker joins, drains or leaves? | `membership.rs` |
 //! | What happens to runs from before a server restart? | `restart.rs` |
+//! | What would other workers have saved? | [`replay`] |
 //! | Which worker checks the host files of a cached result? | `host_files.rs` |
 //!
 //! The decisions give their reasons as the enums of `reasons.rs`, and `messages.rs` words them for users.
@@ -54,6 +55,7 @@ mod pool_commands;
 mod pools;
 mod provisioning;
 mod reasons;
+pub mod replay;
 mod request;
 mod resources;
 mod restart;

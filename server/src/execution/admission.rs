@@ -131,8 +131,10 @@ impl ExecutionService {
             &command,
             &metadata,
         );
+        let wanted = Requirements::parse(&properties);
+        record.declared_bytes = wanted.as_ref().map_or(0, |wanted| wanted.memory.0);
         let admit = async {
-            let (timeout, wanted) = (self.timeout(action.timeout)?, Requirements::parse(&properties)?);
+            let (timeout, wanted) = (self.timeout(action.timeout)?, wanted?);
             let resolved = self.driver.call(|reply| DriverCommand::ResolvePool { wanted, reply }).await?;
             let resolved = resolved
                 .and_then(|resolved| caller.check_pool(&context.instance, &resolved.0).map(|()| resolved));

@@ -82,6 +82,7 @@ pub struct Row {
     pub ended_at_ms: u64,
     /// The time that the action has waited for each of [`WaitCause::ALL`].
     pub waited_ms: [u64; 4],
+    pub declared_bytes: u64,
     pub runs: Box<[RunSummary]>,
     /// The size that the record counts for against the limit. It is zero while the action is in progress.
     pub(super) bytes: u64,
@@ -94,8 +95,10 @@ pub struct RunSummary {
     pub outcome: Outcome,
     pub started_at_ms: u64,
     pub ended_at_ms: u64,
-    pub reserved_bytes: u64,
+    pub parked_ms: u64,
     pub peak_bytes: u64,
+    pub slots: u32,
+    pub capacity_bytes: u64,
 }
 
 impl RunSummary {
@@ -114,7 +117,9 @@ impl Row {
             outcome: Outcome::of(run),
             started_at_ms: run.started_at_ms,
             ended_at_ms: run.ended_at_ms,
-            reserved_bytes: run.reserved_bytes,
+            parked_ms: run.parked_ms,
+            slots: run.slots,
+            capacity_bytes: run.capacity_bytes,
             peak_bytes: run.peak_bytes,
         };
         Self {
@@ -139,6 +144,7 @@ impl Row {
             queued_at_ms: record.queued_at_ms,
             ended_at_ms: record.ended_at_ms,
             waited_ms: WaitCause::ALL.map(|cause| record.waited_ms.get(cause.name()).copied().unwrap_or(0)),
+            declared_bytes: record.declared_bytes,
             bytes: 0,
         }
     }

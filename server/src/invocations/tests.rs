@@ -104,28 +104,6 @@ fn an_action_that_two_builds_want_counts_once_in_each() {
     );
 }
 
-#[tokio::test]
-async fn the_advised_size_holds_the_heaviest_outputs_at_once() {
-    let dir = tempfile::tempdir().unwrap();
-    let invocations = open(&dir, ByteSize::mib(1)).await;
-    for (name, peak, ended) in [
-        ("old", 90, 1),
-        ("a", 10, clock::now_ms()),
-        ("a", 9, clock::now_ms()),
-        ("b", 4, clock::now_ms()),
-        ("c", 1, clock::now_ms()),
-    ] {
-        let runs = vec![v1::RunRecord { peak_bytes: ByteSize::gib(peak).0, ..Default::default() }];
-        invocations.add(
-            Uuid::now_v7(),
-            v1::ActionRecord { name: name.into(), runs, ..record(State::Succeeded, ended) },
-            &context(""),
-        );
-    }
-    let usage = &invocations.pool_usage(2).await.unwrap()["default"];
-    assert_eq!([1, 2, 64].map(|slots| usage.advised_memory(slots)), [11, 15, 16].map(ByteSize::gib));
-}
-
 proptest! {
     #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

@@ -1,13 +1,14 @@
 //! The advice page, which shows what each pool is short of, and the compiles that take the most memory.
 
-use headroom_proto::{ByteSize, v1};
-use headroom_scheduler::WaitCause;
+use headroom_proto::{ByteSize, v1, wire};
+use headroom_scheduler::{WaitCause, replay::WorkerSize};
 use headroom_support::{clock, text};
 use maud::{Markup, html};
 use tonic::Status;
 
 use super::{
     components::{ago, legend, link, number, path, percent, size, stacked_bar},
+    forecasts::PoolForecast,
     layout::{self, Refresh},
     request::{PageRequest, PageResult},
 };
@@ -30,20 +31,25 @@ pub async fn page(request: PageRequest) -> PageResult {
         .or_status()?;
     let heaviest = heaviest(&request).await?;
     let max = heaviest.first().map_or(0, peak_bytes);
+    request.forecasts.retain(|name| status.pools.iter().any(|pool| pool.name == name));
+    let (unused, mut sections) = (PoolUsage::default(), Vec::new());
+    let largest = status.pools.iter().map(|pool| pool.largest_capacity_bytes).max().unwrap_or(0);
+    let refused_by_all =
+        usage.get("").map(|usage| usage.refused).filter(|asked| asked.0 > largest).unwrap_or_default();
+    for pool in &status.pools {
+        let usage = usage.get(pool.name.as_str()).unwrap_or(&unused);
+        let workers = status.workers.iter().filter(|worker| worker.pool == pool.name);
+        let sizes = workers
+            .map(|worker| WorkerSize { capacity: ByteSize(worker.capacity_bytes), slots: worker.slots });
+        let forecast = request.forecasts.of(&pool.name, usage, sizes.collect()).await;
+        let mut lines = shortages(pool, usage, usage.refused.max(refused_by_all));
+        lines.extend(forecast.iter().flat_map(savings));
+        sections.push(advice(pool, usage, &lines));
+    }
     let body = html! {
         h1 { "Advice" }
-        p.dim { "From the actions of the last 24 hours. Waits are summed over the actions, and count once they end." }
-        @for pool in &status.pools {
-            section.advice {
-                div.heading { h2 { "Pool " (pool.name) } }
-                @if let Some(usage) = usage.get(pool.name.as_str()) {
-                    @let largest = status.workers.iter().filter(|worker| worker.pool == pool.name).max_by_key(|worker| worker.capacity_bytes);
-                    (advice(usage, largest))
-                } @else {
-                    p.empty { "It has had no actions in that time." }
-                }
-            }
-        }
+        p.dim { "From the actions of the last 24 hours. The times come from replaying the latest of them through the scheduler." }
+        @for section in sections { (section) }
         section #heaviest {
             h2 { "Heaviest compiles" }
             @if heaviest.is_empty() { p.empty { "Nothing has been measured yet." } } @else {
@@ -89,7 +95,7 @@ async fn heaviest(request: &PageRequest) -> Result<Vec<v1::HistoryEntry>, Status
     Ok(all)
 }
 
-fn advice(usage: &PoolUsage, largest: Option<&v1::WorkerStatus>) -> Markup {
+fn advice(pool: &v1::PoolStatus, usage: &PoolUsage, lines: &[String]) -> Markup {
     let waits = WaitCause::ALL.map(|cause| (cause.name(), usage.waited_for(cause)));
     let keys = waits.iter().enumerate().filter(|(index, (_, ms))| *index < 2 || *ms > 0);
     let keys: Vec<_> = keys
@@ -98,74 +104,76 @@ fn advice(usage: &PoolUsage, largest: Option<&v1::WorkerStatus>) -> Markup {
         })
         .collect();
     html! {
-        div.notice { @for line in conclusions(usage, largest) { p { (line) } } }
-        (stacked_bar(&waits))
-        (legend(&keys))
-        p.dim {
-            (number(usage.actions)) @if usage.actions == 1 { " action" } @else { " actions" }
-            @if usage.evictions > 0 {
-                ", and " (text::counted(usage.evictions, "eviction")) " that threw away " (text::duration(usage.wasted_ms)) " of work"
+        section.advice id={ "pool-" (pool.name) } {
+            div.heading { h2 { "Pool " (pool.name) } }
+            @if !lines.is_empty() {
+                div.notice { @for line in lines { p { (line) } } }
+            } @else if usage.actions > 0 {
+                div.notice { p { "More workers or larger ones would have saved little time." } }
             }
-            "."
+            @if usage.actions == 0 { p.empty { "It has had no actions in that time." } } @else {
+                (stacked_bar(&waits))
+                (legend(&keys))
+                p.dim {
+                    (text::counted(usage.actions, "action"))
+                    @if usage.evictions > 0 {
+                        ", and " (text::counted(usage.evictions, "eviction")) " that threw away " (text::duration(usage.wasted_ms)) " of work"
+                    }
+                    ". The waits are summed over the actions, and count once they end."
+                }
+            }
         }
     }
 }
 
-/// Returns the sentences of advice for a pool whose `largest` worker is given.
-fn conclusions(usage: &PoolUsage, largest: Option<&v1::WorkerStatus>) -> Vec<String> {
-    let [memory, cores, devices, worker] = usage.waited_ms;
-    let memory = memory + usage.wasted_ms;
-    let mut lines = Vec::new();
-    if usage.too_large > 0 {
-        lines.push(format!(
-            "{} failed for lack of memory. How much would do is unknown, so the size below is only a lower bound.",
-            text::counted(usage.too_large, "action")
-        ));
-    }
-    if memory >= MIN_NOTABLE_WAIT_MS || usage.evictions > 0 {
-        let slots = largest.map_or(1, |worker| worker.slots);
-        let (size, current_size) = (
-            usage.advised_memory(slots),
-            largest.map_or(ByteSize::ZERO, |worker| ByteSize(worker.capacity_bytes)),
-        );
-        let lead = if memory >= cores && memory - usage.wasted_ms < cores {
-            "With the work that evictions threw away, memory costs this pool more time than cores do."
-        } else if memory >= cores {
-            "Memory costs this pool more time than cores do."
-        } else {
-            "Memory costs this pool some time."
-        };
-        lines.push(match largest {
-            None => format!("{lead} Its heaviest action needs a worker with {size}."),
-            Some(_) if size > current_size => format!(
-                "{lead} A worker with {size} for its {} would end that, since it could run the heaviest actions all at once. The largest now has {current_size}.",
-                text::counted(slots.into(), "slot")
-            ),
-            Some(_) => format!(
-                "{lead} It takes {size} to fill {} with the heaviest actions, and the largest worker has that. Give the others as much for \
-                 each slot, and look for other programs that take the workers' memory.",
-                text::counted(slots.into(), "slot")
-            ),
-        });
-    }
-    for (lost, line) in [
-        (
-            if cores > memory { cores } else { 0 },
-            "Actions wait longer for cores than for memory. More workers or more slots would shorten that.",
-        ),
-        (
-            devices,
-            "Actions have waited for GPUs or TPU chips. Add some, or lease them only to the actions that use them.",
-        ),
-        (
-            worker,
-            "Actions have waited while no worker could take them. Keep one connected, or start it before the build.",
-        ),
-    ] {
-        lines.extend((lost >= MIN_NOTABLE_WAIT_MS).then(|| line.to_owned()));
-    }
-    if lines.is_empty() {
-        lines.push("Its actions have hardly waited, so it needs nothing.".into());
-    }
-    lines
+/// Returns a sentence for each thing that the pool lacks, and that no replay can show. An action was `refused` that much.
+fn shortages(pool: &v1::PoolStatus, usage: &PoolUsage, refused: ByteSize) -> Vec<String> {
+    let has_waited_for = |cause| usage.waited_for(cause) >= MIN_NOTABLE_WAIT_MS;
+    let causes = pool
+        .waiting_for
+        .iter()
+        .map(|(cause, count)| format!("{} for {}", number(*count), text::awaited(cause)));
+    let lines = [
+        (pool.queued > 0).then(|| format!("Actions are waiting now: {}.", causes.collect::<Vec<_>>().join(", "))),
+        (pool.workers == 0 && pool.slurm.is_none()).then(|| "The pool has no worker now, so any action has to wait for one.".into()),
+        pool.slurm.as_ref().filter(|slurm| pool.queued > 0 || !slurm.error.is_empty()).map(|slurm| format!("Slurm starts its workers. {}", text::slurm_progress(slurm))),
+        (usage.too_large > ByteSize::ZERO).then(|| {
+            format!("An action failed for lack of memory at {}. It needs more than that, and only a run on a larger worker can tell how much.", usage.too_large)
+        }),
+        (refused.0 > pool.largest_capacity_bytes).then(|| format!("An action asked for {refused}, and was refused. It needs a worker with that much.")),
+        has_waited_for(WaitCause::Devices).then(|| {
+            "Actions have waited for GPUs or TPU chips. Add some, or lease them only to the actions that use them.".into()
+        }),
+        has_waited_for(WaitCause::Worker).then(|| {
+            "Actions have waited while no worker could take them. Keep one connected, or start it before the build.".into()
+        }),
+    ];
+    lines.into_iter().flatten().collect()
+}
+
+/// Returns a sentence for each change to the pool's workers that has saved time, or would have.
+fn savings(&PoolForecast { actions, now, earlier_time }: &PoolForecast) -> Vec<String> {
+    let work = format!("the time of the last {}", text::counted(actions as u64, "action"));
+    let from_to = |before, after| {
+        format!("from {} to {}", text::duration(wire::millis(before)), text::duration(wire::millis(after)))
+    };
+    let lines = [
+        earlier_time.map(|earlier| {
+            format!(
+                "The change to the pool's workers has helped: they cut {work} {}.",
+                from_to(earlier, now.time)
+            )
+        }),
+        now.larger_workers.map(|(capacity, time)| {
+            format!("Workers of {capacity} would have cut {work} {}.", from_to(now.time, time))
+        }),
+        now.another_worker.map(|(WorkerSize { capacity, slots }, time)| {
+            format!(
+                "One more worker of {capacity} with {} would have cut {work} {}.",
+                text::counted(slots.into(), "slot"),
+                from_to(now.time, time)
+            )
+        }),
+    ];
+    lines.into_iter().flatten().collect()
 }

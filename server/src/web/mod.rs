@@ -14,6 +14,7 @@ mod builds;
 mod components;
 mod farm;
 mod first_steps;
+mod forecasts;
 mod inputs;
 mod layout;
 mod login;
@@ -37,6 +38,7 @@ use futures::future::BoxFuture;
 use tokio::sync::Semaphore;
 use tonic::{Code, Status};
 
+use forecasts::Forecasts;
 use layout::Frame;
 use request::{PageRequest, PageResult};
 
@@ -54,6 +56,7 @@ pub const LOGOUT_PATH: &str = "/logout";
 struct PageServer {
     cluster: Arc<Cluster>,
     permits: Arc<Semaphore>,
+    forecasts: Forecasts,
 }
 
 type Handler = fn(PageRequest) -> BoxFuture<'static, PageResult>;
@@ -72,12 +75,16 @@ const PAGES: [(&str, Handler); 9] = [
 
 /// Returns whether `path` is that of a page. Only the leader can serve those.
 pub fn is_page(path: &str) -> bool {
-    [LOGIN_PATH, LOGOUT_PATH].contains(&path) || PAGES.iter().any(|(page_path, _)| *page_path == path)
+    path == LOGIN_PATH || PAGES.iter().any(|(page_path, _)| *page_path == path)
 }
 
 /// Returns the routes of the pages, their static files and `/metrics`.
 pub fn routes(cluster: Arc<Cluster>) -> Router {
-    let server = PageServer { cluster: cluster.clone(), permits: Arc::new(Semaphore::new(PAGE_CONCURRENCY)) };
+    let server = PageServer {
+        cluster: cluster.clone(),
+        permits: Arc::new(Semaphore::new(PAGE_CONCURRENCY)),
+        forecasts: Forecasts::default(),
+    };
     let asset = |kind, text| {
         get(
             move || async move { ([(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "no-cache")], text) },
@@ -121,7 +128,7 @@ impl PageServer {
     fn serve(&self, page: Handler) -> MethodRouter {
         let server = self.clone();
         get(move |request: Request| async move {
-            let (Self { cluster, permits }, (head, body)) = (server, request.into_parts());
+            let (Self { cluster, permits, forecasts }, (head, body)) = (server, request.into_parts());
             let query: HashMap<_, _> =
                 form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
                     .into_owned()
@@ -137,7 +144,7 @@ impl PageServer {
                 let _permit = permits.acquire().await;
                 let (store, execution) = (cluster.dependencies.store.clone(), cluster.execution()?);
                 let (frame, server) = (Frame::of(&head, search.clone()), request::server_url(&head));
-                page(PageRequest { store, execution, caller, query, frame, server }).await
+                page(PageRequest { store, execution, caller, query, frame, server, forecasts }).await
             };
             match answer.await {
                 Ok(response) => response,

@@ -8,7 +8,7 @@ use headroom_store::Store;
 use tonic::Status;
 use uuid::Uuid;
 
-use super::layout::Frame;
+use super::{forecasts::Forecasts, layout::Frame};
 use crate::{
     auth::{Grant, Peer, Permission, authority},
     execution::ExecutionService,
@@ -30,6 +30,7 @@ pub struct PageRequest {
     pub frame: Frame,
     /// The `grpc://` or `grpcs://` URL by which the browser has reached the farm.
     pub server: String,
+    pub forecasts: Forecasts,
 }
 
 /// Returns whether the browser has sent the request over TLS, to this server or to a proxy.

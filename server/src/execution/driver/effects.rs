@@ -102,8 +102,11 @@ impl Driver {
 
     fn start_run(&mut self, job: JobId, run: RunningLease) {
         let Some(action) = self.operations.action(job) else { return };
+        let worker = self.scheduler.worker(run.worker);
         let record = v1::RunRecord {
-            worker: self.scheduler.worker(run.worker).map(|spec| spec.name.clone()).unwrap_or_default(),
+            worker: worker.map(|spec| spec.name.clone()).unwrap_or_default(),
+            slots: worker.map_or(0, |spec| spec.slots),
+            capacity_bytes: worker.map_or(0, |spec| spec.capacity.0),
             started_at_ms: clock::now_ms(),
             reserved_bytes: run.reserved.0,
             budget_bytes: self.scheduler.budget_of(run.worker).unwrap_or_default().0,
