@@ -38,7 +38,6 @@
 
 #![warn(missing_docs)]
 
-mod absent_workers;
 mod backfill;
 pub mod estimator;
 mod events;

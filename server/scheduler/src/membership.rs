@@ -20,6 +20,11 @@ use crate::{
 const POOL_REFRESH_INTERVAL: Duration = Duration::from_hours(1);
 
 impl Scheduler {
+    /// Lists a worker in the status as refused, for the reason `why`.
+    pub fn record_refusal(&mut self, spec: &WorkerSpec, why: String) {
+        self.absent_workers.add(spec, "refused", why, self.now);
+    }
+
     /// Checks that a worker belongs in the pool that it names, and fails with a message if it does not. A worker whose
     /// fingerprint differs is remembered, so that [`Self::accept_fingerprint`] can make that fingerprint the pool's.
     pub fn admit_worker(&mut self, worker: &WorkerSpec) -> Result<(), String> {

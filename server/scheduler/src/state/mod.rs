@@ -2,6 +2,7 @@
 //!
 //! The modules that make decisions add their own `impl Scheduler` blocks.
 
+pub mod absent_workers;
 pub mod fairness;
 pub mod groups;
 pub mod job;
@@ -15,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use headroom_proto::{ByteSize, PoolName, v1};
 
+use absent_workers::AbsentWorkers;
 use fairness::Accounts;
 use groups::Groups;
 use job::{Job, JobState};
@@ -24,7 +26,6 @@ use worker::Worker;
 use worker_index::WorkerIndex;
 
 use crate::{
-    absent_workers::AbsentWorkers,
     events::{Effect, Ending, RunningLease},
     ids::{JobId, LeaseId, WorkerId},
     policy::Policy,

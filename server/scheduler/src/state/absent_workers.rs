@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use headroom_proto::v1;
 
-use crate::{spec::WorkerSpec, state::Scheduler, time::Time};
+use crate::{spec::WorkerSpec, time::Time};
 
 const MAX_LISTED: usize = 50;
 const LISTED_FOR: Duration = Duration::from_hours(1);
@@ -30,12 +30,5 @@ impl AbsentWorkers {
         recent
             .map(|(at, worker)| v1::AbsentWorker { seconds: now.since(*at).as_secs(), ..worker.clone() })
             .collect()
-    }
-}
-
-impl Scheduler {
-    /// Lists a worker in the status as refused, for the reason `why`.
-    pub fn record_refusal(&mut self, spec: &WorkerSpec, why: String) {
-        self.absent_workers.add(spec, "refused", why, self.now);
     }
 }
