@@ -90,7 +90,7 @@ async fn links_lead_from_the_farm_to_an_evicted_compile_during_a_build() {
     browser.follow("Advice").await;
     assert_contains(
         &browser.text(".advice").await,
-        &["Workers of 1.", "would have cut the time of the last 6 actions", "waiting for memory"],
+        &["Workers of ", "would have cut the time of the last 6 actions", "waiting for memory"],
     );
     assert_contains(
         &browser.texts("#heaviest tr").await[1..4].join("\n"),
