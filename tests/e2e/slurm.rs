@@ -7,6 +7,7 @@ use rustix::process::Signal;
 
 use crate::harness::{
     bazel::{DEFAULT_BAZEL, Workspace},
+    browser::Browser,
     services::Slurm,
     *,
 };
@@ -92,6 +93,34 @@ async fn a_job_has_its_allocation_and_a_token_that_no_command_line_shows() {
     assert!(seen.contains("--idle-timeout") && !seen.contains(token));
     assert!(!slurm.run(&format!("scontrol show job {id}")).contains(token));
     assert_contains(&error_of(&mut farm.command("token create (Slurm) --role read")), &["kept for"]);
+}
+
+#[tokio::test]
+async fn the_pages_follow_a_job_from_the_queue_to_its_end() {
+    let (slurm, browser) = (Slurm::start(), Browser::start().await);
+    let farm =
+        farm_on(&slurm, "server", "partition = 'closed'\nmemory = '1G'\ncores = 1\nidle-timeout = '2s'");
+    browser.open(&farm.http()).await;
+    browser.shows(".pool", "It has no Slurm job").await;
+    assert!(!browser.text(".pool").await.contains("headroom worker"));
+
+    let run = farm.client().await.start(&Job::compile("first.cc", "gate go")).await;
+    browser.shows(".pool", "1 pending (PartitionDown)").await;
+    browser.shows(".queue", "first.cc").await;
+    browser.inspect("slurm").await;
+    browser.follow("Advice").await;
+    browser.shows(".advice", "waiting now: 1 for a worker").await;
+    browser.shows(".advice", "1 pending (PartitionDown)").await;
+
+    browser.follow("Farm").await;
+    slurm.run("scontrol update PartitionName=closed State=UP");
+    browser.shows(".worker .running", "first.cc").await;
+    farm.open_gate("go");
+    run.succeed().await;
+    // A job that ends for lack of work has not been lost.
+    browser.shows(".pool", "0 workers").await;
+    browser.shows(".pool", "It has no Slurm job").await;
+    assert_eq!(browser.text("#absent").await, "");
 }
 
 #[tokio::test]
