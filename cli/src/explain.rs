@@ -10,6 +10,9 @@ use crate::{
     terminal::{BOLD, ERROR_STYLE, SUCCESS_STYLE, WARNING_STYLE, styled},
 };
 
+/// A command that needs one action chooses it from this many.
+const MAX_CANDIDATES: u32 = 20;
+
 #[derive(clap::Args)]
 pub struct Explain {
     /// An output's path, a source file, a target, or the start of a digest or of an invocation id
@@ -50,15 +53,19 @@ impl Explain {
 
 /// Returns the record of the most relevant action that `query` names, and says so if there are others.
 pub async fn find_action(client: &Client, query: String) -> Result<v1::ActionRecord> {
-    let request = v1::ExplainRequest { instance: client.instance(), query, limit: 1 };
-    let mut response = client.call(async |admin| admin.explain(request).await).await?;
-    let action = response.actions.pop().and_then(|found| found.action).unwrap_or_default();
-    if response.more > 0 {
+    let request = v1::ExplainRequest { instance: client.instance(), query, limit: MAX_CANDIDATES };
+    let response = client.call(async |admin| admin.explain(request).await).await?;
+    let found: Vec<_> = response.actions.into_iter().filter_map(|found| found.action).collect();
+    let more = found.len().saturating_sub(1) as u64 + response.more;
+    // The server puts failures first, but one from an earlier build may have been mended since.
+    let latest =
+        found.iter().max_by_key(|action| action.queued_at_ms).map(|action| action.invocations.clone());
+    let is_current =
+        |action: &v1::ActionRecord| action.ended_at_ms == 0 || Some(&action.invocations) == latest.as_ref();
+    let action = found.into_iter().find(is_current).unwrap_or_default();
+    if more > 0 {
         let name = text::one_line(&action.name);
-        eprintln!(
-            "headroom: this is {name}, and {} more match. `headroom explain` lists them",
-            response.more
-        );
+        eprintln!("headroom: this is {name}, and {more} more match. `headroom explain` lists them");
     }
     Ok(action)
 }
