@@ -110,6 +110,8 @@ impl Invocations {
     /// Parses what a user has typed.
     pub fn query(&self, typed: &str) -> Result<Query, Invalid> {
         let typed = typed.trim().trim_matches(['"', '\'']);
+        // The link that Bazel prints ends in a build's id.
+        let typed = typed.split_once("/build?id=").map_or(typed, |(_, id)| id.trim_start_matches('/'));
         if typed.is_empty() || typed.len() > MAX_QUERY_BYTES {
             return Err(invalid!(
                 "name an output, a source file, a target or a digest, in at most {MAX_QUERY_BYTES} bytes"
