@@ -27,6 +27,9 @@ impl InvocationIndex {
     /// Adds an action that was in progress, as lost. [`Self::restore_build`] counts it.
     pub fn restore_in_progress(&mut self, mut record: v1::ActionRecord) {
         let Ok(id) = record.id.parse() else { return };
+        if record.is_auxiliary {
+            return self.drop_lost(id, &record);
+        }
         if let Some(run) = record.runs.last_mut().filter(|run| Outcome::of(run) == Outcome::Running) {
             (run.outcome, run.note) =
                 (Outcome::Lost.name().into(), "The server stopped during the run.".into());
@@ -38,6 +41,17 @@ impl InvocationIndex {
         self.records.insert(id, record);
         self.unsaved_actions.insert(id);
         self.stored_in_progress.insert(id);
+    }
+
+    /// Takes a lost action out of its builds' counts, and has the next save delete its stored record.
+    fn drop_lost(&mut self, id: Uuid, record: &v1::ActionRecord) {
+        for invocation in &record.invocations {
+            if let Some(build) = self.builds.get_mut(&BuildKey::new(&record.instance, invocation)) {
+                build.lost = build.lost.saturating_sub(1);
+            }
+        }
+        self.stored_in_progress.insert(id);
+        self.changed_actions.insert(id);
     }
 
     /// Adds an action that is still running, from the `record` that the journal has had since the run began.
