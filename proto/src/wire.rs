@@ -6,6 +6,10 @@ use prost::Message;
 
 use crate::google::{protobuf, rpc};
 
+/// A client that sends this header wants none of the files that its build events name to be stored. Those include the
+/// logs of processes that ran on the client, which may hold its secrets.
+pub const NO_EVENT_FILES_HEADER: &str = "x-headroom-no-event-files";
+
 /// Converts `time` to a protobuf Timestamp. A time before 1970 becomes zero.
 pub fn timestamp(time: SystemTime) -> protobuf::Timestamp {
     let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use headroom_client::connect::ServerUrl;
+use headroom_proto::wire::NO_EVENT_FILES_HEADER;
 
 use super::context::BuildContext;
 
@@ -46,16 +47,17 @@ pub fn build_events(context: &BuildContext, server: &ServerUrl, instance: &str) 
     {
         return Vec::new();
     }
-    let experimental = if context.bazel.major() < 7 { "experimental_" } else { "" };
+    let experimental_before = |major| if context.bazel.major() < major { "experimental_" } else { "" };
     vec![
         format!("--bes_backend={server}"),
         format!("--bes_instance_name={instance}"),
         format!("--bes_results_url={}/build?id=", server.for_http()),
-        // Bazel then neither waits for the events nor fails because of them, and tries again for about three minutes.
+        // A build then never fails because of its events, and does not wait for them.
         "--bes_upload_mode=fully_async".into(),
-        "--experimental_build_event_upload_max_retries=10".into(),
-        // Bazel 6 would otherwise upload every local file that an event names.
-        format!("--{experimental}remote_build_event_upload=minimal"),
+        format!("--{}build_event_upload_max_retries=10", experimental_before(9)),
+        // Bazel 6 would otherwise ask about every local file that an event names.
+        format!("--{}remote_build_event_upload=minimal", experimental_before(7)),
+        format!("--remote_header={NO_EVENT_FILES_HEADER}=1"),
     ]
 }
 

@@ -16,13 +16,15 @@ use headroom_support::blocking;
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Reply, ReplyStream, caller_and_message, compression};
+use super::{Api, Reply, ReplyStream, caller_and_message, compression, metadata_of};
 use crate::{auth::Permission, http::OrStatus};
 
 /// A digest, a status and their framing add at most this much to one blob of a reply.
 const ENTRY_OVERHEAD_BYTES: usize = 128;
 const MAX_MISSING_BLOBS: usize = 50_000;
 const MAX_PAGE_BYTES: usize = 1 << 20;
+/// Bazel gives this as the id of the action when it uploads the files that its build events name.
+const EVENT_FILES_ACTION_ID: &str = "bes-upload";
 
 #[tonic::async_trait]
 impl ContentAddressableStorage for Api {
@@ -30,8 +32,14 @@ impl ContentAddressableStorage for Api {
         &self,
         request: Request<reapi::FindMissingBlobsRequest>,
     ) -> Reply<reapi::FindMissingBlobsResponse> {
+        let must_upload_nothing = request.metadata().contains_key(wire::NO_EVENT_FILES_HEADER)
+            && metadata_of(&request).action_id == EVENT_FILES_ACTION_ID;
         let (caller, request) = caller_and_message(request)?;
         let instance = self.instance(&caller, Permission::ReadBlobs, &request.instance_name).await?;
+        // Bazel has no flag that gives the digests of logs without uploading them, but it uploads only what is missing.
+        if must_upload_nothing {
+            return Ok(Response::new(reapi::FindMissingBlobsResponse::default()));
+        }
         let function = DigestFunction::from_wire(request.digest_function)?;
         let digests = request.blob_digests.iter().map(|digest| function.parse(Some(digest), "blob_digests"));
         let missing =
