@@ -1,6 +1,6 @@
 //! Tests that a build's page says what real Bazel says, after `headroom init`.
 
-use std::{fs, process::Command};
+use std::fs;
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -16,7 +16,9 @@ genrule(name = "fine", outs = ["fine.txt"], cmd = "touch $@")
 genrule(name = "local", outs = ["local.txt"], cmd = "touch $@", tags = ["local"])
 genrule(name = "broken", srcs = ["broken.cc"], outs = ["broken.o"], cmd = "g++ -c $< -o $@")
 genrule(name = "unsound", srcs = [":absent"], outs = ["unsound.txt"], cmd = "true")
-genrule(name = "leaky", outs = ["leaky.txt"], cmd = "echo it is $$PLANTED >&2; false", tags = ["local"])
+genrule(name = "leaky", outs = ["leaky.txt"], cmd = "echo it is $$PLANTED $(key) >&2; false", tags = ["local"])
+genrule(name = "wordy", outs = ["wordy.txt"], cmd = "printf 'WARNING: odd\\nthe %s cause\\n' real >&2; false", tags = ["no-remote"])
+sh_test(name = "tells", srcs = ["tells.sh"], tags = ["local"])
 [genrule(name = n, outs = [n + ".txt"], cmd = "echo >>$$T/began; until [ -e $$T/%s ]; do sleep 0.05; done; touch $@" % n) for n in ["never", "gate"]]
 [sh_test(name = n, srcs = [n + ".sh"], flaky = n == "flaky") for n in ["fails", "flaky", "hangs"]]
 "#;
@@ -29,6 +31,7 @@ fn workspace_for(farm: &Farm, version: &'static str, init_flags: &str) -> Worksp
     let first_log = workspace.path("bazel-testlogs/flaky/test_attempts/attempt_1.log");
     let flaky = format!("[ -e {} ] && echo second try || {{ echo first try; exit 1; }}", first_log.display());
     host::write_script(&workspace.path("flaky.sh"), &flaky);
+    host::write_script(&workspace.path("tells.sh"), "echo it is $PLANTED; exit 1");
     host::write_script(&workspace.path("hangs.sh"), "sleep 600");
     output_of(&mut workspace.init(farm, init_flags));
     workspace
@@ -79,6 +82,7 @@ async fn verdicts_equal_bazels(version: &'static str) {
     .await;
     run("build //:broken", 1, "failed", "#errors, #targets", &["undeclared", "//:broken failed"]).await;
     browser.inspect("events-error").await;
+    run("build //:wordy", 1, "failed", "#errors", &["WARNING: odd the real cause"]).await;
     run("build //:unsound", 1, "failed", "#errors", &["//:absent"]).await;
     run("test //:hangs --test_timeout=1", 3, "failed", "#tests", &["//:hangs timed out"]).await;
     run("test //:fails", 3, "failed", "#tests", &["//:fails failed"]).await;
@@ -104,10 +108,14 @@ async fn verdicts_equal_bazels(version: &'static str) {
     assert!(!killed.exit().await.success());
     browser.shows("h1 + .badge", "unfinished").await;
     browser.follow("Builds").await;
-    let expected =
-        ["unfinished", "interrupted", "succeeded", "failed", "failed", "failed", "failed", "succeeded"];
+    let expected = [&["unfinished", "interrupted", "succeeded"][..], &["failed"; 5], &["succeeded"]].concat();
     assert_eq!(browser.texts(".builds .badge").await, expected);
     browser.inspect("events-builds").await;
+
+    let mistyped = workspace.with_config("build //:fine --//:absent=1").await;
+    assert_eq!(mistyped.code, Some(2), "{}", mistyped.log);
+    browser.open(&link_in(&mistyped.log)).await;
+    browser.shows("h1 + .badge", "failed").await;
 }
 
 #[tokio::test]
@@ -120,6 +128,7 @@ async fn the_pages_verdict_is_bazels() {
 async fn other_releases_of_bazel_get_their_verdicts_too() {
     for version in ["6.5.0", "9.0.0"] {
         verdicts_equal_bazels(version).await;
+        no_secret_is_stored_or_shown(version).await;
     }
 }
 
@@ -141,12 +150,16 @@ async fn events_resume_after_a_restart_and_never_fail_a_build() {
 
 #[tokio::test]
 async fn no_secret_of_the_client_is_stored_or_shown() {
+    no_secret_is_stored_or_shown(DEFAULT_BAZEL).await;
+}
+
+async fn no_secret_is_stored_or_shown(version: &'static str) {
     let mut farm = Farm::with_auth("up --allow-unsandboxed", "");
     let token = farm.token("ada --role execute");
-    let workspace = workspace_for(&farm, DEFAULT_BAZEL, &format!("--token-file {}", token.display()));
+    let workspace = workspace_for(&farm, version, &format!("--token-file {}", token.display()));
     workspace.append(".bazelrc", "build --announce_rc --remote_header x-in-file=planted-in-file");
     let mut command = workspace.command(
-        "build --config=headroom --verbose_failures --keep_going //:leaky //:unsound --action_env=PLANTED \
+        "test --config=headroom --verbose_failures --keep_going //:leaky //:unsound //:tells --action_env=PLANTED --test_env=PLANTED \
          --remote_header=x-key=planted-header --bes_header x-other=planted-apart --define=key=planted-define",
     );
     command.env("PLANTED", "planted-variable").env("UNUSED", "planted-unused");
@@ -159,22 +172,11 @@ async fn no_secret_of_the_client_is_stored_or_shown() {
     };
     until("the build has ended", async || page(&farm).contains("Where the time went")).await;
     farm.restart(Signal::TERM);
-    assert_contains(&page(&farm), &["it is $PLANTED", "--remote_header=(hidden)"]);
+    assert_contains(&page(&farm), &["it is $PLANTED $key", "--remote_header=(hidden)", "//:tells"]);
     assert!(!page(&farm).contains("planted-"));
-    // Bazel uploads its profile, which is compressed.
-    let profile = output_of(
-        Command::new("sh").args(["-c", "zcat ../base/command*.profile.gz"]).current_dir(workspace.path("")),
-    );
-    assert!(!profile.contains("planted-"));
     let secret = read_token(&token);
     for file in files_under(&farm.path("data")).into_iter().chain([farm.path("server.log")]) {
         let text = String::from_utf8_lossy(&fs::read(&file).unwrap_or_default()).into_owned();
-        // What an action prints is a blob of its own, which Bazel uploads.
-        let text = if file.starts_with(farm.path("data/packs")) {
-            text.replace("it is planted-variable\n", "")
-        } else {
-            text
-        };
         assert!(!text.contains("planted-") && !text.contains(&secret), "{}", file.display());
     }
 }

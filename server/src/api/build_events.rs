@@ -99,6 +99,7 @@ async fn receive(
                     if event.component_stream_finished.is_none() {
                         continue;
                     }
+                    collector.finish();
                     Some(Ok(count))
                 }
                 ended => Some(ended.map(|_| count)),

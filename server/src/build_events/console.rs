@@ -10,11 +10,14 @@ const MAX_ERROR_BYTES: usize = 32 << 10;
 /// A longer line is left out whole, since the part of a secret that a cut would leave could not be recognised.
 const MAX_LINE_BYTES: usize = 8 << 10;
 
-/// A line that starts like this is Bazel's next message or its progress, and so ends an error.
+/// A line that starts like this is Bazel's next message or its progress, and so ends an error. A failed tool's own lines may
+/// start with `INFO:`, `WARNING:` or `FAIL:`, so those words alone end nothing.
 static OTHER_MESSAGE: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| {
-    Regex::new(
-        r"^((INFO|WARNING|DEBUG|SUBCOMMAND|FAILED|FAIL|PASS|FLAKY|TIMEOUT|Loading|Analyzing):|Target |Use --|Computing main|Executed \d|\[[\d,]+ / |(//|@)\S+ +(\(cached\) )?[A-Z]{2})",
-    )
+    Regex::new(concat!(
+        r"^(INFO: (From |Elapsed |Found |Analyzed |Build |Reading |Options |Streaming |Repository |\d+ process)",
+        r"|(FAIL|PASS|FLAKY|TIMEOUT): +(//|@)|DEBUG: /|(SUBCOMMAND|Loading|Analyzing):|FAILED: (Build|$)",
+        r"|Target (//|@)|Computing main|Executed \d|\[[\d,]+ / |(//|@)\S+ +(\(cached\) )?[A-Z]{2})",
+    ))
 });
 
 /// The errors of one build, each with the lines that follow it.
@@ -62,8 +65,11 @@ impl Console {
         let is_variable = line.starts_with("    ")
             && line.split_whitespace().next().is_some_and(|word| word.contains('='))
             && line.ends_with('\\');
-        if self.is_in_error && !is_variable {
+        if self.is_in_error && !is_variable && !line.starts_with("Use --") {
             self.errors.extend([line, "\n"]);
+            if self.errors.len() >= MAX_ERROR_BYTES {
+                self.errors.push_str("(the rest is left out)\n");
+            }
         }
     }
 }

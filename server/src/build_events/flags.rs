@@ -26,15 +26,27 @@ const FLAGS_WITH_PLAIN_VALUES: [&str; 16] = [
 
 /// Returns the first `flags`, with their values hidden unless those are plain.
 pub fn without_values(flags: &[String]) -> Vec<String> {
-    let hide = |flag: &String| match flag.split_once(['=', ' ']) {
-        Some((name, value)) if value.len() > MAX_FLAG_BYTES || !FLAGS_WITH_PLAIN_VALUES.contains(&name) => {
-            format!("{name}={HIDDEN}")
-        }
-        _ => flag.clone(),
+    let hide = |flag: &String| {
+        name_and_hidden_value(flag).map_or(flag.clone(), |(name, _)| format!("{name}={HIDDEN}"))
     };
-    // Bazel's launcher adds these to every command line.
-    let is_typed = |flag: &&String| {
-        !["--client_", "--default_override", "--rc_source"].iter().any(|start| flag.starts_with(start))
-    };
-    flags.iter().filter(is_typed).take(MAX_FLAGS).map(|flag| super::printable(&hide(flag))).collect()
+    typed(flags).take(MAX_FLAGS).map(|flag| super::printable(&hide(flag))).collect()
+}
+
+/// Returns the name and the value of each of `flags` whose value is hidden.
+pub fn hidden_values(flags: &[String]) -> impl Iterator<Item = (&str, &str)> {
+    typed(flags).filter_map(|flag| name_and_hidden_value(flag))
+}
+
+/// Leaves out the flags that Bazel's launcher adds to every command line.
+fn typed(flags: &[String]) -> impl Iterator<Item = &String> {
+    let added = ["--client_", "--default_override", "--rc_source"];
+    flags.iter().filter(move |flag| !added.iter().any(|start| flag.starts_with(start)))
+}
+
+fn name_and_hidden_value(flag: &str) -> Option<(&str, &str)> {
+    flag.split_once(['=', ' ']).filter(|(name, value)| {
+        // Bazel reports `--noflag` as `--flag=0`.
+        let is_plain = FLAGS_WITH_PLAIN_VALUES.contains(name) || ["0", "1", "false", "true"].contains(value);
+        value.len() > MAX_FLAG_BYTES || !is_plain
+    })
 }

@@ -24,6 +24,7 @@ const MAX_PATTERNS: usize = 50;
 const MAX_RUNNERS: usize = 16;
 const MAX_NAME_CHARS: usize = 300;
 const MAX_CRITICAL_PATH_CHARS: usize = 8000;
+const ERRORS_WITHHELD: &str = "The errors were not kept, since the farm could not tell which parts of them are secret. Bazel has printed them.";
 
 /// What has been gathered from one stream of events.
 #[derive(Default)]
@@ -57,7 +58,7 @@ impl Collector {
             }
             Some(Payload::UnstructuredCommandLine(line)) => self.secrets.add_arguments(&line.args),
             Some(Payload::OptionsParsed(options)) => {
-                self.secrets.add_options(&options.cmd_line);
+                self.secrets.add_options(&options.cmd_line, flags::hidden_values(&options.explicit_cmd_line));
                 self.flags = flags::without_values(&options.explicit_cmd_line);
             }
             Some(Payload::Finished(bep::BuildFinished { exit_code: Some(exit) })) => {
@@ -75,12 +76,27 @@ impl Collector {
         }
     }
 
+    /// Records that the stream has had its last event.
+    pub fn finish(&mut self) {
+        self.report.is_complete = true;
+    }
+
     /// Returns the report so far.
     pub fn report(&self) -> v1::BuildReport {
+        let errors = self.console.errors();
         let clean = |text: &str| self.secrets.remove_from(text).unwrap_or_default();
         v1::BuildReport {
-            flags: clean(&self.flags.join("\n")).lines().map(String::from).collect(),
-            errors: clean(self.console.errors()),
+            // A config's name is from the workspace, even if a variable happens to have it as its value.
+            flags: self
+                .flags
+                .iter()
+                .map(|flag| if flag.starts_with("--config=") { flag.clone() } else { clean(flag) })
+                .filter(|flag| !flag.is_empty())
+                .collect(),
+            errors: self
+                .secrets
+                .remove_from(errors)
+                .unwrap_or_else(|| if errors.is_empty() { "" } else { ERRORS_WITHHELD }.into()),
             critical_path: clean(&self.critical_path),
             ..self.report.clone()
         }

@@ -17,18 +17,19 @@ const PASSED: &str = "passed";
 
 pub fn add(report: &mut v1::BuildReport, id: bep::BuildEventId, payload: Payload) {
     let target = id.target_completed.or(id.target_configured).filter(|target| target.aspect.is_empty());
-    match (payload, target, id.test_result.or(id.test_summary)) {
-        (Payload::Completed(completed), Some(target), _) => {
+    match (payload, target, id.test_result, id.test_summary) {
+        (Payload::Completed(completed), Some(target), ..) => {
             add_target(report, &target.label, if completed.success { "built" } else { "failed" });
         }
-        (Payload::Aborted(aborted), Some(target), _) => {
+        (Payload::Aborted(aborted), Some(target), ..) => {
             let has_failed = LOADING_AND_ANALYSIS_FAILURE.contains(&aborted.reason);
             add_target(report, &target.label, if has_failed { "failed" } else { "skipped" });
         }
-        (Payload::TestResult(result), _, Some(test)) => add_attempt(report, &test, result),
-        (Payload::TestSummary(summary), _, Some(test)) => {
+        (Payload::TestResult(result), _, Some(test), _) => add_attempt(report, &test, result),
+        (Payload::TestSummary(summary), .., Some(test)) => {
             end_test(report, &test.label, status_name(summary.overall_status));
         }
+        (Payload::Aborted(_), .., Some(test)) => end_test(report, &test.label, "skipped"),
         _ => {}
     }
 }
@@ -62,6 +63,7 @@ fn add_attempt(report: &mut v1::BuildReport, id: &bep::TestId, result: bep::Test
     test.attempts.push(v1::TestAttempt {
         shard: id.shard,
         attempt: id.attempt,
+        run: id.run,
         status: status_name(result.status).into(),
         duration_ms: ms.try_into().unwrap_or(0),
         strategy: if result.cached_locally || info.cached_remotely {

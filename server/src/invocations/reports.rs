@@ -75,6 +75,7 @@ impl ReportWriter {
         }
         let Some(build) = index.touch_build(self.key, &self.context, clock::now_ms()) else { return };
         let verdict = match report.exit_code {
+            None if report.is_complete => Verdict::Failed,
             None => Verdict::Active,
             Some(0) => Verdict::Succeeded,
             Some(INTERRUPTED) => Verdict::Interrupted,
@@ -83,6 +84,10 @@ impl ReportWriter {
         let title = format!("{} {}", report.command, report.patterns.join(" "));
         (build.verdict, build.title) =
             (verdict.name().into(), text::shortened(title.trim(), MAX_TITLE_CHARS).into());
+        if verdict != Verdict::Active && (report.wall_ms > 0 || build.duration_ms == 0) {
+            let seen_for = build.last_at_ms.saturating_sub(build.first_at_ms);
+            build.duration_ms = if report.wall_ms > 0 { report.wall_ms } else { seen_for };
+        }
         build.report_bytes = report.encoded_len() as u64;
         if build.tool.is_empty() {
             build.tool = tool.into();

@@ -30,6 +30,7 @@ pub fn verdict(build: &v1::BuildRecord, report: Option<&v1::BuildReport>) -> Mar
                     (_, Some((0, _))) => "The build succeeded.",
                     (Some(Verdict::Interrupted), _) => "The build was interrupted.",
                     (_, Some((code, name))) => { "The build failed with exit code " (code) " (" (name) ")." }
+                    (Some(Verdict::Failed), _) => "Bazel gave up before it began to build, as it does for an unknown flag. It has printed why.",
                     (Some(Verdict::Active), _) => "The build is in progress.",
                     _ => "The build's events broke off before it finished. Bazel or the server was stopped, or they lost each other.",
                 }

@@ -72,6 +72,9 @@ pub fn cache_hit_rate(build: &v1::BuildRecord) -> String {
 }
 
 pub fn elapsed(build: &v1::BuildRecord) -> String {
+    if build.duration_ms > 0 {
+        return text::duration(build.duration_ms);
+    }
     let is_going_on =
         Verdict::of(build).map_or(build.queued + build.running > 0, |verdict| verdict == Verdict::Active);
     text::duration(

@@ -37,7 +37,7 @@ pub async fn page(request: PageRequest) -> PageResult {
             .await
             .or_status()?;
         return http::send_blob(
-            reader.ok_or_else(|| Status::not_found("that file is no longer in the store"))?,
+            reader.ok_or_else(|| Status::not_found("that file stayed on the client, or has been evicted"))?,
         )
         .await;
     }
@@ -53,10 +53,13 @@ pub async fn page(request: PageRequest) -> PageResult {
             ],
         )
     };
-    let log = if let Some(digest) = digest_of("test.log") {
-        preview(&request, &build.instance, digest, &link_to(shown, "test.log")).await?
-    } else {
-        html! { p.empty { "Bazel has stored no log on the farm." } }
+    let log = match digest_of("test.log") {
+        Some(digest) if request.store.contains(&build.instance.parse()?, digest).await.or_status()? => {
+            preview(&request, &build.instance, digest, &link_to(shown, "test.log")).await?
+        }
+        _ => {
+            html! { p.empty { "The farm does not have this log. The test ran on the client, or the log has been evicted." } }
+        }
     };
     let body = html! {
         div.heading { h1.wrap { (path(label)) } @if !test.status.is_empty() { (badge(&test.status)) } }
@@ -68,7 +71,9 @@ pub async fn page(request: PageRequest) -> PageResult {
                     tr {
                         td.wide {
                             a href=(link_to(index, "")) aria-current=[(index == shown).then_some("true")] {
-                                @if test.attempts.iter().any(|other| other.shard > 1) { "Shard " (attempt.shard) ", attempt " } @else { "Attempt " } (attempt.attempt)
+                                "Attempt " (attempt.attempt)
+                                @if test.attempts.iter().any(|other| other.shard > 1) { " of shard " (attempt.shard) }
+                                @if test.attempts.iter().any(|other| other.run > 1) { " in run " (attempt.run) }
                             }
                         }
                         td { (badge(&attempt.status)) }
