@@ -70,7 +70,7 @@ test-gpu: ## On a host with an NVIDIA GPU and nvcc, check detection and leasing
 	$(cargo) build --locked -p headroom
 	tests/setup/with-build-env sh -c 'tests/gpu "$$CARGO_TARGET_DIR/debug/headroom"'
 
-fuzz: ## Fuzz the parsers of names, requirements, sizes and trees, for SECONDS each (default 120)
+fuzz: ## Fuzz the parsers that Headroom has of its own, for SECONDS each (default 120)
 	tests/fuzz/run $(SECONDS)
 
 bench: ## Time transfers, look-ups and actions; PEER=grpc://HOST:PORT compares another server. See docs/performance.md

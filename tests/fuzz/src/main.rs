@@ -3,10 +3,23 @@
 #![no_main]
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a panic is how a finding is reported")]
 
+// These parsers are private to the server. Including their files also spares the fuzzer a build of RocksDB.
+#[allow(dead_code, reason = "only the parser is used")]
+#[path = "../../../server/src/assets/allow.rs"]
+mod allow;
+#[path = "../../../server/src/build_events/mod.rs"]
+mod build_events;
+#[allow(dead_code, reason = "only the parser is used")]
+#[path = "../../../server/src/assets/checksum.rs"]
+mod checksum;
+#[path = "../../../server/src/invocations/output.rs"]
+mod invocations;
+
 use std::sync::LazyLock;
 
 use headroom_proto::{
     ByteSize, DigestFunction,
+    bep::{self, build_event::Payload},
     directory::{self, Node},
     platform::{Facts, Requirements},
     reapi,
@@ -19,7 +32,9 @@ static PARSER: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PARSE
     Ok("requirements") => |data| requirements(&String::from_utf8_lossy(data)),
     Ok("sizes") => |data| sizes(&String::from_utf8_lossy(data)),
     Ok("trees") => trees,
-    _ => panic!("set PARSER to names, requirements, sizes or trees"),
+    Ok("downloads") => |data| downloads(&String::from_utf8_lossy(data)),
+    Ok("events") => events,
+    _ => panic!("set PARSER to names, requirements, sizes, trees, downloads or events"),
 });
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| PARSER(data));
@@ -91,4 +106,44 @@ fn trees(data: &[u8]) {
             assert!(files.contains(&function.parse(file.digest.as_ref(), "digest").unwrap()));
         }
     }
+}
+
+/// Checks that a checksum is unchanged by printing it, and that a rule with no `*` in its host allows no other site.
+/// The first line is the rule, and the rest is the URL.
+fn downloads(text: &str) {
+    if let Ok(checksum) = text.parse::<checksum::Checksum>() {
+        assert_eq!(checksum.to_string().parse(), Ok(checksum));
+    }
+    let (pattern, url) = text.split_once('\n').unwrap_or_default();
+    if let (Ok(rule), Ok(url), Ok(site)) = (pattern.parse(), url.parse(), url::Url::parse(pattern.trim()))
+        && allow::allows(&[rule], &url)
+        && !site.host_str().unwrap().starts_with('*')
+    {
+        assert_eq!(url.origin(), site.origin());
+    }
+}
+
+/// Checks that no event panics, and that a variable's value is taken out of any output, wherever the events divide it.
+fn events(data: &[u8]) {
+    const VALUE: &str = "a-planted-value";
+    let mut collector = build_events::Collector::default();
+    let (before, after) = data.split_at(data.len() / 2);
+    let (start, end) = VALUE.split_at(data.len() % VALUE.len());
+    let progress = |stderr| Payload::Progress(bep::Progress { stderr });
+    for payload in [
+        Payload::UnstructuredCommandLine(bep::UnstructuredCommandLine {
+            args: vec![format!("--client_env=A={VALUE}")],
+        }),
+        Payload::OptionsParsed(bep::OptionsParsed::default()),
+        progress(format!("ERROR: {}{start}", String::from_utf8_lossy(before))),
+        progress(format!("{end}{}\n", String::from_utf8_lossy(after))),
+    ] {
+        let event = bep::BuildEvent { id: Some(bep::BuildEventId::default()), payload: Some(payload) };
+        collector.add(&event.encode_to_vec());
+    }
+    assert!(!collector.report().errors.contains(VALUE));
+    collector.add(data);
+    assert!(!collector.tool.contains(char::is_control));
+    collector.finish();
+    collector.report();
 }
