@@ -19,7 +19,11 @@ fn checksum(digest: Digest) -> asset::Qualifier {
 }
 
 /// Fetches a blob, and returns its contents or the error within the response.
-async fn fetch(client: &Client, uris: &[&str], qualifiers: &[asset::Qualifier]) -> Result<Vec<u8>, tonic::Status> {
+async fn fetch(
+    client: &Client,
+    uris: &[&str],
+    qualifiers: &[asset::Qualifier],
+) -> Result<Vec<u8>, tonic::Status> {
     let request = asset::FetchBlobRequest {
         instance_name: client.instance.clone(),
         uris: uris.iter().map(|uri| (*uri).into()).collect(),
@@ -38,9 +42,15 @@ async fn fetch(client: &Client, uris: &[&str], qualifiers: &[asset::Qualifier]) 
 async fn a_file_is_fetched_once_for_all_and_outlasts_eviction_and_its_url() {
     let (digest, data) = blob(1, 3 << 20);
     let site = Site::start(vec![("a.tar", data.clone())]);
-    let mut farm = BACK_END.with_size_limit("8M", &format!("[downloads]\nallow = '{}/*'\nmax-size = '1G'", site.url));
-    let (client, wanted) = (farm.client().await, [checksum(digest), qualifier("http_header:Authorization", "secret")]);
-    let uris = ["https://refused.example/a.tar", &format!("{}/gone", site.url), &format!("{0}/redirect/{0}/a.tar", site.url)];
+    let mut farm =
+        BACK_END.with_size_limit("8M", &format!("[downloads]\nallow = '{}/*'\nmax-size = '1G'", site.url));
+    let (client, wanted) =
+        (farm.client().await, [checksum(digest), qualifier("http_header:Authorization", "secret")]);
+    let uris = [
+        "https://refused.example/a.tar",
+        &format!("{}/gone", site.url),
+        &format!("{0}/redirect/{0}/a.tar", site.url),
+    ];
     let askers = ["ada", "ada", "bob", "bob"].map(|instance| client.of(instance));
     for fetched in futures::future::join_all(askers.iter().map(|asker| fetch(asker, &uris, &wanted))).await {
         assert!(fetched.unwrap() == data);
@@ -56,27 +66,45 @@ async fn a_file_is_fetched_once_for_all_and_outlasts_eviction_and_its_url() {
         farm.restart(Signal::KILL);
     }
     std::fs::write(farm.path("a.tar"), &data).unwrap();
-    let sha512 = output_of(std::process::Command::new("sh").args(["-c", "$0 dgst -sha512 -binary a.tar | base64 -w0", &tool("openssl")]).current_dir(farm.path("")));
+    let sha512 = output_of(
+        std::process::Command::new("sh")
+            .args(["-c", "$0 dgst -sha512 -binary a.tar | base64 -w0", &tool("openssl")])
+            .current_dir(farm.path("")),
+    );
     let late = Client { function: DigestFunction::Blake3, ..farm.client().await.of("cy") };
     let by_sha512 = [qualifier("checksum.sri", &format!("sha512-{sha512}"))];
     assert!(fetch(&late, &["https://dead.example/a.tar"], &by_sha512).await.unwrap() == data);
 
-    assert_contains(&output_of(&mut farm.command("downloads")), &["3 MiB of 1 GiB in 1 archive", &digest.short(12), "/a.tar"]);
+    assert_contains(
+        &output_of(&mut farm.command("downloads")),
+        &["3 MiB of 1 GiB in 1 archive", &digest.short(12), "/a.tar"],
+    );
     output_of(&mut farm.command(&format!("downloads delete {}", digest.short(8))));
-    assert_refused(fetch(&client.of("dee"), &uris[..1], &wanted).await, Code::PermissionDenied, "may not fetch it");
+    assert_refused(
+        fetch(&client.of("dee"), &uris[..1], &wanted).await,
+        Code::PermissionDenied,
+        "may not fetch it",
+    );
 }
 
 #[tokio::test]
 async fn what_the_rules_or_the_checksum_do_not_allow_is_refused_and_not_kept() {
     let (site, other) = (Site::start(vec![("a", b"text".into())]), Site::start(vec![("a", b"text".into())]));
     let by_name = other.url.replace("127.0.0.1", "localhost");
-    let config = format!("[downloads]\nallow = ['{}/*', '{by_name}/*']\nmax-file-size = '8M'\ntimeout = '3s'", site.url);
+    let config = format!(
+        "[downloads]\nallow = ['{}/*', '{by_name}/*']\nmax-file-size = '8M'\ntimeout = '3s'",
+        site.url
+    );
     let farm = BACK_END.server(&config);
     let (client, wanted) = (farm.client().await, [checksum(DigestFunction::Sha256.digest(b"other"))]);
     for (uri, code, phrase) in [
         (format!("{}/a", site.url), Code::Aborted, "its sha256 is 982d9e3e"),
         (format!("{}/a", other.url), Code::PermissionDenied, "may not fetch it"),
-        (format!("{}/redirect/{}/a?key=secret", site.url, other.url), Code::PermissionDenied, "/a, which the farm may not"),
+        (
+            format!("{}/redirect/{}/a?key=secret", site.url, other.url),
+            Code::PermissionDenied,
+            "/a, which the farm may not",
+        ),
         (format!("{by_name}/a"), Code::PermissionDenied, "private address"),
         (format!("{}/redirect/{by_name}/a", site.url), Code::PermissionDenied, "private address"),
         (format!("{}/redirect/file:///etc/passwd", site.url), Code::PermissionDenied, "may not fetch"),
@@ -89,14 +117,19 @@ async fn what_the_rules_or_the_checksum_do_not_allow_is_refused_and_not_kept() {
         assert_refused(fetch(&client, &[&uri], &wanted).await, code, phrase);
     }
     let slow = format!("{}/trickle", site.url);
-    futures::future::join_all([0; 3].map(async |_| fetch(&client, &[&slow], &wanted).await.unwrap_err())).await;
+    futures::future::join_all([0; 3].map(async |_| fetch(&client, &[&slow], &wanted).await.unwrap_err()))
+        .await;
     assert_eq!([site.requests_with("/trickle"), other.requests_with("GET")], [2, 0]);
     assert_contains(&output_of(&mut farm.command("downloads list")), &["in 0 archives"]);
     assert_eq!(client.status().await.store.unwrap().entries, 0);
 
     // A farm fetches nothing by default.
     let closed = BACK_END.server("");
-    assert_refused(fetch(&closed.client().await, &[&format!("{}/a", other.url)], &[]).await, Code::PermissionDenied, "`allow`");
+    assert_refused(
+        fetch(&closed.client().await, &[&format!("{}/a", other.url)], &[]).await,
+        Code::PermissionDenied,
+        "`allow`",
+    );
 }
 
 #[tokio::test]
@@ -109,7 +142,11 @@ async fn a_signed_url_or_a_push_stays_in_its_instance() {
         assert_eq!(fetch(&ada, &[&signed], &[checksum(digest)]).await.unwrap(), b"licensed");
     }
     assert_eq!(site.requests_with("GET"), 1);
-    assert_refused(fetch(&eve, &["https://a.example/"], &[checksum(digest)]).await, Code::PermissionDenied, "does not have");
+    assert_refused(
+        fetch(&eve, &["https://a.example/"], &[checksum(digest)]).await,
+        Code::PermissionDenied,
+        "does not have",
+    );
     assert!(eve.cas().read(digest).await.is_err());
 
     let (mut push, version) = (PushClient::new(ada.connection.clone()), vec![qualifier("version", "1")]);
@@ -126,17 +163,36 @@ async fn a_signed_url_or_a_push_stays_in_its_instance() {
     push.push_blob(blob_of("ada", "urn:old", Some(Timestamp { seconds: 1, nanos: 0 }))).await.unwrap();
     assert_eq!(fetch(&ada, &["urn:none", "urn:a"], &version).await.unwrap(), b"licensed");
     for (client, uri) in [(&ada, "urn:old"), (&eve, "urn:a")] {
-        assert_refused(fetch(client, &[uri], &version).await, Code::InvalidArgument, "nothing has been pushed");
+        assert_refused(
+            fetch(client, &[uri], &version).await,
+            Code::InvalidArgument,
+            "nothing has been pushed",
+        );
     }
 
     let job = Job::sh("true").file("dir/file", "text");
     ada.upload(&job).await;
-    let root = reapi::Action::decode(&*ada.cas().read(job.blobs(ada.function).0).await.unwrap()).unwrap().input_root_digest;
+    let root = reapi::Action::decode(&*ada.cas().read(job.blobs(ada.function).0).await.unwrap())
+        .unwrap()
+        .input_root_digest;
     let (instance_name, uris) = ("ada".to_owned(), vec!["urn:tree".to_owned()]);
-    let request = asset::FetchDirectoryRequest { instance_name: instance_name.clone(), uris: uris.clone(), ..Default::default() };
-    let fetch_tree = async || FetchClient::new(ada.connection.clone()).fetch_directory(request.clone()).await.unwrap().into_inner();
+    let request = asset::FetchDirectoryRequest {
+        instance_name: instance_name.clone(),
+        uris: uris.clone(),
+        ..Default::default()
+    };
+    let fetch_tree = async || {
+        FetchClient::new(ada.connection.clone()).fetch_directory(request.clone()).await.unwrap().into_inner()
+    };
     assert_eq!(fetch_tree().await.status.unwrap().code, Code::NotFound as i32);
-    push.push_directory(asset::PushDirectoryRequest { instance_name, uris, root_directory_digest: root.clone(), ..Default::default() }).await.unwrap();
+    push.push_directory(asset::PushDirectoryRequest {
+        instance_name,
+        uris,
+        root_directory_digest: root.clone(),
+        ..Default::default()
+    })
+    .await
+    .unwrap();
     assert_eq!(fetch_tree().await.root_directory_digest, root);
 }
 
@@ -144,7 +200,9 @@ async fn a_signed_url_or_a_push_stays_in_its_instance() {
 async fn an_import_takes_a_directory_or_a_repository_cache_and_keeps_within_its_limit() {
     let farm = BACK_END.server("[downloads]\nmax-size = '4M'");
     let [loose, cached, damaged, large] = [blob(1, 1 << 20), blob(2, 100), blob(3, 100), blob(4, 4 << 20)];
-    let in_cache = |digest: Digest, name| format!("root/cache/repos/v1/content_addressable/sha256/{}/{name}", digest.short(64));
+    let in_cache = |digest: Digest, name| {
+        format!("root/cache/repos/v1/content_addressable/sha256/{}/{name}", digest.short(64))
+    };
     for (path, data) in [
         ("my files/sub/a b.zip".into(), &loose.1),
         ("my files/.hidden".into(), &damaged.1),
@@ -163,12 +221,18 @@ async fn an_import_takes_a_directory_or_a_repository_cache_and_keeps_within_its_
         command
     };
     assert_eq!(output_of(&mut import("my files")), "imported 1 archive (1 MiB); the farm had 0 already");
-    assert_eq!(json_of(&mut import("root")), serde_json::json!({ "imported": 1, "imported_bytes": 100, "present": 1, "failed": 1 }));
+    assert_eq!(
+        json_of(&mut import("root")),
+        serde_json::json!({ "imported": 1, "imported_bytes": 100, "present": 1, "failed": 1 })
+    );
     assert_contains(&error_of(&mut import("root")), &["it is damaged", "1 file could not be imported"]);
     assert_contains(&error_of(&mut import("large")), &["stopped at", "large", "have no room for 4 MiB more"]);
     std::fs::write(farm.path("root/cache/repos/v1/beside.zip"), "beside").unwrap();
     std::os::unix::fs::symlink("gone", farm.path("root/cache/repos/v1/dangling")).unwrap();
-    assert_eq!(json_of(&mut import("root/cache/repos/v1")), serde_json::json!({ "imported": 1, "imported_bytes": 6, "present": 2, "failed": 2 }));
+    assert_eq!(
+        json_of(&mut import("root/cache/repos/v1")),
+        serde_json::json!({ "imported": 1, "imported_bytes": 6, "present": 2, "failed": 2 })
+    );
     assert_contains(&error_of(&mut import("nowhere")), &["cannot read", "nowhere"]);
     let client = farm.client().await;
     for (digest, data) in [loose, cached] {

@@ -24,10 +24,17 @@ async fn an_invitation_works_once_and_the_login_needs_no_flags_until_logout() {
     let line = output_of(&mut farm.command("invite Ada --group class"));
     let invitation = line.rsplit(' ').next().unwrap();
     std::fs::write(farm.path("invitation"), invitation).unwrap();
-    assert_contains(&error_of(farm.command("whoami --token-file").arg(farm.path("invitation"))), &["not one of this farm's"]);
+    assert_contains(
+        &error_of(farm.command("whoami --token-file").arg(farm.path("invitation"))),
+        &["not one of this farm's"],
+    );
 
-    let tries: Vec<_> = ["one", "two", "three"].map(|home| (home, person(&farm, home, &line).spawn().unwrap())).into();
-    let winners: Vec<_> = tries.into_iter().filter_map(|(home, mut child)| child.wait().unwrap().success().then_some(home)).collect();
+    let tries: Vec<_> =
+        ["one", "two", "three"].map(|home| (home, person(&farm, home, &line).spawn().unwrap())).into();
+    let winners: Vec<_> = tries
+        .into_iter()
+        .filter_map(|(home, mut child)| child.wait().unwrap().success().then_some(home))
+        .collect();
     let [home] = winners[..] else { panic!("{winners:?}") };
     assert_contains(&error_of(&mut person(&farm, "late", &line)), &["has been used"]);
     assert_contains(&output_of(&mut person(&farm, home, "whoami")), &["User: ada", "Instance: class/ada"]);
@@ -40,7 +47,10 @@ async fn an_invitation_works_once_and_the_login_needs_no_flags_until_logout() {
 
     // Another server never gets the token, and an explicit token never goes to the saved server.
     let other = Farm::with_auth("server", "");
-    assert_contains(&error_of(&mut person(&farm, home, &format!("whoami --server {}", other.url))), &["needs a token"]);
+    assert_contains(
+        &error_of(&mut person(&farm, home, &format!("whoami --server {}", other.url))),
+        &["needs a token"],
+    );
     let mut explicit = person(&farm, home, "whoami --token-file");
     assert!(!error_of(explicit.arg(farm.path("invitation"))).contains("not one of this farm's"));
 
@@ -55,13 +65,17 @@ async fn a_login_lasts_while_it_is_used_and_an_invitation_does_not() {
     let farm = farm("[login]\nlifetime = '20s'");
     let late = output_of(&mut farm.command("invite bob --expires 1s"));
     output_of(&mut person(&farm, "ada", &output_of(&mut farm.command("invite ada"))));
-    let expiry = || json_of(&mut person(&farm, "ada", "whoami"))["token"]["expires_seconds"].as_u64().unwrap();
+    let expiry =
+        || json_of(&mut person(&farm, "ada", "whoami"))["token"]["expires_seconds"].as_u64().unwrap();
     let first = expiry();
     until("the token is renewed", async || expiry() > first).await;
     assert_contains(&error_of(&mut person(&farm, "bob", &late)), &["invitation of \"bob\" expired"]);
     assert_contains(&error_of(&mut farm.command("invite bob --expires never")), &["within 30 days"]);
     assert_contains(&error_of(&mut farm.command("invite bob --group none")), &["no table for the group"]);
-    assert_contains(&error_of(&mut person(&farm, "bob", &format!("login {}", farm.url))), &["lets no Unix group log in"]);
+    assert_contains(
+        &error_of(&mut person(&farm, "bob", &format!("login {}", farm.url))),
+        &["lets no Unix group log in"],
+    );
 }
 
 #[tokio::test]
@@ -75,10 +89,15 @@ async fn a_link_opens_the_pages_once_and_nothing_else() {
     browser.follow("Builds").await;
     assert_contains(&browser.text("main").await, &["no build yet"]);
     assert_eq!(browser.run("return document.cookie").await, "");
-    assert_contains(&http::get(&farm, first.strip_prefix(&farm.http()).unwrap()).text(), &["works only once"]);
+    assert_contains(
+        &http::get(&farm, first.strip_prefix(&farm.http()).unwrap()).text(),
+        &["works only once"],
+    );
 
     let jar = farm.path("cookies");
-    let code = |method, path: &str| http::send(http::curl(&farm, method, path).arg("-b").arg(&jar).arg("-c").arg(&jar), None).code;
+    let code = |method, path: &str| {
+        http::send(http::curl(&farm, method, path).arg("-b").arg(&jar).arg("-c").arg(&jar), None).code
+    };
     assert_eq!(code("GET", link().strip_prefix(&farm.http()).unwrap()), 303);
     assert_eq!([code("GET", "/builds"), code("GET", "/kv/key"), code("PUT", "/kv/key")], [200, 401, 401]);
     output_of(&mut farm.command(&format!("token revoke {}", read_token(&token))));

@@ -25,8 +25,13 @@ async fn farm<const N: usize>(instances: [&str; N]) -> (Farm, [Client; N]) {
 
 /// An action whose outputs are a large file and a directory, and that prints its secret input.
 fn job(script: &str) -> Job {
-    let script = format!("mark runs; {script}; cat deep/secret; cat large large >out; mkdir -p dir/sub; cat deep/secret deep/secret >dir/sub/file");
-    Job::sh(&script).file("deep/secret", "the answer").file("large", blob(1, 2 << 20).1).outputs(&["out", "dir"])
+    let script = format!(
+        "mark runs; {script}; cat deep/secret; cat large large >out; mkdir -p dir/sub; cat deep/secret deep/secret >dir/sub/file"
+    );
+    Job::sh(&script)
+        .file("deep/secret", "the answer")
+        .file("large", blob(1, 2 << 20).1)
+        .outputs(&["out", "dir"])
 }
 
 fn output_digest(result: &reapi::ActionResult) -> Digest {
@@ -35,7 +40,8 @@ fn output_digest(result: &reapi::ActionResult) -> Digest {
 
 async fn used_mib(client: &Client) -> Vec<(String, u64)> {
     let stats = client.admin().get_cache_stats(v1::GetCacheStatsRequest {}).await.unwrap().into_inner();
-    let mut sizes: Vec<_> = stats.instances.into_iter().map(|instance| (instance.name, instance.used_bytes >> 20)).collect();
+    let mut sizes: Vec<_> =
+        stats.instances.into_iter().map(|instance| (instance.name, instance.used_bytes >> 20)).collect();
     sizes.sort();
     sizes
 }
@@ -49,10 +55,14 @@ async fn a_result_is_made_once_and_stored_once_and_feeds_the_next_action() {
     assert_eq!(second.result.as_ref().map(stdout).unwrap(), "the answer");
     for client in [&ada, &bob] {
         assert_eq!(client.get(first.output_files[0].digest.as_ref()).await.len(), 4 << 20);
-        assert_eq!(client.get(Some(&client.function.digest(b"the answerthe answer").to_wire())).await.len(), 20);
+        assert_eq!(
+            client.get(Some(&client.function.digest(b"the answerthe answer").to_wire())).await.len(),
+            20
+        );
         client.result(job("true").blobs(client.function).0).await.unwrap();
     }
-    let expected = [("actionResults/class", 4), ("class/ada", 2), ("class/bob", 2)].map(|(name, mib)| (name.into(), mib));
+    let expected = [("actionResults/class", 4), ("class/ada", 2), ("class/bob", 2)]
+        .map(|(name, mib)| (name.into(), mib));
     assert_eq!(used_mib(&bob).await, expected);
 
     // Bob does not upload the shared output when it is an input.
@@ -63,7 +73,10 @@ async fn a_result_is_made_once_and_stored_once_and_feeds_the_next_action() {
     assert_eq!(stdout(&bob.execute(bob.request(&next, action)).await.unwrap().succeed().await), "4194304");
 
     let hash = job("true").blobs(bob.function).0;
-    assert_contains(&error_of(&mut farm.command(&format!("cache delete {hash} --instance class/eve"))), &["has no cached"]);
+    assert_contains(
+        &error_of(&mut farm.command(&format!("cache delete {hash} --instance class/eve"))),
+        &["has no cached"],
+    );
     output_of(&mut farm.command(&format!("cache delete {hash} --instance class/bob")));
     assert!(!bob.run(&job("true")).await.cached_result);
     assert_contains(&output_of(&mut farm.command("cache stats")), &["(shared: class)"]);
@@ -83,27 +96,39 @@ async fn a_caller_who_lacks_any_input_learns_nothing() {
         let (action, blobs) = job.blobs(eve.function);
         for (index, (lacking, _)) in blobs.iter().enumerate().filter(|(_, (digest, _))| !digest.is_empty()) {
             let eve = eve.of(&format!("class/eve-{case}-{index}"));
-            eve.cas().write(blobs.iter().filter(|(digest, _)| digest != lacking).cloned().collect()).await.unwrap();
+            eve.cas()
+                .write(blobs.iter().filter(|(digest, _)| digest != lacking).cloned().collect())
+                .await
+                .unwrap();
             assert_refused(eve.execute(eve.request(job, action)).await, Code::FailedPrecondition, "");
             assert_refused(eve.result(action).await, Code::NotFound, "");
-            assert!(!eve.has(output).await && !eve.has(*lacking).await && eve.cas().read(output).await.is_err());
+            assert!(
+                !eve.has(output).await && !eve.has(*lacking).await && eve.cas().read(output).await.is_err()
+            );
         }
     }
     assert_eq!(http::get(&farm, &format!("/class/eve/cas/{}", output.short(64))).code, 404);
 
     // A result that names the output does not bring it within reach, and no client can name the group's instance.
     let file = reapi::OutputFile { path: "out".into(), digest: Some(output.to_wire()), ..Default::default() };
-    eve.put_result(blob(9, 9).0, reapi::ActionResult { output_files: vec![file], ..Default::default() }).await.unwrap();
+    eve.put_result(blob(9, 9).0, reapi::ActionResult { output_files: vec![file], ..Default::default() })
+        .await
+        .unwrap();
     assert_refused(eve.result(blob(9, 9).0).await, Code::NotFound, "");
     assert_refused(eve.of("actionResults/class").result(output).await, Code::InvalidArgument, "reserved");
 }
 
 #[tokio::test]
 async fn nothing_is_shared_outside_the_group_or_from_an_upload() {
-    let (farm, [ada, bob, outsiders @ ..]) = farm(["class/ada", "class/bob", "class/apart", "lab/eve", "classy", ""]).await;
+    let (farm, [ada, bob, outsiders @ ..]) =
+        farm(["class/ada", "class/bob", "class/apart", "lab/eve", "classy", ""]).await;
     let output = output_digest(&ada.succeed(&job("true")).await);
     for outsider in outsiders {
-        assert!(!outsider.has(output).await && !outsider.run(&job("true")).await.cached_result, "{}", outsider.instance);
+        assert!(
+            !outsider.has(output).await && !outsider.run(&job("true")).await.cached_result,
+            "{}",
+            outsider.instance
+        );
     }
     assert_eq!(farm.marks("runs").len(), 5);
 
@@ -144,12 +169,17 @@ async fn instances_join_each_others_running_actions() {
     let cancelled = Job::compile("slow.cc", "mark slow; gate again").outputs(&[]);
     let runs = [ada.start(&cancelled).await, bob.start(&cancelled).await, cy.start(&cancelled).await];
     farm.wait_for_marks("slow", 1).await;
-    let as_student = |name: &str, command: &str| output_of(&mut farm.command(&format!("{command} slow.cc --instance class/{name}")));
+    let as_student = |name: &str, command: &str| {
+        output_of(&mut farm.command(&format!("{command} slow.cc --instance class/{name}")))
+    };
     assert_contains(&as_student("ada", "cancel"), &["cancelled 0 actions, and left 1"]);
     assert_contains(&as_student("bob", "explain"), &["waits for the same action of another instance"]);
     assert_contains(&as_student("bob", "cancel"), &["cancelled 1 action"]);
     farm.open_gate("again");
     let responses = futures::future::join_all(runs.map(Run::finish)).await;
-    assert_eq!(responses.iter().map(|response| failure(response).0).collect::<Vec<_>>(), [Code::Ok, Code::FailedPrecondition, Code::Ok]);
+    assert_eq!(
+        responses.iter().map(|response| failure(response).0).collect::<Vec<_>>(),
+        [Code::Ok, Code::FailedPrecondition, Code::Ok]
+    );
     assert_eq!(farm.marks("slow").len(), 1);
 }
