@@ -73,12 +73,11 @@ impl Timeline {
             self.load.insert(run.worker.clone(), (0..LOAD_COLUMNS).map(|_| 0).collect());
         }
         let width = self.length_ms.div_ceil(LOAD_COLUMNS);
-        let columns = (0..)
-            .step_by(width.try_into().unwrap_or(usize::MAX))
-            .zip(self.load.get_mut(&run.worker).into_iter().flatten());
-        for (left, load) in
-            columns.skip((start / width).try_into().unwrap_or(0)).take_while(|(left, _)| *left < end)
-        {
+        let first = start / width;
+        let columns =
+            self.load.get_mut(&run.worker).and_then(|load| load.get_mut(usize::try_from(first).ok()?..));
+        let lefts = (first..).map(|column| column * width).take_while(|left| *left < end);
+        for (left, load) in lefts.zip(columns.into_iter().flatten()) {
             *load += end.min(left + width) - start.max(left);
         }
         self.runs += 1;
