@@ -115,7 +115,7 @@ async fn create_directories(cas: &Cas, root: Digest, path: PathBuf) -> Result<Ve
                     match node {
                         Node::Directory(digest) => level.push((path, digest)),
                         Node::File { digest, executable } => {
-                            files.push(InputFile { path, digest, is_executable: executable })
+                            files.push(InputFile { path, digest, is_executable: executable });
                         }
                         Node::Symlink(target) => blocking(move || symlink(target, path)).await??,
                     }

@@ -33,7 +33,8 @@ fn workspace_for(farm: &Farm, version: &'static str, init_flags: &str) -> Worksp
     host::write_script(&workspace.path("flaky.sh"), &flaky);
     host::write_script(&workspace.path("tells.sh"), "echo it is $PLANTED; exit 1");
     host::write_script(&workspace.path("hangs.sh"), "sleep 600");
-    output_of(&mut workspace.init(farm, init_flags));
+    // The offline stand-in for Bazel 9's C++ rules cannot load the pool's toolchain.
+    output_of(&mut workspace.init(farm, &format!("--toolchain workspace {init_flags}")));
     workspace
 }
 
