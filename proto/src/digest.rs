@@ -104,6 +104,11 @@ impl Digest {
         self.size.try_into().unwrap_or(i64::MAX)
     }
 
+    /// Returns the first eight bytes of the hash, which are enough to recognise a blob where a mistake costs only time.
+    pub fn short_hash(&self) -> u64 {
+        self.hash.first_chunk().copied().map_or(0, u64::from_le_bytes)
+    }
+
     /// Returns the first `digits` hex digits of the hash, for use in a name or as a checksum.
     pub fn short(&self, digits: usize) -> String {
         format!("{:.digits$}", hex::encode(self.hash))

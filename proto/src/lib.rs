@@ -4,7 +4,9 @@
 #![warn(missing_docs)]
 
 pub mod batch;
+pub mod chunking;
 pub mod command;
+pub mod compression;
 mod digest;
 pub mod directory;
 pub mod entries;

@@ -17,7 +17,7 @@ pub const MAX_REPLY_BYTES: usize = GRPC_DEFAULT_BYTES - 64 * 1024;
 /// The maximum size of an action's result. With the messages that wrap it, the result fits in [`MAX_MESSAGE_BYTES`].
 pub const MAX_RESULT_BYTES: usize = 15 * MIB;
 /// The amount of data that Headroom sends in one ByteStream message.
-pub const CHUNK_BYTES: usize = 256 * 1024;
+pub const PIECE_BYTES: usize = 256 * 1024;
 /// The maximum size of a blob or value, and of one action's outputs together.
 pub const MAX_BLOB_BYTES: u64 = 64 << 30;
 /// The maximum size of the Tree message of an output directory.
@@ -36,6 +36,10 @@ pub const MAX_SLOTS: u32 = 4096;
 pub const MAX_DEVICES: u32 = 256;
 /// The maximum number of shared libraries that a worker reports.
 pub const MAX_LIBRARIES: usize = 8000;
+/// The size from which a file or a directory counts in choosing the worker for an action.
+pub const MIN_LARGE_INPUT_BYTES: u64 = 4 << 20;
+/// The most large inputs that the scheduler remembers a worker to have.
+pub const MAX_CACHED_INPUTS: usize = 256;
 /// The maximum size of a worker's Toolset message.
 pub const MAX_TOOLSET_BYTES: usize = 2 * MIB;
 

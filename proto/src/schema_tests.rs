@@ -53,6 +53,7 @@ fn described_messages_match_the_real_types() {
     check_all!("build.bazel.remote.execution.v2", reapi:
         GetCapabilitiesRequest ServerCapabilities FindMissingBlobsRequest FindMissingBlobsResponse
         BatchUpdateBlobsRequest BatchUpdateBlobsResponse BatchReadBlobsRequest BatchReadBlobsResponse
+        SplitBlobRequest SplitBlobResponse SpliceBlobRequest SpliceBlobResponse
         GetTreeRequest GetTreeResponse GetActionResultRequest UpdateActionResultRequest ExecuteRequest
         WaitExecutionRequest ExecuteOperationMetadata ExecuteResponse Action Command Tree);
     check_all!("build.bazel.remote.asset.v1", asset:

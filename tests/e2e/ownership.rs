@@ -55,9 +55,10 @@ async fn a_copy_of_the_database_deletes_nothing_and_can_become_a_farm_of_its_own
     let other = staging.server("server", "");
     let client = other.client().await;
     assert_eq!([client.has(small).await, client.has(digest).await], [true, false]);
+    let original_objects = shared_store.objects();
     client.put(data.clone()).await;
     output_of(&mut other.command("cache delete --all"));
-    until("its own object is deleted", async || shared_store.objects().len() == 1).await;
+    until("its own objects are deleted", async || shared_store.objects() == original_objects).await;
     assert_eq!(json_of(&mut live.command("cache verify"))["dropped"], 0);
     assert!(live.client().await.cas().read(digest).await.unwrap() == data);
 }

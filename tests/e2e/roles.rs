@@ -81,9 +81,9 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
         ("ContentAddressableStorage.BatchReadBlobs", raw!(reapi::BatchReadBlobsRequest { instance_name: "own" }), READ_BLOBS),
         ("ContentAddressableStorage.GetTree", raw!(reapi::GetTreeRequest { instance_name: "own" }), READ_BLOBS),
         ("ContentAddressableStorage.BatchUpdateBlobs", raw!(reapi::BatchUpdateBlobsRequest { instance_name: "own" }), UPLOAD),
-        // These four are not offered, and say so to anyone who is known.
-        ("ContentAddressableStorage.SplitBlob", none(), ANY_TOKEN),
-        ("ContentAddressableStorage.SpliceBlob", none(), ANY_TOKEN),
+        ("ContentAddressableStorage.SplitBlob", raw!(reapi::SplitBlobRequest { instance_name: "own" }), READ_BLOBS),
+        ("ContentAddressableStorage.SpliceBlob", raw!(reapi::SpliceBlobRequest { instance_name: "own" }), UPLOAD),
+        // These two are not offered, and say so to anyone who is known.
         ("ContentAddressableStorage.GetChunkMapping", none(), ANY_TOKEN),
         ("ContentAddressableStorage.RegisterChunkMapping", none(), ANY_TOKEN),
         ("ByteStream.Read", raw!(bytestream::ReadRequest { resource_name: format!("own/blobs/{digest}") }), READ_BLOBS),

@@ -71,8 +71,8 @@ async fn bad_settings_get_a_quick_error_and_lose_no_data() {
     check("", "listen = ", &["bad.toml", "line 1"]);
 
     fs::create_dir(farm.path("newer")).unwrap();
-    fs::write(farm.path("newer/FORMAT"), "2\n").unwrap();
-    check("--data-dir newer", "", &["has data format 2", "Upgrade"]);
+    fs::write(farm.path("newer/FORMAT"), "3\n").unwrap();
+    check("--data-dir newer", "", &["has data format 3", "Upgrade"]);
     assert_eq!(files_under(&farm.path("newer")).len(), 1);
     assert!(farm.client().await.has(kept).await);
 }

@@ -10,7 +10,7 @@ use futures::stream;
 use headroom_client::connect::Connection;
 use headroom_proto::{
     ByteSize, DigestFunction,
-    limits::CHUNK_BYTES,
+    limits::PIECE_BYTES,
     v1::{self, archives_client::ArchivesClient},
 };
 use headroom_support::{blocking, dirs, text};
@@ -146,7 +146,7 @@ async fn import(
     // If the file cannot be read to its end, the server finds that its hash is wrong.
     let pieces =
         stream::unfold((Some(first), tokio::fs::File::open(path).await?), |(first, mut file)| async move {
-            let mut data = Vec::with_capacity(CHUNK_BYTES);
+            let mut data = Vec::with_capacity(PIECE_BYTES);
             file.read_buf(&mut data).await.ok().filter(|count| *count > 0)?;
             Some((v1::ImportArchiveRequest { data, ..first.unwrap_or_default() }, (None, file)))
         });

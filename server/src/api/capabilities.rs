@@ -1,7 +1,7 @@
 //! The Capabilities service.
 
 use headroom_proto::{
-    DigestFunction, limits,
+    DigestFunction, chunking, limits,
     reapi::{
         self, capabilities_server::Capabilities, compressor, priority_capabilities::PriorityRange,
         symlink_absolute_path_strategy,
@@ -39,6 +39,12 @@ impl Capabilities for Api {
                 symlink_absolute_path_strategy: symlink_absolute_path_strategy::Value::Allowed.into(),
                 supported_compressors: zstd.clone(),
                 supported_batch_update_compressors: zstd,
+                split_blob_support: true,
+                splice_blob_support: true,
+                fast_cdc_2020_params: Some(reapi::FastCdc2020Params {
+                    avg_chunk_size_bytes: chunking::AVERAGE_CHUNK_BYTES as u64,
+                    seed: 0,
+                }),
                 ..Default::default()
             }),
             execution_capabilities: Some(reapi::ExecutionCapabilities {

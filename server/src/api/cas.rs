@@ -1,13 +1,17 @@
-//! The ContentAddressableStorage service, which finds, reads and writes batches of blobs, and lists trees.
+//! The ContentAddressableStorage service, which finds, reads and writes batches of blobs, splits and splices
+//! large ones, and lists trees.
 
 use futures::{StreamExt, stream};
 use headroom_proto::{
-    ByteSize, Digest, DigestFunction, Invalid, entries,
+    ByteSize, Digest, DigestFunction, Invalid, chunking,
+    compression::compress,
+    entries,
     google::rpc,
     invalid, limits, quoted,
     reapi::{
         self, batch_read_blobs_response, batch_update_blobs_request, batch_update_blobs_response,
-        compressor::Value as Compressor, content_addressable_storage_server::ContentAddressableStorage,
+        chunking_function::Value as Chunking, compressor::Value as Compressor,
+        content_addressable_storage_server::ContentAddressableStorage,
     },
     wire,
 };
@@ -128,7 +132,7 @@ impl ContentAddressableStorage for Api {
             let data = parsed
                 .map_err(Status::from)
                 .and_then(|_| found.next().flatten().ok_or_else(|| Status::not_found("no such blob")));
-            let outcome = data.map(|data| match zstd.then(|| compression::compress(&data)).flatten() {
+            let outcome = data.map(|data| match zstd.then(|| compress(&data)).flatten() {
                 Some(compressed) => (blob.data, blob.compressor) = (compressed, Compressor::Zstd.into()),
                 None => blob.data = data,
             });
@@ -183,12 +187,50 @@ impl ContentAddressableStorage for Api {
         Ok(Response::new(pages.boxed()))
     }
 
-    async fn split_blob(&self, _: Request<reapi::SplitBlobRequest>) -> Reply<reapi::SplitBlobResponse> {
-        Err(chunking_unimplemented())
+    async fn split_blob(&self, request: Request<reapi::SplitBlobRequest>) -> Reply<reapi::SplitBlobResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::ReadBlobs, &request.instance_name).await?;
+        let digest = DigestFunction::from_wire(request.digest_function)?
+            .parse(request.blob_digest.as_ref(), "blob_digest")?;
+        let chunks = if digest.size <= chunking::MAX_CHUNK_BYTES {
+            self.store.contains(&instance, digest).await.or_status()?.then(|| vec![digest])
+        } else {
+            self.store.split(&instance, digest).await.or_status()?
+        };
+        // On this code, a client reads the blob whole.
+        let chunks =
+            chunks.ok_or_else(|| Status::not_found(format!("the store has no chunks of blob {digest}")))?;
+        Ok(Response::new(reapi::SplitBlobResponse {
+            chunk_digests: chunks.iter().map(Digest::to_wire).collect(),
+            chunking_function: Chunking::FastCdc2020.into(),
+        }))
     }
 
-    async fn splice_blob(&self, _: Request<reapi::SpliceBlobRequest>) -> Reply<reapi::SpliceBlobResponse> {
-        Err(chunking_unimplemented())
+    async fn splice_blob(
+        &self,
+        request: Request<reapi::SpliceBlobRequest>,
+    ) -> Reply<reapi::SpliceBlobResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let instance = self.instance(&caller, Permission::Upload, &request.instance_name).await?;
+        let function = DigestFunction::from_wire(request.digest_function)?;
+        let digest = function.parse(request.blob_digest.as_ref(), "blob_digest")?;
+        let chunks = request.chunk_digests.iter().map(|chunk| function.parse(Some(chunk), "chunk_digests"));
+        // A client that names no function has used the only one that the capabilities offer.
+        let claims_fastcdc =
+            [Chunking::Unknown.into(), Chunking::FastCdc2020.into()].contains(&request.chunking_function);
+        match self
+            .store
+            .splice(&instance, digest, &chunks.collect::<Result<Vec<_>, _>>()?, claims_fastcdc)
+            .await
+        {
+            Err(StoreError::Missing(missing)) => Err(Status::not_found(format!(
+                "the store lacks {} of the chunks of {digest}. Upload them again",
+                missing.len()
+            ))),
+            spliced => spliced
+                .or_status()
+                .map(|()| Response::new(reapi::SpliceBlobResponse { blob_digest: request.blob_digest })),
+        }
     }
 
     type GetChunkMappingStream = ReplyStream<reapi::GetChunkMappingResponse>;
@@ -197,14 +239,14 @@ impl ContentAddressableStorage for Api {
         &self,
         _: Request<reapi::GetChunkMappingRequest>,
     ) -> Reply<Self::GetChunkMappingStream> {
-        Err(chunking_unimplemented())
+        Err(streams_unimplemented())
     }
 
     async fn register_chunk_mapping(
         &self,
         _: Request<Streaming<reapi::RegisterChunkMappingRequest>>,
     ) -> Reply<reapi::RegisterChunkMappingResponse> {
-        Err(chunking_unimplemented())
+        Err(streams_unimplemented())
     }
 }
 
@@ -260,6 +302,8 @@ fn embedded_status(outcome: Result<(), Status>) -> rpc::Status {
     outcome.err().as_ref().map(wire::embedded_status).unwrap_or_default()
 }
 
-fn chunking_unimplemented() -> Status {
-    Status::unimplemented("this server does not split or splice blobs, as its capabilities say")
+fn streams_unimplemented() -> Status {
+    Status::unimplemented(
+        "this call is from a later version of the API than the capabilities give. Use SplitBlob or SpliceBlob",
+    )
 }

@@ -2,11 +2,9 @@
 
 use std::io::{self, Write};
 
-use headroom_proto::{Digest, Invalid, invalid};
+use headroom_proto::{Digest, Invalid, compression, invalid};
 use zstd::stream::raw::{self, InBuffer, Operation, OutBuffer};
 
-/// Build outputs are sent once, so speed matters more than the last tenth of their size.
-const LEVEL: i32 = 1;
 /// A frame may make the decoder keep 32 MiB. Levels up to 20 need no more.
 const MAX_WINDOW_LOG: u32 = 25;
 const MAX_PIECE_BYTES: usize = 128 * 1024;
@@ -16,7 +14,7 @@ pub struct Compressor(zstd::Encoder<'static, Vec<u8>>);
 
 impl Compressor {
     pub fn new(total_size: u64) -> io::Result<Self> {
-        let mut encoder = zstd::Encoder::new(Vec::new(), LEVEL)?;
+        let mut encoder = zstd::Encoder::new(Vec::new(), compression::LEVEL)?;
         encoder.set_pledged_src_size(Some(total_size))?;
         Ok(Self(encoder))
     }
@@ -78,11 +76,6 @@ impl Decompressor {
 
 /// Expands a whole blob. The caller must bound the size in `digest`.
 pub fn decompress(digest: Digest, data: &[u8]) -> Result<Vec<u8>, Invalid> {
-    zstd::bulk::decompress(data, digest.size.try_into().unwrap_or_default())
+    compression::decompress(data, digest.size)
         .map_err(|error| invalid!("the data is not valid zstd of the size in its digest {digest}: {error}"))
-}
-
-/// Compresses a whole blob. Returns `None` if that would not make it smaller.
-pub fn compress(data: &[u8]) -> Option<Vec<u8>> {
-    zstd::bulk::compress(data, LEVEL).ok().filter(|compressed| compressed.len() < data.len())
 }

@@ -167,7 +167,7 @@ impl Archives {
         let mut found = self.list().into_iter().filter(|archive| archive.record.sha256.starts_with(&start));
         match (found.next(), found.next()) {
             (Some(archive), None) if start.len() >= MIN_HASH_DIGITS => {
-                self.store.delete_blob(&Instance::archives(), archive.digest).await?;
+                self.store.delete_archive(archive.digest).await?;
                 self.store.put_records(Table::Activity, vec![(archive.key(), None::<v1::Archive>)]).await?;
                 self.index.write().remove(&archive);
                 Ok(archive)

@@ -3,7 +3,7 @@
 use std::{fs::File, io::Write, os::unix::fs::FileExt, path::PathBuf, sync::Arc};
 
 use futures::{Stream, TryStreamExt};
-use headroom_proto::{ByteSize, Digest, DigestFunction, Instance, limits::CHUNK_BYTES};
+use headroom_proto::{ByteSize, Digest, DigestFunction, Instance, limits::PIECE_BYTES};
 use headroom_store::{Store, StoreError};
 use headroom_support::blocking;
 
@@ -32,7 +32,7 @@ impl Spool {
             (std::pin::pin!(pieces), Hashers::default(), 0, false);
         while !is_done {
             let mut buffer = Vec::new();
-            while buffer.len() < CHUNK_BYTES && !is_done {
+            while buffer.len() < PIECE_BYTES && !is_done {
                 match pieces.try_next().await? {
                     Some(piece) => buffer.extend_from_slice(piece.as_ref()),
                     None => is_done = true,
@@ -71,7 +71,7 @@ impl Spool {
         while upload.received() < self.size {
             let (file, offset) = (self.file.clone(), upload.received());
             let mut data =
-                vec![0; usize::try_from(self.size - offset).unwrap_or(usize::MAX).min(CHUNK_BYTES)];
+                vec![0; usize::try_from(self.size - offset).unwrap_or(usize::MAX).min(PIECE_BYTES)];
             let read = move || file.read_exact_at(&mut data, offset).map(|()| data);
             upload.append(blocking(read).await??.into()).await?;
         }

@@ -61,7 +61,7 @@ pub trait BlobStore: Send + Sync {
         self.put(instance, vec![(digest, data)]).await?.into_iter().collect()
     }
 
-    /// Stores or replaces an encoded action result.
+    /// Stores or replaces an encoded action result, a manifest or a link.
     async fn put_result(&self, key: Key, data: Vec<u8>) -> Result<()>;
 
     /// Starts writing an entry in pieces. Fails if an entry of `announced_size` bytes could never fit.

@@ -30,7 +30,7 @@ pub fn instance_name(scope: &[u8]) -> &str {
     std::str::from_utf8(scope.get(1..).unwrap_or_default()).unwrap_or_default()
 }
 
-/// The name of a blob, a result, a value or a link: the instance's [`scope`], a kind, the digest function and the hash. A key
+/// The name of a blob, a manifest, a result, a value or a link: the instance's [`scope`], a kind, the digest function and the hash. A key
 /// leaves out the size, which HTTP clients do not send.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Key(pub Box<[u8]>);
@@ -42,6 +42,11 @@ impl Key {
 
     pub fn blobs(instance: &Instance, digests: &[Digest]) -> Vec<Self> {
         digests.iter().map(|digest| Self::blob(instance, digest)).collect()
+    }
+
+    /// Returns the key of the list of a blob's chunks.
+    pub fn manifest(instance: &Instance, blob: &Digest) -> Self {
+        Self::new(instance, b'm', blob)
     }
 
     pub fn result(instance: &Instance, action: &Digest) -> Self {
@@ -80,8 +85,8 @@ impl Key {
         self.digest(0).is_some()
     }
 
-    pub fn is_result(&self) -> bool {
-        self.0.get(self.scope().len()) == Some(&b'r')
+    pub fn is_result_or_manifest(&self) -> bool {
+        matches!(self.0.get(self.scope().len()), Some(b'r' | b'm'))
     }
 
     /// Returns the digest of the blob under this key, given its size, or `None` if the key is not a blob's.
@@ -103,13 +108,4 @@ pub enum Item {
     Blob(Digest),
     /// Any bytes, under a name that the client chooses.
     Value(String),
-}
-
-impl Item {
-    pub(crate) fn key(&self, instance: &Instance) -> Key {
-        match self {
-            Self::Blob(digest) => Key::blob(instance, digest),
-            Self::Value(name) => Key::value(instance, name),
-        }
-    }
 }

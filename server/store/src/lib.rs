@@ -10,7 +10,9 @@
 //! | `migration`, `revision_tracker` | Moving to a shared store, and keeping a copy of a table fresh |
 //! | `handle` | [`Store`], the public handle over the two traits, and [`LeaderLease`] |
 //! | `back_end` | The one function that chooses the back end |
-//! | `ac`, `cas` | Action results and their completeness, and input trees, written once over `BlobStore` |
+//! | `ac`, `cas` | Action results and their completeness, and input trees, written once for both back ends |
+//! | `chunks` | Blobs as clients see them, whether they are stored whole or as chunks |
+//! | `links` | Blobs that are stored once for the instances that share results |
 //! | `shared` | The back end on PostgreSQL and a bucket, with an embedded store as its cache |
 //! | `embedded` | The back end on RocksDB, packs and files |
 //! | `blob_store`, `record_store` | The traits `BlobStore` and `RecordStore`, with their contracts |
@@ -25,11 +27,13 @@ mod ac;
 mod back_end;
 mod blob_store;
 mod cas;
+mod chunks;
 mod embedded;
 mod error;
 mod handle;
 mod instance_rules;
 mod key;
+mod links;
 mod migration;
 mod pins;
 mod progress;

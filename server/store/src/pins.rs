@@ -13,7 +13,14 @@ use crate::key::Key;
 const MAX_RETAINED_ENTRIES: u64 = 200_000;
 const MAX_RETAINED_TREES: usize = 32;
 
-type Counts = Arc<Mutex<HashMap<Key, usize>>>;
+type Counts = Arc<Mutex<HashMap<Key, Count>>>;
+
+#[derive(Default)]
+struct Count {
+    pins: usize,
+    /// The pin on what the entry needs, such as a manifest's chunks.
+    attached: Option<Box<Pin>>,
+}
 
 /// The pins of one store.
 #[derive(Default)]
@@ -38,9 +45,17 @@ impl Pins {
     pub fn pin(&self, keys: Vec<Key>) -> Pin {
         let mut counts = self.counts.lock();
         for key in &keys {
-            *counts.entry(key.clone()).or_default() += 1;
+            counts.entry(key.clone()).or_default().pins += 1;
         }
         Pin { counts: self.counts.clone(), keys }
+    }
+
+    /// Keeps `pin` for as long as `key` stays pinned. If `key` is not pinned now, `pin` is dropped.
+    pub fn attach(&self, key: &Key, pin: Pin) {
+        let mut spare = Some(Box::new(pin));
+        if let Some(count) = self.counts.lock().get_mut(key) {
+            std::mem::swap(&mut count.attached, &mut spare);
+        }
     }
 
     pub fn is_pinned(&self, key: &Key) -> bool {
@@ -65,16 +80,26 @@ impl Pins {
     }
 }
 
+impl Pin {
+    /// Takes over all that `other` pins. Both must be pins of one store.
+    pub(crate) fn merge(&mut self, mut other: Self) {
+        self.keys.append(&mut other.keys);
+    }
+}
+
 impl Drop for Pin {
     fn drop(&mut self) {
+        // The attached pins take the lock too, so they are dropped after it.
+        let mut attached = Vec::new();
         let mut counts = self.counts.lock();
         for key in self.keys.drain(..) {
             if let hash_map::Entry::Occupied(mut count) = counts.entry(key) {
-                *count.get_mut() -= 1;
-                if *count.get() == 0 {
-                    count.remove();
+                count.get_mut().pins -= 1;
+                if count.get().pins == 0 {
+                    attached.extend(count.remove().attached);
                 }
             }
         }
+        drop(counts);
     }
 }

@@ -1,10 +1,9 @@
 //! Reads one blob, result or value that a back end has opened.
 
-use std::{io, sync::Arc};
+use std::{io, ops::Range, sync::Arc};
 
 use async_trait::async_trait;
-use headroom_proto::{Hasher, limits::CHUNK_BYTES};
-use headroom_support::try_blocking;
+use headroom_proto::{Hasher, limits::PIECE_BYTES};
 
 use crate::{
     error::{Result, StoreError},
@@ -28,10 +27,24 @@ enum Source {
 pub trait BlobFile: Send + Sync {
     fn size(&self) -> u64;
 
+    /// Returns where the chunk that holds `offset` starts and ends, or else the whole file does.
+    fn part_at(&self, _offset: u64) -> Range<u64> {
+        0..self.size()
+    }
+
     /// Reads exactly `length` bytes from `offset`.
     async fn read_at(self: Arc<Self>, offset: u64, length: usize) -> Result<Vec<u8>>;
 
-    /// Does the same as [`Self::read_at`] on the calling thread, which it may block.
+    /// Returns the file as one that a blocking thread can read by itself, unless it is made of chunks. Waiting on such a
+    /// thread for a chunk, which needs another, could leave none free.
+    fn as_local(&self) -> Option<&dyn LocalFile> {
+        None
+    }
+}
+
+/// A [`BlobFile`] that is one file on this host's disk.
+pub trait LocalFile {
+    /// Reads exactly `length` bytes from `offset` on the calling thread, which it may block.
     fn read_blocking(&self, offset: u64, length: usize) -> Result<Vec<u8>>;
 
     /// Passes each block to `visit`, on the calling thread. Returns false, and drops nothing, if a block is damaged.
@@ -57,12 +70,13 @@ impl Reader {
 
     /// Returns how many of the `left` bytes from `offset` to read in one call. The read stops at the end of a block.
     pub fn next_length(&self, offset: u64, left: u64) -> usize {
-        let block = CHUNK_BYTES as u64;
-        (block - offset % block)
+        let block = PIECE_BYTES as u64;
+        let part = if let Source::File(file) = &self.0 { file.part_at(offset) } else { 0..self.size() };
+        (block - offset.saturating_sub(part.start) % block)
             .min(left)
-            .min(self.size().saturating_sub(offset))
+            .min(part.end.saturating_sub(offset))
             .try_into()
-            .unwrap_or(CHUNK_BYTES)
+            .unwrap_or(PIECE_BYTES)
     }
 
     /// Reads exactly `length` bytes from `offset`.
@@ -75,20 +89,20 @@ impl Reader {
 
     /// Reads all the bytes into memory. Returns `None` if they are corrupt.
     pub(crate) async fn read_all(self) -> Result<Option<Vec<u8>>> {
-        match self.0 {
+        match &self.0 {
             Source::Memory(_) => self.read_all_blocking(),
-            Source::File(_) => try_blocking(move || self.read_all_blocking()).await,
+            Source::File(_) => {
+                unless_corrupt(self.read_at(0, self.size().try_into().map_err(io::Error::other)?).await)
+            }
         }
     }
 
     pub(crate) fn read_all_blocking(self) -> Result<Option<Vec<u8>>> {
-        let file = match self.0 {
-            Source::Memory(data) => return Ok(Some(Arc::unwrap_or_clone(data))),
-            Source::File(file) => file,
-        };
-        match file.read_blocking(0, file.size().try_into().map_err(io::Error::other)?) {
-            Err(StoreError::Corrupt) => Ok(None),
-            data => data.map(Some),
+        match self.0 {
+            Source::Memory(data) => Ok(Some(Arc::unwrap_or_clone(data))),
+            Source::File(_) => {
+                unless_corrupt(self.read_blocking(0, self.size().try_into().map_err(io::Error::other)?))
+            }
         }
     }
 
@@ -98,8 +112,13 @@ impl Reader {
                 let rest = usize::try_from(offset).ok().and_then(|offset| data.get(offset..)?.get(..length));
                 Ok(rest.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?.to_vec())
             }
-            Source::File(file) => file.read_blocking(offset, length),
+            Source::File(file) => local(&**file)?.read_blocking(offset, length),
         }
+    }
+
+    /// Returns the bytes as a stream, whose reads block. An error of the stream holds a [`StoreError`].
+    pub(crate) fn into_stream(self) -> impl io::Read {
+        BlockingStream { reader: self, offset: 0, piece: io::Cursor::default() }
     }
 
     /// Checks the bytes against their checksums, and against the digest if `key` is a blob's. This blocks.
@@ -112,8 +131,38 @@ impl Reader {
                 hash(data);
                 true
             }
-            Source::File(file) => file.visit_blocks(&mut hash)?,
+            Source::File(file) => local(&**file)?.visit_blocks(&mut hash)?,
         };
         Ok(is_whole && hasher.map(Hasher::finish) == expected)
+    }
+}
+
+fn local(file: &dyn BlobFile) -> io::Result<&dyn LocalFile> {
+    file.as_local().ok_or_else(|| io::Error::other("chunks cannot be read on a blocking thread"))
+}
+
+fn unless_corrupt(read: Result<Vec<u8>>) -> Result<Option<Vec<u8>>> {
+    match read {
+        Err(StoreError::Corrupt) => Ok(None),
+        data => data.map(Some),
+    }
+}
+
+struct BlockingStream {
+    reader: Reader,
+    /// The place in the blob that follows `piece`.
+    offset: u64,
+    piece: io::Cursor<Vec<u8>>,
+}
+
+impl io::Read for BlockingStream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.piece.position() == self.piece.get_ref().len() as u64 && self.offset < self.reader.size() {
+            let length = self.reader.next_length(self.offset, u64::MAX);
+            self.piece =
+                io::Cursor::new(self.reader.read_blocking(self.offset, length).map_err(io::Error::other)?);
+            self.offset += length as u64;
+        }
+        self.piece.read(buffer)
     }
 }

@@ -13,6 +13,7 @@ pub const MINUTE_MICROS: u64 = 60_000_000;
 pub const EXPECTED_LIFETIME_MICROS: u64 = 180 * MINUTE_MICROS;
 
 /// The size limits of one store.
+#[derive(Clone)]
 pub struct SizeLimits {
     /// The most bytes that the whole store may hold.
     pub total: u64,

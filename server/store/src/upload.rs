@@ -30,6 +30,12 @@ pub trait UploadSession: Send + Sync {
     async fn append(&mut self, data: Bytes) -> Result<()>;
 
     async fn commit(self: Box<Self>) -> Result<()>;
+
+    /// Checks the data and returns it unstored, if the back end would have to send it to another host. Otherwise
+    /// commits the upload, and returns `None`.
+    async fn commit_if_local(self: Box<Self>) -> Result<Option<Reader>> {
+        self.commit().await.map(|()| None)
+    }
 }
 
 impl Upload {
@@ -47,13 +53,25 @@ impl Upload {
         self.0.append(data).await
     }
 
+    /// Appends all that `reader` holds.
+    pub(crate) async fn append_all(&mut self, reader: &Reader) -> Result<()> {
+        let mut offset = 0;
+        while offset < reader.size() {
+            let piece = reader.read_at(offset, reader.next_length(offset, u64::MAX)).await?;
+            offset += piece.len() as u64;
+            self.append(piece.into()).await?;
+        }
+        Ok(())
+    }
+
     /// Appends all that `reader` holds, and commits the upload.
     pub async fn copy_from(mut self, reader: &Reader) -> Result<()> {
-        while self.received() < reader.size() {
-            let offset = self.received();
-            self.append(reader.read_at(offset, reader.next_length(offset, u64::MAX)).await?.into()).await?;
-        }
+        self.append_all(reader).await?;
         self.commit().await
+    }
+
+    pub(crate) async fn commit_if_local(self) -> Result<Option<Reader>> {
+        self.0.commit_if_local().await
     }
 
     /// Checks the data against the digest, and stores it.

@@ -55,11 +55,12 @@ async fn verify_reads_every_entry_and_drops_no_valid_one() {
     let client = farm.client().await;
     let blobs: Vec<_> = (0..1200).map(|seed| blob(seed, if seed < 4 { 100_000 } else { 8 })).collect();
     client.cas().write(blobs).await.unwrap();
-    client.of("other").put(blob(1, 20 << 20).1).await;
+    let (other, large) = (client.of("other"), client.of("other").put(blob(1, 20 << 20).1).await);
+    let chunks = other.chunks_of(large).await.unwrap().len() as u64;
     http::put(&farm, "/kv/key", &blob(2, 100_000).1);
     client.put_result(blob(3, 9).0, reapi::ActionResult::default()).await.unwrap();
     let report = json_of(&mut farm.command("cache verify"));
-    assert_eq!((report["entries"].as_u64(), report["dropped"].as_u64()), (Some(1203), Some(0)));
+    assert_eq!((report["entries"].as_u64(), report["dropped"].as_u64()), (Some(1203 + chunks), Some(0)));
 }
 
 #[tokio::test]

@@ -7,28 +7,28 @@ use headroom_proto::{
 use headroom_support::blocking;
 
 use crate::{
-    blob_store::BlobStore,
     cas::{self, TreeCache},
+    chunks::ChunkedStore,
     error::{Result, StoreError},
 };
 
 /// Fails, listing what is missing, unless every blob of `result` is stored.
 pub async fn check_complete(
-    store: &dyn BlobStore,
+    store: &ChunkedStore,
     trees: &TreeCache,
     instance: &Instance,
     function: DigestFunction,
     result: &ActionResult,
 ) -> Result<()> {
     let files = files_of(store, trees, instance, function, result).await?;
-    let missing = cas::find_missing(store, instance, files).await?;
+    let missing = store.find_missing(instance, files).await?;
     if missing.is_empty() { Ok(()) } else { Err(StoreError::Missing(missing)) }
 }
 
 /// Returns the files that `result` refers to, and checks on the way that the directories that hold them are
 /// stored.
 pub async fn files_of(
-    store: &dyn BlobStore,
+    store: &ChunkedStore,
     trees: &TreeCache,
     instance: &Instance,
     function: DigestFunction,
@@ -47,7 +47,7 @@ pub async fn files_of(
 
 /// Returns every blob that `result` refers to, other than the empty one.
 pub async fn blobs_of(
-    store: &dyn BlobStore,
+    store: &ChunkedStore,
     trees: &TreeCache,
     instance: &Instance,
     function: DigestFunction,

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use headroom_proto::{DigestFunction, Instance, limits, reapi::ActionResult};
 use prost::Message;
 
-use crate::{blob_store::BlobStore, error::Result};
+use crate::{chunks::ChunkedStore, error::Result};
 
 /// The most bytes that one inlined blob may add to a reply.
 const MAX_INLINE_BYTES: u64 = 1 << 20;
@@ -23,7 +23,7 @@ pub struct Inline {
 
 /// Copies the small blobs that `wanted` names into `result`, as far as they fit in one reply.
 pub async fn inline(
-    store: &dyn BlobStore,
+    store: &ChunkedStore,
     instance: &Instance,
     function: DigestFunction,
     result: &mut ActionResult,

@@ -1,4 +1,4 @@
-//! Implements the action cache (AC) over any [`BlobStore`](crate::blob_store::BlobStore). A result is a hit only
+//! Implements the action cache (AC) over any back end. A result is a hit only
 //! while every blob that it refers to is stored.
 
 mod completeness;

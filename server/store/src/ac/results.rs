@@ -10,6 +10,7 @@ use super::{
 use crate::{
     blob_store::BlobStore,
     cas::TreeCache,
+    chunks::ChunkedStore,
     error::{Result, StoreError},
     key::Key,
 };
@@ -25,13 +26,15 @@ struct StoredResult {
 
 /// Returns the result of `action`, if it is complete and `is_valid` accepts its origin.
 pub async fn get(
-    store: &dyn BlobStore,
+    store: &ChunkedStore,
     trees: &TreeCache,
     instance: &Instance,
     action: Digest,
     is_valid: impl FnOnce(&Origin) -> bool,
 ) -> Result<Option<ActionResult>> {
-    let Some(reader) = store.open(Key::result(instance, &action), None).await? else { return Ok(None) };
+    let Some(reader) = store.entries.open(Key::result(instance, &action), None).await? else {
+        return Ok(None);
+    };
     let Some(stored) = reader.read_all().await? else { return Ok(None) };
     let StoredResult { result, origin } = StoredResult::decode(stored.as_slice())?;
     let Some(result) = result.filter(|_| origin.as_ref().is_none_or(is_valid)) else { return Ok(None) };
@@ -44,7 +47,7 @@ pub async fn get(
 
 /// Stores or replaces the result of `action`. Fails if the result is malformed or too large.
 pub async fn put(
-    store: &dyn BlobStore,
+    store: &ChunkedStore,
     instance: &Instance,
     action: Digest,
     result: ActionResult,
@@ -58,12 +61,12 @@ pub async fn put(
         return Err(invalid!("the result takes {size}, and may take {max}. Refer to blobs by digest").into());
     }
     let stored = StoredResult { result: Some(result), origin };
-    store.put_result(Key::result(instance, &action), stored.encode_to_vec()).await
+    store.entries.put_result(Key::result(instance, &action), stored.encode_to_vec()).await
 }
 
 /// Deletes the result of `action`, and those of its files that are corrupt. Returns false if there was no result.
 pub async fn delete(
-    store: &dyn BlobStore,
+    store: &ChunkedStore,
     trees: &TreeCache,
     instance: &Instance,
     action: Digest,
@@ -72,5 +75,5 @@ pub async fn delete(
         let files = files_of(store, trees, instance, action.function, &result).await?;
         trees.verify(store, instance, files).await?;
     }
-    store.remove(Key::result(instance, &action)).await
+    store.entries.remove(Key::result(instance, &action)).await
 }

@@ -8,15 +8,15 @@ use headroom_proto::{
     invalid, limits,
 };
 
-use super::blobs::check_message_size;
+use super::messages::check_message_size;
 use crate::{
-    blob_store::BlobStore,
+    chunks::ChunkedStore,
     error::{Result, StoreError},
 };
 
 /// Returns each directory both as it is stored and parsed, or `None` if it is missing.
 pub async fn read_directories(
-    store: &dyn BlobStore,
+    store: &ChunkedStore,
     instance: &Instance,
     digests: &[Digest],
 ) -> Result<Vec<Option<(Vec<u8>, Entries)>>> {
@@ -37,7 +37,7 @@ pub async fn read_directories(
 
 /// Returns every directory and file of the trees at `roots`, each once. The trees must be known to be within the limits.
 pub async fn blobs_beneath(
-    store: &dyn BlobStore,
+    store: &ChunkedStore,
     instance: &Instance,
     roots: Vec<Digest>,
 ) -> Result<HashSet<Digest>> {

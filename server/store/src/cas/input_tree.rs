@@ -1,6 +1,7 @@
 //! Checks and pins the Merkle tree of an action's inputs.
 
 use std::{
+    cmp::Reverse,
     collections::{HashMap, HashSet},
     sync::{Arc, Weak},
 };
@@ -8,18 +9,18 @@ use std::{
 use headroom_proto::{
     Digest, Instance, batch,
     directory::{Entries, Node},
+    limits::MIN_LARGE_INPUT_BYTES,
 };
 use parking_lot::Mutex;
 
-use super::{
-    blobs::{find_missing, pin},
-    directories::{check_limits, read_directories},
-};
+use super::directories::{check_limits, read_directories};
 use crate::{
-    blob_store::BlobStore,
+    chunks::ChunkedStore,
     error::{Result, StoreError},
     pins::{Pin, Pins},
 };
+
+const MAX_LARGE_PARTS: usize = 16;
 
 /// A directory that is valid, and wholly in the store for as long as this value lives.
 ///
@@ -29,6 +30,11 @@ pub struct InputTree {
     children: Vec<Arc<InputTree>>,
     /// The [short hashes](Self::short_hash) of the directory's own files.
     files: Vec<u64>,
+    /// The largest parts of the tree, the largest first, each as a short hash and a size. A part is a large file, or a
+    /// directory whose other files are large together.
+    large_parts: Vec<(u64, u64)>,
+    /// The size of the files that are in no such part.
+    small_bytes: u64,
     /// The number of files, links and directories in the tree. This field and the next two count a directory again
     /// each time that it appears.
     entries: u64,
@@ -40,7 +46,7 @@ impl InputTree {
     /// Returns the start of a file's hash, which is enough to recognise the file. An empty file has none, since it is
     /// like every other.
     pub fn short_hash(file: &Digest) -> Option<u64> {
-        file.hash.first_chunk().filter(|_| file.size > 0).map(|start| u64::from_le_bytes(*start))
+        (file.size > 0).then(|| file.short_hash())
     }
 
     /// Lists the short hashes of the files in the tree. This takes time in proportion to their number.
@@ -51,6 +57,11 @@ impl InputTree {
             pending.extend(directory.children.iter().map(Arc::as_ref));
         }
         hashes
+    }
+
+    /// Returns the short hash and the size of each of the tree's largest files and directories, which do not overlap.
+    pub fn large_parts(&self) -> &[(u64, u64)] {
+        &self.large_parts
     }
 
     /// Keeps the tree checked and pinned for a while, since the next action is likely to share most of it.
@@ -74,7 +85,7 @@ impl TreeCache {
     /// Drops the corrupt blobs among `digests`, and returns the digests of the blobs that are now missing.
     pub async fn verify(
         &self,
-        store: &dyn BlobStore,
+        store: &ChunkedStore,
         instance: &Instance,
         digests: Vec<Digest>,
     ) -> Result<Vec<Digest>> {
@@ -87,7 +98,7 @@ impl TreeCache {
     /// Checks that the tree at `root` is valid, within the limits and all in `instance`, and pins it.
     pub async fn pin_tree(
         &self,
-        store: &dyn BlobStore,
+        store: &ChunkedStore,
         instance: &Instance,
         root: Digest,
     ) -> Result<Arc<InputTree>> {
@@ -102,7 +113,7 @@ impl TreeCache {
                 break;
             }
             for batch in batch::batches(std::mem::take(&mut level), |digest| digest.size) {
-                let _reading = pin(store, instance, batch.iter().copied());
+                let _reading = store.pin(instance, &batch);
                 for (digest, found) in batch.iter().zip(read_directories(store, instance, &batch).await?) {
                     let Some((_, entries)) = found else {
                         missing.push(*digest);
@@ -119,11 +130,11 @@ impl TreeCache {
                         }
                     }
                     files.extend(to_pin.iter().skip(1).copied());
-                    builder.loaded.insert(*digest, (entries, pin(store, instance, to_pin)));
+                    builder.loaded.insert(*digest, (entries, store.pin(instance, &to_pin)));
                 }
             }
         }
-        missing.extend(find_missing(store, instance, files.into_iter().collect()).await?);
+        missing.extend(store.find_missing(instance, files.into_iter().collect()).await?);
         if !missing.is_empty() {
             return Err(StoreError::Missing(missing));
         }
@@ -169,22 +180,44 @@ impl TreeBuilder {
         }
         let (nodes, pin) = self.loaded.remove(&digest).ok_or_else(|| StoreError::Missing(vec![digest]))?;
         let (mut entries, mut depth, mut longest_path, mut children) = (nodes.len() as u64, 0, 0, Vec::new());
-        let mut files = Vec::new();
+        let (mut files, mut large_parts, mut small_bytes) = (Vec::new(), Vec::new(), 0_u64);
         for (name, node) in nodes {
             longest_path = longest_path.max(name.len());
             if let Node::File { digest, .. } = &node {
                 files.extend(InputTree::short_hash(digest));
+                if digest.size < MIN_LARGE_INPUT_BYTES {
+                    small_bytes += digest.size;
+                } else {
+                    large_parts.push((digest.short_hash(), digest.size));
+                }
             }
             if let Node::Directory(child) = node {
                 let child = self.build(child, level + 1)?;
                 entries += child.entries;
                 depth = depth.max(child.depth + 1);
                 longest_path = longest_path.max(name.len() + 1 + child.longest_path);
+                small_bytes += child.small_bytes;
+                large_parts.extend(&child.large_parts);
                 children.push(child);
             }
         }
         check_limits(entries, depth, longest_path)?;
-        let tree = Arc::new(InputTree { _pin: pin, children, files, entries, depth, longest_path });
+        if small_bytes >= MIN_LARGE_INPUT_BYTES {
+            large_parts.push((digest.short_hash(), std::mem::take(&mut small_bytes)));
+        }
+        large_parts.sort_unstable_by_key(|&(hash, size)| (Reverse(size), hash));
+        large_parts.dedup();
+        large_parts.truncate(MAX_LARGE_PARTS);
+        let tree = Arc::new(InputTree {
+            _pin: pin,
+            children,
+            files,
+            large_parts,
+            small_bytes,
+            entries,
+            depth,
+            longest_path,
+        });
         self.built.insert(digest, tree.clone());
         Ok(tree)
     }

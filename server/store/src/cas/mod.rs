@@ -1,16 +1,13 @@
-//! Implements the content-addressable storage (CAS) over any [`BlobStore`](crate::blob_store::BlobStore): blobs by
-//! their digests, and the Merkle trees that are made of them.
+//! Works on the Merkle trees and other messages in the content-addressable storage (CAS), whichever back end has them.
 
-mod blobs;
 mod copy;
 mod directories;
 mod input_tree;
-mod links;
+mod messages;
 mod tree_walk;
 
-pub use blobs::{find_missing, open, pin, read_message};
 pub use copy::copy;
 pub use directories::blobs_beneath;
 pub use input_tree::{InputTree, TreeCache};
-pub use links::LinkedStore;
+pub use messages::read_message;
 pub use tree_walk::TreeWalk;

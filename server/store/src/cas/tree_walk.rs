@@ -7,19 +7,16 @@ use std::{
 
 use headroom_proto::{Digest, Instance, directory::Node};
 
-use super::{
-    blobs::find_missing,
-    directories::{check_limits, read_directories},
-};
+use super::directories::{check_limits, read_directories};
 use crate::{
-    blob_store::BlobStore,
+    chunks::ChunkedStore,
     error::{Result, StoreError},
 };
 
 /// An iterator over the distinct directories of a tree, breadth first. A missing directory is left out, with all that
 /// is beneath it.
 pub struct TreeWalk {
-    store: Arc<dyn BlobStore>,
+    store: Arc<ChunkedStore>,
     instance: Instance,
     unread: VecDeque<Digest>,
     ready: VecDeque<Vec<u8>>,
@@ -27,8 +24,8 @@ pub struct TreeWalk {
 }
 
 impl TreeWalk {
-    pub(crate) async fn start(store: Arc<dyn BlobStore>, instance: &Instance, root: Digest) -> Result<Self> {
-        if !find_missing(&*store, instance, vec![root]).await?.is_empty() {
+    pub(crate) async fn start(store: Arc<ChunkedStore>, instance: &Instance, root: Digest) -> Result<Self> {
+        if !store.find_missing(instance, vec![root]).await?.is_empty() {
             return Err(StoreError::Missing(vec![root]));
         }
         Ok(Self {
@@ -46,7 +43,7 @@ impl TreeWalk {
             let small = self.unread.iter().take(256).take_while(|digest| digest.size <= 8192).count();
             let batch: Vec<_> = self.unread.drain(..small.max(1)).collect();
             for (encoded, entries) in
-                read_directories(&*self.store, &self.instance, &batch).await?.into_iter().flatten()
+                read_directories(&self.store, &self.instance, &batch).await?.into_iter().flatten()
             {
                 self.ready.push_back(encoded);
                 for node in entries.into_values() {

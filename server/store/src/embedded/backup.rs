@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io,
     path::Path,
 };
 
@@ -12,7 +12,6 @@ use rocksdb::{IteratorMode, checkpoint::Checkpoint};
 
 use super::{
     authority,
-    checksums::Trailer,
     database::{Column, Database, Entry},
     files,
     index::{EmbeddedConfig, Index},
@@ -92,15 +91,8 @@ fn copy(index: &Index, dir: &Path, lock: &File, progress: &mut Progress) -> Resu
 fn copy_file(index: &Index, entry: &Entry, path: &Path) -> Result<bool> {
     let Some(original) = index.files.read(entry)? else { return Ok(false) };
     fs::create_dir_all(path.with_file_name(""))?;
-    let (mut file, mut trailer, mut written) = (File::create(path)?, Trailer::default(), Ok(()));
-    let is_intact = original.checked.read_all(|block| {
-        trailer.update(&entry.file, block);
-        if written.is_ok() {
-            written = file.write_all(block);
-        }
-    })?;
-    written.and_then(|()| file.write_all(&trailer.to_bytes()))?;
-    Ok(is_intact)
+    io::copy(&mut &original.checked.file, &mut File::create(path)?)?;
+    Ok(original.checked.read_all(|_| ())?)
 }
 
 /// Copies a record whose pack was removed before the pack could be copied. Returns true if the record had only been

@@ -76,7 +76,11 @@ impl BlobStore for EmbeddedStore {
                         small.push((key, data));
                         None
                     }
-                    _ => Some(index.append(&key, None, &data).and_then(|file| index.insert_file(&key, file))),
+                    _ => Some(
+                        index
+                            .create_file(&key, digest.size)
+                            .and_then(|file| index.insert_file(&key, index.append(&key, file, &data)?)),
+                    ),
                 });
             }
             let mut packed = index.insert_each(&small).into_iter();
@@ -99,7 +103,7 @@ impl BlobStore for EmbeddedStore {
 
     fn upload(self: Arc<Self>, key: Key, expected: Expected, announced_size: u64) -> Result<Upload> {
         self.limits().check_fits(key.scope(), announced_size)?;
-        Ok(Upload::new(self.start_upload(key, expected)))
+        Ok(Upload::new(self.start_upload(key, expected, announced_size)))
     }
 
     async fn remove(&self, key: Key) -> Result<bool> {

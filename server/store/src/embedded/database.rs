@@ -1,4 +1,4 @@
-//! Opens RocksDB, and defines the columns and values that are stored in it: data format 1.
+//! Opens RocksDB, and defines the columns and values that are stored in it.
 
 use std::{os::unix::fs::MetadataExt, path::Path};
 
@@ -67,6 +67,9 @@ pub struct Entry {
     pub file: Vec<u8>,
     #[prost(message, optional, tag = "4")]
     pub location: Option<PackLocation>,
+    /// The place in the file at which each block ends. The list is empty unless a block is compressed.
+    #[prost(uint64, repeated, tag = "5")]
+    pub block_ends: Vec<u64>,
 }
 
 /// The place of a record in a pack.
@@ -84,8 +87,9 @@ pub struct PackLocation {
 impl Entry {
     /// Returns how many bytes the entry counts for against the size limits.
     pub fn cost(&self, key: &Key) -> u64 {
+        let stored = self.block_ends.last().copied().unwrap_or(self.size);
         entry_overhead(key.scope())
-            + if self.file.is_empty() { self.size } else { self.size.next_multiple_of(DISK_BLOCK_BYTES) }
+            + if self.file.is_empty() { stored } else { stored.next_multiple_of(DISK_BLOCK_BYTES) }
     }
 
     pub fn has_same_bytes(&self, other: &Self) -> bool {

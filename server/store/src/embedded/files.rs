@@ -6,7 +6,7 @@
 use std::{
     collections::BTreeSet,
     fs::{self, File},
-    io::{self, Write},
+    io,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -21,7 +21,7 @@ use rocksdb::{IteratorMode, WriteBatch};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
-    checksums::{CheckedFile, Trailer},
+    checksums::{BlockWriter, CheckedFile},
     database::{Column, Database, Entry},
     layout::ignore_not_found,
     packs::Packs,
@@ -61,7 +61,7 @@ pub struct NewFile {
     /// The file's id, which becomes empty once the file is kept.
     id: Vec<u8>,
     file: File,
-    trailer: Trailer,
+    blocks: BlockWriter,
     pub reservation: Reservation,
     _descriptor: OwnedSemaphorePermit,
 }
@@ -103,7 +103,7 @@ impl Files {
     }
 
     /// Creates a file for the blob under `key`.
-    pub fn create(&self, key: &Key, reservation: Reservation) -> Result<NewFile> {
+    pub fn create(&self, key: &Key, reservation: Reservation, compresses: bool) -> Result<NewFile> {
         let descriptor = self.descriptor()?;
         let id = uuid::Uuid::new_v4().as_bytes().to_vec();
         mark_unsynced(&self.disk.database, &id, key)?;
@@ -115,9 +115,9 @@ impl Files {
         let file = file.inspect_err(|_| _ = self.disk.unlink(UNSYNCED, &id))?;
         Ok(NewFile {
             disk: self.disk.clone(),
+            blocks: BlockWriter::new(&id, compresses),
             id,
             file,
-            trailer: Trailer::default(),
             reservation,
             _descriptor: descriptor,
         })
@@ -133,7 +133,12 @@ impl Files {
         let descriptor = self.descriptor()?;
         let checked = match File::open(self.disk.path(&entry.file)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            file => CheckedFile { file: file?, id: entry.file.clone(), size: entry.size },
+            file => CheckedFile {
+                file: file?,
+                id: entry.file.clone(),
+                size: entry.size,
+                block_ends: entry.block_ends.clone(),
+            },
         };
         Ok(checked.has_right_length()?.then_some(OpenFile { checked, _descriptor: descriptor }))
     }
@@ -226,14 +231,13 @@ impl Disk {
 
 impl NewFile {
     pub fn append(&mut self, data: &[u8]) -> io::Result<()> {
-        self.file.write_all(data)?;
-        self.trailer.update(&self.id, data);
-        Ok(())
+        self.blocks.write(&self.file, data)
     }
 
-    /// Ends the file with its checksums. Nothing may be appended after this.
-    pub fn seal(&mut self) -> io::Result<()> {
-        self.file.write_all(&self.trailer.to_bytes())
+    /// Ends the file, and returns its entry. Nothing may be appended after this.
+    pub fn seal(&mut self) -> io::Result<Entry> {
+        let block_ends = self.blocks.finish(&self.file)?;
+        Ok(Entry { size: self.size(), file: self.id.clone(), block_ends, ..Entry::default() })
     }
 
     pub fn sync(&self) -> io::Result<()> {
@@ -241,12 +245,8 @@ impl NewFile {
         File::open(self.disk.path(&self.id).with_file_name(""))?.sync_all()
     }
 
-    pub fn id(&self) -> &[u8] {
-        &self.id
-    }
-
     pub fn size(&self) -> u64 {
-        self.trailer.size()
+        self.blocks.size()
     }
 }
 

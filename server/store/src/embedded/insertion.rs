@@ -5,6 +5,7 @@ use std::{
     sync::atomic::Ordering::{Acquire, Relaxed, Release},
 };
 
+use headroom_proto::chunking::MAX_CHUNK_BYTES;
 use headroom_support::clock;
 
 use super::{
@@ -23,9 +24,15 @@ use crate::{
 const GENERATIONS_PER_LIMIT: u64 = 64;
 
 impl Index {
-    /// Appends `data` to the file for `key`, or to a new file, and evicts to make space for it.
-    pub fn append(&self, key: &Key, file: Option<NewFile>, data: &[u8]) -> Result<NewFile> {
-        let mut file = file.map_or_else(|| self.files.create(key, self.reservations.begin(key)), Ok)?;
+    /// Creates the file for an entry that is expected to have `size` bytes. A blob that is as small as a chunk is
+    /// compressed. A larger one is soon cut into chunks, and most values are compressed by their clients.
+    pub fn create_file(&self, key: &Key, size: u64) -> Result<NewFile> {
+        let compresses = key.is_blob() && !self.is_cache && (1..=MAX_CHUNK_BYTES).contains(&size);
+        self.files.create(key, self.reservations.begin(key), compresses)
+    }
+
+    /// Appends `data` to the file for `key`, and evicts to make space for it.
+    pub fn append(&self, key: &Key, mut file: NewFile, data: &[u8]) -> Result<NewFile> {
         let size = file.size() + data.len() as u64;
         self.limits.check_fits(key.scope(), size)?;
         let accounting = self.evict_to_fit(key, data.len() as u64)?;
@@ -37,14 +44,13 @@ impl Index {
 
     /// Adds or replaces the entry under `key`, evicting others as needed.
     pub fn insert_file(&self, key: &Key, mut file: NewFile) -> Result<()> {
-        file.seal()?;
+        let entry = file.seal()?;
         // A file that replaces another is synced first, or a power loss could take both the old bytes and the new.
         if self.database.entry(key)?.is_some() {
             file.sync()?;
         }
-        let entry = Entry { size: file.size(), file: file.id().to_vec(), ..Entry::default() };
         self.limits.check_fits(key.scope(), entry.size)?;
-        let mut accounting = self.evict_to_fit(key, entry.cost(key) - entry.size)?;
+        let mut accounting = self.evict_to_fit(key, entry.cost(key).saturating_sub(entry.size))?;
         file.reservation.resize(0);
         let garbage = self.add_entries(&mut accounting, [(key, entry)], false)?;
         drop(accounting);

@@ -12,7 +12,8 @@ use headroom_support::dirs;
 use crate::error::Result;
 
 /// The version of the data format. Raise it, and add a migration, when an older Headroom would misread what is stored.
-const FORMAT: u32 = 1;
+/// Format 2 adds manifests and compressed blocks to format 1, whose entries it reads as they are.
+const FORMAT: u32 = 2;
 const FORMAT_FILE: &str = "FORMAT";
 /// A file whose presence says that the directory is only a cache in front of a shared store.
 const CACHE_FILE: &str = "SHARED";
@@ -23,7 +24,7 @@ pub const AUTHORITY: &str = "AUTHORITY";
 /// The names of the files and directories, in a data directory, that hold what is stored.
 pub const DATA_DIR_PARTS: [&str; 4] = [DATABASE, BLOBS, PACKS, AUTHORITY];
 
-/// Locks `dir`, and makes it a data directory if it is not one yet.
+/// Locks `dir`, and makes it a data directory of the present format if it is not one yet.
 pub fn prepare(dir: &Path) -> Result<File> {
     // The format is checked before locking too, since taking the lock writes to the directory.
     has_format(dir)?;
@@ -70,7 +71,7 @@ pub fn write_format(dir: &Path) -> io::Result<()> {
     File::open(dir)?.sync_all()
 }
 
-/// Returns whether `dir` is a data directory already. Fails if it is another program's, or a later Headroom's.
+/// Returns whether `dir` is a data directory of the present format. Fails if it is another program's, or a later Headroom's.
 fn has_format(dir: &Path) -> Result<bool> {
     let shown = dir.display();
     let text = match fs::read(dir.join(FORMAT_FILE)) {
@@ -87,7 +88,7 @@ fn has_format(dir: &Path) -> Result<bool> {
         Err(error) => return Err(invalid!("cannot use {shown}: {error}. Choose another --data-dir").into()),
     };
     match text.trim().parse() {
-        Ok(FORMAT) => Ok(true),
+        Ok(version @ 1..=FORMAT) => Ok(version == FORMAT),
         Ok(newer) if newer > FORMAT => Err(invalid!(
             "{shown} has data format {newer}, and this Headroom reads up to {FORMAT}. Upgrade it, or choose another --data-dir"
         )

@@ -1,4 +1,4 @@
-//! Appends small blobs, values and results to packs, which are part of data format 1. RocksDB would write such data
+//! Appends small blobs, values and results to packs, which are part of the data format. RocksDB would write such data
 //! several times over, and free it late.
 //!
 //! A record is the length of its key (2 bytes) and of its data (4 bytes), little-endian, and then the key and the

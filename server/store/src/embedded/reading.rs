@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use headroom_proto::{Digest, Instance, limits::CHUNK_BYTES};
+use headroom_proto::{Digest, Instance, limits::PIECE_BYTES};
 use headroom_support::try_blocking;
 
 use super::{database::Entry, files::OpenFile, index::Index};
 use crate::{
     error::{Result, StoreError},
     key::Key,
-    reader::{BlobFile, Reader},
+    reader::{BlobFile, LocalFile, Reader},
 };
 
 struct EntryFile {
@@ -66,7 +66,7 @@ impl BlobFile for EntryFile {
     }
 
     async fn read_at(self: Arc<Self>, offset: u64, length: usize) -> Result<Vec<u8>> {
-        if length <= CHUNK_BYTES
+        if length <= PIECE_BYTES
             && let Some(data) = self.file.checked.read_nonblocking(offset, length)
         {
             return Ok(data);
@@ -74,6 +74,12 @@ impl BlobFile for EntryFile {
         try_blocking(move || self.read_blocking(offset, length)).await
     }
 
+    fn as_local(&self) -> Option<&dyn LocalFile> {
+        Some(self)
+    }
+}
+
+impl LocalFile for EntryFile {
     fn read_blocking(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
         if let Some(data) = self.file.checked.read_at(offset, length)? {
             return Ok(data);

@@ -46,8 +46,8 @@ impl EmbeddedStore {
     }
 
     /// Starts an upload, without checking its size first.
-    pub fn start_upload(&self, key: Key, expected: Expected) -> EmbeddedUpload {
-        EmbeddedUpload::new(self.index.clone(), self.writer.clone(), key, expected)
+    pub fn start_upload(&self, key: Key, expected: Expected, announced_size: u64) -> EmbeddedUpload {
+        EmbeddedUpload::new(self.index.clone(), self.writer.clone(), key, expected, announced_size)
     }
 
     /// Opens an entry that a shared store has staged here. A blob stays as the cached copy, and a value is removed.

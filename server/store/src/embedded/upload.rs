@@ -40,6 +40,7 @@ pub enum Finished {
     EmptyBlob,
 }
 
+#[allow(clippy::large_enum_variant, reason = "an upload is boxed already")]
 enum State {
     Idle(Sink),
     Flushing(JoinHandle<Result<Sink>>),
@@ -49,14 +50,26 @@ enum State {
 struct Sink {
     index: Arc<Index>,
     key: Key,
+    announced_size: u64,
     hasher: Option<Hasher>,
     file: Option<NewFile>,
 }
 
 impl EmbeddedUpload {
-    pub(super) fn new(index: Arc<Index>, writer: Writer, key: Key, expected: Expected) -> Self {
-        let sink =
-            Sink { index, hasher: key.digest(0).map(|digest| digest.function.hasher()), key, file: None };
+    pub(super) fn new(
+        index: Arc<Index>,
+        writer: Writer,
+        key: Key,
+        expected: Expected,
+        announced_size: u64,
+    ) -> Self {
+        let sink = Sink {
+            index,
+            hasher: key.digest(0).map(|digest| digest.function.hasher()),
+            key,
+            announced_size,
+            file: None,
+        };
         Self { expected, received: 0, buffer: Vec::new(), state: State::Idle(sink), writer }
     }
 
@@ -160,6 +173,8 @@ impl Sink {
 
     /// Takes the file out of the sink, and returns it with `data` appended.
     fn append(&mut self, data: &[u8]) -> Result<NewFile> {
-        self.index.append(&self.key, self.file.take(), data)
+        let file =
+            self.file.take().map_or_else(|| self.index.create_file(&self.key, self.announced_size), Ok)?;
+        self.index.append(&self.key, file, data)
     }
 }

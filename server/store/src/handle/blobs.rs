@@ -6,6 +6,7 @@ use headroom_proto::{Digest, Instance};
 
 use super::store::Store;
 use crate::{
+    blob_store::BlobStore,
     cas::{self, InputTree, TreeWalk},
     error::Result,
     key::{Item, Key},
@@ -17,7 +18,7 @@ use crate::{
 impl Store {
     /// Returns the digests of the blobs that `instance` lacks. Finding a blob counts as using it.
     pub async fn find_missing(&self, instance: &Instance, digests: Vec<Digest>) -> Result<Vec<Digest>> {
-        cas::find_missing(&*self.blobs, instance, digests).await
+        self.cas.find_missing(instance, digests).await
     }
 
     /// Returns whether `instance` has a blob. Finding the blob counts as using it.
@@ -27,20 +28,20 @@ impl Store {
 
     /// Opens a blob for streaming. Returns `None` if it is missing.
     pub async fn reader(&self, instance: &Instance, digest: Digest) -> Result<Option<Reader>> {
-        cas::open(&*self.blobs, instance, digest).await
+        self.cas.open(instance, digest).await
     }
 
     /// Opens a blob of unknown size, or a value, for streaming. Returns `None` if it is missing.
     pub async fn item_reader(&self, instance: &Instance, item: &Item) -> Result<Option<Reader>> {
         match item {
-            Item::Blob(digest) if digest.is_empty() => self.reader(instance, *digest).await,
-            _ => self.blobs.open(item.key(instance), None).await,
+            Item::Blob(digest) => self.cas.open_by_hash(instance, *digest).await,
+            Item::Value(name) => self.blobs.open(Key::value(instance, name), None).await,
         }
     }
 
     /// Reads whole blobs into memory, and returns `None` for each that is missing. The caller bounds their sizes.
     pub async fn read(&self, instance: &Instance, digests: Vec<Digest>) -> Result<Vec<Option<Vec<u8>>>> {
-        self.blobs.read(instance, digests).await
+        self.cas.read(instance, digests).await
     }
 
     /// Reads a blob that holds a message of at most `limit` bytes. `what` names the message in an error.
@@ -51,35 +52,56 @@ impl Store {
         limit: usize,
         what: &str,
     ) -> Result<Vec<u8>> {
-        cas::read_message(&*self.blobs, instance, digest, limit, what).await
+        cas::read_message(&self.cas, instance, digest, limit, what).await
     }
 
     /// Stores whole blobs, each only if it matches its digest. Returns the outcome for each.
     pub async fn write(&self, instance: &Instance, blobs: Vec<(Digest, Vec<u8>)>) -> Result<Vec<Result<()>>> {
-        self.blobs.put(instance, blobs).await
+        self.cas.put(instance, blobs).await
     }
 
     /// Stores one whole blob if it matches its digest. Small blobs that arrive together may be stored as a group.
     pub async fn write_one(&self, instance: &Instance, digest: Digest, data: Vec<u8>) -> Result<()> {
-        self.blobs.put_one(instance, digest, data).await
+        self.cas.put_one(instance, digest, data).await
     }
 
     /// Starts writing a blob in pieces. Fails if the blob could never fit.
     pub fn upload(&self, instance: &Instance, digest: Digest) -> Result<Upload> {
-        self.blobs.clone().upload(Key::blob(instance, &digest), Expected::Digest(digest), digest.size)
+        self.cas.upload(instance, digest)
     }
 
     /// Starts writing a blob of unknown size, or a value, in pieces. `size` is what the client has announced, if
     /// anything.
     pub fn upload_item(&self, instance: &Instance, item: &Item, size: Option<u64>) -> Result<Upload> {
-        let expected =
-            if let Item::Blob(digest) = item { Expected::Hash(*digest) } else { Expected::Anything };
-        self.blobs.clone().upload(item.key(instance), expected, size.unwrap_or(0))
+        match item {
+            Item::Blob(digest) => self.cas.upload_by_hash(instance, *digest, size.unwrap_or(0)),
+            Item::Value(name) => {
+                self.blobs.clone().upload(Key::value(instance, name), Expected::Anything, size.unwrap_or(0))
+            }
+        }
     }
 
-    /// Deletes a blob, even if it is pinned. Returns false if there was none.
-    pub async fn delete_blob(&self, instance: &Instance, digest: Digest) -> Result<bool> {
-        self.blobs.remove(Key::blob(instance, &digest)).await
+    /// Returns the chunks of a large blob, each of which is a blob of `instance` too. Returns `None` if the blob is
+    /// missing, or is only to be had whole.
+    pub async fn split(&self, instance: &Instance, digest: Digest) -> Result<Option<Vec<Digest>>> {
+        self.cas.split(instance, digest).await
+    }
+
+    /// Stores the blob that the blobs `parts` make in their order, if it matches `digest`. `claims_fastcdc` says whether
+    /// the client has cut the blob as the store would.
+    pub async fn splice(
+        &self,
+        instance: &Instance,
+        digest: Digest,
+        parts: &[Digest],
+        claims_fastcdc: bool,
+    ) -> Result<()> {
+        self.cas.splice(instance, digest, parts, claims_fastcdc).await
+    }
+
+    /// Deletes an archive's blob, even if it is pinned. Returns false if there was none.
+    pub async fn delete_archive(&self, digest: Digest) -> Result<bool> {
+        self.blobs.remove(Key::blob(&Instance::archives(), &digest)).await
     }
 
     /// Deletes the value `name`. Returns false if there was none.
@@ -90,17 +112,17 @@ impl Store {
     /// Hashes blobs that someone failed to read, and drops the corrupt ones, so that clients upload them again.
     /// Returns the digests of the blobs that are now missing.
     pub async fn verify(&self, instance: &Instance, digests: Vec<Digest>) -> Result<Vec<Digest>> {
-        self.trees.verify(&*self.blobs, instance, digests).await
+        self.trees.verify(&self.cas, instance, digests).await
     }
 
     /// Keeps blobs from being evicted until the pin is dropped. Pin the blobs first, and then look for them.
     pub fn pin(&self, instance: &Instance, digests: impl IntoIterator<Item = Digest>) -> Pin {
-        cas::pin(&*self.blobs, instance, digests)
+        self.cas.pin(instance, &Vec::from_iter(digests))
     }
 
     /// Checks that the tree at `root` is valid, within the limits and wholly in `instance`, and pins it.
     pub async fn pin_tree(&self, instance: &Instance, root: Digest) -> Result<Arc<InputTree>> {
-        self.trees.pin_tree(&*self.blobs, instance, root).await
+        self.trees.pin_tree(&self.cas, instance, root).await
     }
 
     /// Keeps a tree checked and pinned for a while after its action, since the next action is likely to share most of
@@ -111,6 +133,6 @@ impl Store {
 
     /// Starts listing the directories under `root`. Fails if `root` is missing.
     pub async fn walk_tree(&self, instance: &Instance, root: Digest) -> Result<TreeWalk> {
-        TreeWalk::start(self.blobs.clone(), instance, root).await
+        TreeWalk::start(self.cas.clone(), instance, root).await
     }
 }

@@ -4,6 +4,7 @@ use std::{convert::Infallible, sync::Arc};
 
 use super::store::Store;
 use crate::{
+    blob_store::BlobStore,
     error::Result,
     shared::{Candidate, Lease},
 };

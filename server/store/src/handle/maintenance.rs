@@ -6,7 +6,7 @@ use headroom_proto::{Instance, v1};
 
 use super::store::Store;
 use crate::{
-    blob_store::MaintenanceJob,
+    blob_store::{BlobStore, MaintenanceJob},
     error::{Result, StoreError},
     progress::{Progress, ProgressReports},
 };
@@ -48,9 +48,12 @@ impl Store {
         let lock = self.maintenance_lock.clone().try_lock_owned().map_err(|_| {
             StoreError::Full("the store is being cleared, verified or backed up. Wait until that ends".into())
         })?;
-        let trees = self.trees.clone();
+        let (trees, cas) = (self.trees.clone(), self.cas.clone());
         tokio::spawn(async move {
+            let no_replacements = cas.replacement_lock.write().await;
             let outcome = job.await;
+            drop(no_replacements);
+            drop(cas);
             trees.clear();
             drop(lock);
             final_report.send(outcome).await;

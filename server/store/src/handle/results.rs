@@ -17,7 +17,7 @@ impl Store {
         action: Digest,
         is_valid: impl FnOnce(&Origin) -> bool,
     ) -> Result<Option<ActionResult>> {
-        ac::get(&*self.blobs, &self.trees, instance, action, is_valid).await
+        ac::get(&self.cas, &self.trees, instance, action, is_valid).await
     }
 
     /// Stores or replaces the result of `action`. `origin` is `None` for a result that a client uploads.
@@ -28,13 +28,13 @@ impl Store {
         result: ActionResult,
         origin: Option<Origin>,
     ) -> Result<()> {
-        ac::put(&*self.blobs, instance, action, result, origin).await
+        ac::put(&self.cas, instance, action, result, origin).await
     }
 
     /// Deletes the result of `action`. Returns false if there was none. The result's corrupt files are deleted too, or
     /// no later run would replace them.
     pub async fn delete_result(&self, instance: &Instance, action: Digest) -> Result<bool> {
-        ac::delete(&*self.blobs, &self.trees, instance, action).await
+        ac::delete(&self.cas, &self.trees, instance, action).await
     }
 
     /// Copies the small blobs that `wanted` names into `result`, as far as they fit in one reply.
@@ -45,7 +45,7 @@ impl Store {
         result: &mut ActionResult,
         wanted: &Inline,
     ) -> Result<()> {
-        ac::inline(&*self.blobs, instance, function, result, wanted).await
+        ac::inline(&self.cas, instance, function, result, wanted).await
     }
 
     /// Fails, listing what is missing, unless every blob of `result` is stored.
@@ -55,6 +55,6 @@ impl Store {
         function: DigestFunction,
         result: &ActionResult,
     ) -> Result<()> {
-        ac::check_complete(&*self.blobs, &self.trees, instance, function, result).await
+        ac::check_complete(&self.cas, &self.trees, instance, function, result).await
     }
 }

@@ -3,6 +3,8 @@
 //! The store does not decide who may have a result. Whoever calls these methods must know that the instance holds all of
 //! the action's inputs.
 
+use std::collections::HashSet;
+
 use headroom_proto::{Digest, DigestFunction, Instance, reapi::ActionResult};
 
 use super::store::Store;
@@ -11,10 +13,18 @@ use crate::{
     error::{Result, StoreError},
 };
 
+/// Some blobs as they are stored. Chunks are shared like any other blob, and each instance has its own manifests.
+struct Parts {
+    /// The blobs that are stored whole, and the chunks of the others.
+    whole: Vec<Digest>,
+    /// Each of the others, with its chunks.
+    chunked: Vec<(Digest, Vec<Digest>)>,
+}
+
 impl Store {
     /// Returns the instance that holds the results which `instance` shares with others, if it shares any.
     pub fn sharing_group(&self, instance: &Instance) -> Option<Instance> {
-        self.links.group_of(instance.as_str())
+        self.blobs.group_of(instance.as_str())
     }
 
     /// Moves the blobs of `result` from `instance` to its `group`. The instance can still use them.
@@ -26,10 +36,13 @@ impl Store {
         result: &ActionResult,
     ) -> Result<()> {
         self.check_member(instance, group)?;
-        let digests = ac::blobs_of(&*self.blobs, &self.trees, instance, function, result).await?;
-        let _pin = self.blobs.pin(instance, &digests);
-        cas::copy(&self.blobs, instance, group, digests.clone()).await?;
-        self.links.link(instance, group, digests).await
+        let digests = ac::blobs_of(&self.cas, &self.trees, instance, function, result).await?;
+        let _pin = self.cas.pin(instance, &digests);
+        let Parts { whole, chunked } = self.parts_of(instance, digests).await?;
+        let _pin = self.cas.pin(instance, &whole);
+        cas::copy(&self.cas, instance, group, whole.clone()).await?;
+        self.put_manifests(group, chunked).await?;
+        self.blobs.link(instance, group, whole).await
     }
 
     /// Lets `instance` use the blobs of `result`, which its `group` must have.
@@ -41,13 +54,16 @@ impl Store {
         result: &ActionResult,
     ) -> Result<()> {
         self.check_member(instance, group)?;
-        let digests = ac::blobs_of(&*self.blobs, &self.trees, group, function, result).await?;
-        let _pin = self.blobs.pin(instance, &digests);
-        let missing = self.find_missing(group, digests.clone()).await?;
+        let digests = ac::blobs_of(&self.cas, &self.trees, group, function, result).await?;
+        let Parts { whole, chunked } = self.parts_of(group, digests).await?;
+        let _pin = self.cas.pin(instance, &whole);
+        // A link leads only to a blob that is stored whole.
+        let missing = self.cas.find_missing_whole(group, whole.clone()).await?;
         if !missing.is_empty() {
             return Err(StoreError::Missing(missing));
         }
-        self.links.link(instance, group, digests).await
+        self.blobs.link(instance, group, whole).await?;
+        self.put_manifests(instance, chunked).await
     }
 
     /// Gives `instance` the result that its `group` has for `action`, with the outputs. Returns `None` if there is none.
@@ -63,6 +79,23 @@ impl Store {
         self.receive_outputs(instance, group, action.function, &result).await?;
         self.put_result(instance, action, result.clone(), origin).await?;
         Ok(Some(result))
+    }
+
+    async fn parts_of(&self, instance: &Instance, digests: Vec<Digest>) -> Result<Parts> {
+        let (mut whole, mut chunked) = (HashSet::new(), Vec::new());
+        for digest in digests {
+            let chunks = self.cas.split(instance, digest).await?;
+            whole.extend(chunks.as_deref().unwrap_or(&[digest]));
+            chunked.extend(chunks.map(|chunks| (digest, chunks)));
+        }
+        Ok(Parts { whole: whole.into_iter().collect(), chunked })
+    }
+
+    async fn put_manifests(&self, instance: &Instance, chunked: Vec<(Digest, Vec<Digest>)>) -> Result<()> {
+        for (digest, chunks) in chunked {
+            self.cas.put_manifest(instance, digest, &chunks).await?;
+        }
+        Ok(())
     }
 
     /// Fails if a change of the config has taken `instance` out of `group`.

@@ -8,9 +8,11 @@ use headroom_support::Reloadable;
 use crate::{
     back_end::{BackEnd, StoreConfig},
     blob_store::BlobStore,
-    cas::{LinkedStore, TreeCache},
+    cas::TreeCache,
+    chunks::ChunkedStore,
     error::Result,
     instance_rules::InstanceRules,
+    links::LinkedStore,
     record_store::RecordStore,
     shared::Election,
 };
@@ -18,9 +20,10 @@ use crate::{
 /// A handle to the blobs, action results and records of a farm. Clones share the store.
 #[derive(Clone)]
 pub struct Store {
-    /// This is `links`, as the code that is written over the trait takes it.
-    pub(super) blobs: Arc<dyn BlobStore>,
-    pub(super) links: Arc<LinkedStore>,
+    /// The entries of every kind, as they are stored.
+    pub(super) blobs: Arc<LinkedStore>,
+    /// The blobs among those entries, as clients see them.
+    pub(super) cas: Arc<ChunkedStore>,
     pub(super) records: Arc<dyn RecordStore>,
     pub(super) election: Option<Election>,
     pub(super) trees: Arc<TreeCache>,
@@ -43,8 +46,8 @@ impl Store {
     fn with_rules(BackEnd { blobs, records, election }: BackEnd, rules: Reloadable<InstanceRules>) -> Self {
         let links = Arc::new(LinkedStore { back_end: blobs, rules });
         Self {
-            blobs: links.clone(),
-            links,
+            cas: ChunkedStore::start(links.clone(), election.is_some()),
+            blobs: links,
             records,
             election,
             trees: Arc::default(),

@@ -6,7 +6,12 @@ use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
 use headroom_proto::{Digest, Instance, invalid, v1};
 
-use super::{bucket::OBJECT_CONCURRENCY, catalog::CatalogEntry, store::SharedStore, upload::SharedUpload};
+use super::{
+    bucket::OBJECT_CONCURRENCY,
+    catalog::{CatalogEntry, MAX_INLINE_BLOB_BYTES},
+    store::SharedStore,
+    upload::SharedUpload,
+};
 use crate::{
     blob_store::{BlobStore, InstanceFilter, MaintenanceJob},
     error::Result,
@@ -46,6 +51,15 @@ impl BlobStore for SharedStore {
 
     async fn put(&self, instance: &Instance, blobs: Vec<(Digest, Vec<u8>)>) -> Result<Vec<Result<()>>> {
         self.put_blobs(instance, blobs).await
+    }
+
+    async fn put_one(&self, instance: &Instance, digest: Digest, data: Vec<u8>) -> Result<()> {
+        if !(1..=MAX_INLINE_BLOB_BYTES).contains(&(data.len() as u64)) {
+            return self.put_blobs(instance, vec![(digest, data)]).await?.into_iter().collect();
+        }
+        // Hashing so few bytes takes less time than handing them to another thread.
+        digest.verify(&digest.function.digest(&data))?;
+        self.put_bytes(Key::blob(instance, &digest), data).await
     }
 
     async fn put_result(&self, key: Key, data: Vec<u8>) -> Result<()> {

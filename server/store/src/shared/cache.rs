@@ -11,7 +11,7 @@ use headroom_proto::{Digest, Instance};
 use tokio::sync::{Mutex, Semaphore};
 use uuid::Uuid;
 
-use super::bucket::Bucket;
+use super::{bucket::Bucket, objects};
 use crate::{
     blob_store::BlobStore,
     embedded::EmbeddedStore,
@@ -94,9 +94,10 @@ impl ObjectCache {
     async fn download(&self, object: &str, key: Key, digest: Digest) -> Result<Option<Reader>> {
         let fits = self.disk.limits().check_fits(key.scope(), digest.size);
         fits.map_err(|error| StoreError::Full(error.to_string()))?;
-        let mut copy = Upload::new(self.disk.start_upload(key.clone(), Expected::Digest(digest)));
+        let mut copy =
+            Upload::new(self.disk.start_upload(key.clone(), Expected::Digest(digest), digest.size));
         let _pin = self.disk.pins().pin(vec![key.clone()]);
-        let Some(mut pieces) = self.bucket.get(object).await? else { return Ok(None) };
+        let Some(mut pieces) = objects::read(&self.bucket, object).await? else { return Ok(None) };
         let copied = async {
             while let Some(piece) = pieces.try_next().await? {
                 copy.append(piece).await?;

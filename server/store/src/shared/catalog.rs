@@ -1,25 +1,31 @@
 //! Keeps the catalogue of entries in PostgreSQL: what exists, where its bytes are, and when it was last used.
 
-use std::{collections::HashMap, time::SystemTime};
+use std::{collections::HashMap, sync::Arc, time::SystemTime};
 
+use futures::future::try_join_all;
 use headroom_proto::{Digest, DigestFunction, Instance};
 use tokio::sync::{RwLock, RwLockWriteGuard};
 use tokio_postgres::Row;
 
-use super::{outage::outage, postgres::Postgres};
+use super::{batcher::Batcher, free_space::FreeSpace, outage::outage, postgres::Postgres};
 use crate::{
-    error::Result,
+    error::{Result, StoreError},
     key::{Key, entry_overhead},
     pins::Pins,
 };
 
+/// A blob of up to this size stays in the database, as most sources, directories and actions do. An object of its own
+/// would cost more than the blob, and an object that many such blobs shared would have to be compacted.
+pub const MAX_INLINE_BLOB_BYTES: u64 = 16 << 10;
 const LOOK_UP_BATCH_SIZE: usize = 4000;
+/// A look-up of this many keys, or fewer, shares its statement with others.
+const MAX_SMALL_LOOK_UP_KEYS: usize = 8;
 
 /// Finds entries, and says which are due for a [`TOUCH`]. A use is recorded if the last recorded one is older than ten
-/// minutes, or than 1/64 of the age of the instance's oldest entry.
+/// minutes. Unless there is ample free space, it is also recorded after 1/64 of the age of the instance's oldest entry.
 const LOOK_UP: &str = "
-    SELECT key, size, object, hash, CASE WHEN $3 THEN data END, used < (
-      SELECT now() - least(interval '10 minutes', (now() - min(used)) / 64) FROM headroom_entries WHERE scope = $2)
+    SELECT key, size, object, value_hash, CASE WHEN $3 THEN data END, used < now() - least(interval '10 minutes',
+      CASE WHEN NOT $4 THEN (SELECT (now() - min(used)) / 64 FROM headroom_entries WHERE scope = $2) END)
     FROM headroom_entries WHERE key = ANY($1)";
 /// Records a use, and returns the keys that have gone. Rows are always locked in the order of their keys. The change
 /// need not outlast a crash.
@@ -39,14 +45,14 @@ const INSERT: &str = "
         FROM unnest($1::bytea[], $2::bytea[], $3::bigint[], $4::bigint[], $5::timestamptz[], $6::bytea[], $7::text[], $8::bytea[])
           AS new (key, scope, size, cost, used, data, object, hash)
         WHERE object IS NULL OR object IN (SELECT object FROM claimed) ORDER BY key
-        ON CONFLICT (key) DO UPDATE SET (size, cost, used, data, object, hash) =
-          (excluded.size, excluded.cost, excluded.used, excluded.data, excluded.object, excluded.hash)
+        ON CONFLICT (key) DO UPDATE SET (size, cost, used, data, object, value_hash) =
+          (excluded.size, excluded.cost, excluded.used, excluded.data, excluded.object, excluded.value_hash)
         RETURNING 1)
     SELECT count(*) FROM added";
 const REMOVE_ALL: &str = "
     DELETE FROM headroom_entries WHERE key = ANY(ARRAY(SELECT key FROM headroom_entries WHERE key = ANY($1) ORDER BY key FOR UPDATE))";
 const PAGE: &str = "
-    SELECT key, size, object, hash, CASE WHEN $3 AND size <= 65536 THEN data END FROM headroom_entries
+    SELECT key, size, object, value_hash, CASE WHEN $3 AND size <= 65536 THEN data END FROM headroom_entries
     WHERE key > $1 AND key < $2 ORDER BY key LIMIT 1000";
 
 /// The catalogue's row for one blob, result or value.
@@ -86,6 +92,15 @@ impl CatalogEntry {
     }
 }
 
+/// An entry that is to be added.
+pub struct NewRow {
+    pub entry: CatalogEntry,
+    /// The entry's bytes take this much space, once they are compressed.
+    pub stored_bytes: u64,
+    /// The time of the last use, or `None` for now.
+    pub used: Option<SystemTime>,
+}
+
 pub fn key_bytes<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Vec<&'a [u8]> {
     keys.into_iter().map(|key| &*key.0).collect()
 }
@@ -93,14 +108,29 @@ pub fn key_bytes<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Vec<&'a [u8]> {
 /// The table of entries, with this server's pins on them.
 pub struct Catalog {
     database: Postgres,
+    free_space: Arc<FreeSpace>,
     pub pins: Pins,
     /// The lock that is held for writing during each round of eviction.
     eviction_lock: RwLock<()>,
+    small_look_ups: Batcher<LookUp, Found>,
+    small_inserts: Batcher<NewRow, ()>,
 }
 
+/// Some keys of one instance, and whether their data is wanted.
+type LookUp = (Vec<Key>, bool);
+type Found = HashMap<Key, CatalogEntry>;
+
 impl Catalog {
-    pub fn new(database: Postgres) -> Self {
-        Self { database, pins: Pins::default(), eviction_lock: RwLock::new(()) }
+    pub fn new(database: Postgres, free_space: Arc<FreeSpace>) -> Self {
+        let (for_look_ups, for_inserts) = ((database.clone(), free_space.clone()), database.clone());
+        Self {
+            database,
+            free_space,
+            pins: Pins::default(),
+            eviction_lock: RwLock::new(()),
+            small_look_ups: Batcher::start(move |look_ups| look_up_together(for_look_ups.clone(), look_ups)),
+            small_inserts: Batcher::start(move |rows| insert_together(for_inserts.clone(), rows)),
+        }
     }
 
     /// Locks out look-ups for one round of eviction, and releases the retained trees.
@@ -111,27 +141,14 @@ impl Catalog {
     }
 
     /// Finds entries of one instance, and records that they were used.
-    pub async fn look_up(&self, keys: &[Key], with_data: bool) -> Result<HashMap<Key, CatalogEntry>> {
+    pub async fn look_up(&self, keys: &[Key], with_data: bool) -> Result<Found> {
         // A round of eviction may have missed a pin that was just taken.
         drop(self.eviction_lock.read().await);
-        let mut found = HashMap::new();
-        for keys in keys.chunks(LOOK_UP_BATCH_SIZE) {
-            let parse = |row: &Row| {
-                Ok((CatalogEntry::from_row(row)?, row.try_get::<_, Option<bool>>(5)?.unwrap_or(false)))
-            };
-            let rows =
-                self.database.read(LOOK_UP, &[&key_bytes(keys), &keys[0].scope(), &with_data], parse).await?;
-            let gone = self
-                .touch(
-                    rows.iter().filter(|(_, is_stale)| *is_stale).map(|(entry, _)| &*entry.key.0).collect(),
-                )
-                .await?;
-            found.extend(rows.into_iter().map(|(entry, _)| (entry.key.clone(), entry)));
-            for key in gone {
-                found.remove(&Key(key.into()));
-            }
+        if (1..=MAX_SMALL_LOOK_UP_KEYS).contains(&keys.len()) {
+            self.small_look_ups.ask((keys.into(), with_data)).await
+        } else {
+            look_up(&self.database, &self.free_space, keys, with_data).await
         }
-        Ok(found)
     }
 
     /// Does the same as [`Self::look_up`] for blobs, in their order. A blob of another size counts as missing.
@@ -155,7 +172,7 @@ impl Catalog {
 
     /// Records a use of entries, and returns the keys of those that have gone.
     pub async fn touch(&self, keys: Vec<&[u8]>) -> Result<Vec<Vec<u8>>> {
-        if keys.is_empty() { Ok(Vec::new()) } else { self.database.column(TOUCH, &[&keys]).await }
+        touch(&self.database, keys).await
     }
 
     /// Lists objects as orphans. Call this before uploading them, so that they are deleted if no entry ever names
@@ -168,33 +185,16 @@ impl Catalog {
         }
     }
 
-    /// Adds or replaces entries. No key may come twice. Each entry comes with the time of its last use, or `None` for
-    /// now.
-    pub async fn insert(&self, entries: &[(CatalogEntry, Option<SystemTime>)]) -> Result<()> {
-        fn column<'a, T>(
-            entries: &'a [(CatalogEntry, Option<SystemTime>)],
-            field: impl Fn(&'a CatalogEntry) -> T,
-        ) -> Vec<T> {
-            entries.iter().map(|(entry, _)| field(entry)).collect()
+    /// Adds or replaces entries. No key may come twice.
+    pub async fn insert(&self, mut rows: Vec<NewRow>) -> Result<()> {
+        // An entry with an object may be refused, and must not take others with it.
+        let is_alone = rows.len() == 1;
+        match rows
+            .pop_if(|row| is_alone && row.entry.object.is_none() && row.stored_bytes <= MAX_INLINE_BLOB_BYTES)
+        {
+            Some(row) => self.small_inserts.ask(row).await,
+            None => insert(&self.database, &rows).await,
         }
-        let added: Vec<i64> = self
-            .database
-            .column(
-                INSERT,
-                &[
-                    &column(entries, |entry| &*entry.key.0),
-                    &column(entries, |entry| entry.key.scope()),
-                    &column(entries, |entry| entry.size.cast_signed()),
-                    &column(entries, |entry| (entry.size + entry_overhead(entry.key.scope())).cast_signed()),
-                    &entries.iter().map(|(_, used)| *used).collect::<Vec<_>>(),
-                    &column(entries, |entry| entry.data.as_deref()),
-                    &column(entries, |entry| entry.object.as_deref()),
-                    &column(entries, |entry| entry.hash.as_deref()),
-                ],
-            )
-            .await?;
-        let are_all_added = added.first().is_some_and(|count| count.unsigned_abs() == entries.len() as u64);
-        if are_all_added { Ok(()) } else { Err(outage("bucket", "an upload took most of a day")) }
     }
 
     /// Deletes the entry under `key`. Returns false if there was none.
@@ -237,4 +237,90 @@ impl Catalog {
             )
             .await
     }
+}
+
+async fn look_up(
+    database: &Postgres,
+    free_space: &FreeSpace,
+    keys: &[Key],
+    with_data: bool,
+) -> Result<Found> {
+    let mut found = HashMap::with_capacity(keys.len());
+    for keys in keys.chunks(LOOK_UP_BATCH_SIZE) {
+        let parse = |row: &Row| {
+            Ok((CatalogEntry::from_row(row)?, row.try_get::<_, Option<bool>>(5)?.unwrap_or(false)))
+        };
+        let rows = database
+            .read(
+                LOOK_UP,
+                &[&key_bytes(keys), &keys[0].scope(), &with_data, &free_space.is_ample_for(keys[0].scope())],
+                parse,
+            )
+            .await?;
+        let stale = rows.iter().filter(|(_, is_stale)| *is_stale).map(|(entry, _)| &entry.key);
+        let gone = touch(database, key_bytes(stale)).await?;
+        found.extend(rows.into_iter().map(|(entry, _)| (entry.key.clone(), entry)));
+        for key in gone {
+            found.remove(&Key(key.into()));
+        }
+    }
+    Ok(found)
+}
+
+/// Answers several look-ups, with one statement for all that are of one instance and want the same.
+async fn look_up_together(
+    (database, free_space): (Postgres, Arc<FreeSpace>),
+    look_ups: Vec<LookUp>,
+) -> Result<Vec<Found>> {
+    let mut groups: HashMap<_, Vec<Key>> = HashMap::new();
+    for (keys, with_data) in &look_ups {
+        groups.entry((keys[0].scope(), *with_data)).or_default().extend_from_slice(keys);
+    }
+    let (database, free_space) = (&database, &free_space);
+    let ask = |((scope, with_data), keys): (_, Vec<Key>)| async move {
+        Ok::<_, StoreError>(((scope, with_data), look_up(database, free_space, &keys, with_data).await?))
+    };
+    let found: HashMap<_, _> = try_join_all(groups.into_iter().map(ask)).await?.into_iter().collect();
+    let answer = |(keys, with_data): &LookUp| {
+        let all = found.get(&(keys[0].scope(), *with_data));
+        keys.iter().filter_map(|key| Some((key.clone(), all?.get(key)?.clone()))).collect()
+    };
+    Ok(look_ups.iter().map(answer).collect())
+}
+
+async fn touch(database: &Postgres, keys: Vec<&[u8]>) -> Result<Vec<Vec<u8>>> {
+    if keys.is_empty() { Ok(Vec::new()) } else { database.column(TOUCH, &[&keys]).await }
+}
+
+async fn insert(database: &Postgres, entries: &[NewRow]) -> Result<()> {
+    fn column<'a, T>(entries: &'a [NewRow], field: impl Fn(&'a CatalogEntry) -> T) -> Vec<T> {
+        entries.iter().map(|row| field(&row.entry)).collect()
+    }
+    let added: Vec<i64> = database
+        .column(
+            INSERT,
+            &[
+                &column(entries, |entry| &*entry.key.0),
+                &column(entries, |entry| entry.key.scope()),
+                &column(entries, |entry| entry.size.cast_signed()),
+                &entries
+                    .iter()
+                    .map(|row| (row.stored_bytes + entry_overhead(row.entry.key.scope())).cast_signed())
+                    .collect::<Vec<_>>(),
+                &entries.iter().map(|row| row.used).collect::<Vec<_>>(),
+                &column(entries, |entry| entry.data.as_deref()),
+                &column(entries, |entry| entry.object.as_deref()),
+                &column(entries, |entry| entry.hash.as_deref()),
+            ],
+        )
+        .await?;
+    let are_all_added = added.first().is_some_and(|count| count.unsigned_abs() == entries.len() as u64);
+    if are_all_added { Ok(()) } else { Err(outage("bucket", "an upload took most of a day")) }
+}
+
+/// Adds the rows of several writers. Of those that have the same key, the last stays.
+async fn insert_together(database: Postgres, rows: Vec<NewRow>) -> Result<Vec<()>> {
+    let answers = vec![(); rows.len()];
+    let distinct: HashMap<_, _> = rows.into_iter().map(|row| (row.entry.key.clone(), row)).collect();
+    insert(&database, &distinct.into_values().collect::<Vec<_>>()).await.map(|()| answers)
 }

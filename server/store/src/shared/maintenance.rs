@@ -9,6 +9,7 @@ use headroom_support::blocking;
 use super::{
     bucket::OBJECT_CONCURRENCY,
     catalog::{CatalogEntry, key_bytes},
+    objects,
     store::SharedStore,
 };
 use crate::{
@@ -119,7 +120,8 @@ impl SharedStore {
         let Some(object) = &entry.object else {
             return Ok(entry.data.as_ref().is_some_and(|data| digest.function.digest(data) == digest));
         };
-        let (Some(mut pieces), mut hasher) = (self.bucket.get(object).await?, digest.function.hasher())
+        let (Some(mut pieces), mut hasher) =
+            (objects::read(&self.bucket, object).await?, digest.function.hasher())
         else {
             return Ok(false);
         };

@@ -9,19 +9,22 @@
 //! | Modules | Job |
 //! |---|---|
 //! | [`outage`], [`tls`], [`postgres`], [`schema`], [`bucket`], [`connections`] | Reaching the two services |
-//! | [`ownership`], [`catalog`], [`cache`], [`record_store`], [`store`] | The parts of the store |
+//! | [`ownership`], [`objects`], [`batcher`], [`free_space`], [`catalog`], [`cache`], [`record_store`], [`store`] | The parts of the store |
 //! | [`reads`], [`writes`], [`upload`], [`maintenance`], [`blob_store`] | What any server does with entries |
 //! | [`eviction`], [`gc`], [`lease`] | What the leader does, and its election |
 
+mod batcher;
 mod blob_store;
 mod bucket;
 mod cache;
 mod catalog;
 mod connections;
 mod eviction;
+mod free_space;
 mod gc;
 mod lease;
 mod maintenance;
+mod objects;
 mod outage;
 mod ownership;
 mod postgres;

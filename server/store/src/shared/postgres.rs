@@ -22,9 +22,10 @@ use crate::error::{Result, StoreError};
 
 /// The longest wait for a connection, and then for an answer.
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Makes PostgreSQL give up before the client does. PostgreSQL would not notice that a blocked statement's client has
-/// gone.
-const SET_STATEMENT_TIMEOUT: &str = "SET statement_timeout = '9s'";
+/// The timeout makes PostgreSQL give up before the client does, since PostgreSQL would not notice that a blocked
+/// statement's client has gone. A statement that is planned while a table is small would otherwise go on scanning all of it
+/// as it grows. A scan that cannot be avoided then seems so costly that PostgreSQL would compile it.
+const SESSION_SETTINGS: &str = "SET statement_timeout = '9s'; SET enable_seqscan = off; SET jit = off";
 
 pub type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
 
@@ -118,9 +119,7 @@ impl Postgres {
         let tls = MakeRustlsConnect::new(client_config(&config.trust, "sslrootcert")?);
         let build = |size| {
             let set_up = Hook::async_fn(|client, _| {
-                Box::pin(async {
-                    client.batch_execute(SET_STATEMENT_TIMEOUT).await.map_err(HookError::Backend)
-                })
+                Box::pin(async { client.batch_execute(SESSION_SETTINGS).await.map_err(HookError::Backend) })
             });
             Pool::builder(Manager::new(config.settings.clone(), tls.clone()))
                 .max_size(size)

@@ -5,7 +5,7 @@ use headroom_proto::invalid;
 use super::postgres::{Postgres, failure};
 use crate::error::Result;
 
-const MIGRATIONS: [&str; 1] = [include_str!("schema/1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("schema/1.sql"), include_str!("schema/2.sql")];
 /// Takes a lock, so that servers that start together migrate one at a time. A server that stops midway must not keep
 /// the lock.
 const BEGIN: &str = "SET LOCAL client_min_messages = warning; SET LOCAL statement_timeout = 0;

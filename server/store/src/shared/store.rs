@@ -10,6 +10,7 @@ use super::{
     cache::ObjectCache,
     catalog::Catalog,
     connections::Connections,
+    free_space::FreeSpace,
     ownership::{Deletable, Ownership},
     postgres::Postgres,
     record_store::SharedRecords,
@@ -47,9 +48,10 @@ impl SharedStore {
         }
         let bucket = Arc::new(bucket);
         let cache = Arc::new(ObjectCache::new(cache.await?, bucket.clone()));
+        let limits = SizeLimits { total: max_size.0, rules, flag: "--bucket-size" };
         Ok(Self {
-            limits: SizeLimits { total: max_size.0, rules, flag: "--bucket-size" },
-            catalog: Catalog::new(entries),
+            catalog: Catalog::new(entries, FreeSpace::watch(records.clone(), limits.clone())),
+            limits,
             bucket,
             cache,
             records_pool: records,

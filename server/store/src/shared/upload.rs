@@ -12,6 +12,7 @@ use crate::{
     embedded::{EmbeddedUpload, Finished},
     error::Result,
     key::Key,
+    reader::Reader,
     upload::{Expected, UploadSession},
 };
 
@@ -25,7 +26,7 @@ pub struct SharedUpload {
 impl SharedUpload {
     pub fn new(store: Arc<SharedStore>, key: Key, expected: Expected) -> Self {
         let staging_key = ObjectCache::staging_key(&key);
-        let staged = store.cache.disk.start_upload(staging_key.clone(), expected);
+        let staged = store.cache.disk.start_upload(staging_key.clone(), expected, 0);
         Self { store, key, staging_key, staged }
     }
 }
@@ -56,5 +57,16 @@ impl UploadSession for SharedUpload {
             }
             Finished::EmptyBlob => Ok(()),
         }
+    }
+
+    async fn commit_if_local(self: Box<Self>) -> Result<Option<Reader>> {
+        let Self { store, staging_key, staged, .. } = *self;
+        // The staged file is left for the cache to evict, since another upload of the same blob may be about to open it.
+        let _pin = store.cache.disk.pins().pin(vec![staging_key.clone()]);
+        Ok(Some(match staged.finish().await? {
+            Finished::Stored => store.cache.open_staged(staging_key).await?,
+            Finished::Buffered(data) => Reader::from_bytes(data),
+            Finished::EmptyBlob => Reader::from_bytes(Vec::new()),
+        }))
     }
 }

@@ -5,16 +5,17 @@ use std::time::SystemTime;
 use futures::{StreamExt, TryStreamExt, stream};
 use headroom_proto::{Digest, DigestFunction, Instance};
 use headroom_support::{blocking, try_blocking};
-use uuid::Uuid;
 
 use super::{
-    bucket::OBJECT_CONCURRENCY, catalog::CatalogEntry, ownership::OBJECT_PREFIX, store::SharedStore,
+    bucket::OBJECT_CONCURRENCY,
+    catalog::{CatalogEntry, MAX_INLINE_BLOB_BYTES, NewRow},
+    objects,
+    store::SharedStore,
 };
 use crate::{error::Result, key::Key, reader::Reader};
 
-/// Results, and anything up to this size, stay in the database. Most directories and actions are smaller, and a
-/// request to the bucket would cost more than they do.
-const MAX_INLINE_BYTES: u64 = 4096;
+/// A value of up to this size stays in the database. A farm may hold little but values, so the bound is lower than for blobs.
+const MAX_INLINE_VALUE_BYTES: u64 = 4096;
 
 /// A blob, result or value that is to be stored.
 pub struct NewEntry {
@@ -65,7 +66,7 @@ impl SharedStore {
     async fn cache_copies(&self, blobs: impl IntoIterator<Item = (Digest, &Vec<u8>)>) {
         let objects: Vec<_> = blobs
             .into_iter()
-            .filter(|(digest, _)| digest.size > MAX_INLINE_BYTES)
+            .filter(|(digest, _)| digest.size > MAX_INLINE_BLOB_BYTES)
             .map(|(digest, data)| (digest, data.clone()))
             .collect();
         self.cache.insert(objects).await;
@@ -85,38 +86,32 @@ impl SharedStore {
         if new_entries.is_empty() {
             return Ok(());
         }
-        let name = |new_entry: &NewEntry| {
-            (new_entry.bytes.size() > MAX_INLINE_BYTES && !new_entry.key.is_result())
-                .then(|| format!("{OBJECT_PREFIX}{}", Uuid::new_v4().simple()))
-        };
-        let objects: Vec<_> = new_entries.iter().map(name).collect();
-        self.catalog.register_orphans(objects.iter().flatten().map(String::as_str).collect()).await?;
-        let sends: Vec<_> = new_entries
-            .into_iter()
-            .zip(objects)
-            .map(|(new_entry, object)| self.send(new_entry, object))
-            .collect();
-        let entries: Vec<_> = stream::iter(sends).buffer_unordered(OBJECT_CONCURRENCY).try_collect().await?;
-        self.catalog.insert(&entries).await
+        let prepared: Vec<_> = new_entries.into_iter().map(prepare).collect();
+        let prepared: Vec<_> =
+            stream::iter(prepared).buffer_unordered(OBJECT_CONCURRENCY).try_collect().await?;
+        let objects =
+            prepared.iter().filter_map(|(row, bytes)| row.entry.object.as_deref().zip(bytes.as_ref()));
+        let sends: Vec<_> = objects.clone().map(|(object, bytes)| self.bucket.put(object, bytes)).collect();
+        self.catalog.register_orphans(objects.map(|(object, _)| object).collect()).await?;
+        stream::iter(sends).buffer_unordered(OBJECT_CONCURRENCY).try_collect::<()>().await?;
+        self.catalog.insert(prepared.into_iter().map(|(row, _)| row).collect()).await
     }
+}
 
-    /// Uploads an entry's bytes to `object`, or else reads them into its row. Returns the row to insert.
-    async fn send(
-        &self,
-        NewEntry { key, bytes, used }: NewEntry,
-        object: Option<String>,
-    ) -> Result<(CatalogEntry, Option<SystemTime>)> {
-        let mut entry = CatalogEntry { key, size: bytes.size(), object, hash: None, data: None };
-        if let Some(object) = &entry.object {
-            self.bucket.put(object, &bytes).await?;
-            if entry.digest().is_none() {
-                entry.hash = Some(sha256(bytes).await?.hash.into());
-            }
-        } else {
-            entry.data = Some(bytes.read_at(0, entry.size.try_into().unwrap_or(usize::MAX)).await?);
-        }
-        Ok((entry, used))
+/// Returns an entry's row, and the bytes of its object unless the row holds them itself.
+async fn prepare(NewEntry { key, bytes, used }: NewEntry) -> Result<(NewRow, Option<Reader>)> {
+    let max_inline_bytes = if key.is_blob() { MAX_INLINE_BLOB_BYTES } else { MAX_INLINE_VALUE_BYTES };
+    let mut entry = CatalogEntry { key, size: bytes.size(), object: None, hash: None, data: None };
+    if entry.size <= max_inline_bytes || entry.key.is_result_or_manifest() {
+        entry.data = Some(bytes.read_at(0, entry.size.try_into().unwrap_or(usize::MAX)).await?);
+        return Ok((NewRow { stored_bytes: entry.size, entry, used }, None));
     }
+    if entry.digest().is_none() {
+        entry.hash = Some(sha256(bytes.clone()).await?.hash.into());
+    }
+    let (object, stored) = objects::prepare(&entry.key, bytes).await?;
+    entry.object = Some(object);
+    Ok((NewRow { entry, stored_bytes: stored.size(), used }, Some(stored)))
 }
 
 async fn sha256(bytes: Reader) -> Result<Digest> {
