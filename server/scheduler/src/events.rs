@@ -240,6 +240,13 @@ pub enum Effect {
         /// The lease of the run.
         lease: LeaseId,
     },
+    /// The caller may have a worker fetch the inputs of a queued job, which is likely to start there.
+    Prefetch {
+        /// The worker that lacks the inputs.
+        worker: WorkerId,
+        /// The job that waits.
+        job: JobId,
+    },
     /// The caller must tell a worker to finish its runs and exit.
     Drain {
         /// The worker to drain.

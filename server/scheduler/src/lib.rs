@@ -18,6 +18,7 @@
 //! | Is a run that ran **out of memory**, or was lost, retried? | `retry.rs` |
 //! | Is a run that met a full disk retried? | `full_disk.rs` |
 //! | When does a job fail because no worker can run it? | `unschedulable.rs` |
+//! | Which worker has a job's inputs, and which should fetch them early? | `locality.rs` |
 //! | What is a queued job waiting for? | `waiting.rs` |
 //! | Which workers should Slurm start? | `provisioning.rs` |
 //! | May a worker join its pool? | `pools/admission.rs`, which the operator overrides in `pool_commands.rs` |
@@ -45,6 +46,7 @@ mod full_disk;
 mod handler;
 mod host_files;
 mod ids;
+mod locality;
 mod membership;
 mod messages;
 mod parking;
@@ -78,7 +80,7 @@ pub use policy::Policy;
 pub use pools::{PoolConfig, PoolRecord, Pools, ProvisioningLimits};
 pub use provisioning::{Demand, ProvisionedWorker, WorkerRequest};
 pub use resources::Devices;
-pub use spec::{Estimate, JobSpec, Platform, User, WorkerSpec};
+pub use spec::{Estimate, JobSpec, LargeInput, Platform, User, WorkerSpec};
 pub use state::Scheduler;
 pub use time::Time;
 pub use wait_time::{WaitCause, WaitTimes};

@@ -41,6 +41,7 @@ impl Scheduler {
         held: &[LeaseId],
     ) {
         let now = self.now;
+        self.cached_inputs.add(id, spec.cached_inputs.iter().copied());
         if !self.workers.contains_key(&id) {
             let is_predecessor = |other: &Worker| {
                 !other.connected && other.spec.name == spec.name && other.spec.pool == spec.pool
@@ -101,6 +102,7 @@ impl Scheduler {
             self.retry_or_fail(id, lease, cause.clone());
         }
         self.workers.remove(&id);
+        self.cached_inputs.remove_worker(id);
         self.effects.push(Effect::WorkerRemoved { worker: id });
     }
 

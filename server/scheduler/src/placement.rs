@@ -14,6 +14,7 @@ use crate::{
         MAX_RESERVATIONS, MAX_SKIPPED_JOBS, PoolState, Scheduler,
         job::{Job, JobState},
         run::Run,
+        worker::Worker,
     },
 };
 
@@ -36,6 +37,7 @@ impl Scheduler {
     pub(crate) fn dispatch(&mut self, name: &PoolName) {
         let mut reservations = self.resume_parked_runs(name);
         self.start_queued_jobs(name, &mut reservations);
+        self.prefetch_inputs(name);
         // Starting a job marks its pool for another dispatch, which is needless because it frees nothing.
         self.pools_to_dispatch.remove(name);
     }
@@ -109,6 +111,9 @@ impl Scheduler {
             usize::MAX
         };
         let avoided = self.avoided_workers(pool, job);
+        let is_usable = |id, worker: &Worker| {
+            worker.has_time_for(request.time_needed, self.now) && !avoided.contains(&id)
+        };
         // The smallest workers come first, which keeps the large ones for large jobs.
         let candidates = || {
             (pool.worker_index.matching_classes(&job.spec.constraints))
@@ -117,21 +122,22 @@ impl Scheduler {
                     class
                         .available_workers()
                         .filter_map(|id| Some((id, self.workers.get(&id)?)))
-                        .filter(|(id, worker)| {
-                            worker.has_time_for(request.time_needed, self.now) && !avoided.contains(id)
-                        })
+                        .filter(|(id, worker)| is_usable(*id, worker))
                         .take(max_candidates)
                 })
                 .filter(|(_, worker)| worker.budget >= request.min_budget)
         };
-        let first_fit = candidates().find(|(id, worker)| {
+        let fits = |id: WorkerId, worker: &Worker| {
             request.fits_now(worker, self.now)
                 && reservations
-                    .get(id)
+                    .get(&id)
                     .is_none_or(|reservation| reservation.allows_backfill(&request, worker, self.now))
-        });
-        if let Some((id, _)) = first_fit {
-            return Placement::Start(id, request);
+        };
+        if let Some(first_fit) = candidates().find(|(id, worker)| fits(*id, worker)) {
+            let can_start = |id, worker: &Worker| {
+                is_usable(id, worker) && worker.budget >= request.min_budget && fits(id, worker)
+            };
+            return Placement::Start(self.warmest_worker(job, first_fit, can_start), request);
         }
         if !may_reserve {
             return Placement::Skip;
@@ -150,6 +156,7 @@ impl Scheduler {
         job.attempts += 1;
         job.state = JobState::Running { worker, lease };
         let may_park = job.spec.is_parkable;
+        self.cached_inputs.add(worker, job.spec.large_inputs.iter().map(|input| input.id));
         self.accounts.record_start(&job.spec.user);
         let account_index = self.accounts.index_of(&job.spec.user);
         self.update_worker(worker, |worker| {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// The scheduler's timeouts and retry limit.
+/// The scheduler's timeouts, limits and preferences.
 #[derive(Debug, Clone)]
 pub struct Policy {
     /// How long a worker may be silent before it loses its leases.
@@ -13,6 +13,8 @@ pub struct Policy {
     pub abandon_after: Duration,
     /// How many runs of one action may be lost with their workers before the action fails.
     pub max_lost_runs: u32,
+    /// This says whether to prefer the workers that have an action's large inputs, and to have those fetched early.
+    pub prefers_cached_inputs: bool,
 }
 
 impl Default for Policy {
@@ -22,6 +24,7 @@ impl Default for Policy {
             pool_wait: Duration::from_mins(5),
             abandon_after: Duration::from_secs(30),
             max_lost_runs: 5,
+            prefers_cached_inputs: true,
         }
     }
 }

@@ -146,6 +146,7 @@ fn spec_of(action: &RecordedAction) -> JobSpec {
         estimate: Estimate { measured: true, ..Estimate::guess(action.peak.percent(102)) },
         group: None,
         is_parkable: false,
+        large_inputs: Box::default(),
     }
 }
 

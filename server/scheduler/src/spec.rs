@@ -33,6 +33,17 @@ pub struct JobSpec {
     pub group: Option<GroupId>,
     /// This says whether a run of the job may be parked. A test has deadlines of its own, and a device has state.
     pub is_parkable: bool,
+    /// The job's largest inputs, the largest first.
+    pub large_inputs: Box<[LargeInput]>,
+}
+
+/// An input file or directory that takes a worker some time to fetch.
+#[derive(Debug, Clone, Copy)]
+pub struct LargeInput {
+    /// The start of the input's hash.
+    pub id: u64,
+    /// The size of the input.
+    pub size: ByteSize,
 }
 
 /// The resources that an action is expected to use.
@@ -103,6 +114,8 @@ pub struct WorkerSpec {
     pub checks_host_files: bool,
     /// This says whether the worker can park runs.
     pub can_park: bool,
+    /// The ids of the large inputs that the worker has when it joins.
+    pub cached_inputs: Vec<u64>,
     /// The Slurm job in which the worker runs, or an empty string if there is none.
     pub slurm_job: String,
     /// The time that the worker has left when it joins, if it has a time limit.

@@ -156,6 +156,7 @@ fn parse_hello(hello: &v1::Hello) -> Result<(WorkerId, WorkerSpec), Invalid> {
         sandbox: hello.sandbox.clone(),
         checks_host_files: hello.checks_host_files,
         can_park: hello.can_park,
+        cached_inputs: hello.cached_inputs.iter().copied().take(limits::MAX_CACHED_INPUTS).collect(),
         slurm_job: hello.slurm_job.chars().take(64).collect(),
         time_left: hello.time_left_ms.map(Duration::from_millis),
     };

@@ -237,6 +237,8 @@ fn read_scheduler(mut table: Table) -> Result<ExecutionConfig, Invalid> {
             table.locate(invalid!("worker-timeout must be at least 2s, since workers report twice a second"))
         );
     }
+    config.policy.prefers_cached_inputs =
+        table.flag("prefer-cached-inputs")?.unwrap_or(config.policy.prefers_cached_inputs);
     config.policy.max_lost_runs =
         read_count(&mut table, "max-lost-runs", 1)?.unwrap_or(config.policy.max_lost_runs);
     config.max_actions =

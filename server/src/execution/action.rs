@@ -5,9 +5,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use headroom_proto::{Digest, Instance, platform::Requirements, reapi, v1};
+use headroom_proto::{ByteSize, Digest, Instance, platform::Requirements, reapi, v1};
 use headroom_scheduler::{
-    Devices, Estimate, GroupId, JobId, JobSpec, RunningLease, User, estimator::Signature,
+    Devices, Estimate, GroupId, JobId, JobSpec, LargeInput, RunningLease, User, estimator::Signature,
 };
 use headroom_store::{InputTree, Pin};
 use parking_lot::Mutex;
@@ -74,6 +74,9 @@ impl Action {
             estimate,
             group: self.signature.group().map(GroupId),
             is_parkable,
+            large_inputs: (self.inputs.get().iter().flat_map(|tree| tree.large_parts()))
+                .map(|&(id, bytes)| LargeInput { id, size: ByteSize(bytes) })
+                .collect(),
         }
     }
 }

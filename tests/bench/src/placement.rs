@@ -150,6 +150,7 @@ impl Farm {
                 ..Estimate::guess(ByteSize::mib(10 * weight))
             },
             is_parkable: true,
+            large_inputs: Box::default(),
             group: Some(GroupId(job.0 / 8)),
         };
         self.handle(Event::Submit { job, spec });

@@ -68,6 +68,7 @@ impl Strategy for Headroom {
             estimate,
             group: action.signature.group().map(GroupId),
             is_parkable: self.history.is_some(),
+            large_inputs: Box::default(),
         };
         self.handle(Event::Submit { job, spec }, now)
     }

@@ -43,6 +43,8 @@ pub struct Job {
     pub attempts: u32,
     pub evictions: u32,
     pub lost_runs: u32,
+    /// This says whether a worker has been chosen to fetch the job's inputs early.
+    pub is_prefetched: bool,
     pub full_disks: FullDiskHistory,
     /// The time at which the job ends unless a client returns to it.
     pub abandon_at: Option<Time>,
@@ -88,6 +90,7 @@ impl Job {
             attempts: 0,
             evictions: 0,
             lost_runs: 0,
+            is_prefetched: false,
             full_disks: FullDiskHistory::default(),
             abandon_at: None,
             last_eviction_alone: None,

@@ -3,6 +3,7 @@
 //! The modules that make decisions add their own `impl Scheduler` blocks.
 
 pub mod absent_workers;
+pub mod cached_inputs;
 pub mod fairness;
 pub mod groups;
 pub mod job;
@@ -17,6 +18,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use headroom_proto::{ByteSize, PoolName, v1};
 
 use absent_workers::AbsentWorkers;
+use cached_inputs::CachedInputs;
 use fairness::Accounts;
 use groups::Groups;
 use job::{Job, JobState};
@@ -54,6 +56,7 @@ pub struct Scheduler {
     pub(crate) absent_workers: AbsentWorkers,
     pub(crate) jobs: HashMap<JobId, Job>,
     pub(crate) groups: Groups,
+    pub(crate) cached_inputs: CachedInputs,
     pub(crate) accounts: Accounts,
     /// The runs from before a restart whose workers have not reconnected yet.
     pub(crate) adopted_runs: BTreeMap<(WorkerId, JobId), RunningLease>,
@@ -99,6 +102,7 @@ impl Scheduler {
             policy,
             pools,
             pool_states: BTreeMap::new(),
+            cached_inputs: CachedInputs::default(),
             workers: BTreeMap::new(),
             absent_workers: AbsentWorkers::default(),
             jobs: HashMap::new(),

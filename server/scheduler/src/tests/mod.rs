@@ -2,6 +2,7 @@
 
 mod fairness;
 mod invariants;
+mod locality;
 mod parking;
 mod placement;
 mod provisioning;
@@ -45,6 +46,7 @@ fn guessed_job(label: &str, memory: u64) -> JobSpec {
         estimate: Estimate::guess(ByteSize::mib(memory)),
         group: None,
         is_parkable: true,
+        large_inputs: Box::default(),
     }
 }
 

@@ -8,7 +8,7 @@ use headroom_proto::{
     v1::{self, server_message::Kind},
     wire,
 };
-use headroom_scheduler::{Effect, Ending, JobId, RunningLease, estimator::Observation};
+use headroom_scheduler::{Effect, Ending, JobId, RunningLease, WorkerId, estimator::Observation};
 use headroom_store::Table;
 use headroom_support::clock;
 use tokio::task::JoinHandle;
@@ -35,6 +35,17 @@ impl Driver {
                         job,
                         RunningLease { worker, lease, started: self.now(), reserved, may_park },
                     );
+                }
+                Effect::Prefetch { worker, job } => {
+                    if let Some(action) = self.operations.action(job).filter(|_| !self.is_own_worker(worker))
+                    {
+                        let request = v1::Prefetch {
+                            instance: action.signature.instance.as_str().into(),
+                            digest_function: action.digest.function.to_wire(),
+                            input_root: Some(action.input_root.to_wire()),
+                        };
+                        self.connections.queue(worker, Kind::Prefetch(request));
+                    }
                 }
                 Effect::Parked { job, size } => {
                     if let Some(action) = self.operations.action(job) {
@@ -137,14 +148,20 @@ impl Driver {
             had_suspect_run: action.had_suspect_run.load(Relaxed),
             may_park: run.may_park,
             is_compile: action.is_compile,
+            saves_bandwidth: !self.is_own_worker(run.worker),
         };
         // The worker of `headroom up` ends with the server, so a restart has none of its runs to wait for.
-        if self.own_worker.as_ref().is_none_or(|own| own.id != run.worker) {
+        if !self.is_own_worker(run.worker) {
             let record = self.recorder.invocations.in_memory(action.id).unwrap_or_default();
             self.journal.insert(action.id, Record::new(action, lease.clone(), run, record));
         }
         self.connections.queue(run.worker, Kind::Lease(lease));
         self.operations.set_progress(job, &Progress::Running);
+    }
+
+    /// Returns whether `worker` runs in this process, as in `headroom up`.
+    fn is_own_worker(&self, worker: WorkerId) -> bool {
+        self.own_worker.as_ref().is_some_and(|own| own.id == worker)
     }
 
     /// Begins to store the pools that have changed, and returns true if all of them are stored already. Only one write
