@@ -96,12 +96,12 @@ async fn an_action_with_no_sandbox_that_forges_the_workers_own_files_harms_no_la
     let _worker = farm.worker_from(unprivileged::headroom(&farm, &[]), "node", "").await;
     let client = farm.client().await;
     let reader = |name: &str| Job::sh(&format!("cat {name}")).file(name, "good").file("other", "");
-    for (place, name) in [("blobs", "second"), ("roots", "first")] {
+    for (place, name) in [("headroom-inputs", "second"), ("headroom-work/roots", "first")] {
         assert_eq!(stdout(&client.succeed(&reader("first").arguments(&[place])).await), "good");
         // The script restores each file's size, mode and modification time. Its inputs differ enough from the
         // reader's that it gets another input root, and the reader's stays idle.
         let forge = format!(
-            "for f in $(grep -rlx good $T/node/headroom-work/{place}); do
+            "for f in $(grep -rlx good $T/node/{place}); do
                 cp -p $f old; chmod u+w $f; printf evil >$f; chmod --reference=old $f; touch -r old $f; rm -f old; echo forged
              done"
         );

@@ -59,7 +59,11 @@ async fn a_bazel_build_gets_small_and_large_jobs_survives_scancel_and_leaves_no_
         slurm.jobs().is_empty() && slurm_status(&farm).await == v1::SlurmStatus::default()
     })
     .await;
-    assert_eq!(fs::read_dir(farm.path("scratch")).unwrap().count(), 0);
+    // Only the inputs stay on the node, for its next jobs.
+    let left = files_under(&farm.path("scratch"));
+    assert!(left.iter().all(|file| file.to_str().unwrap().contains("/headroom-inputs/")), "{left:?}");
+    let source = fs::read(workspace.path("red.cc")).unwrap();
+    assert!(left.iter().any(|file| fs::read(file).unwrap() == source));
     assert!(!output_of(&mut farm.command("token list")).contains("(slurm)"));
 }
 
@@ -194,7 +198,8 @@ async fn jobs_that_are_cancelled_in_the_queue_suspended_or_killed_are_replaced()
     farm.open_gate("go");
     run.succeed().await;
 
-    let host = fs::read_dir(farm.path("scratch")).unwrap().next().unwrap().unwrap().file_name();
+    let mut names = fs::read_dir(farm.path("scratch")).unwrap().map(|entry| entry.unwrap().file_name());
+    let host = names.find(|name| name.to_str().unwrap().contains('@')).unwrap();
     let left = farm.path(&format!("scratch/{}@0.killed", host.to_str().unwrap().split('@').next().unwrap()));
     fs::create_dir(&left).unwrap();
     fs::write(left.join("token"), "").unwrap();

@@ -36,6 +36,12 @@ pub struct WorkerArgs {
     /// How many cores actions may use together [default: all that this process may use]
     #[arg(long, env = "HEADROOM_SLOTS", value_name = "N")]
     slots: Option<u32>,
+    /// Where to keep cached inputs. Your workers on one host share the inputs there [default: the work directory]
+    #[arg(long, env = "HEADROOM_CACHE_DIR", value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// Keep the cached inputs when the worker stops [default: true, but false for `headroom up`]
+    #[arg(long, env = "HEADROOM_KEEP_INPUTS", value_name = "BOOL", value_parser = parse_flag)]
+    keep_inputs: Option<bool>,
     /// The most that cached inputs may take [default: a quarter of the free disk, up to 20GiB]
     #[arg(long, env = "HEADROOM_CACHE_SIZE", value_name = "SIZE")]
     cache_size: Option<ByteSize>,
@@ -97,6 +103,8 @@ pub struct WorkerConfig {
     pub(crate) work_dir: Option<PathBuf>,
     pub(crate) memory: Option<ByteSize>,
     pub(crate) slots: u32,
+    pub(crate) cache_dir: Option<PathBuf>,
+    pub(crate) keeps_inputs: Option<bool>,
     pub(crate) cache_size: Option<ByteSize>,
     pub(crate) limits: ActionLimits,
     /// The facts that the operator states, which override those that are detected.
@@ -169,6 +177,8 @@ impl WorkerConfig {
             pool: args.pool.or(table.value("pool")?).unwrap_or_default(),
             memory: at_least(args.memory.or(table.value("memory")?), ByteSize::mib(32), "memory")?,
             slots,
+            cache_dir: args.cache_dir.or(table.value("cache-dir")?).map(dirs::expand_home),
+            keeps_inputs: args.keep_inputs.or(table.flag("keep-inputs")?),
             cache_size: at_least(
                 args.cache_size.or(table.value("cache-size")?),
                 ByteSize::mib(1),
@@ -248,6 +258,8 @@ impl WorkerConfig {
     #[must_use]
     pub fn embedded_in_server(mut self, dir: PathBuf, secrets: Vec<PathBuf>) -> Self {
         self.work_dir.get_or_insert(dir);
+        // The store is on this host, and has the inputs anyway.
+        self.keeps_inputs.get_or_insert(self.cache_dir.is_some());
         self.sandbox.secrets.extend(secrets);
         self.sandbox.secrets.extend(
             ["HEADROOM_TOKEN_FILE", "HEADROOM_CLIENT_KEY"]

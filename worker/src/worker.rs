@@ -1,11 +1,11 @@
 //! Builds a worker from its parts, runs it, and stops it.
 
-use std::{io, path::Path, sync::Arc, time::Duration};
+use std::{io, os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
 
 use headroom_client::connect::Connection;
 use headroom_proto::{Invalid, invalid, limits, v1};
 use headroom_support::{
-    blocking,
+    blocking, dirs,
     process::{Signals, Stop},
 };
 
@@ -14,7 +14,7 @@ use crate::{
     executor::{Devices, Executor, Slot},
     facts::HostInfo,
     host_files::HostFiles,
-    inputs::Inputs,
+    inputs::{CacheDir, Inputs},
     memory::{Monitor, cannot_park_message},
     run::{HelperClient, MountStep},
     sandbox,
@@ -46,7 +46,7 @@ pub struct Worker {
 impl Worker {
     /// Examines the host, chooses a sandbox and starts a helper for each slot, but does not contact the server yet. The
     /// program must have called [`crate::run_helper_if_requested`].
-    pub async fn start(config: WorkerConfig, uplink: ServerConnections) -> Result<Self, Invalid> {
+    pub async fn start(mut config: WorkerConfig, uplink: ServerConnections) -> Result<Self, Invalid> {
         // Actions must find the file modes of a checkout, whatever umask the worker was given. This is safe, since the
         // work directory is private.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
@@ -55,12 +55,14 @@ impl Worker {
         let prepared = blocking(move || {
             settings.sandbox.expose.iter().try_for_each(|path| sandbox::check_exposed(path))?;
             Ok::<_, Invalid>((
-                WorkDir::claim(settings.work_dir)?,
+                WorkDir::claim(settings.work_dir.clone())?,
+                claim_cache_dir(&settings),
                 HostInfo::detect(settings.probe, &settings.facts)?,
             ))
         });
         let cannot_start = |error| invalid!("cannot start: {error}");
-        let (mut work_dir, mut host_info) = prepared.await.map_err(cannot_start)??;
+        let (mut work_dir, cache_dir, mut host_info) = prepared.await.map_err(cannot_start)??;
+        config.sandbox.secrets.extend(cache_dir.as_ref().map(CacheDir::root));
         let setup = sandbox::set_up(&config.sandbox, &mut host_info, &mut work_dir).await?;
         for message in host_info
             .startup_problems()
@@ -76,8 +78,9 @@ impl Worker {
         let prepared = blocking(move || {
             let unusable =
                 |error| invalid!("cannot use {}: {error}. Choose another --work-dir", dir.display());
-            let inputs = Inputs::new(&dir, config.cache_size, config.slots as usize, !has_overlay, user)
-                .map_err(unusable)?;
+            let inputs =
+                Inputs::new(&dir, cache_dir, config.cache_size, config.slots as usize, !has_overlay, user)
+                    .map_err(unusable)?;
             let monitor = Monitor::start(config.memory_backend, config.memory)?;
             monitor
                 .top_cgroup_dir()
@@ -88,7 +91,7 @@ impl Worker {
                 Arc::new(monitor),
                 Watchdog::start(&dir, config.limits).map_err(unusable)?,
                 inputs,
-                rustix::fs::statfs(&dir).is_ok_and(|stat| stat.f_type == TMPFS_MAGIC),
+                is_on_tmpfs(&dir),
             ))
         });
         let (memory_limit_mount, monitor, watchdog, inputs, is_on_tmpfs) =
@@ -181,12 +184,45 @@ impl Worker {
         Ok(drain.is_by_signal())
     }
 
-    /// Hands back the running actions, and removes all that the worker made.
+    /// Hands back the running actions, and removes all that the worker made but the inputs that it keeps.
     pub async fn stop(self) {
         let Self { session, monitor, work_dir, .. } = self;
         session.leave().await;
         _ = blocking(move || drop((monitor, work_dir))).await;
     }
+}
+
+/// Claims the directory in which inputs outlast the worker. Returns `None` if they are not to, or cannot. This blocks.
+fn claim_cache_dir(config: &WorkerConfig) -> Option<CacheDir> {
+    let chosen = config.cache_dir.clone().or(config.work_dir.clone());
+    let parent = chosen.or_else(|| dirs::default_base().ok())?;
+    // Files on tmpfs would go on taking the host's memory.
+    if !config.keeps_inputs.unwrap_or_else(|| !is_on_tmpfs(&parent)) {
+        CacheDir::clear(&parent);
+        return None;
+    }
+    // The work directory has the same files, so only a directory apart from it needs this check.
+    let is_open = |dir: &Path| dir.metadata().is_ok_and(|found| found.mode() & 0o1002 == 0o002);
+    if config.cache_dir.as_deref().is_some_and(is_open) {
+        tracing::warn!(
+            "any user could swap the inputs in {}, so they will end with this worker. Choose another --cache-dir",
+            parent.display()
+        );
+        return None;
+    }
+    let claimed = CacheDir::claim(&parent);
+    claimed
+        .inspect_err(|error| {
+            tracing::warn!("{error}. They will end with this worker. Choose another --cache-dir");
+        })
+        .ok()
+}
+
+/// Returns whether `path`, or else its nearest ancestor that exists, is on tmpfs. This blocks.
+fn is_on_tmpfs(path: &Path) -> bool {
+    path.ancestors()
+        .find_map(|dir| rustix::fs::statfs(dir).ok())
+        .is_some_and(|stat| stat.f_type == TMPFS_MAGIC)
 }
 
 /// Returns whether this host lets the worker park actions, and logs the reason if it does not.

@@ -39,7 +39,8 @@ pub fn arguments(config: &SlurmConfig, size: &JobSize, request: MemoryRequest, n
     all
 }
 
-/// Returns a batch script that runs `setup`, starts a worker in a scratch directory, and removes that directory.
+/// Returns a batch script that runs `setup`, starts a worker in a scratch directory, and removes that directory. The
+/// cached inputs stay beside it, for the next job on that node.
 pub fn script(
     config: &SlurmConfig,
     program: &Path,
@@ -68,9 +69,15 @@ pub fn script(
     }
     let scratch = config.scratch.as_deref().unwrap_or("${SLURM_TMPDIR:-${TMPDIR:-/tmp}}");
     let scratch = scratch.strip_prefix("~/").map_or(scratch.into(), |rest| format!("$HOME/{rest}"));
+    // No later job would find a cache in a directory that is named for this one, or remove it.
+    let cache = if scratch.contains("SLURM_JOB") {
+        "$scratch/cache".into()
+    } else {
+        format!("{scratch}/headroom-cache-$UID-$HOSTNAME")
+    };
     // The script runs in a login shell, because that has `module`. It ignores SIGTERM so that it can clean up after the
     // worker, which gets its own signal. The loop removes what killed jobs have left on this node, which it knows by
-    // the lock being free.
+    // the lock being free. The cache's directory is named by a variable, which an older worker ignores.
     format!(
         r#"#!/bin/bash -l
 set -e
@@ -83,6 +90,7 @@ for old in "{scratch}/headroom-$HOSTNAME@"*; do
 done
 scratch=$(mktemp -d "{scratch}/headroom-$HOSTNAME@$SLURM_JOB_ID.XXXXXX")
 trap 'discard "$scratch"' EXIT
+export HEADROOM_CACHE_DIR=${{HEADROOM_CACHE_DIR:-"{cache}"}}
 exec 9>"$scratch/lock"
 flock 9 || true
 trap : TERM

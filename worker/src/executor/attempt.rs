@@ -86,7 +86,8 @@ impl<'a> Attempt<'a> {
     /// Runs the lease. The command runs again if its inputs changed, or if its overlay or trace may have affected it.
     pub async fn run(&mut self) -> Result<Outcome, Failure> {
         let function = DigestFunction::from_wire(self.lease.digest_function)?;
-        let cas = Cas::new(self.executor.connection.clone(), self.lease.instance.parse()?, function);
+        let cas = Cas::new(self.executor.connection.clone(), self.lease.instance.parse()?, function)
+            .saving_bandwidth(self.lease.saves_bandwidth);
         let command = function.parse(self.lease.command.as_ref(), "command")?;
         let input_root = function.parse(self.lease.input_root.as_ref(), "input_root")?;
         let inputs = &self.executor.inputs;

@@ -11,9 +11,9 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-use headroom_client::connect::Connection;
+use headroom_client::{cas::Cas, connect::Connection};
 use headroom_proto::{
-    ByteSize, Digest,
+    ByteSize, Digest, DigestFunction,
     v1::{self, finished::Outcome},
     wire,
 };
@@ -99,6 +99,14 @@ impl Executor {
             _ => tracing::debug!(operation, invocation, "an action ended after {} ms", attempt.usage.wall_ms),
         }
         v1::Finished { lease: lease.id, usage: Some(attempt.usage), outcome: Some(outcome) }
+    }
+
+    /// Downloads the inputs that `request` names into the cache.
+    pub async fn prefetch(&self, request: &v1::Prefetch) -> Result<(), Failure> {
+        let function = DigestFunction::from_wire(request.digest_function)?;
+        let cas =
+            Cas::new(self.connection.clone(), request.instance.parse()?, function).saving_bandwidth(true);
+        self.inputs.fetch(&cas, function.parse(request.input_root.as_ref(), "input_root")?).await.map(drop)
     }
 
     /// Reports any fault of the worker as a full disk while the disk is full, and then frees what space the worker can.

@@ -7,7 +7,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use headroom_proto::ByteSize;
 
-use super::blobs::Blob;
+use super::blob::Blob;
 
 /// The size of the largest file that is counted. Larger files stay links, since a hermetic compiler is an input under
 /// several names, and each root would copy it.

@@ -3,8 +3,11 @@
 //! An action may write to its inputs. Under an overlay they are hard links into a cache, and the overlay takes the
 //! writes. Everywhere else they are copies. A check after each run finds what has changed.
 
-mod blobs;
+mod blob;
+mod blob_cache;
+mod cache_dir;
 mod change_time;
+mod download;
 mod link_counts;
 mod root;
 mod subtree_cache;
@@ -15,6 +18,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use headroom_client::cas::Cas;
@@ -22,8 +26,10 @@ use headroom_proto::{ByteSize, Digest};
 use headroom_support::{blocking, try_blocking};
 use parking_lot::Mutex;
 
-pub use blobs::INPUT_MTIME;
-use blobs::{BlobCache, FilePolicy};
+use blob::FilePolicy;
+pub use blob::INPUT_MTIME;
+use blob_cache::BlobCache;
+pub use cache_dir::CacheDir;
 use root::InputRoot;
 use trees::TreeCache;
 
@@ -74,16 +80,20 @@ impl StagedRoot {
 }
 
 impl Inputs {
-    /// Creates an empty cache in `dir`. This blocks.
+    /// Opens the cache in `cache_dir`, or else an empty one in the work directory `dir`. This blocks.
     pub fn new(
         dir: &Path,
+        cache_dir: Option<CacheDir>,
         cache_size: Option<ByteSize>,
         slots: usize,
         copies_only: bool,
         user: Option<ActionUser>,
     ) -> io::Result<Arc<Self>> {
-        let blobs =
-            BlobCache::new(dir.join("blobs"), cache_size, FilePolicy { user, is_never_linked: copies_only })?;
+        let blobs = BlobCache::open(
+            cache_dir.unwrap_or_else(|| CacheDir::private(dir.join("blobs"))),
+            cache_size,
+            FilePolicy { user, is_never_linked: copies_only },
+        )?;
         Ok(Arc::new(Self {
             dir: dir.join("roots"),
             blobs,
@@ -140,6 +150,12 @@ impl Inputs {
         let idle = std::mem::take(&mut self.state.lock().idle);
         drop(idle);
         self.blobs.evict_while(|_| true);
+        self.blobs.dir.empty_idle_peers(Duration::ZERO);
+    }
+
+    /// Returns the short hashes of the largest files in the cache.
+    pub fn large_files(&self) -> Vec<u64> {
+        self.blobs.large_files()
     }
 
     fn check_out(&self, tree: &trees::Tree) -> InputRoot {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    blobs::Copies,
+    blob::Copies,
     change_time::{ChangeTime, StagingTime},
     link_counts::LinkCounts,
     subtree_cache::SubtreeCache,

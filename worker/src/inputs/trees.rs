@@ -13,7 +13,7 @@ use headroom_proto::{
 };
 use parking_lot::Mutex;
 
-use super::blobs::{Blob, BlobCache};
+use super::{blob::Blob, blob_cache::BlobCache};
 use crate::failure::Failure;
 
 /// A directory, whose files all stay in the cache while it lives.

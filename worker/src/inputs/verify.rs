@@ -5,7 +5,7 @@ use std::{fs, io, os::fd::OwnedFd, path::Path};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat, openat, readlinkat, statat};
 
 use super::{
-    blobs::Copies,
+    blob::Copies,
     change_time::ChangeTime,
     trees::{Item, Tree},
 };

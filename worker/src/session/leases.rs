@@ -17,6 +17,9 @@ use crate::{
     memory::Monitor,
 };
 
+/// The worker ignores a request to prefetch while it has this many under way.
+const MAX_PREFETCHES: usize = 2;
+
 enum State {
     Running(CancellationToken),
     Finished(Box<v1::Finished>),
@@ -39,6 +42,7 @@ pub struct Leases {
     slot_count: usize,
     monitor: Arc<Monitor>,
     running: JoinSet<(Slot, v1::Finished)>,
+    prefetches: JoinSet<()>,
 }
 
 impl Leases {
@@ -55,6 +59,7 @@ impl Leases {
             spare,
             monitor,
             running: JoinSet::new(),
+            prefetches: JoinSet::new(),
         }
     }
 
@@ -87,6 +92,20 @@ impl Leases {
         self.waiting.push_back((lease, cancel));
         self.fill_slots();
         None
+    }
+
+    /// Starts downloading the inputs of a lease that is likely to come. A failure is left for that lease to meet.
+    pub fn prefetch(&mut self, request: v1::Prefetch) {
+        while self.prefetches.try_join_next().is_some() {}
+        if self.prefetches.len() < MAX_PREFETCHES {
+            let executor = self.executor.clone();
+            self.prefetches.spawn(async move { _ = executor.prefetch(&request).await });
+        }
+    }
+
+    /// Returns the short hashes of the largest files that leases will find in the cache.
+    pub fn cached_inputs(&self) -> Vec<u64> {
+        self.executor.inputs.large_files()
     }
 
     /// Forgets a lease that was cancelled or acknowledged, and stops it if it is running.
@@ -129,6 +148,7 @@ impl Leases {
 
     /// Kills what is running, and ends the helpers.
     pub async fn stop(mut self) {
+        self.prefetches.shutdown().await;
         for id in self.ids() {
             self.drop_lease(id);
         }

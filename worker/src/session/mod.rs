@@ -141,6 +141,7 @@ impl Session {
         let hello = v1::Hello {
             budget_bytes: self.samples.borrow().budget_bytes,
             leases: self.leases.ids(),
+            cached_inputs: self.leases.cached_inputs(),
             time_left_ms: self.lifetime.time_left().map(wire::millis),
             ..self.hello.clone()
         };
@@ -207,6 +208,7 @@ impl Session {
                             drain.begin(request.timeout_ms.map(Duration::from_millis), false);
                         }
                         Ok(Some(Some(FromServer::Cancel(id) | FromServer::Acknowledge(id)))) => leases.drop_lease(id),
+                        Ok(Some(Some(FromServer::Prefetch(request)))) => leases.prefetch(request),
                         Ok(Some(Some(FromServer::Resume(id)))) => leases.resume(id),
                         Ok(Some(Some(FromServer::Check(check)))) => _ = checks.try_send(check),
                         Ok(Some(Some(FromServer::ReadLogs(request)))) if log_reads.len() < MAX_LOG_READS => {

@@ -1,6 +1,8 @@
 //! Reads and writes blobs in a server's content-addressable store (CAS). Every blob that is read is checked against
 //! its digest.
 
+mod chunks;
+
 use std::{
     collections::{HashMap, HashSet},
     path::Path,
@@ -11,10 +13,15 @@ use headroom_proto::{
     Digest, DigestFunction, Instance,
     batch::{MAX_BATCHED_BLOB_BYTES, batches},
     bytestream::{ReadRequest, WriteRequest, byte_stream_client::ByteStreamClient},
-    limits,
-    reapi::{self, content_addressable_storage_client::ContentAddressableStorageClient},
+    chunking::{self, MAX_CHUNK_BYTES},
+    compression, limits,
+    reapi::{
+        self, compressor::Value as Compressor,
+        content_addressable_storage_client::ContentAddressableStorageClient,
+    },
     resource::BlobName,
 };
+use headroom_support::blocking;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tonic::{Code, Status};
 
@@ -22,6 +29,8 @@ use crate::connect::{Connection, describe};
 
 /// The number of digests in one `FindMissingBlobs` call.
 const FIND_MISSING_BATCH_SIZE: usize = 10_000;
+/// A batch of fewer bytes is not worth compressing.
+const MIN_COMPRESSED_BATCH_BYTES: u64 = 16 << 10;
 
 /// The error of a call to the CAS.
 #[derive(Debug, thiserror::Error)]
@@ -43,12 +52,19 @@ pub struct Cas {
     connection: Connection,
     instance: Instance,
     function: DigestFunction,
+    saves_bandwidth: bool,
 }
 
 impl Cas {
     /// Makes a client that calls the server over `connection`.
     pub fn new(connection: Connection, instance: Instance, function: DigestFunction) -> Self {
-        Self { connection, instance, function }
+        Self { connection, instance, function, saves_bandwidth: false }
+    }
+
+    /// Chooses whether to compress batches, and to move large files as chunks. The server must offer both.
+    #[must_use]
+    pub fn saving_bandwidth(self, saves_bandwidth: bool) -> Self {
+        Self { saves_bandwidth, ..self }
     }
 
     /// Returns the digest function that this client uses.
@@ -83,23 +99,37 @@ impl Cas {
 
     /// Reads one of the groups that [`batches`] makes, and returns the blobs in the order of `digests`.
     pub async fn read_batch(&self, digests: &[Digest]) -> Result<Vec<Vec<u8>>, CasError> {
-        if let [digest] = digests {
+        let compresses = self.compresses(digests.iter());
+        if let [digest] = digests
+            && !compresses
+        {
             return Ok(vec![self.read(*digest).await?]);
         }
         let request = reapi::BatchReadBlobsRequest {
             instance_name: self.instance.as_str().into(),
             digests: digests.iter().map(Digest::to_wire).collect(),
             digest_function: self.function.to_wire(),
-            ..Default::default()
+            acceptable_compressors: Vec::from_iter(compresses.then_some(Compressor::Zstd.into())),
         };
-        let mut received = HashMap::new();
-        for blob in self.batch_client().batch_read_blobs(request).await?.into_inner().responses {
-            match embedded_error(blob.status) {
-                Some(status) if status.code() == Code::NotFound => {}
-                Some(status) => return Err(status.into()),
-                None => _ = received.insert(self.function.digest(&blob.data), blob.data),
+        let (responses, function) =
+            (self.batch_client().batch_read_blobs(request).await?.into_inner().responses, self.function);
+        let by_digest = move || {
+            let mut received = HashMap::new();
+            for blob in responses {
+                match embedded_error(blob.status) {
+                    Some(status) if status.code() == Code::NotFound => {}
+                    Some(status) => return Err(status),
+                    None if blob.compressor == i32::from(Compressor::Zstd) => {
+                        let size = blob.digest.map_or(0, |digest| digest.size_bytes.unsigned_abs());
+                        let data = compression::decompress(&blob.data, size.min(MAX_CHUNK_BYTES));
+                        received.extend(data.map(|data| (function.digest(&data), data)));
+                    }
+                    None => _ = received.insert(function.digest(&blob.data), blob.data),
+                }
             }
-        }
+            Ok(received)
+        };
+        let mut received = if compresses { blocking(by_digest).await? } else { by_digest() }?;
         let missing: Vec<_> =
             digests.iter().filter(|digest| !received.contains_key(digest)).copied().collect();
         if !missing.is_empty() {
@@ -137,22 +167,31 @@ impl Cas {
     /// Uploads blobs that are in memory. Small blobs go in batches, and large blobs are streamed.
     pub async fn write(&self, blobs: Vec<(Digest, Vec<u8>)>) -> Result<(), CasError> {
         for batch in batches(blobs, |(digest, _)| digest.size) {
+            let compresses = self.compresses(batch.iter().map(|(digest, _)| digest));
             if let [(digest, data)] = batch.as_slice()
                 && digest.size > MAX_BATCHED_BLOB_BYTES
+                && !compresses
             {
-                let chunks: Vec<_> = data.chunks(limits::CHUNK_BYTES).map(<[u8]>::to_vec).collect();
+                let chunks: Vec<_> = data.chunks(limits::PIECE_BYTES).map(<[u8]>::to_vec).collect();
                 self.write_stream(*digest, stream::iter(chunks)).await?;
                 continue;
             }
-            let requests =
-                batch.into_iter().map(|(digest, data)| reapi::batch_update_blobs_request::Request {
+            let requests = batch.into_iter().map(move |(digest, data)| {
+                let smaller = compresses.then(|| compression::compress(&data)).flatten();
+                reapi::batch_update_blobs_request::Request {
                     digest: Some(digest.to_wire()),
-                    data,
-                    ..Default::default()
-                });
+                    compressor: if smaller.is_some() { Compressor::Zstd } else { Compressor::Identity }
+                        .into(),
+                    data: smaller.unwrap_or(data),
+                }
+            });
             let request = reapi::BatchUpdateBlobsRequest {
                 instance_name: self.instance.as_str().into(),
-                requests: requests.collect(),
+                requests: if compresses {
+                    blocking(|| requests.collect()).await?
+                } else {
+                    requests.collect()
+                },
                 digest_function: self.function.to_wire(),
             };
             let responses = self.batch_client().batch_update_blobs(request).await?.into_inner().responses;
@@ -165,11 +204,19 @@ impl Cas {
 
     /// Uploads the file at `path`, using a bounded amount of memory.
     pub async fn write_file(&self, digest: Digest, path: &Path) -> Result<(), CasError> {
+        if self.saves_bandwidth
+            && chunking::applies_to(digest.size)
+            && self.write_chunks(digest, path).await?
+        {
+            return Ok(());
+        } else if self.compresses([&digest].into_iter()) {
+            return self.write(vec![(digest, tokio::fs::read(path).await?)]).await;
+        }
         let mut file = tokio::fs::File::open(path).await?;
         let (sender, mut receiver) = tokio::sync::mpsc::channel(2);
         let read = async move {
             loop {
-                let mut chunk = Vec::with_capacity(limits::CHUNK_BYTES);
+                let mut chunk = Vec::with_capacity(limits::PIECE_BYTES);
                 // The server stops listening once it finds that it has the blob.
                 if file.read_buf(&mut chunk).await? == 0 || sender.send(chunk).await.is_err() {
                     return Ok::<(), CasError>(());
@@ -207,6 +254,12 @@ impl Cas {
             size if size == digest.wire_size() => Ok(()),
             size => Err(Status::data_loss(format!("the server took only {size} bytes of {digest}")).into()),
         }
+    }
+
+    /// Returns whether these blobs go in a batch call, compressed.
+    fn compresses<'a>(&self, digests: impl Iterator<Item = &'a Digest>) -> bool {
+        let bytes = digests.fold(0, |sum: u64, digest| sum.saturating_add(digest.size));
+        self.saves_bandwidth && (MIN_COMPRESSED_BATCH_BYTES..=MAX_CHUNK_BYTES).contains(&bytes)
     }
 
     fn batch_client(&self) -> ContentAddressableStorageClient<Connection> {
