@@ -21,11 +21,30 @@ pub fn common(context: &BuildContext) -> Vec<String> {
     let mut flags = Vec::from(fixed.map(String::from));
     // Bazel 4 refuses a disk cache beside remote execution.
     flags.extend((context.bazel.major() < 5).then(|| "--disk_cache=".into()));
+    flags.extend(chunking(context));
     if context.bazel.compare_to(&[6, 5]).is_ge() {
         flags.push("--experimental_remote_cache_eviction_retries=5".into());
     }
     flags.extend(path_flags(context));
     flags
+}
+
+/// Lists the flags that make Bazel move large files as chunks, which it can from 8.7 and from 9.1.
+fn chunking(context: &BuildContext) -> Vec<String> {
+    let is_from = |minor_of_8, minor_of_9| {
+        let first = if context.bazel.major() < 9 { [8, minor_of_8] } else { [9, minor_of_9] };
+        context.bazel.compare_to(&first).is_ge()
+    };
+    let has_disk_cache = context.workspace.bazelrc.all_values("disk_cache").iter().any(|dir| !dir.is_empty());
+    let chunking = "--experimental_remote_cache_chunking".to_owned();
+    if is_from(8, 2) {
+        vec![chunking]
+    } else if is_from(7, 1) && !has_disk_cache {
+        // With a disk cache, which a user's own bazelrc may set, these releases write one chunk in place of the whole file.
+        vec![chunking, "--disk_cache=".into()]
+    } else {
+        Vec::new()
+    }
 }
 
 /// Lists the flags that send Bazel's downloads to `server`. Bazel fetches by itself what the server will not. Bazel 4
