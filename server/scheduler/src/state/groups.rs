@@ -72,10 +72,12 @@ impl Groups {
     /// Returns the memory to reserve for `job` if it can be parked. A job with no history gets the median of its own
     /// bold guess and the latest peaks of its group, so one heavy sibling does not hold the others back.
     pub fn bold_memory(&self, job: &Job) -> ByteSize {
-        let Estimate { bold_memory, duration, .. } = job.spec.estimate;
+        let Estimate { memory, bold_memory, duration, .. } = job.spec.estimate;
         let group = job.spec.group.filter(|_| duration.is_none()).and_then(|id| self.0.get(&id));
         let recent = group.into_iter().flat_map(|group| group.recent_peaks.iter().copied());
-        lower_median(recent.chain([bold_memory])).max(bold_memory)
+        let median = lower_median(recent.chain([bold_memory]));
+        // A guess that is not below the estimate comes from a rule or from the file itself, which siblings cannot refute.
+        if bold_memory < memory { median } else { median.max(bold_memory) }
     }
 
     /// Returns the highest peak of any run in the group.

@@ -76,6 +76,19 @@ fn a_new_action_that_waited_takes_the_mean_of_its_finished_siblings() {
 }
 
 #[test]
+fn a_bold_guess_from_a_heavy_sibling_falls_once_a_light_one_has_finished() {
+    let mut farm = TestFarm::new(&[]);
+    let spec = WorkerSpec { can_park: true, ..worker_spec(0, 1000, 8) };
+    farm.handle(Event::Joined { worker: WorkerId(0), budget: spec.capacity, spec, leases: Vec::new() });
+    let mut light = JobSpec { group: Some(GroupId(1)), ..guessed_job("light", 600) };
+    light.estimate.bold_memory = ByteSize::mib(256);
+    let jobs: Vec<_> = (0..24).map(|_| farm.submit(light.clone())).collect();
+    assert_eq!(farm.running.len(), 3);
+    farm.report(jobs[0], 20, Outcome::Completed);
+    assert_eq!(farm.running.len(), 8);
+}
+
+#[test]
 fn small_actions_run_side_by_side_and_leave_the_large_worker_free() {
     let mut farm = TestFarm::new(&[(32_000, 8), (4000, 4), (8000, 4)]);
     for _ in 0..6 {
