@@ -4,7 +4,7 @@ long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --no
 # These end-to-end tests take seconds, and need no Bazel.
 quick_tests := structure:: manual:: roles:: execution::
 
-.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-parking-architectures test-chaos test-gpu fuzz bench bench-users screenshots simulate record-trace record-xla-guesses
+.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-parking-architectures test-chaos test-gpu fuzz bench bench-transfers bench-users screenshots simulate record-trace record-xla-guesses
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 28
@@ -42,7 +42,7 @@ test-platforms: ## Test a ppc64le worker under qemu, nvcc, a module's GCC, and r
 	$(call long_test,real_platforms::)
 
 test-bazel: ## Build and test an example with Bazel 4.2, 5.4, 6.5, 7.7, 8.7 and 9.0
-	$(cargo) test --locked --workspace --test e2e -- --include-ignored --test-threads=1 bazel:: build_events:: init:: jax:: offline:: tls::
+	$(cargo) test --locked --workspace --test e2e -- --include-ignored --test-threads=1 bazel:: build_events:: init:: jax:: offline:: tls:: transfers::bazel
 
 test-abseil: ## Build Abseil on two workers, kill one, and compare with a local build
 	$(call long_test,workloads::abseil)
@@ -76,6 +76,9 @@ fuzz: ## Fuzz the parsers that Headroom has of its own, for SECONDS each (defaul
 bench: ## Time transfers, look-ups and actions; PEER=grpc://HOST:PORT compares another server. See docs/performance.md
 	$(cargo) build --locked --release -p headroom -p headroom-bench
 	tests/setup/with-build-env tests/bench/run $(or $(PART),speed) $(if $(PEER),peer=$(PEER)) $(ARGS)
+
+bench-transfers: ## Measure the bytes that a relink moves and stores, and that workers fetch with and without locality
+	$(call long_test,transfers::measure)
 
 bench-users: ## As root, time login, status and usage on a farm that 1,000 Unix users have used
 	$(call long_test,university::a_thousand)

@@ -30,7 +30,8 @@ const PARTS: usize = 8;
 const FAULTS_PER_BUILD: usize = 8;
 
 /// Creates the workspace. Each of its parts is a large file, a source that is generated from that file, and the
-/// source's compile. All of them depend on the file `salt`.
+/// source's compile. All of them depend on the file `salt`. The large files together are an output and then an input that
+/// moves as chunks.
 fn workload() -> Workspace {
     let workspace = Workspace::of(DEFAULT_BAZEL, "example");
     let mut rules = String::new();
@@ -53,7 +54,8 @@ genrule(name = "source{part}", srcs = ["{part}.bin"], outs = ["{part}.cc"],
     );
     _ = write!(
         rules,
-        "\ngenrule(name = \"joined\", srcs = [{}], outs = [\"joined.bin\"], cmd = \"cat $(SRCS) >$@\")",
+        "\ngenrule(name = \"whole\", srcs = [{}], outs = [\"whole.bin\"], cmd = \"cat $(SRCS) >$@\")\
+         \ngenrule(name = \"joined\", srcs = [\"whole.bin\"], outs = [\"joined.bin\"], cmd = \"tail -n +2 $< >$@\")",
         list("bin")
     );
     workspace.append("BUILD", &rules);
@@ -160,9 +162,10 @@ impl Chaos {
     }
 }
 
-async fn builds_survive(seed: u64, min_faults: usize) {
+async fn builds_survive(seed: u64, min_faults: usize, shared_store: Option<SharedStore>) {
     let (disks, workspace) = ([(); 3].map(|()| Namespace::with_disk()), workload());
-    let mut farm = Farm::start("server --auth", "[scheduler]\nworker-timeout = '3s'");
+    let variables = shared_store.as_ref().map(SharedStore::variables).unwrap_or_default();
+    let mut farm = Farm::start_with(variables, "", "server --auth", "[scheduler]\nworker-timeout = '3s'");
     farm.server.end(Signal::TERM);
     fs::remove_dir_all(farm.path("data")).unwrap();
     std::os::unix::fs::symlink(disks[2].disk_from_outside(), farm.path("data")).unwrap();
@@ -182,14 +185,16 @@ async fn builds_survive(seed: u64, min_faults: usize) {
     );
 
     let (writer, done) = (chaos.farm.client().await, Arc::new(AtomicBool::new(false)));
-    let size = |seed: u64| [100, 40_000, 200_000, 1_200_000][seed as usize % 4];
+    // The largest of these blobs are cut into chunks, most of which they have in common.
+    let size =
+        |seed: u64| [100, 40_000, 200_000, 1_200_000, 10_000, 2_500_000 + seed as usize][seed as usize % 6];
+    let blob = move |seed: u64| blob(if seed % 6 == 5 { 0 } else { seed }, size(seed));
     let writing = tokio::spawn({
         let done = done.clone();
         async move {
             let mut acknowledged = Vec::new();
             for seed in (0..).take_while(|_| !done.load(Relaxed)) {
-                acknowledged
-                    .extend(writer.cas().write(vec![blob(seed, size(seed))]).await.ok().map(|()| seed));
+                acknowledged.extend(writer.cas().write(vec![blob(seed)]).await.ok().map(|()| seed));
                 sleep(Duration::from_millis(200)).await;
             }
             acknowledged
@@ -225,7 +230,7 @@ async fn builds_survive(seed: u64, min_faults: usize) {
     let (acknowledged, client) = (writing.await.unwrap(), chaos.farm.client().await);
     assert!(!acknowledged.is_empty());
     for &seed in &acknowledged {
-        client.cas().read(blob(seed, size(seed)).0).await.unwrap();
+        client.cas().read(blob(seed).0).await.unwrap();
     }
     assert_eq!(json_of(&mut chaos.farm.command("cache verify"))["dropped"], 0);
     println!("{builds} builds passed, and {} blobs were kept, through {faults:?}", acknowledged.len());
@@ -233,16 +238,23 @@ async fn builds_survive(seed: u64, min_faults: usize) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_few_builds_survive_random_faults() {
-    builds_survive(1, 12).await;
+    builds_survive(1, 12, None).await;
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).ok().filter(|text| !text.is_empty()).map_or(default, |text| text.parse().unwrap())
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "make test-chaos runs it"]
 async fn many_builds_survive_random_faults() {
-    let setting = |name, default| {
-        std::env::var(name).ok().filter(|text| !text.is_empty()).map_or(default, |text| text.parse().unwrap())
-    };
-    builds_survive(setting("SEED", 2), setting("FAULTS", 200) as usize).await;
+    builds_survive(setting("SEED", 2), setting("FAULTS", 200) as usize, None).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "make test-chaos runs it"]
+async fn many_builds_on_a_shared_store_survive_random_faults() {
+    builds_survive(setting("SEED", 2), setting("FAULTS", 200) as usize, Some(SharedStore::new())).await;
 }
 
 /// Returns the disk space that `dir` takes, as `du` counts it.

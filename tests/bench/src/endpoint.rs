@@ -25,6 +25,9 @@ pub const FUNCTION: DigestFunction = DigestFunction::Sha256;
 /// How long a server may answer nothing before the benchmark fails.
 pub const STALL_TIMEOUT: Duration = Duration::from_mins(1);
 
+const IDLE_TIME: Duration = Duration::from_millis(1200);
+const MAX_IDLE_WAIT: Duration = Duration::from_secs(15);
+
 pub type Blob = (Digest, Vec<u8>);
 
 pub fn stall_message() -> String {
@@ -93,6 +96,17 @@ impl Endpoint {
 
     pub fn cas(&self) -> Cas {
         Cas::new(self.connection.clone(), Instance::default(), FUNCTION)
+    }
+
+    /// Waits until the server, if it is on this host, has used next to no CPU time for a while. A server may put work off,
+    /// as Headroom does the cutting of large blobs, and no later run is to pay for that.
+    pub async fn wait_until_idle(&self) {
+        let (Some(process), began) = (self.process, Instant::now()) else { return };
+        let mut used = Duration::ZERO;
+        while began.elapsed() < MAX_IDLE_WAIT && process.cpu().saturating_sub(used) > IDLE_TIME / 20 {
+            used = process.cpu();
+            tokio::time::sleep(IDLE_TIME).await;
+        }
     }
 
     /// Times `work` on each of `items`, with `concurrency` in flight, until the items or the time budget run out.

@@ -59,6 +59,7 @@ pub async fn writes(
     for digest in digests[..sample.count].iter().step_by(100) {
         server.cas().read(*digest).await?;
     }
+    wait_for_cutting(server, size).await;
     Ok(sample)
 }
 
@@ -72,6 +73,7 @@ pub async fn reads(
 ) -> Result<Sample> {
     let blobs: Vec<_> = (0..count).map(|_| new_blob(size)).collect();
     server.cas().write(blobs.clone()).await?;
+    wait_for_cutting(server, size).await;
     let blobs: Vec<_> = blobs.into_iter().map(Arc::new).collect();
     let read = |connection, blob: Arc<Blob>| async move {
         let (digest, mut rest) = (blob.0, blob.1.as_slice());
@@ -87,6 +89,13 @@ pub async fn reads(
         Ok(())
     };
     server.time(blobs.iter().cycle().take(count * rounds).cloned(), concurrency, read).await
+}
+
+/// Lets the server cut the blobs of `size` bytes that it has just got, so that reads find them as they will stay.
+async fn wait_for_cutting(server: &Endpoint, size: usize) {
+    if headroom_proto::chunking::applies_to(size as u64) {
+        server.wait_until_idle().await;
+    }
 }
 
 /// Uploads 10,000 small blobs, and times look-ups among them.

@@ -10,6 +10,7 @@ macro_rules! suite {
             mod action_cache;
             mod bytestream;
             mod cas;
+            mod chunks;
             mod downloads;
             mod http_cache;
             mod invitations;

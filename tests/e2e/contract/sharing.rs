@@ -8,6 +8,8 @@ use crate::harness::*;
 const CONFIG: &str = r#"
 [instances."class/*"]
 share-results = "Class"
+[instances."class/small"]
+quota = "20M"
 [instances."class/apart*"]
 share-results = false
 [instances."lab/*"]
@@ -61,7 +63,8 @@ async fn a_result_is_made_once_and_stored_once_and_feeds_the_next_action() {
         );
         client.result(job("true").blobs(client.function).0).await.unwrap();
     }
-    let expected = [("actionResults/class", 4), ("class/ada", 2), ("class/bob", 2)]
+    // The two halves of the output have most of their chunks in common.
+    let expected = [("actionResults/class", 2), ("class/ada", 2), ("class/bob", 2)]
         .map(|(name, mib)| (name.into(), mib));
     assert_eq!(used_mib(&bob).await, expected);
 
@@ -182,4 +185,18 @@ async fn instances_join_each_others_running_actions() {
         [Code::Ok, Code::FailedPrecondition, Code::Ok]
     );
     assert_eq!(farm.marks("slow").len(), 1);
+}
+
+#[tokio::test]
+async fn an_output_stays_readable_if_one_instance_has_it_whole_and_another_as_chunks() {
+    let (_farm, clients) = farm(["class/ada", "class/small"]).await;
+    let (digest, data) = blob(1, 6 << 20);
+    for client in &clients {
+        let copy = Job::sh("cp in out").arguments(&[&client.instance]).file("in", &data).outputs(&["out"]);
+        // The input comes whole, and is too large for the smaller instance to cut.
+        assert_eq!(output_digest(&client.succeed(&copy).await), digest);
+    }
+    for client in &clients {
+        assert!(client.cas().read(digest).await.unwrap() == data);
+    }
 }

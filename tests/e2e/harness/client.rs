@@ -5,6 +5,7 @@ use headroom_client::{
     connect::{ConnectArgs, Connection},
 };
 use headroom_proto::{
+    ByteSize,
     google::{
         bytestream::byte_stream_client::ByteStreamClient,
         longrunning::{Operation, operation},
@@ -107,6 +108,16 @@ impl Client {
         let digest = self.function.digest(&data);
         self.cas().write(vec![(digest, data)]).await.unwrap();
         digest
+    }
+
+    /// Returns the chunks of a large blob, or `None` if the server has none.
+    pub async fn chunks_of(&self, digest: Digest) -> Option<Vec<Digest>> {
+        self.cas().saving_bandwidth(true).split(digest).await.unwrap()
+    }
+
+    /// Returns how much the whole store holds.
+    pub async fn stored(&self) -> ByteSize {
+        ByteSize(self.status().await.store.unwrap().used_bytes)
     }
 
     /// Returns whether the CAS has the blob `digest`.

@@ -1,7 +1,17 @@
 //! A TCP proxy that stands for a network link that can fail, or for a load balancer.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use headroom_proto::ByteSize;
 use tokio::{
-    net::{TcpListener, TcpStream},
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{ReadHalf, WriteHalf},
+    },
     sync::watch,
 };
 
@@ -25,6 +35,8 @@ pub struct Proxy {
     link: watch::Sender<Link>,
     /// The addresses that a new connection tries, in order.
     targets: watch::Sender<Vec<String>>,
+    /// The bytes that have passed towards the targets, and those that have come from them.
+    bytes: Arc<[AtomicU64; 2]>,
 }
 
 impl Proxy {
@@ -33,12 +45,14 @@ impl Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let own = format!("grpc://{}", listener.local_addr().unwrap());
         let ((link, watching), (targets, chosen)) = (watch::channel(Link::Up), watch::channel(Vec::new()));
+        let bytes = Arc::<[AtomicU64; 2]>::default();
+        let counted = bytes.clone();
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(relay(client, chosen.borrow().clone(), watching.clone()));
+                tokio::spawn(relay(client, chosen.borrow().clone(), watching.clone(), counted.clone()));
             }
         });
-        let proxy = Self { url: own, link, targets };
+        let proxy = Self { url: own, link, targets, bytes };
         proxy.set_targets(&[url]);
         proxy
     }
@@ -53,6 +67,11 @@ impl Proxy {
         self.targets.send_replace(urls.iter().map(|url| url.replace("grpc://", "")).collect());
     }
 
+    /// Returns the bytes that clients have sent, and those that they have received, since the last call.
+    pub fn take_traffic(&self) -> [ByteSize; 2] {
+        self.bytes.each_ref().map(|count| ByteSize(count.swap(0, Relaxed)))
+    }
+
     /// Changes the link's state, for open connections and new ones.
     pub fn set(&self, link: Link) {
         self.link.send_replace(link);
@@ -64,11 +83,16 @@ async fn relay(
     mut client: TcpStream,
     targets: Vec<String>,
     mut link: watch::Receiver<Link>,
+    bytes: Arc<[AtomicU64; 2]>,
 ) -> std::io::Result<()> {
     let targets: Vec<std::net::SocketAddr> = targets.iter().map(|target| target.parse().unwrap()).collect();
     let mut server = TcpStream::connect(&*targets).await?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
-    let copy = tokio::io::copy_bidirectional(&mut client, &mut server);
+    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+    let copy = futures::future::try_join(
+        pass(from_client, to_server, &bytes[0]),
+        pass(from_server, to_client, &bytes[1]),
+    );
     tokio::pin!(copy);
     loop {
         let state = *link.borrow_and_update();
@@ -78,4 +102,14 @@ async fn relay(
             else => return Ok(()),
         }
     }
+}
+
+/// Copies one direction of a connection to its end, and adds the bytes to `count`.
+async fn pass(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, count: &AtomicU64) -> std::io::Result<()> {
+    let mut buffer = vec![0; 64 << 10];
+    while let length @ 1.. = from.read(&mut buffer).await? {
+        count.fetch_add(length as u64, Relaxed);
+        to.write_all(&buffer[..length]).await?;
+    }
+    to.shutdown().await
 }
