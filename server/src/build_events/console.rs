@@ -15,7 +15,7 @@ const MAX_LINE_BYTES: usize = 8 << 10;
 static OTHER_MESSAGE: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| {
     Regex::new(concat!(
         r"^(INFO: (From |Elapsed |Found |Analyzed |Build |Reading |Options |Streaming |Repository |\d+ process)",
-        r"|(FAIL|PASS|FLAKY|TIMEOUT): +(//|@)|DEBUG: /|(SUBCOMMAND|Loading|Analyzing):|FAILED: (Build|$)",
+        r"|(FAIL|PASS|FLAKY|TIMEOUT): +(//|@)|DEBUG: /|(SUBCOMMAND|Loading|Analyzing):|FAILED:( Build|$)",
         r"|Target (//|@)|Computing main|Executed \d|\[[\d,]+ / |(//|@)\S+ +(\(cached\) )?[A-Z]{2})",
     ))
 });
