@@ -109,7 +109,7 @@ async fn under_landlock_an_action_reaches_no_token_neighbour_or_socket() {
     for attempt in [
         format!("cat {token}"),
         format!("perl -e 'truncate \"{token}\", 0 or exit 1'"),
-        "cat $T/node/headroom-work/roots/1/private || cat $T/node/headroom-work/blobs/0/1".into(),
+        "cat $T/node/headroom-work/roots/1/private || cat $T/node/headroom-inputs/*/*/*".into(),
         "ls $T/node/headroom-work || ls /tmp || ls /dev/shm || ls /var || exit 1".into(),
         "cat /proc/*/environ | grep -a HEADROOM_SANDBO[X]".into(),
         format!("bash -c ': >/dev/tcp/{port}'"),
@@ -183,8 +183,9 @@ async fn no_change_to_an_input_reaches_the_cache_or_the_next_action() {
             (stdout(&result).as_str(), result.output_files.len(), result.output_directories.len()),
             ("gone\nin", 2, 1)
         );
-        let cached = files_under(&sandboxed.farm.path("node/headroom-work/blobs"));
-        let mut cached: Vec<_> = cached.iter().map(|file| fs::read_to_string(file).unwrap()).collect();
+        let cached = files_under(&sandboxed.farm.path("node/headroom-inputs"));
+        let cached = cached.iter().filter(|file| !file.ends_with("lock"));
+        let mut cached: Vec<_> = cached.map(|file| fs::read_to_string(file).unwrap()).collect();
         cached.sort();
         assert_eq!(cached, ["good", "here"]);
     }

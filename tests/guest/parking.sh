@@ -7,18 +7,18 @@ cd "$(dirname "$0")/../.."
 source tests/guest/common.sh
 case ${1:-} in
   aarch64)
-    debian=arm64 kernel=linux-image-cloud-arm64 target=aarch64 qemu=aarch64 package=qemu-system-arm console=ttyAMA0
+    debian_arch=arm64 kernel=linux-image-cloud-arm64 target=aarch64 qemu=aarch64 package=qemu-system-arm console=ttyAMA0
     machine=(-machine virt -cpu "max,pauth-impdef=on")
     ;;
   ppc64le)
-    debian=ppc64el kernel=linux-image-powerpc64le target=powerpc64le qemu=ppc64 package=qemu-system-ppc console=hvc0
+    debian_arch=ppc64el kernel=linux-image-powerpc64le target=powerpc64le qemu=ppc64 package=qemu-system-ppc console=hvc0
     # On POWER9 glibc makes its calls with `scv`, and the tracer makes its own with `sc`.
     machine=(-machine "pseries,x-vof=on" -cpu power9)
     ;;
   *) die "usage: parking.sh aarch64|ppc64le" ;;
 esac
 unpack "$tools/$package" amd64 "$package" busybox-static
-unpack "$tools/guest-$debian" "$debian" "$kernel" busybox-static libc6
+unpack "$tools/guest-$debian_arch" "$debian_arch" "$kernel" busybox-static libc6
 
 PATH=$(tests/setup/tool cross)/bin:$PATH
 unset RUSTC RUSTUP_TOOLCHAIN
@@ -30,8 +30,8 @@ root=$scratch/root
 mkdir -p "$root"/{bin,dev,etc,lib,proc,tmp}
 cp "$tests" "$root/tests"
 python3 -m ziglang cc -target "$target-linux-gnu" -O2 worker/park/src/test_program.c -o "$root/program"
-find "$tools/guest-$debian" -path '*/bin/busybox' -type f -exec cp {} "$root/bin" \;
-find "$tools/guest-$debian" -path '*-linux-gnu/*.so*' -not -path '*/gconv/*' -exec cp {} "$root/lib" \;
+find "$tools/guest-$debian_arch" -path '*/bin/busybox' -type f -exec cp {} "$root/bin" \;
+find "$tools/guest-$debian_arch" -path '*-linux-gnu/*.so*' -not -path '*/gconv/*' -exec cp {} "$root/lib" \;
 ln -s lib "$root/lib64"
 echo 'nobody:x:65534:65534::/:/bin/sh' >"$root/etc/passwd"
 cat >"$root/init" <<'INIT'
@@ -43,4 +43,4 @@ echo "guest: the command exited $?"
 poweroff -f
 INIT
 chmod +x "$root/init"
-boot "$tools/$package" "$qemu" "$root" "${machine[@]}" -kernel "$tools/guest-$debian"/boot/vmlinu* -append "console=$console loglevel=1 panic=-1"
+boot "$tools/$package" "$qemu" "$root" "${machine[@]}" -kernel "$tools/guest-$debian_arch"/boot/vmlinu* -append "console=$console loglevel=1 panic=-1"

@@ -58,7 +58,7 @@ impl Fixture {
         Self { blobs, records, store: Store::new(back_end), _background: background, _dir: dir }
     }
 
-    /// Stores a blob of `size` bytes that are all `seed`.
+    /// Stores the [`blob`] of this `seed` and `size`.
     pub async fn put(&self, instance: &Instance, seed: u8, size: usize) -> Digest {
         let (digest, data) = blob(seed, size);
         self.blobs.put_one(instance, digest, data).await.unwrap();
@@ -113,8 +113,14 @@ pub async fn open_shared(
     (Arc::new(store), dir)
 }
 
+/// Returns a blob that starts with 1,000 bytes of `seed`. The rest cannot be compressed, so the blob takes its whole size.
 pub fn blob(seed: u8, size: usize) -> (Digest, Vec<u8>) {
-    let data = vec![seed; size];
+    let mut state = u64::from(seed);
+    let noise = std::iter::repeat_with(|| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        state.to_be_bytes()[0]
+    });
+    let data: Vec<_> = std::iter::repeat_n(seed, 1000).chain(noise).take(size).collect();
     (DigestFunction::Sha256.digest(&data), data)
 }
 

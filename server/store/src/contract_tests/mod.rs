@@ -10,6 +10,7 @@ mod services;
 mod trees;
 
 use fixture::Fixture;
+pub(crate) use fixture::blob;
 use services::Services;
 
 macro_rules! contract_tests {

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use headroom_proto::{ByteSize, Digest, DigestFunction, Instance, reapi};
+use headroom_proto::{ByteSize, Digest, Instance, reapi};
 use proptest::{prelude::*, test_runner::RngSeed};
 use strum::VariantArray;
 
@@ -16,7 +16,7 @@ use super::{
     index::Index,
     packs::MAX_PACKED_BYTES,
 };
-use crate::{Store, back_end::BackEnd, error::Result, key::Key, record_store::Table};
+use crate::{Store, back_end::BackEnd, contract_tests::blob, error::Result, key::Key, record_store::Table};
 
 const KIB: usize = 1024;
 
@@ -24,11 +24,6 @@ struct Fixture {
     store: Store,
     index: Arc<Index>,
     dir: tempfile::TempDir,
-}
-
-fn blob(seed: u8, size: usize) -> (Digest, Vec<u8>) {
-    let data = vec![seed; size];
-    (DigestFunction::Sha256.digest(&data), data)
 }
 
 impl Fixture {
@@ -193,7 +188,7 @@ async fn blobs_in_use_outlive_their_packs_which_stay_near_the_limit() {
     }
     assert!(pack_bytes(f.dir.path()) <= limit.percent(110).0);
     for (digest, data) in kept.iter().zip(f.store.read(&instance, kept.clone()).await.unwrap()) {
-        assert!(data == Some(vec![1; digest.size.try_into().unwrap()]));
+        assert!(data == Some(blob(1, digest.size.try_into().unwrap()).1));
     }
 }
 
