@@ -42,7 +42,7 @@ test-platforms: ## Test a ppc64le worker under qemu, nvcc, a module's GCC, and r
 	$(call long_test,real_platforms::)
 
 test-bazel: ## Build and test an example with Bazel 4.2, 5.4, 6.5, 7.7, 8.7 and 9.0
-	$(cargo) test --locked --workspace --test e2e -- --include-ignored --test-threads=1 bazel:: build_events:: init:: jax:: offline:: tls:: transfers::bazel
+	$(cargo) test --locked --workspace --test e2e -- --include-ignored --test-threads=1 bazel:: build_events:: differential:: init:: jax:: offline:: tls:: transfers::bazel
 
 test-abseil: ## Build Abseil on two workers, kill one, and compare with a local build
 	$(call long_test,workloads::abseil)
@@ -64,7 +64,7 @@ test-parking-architectures: ## Run the parking crate's tests on aarch64 and ppc6
 	tests/guest/parking.sh ppc64le
 
 test-chaos: ## Repeat Bazel builds through 200 kills, freezes, cuts and full disks; SEED and FAULTS change that
-	$(call long_test,chaos::many)
+	$(call long_test,chaos::)
 
 test-gpu: ## On a host with an NVIDIA GPU and nvcc, check detection and leasing
 	$(cargo) build --locked -p headroom

@@ -271,6 +271,7 @@ fn disk_use(dir: &Path) -> u64 {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "make test-chaos runs it"]
 async fn a_store_that_is_a_fraction_of_the_traffic_keeps_to_its_limit_and_builds_pass() {
     const LIMIT: u64 = 96 << 20;
     let (farm, workspace) = (Farm::server(&format!("max-size = {LIMIT}")), workload());

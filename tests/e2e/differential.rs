@@ -201,6 +201,7 @@ async fn the_farm_gives_what_a_local_build_gives_with_gcc() {
 }
 
 #[tokio::test]
+#[ignore = "make test-bazel runs it"]
 async fn the_farm_gives_what_a_local_build_gives_with_clang() {
     compare("clang", PathBuf::from(tool("clang")).join("bin/clang").to_str().unwrap()).await;
 }

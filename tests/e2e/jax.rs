@@ -64,6 +64,7 @@ async fn runs_remotely(Release { version, bazel, strategy, configured, flags }: 
 }
 
 #[tokio::test]
+#[ignore = "make test-bazel runs it"]
 async fn the_config_may_be_given_twice() {
     let (strategy, configured) = ("build --spawn_strategy=local", &["build --config=headroom"]);
     runs_remotely(Release {

@@ -140,6 +140,7 @@ async fn other_releases_of_bazel_download_too() {
 }
 
 #[tokio::test]
+#[ignore = "make test-bazel runs it"]
 async fn bazel_builds_from_a_repository_cache_that_was_made_elsewhere() {
     let (one, two) = (library(1), library(2));
     let site = Site::start(vec![("one", one.clone()), ("two", two.clone())]);

@@ -124,6 +124,7 @@ async fn bazel_builds(version: &'static str, hosts: &[&str]) {
 }
 
 #[tokio::test]
+#[ignore = "make test-bazel runs it"]
 async fn init_has_bazel_trust_the_farm_by_any_name() {
     bazel_builds(DEFAULT_BAZEL, &["head", "farm.example"]).await;
 }
