@@ -85,9 +85,13 @@ async fn a_new_worker_cleans_up_the_orphans_of_one_that_was_killed_with_its_help
     for backend in ["auto", "proc"] {
         let (farm, flags) = (Farm::server(""), format!("--memory-backend {backend}"));
         let mut worker = farm.worker("one", &flags).await;
-        let script = "env -i setsid sleep 600 & a=$!; setsid sleep 600 >&- 2>&- & touch junk; mark pids $PPID $$ $a $!; gate never";
+        // A traced process can open no file once its helper is dead. So each process marks itself only when it has
+        // started up, and then waits on a pipe that is open already.
+        let script = r#"touch junk; mkfifo pipe; exec 3<>pipe; wait='echo $$ >>"$0"; read line <&3'
+            env -i setsid sh -c "$wait" "$T/pids" & setsid sh -c "$wait" "$T/pids" >&- 2>&- &
+            mark helper $PPID; mark pids $$; read line <&3"#;
         let _run = farm.client().await.start(&Job::sh(script)).await;
-        let pids: Vec<_> = farm.wait_for_marks("pids", 1).await[0].split(' ').map(String::from).collect();
+        let pids = [farm.wait_for_marks("helper", 1).await, farm.wait_for_marks("pids", 3).await].concat();
         let cgroup = std::fs::read_to_string(farm.path("one/headroom-work/cgroup"));
         let mut unrelated = std::process::Command::new("sleep")
             .arg("600")
