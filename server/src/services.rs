@@ -27,7 +27,7 @@ use headroom_proto::{
     },
 };
 use tonic::service::Routes;
-use tower::util::MapRequestLayer;
+use tower::util::{MapRequestLayer, MapResponseLayer};
 
 use crate::{
     api::{self, Api},
@@ -186,6 +186,7 @@ pub async fn router(
     Ok(grpc
         .into_axum_router()
         .route_layer(MapRequestLayer::new(api::limit_entries))
+        .route_layer(MapResponseLayer::new(api::use_attached_body))
         .route("/healthz", get(|| async { "ok\n" }))
         .route("/readyz", get(ready))
         .merge(pages)

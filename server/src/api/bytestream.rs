@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures::{FutureExt, StreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use headroom_proto::{
     Instance,
     batch::MAX_BATCHED_BLOB_BYTES,
@@ -21,6 +21,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{
     Api, Reply, ReplyStream, caller_and_message,
     compression::{Compressor, Decompressor},
+    large_reads,
     uploads::{Claim, Uploads},
 };
 use crate::{
@@ -60,11 +61,15 @@ impl ByteStream for Api {
             })?;
         let remaining = (digest.size - offset).min(limit);
         let compressor = compressed.then(|| Compressor::new(remaining)).transpose()?;
-        let chunks =
+        let pieces =
             stream::try_unfold(BlobRead { reader, offset, remaining, compressor }, |mut read| async move {
-                Ok(read.next().await?.map(|data| (ReadResponse { data: data.into() }, read)))
+                Ok(read.next().await?.map(|data| (data, read)))
             });
-        Ok(Response::new(chunks.boxed()))
+        Ok(if remaining >= large_reads::MIN_BYTES {
+            large_reads::reply(pieces)
+        } else {
+            Response::new(pieces.map_ok(|data| ReadResponse { data: data.into() }).boxed())
+        })
     }
 
     async fn write(&self, request: Request<Streaming<WriteRequest>>) -> Reply<WriteResponse> {

@@ -15,6 +15,7 @@ mod compression;
 mod entry_limit;
 mod execution;
 mod http_cache;
+mod large_reads;
 mod logins;
 mod reply_limit;
 mod uploads;
@@ -29,6 +30,7 @@ use tonic::{Request, Response, Status};
 
 pub use entry_limit::limit_entries;
 pub use http_cache::serve_http_cache;
+pub use large_reads::use_attached_body;
 
 use crate::{
     auth::{Authenticator, Grant, Permission},
