@@ -9,6 +9,7 @@ use std::{
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
     rc::Rc,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -36,18 +37,51 @@ const LOADER_CACHE: &str = "/etc/ld.so.cache";
 
 /// A cache of what snapshots have learned of files. An entry holds for as long as its file is untouched.
 pub struct FileCache {
-    /// The digests of files, by device, inode and change time.
-    digests: Mutex<LruCache<(u64, u64, SystemTime), Digest>>,
+    digests: Mutex<LruCache<FileVersion, Digest>>,
     absent_since: Mutex<LruCache<PathBuf, SystemTime>>,
+    /// The paths in the loader's cache, and the version of that file which has them.
+    libraries: Mutex<Option<(FileVersion, Libraries)>>,
 }
+
+/// A file's device, inode and change time.
+type FileVersion = (u64, u64, SystemTime);
+/// The paths of shared libraries, sorted.
+type Libraries = Arc<[Vec<u8>]>;
 
 impl Default for FileCache {
     fn default() -> Self {
         Self {
             digests: LruCache::sparse(MAX_CACHE_ENTRIES).into(),
             absent_since: LruCache::sparse(MAX_CACHE_ENTRIES).into(),
+            libraries: Mutex::default(),
         }
     }
+}
+
+impl FileCache {
+    /// Returns the libraries that the loader's cache at `path` lists.
+    fn libraries_in(&self, path: &Path, metadata: &Metadata) -> Libraries {
+        let (version, mut cached) = (settled_version(metadata), self.libraries.lock());
+        if let Some((_, libraries)) = cached.as_ref().filter(|(known, _)| Some(*known) == version) {
+            return libraries.clone();
+        }
+        let Ok(bytes) = fs::read(path) else { return Libraries::default() };
+        let mut paths: Vec<_> =
+            bytes.split(|byte| *byte == 0).filter(|text| text.starts_with(b"/")).map(Vec::from).collect();
+        paths.sort_unstable();
+        let libraries = Libraries::from(paths);
+        *cached = version.map(|version| (version, libraries.clone()));
+        libraries
+    }
+}
+
+/// Returns a file's version, unless the file is too new for what it holds to be cached.
+fn settled_version(metadata: &Metadata) -> Option<FileVersion> {
+    let changed = changed_at(metadata);
+    changed
+        .elapsed()
+        .is_ok_and(|age| age > MIN_AGE_TO_CACHE)
+        .then(|| (metadata.dev(), metadata.ino(), changed))
 }
 
 /// The result of resolving a path.
@@ -77,7 +111,7 @@ pub struct Snapshot<'a> {
     resolved: HashMap<PathBuf, Resolved>,
     known: HashMap<(PathBuf, bool), (Digest, SystemTime)>,
     /// The paths in the loader's cache, once it has been read.
-    libraries: Option<Vec<Vec<u8>>>,
+    libraries: Option<Libraries>,
 }
 
 impl<'a> Snapshot<'a> {
@@ -135,13 +169,13 @@ impl<'a> Snapshot<'a> {
                 &[metadata.mtime(), metadata.ctime(), metadata.ctime_nsec()].map(i64::to_le_bytes).concat(),
             );
         }
-        let key = (metadata.dev(), metadata.ino(), changed_at(metadata));
-        let known = self.cache.digests.lock().get(&key).copied();
+        let version = settled_version(metadata);
+        let known = version.and_then(|version| self.cache.digests.lock().get(&version).copied());
         let read = || DigestFunction::Blake3.hasher().read_all(File::open(source)?);
         let digest: io::Result<_> = known.map_or_else(read, Ok);
         if let Ok(digest) = digest {
-            if key.2.elapsed().is_ok_and(|age| age > MIN_AGE_TO_CACHE) {
-                self.cache.digests.lock().put(key, digest);
+            if let Some(version) = version {
+                self.cache.digests.lock().put(version, digest);
             }
             hasher.add_digest(digest);
         }
@@ -154,19 +188,12 @@ impl<'a> Snapshot<'a> {
         if !name.starts_with(b"lib") || !name.windows(3).any(|part| part == b".so") {
             return;
         }
-        if self.libraries.is_none() {
-            let cache = match self.resolve(Path::new(LOADER_CACHE), 0).kind {
-                Kind::Host(host) => fs::read(&host.0).unwrap_or_default(),
-                _ => Vec::new(),
-            };
-            self.libraries = Some(
-                cache.split(|byte| *byte == 0).filter(|text| text.starts_with(b"/")).map(Vec::from).collect(),
-            );
-        }
-        let mut same_name: Vec<_> =
-            self.libraries.iter().flatten().filter(|known| known.ends_with(name)).collect();
-        same_name.sort_unstable();
-        for library in same_name {
+        let libraries =
+            self.libraries.take().unwrap_or_else(|| match self.resolve(Path::new(LOADER_CACHE), 0).kind {
+                Kind::Host(host) => self.cache.libraries_in(&host.0, &host.1),
+                _ => Libraries::default(),
+            });
+        for library in self.libraries.insert(libraries).iter().filter(|known| known.ends_with(name)) {
             hasher.add(library);
         }
     }

@@ -55,13 +55,13 @@ impl Layout {
         PRIVATE_DIRS.into_iter().map(PathBuf::from).chain(home).for_each(|dir| ownership.add_action_dir(dir));
         let visible = View::new(image, &software.visible).unwrap_or_default().0;
         let destinations = visible.keys().filter(|destination| !destination.starts_with("/sys"));
-        destinations.for_each(|destination| ownership.add_host_path(destination.clone()));
+        destinations.for_each(|destination| ownership.add_host_path(destination));
         if sandbox.as_ref().is_none_or(|sandbox| !sandbox.kind.has_mounts()) {
             // Without mounts of its own, an action can read what an earlier one left in /dev/shm.
-            ownership.add_host_path("/dev/shm".into());
+            ownership.add_host_path("/dev/shm");
         }
         for path in &own_files {
-            ownership.add_action_dir(path.clone());
+            ownership.add_action_dir(path);
         }
 
         let system = visible.keys().filter(|destination| {

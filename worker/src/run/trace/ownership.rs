@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
@@ -15,19 +16,20 @@ use crate::sys::disk::MAX_SYMLINKS;
 pub struct PathOwnership(BTreeMap<PathBuf, bool>);
 
 impl PathOwnership {
-    pub fn add_action_dir(&mut self, dir: PathBuf) {
-        self.0.insert(dir, true);
+    pub fn add_action_dir(&mut self, dir: impl AsRef<Path>) {
+        self.0.insert(dir.as_ref().components().collect(), true);
     }
 
     /// Records that `path` is the host's, even if it lies within one of the action's own directories.
-    pub fn add_host_path(&mut self, path: PathBuf) {
+    pub fn add_host_path(&mut self, path: impl AsRef<Path>) {
+        let path: PathBuf = path.as_ref().components().collect();
         if self.belongs_to_action(&path) {
             self.0.insert(path, false);
         }
     }
 
     fn belongs_to_action(&self, path: &Path) -> bool {
-        let ancestor = self.0.iter().rev().find(|(dir, _)| path.starts_with(dir));
+        let ancestor = self.0.iter().rev().find(|(dir, _)| is_within(path, dir));
         ancestor.is_some_and(|(_, belongs_to_action)| *belongs_to_action)
     }
 
@@ -51,7 +53,7 @@ impl PathOwnership {
             } else if !self
                 .0
                 .iter()
-                .any(|(dir, belongs_to_action)| *belongs_to_action && dir.starts_with(&reached))
+                .any(|(dir, belongs_to_action)| *belongs_to_action && is_within(dir, &reached))
             {
                 // The host's links are followed later, so what is left keeps its `..`.
                 return Some(
@@ -64,6 +66,13 @@ impl PathOwnership {
     }
 }
 
+/// Does the same as [`Path::starts_with`] for paths in their normal form, and far sooner. A compile has each part of tens
+/// of thousands of paths checked.
+fn is_within(path: &Path, dir: &Path) -> bool {
+    let (path, dir) = (path.as_os_str().as_bytes(), dir.as_os_str().as_bytes());
+    path.strip_prefix(dir).is_some_and(|rest| matches!(rest, [] | [b'/', ..]) || dir == b"/")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -71,10 +80,10 @@ mod tests {
     #[test]
     fn follows_a_path_until_it_is_among_the_hosts_files() {
         let mut ownership = PathOwnership::default();
-        for dir in ["/tmp", "/tmp/sw/work", "/scratch/job/root"] {
-            ownership.add_action_dir(dir.into());
+        for dir in ["/tmp/", "/tmp//sw/work", "/scratch/job/root"] {
+            ownership.add_action_dir(dir);
         }
-        ownership.add_host_path("/tmp/sw".into());
+        ownership.add_host_path("/tmp/sw");
         let read_link = |path: &Path| match path.to_str()? {
             "/scratch/job/root/cuda" => Some("/opt/cuda".into()),
             "/scratch/job/root/near" => Some("./cuda/bin".into()),
@@ -89,6 +98,8 @@ mod tests {
             ("/scratch/job/root/near/../x.h", Some("/opt/cuda/bin/../x.h")),
             ("/tmp/cc1.s", None),
             ("/tmp/loop", None),
+            ("/tmpfile", Some("/tmpfile")),
+            ("/tmp/software", None),
             ("/tmp/sw", Some("/tmp/sw")),
             ("/tmp/sw/x.h", Some("/tmp/sw/x.h")),
             ("/tmp/sw/work/x.h", None),
