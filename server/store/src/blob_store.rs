@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
-use headroom_proto::{Digest, Instance, v1};
+use headroom_proto::{Digest, Instance, Invalid, v1};
 
 use crate::{
     error::Result,
@@ -83,6 +83,9 @@ pub trait BlobStore: Send + Sync {
 
     /// Returns the size of the largest blob that `instance` could store.
     fn max_blob_size(&self, instance: &Instance) -> u64;
+
+    /// Fails, naming the limit to raise, if `size` is over [`Self::max_blob_size`].
+    fn check_fits(&self, instance: &Instance, size: u64) -> Result<(), Invalid>;
 
     /// Returns the most bytes that the store may keep on this host's disk.
     fn disk_limit(&self) -> u64;

@@ -7,7 +7,7 @@ use std::{collections::HashSet, path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
-use headroom_proto::{Digest, Instance, v1};
+use headroom_proto::{Digest, Instance, Invalid, v1};
 use headroom_support::Reloadable;
 
 use crate::{
@@ -177,6 +177,10 @@ impl BlobStore for LinkedStore {
 
     fn max_blob_size(&self, instance: &Instance) -> u64 {
         self.back_end.max_blob_size(instance)
+    }
+
+    fn check_fits(&self, instance: &Instance, size: u64) -> Result<(), Invalid> {
+        self.back_end.check_fits(instance, size)
     }
 
     fn disk_limit(&self) -> u64 {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use headroom_proto::{
-    ByteSize, Digest, Instance,
+    Digest, Instance,
     chunking::{self, MAX_CHUNK_BYTES, MIN_CHUNK_BYTES},
     invalid,
 };
@@ -35,11 +35,8 @@ impl ChunkedStore {
         if !missing.is_empty() {
             return Err(StoreError::Missing(missing));
         }
-        let max_size = self.entries.max_blob_size(instance);
-        if size > max_size {
-            let (size, max_size) = (ByteSize(size), ByteSize(max_size));
-            return Err(invalid!("a blob of {size} does not fit the instance, which can hold {max_size}. Raise the server's limit or the instance's quota").into());
-        } else if !self.make_up(instance, parts, digest).await? {
+        self.entries.check_fits(instance, size)?;
+        if !self.make_up(instance, parts, digest).await? {
             return Err(match self.verify(instance, parts.into()).await? {
                 corrupt if corrupt.is_empty() => {
                     invalid!("the chunks, in this order, do not have the digest {digest}").into()

@@ -2,9 +2,11 @@
 
 use std::{
     collections::HashSet,
+    io,
     sync::{Arc, Weak},
 };
 
+use futures::{StreamExt, TryStreamExt, stream};
 use headroom_proto::{Digest, Instance, chunking};
 use headroom_support::blocking;
 use tokio::{
@@ -24,6 +26,9 @@ use crate::{
     pins::Pin,
     reader::Reader,
 };
+
+/// This many groups of a blob's chunks are on their way to a bucket at once.
+const REMOTE_GROUP_CONCURRENCY: usize = 4;
 
 impl ChunkedStore {
     /// Returns a store over `entries`. Unless other servers share those, a task cuts whole blobs for as long as it lives.
@@ -52,8 +57,9 @@ impl ChunkedStore {
             return Ok(None);
         };
         match self.replace(instance, digest).await {
+            Ok(()) => self.chunks_of(instance, digest).await,
             Err(StoreError::Full(_) | StoreError::DiskFull(_)) => Ok(None),
-            chunks => chunks,
+            Err(error) => Err(error),
         }
     }
 
@@ -72,8 +78,9 @@ impl ChunkedStore {
         Ok(())
     }
 
-    /// Replaces a whole blob by its chunks, and returns those. The caller holds the `replacement_lock`.
-    async fn replace(&self, instance: &Instance, digest: Digest) -> Result<Option<Vec<Digest>>> {
+    /// Replaces a whole blob by its chunks. The caller holds the `replacement_lock`. A blob that is in chunks already is
+    /// left alone, since looking it up would postpone its eviction.
+    async fn replace(&self, instance: &Instance, digest: Digest) -> Result<()> {
         // Whoever has pinned the whole blob shares this pin of the manifest, to which the chunks' pin gets attached.
         let (key, _pin) = (Key::blob(instance, &digest), self.pin(instance, &[digest]));
         // A blob to which the instance has only a link is not its own to cut.
@@ -81,7 +88,7 @@ impl ChunkedStore {
             self.put_as_chunks(instance, digest, whole).await?;
             self.entries.remove(key).await?;
         }
-        self.chunks_of(instance, digest).await
+        Ok(())
     }
 
     /// Stores those chunks of `whole` that are missing. Returns all its chunks, and a pin on them.
@@ -97,17 +104,24 @@ impl ChunkedStore {
                 .try_for_each(|group| sender.blocking_send(group).ok())
         });
         let put = async move {
-            let (mut chunks, mut pin) = (Vec::new(), self.entries.pin(instance, &[]));
-            while let Some(group) = groups.recv().await {
+            let (mut chunks, mut seen, mut pin) =
+                (Vec::new(), HashSet::new(), self.entries.pin(instance, &[]));
+            let start = |group: io::Result<Vec<(Digest, Vec<u8>)>>| {
                 let mut group = group.map_err(|error| error.downcast().unwrap_or_else(StoreError::from))?;
+                chunks.extend(group.iter().map(|(digest, _)| *digest));
+                group.retain(|(digest, _)| seen.insert(*digest));
                 let digests: Vec<_> = group.iter().map(|(digest, _)| *digest).collect();
                 pin.merge(self.entries.pin(instance, &digests));
-                chunks.extend(&digests);
-                let mut missing: HashSet<_> =
-                    self.find_missing_whole(instance, digests).await?.into_iter().collect();
-                group.retain(|(digest, _)| missing.remove(digest));
-                self.entries.put(instance, group).await?.into_iter().collect::<Result<()>>()?;
-            }
+                Ok(async move {
+                    let missing = self.find_missing_whole(instance, digests).await?;
+                    group.retain(|(digest, _)| missing.contains(digest));
+                    self.entries.put(instance, group).await?.into_iter().collect::<Result<()>>()
+                })
+            };
+            // The background cutting of an embedded store is in no hurry, and must leave the cores to clients.
+            let concurrency = if self.backlog.is_some() { 1 } else { REMOTE_GROUP_CONCURRENCY };
+            let puts = stream::poll_fn(move |context| groups.poll_recv(context)).map(start);
+            puts.try_buffer_unordered(concurrency).try_collect::<()>().await?;
             Ok((chunks, pin))
         };
         let (cut, put) = tokio::join!(cut, put);

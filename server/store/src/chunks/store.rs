@@ -94,13 +94,13 @@ impl ChunkedStore {
         if let Some(whole) = self.entries.open(Key::blob(instance, &digest), None).await? {
             return Ok(Some(whole));
         }
-        let size =
-            self.manifest_of(instance, digest).await?.map_or(0, |chunks| manifest::total_size(&chunks));
-        if size > 0 || digest.is_empty() {
-            self.open(instance, Digest { size, ..digest }).await
-        } else {
-            Ok(None)
-        }
+        let Some(chunks) = self.manifest_of(instance, digest).await? else {
+            return Ok(digest.is_empty().then(|| Reader::from_bytes(Vec::new())));
+        };
+        Ok(self
+            .if_all_stored(instance, digest, chunks)
+            .await?
+            .map(|chunks| self.reader_of(instance, &chunks)))
     }
 
     /// Reads whole blobs into memory, and returns `None` for each that is missing. The caller bounds their sizes.
@@ -156,9 +156,19 @@ impl ChunkedStore {
             return Ok(None);
         }
         let listed = self.manifest_of(instance, digest).await?;
-        let Some(chunks) = listed.filter(|chunks| manifest::total_size(chunks) == digest.size) else {
-            return Ok(None);
-        };
+        match listed.filter(|chunks| manifest::total_size(chunks) == digest.size) {
+            Some(chunks) => self.if_all_stored(instance, digest, chunks).await,
+            None => Ok(None),
+        }
+    }
+
+    /// Returns `chunks`, which the manifest of `digest` lists, unless one is missing. A pin on the manifest spreads to them.
+    async fn if_all_stored(
+        &self,
+        instance: &Instance,
+        digest: Digest,
+        chunks: Vec<Digest>,
+    ) -> Result<Option<Vec<Digest>>> {
         let (pins, key) = (self.entries.pins(), Key::manifest(instance, &digest));
         if pins.is_pinned(&key) {
             pins.attach(&key, self.entries.pin(instance, &chunks));

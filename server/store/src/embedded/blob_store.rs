@@ -4,7 +4,7 @@
 use std::{io, path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
-use headroom_proto::{ByteSize, Digest, Instance, v1};
+use headroom_proto::{ByteSize, Digest, Instance, Invalid, v1};
 use tokio::sync::oneshot;
 
 use super::{backup, index::Index, packs::MAX_PACKED_BYTES, store::EmbeddedStore};
@@ -121,6 +121,10 @@ impl BlobStore for EmbeddedStore {
 
     fn max_blob_size(&self, instance: &Instance) -> u64 {
         self.limits().max_blob_size(&scope(instance))
+    }
+
+    fn check_fits(&self, instance: &Instance, size: u64) -> Result<(), Invalid> {
+        self.limits().check_fits(&scope(instance), size)
     }
 
     fn disk_limit(&self) -> u64 {

@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
-use headroom_proto::{Digest, Instance, invalid, v1};
+use headroom_proto::{Digest, Instance, Invalid, invalid, v1};
 
 use super::{
     bucket::OBJECT_CONCURRENCY,
@@ -59,7 +59,7 @@ impl BlobStore for SharedStore {
         }
         // Hashing so few bytes takes less time than handing them to another thread.
         digest.verify(&digest.function.digest(&data))?;
-        self.put_bytes(Key::blob(instance, &digest), data).await
+        self.put_inline_blob(Key::blob(instance, &digest), data).await
     }
 
     async fn put_result(&self, key: Key, data: Vec<u8>) -> Result<()> {
@@ -86,6 +86,11 @@ impl BlobStore for SharedStore {
 
     fn max_blob_size(&self, instance: &Instance) -> u64 {
         self.cache.disk.max_blob_size(instance).min(self.limits.max_blob_size(&scope(instance)))
+    }
+
+    fn check_fits(&self, instance: &Instance, size: u64) -> Result<(), Invalid> {
+        self.limits.check_fits(&scope(instance), size)?;
+        self.cache.disk.check_fits(instance, size)
     }
 
     fn disk_limit(&self) -> u64 {

@@ -24,8 +24,8 @@ const MAX_SMALL_LOOK_UP_KEYS: usize = 8;
 /// Finds entries, and says which are due for a [`TOUCH`]. A use is recorded if the last recorded one is older than ten
 /// minutes. Unless there is ample free space, it is also recorded after 1/64 of the age of the instance's oldest entry.
 const LOOK_UP: &str = "
-    SELECT key, size, object, value_hash, CASE WHEN $3 THEN data END, used < now() - least(interval '10 minutes',
-      CASE WHEN NOT $4 THEN (SELECT (now() - min(used)) / 64 FROM headroom_entries WHERE scope = $2) END)
+    SELECT key, size, object, value_hash, CASE WHEN $3 THEN data END, used < (SELECT now() - least(interval '10 minutes',
+      CASE WHEN NOT $4 THEN (SELECT (now() - min(used)) / 64 FROM headroom_entries WHERE scope = $2) END))
     FROM headroom_entries WHERE key = ANY($1)";
 /// Records a use, and returns the keys that have gone. Rows are always locked in the order of their keys. The change
 /// need not outlast a crash.

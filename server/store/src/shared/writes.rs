@@ -12,7 +12,7 @@ use super::{
     objects,
     store::SharedStore,
 };
-use crate::{error::Result, key::Key, reader::Reader};
+use crate::{blob_store::BlobStore, error::Result, key::Key, reader::Reader};
 
 /// A value of up to this size stays in the database. A farm may hold little but values, so the bound is lower than for blobs.
 const MAX_INLINE_VALUE_BYTES: u64 = 4096;
@@ -34,6 +34,15 @@ impl SharedStore {
         self.put_entries(vec![NewEntry { key, bytes: Reader::from_bytes(data), used: None }]).await
     }
 
+    /// Stores a blob that fits in its row and has been checked against its digest. It replaces any that is there, since
+    /// a client that sends one blob has usually just been told that it is missing.
+    pub(super) async fn put_inline_blob(&self, key: Key, data: Vec<u8>) -> Result<()> {
+        let size = data.len() as u64;
+        self.limits.check_fits(key.scope(), size)?;
+        let entry = CatalogEntry { key, size, object: None, hash: None, data: Some(data) };
+        self.catalog.insert(vec![NewRow { entry, stored_bytes: size, used: None }]).await
+    }
+
     /// Stores the blobs that match their digests and fit, and returns the outcome for each.
     pub(super) async fn put_blobs(
         &self,
@@ -47,9 +56,7 @@ impl SharedStore {
             blocking(move || blobs.into_iter().map(hash).collect::<Vec<_>>()).await?
         {
             let key = Key::blob(instance, &digest);
-            let checked = checked
-                .and_then(|()| self.limits.check_fits(key.scope(), digest.size))
-                .and_then(|()| self.cache.disk.limits().check_fits(key.scope(), digest.size));
+            let checked = checked.and_then(|()| self.check_fits(instance, digest.size));
             accepted.extend((checked.is_ok() && digest.size > 0).then_some((key, digest, data)));
             outcomes.push(checked.map_err(Into::into));
         }
