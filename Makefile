@@ -4,7 +4,7 @@ long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --no
 # These end-to-end tests take seconds, and need no Bazel.
 quick_tests := structure:: manual:: roles:: execution::
 
-.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-parking-architectures test-chaos test-gpu fuzz bench bench-transfers bench-users screenshots simulate record-trace record-xla-guesses
+.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-parking-architectures test-chunk-vectors test-chaos test-gpu fuzz bench bench-transfers bench-upstream-xla bench-users screenshots simulate record-trace record-xla-guesses
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 28
@@ -63,6 +63,9 @@ test-parking-architectures: ## Run the parking crate's tests on aarch64 and ppc6
 	tests/guest/parking.sh aarch64
 	tests/guest/parking.sh ppc64le
 
+test-chunk-vectors: ## Check the chunker against the Remote Execution API's test VECTORS, and the INPUT that they name
+	VECTORS=$(abspath $(VECTORS)) INPUT=$(abspath $(INPUT)) $(cargo) test --locked --workspace --lib -- --ignored chunking::
+
 test-chaos: ## Repeat Bazel builds through 200 kills, freezes, cuts and full disks; SEED and FAULTS change that
 	$(call long_test,chaos::)
 
@@ -79,6 +82,10 @@ bench: ## Time transfers, look-ups and actions; PEER=grpc://HOST:PORT compares a
 
 bench-transfers: ## Measure the bytes that a relink moves and stores, and that workers fetch with and without locality
 	$(call long_test,transfers::measure)
+
+bench-upstream-xla: ## Time upstream XLA in a sandbox against a local build; TARGET and RUNS change what is built
+	$(cargo) build --locked --release -p headroom -p headroom-bench
+	PROGRAM_UNDER_TEST=$$(tests/setup/with-build-env printenv CARGO_TARGET_DIR)/release/headroom $(call long_test,upstream_xla::time)
 
 bench-users: ## As root, time login, status and usage on a farm that 1,000 Unix users have used
 	$(call long_test,university::a_thousand)

@@ -1,4 +1,4 @@
-//! Builds XLA from TensorFlow's own BUILD files: once undisturbed, and once on a worker that is short of memory.
+//! Builds XLA from TensorFlow's own BUILD files: undisturbed, on a worker that is short of memory, and locally.
 
 use std::{
     collections::BTreeMap,
@@ -11,7 +11,7 @@ use std::{
 use tokio::time::Instant;
 
 use crate::harness::{
-    bazel::{Workspace, workload},
+    bazel::{Build, Workspace, workload},
     *,
 };
 
@@ -31,7 +31,7 @@ fn start(flags: &str, config: &str) -> (Farm, Workspace) {
     });
     let bwrap = PathBuf::from(tool("bwrap")).with_file_name("");
     let path = vec![("PATH".into(), format!("{}:/usr/bin:/bin", bwrap.display()))];
-    let farm = Farm::start_with(path, "", &format!("up --sandbox bwrap {flags}"), config);
+    let farm = Farm::start_with(path, "", &format!("up {flags}"), config);
     println!("{}", output_of(&mut workspace.init(&farm, "")));
     (farm, workspace)
 }
@@ -62,7 +62,7 @@ fn undisturbed_objects_file() -> PathBuf {
 
 /// Builds the evaluator with memory to spare, and saves the digests of its objects.
 async fn build_undisturbed() -> Farm {
-    let (farm, workspace) = start("--memory 8G --slots 2", "");
+    let (farm, workspace) = start("--sandbox bwrap --memory 8G --slots 2", "");
     build(&farm, &workspace, "build", EVALUATOR, 300).await;
     let counts = farm.counts().await;
     assert_eq!((counts.parked, counts.evicted), (0, 0));
@@ -106,7 +106,8 @@ async fn builds_on_3_gib_with_no_run_killed_and_gives_the_same_objects() {
     assert!(expected.len() > 300);
 
     // The shipped guesses would keep the compiles apart.
-    let (farm, workspace) = start("--memory 3G --slots 8", "[history]\nbuiltin-guesses = false");
+    let (farm, workspace) =
+        start("--sandbox bwrap --memory 3G --slots 8", "[history]\nbuiltin-guesses = false");
     build(&farm, &workspace, "build", EVALUATOR, 300).await;
     assert_eq!(objects(&workspace), expected);
     println!("{} objects equal those of the undisturbed build", expected.len());
@@ -116,6 +117,35 @@ async fn builds_on_3_gib_with_no_run_killed_and_gives_the_same_objects() {
     let counts = farm.counts().await;
     print_parking_cost(&farm.server.log());
     assert!(counts.parked > 0 && counts.evicted == 0, "{counts:?}");
+}
+
+/// Times whole builds of `TARGET`, by turns with no sandbox here and in the default sandbox on a farm. Each build has a
+/// new flag, so every file is compiled. The farm's first build also uploads the sources.
+#[tokio::test]
+#[ignore = "make bench-upstream-xla runs it"]
+async fn time_builds_here_and_in_a_sandbox() {
+    let setting = |name| std::env::var(name).ok().filter(|text| !text.is_empty());
+    let target = setting("TARGET").unwrap_or(format!("//tensorflow/compiler/xla{EVALUATOR}"));
+    let cores = std::thread::available_parallelism().unwrap();
+    let (_farm, workspace) = start(&format!("--sandbox namespaces --slots {cores}"), "");
+    let places =
+        [("local", format!("--spawn_strategy=local --jobs={cores}")), ("remote", "--config=headroom".into())];
+    let mut totals = [0.0; 2];
+    for round in 0..setting("RUNS").map_or(1, |runs| runs.parse().unwrap()) {
+        // Every other round starts with the farm, so that a host whose speed drifts favours neither.
+        for index in [round % 2, 1 - round % 2] {
+            let (place, flags) = &places[index];
+            let flags =
+                format!("{flags} --host_copt=-O0 --host_copt=-DRUN={round} --copt=-DRUN={round} {target}");
+            workspace.run("clean");
+            workspace.run(&format!("build --nobuild {flags}"));
+            let began = Instant::now();
+            let build = Build::start(workspace.command(&format!("build {flags}"))).await.success();
+            println!("round {round}, {place}: {} actions in {:.1?}", build.all(place), began.elapsed());
+            totals[index] += began.elapsed().as_secs_f64();
+        }
+    }
+    println!("the farm takes {:.3} times as long", totals[1] / totals[0]);
 }
 
 /// Sums up the worker's lines on parking and resuming.
