@@ -1,7 +1,7 @@
 //! Tests that workers move few bytes: they keep and share their inputs, send only new chunks, and get the actions whose
 //! inputs they have.
 
-use std::fs;
+use std::{fs, os::unix::fs::MetadataExt};
 
 use rustix::process::Signal;
 
@@ -76,6 +76,20 @@ async fn kept_inputs_are_bounded_optional_and_hidden_from_actions() {
         cache.display()
     );
     client.succeed(&Job::sh(&look)).await;
+    let flags = format!(
+        "--sandbox auto --pool other --keep-inputs=false --expose {} --cache-dir {}",
+        farm.path("").display(),
+        farm.path("node").display()
+    );
+    let mut neighbour = farm.worker("neighbour", &flags).await;
+    client.succeed(&Job::sh(&look).property("pool", "other")).await;
+    neighbour.end(Signal::TERM);
+
+    // A cleaner deletes the cache, and the worker makes it again as it was.
+    fs::remove_dir_all(&cache).unwrap();
+    client.succeed(&Job::sh("true").file("new", blob(99, 8 * MIB).1)).await;
+    assert_eq!(cache.metadata().unwrap().mode() & 0o777, 0o700);
+    assert!(fs::File::open(cache.join("1/lock")).unwrap().try_lock().is_err());
     worker.end(Signal::TERM);
     assert!(kept() > 7 << 20);
     farm.worker("node", "--cache-size 1M").await.end(Signal::TERM);
@@ -103,6 +117,12 @@ async fn only_the_changed_chunks_of_an_input_and_an_output_cross_the_network() {
             traffic.iter().all(|bytes| if is_first { bytes.0 > 16 << 20 } else { bytes.0 < 3 << 20 }),
             "{traffic:?}"
         );
+        // Other instances' files are nearer in size to the second input.
+        for (seed, name) in [(2, "b"), (3, "c")].into_iter().filter(|_| is_first) {
+            let job = Job::sh("true").file("in", blob(seed, library.len() + "another".len()).1);
+            farm.client().await.of(name).succeed(&job).await;
+        }
+        link.take_traffic();
     }
 }
 

@@ -36,7 +36,7 @@ pub struct WorkerArgs {
     /// How many cores actions may use together [default: all that this process may use]
     #[arg(long, env = "HEADROOM_SLOTS", value_name = "N")]
     slots: Option<u32>,
-    /// Where to keep cached inputs. Your workers on one host share the inputs there [default: the work directory]
+    /// Where to keep cached inputs. Your workers on one host share the inputs there [default: --work-dir if given, else ~/.cache/headroom]
     #[arg(long, env = "HEADROOM_CACHE_DIR", value_name = "DIR")]
     cache_dir: Option<PathBuf>,
     /// Keep the cached inputs when the worker stops [default: true, but false for `headroom up`]

@@ -54,15 +54,20 @@ impl Worker {
         let settings = config.clone();
         let prepared = blocking(move || {
             settings.sandbox.expose.iter().try_for_each(|path| sandbox::check_exposed(path))?;
+            let chosen = settings.cache_dir.clone().or(settings.work_dir.clone());
+            let cache_parent = chosen.or_else(|| dirs::default_base().ok());
             Ok::<_, Invalid>((
                 WorkDir::claim(settings.work_dir.clone())?,
-                claim_cache_dir(&settings),
+                cache_parent.as_deref().and_then(|parent| claim_cache_dir(&settings, parent)),
+                cache_parent,
                 HostInfo::detect(settings.probe, &settings.facts)?,
             ))
         });
         let cannot_start = |error| invalid!("cannot start: {error}");
-        let (mut work_dir, cache_dir, mut host_info) = prepared.await.map_err(cannot_start)??;
-        config.sandbox.secrets.extend(cache_dir.as_ref().map(CacheDir::root));
+        let (mut work_dir, cache_dir, cache_parent, mut host_info) =
+            prepared.await.map_err(cannot_start)??;
+        // The user's other workers may keep inputs where this one does not.
+        config.sandbox.secrets.extend(cache_parent.as_deref().map(CacheDir::root_in));
         let setup = sandbox::set_up(&config.sandbox, &mut host_info, &mut work_dir).await?;
         for message in host_info
             .startup_problems()
@@ -193,12 +198,10 @@ impl Worker {
 }
 
 /// Claims the directory in which inputs outlast the worker. Returns `None` if they are not to, or cannot. This blocks.
-fn claim_cache_dir(config: &WorkerConfig) -> Option<CacheDir> {
-    let chosen = config.cache_dir.clone().or(config.work_dir.clone());
-    let parent = chosen.or_else(|| dirs::default_base().ok())?;
+fn claim_cache_dir(config: &WorkerConfig, parent: &Path) -> Option<CacheDir> {
     // Files on tmpfs would go on taking the host's memory.
-    if !config.keeps_inputs.unwrap_or_else(|| !is_on_tmpfs(&parent)) {
-        CacheDir::clear(&parent);
+    if !config.keeps_inputs.unwrap_or_else(|| !is_on_tmpfs(parent)) {
+        CacheDir::clear(parent);
         return None;
     }
     // The work directory has the same files, so only a directory apart from it needs this check.
@@ -210,7 +213,7 @@ fn claim_cache_dir(config: &WorkerConfig) -> Option<CacheDir> {
         );
         return None;
     }
-    let claimed = CacheDir::claim(&parent);
+    let claimed = CacheDir::claim(parent);
     claimed
         .inspect_err(|error| {
             tracing::warn!("{error}. They will end with this worker. Choose another --cache-dir");

@@ -16,7 +16,10 @@ use std::{
 use headroom_proto::{ByteSize, Digest};
 use rustix::fs::{Stat, fstat};
 
-use super::{cache_dir, change_time::ChangeTime};
+use super::{
+    cache_dir::{self, CacheDir},
+    change_time::ChangeTime,
+};
 use crate::sys::{disk, user::ActionUser};
 
 /// The modification time of every input, which is in 2001. Make then takes no input for older than another, and any
@@ -42,6 +45,7 @@ pub struct Blob {
     pub(super) digest: Digest,
     pub(super) executable: bool,
     pub(super) path: PathBuf,
+    dir: Arc<CacheDir>,
     policy: FilePolicy,
     /// The file's inode and change time, once it is complete.
     stored: OnceLock<(u64, ChangeTime)>,
@@ -55,10 +59,10 @@ pub struct Blob {
 
 impl Blob {
     /// Describes a file of the cache in `dir`. This does not touch the file.
-    pub(super) fn new(dir: &Path, (digest, executable): (Digest, bool), policy: FilePolicy) -> Self {
+    pub(super) fn new(dir: &Arc<CacheDir>, (digest, executable): (Digest, bool), policy: FilePolicy) -> Self {
         let (stored, is_inherited, claim, invalidated) = Default::default();
-        let path = cache_dir::file_in(dir, digest, executable);
-        Self { digest, executable, path, policy, stored, is_inherited, claim, invalidated }
+        let path = cache_dir::file_in(dir.path(), digest, executable);
+        Self { digest, executable, path, dir: dir.clone(), policy, stored, is_inherited, claim, invalidated }
     }
 
     /// Completes the file from what is on this host: the file that it has inherited, or else a copy of a peer's. Returns
@@ -159,6 +163,7 @@ impl Blob {
     /// writing to it still.
     pub(super) fn create(&self) -> io::Result<File> {
         File::create_new(&self.path).or_else(|_| {
+            self.dir.restore()?;
             disk::remove(&self.path)?;
             fs::create_dir_all(self.path.parent().unwrap_or(&self.path))?;
             File::create_new(&self.path)

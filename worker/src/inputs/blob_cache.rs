@@ -24,8 +24,9 @@ use crate::{failure::Failure, sys::disk};
 
 const MAX_FILES: u64 = 200_000;
 const DOWNLOAD_CONCURRENCY: usize = 4;
-/// A large file's chunks are looked for in this many cached files.
-const MAX_SIMILAR_FILES: usize = 2;
+/// The most cached files that are considered as a source of a large file's chunks. Many may be other instances' files,
+/// whose chunks the server does not list.
+const MAX_SIMILAR_FILES: usize = 64;
 
 /// A file's digest and executable bit. One digest can be wanted in both modes, and hard links share their mode.
 type Name = (Digest, bool);
@@ -49,9 +50,9 @@ pub struct CacheState {
 impl BlobCache {
     /// Opens the cache in `dir`, with the files that are there. This blocks.
     pub fn open(dir: CacheDir, limit: Option<ByteSize>, policy: FilePolicy) -> io::Result<Self> {
-        let (mut entries, mut used) = (LruCache::unbounded(), ByteSize::ZERO);
+        let (dir, mut entries, mut used) = (Arc::new(dir), LruCache::unbounded(), ByteSize::ZERO);
         for name in dir.list()? {
-            let mut blob = Blob::new(dir.path(), name, policy);
+            let mut blob = Blob::new(&dir, name, policy);
             (blob.is_inherited, used) = (true, used + blob.disk_size());
             entries.put(name, Arc::new(blob));
         }
@@ -60,7 +61,7 @@ impl BlobCache {
         let max_files =
             (inodes.saturating_add(entries.len() as u64) / 4).min(MAX_FILES).try_into().unwrap_or(usize::MAX);
         let state = CacheState { policy, entries, removals: HashMap::new(), used, limit, max_files };
-        let cache = Self { dir: Arc::new(dir), state: Arc::new(Mutex::new(state)) };
+        let cache = Self { dir, state: Arc::new(Mutex::new(state)) };
         cache.trim();
         Ok(cache)
     }
@@ -71,7 +72,7 @@ impl BlobCache {
         if let Some(blob) = cache.entries.get(&name) {
             return blob.clone();
         }
-        let mut blob = Blob::new(self.dir.path(), name, cache.policy);
+        let mut blob = Blob::new(&self.dir, name, cache.policy);
         if let Some(claim) = cache.removals.get(&name) {
             blob.claim = claim.clone();
         }

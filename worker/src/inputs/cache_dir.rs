@@ -5,9 +5,9 @@
 //! copies from those of its *peers*. A file's name gives its digest, and no file is used until it has been hashed.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs::{self, DirBuilder, File, Permissions},
     io,
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant, SystemTime},
@@ -31,7 +31,7 @@ const PEERS_LIFETIME: Duration = Duration::from_secs(1);
 pub struct CacheDir {
     path: PathBuf,
     /// The lock, unless the directory is private and ends with the worker.
-    lock: Option<File>,
+    lock: Option<Mutex<File>>,
     /// The peers' directories, and when they were listed.
     peers: Mutex<Option<(Instant, Arc<[PathBuf]>)>>,
 }
@@ -45,21 +45,11 @@ impl CacheDir {
     /// Locks the first free directory beneath `parent`.
     pub fn claim(parent: &Path) -> Result<Self, Invalid> {
         let claim = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(parent.join(ROOT))?;
-            let (root, user) = (parent.canonicalize()?.join(ROOT), rustix::process::geteuid().as_raw());
-            // Another user could have made either directory first, as in /tmp.
-            let (own, above) = (fs::symlink_metadata(&root)?, fs::metadata(parent)?);
-            if !own.is_dir()
-                || own.uid() != user
-                || own.mode() & 0o077 != 0
-                || ![0, user].contains(&above.uid())
-            {
-                return Err(io::Error::other("it is not yours alone"));
-            }
+            let root = make_root(parent)?;
             for path in (1..=MAX_WORKERS).map(|number| root.join(number.to_string())) {
                 if let Some(lock) = try_lock(&path)? {
                     lock.set_modified(SystemTime::now())?;
-                    return Ok(Self { path, lock: Some(lock), peers: Mutex::default() });
+                    return Ok(Self { path, lock: Some(lock.into()), peers: Mutex::default() });
                 }
             }
             Err(io::Error::other(format!("{MAX_WORKERS} workers are using it")))
@@ -84,9 +74,24 @@ impl CacheDir {
         &self.path
     }
 
-    /// Returns the directory that holds this one and its peers.
-    pub fn root(&self) -> PathBuf {
-        self.path.with_file_name("")
+    /// Returns the directory beneath `parent` that holds the directories of all the user's workers.
+    pub fn root_in(parent: &Path) -> PathBuf {
+        parent.join(ROOT)
+    }
+
+    /// Makes this directory and its lock again if something has deleted them, as a cleaner of old files may.
+    pub fn restore(&self) -> io::Result<()> {
+        let (Some(lock), Some(parent)) = (&self.lock, self.path.ancestors().nth(2)) else { return Ok(()) };
+        let mut lock = lock.lock();
+        if lock.metadata().is_ok_and(|found| found.nlink() > 0) {
+            return Ok(());
+        }
+        make_root(parent)?;
+        // If another worker has taken the directory meanwhile, the check after each run notices what that one replaces.
+        if let Some(new) = try_lock(&self.path)? {
+            *lock = new;
+        }
+        Ok(())
     }
 
     /// Lists the files that earlier workers have left, the least recently used first, and removes anything else.
@@ -124,7 +129,7 @@ impl CacheDir {
 
     pub fn peers(&self) -> Arc<[PathBuf]> {
         self.recent_peers().unwrap_or_else(|| {
-            let all = self.lock.iter().flat_map(|_| subdirectories(&self.root()));
+            let all = self.lock.iter().flat_map(|_| subdirectories(&self.path.with_file_name("")));
             let peers: Arc<[_]> = all.filter(|path| *path != self.path).collect();
             *self.peers.lock() = Some((Instant::now(), peers.clone()));
             peers
@@ -150,7 +155,7 @@ impl CacheDir {
 
 impl Drop for CacheDir {
     fn drop(&mut self) {
-        self.lock.iter().for_each(|lock| _ = lock.set_modified(SystemTime::now()));
+        self.lock.iter().for_each(|lock| _ = lock.lock().set_modified(SystemTime::now()));
     }
 }
 
@@ -171,6 +176,18 @@ fn parse_name(name: &str) -> Option<(Digest, bool)> {
     let [hash, size, function, mode] = name.split('.').collect::<Vec<_>>().try_into().ok()?;
     let function = DigestFunction::from_wire(function.parse().ok()?).ok()?;
     Some((Digest::new(function, hash, size.parse().ok()?).ok()?, mode == "x"))
+}
+
+/// Makes the root beneath `parent` if need be, closes it to other users, and returns its real path.
+fn make_root(parent: &Path) -> io::Result<PathBuf> {
+    DirBuilder::new().recursive(true).mode(0o700).create(parent.join(ROOT))?;
+    let (root, user) = (parent.canonicalize()?.join(ROOT), rustix::process::geteuid().as_raw());
+    // Another user could have made either directory first, as in /tmp.
+    let (own, above) = (fs::symlink_metadata(&root)?, fs::metadata(parent)?);
+    if !own.is_dir() || own.uid() != user || own.mode() & 0o022 != 0 || ![0, user].contains(&above.uid()) {
+        return Err(io::Error::other("it is not yours alone"));
+    }
+    fs::set_permissions(&root, Permissions::from_mode(0o700)).map(|()| root)
 }
 
 /// Deletes the files of the cache directory `dir`, whose lock the caller holds.

@@ -17,6 +17,8 @@ use tokio::sync::OwnedMutexGuard;
 use super::blob::Blob;
 
 const CHUNK_CONCURRENCY: usize = 4;
+/// A large file's chunks are looked for in this many cached files.
+const MAX_SOURCE_FILES: usize = 2;
 
 /// A file that is not complete, and the right to make it. The claim moves to each blocking thread that works on the file,
 /// since such a thread runs on if its future is dropped.
@@ -72,12 +74,17 @@ async fn assemble(
     let digest = claimed.blob.digest;
     let Some(chunks) = cas.split(digest).await? else { return Ok(None) };
     // The server lists the chunks of the similar files too, so the worker needs no index of its own.
-    let mut places = HashMap::new();
+    let (mut places, mut sources) = (HashMap::new(), 0);
     for blob in similar {
+        let Some(listed) = cas.split(blob.digest).await? else { continue };
         let mut offset = 0;
-        for chunk in cas.split(blob.digest).await?.unwrap_or_default() {
+        for chunk in listed {
             places.insert(chunk, (blob.clone(), offset));
             offset += chunk.size;
+        }
+        sources += 1;
+        if sources == MAX_SOURCE_FILES {
+            break;
         }
     }
     let reads: Vec<_> = chunks.into_iter().map(|chunk| (chunk, places.get(&chunk).cloned())).collect();
