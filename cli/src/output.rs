@@ -65,7 +65,7 @@ pub fn store_summary(store: v1::StoreStatus) -> String {
     let early = match store.evicted_early {
         0 => String::new(),
         count => format!(
-            " ({count} within three hours of use: raise {})",
+            " ({count} within three hours of use: raise {} or a quota)",
             if store.is_shared { "--bucket-size" } else { "--max-size" }
         ),
     };

@@ -126,6 +126,16 @@ async fn an_inputs_chunks_outlive_eviction_and_a_clear_and_other_chunks_do_not()
 }
 
 #[tokio::test]
+async fn a_burst_of_similar_blobs_evicts_nothing_if_they_fit_as_chunks() {
+    let farm = BACK_END.with_size_limit("52M", "");
+    let (client, mut digests) = (farm.client().await, Vec::new());
+    for number in 0..20 {
+        digests.push(client.put(edited(&number.to_string(), 3 * MIB).1).await);
+    }
+    assert_eq!(client.cas().find_missing(&digests).await.unwrap(), []);
+}
+
+#[tokio::test]
 async fn text_takes_a_fraction_of_its_size_and_a_damaged_chunk_is_a_miss() {
     let mut farm = BACK_END.server("");
     let (client, mut text) = (farm.client().await, String::new());

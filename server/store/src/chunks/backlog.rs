@@ -40,6 +40,11 @@ impl Backlog {
         }
     }
 
+    /// Returns the size of all the queued blobs.
+    pub fn bytes(&self) -> u64 {
+        self.queued.lock().iter().map(|(_, digest)| digest.size).sum()
+    }
+
     /// Lets a blob that has left the queue be queued again.
     pub fn forget(&self, blob: &WholeBlob) {
         self.queued.lock().remove(&(blob.instance.clone(), blob.digest));

@@ -85,13 +85,17 @@ impl ChunkedStore {
             None => {
                 Ok(self.chunks_of(instance, digest).await?.map(|chunks| self.reader_of(instance, &chunks)))
             }
-            whole => Ok(whole),
+            whole => {
+                self.cut_later(instance, digest);
+                Ok(whole)
+            }
         }
     }
 
     /// Opens the blob that has the hash of `digest`, whatever its size.
     pub async fn open_by_hash(&self, instance: &Instance, digest: Digest) -> Result<Option<Reader>> {
         if let Some(whole) = self.entries.open(Key::blob(instance, &digest), None).await? {
+            self.cut_later(instance, Digest { size: whole.size(), ..digest });
             return Ok(Some(whole));
         }
         let Some(chunks) = self.manifest_of(instance, digest).await? else {
@@ -227,6 +231,12 @@ impl ChunkedStore {
         if let Some(backlog) = self.backlog.as_ref().filter(|_| self.is_to_cut(instance, digest.size)) {
             backlog.push(instance, digest);
         }
+    }
+
+    /// Returns whether the blobs that wait to be cut would take too much of the instance's room with `size` more bytes.
+    pub(super) fn is_backlog_full(&self, instance: &Instance, size: u64) -> bool {
+        let waiting = self.backlog.as_ref().map_or(0, Backlog::bytes);
+        waiting + size > self.entries.max_blob_size(instance) / MIN_ROOM_FACTOR
     }
 
     async fn manifest_of(&self, instance: &Instance, digest: Digest) -> Result<Option<Vec<Digest>>> {

@@ -1,5 +1,5 @@
 //! Takes in a large blob that a client sends whole. A shared store cuts the blob before it stores any of it. An embedded
-//! store keeps the blob whole at first, so that the client need not wait for the cutting.
+//! store keeps the blob whole at first, so that the client need not wait for the cutting, unless many are waiting.
 
 use std::sync::Arc;
 
@@ -110,7 +110,12 @@ impl UploadSession for WholeUpload {
         if let Some(unstored) = inner.commit_if_local().await? {
             return store.put_as_chunks(&instance, digest, unstored).await;
         }
-        store.cut_later(&instance, digest);
+        // Whole blobs that pile up would evict entries for which there is ample room once the blobs are cut.
+        let is_cut = store.is_backlog_full(&instance, digest.size)
+            && store.split(&instance, digest).await.is_ok_and(|chunks| chunks.is_some());
+        if !is_cut {
+            store.cut_later(&instance, digest);
+        }
         Ok(())
     }
 }
