@@ -128,8 +128,10 @@ async fn time_builds_here_and_in_a_sandbox() {
     let target = setting("TARGET").unwrap_or(format!("//tensorflow/compiler/xla{EVALUATOR}"));
     let cores = std::thread::available_parallelism().unwrap();
     let (_farm, workspace) = start(&format!("--sandbox namespaces --slots {cores}"), "");
-    let places =
-        [("local", format!("--spawn_strategy=local --jobs={cores}")), ("remote", "--config=headroom".into())];
+    let places = [
+        ("local", format!("--spawn_strategy=local --jobs={cores}")),
+        ("remote", "--config=headroom --noremote_accept_cached".into()),
+    ];
     let mut totals = [0.0; 2];
     for round in 0..setting("RUNS").map_or(1, |runs| runs.parse().unwrap()) {
         // Every other round starts with the farm, so that a host whose speed drifts favours neither.
