@@ -1,6 +1,12 @@
 //! Builds a worker from its parts, runs it, and stops it.
 
-use std::{io, os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
+use std::{
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use headroom_client::connect::Connection;
 use headroom_proto::{Invalid, invalid, limits, v1};
@@ -54,20 +60,16 @@ impl Worker {
         let settings = config.clone();
         let prepared = blocking(move || {
             settings.sandbox.expose.iter().try_for_each(|path| sandbox::check_exposed(path))?;
-            let chosen = settings.cache_dir.clone().or(settings.work_dir.clone());
-            let cache_parent = chosen.or_else(|| dirs::default_base().ok());
             Ok::<_, Invalid>((
                 WorkDir::claim(settings.work_dir.clone())?,
-                cache_parent.as_deref().and_then(|parent| claim_cache_dir(&settings, parent)),
-                cache_parent,
+                choose_cache_dir(&settings),
                 HostInfo::detect(settings.probe, &settings.facts)?,
             ))
         });
         let cannot_start = |error| invalid!("cannot start: {error}");
-        let (mut work_dir, cache_dir, cache_parent, mut host_info) =
+        let (mut work_dir, (cache_root, cache_dir), mut host_info) =
             prepared.await.map_err(cannot_start)??;
-        // The user's other workers may keep inputs where this one does not.
-        config.sandbox.secrets.extend(cache_parent.as_deref().map(CacheDir::root_in));
+        config.sandbox.secrets.extend(cache_root);
         let setup = sandbox::set_up(&config.sandbox, &mut host_info, &mut work_dir).await?;
         for message in host_info
             .startup_problems()
@@ -195,6 +197,13 @@ impl Worker {
         session.leave().await;
         _ = blocking(move || drop((monitor, work_dir))).await;
     }
+}
+
+/// Returns the root of the user's kept inputs, and this worker's directory there if it has one. Sandboxes must hide the
+/// root in either case, since other workers may use it. This blocks.
+fn choose_cache_dir(config: &WorkerConfig) -> (Option<PathBuf>, Option<CacheDir>) {
+    let parent = config.cache_dir.clone().or(config.work_dir.clone()).or_else(|| dirs::default_base().ok());
+    (parent.as_deref().map(CacheDir::root_in), parent.and_then(|parent| claim_cache_dir(config, &parent)))
 }
 
 /// Claims the directory in which inputs outlast the worker. Returns `None` if they are not to, or cannot. This blocks.
