@@ -32,6 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .type_attribute(".headroom.v1.HistoryEntry", "#[derive(serde::Deserialize)]")
         .type_attribute(".headroom.v1.HistoryEntry", "#[serde(default, deny_unknown_fields)]")
         .extern_path(".build.bazel", "::bazel_remote_apis::build::bazel")
+        .extern_path(".google.longrunning", "::bazel_remote_apis::google::longrunning")
         .extern_path(".google.rpc", "::bazel_remote_apis::google::rpc");
     for file in descriptors.file.iter().filter(|f| FILES[..FILES.len() - 5].contains(&f.name())) {
         for message in &file.message_type {

@@ -60,5 +60,7 @@ fn described_messages_match_the_real_types() {
         FetchBlobRequest FetchBlobResponse FetchDirectoryRequest FetchDirectoryResponse PushBlobRequest PushDirectoryRequest);
     check_all!("google.bytestream", google::bytestream:
         ReadRequest ReadResponse WriteRequest WriteResponse QueryWriteStatusRequest QueryWriteStatusResponse);
-    check_all!("google.longrunning", google::longrunning: Operation);
+    check_all!("google.longrunning", google::longrunning:
+        Operation ListOperationsRequest ListOperationsResponse GetOperationRequest DeleteOperationRequest
+        CancelOperationRequest WaitOperationRequest);
 }

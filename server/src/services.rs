@@ -12,6 +12,7 @@ use headroom_proto::{
     },
     bes::publish_build_event_server::{self, PublishBuildEventServer},
     bytestream::byte_stream_server::{self, ByteStreamServer},
+    google::longrunning::operations_server::{self, OperationsServer},
     limits::MAX_MESSAGE_BYTES,
     reapi::{
         action_cache_server::{self, ActionCacheServer},
@@ -81,6 +82,11 @@ const SERVICES: &[Service] = &[
         name: execution_server::SERVICE_NAME,
         is_leader_only: true,
         add_to: |routes, api| routes.add_service(ExecutionServer::new(api)),
+    },
+    Service {
+        name: operations_server::SERVICE_NAME,
+        is_leader_only: true,
+        add_to: |routes, api| routes.add_service(OperationsServer::new(api)),
     },
     Service {
         name: workers_server::SERVICE_NAME,

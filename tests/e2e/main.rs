@@ -38,6 +38,7 @@ mod memory;
 mod monitoring;
 mod munge;
 mod offline;
+mod operations;
 mod outputs;
 mod own_tls;
 mod ownership;

@@ -3,7 +3,11 @@
 use std::{collections::BTreeSet, path::PathBuf, process::Command};
 
 use headroom_client::connect::ConnectArgs;
-use headroom_proto::{asset, bes, google::bytestream, v1};
+use headroom_proto::{
+    asset, bes,
+    google::{bytestream, longrunning},
+    v1,
+};
 use prost::{
     DecodeError,
     bytes::{Buf, BufMut},
@@ -93,6 +97,11 @@ fn calls() -> Vec<(&'static str, Raw, &'static str)> {
         ("ActionCache.UpdateActionResult", raw!(reapi::UpdateActionResultRequest { instance_name: "own" }), WRITE),
         ("Execution.Execute", raw!(reapi::ExecuteRequest { instance_name: "own" }), "xtA"),
         ("Execution.WaitExecution", raw!(reapi::WaitExecutionRequest { name: "own/operations/1" }), "xtA"),
+        ("Operations.ListOperations", raw!(longrunning::ListOperationsRequest { name: "own" }), "xtA"),
+        ("Operations.GetOperation", raw!(longrunning::GetOperationRequest { name: "own/operations/1" }), "xtA"),
+        ("Operations.WaitOperation", raw!(longrunning::WaitOperationRequest { name: "own/operations/1" }), "xtA"),
+        ("Operations.CancelOperation", raw!(longrunning::CancelOperationRequest { name: "own/operations/1" }), "xtA"),
+        ("Operations.DeleteOperation", none(), ANY_TOKEN),
         ("Workers.Join", raw!(v1::WorkerMessage { kind: v1::worker_message::Kind::Hello(hello) }), "kA"),
         ("Admin.GetStatus", raw!(v1::GetStatusRequest { instance: "own" }), READ),
         ("Admin.Explain", raw!(v1::ExplainRequest { instance: "own" }), READ),

@@ -60,25 +60,51 @@ impl Execution for Api {
         let metadata = metadata_of(&request);
         let limit = ReplyLimit::of(&metadata);
         let (caller, reapi::WaitExecutionRequest { name }) = caller_and_message(request)?;
+        let operation = self.find_operation(&caller, name, &metadata).await?;
+        Ok(Response::new(stream_updates(self.store.clone(), caller, operation, Inline::default(), limit)))
+    }
+}
+
+impl Api {
+    /// Returns the operation called `name`, for `caller` to wait on.
+    pub(super) async fn find_operation(
+        &self,
+        caller: &Grant,
+        name: String,
+        metadata: &reapi::RequestMetadata,
+    ) -> Result<Operation, Status> {
         // Permission is checked on the instance in the name before the look-up, so the answer does not reveal whether
         // another tenant's operation exists.
-        let instance = self
-            .instance(
-                &caller,
-                Permission::Execute,
-                name.rsplit_once("operations/").map_or("", |(instance, _)| instance),
-            )
-            .await?;
+        let instance = name.rsplit_once("operations/").map_or("", |(instance, _)| instance);
+        let instance = self.instance(caller, Permission::Execute, instance).await?;
         let unknown =
             Status::not_found(format!("there is no operation {}; execute the action again", quoted(&name)));
-        let waiter = RequestContext::new(caller.user.clone(), instance.clone(), &metadata);
-        let mut operation = self.cluster.execution()?.operation(name, waiter).await?.ok_or(unknown)?;
-        // The action's digest is withheld, since every reader knows the operation's name and could fetch the action's
-        // variables with the digest. The client that sent the action has the digest already.
-        if !caller.may(Permission::Manage, instance.as_str()) {
-            operation.action = operation.action.function.digest(&[]);
-        }
-        Ok(Response::new(stream_updates(self.store.clone(), caller, operation, Inline::default(), limit)))
+        let waiter = RequestContext::new(caller.user.clone(), instance, metadata);
+        let operation = self.cluster.execution()?.operation(name, waiter).await?.ok_or(unknown)?;
+        Ok(redacted(caller, operation))
+    }
+}
+
+/// Withholds the action's digest from all but admins, since every reader knows the operation's name and could fetch the
+/// action's variables with the digest. The client that sent the action has the digest already.
+pub(super) fn redacted(caller: &Grant, mut operation: Operation) -> Operation {
+    if !caller.may(Permission::Manage, operation.instance.as_str()) {
+        operation.action = operation.action.function.digest(&[]);
+    }
+    operation
+}
+
+/// Returns the message that gives the operation's state now.
+pub(super) fn current_state(operation: &Operation) -> longrunning::Operation {
+    let (stage, response) = stage_and_response(&operation.progress.borrow());
+    to_message(operation, stage, response.as_ref())
+}
+
+fn stage_and_response(progress: &Progress) -> (Stage, Option<reapi::ExecuteResponse>) {
+    match progress {
+        Progress::Queued => (Stage::Queued, None),
+        Progress::Running => (Stage::Executing, None),
+        Progress::Done(response) => (Stage::Completed, Some(reapi::ExecuteResponse::clone(response))),
     }
 }
 
@@ -98,12 +124,7 @@ fn stream_updates(
         {
             return Err(Status::from(ExecutionError::Stopping));
         }
-        let progress = operation.progress.borrow_and_update().clone();
-        let (stage, mut response) = match progress {
-            Progress::Queued => (Stage::Queued, None),
-            Progress::Running => (Stage::Executing, None),
-            Progress::Done(response) => (Stage::Completed, Some(reapi::ExecuteResponse::clone(&response))),
-        };
+        let (stage, mut response) = stage_and_response(&operation.progress.borrow_and_update());
         if let Some(result) = response.as_mut().and_then(|response| response.result.as_mut()) {
             store
                 .inline(&operation.instance, operation.action.function, result, &inline)

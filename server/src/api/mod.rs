@@ -17,6 +17,7 @@ mod execution;
 mod http_cache;
 mod large_reads;
 mod logins;
+mod operations;
 mod reply_limit;
 mod uploads;
 mod workers;

@@ -1,6 +1,12 @@
 //! Works out which actions a user means to cancel, and may.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use headroom_proto::{Instance, invalid, quoted, v1};
 use uuid::Uuid;
@@ -65,12 +71,31 @@ impl ExecutionService {
         let selects = move |id, waiter: &RequestContext| {
             ids.contains(&id) && may_cancel(&caller, &waiter.user, waiter.instance.as_str())
         };
-        match self
-            .send_cancellation(Cancellation { selects: Box::new(selects), ends_builds: None, message })
-            .await?
-        {
+        let request =
+            Cancellation { selects: Box::new(selects), ends_builds: None, message, is_by_operation: false };
+        match self.send_cancellation(request).await? {
             v1::CancelResponse { cancelled: 0, spared: 0 } => Err(not_yours(what)),
             counts => Ok(counts),
+        }
+    }
+
+    /// Cancels the operation called `name`, unless it has ended or another user waits for it too.
+    pub async fn cancel_operation(&self, caller: Arc<Grant>, name: Arc<str>) -> Result<(), ExecutionError> {
+        let wanted = name.rsplit('/').next().and_then(|id| id.parse::<Uuid>().ok());
+        let message = format!("the operation was cancelled by {}", quoted(&caller.user));
+        let is_in_progress = Arc::new(AtomicBool::new(false));
+        let was_seen = is_in_progress.clone();
+        let selects = move |id, waiter: &RequestContext| {
+            was_seen.fetch_or(Some(id) == wanted, Relaxed);
+            Some(id) == wanted && may_cancel(&caller, &waiter.user, waiter.instance.as_str())
+        };
+        let request =
+            Cancellation { selects: Box::new(selects), ends_builds: None, message, is_by_operation: true };
+        match self.send_cancellation(request).await? {
+            v1::CancelResponse { cancelled: 0, spared: 0 } if is_in_progress.load(Relaxed) => {
+                Err(not_yours(&name))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -88,6 +113,7 @@ impl ExecutionService {
             selects: Box::new(selects),
             ends_builds: Some(Vec::new()),
             message,
+            is_by_operation: false,
         })
         .await
     }
@@ -112,6 +138,7 @@ impl ExecutionService {
             selects: Box::new(selects),
             ends_builds,
             message: message(caller, "build"),
+            is_by_operation: false,
         })
         .await
     }

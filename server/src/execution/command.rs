@@ -8,7 +8,12 @@ use headroom_store::Origin;
 use tokio::sync::{mpsc, oneshot};
 use uuid::Uuid;
 
-use super::{action::Action, error::ExecutionError, operations::Operation, worker_connections::Session};
+use super::{
+    action::Action,
+    error::ExecutionError,
+    operations::{Operation, OperationQuery},
+    worker_connections::Session,
+};
 use crate::invocations::RequestContext;
 
 /// A sender waits while this many commands are queued.
@@ -45,6 +50,10 @@ pub enum DriverCommand {
         name: String,
         waiter: RequestContext,
         reply: Reply<Option<Operation>>,
+    },
+    ListOperations {
+        query: OperationQuery,
+        reply: Reply<Vec<Operation>>,
     },
     /// Ends a job that has followed another instance's with `response`, or else queues the job to run by itself.
     FollowedReceived {
@@ -208,6 +217,8 @@ pub struct Cancellation {
     pub ends_builds: Option<Vec<RequestContext>>,
     /// The clients get this as their error.
     pub message: String,
+    /// The order comes from the Operations service, whose clients expect the code CANCELLED.
+    pub is_by_operation: bool,
 }
 
 /// How a check of host files has begun.

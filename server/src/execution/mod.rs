@@ -41,7 +41,7 @@ use command::{DriverCommand, DriverHandle};
 pub use config::ExecutionConfig;
 use driver::Driver;
 pub use error::ExecutionError;
-pub use operations::{Operation, Progress};
+pub use operations::{Operation, OperationQuery, Progress};
 pub use pools::stored_pools;
 use recorder::ActionRecorder;
 pub use recorder::describe_upload;
@@ -130,6 +130,11 @@ impl ExecutionService {
         waiter: RequestContext,
     ) -> Result<Option<Operation>, ExecutionError> {
         self.driver.call(|reply| DriverCommand::FindOperation { name, waiter, reply }).await
+    }
+
+    /// Lists operations that are in progress or ended a short while ago.
+    pub async fn operations(&self, query: OperationQuery) -> Result<Vec<Operation>, ExecutionError> {
+        self.driver.call(|reply| DriverCommand::ListOperations { query, reply }).await
     }
 
     /// Returns the token that stops the service, and so ends the streams of its clients and workers.

@@ -1,7 +1,8 @@
 //! Keeps the operations that clients wait on: those in progress, and for a while those that have ended.
 
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    ops::Bound,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -52,6 +53,21 @@ impl Operation {
         let (_, progress) = watch::channel(Progress::Done(Arc::new(response)));
         Self { name: name(&instance, Uuid::new_v4()), instance, action, progress, _waiter: None }
     }
+
+    /// Waits until the operation has its response, or the scheduler stops.
+    pub async fn wait_until_done(&mut self) {
+        _ = self.progress.wait_for(|progress| matches!(progress, Progress::Done(_))).await;
+    }
+}
+
+/// A request for some of an instance's operations, in the order of their names.
+pub struct OperationQuery {
+    pub instance: Instance,
+    /// If this is set, only the operations that are done are listed, or only the others.
+    pub is_done: Option<bool>,
+    /// The list starts after the operation of this name.
+    pub after: String,
+    pub limit: usize,
 }
 
 /// An operation that is in progress.
@@ -60,6 +76,8 @@ struct Live {
     action: Arc<Action>,
     progress: watch::Sender<Progress>,
     watched: bool,
+    /// A client has asked for the operation since the watchers were last counted. One that polls is still waiting.
+    was_polled: bool,
     notes: VecDeque<String>,
     waiters: Vec<Weak<RequestContext>>,
     /// These jobs are the same action in other instances of the sharing group, and wait for this one.
@@ -86,10 +104,10 @@ impl Live {
 pub struct Operations {
     last_job: u64,
     live: HashMap<JobId, Live>,
-    by_name: HashMap<Arc<str>, JobId>,
+    by_name: BTreeMap<Arc<str>, JobId>,
     /// An identical request may join these jobs. Under the instance of a sharing group is the job that others may follow.
     by_action: HashMap<(Instance, Digest), JobId>,
-    ended: HashMap<Arc<str>, Operation>,
+    ended: BTreeMap<Arc<str>, Operation>,
     /// This lists each ended operation's expiry, name and size in bytes, the oldest first.
     ended_order: VecDeque<(Time, Arc<str>, usize)>,
     ended_bytes: usize,
@@ -108,7 +126,7 @@ impl Operations {
         let watched = matches!(progress, Progress::Queued);
         let (progress, waiter) = (watch::Sender::new(progress), watched.then(|| action.context.clone()));
         let (notes, waiters, followers) = Default::default();
-        let mut live = Live { name, action, progress, watched, notes, waiters, followers };
+        let mut live = Live { name, action, progress, watched, was_polled: false, notes, waiters, followers };
         let view = live.view(waiter);
         self.live.insert(job, live);
         (job, view)
@@ -163,8 +181,25 @@ impl Operations {
     }
 
     pub fn find(&mut self, name: &str, waiter: RequestContext) -> Option<Operation> {
-        let live = self.by_name.get(name).and_then(|job| self.live.get_mut(job));
-        live.map(|live| live.view(Some(waiter))).or_else(|| self.ended.get(name).cloned())
+        let Some(live) = self.by_name.get(name).and_then(|job| self.live.get_mut(job)) else {
+            return self.ended.get(name).cloned();
+        };
+        live.was_polled = true;
+        Some(live.view(Some(waiter)))
+    }
+
+    /// Returns the operations that `query` selects.
+    pub fn list(&mut self, query: &OperationQuery) -> Vec<Operation> {
+        let prefix = format!("{}operations/", query.instance.prefix());
+        let range = (Bound::Excluded(prefix.as_str().max(&query.after)), Bound::Unbounded);
+        let limit = |is_done: bool| if query.is_done == Some(!is_done) { 0 } else { query.limit };
+        let jobs = self.by_name.range::<str, _>(range).take_while(|(name, _)| name.starts_with(&prefix));
+        let live = jobs.take(limit(false)).filter_map(|(_, job)| Some(self.live.get_mut(job)?.view(None)));
+        let ended = self.ended.range::<str, _>(range).take_while(|(name, _)| name.starts_with(&prefix));
+        let mut all: Vec<_> = live.chain(ended.take(limit(true)).map(|(_, ended)| ended.clone())).collect();
+        all.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        all.truncate(query.limit);
+        all
     }
 
     pub fn identical(&mut self, waiter: &RequestContext, action: Digest) -> Option<(JobId, Operation)> {
@@ -246,7 +281,8 @@ impl Operations {
     /// Returns the jobs that have gained their first waiter or lost their last one since the last call.
     pub fn take_watcher_changes(&mut self) -> Vec<(JobId, bool)> {
         let changed = self.live.iter_mut().filter_map(|(job, live)| {
-            let watched = live.progress.receiver_count() > 0 || !live.followers.is_empty();
+            let was_polled = std::mem::take(&mut live.was_polled);
+            let watched = was_polled || live.progress.receiver_count() > 0 || !live.followers.is_empty();
             (std::mem::replace(&mut live.watched, watched) != watched).then_some((*job, watched))
         });
         changed.collect()

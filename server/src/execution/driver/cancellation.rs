@@ -52,14 +52,19 @@ impl Driver {
     /// Ends each action whose waiters are all selected. An action that someone else waits for too goes on.
     pub(super) fn cancel(
         &mut self,
-        Cancellation { selects, ends_builds, message }: Cancellation,
+        Cancellation { selects, ends_builds, message, is_by_operation }: Cancellation,
     ) -> v1::CancelResponse {
         let (message, mut jobs, mut counts) = (Arc::from(message), Vec::new(), v1::CancelResponse::default());
         ends_builds.iter().flatten().for_each(|build| self.cancelled_builds.add(build, &message));
+        let mut code = if is_by_operation { Code::Cancelled } else { Code::FailedPrecondition };
         for (job, id, waiters) in self.operations.waiters() {
             let selected: Vec<_> = waiters.iter().filter(|waiter| selects(id, waiter)).collect();
             for build in selected.iter().filter(|_| ends_builds.is_some()) {
                 self.cancelled_builds.add(build, &message);
+            }
+            // Bazel would run the action again if the code were CANCELLED.
+            if selected.iter().any(|waiter| waiter.tool.starts_with("bazel")) {
+                code = Code::FailedPrecondition;
             }
             jobs.extend((selected.len() == waiters.len()).then_some(job));
             counts.spared += u64::from(!selected.is_empty() && selected.len() < waiters.len());
@@ -71,8 +76,7 @@ impl Driver {
         // Queued jobs and followers are mostly the newer ones. Ending them first keeps them from being started.
         jobs.sort_unstable_by(|a, b| b.cmp(a));
         for job in jobs {
-            // Bazel would run the action again if the code were CANCELLED.
-            let response = failure(Code::FailedPrecondition, &*message);
+            let response = failure(code, &*message);
             if self.abandon_follower(job, &response) {
                 self.operations.end(job, response, self.now());
             } else {

@@ -46,6 +46,7 @@ impl Driver {
             DriverCommand::FindOperation { name, waiter, reply } => {
                 _ = reply.send(self.operations.find(&name, waiter));
             }
+            DriverCommand::ListOperations { query, reply } => _ = reply.send(self.operations.list(&query)),
             DriverCommand::FollowedReceived { job, response } => {
                 self.on_followed_received(job, response.map(|response| *response));
             }

@@ -1,0 +1,110 @@
+//! Tests the Operations service.
+
+use headroom_client::connect::Connection;
+use headroom_proto::google::{
+    longrunning::{self, Operation, operation, operations_client::OperationsClient},
+    protobuf,
+};
+use tonic::Status;
+
+use crate::harness::*;
+
+fn operations(client: &Client) -> OperationsClient<Connection> {
+    OperationsClient::new(client.connection.clone())
+}
+
+async fn get(client: &Client, name: &str) -> Result<Operation, Status> {
+    Ok(operations(client)
+        .get_operation(longrunning::GetOperationRequest { name: name.into() })
+        .await?
+        .into_inner())
+}
+
+async fn cancel(client: &Client, name: &str) -> Result<(), Status> {
+    operations(client)
+        .cancel_operation(longrunning::CancelOperationRequest { name: name.into() })
+        .await
+        .map(drop)
+}
+
+/// Lists the names of an instance's operations, two at a time.
+async fn list(client: &Client, name: &str, filter: &str) -> Result<Vec<String>, Status> {
+    let mut request = longrunning::ListOperationsRequest {
+        name: name.into(),
+        filter: filter.into(),
+        page_size: 2,
+        ..Default::default()
+    };
+    let mut names = Vec::new();
+    loop {
+        let page = operations(client).list_operations(request.clone()).await?.into_inner();
+        assert!(page.operations.len() <= 2);
+        names.extend(page.operations.into_iter().map(|operation| operation.name));
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            return Ok(names);
+        }
+    }
+}
+
+fn response(operation: Operation) -> reapi::ExecuteResponse {
+    let Some(operation::Result::Response(response)) = operation.result else { panic!("{operation:?}") };
+    Message::decode(&*response.value).unwrap()
+}
+
+#[tokio::test]
+async fn operations_are_listed_by_instance_and_cancelled_only_by_their_own_user() {
+    let farm = Farm::with_auth("server", "[pools.default]");
+    let tokens = ["ada", "bob"].map(|user| farm.token(&format!("{user} --role execute --instance lab")));
+    let (ada, bob) =
+        (farm.client_with(&tokens[0]).await.of("lab"), farm.client_with(&tokens[1]).await.of("lab"));
+    let _elsewhere = farm.client().await.of("lab/other").start(&Job::sh("true")).await;
+    let mut runs = Vec::new();
+    for number in 0..4 {
+        runs.push(ada.start(&Job::sh(&format!("echo {number}"))).await);
+    }
+    runs.push(ada.start_as_bazel("7.7.1", &Job::sh("true")).await);
+    let names: Vec<_> = runs.iter().map(|run| run.latest.name.clone()).collect();
+    assert_eq!(list(&bob, "lab", "").await.unwrap(), names);
+    assert_refused(list(&bob, "lab", "stage=QUEUED").await, Code::InvalidArgument, "done=true");
+    assert_refused(get(&ada, "lab/operations/1").await, Code::NotFound, "no operation");
+
+    assert_refused(cancel(&bob, &names[1]).await, Code::PermissionDenied, "another user's");
+    assert!(!get(&ada, &names[1]).await.unwrap().done);
+    // Bazel would run the action again if the code were CANCELLED.
+    for (index, code) in [(4, Code::FailedPrecondition), (1, Code::Cancelled)] {
+        cancel(&ada, &names[index]).await.unwrap();
+        assert_eq!(
+            failure(&runs.remove(index).finish().await),
+            (code, "the operation was cancelled by \"ada\"")
+        );
+        assert_eq!(failure(&response(get(&ada, &names[index]).await.unwrap())).0, code);
+        cancel(&ada, &names[index]).await.unwrap();
+    }
+    assert_eq!(list(&ada, "lab/operations", "Done = true").await.unwrap(), [&*names[1], &*names[4]]);
+    assert_eq!(list(&ada, "lab", "done=false").await.unwrap(), [&*names[0], &*names[2], &*names[3]]);
+    assert_eq!(list(&ada, "lab", "").await.unwrap(), names);
+}
+
+#[tokio::test]
+async fn an_action_whose_client_polls_is_not_abandoned() {
+    let farm = Farm::start("up --slots 2", "[scheduler]\nabandon-after = '3s'");
+    let client = farm.client().await;
+    let polled = client.start(&Job::sh("mark started; gate go; exit 3")).await;
+    let left = client.start(&Job::sh("mark started; gate go")).await;
+    farm.wait_for_marks("started", 2).await;
+    let name = polled.latest.name.clone();
+    drop((polled, left));
+    until("the other is abandoned", async || {
+        assert!(!get(&client, &name).await.unwrap().done);
+        farm.counts().await.cancelled > 0
+    })
+    .await;
+    let wait = async |timeout| {
+        let request = longrunning::WaitOperationRequest { name: name.clone(), timeout };
+        operations(&client).wait_operation(request).await.unwrap().into_inner()
+    };
+    assert!(!wait(Some(protobuf::Duration { seconds: 0, nanos: 1000 })).await.done);
+    farm.open_gate("go");
+    assert_eq!(response(wait(None).await).result.unwrap().exit_code, 3);
+}
