@@ -9,6 +9,7 @@ const FILES: &[&str] = &[
     "headroom/v1/activity.proto",
     "headroom/v1/admin.proto",
     "headroom/v1/archives.proto",
+    "headroom/v1/images.proto",
     "headroom/v1/login.proto",
     "headroom/v1/toolset.proto",
     "headroom/v1/usage.proto",

@@ -11,6 +11,7 @@ mod digest;
 pub mod directory;
 pub mod entries;
 mod error;
+pub mod image;
 pub mod limits;
 mod names;
 mod pattern;

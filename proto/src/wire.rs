@@ -6,6 +6,8 @@ use prost::Message;
 
 use crate::google::{protobuf, rpc};
 
+/// A client sends its RequestMetadata in this header.
+pub const REQUEST_METADATA_HEADER: &str = "build.bazel.remote.execution.v2.requestmetadata-bin";
 /// A client that sends this header wants none of the files that its build events name to be stored. Those include the
 /// logs of processes that ran on the client, which may hold its secrets.
 pub const NO_EVENT_FILES_HEADER: &str = "x-headroom-no-event-files";

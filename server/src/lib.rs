@@ -14,6 +14,7 @@ mod admin_log;
 mod assets;
 mod build_events;
 mod explain;
+mod images;
 mod usage;
 
 mod execution;

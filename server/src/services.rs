@@ -23,6 +23,7 @@ use headroom_proto::{
     v1::{
         admin_server::{self, AdminServer},
         archives_server::{self, ArchivesServer},
+        images_server::{self, ImagesServer},
         logins_server::{self, LoginsServer},
         workers_server::{self, WorkersServer},
     },
@@ -123,6 +124,11 @@ const SERVICES: &[Service] = &[
         name: archives_server::SERVICE_NAME,
         is_leader_only: true,
         add_to: |routes, api| routes.add_service(ArchivesServer::new(api)),
+    },
+    Service {
+        name: images_server::SERVICE_NAME,
+        is_leader_only: true,
+        add_to: |routes, api| routes.add_service(ImagesServer::new(api)),
     },
     Service {
         name: logins_server::SERVICE_NAME,

@@ -45,6 +45,9 @@ pub struct WorkerArgs {
     /// The most that cached inputs may take [default: a quarter of the free disk, up to 20GiB]
     #[arg(long, env = "HEADROOM_CACHE_SIZE", value_name = "SIZE")]
     cache_size: Option<ByteSize>,
+    /// The most that unpacked container images may take [default: half of the free disk, up to 50GiB]
+    #[arg(long, env = "HEADROOM_IMAGE_CACHE_SIZE", value_name = "SIZE")]
+    image_cache_size: Option<ByteSize>,
     /// The most that one action may write [default: what the disk has free, less a margin]
     #[arg(long, env = "HEADROOM_ACTION_DISK", value_name = "SIZE")]
     action_disk: Option<ByteSize>,
@@ -106,6 +109,7 @@ pub struct WorkerConfig {
     pub(crate) cache_dir: Option<PathBuf>,
     pub(crate) keeps_inputs: Option<bool>,
     pub(crate) cache_size: Option<ByteSize>,
+    pub(crate) image_cache_size: Option<ByteSize>,
     pub(crate) limits: ActionLimits,
     /// The facts that the operator states, which override those that are detected.
     pub(crate) facts: Facts,
@@ -184,6 +188,11 @@ impl WorkerConfig {
                 ByteSize::mib(1),
                 "cache-size",
             )?,
+            image_cache_size: at_least(
+                args.image_cache_size.or(table.value("image-cache-size")?),
+                ByteSize::mib(1),
+                "image-cache-size",
+            )?,
             limits,
             facts: Facts::parse(facts)?,
             probe: Probe {
@@ -243,6 +252,7 @@ impl WorkerConfig {
             "groups",
             "login",
             "downloads",
+            "images",
             "instances",
             "limits",
             "scheduler",

@@ -11,6 +11,7 @@
 //! | `session` | The stream to the server, the leases that the worker holds, and draining |
 //! | `executor` | One action from lease to report: its slot, devices, environment and outputs |
 //! | `watchdog` | The limits on an action's disk space and processes, and noticing a full disk |
+//! | `images` | The cache of unpacked container images |
 //! | `inputs` | The local blob cache, and the input roots that are made from it |
 //! | `host_files` | The state of the host's files that a cached result depends on |
 //! | `sandbox` | Choosing a sandbox, and deciding what an action sees in it |
@@ -32,6 +33,7 @@ mod executor;
 mod facts;
 mod failure;
 mod host_files;
+mod images;
 mod inputs;
 mod memory;
 mod reexec;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use headroom_client::connect::Connection;
-use headroom_proto::{Invalid, invalid, limits, v1};
+use headroom_proto::{Invalid, invalid, limits, platform::MOUNTS_FACT, v1};
 use headroom_support::{
     blocking, dirs,
     process::{Signals, Stop},
@@ -20,6 +20,7 @@ use crate::{
     executor::{Devices, Executor, Slot},
     facts::HostInfo,
     host_files::HostFiles,
+    images::Images,
     inputs::{CacheDir, Inputs},
     memory::{Monitor, cannot_park_message},
     run::{HelperClient, MountStep},
@@ -98,10 +99,11 @@ impl Worker {
                 Arc::new(monitor),
                 Watchdog::start(&dir, config.limits).map_err(unusable)?,
                 inputs,
+                Images::new(&dir, config.image_cache_size).map_err(unusable)?,
                 is_on_tmpfs(&dir),
             ))
         });
-        let (memory_limit_mount, monitor, watchdog, inputs, is_on_tmpfs) =
+        let (memory_limit_mount, monitor, watchdog, inputs, images, is_on_tmpfs) =
             prepared.await.map_err(cannot_start)??;
 
         let new_slot = |number: u32| {
@@ -113,21 +115,18 @@ impl Worker {
                 watchdog.clone(),
             )
         };
-        let spare = (config.slots..limits::max_runs(config.slots)).rev().map(new_slot).collect();
-        let slots = futures::future::join_all((0..config.slots).map(new_slot).map(Slot::start));
-        let slots = slots.await.into_iter().collect::<io::Result<_>>();
-        let slots = slots.map_err(|error| {
-            invalid!("cannot start a helper process for each slot: {error}. Lower --slots")
-        })?;
+        let (slots, spare) = start_slots(config.slots, new_slot).await?;
         let devices = Devices::new(&host_info);
         let can_park = config.parks && probe_parking().await;
-        let hello = v1::Hello { can_park, ..hello(&config, host_info, &monitor, setup.name()) };
+        let hello = v1::Hello { can_park, ..hello(&config, host_info, &monitor, &setup) };
         let host_files = HostFiles::new(setup.layout, setup.can_trace);
         let (checks, checked) = host_files.clone().start_checking();
         let executor = Executor {
             name: config.name,
             connection: uplink.blobs,
             inputs,
+            images,
+            arch: hello.facts.get("arch").cloned().unwrap_or_default(),
             host_files,
             watchdog,
             environment: config.probe.env,
@@ -199,6 +198,19 @@ impl Worker {
     }
 }
 
+/// Makes `count` slots with their helpers, and the spare slots that take over while actions are parked.
+async fn start_slots(count: u32, new_slot: impl Fn(u32) -> Slot) -> Result<(Vec<Slot>, Vec<Slot>), Invalid> {
+    let spare = (count..limits::max_runs(count)).rev().map(&new_slot).collect();
+    let slots = futures::future::join_all((0..count).map(new_slot).map(Slot::start)).await;
+    let slots = slots.into_iter().collect::<io::Result<_>>();
+    Ok((
+        slots.map_err(|error| {
+            invalid!("cannot start a helper process for each slot: {error}. Lower --slots")
+        })?,
+        spare,
+    ))
+}
+
 /// Returns the root of the user's kept inputs, and this worker's directory there if it has one. Sandboxes must hide the
 /// root in either case, since other workers may use it. This blocks.
 fn choose_cache_dir(config: &WorkerConfig) -> (Option<PathBuf>, Option<CacheDir>) {
@@ -254,17 +266,20 @@ fn memory_limit_mount(monitor: &Monitor, dir: &Path) -> io::Result<Option<MountS
 }
 
 /// Builds the message with which the worker introduces itself to the server.
-fn hello(config: &WorkerConfig, host_info: HostInfo, monitor: &Monitor, sandbox: &str) -> v1::Hello {
+fn hello(config: &WorkerConfig, host_info: HostInfo, monitor: &Monitor, setup: &sandbox::Setup) -> v1::Hello {
+    let mut facts = host_info.facts.as_map().clone();
+    let has_mounts = setup.sandbox.as_ref().is_some_and(|sandbox| sandbox.kind.has_mounts());
+    facts.extend(has_mounts.then(|| (MOUNTS_FACT.0.into(), MOUNTS_FACT.1.into())));
     v1::Hello {
         id: uuid::Uuid::new_v4().to_string(),
         name: config.name.clone(),
         pool: config.pool.to_string(),
-        facts: host_info.facts.as_map().clone(),
+        facts,
         toolset: Some(host_info.toolset),
         slots: config.slots,
         capacity_bytes: monitor.capacity().0,
         memory_backend: monitor.backend().into(),
-        sandbox: sandbox.into(),
+        sandbox: setup.name().into(),
         version: env!("CARGO_PKG_VERSION").into(),
         slurm_job: std::env::var("SLURM_JOB_ID").unwrap_or_default().trim().into(),
         checks_host_files: true,

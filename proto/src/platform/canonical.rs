@@ -21,7 +21,7 @@ pub const NUMERIC_FACTS: [&str; 12] = [
 ];
 
 /// The canonical names of the exec properties that have a meaning on every Headroom farm.
-pub const PROPERTIES: [&str; 24] = [
+pub const PROPERTIES: [&str; 25] = [
     "pool",
     "osfamily",
     "arch",
@@ -44,6 +44,7 @@ pub const PROPERTIES: [&str; 24] = [
     "memory",
     "cpus",
     "container-image",
+    "input-mount",
     "pool-fingerprint",
     "dockerruntime",
 ];

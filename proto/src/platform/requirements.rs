@@ -11,6 +11,12 @@ use crate::{ByteSize, Invalid, PoolName, invalid, quoted, reapi};
 
 const MAX_PROPERTIES: usize = 128;
 
+/// The name and value of the fact of a worker whose sandbox can run an image, and can mount inputs at other paths.
+pub const MOUNTS_FACT: (&str, &str) = ("sandbox-mounts", "yes");
+/// The facts that an action's image provides, if it has one. Its worker provides all others.
+const SOFTWARE_FACTS: [&str; 9] =
+    ["glibc", "glibcxx", "cxxabi", "gcc", "clang", "cuda", "cudnn", "ptxas", "cuda-libs"];
+
 /// The exec properties that are hints for other farms, or that Bazel adds by itself. They change nothing about what an
 /// action computes.
 const IGNORED_PROPERTIES: [&str; 14] = [
@@ -37,6 +43,9 @@ pub struct Requirements {
     pub pool: Option<PoolName>,
     /// The `container-image` property, without any `docker://` prefix.
     pub image: Option<String>,
+    /// The `input-mount` properties, without their first slash. The command finds each of these directories of its
+    /// input root at the same path beneath `/`.
+    pub input_mounts: BTreeSet<String>,
     /// The facts that a worker must have.
     pub constraints: Constraints,
     /// The minimum memory to reserve. Amounts of memory and cores never select a pool.
@@ -49,6 +58,15 @@ pub struct Requirements {
     pub tpu_chips: Option<u32>,
     /// The pool and fingerprint that `headroom init` saw. It places no requirement on other pools.
     pub fingerprint: Option<(PoolName, String)>,
+}
+
+/// An image that a worker is to run an action in.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ImageRequest {
+    /// The image's name, as the action gives it.
+    pub name: String,
+    /// The facts that the image must have.
+    pub constraints: Constraints,
 }
 
 /// The facts that a worker must have, as pairs of a name and a wanted value or range.
@@ -79,7 +97,29 @@ impl Requirements {
             (requirements.add(name, value))
                 .map_err(|error| error.within(format!("exec property {}", quoted(&property.name))))?;
         }
+        if requirements.input_mounts.is_empty() {
+            return Ok(requirements);
+        }
+        let mounts = &requirements.input_mounts;
+        let holder = |path: &String| path.match_indices('/').find_map(|(end, _)| mounts.get(&path[..end]));
+        if let Some(outer) = mounts.iter().find_map(holder) {
+            return Err(invalid!("the input-mount {} holds another. Keep the outer one", quoted(outer)));
+        }
+        requirements.require_mounts();
         Ok(requirements)
+    }
+
+    /// Takes the image out, with the constraints on its software. What is left selects a worker that can run images.
+    pub fn take_image(&mut self) -> Option<ImageRequest> {
+        let name = self.image.take()?;
+        let software = self.constraints.0.extract_if(.., |(name, _)| SOFTWARE_FACTS.contains(&name.as_str()));
+        let constraints = Constraints(software.collect());
+        self.require_mounts();
+        Some(ImageRequest { name, constraints })
+    }
+
+    fn require_mounts(&mut self) {
+        self.constraints.0.insert((MOUNTS_FACT.0.into(), MOUNTS_FACT.1.into()));
     }
 
     /// Returns true if the action has `dockerRuntime=nvidia` and no number of GPUs, which is how XLA marks a GPU test.
@@ -105,6 +145,7 @@ impl Requirements {
         match name.as_str() {
             "pool" => set_once(&mut self.pool, value.parse()?)?,
             "container-image" => set_once(&mut self.image, value.trim_start_matches("docker://").into())?,
+            "input-mount" => _ = self.input_mounts.insert(parse_mount(&value)?),
             "memory" | "mem" | "estimatedmemory" | "min-mem" => self.add_memory(&value, ByteSize(1))?,
             "memory_kb" => self.add_memory(&value, ByteSize::kib(1))?,
             "resources:memory" => self.add_memory(&value, ByteSize::mib(1))?,
@@ -146,6 +187,14 @@ fn set_once<T: PartialEq>(slot: &mut Option<T>, value: T) -> Result<(), Invalid>
     }
     *slot = Some(value);
     Ok(())
+}
+
+/// Parses an absolute path that has no `.` or `..`, and returns it without its first slash.
+fn parse_mount(value: &str) -> Result<String, Invalid> {
+    let path = value.trim_end_matches('/').strip_prefix('/');
+    let path =
+        path.ok_or_else(|| invalid!("{} is not a directory beneath /, such as /src", quoted(value)))?;
+    path.split('/').try_for_each(crate::directory::check_name).map(|()| path.into())
 }
 
 /// Parses `4`, `1.5` or `500m`, rounding up to whole cores.
@@ -258,6 +307,10 @@ mod tests {
             ("gpus=many", "not a number from 0"),
             ("tpu-chips=3", "1, 2, 4 or 8"),
             ("Pool=a b", "not a pool name"),
+            ("input-mount=src", "not a directory beneath /"),
+            ("input-mount=/", "not a directory beneath /"),
+            ("input-mount=/a/../etc", "cannot name a file"),
+            ("input-mount=/a/b;input-mount=/a-b;input-mount=/a", "\"a\" holds another"),
         ] {
             let error = parse(properties).unwrap_err();
             assert!(error.0.contains(expected), "{error}");

@@ -8,7 +8,7 @@ use std::{
 
 use headroom_proto::{
     PoolName,
-    platform::{Constraints, Requirements},
+    platform::{Constraints, MOUNTS_FACT, Requirements},
     quoted, suggestion, v1, wire,
 };
 use headroom_support::text;
@@ -289,8 +289,8 @@ fn no_matching_pool(wanted: &Requirements, pools: &[PoolSummary], known_facts: &
         _ = write!(message, "\n  pool \"{}\" has {:.600}", pool.name, offered.join(", "));
     }
     message += "\nChange the action's exec properties, or start a worker that has them (see --pool, --env and --fact).";
-    if wanted.image.is_some() {
-        message += " To let a pool stand in for an image, list it under `images` for that pool in the server's config.";
+    if wanted.constraints.iter().any(|pair| pair == MOUNTS_FACT) {
+        message += " Container images and input mounts need a worker whose sandbox is namespaces, bwrap or apptainer.";
     }
     message
 }
@@ -369,6 +369,7 @@ pub fn estimate_basis(basis: EstimateBasis) -> &'static str {
         EstimateBasis::LastPeak => "its last peak, plus 2%",
         EstimateBasis::LastPeakWithOtherFlags => "its last peak with other flags, plus 2%",
         EstimateBasis::ConfigRule => "a rule in the server's config",
+        EstimateBasis::SameSource => "the peak of the same source for another output, plus 2%",
         EstimateBasis::OtherInstance => "the same output's peak in another instance, plus 2%",
         EstimateBasis::TargetPercentile => "the 90th percentile of its target's actions",
         EstimateBasis::ToolPercentile => "the 90th percentile of its tool's actions",

@@ -192,6 +192,7 @@ pub enum EstimateBasis {
     LastPeak,
     LastPeakWithOtherFlags,
     ConfigRule,
+    SameSource,
     OtherInstance,
     Builtin,
     TargetPercentile,

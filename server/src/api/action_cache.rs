@@ -8,12 +8,13 @@ use headroom_store::Inline;
 use prost::Message;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, caller_and_message, metadata_of, reply_limit::ReplyLimit};
+use super::{Api, Reply, caller_and_message, client_tool::ClientTool, metadata_of};
 use crate::{
     auth::Permission,
     execution::describe_upload,
     http::OrStatus,
     invocations::{ActionDefinition, RequestContext},
+    usage::remove_measured_usage,
 };
 
 /// A blob larger than this is not read as an Action, which holds only a few digests and properties.
@@ -41,7 +42,7 @@ impl ActionCache for Api {
         self.store.inline(&instance, function, &mut result, &inline).await.or_status()?;
         // A result that is too large is reported as a miss, so that a client that uses only the cache builds the action
         // itself.
-        ReplyLimit::of(&metadata)
+        ClientTool::of(&metadata)
             .why_too_large(&result)
             .map_or(Ok(Response::new(result)), |why| Err(Status::not_found(why)))
     }
@@ -59,7 +60,7 @@ impl ActionCache for Api {
         let context = RequestContext::new(caller.user.clone(), instance, &metadata);
         let accepted = self.accept_result(&context, action, result, &metadata).await?;
         // Bazel ignores this reply, but would report one that it cannot receive as a failed upload.
-        let fits = ReplyLimit::of(&metadata).why_too_large(&accepted).is_none();
+        let fits = ClientTool::of(&metadata).why_too_large(&accepted).is_none();
         Ok(Response::new(if fits { accepted } else { ActionResult::default() }))
     }
 }
@@ -71,9 +72,11 @@ impl Api {
         context: &RequestContext,
         action: Digest,
     ) -> Result<ActionResult, Status> {
-        let result = self.cluster.cached_result(&context.instance, action).await.or_status()?;
+        let result = self.cluster.cached_result(context, action).await.or_status()?;
         self.cluster.count_lookup(context, result.as_ref());
-        result.map(|cached| cached.result).ok_or_else(|| Status::not_found("the action has no cached result"))
+        let mut result = result.ok_or_else(|| Status::not_found("the action has no cached result"))?.result;
+        remove_measured_usage(&mut result);
+        Ok(result)
     }
 
     /// Caches a result that a client uploads, unless the action failed or forbids caching. Returns the result for the

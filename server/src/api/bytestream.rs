@@ -20,8 +20,9 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     Api, Reply, ReplyStream, caller_and_message,
+    client_tool::ClientTool,
     compression::{Compressor, Decompressor},
-    large_reads,
+    decode_metadata, large_reads, metadata_header,
     uploads::{Claim, Uploads},
 };
 use crate::{
@@ -47,8 +48,8 @@ impl ByteStream for Api {
             Err(_) => return Err(invalid!("read_limit {} is negative", request.read_limit).into()),
         };
         let mut reader = self.store.reader(&instance, digest).await.or_status()?;
-        // Whoever may fetch an archive reads it through their own instance, which then needs no copy.
-        if reader.is_none() && caller.check_client().is_ok() {
+        // Clients read archives, and workers the layers of images, through an instance, which then needs no copy.
+        if reader.is_none() && (caller.check_client().is_ok() || !caller.pools.is_empty()) {
             reader = self.store.reader(&Instance::archives(), digest).await.or_status()?;
         }
         let reader = reader.ok_or_else(|| Status::not_found(format!("the store has no blob {digest}")))?;
@@ -73,6 +74,7 @@ impl ByteStream for Api {
     }
 
     async fn write(&self, request: Request<Streaming<WriteRequest>>) -> Reply<WriteResponse> {
+        let header = metadata_header(&request);
         let (caller, mut messages) = caller_and_message(request)?;
         let first = self
             .uploads
@@ -84,12 +86,14 @@ impl ByteStream for Api {
         self.authorize(&caller, Permission::Upload, instance).await?;
         let start = u64::try_from(first.write_offset)
             .map_err(|_| invalid!("write_offset {} is negative", first.write_offset))?;
+        let counts_compressed =
+            *compressed && !ClientTool::of(&decode_metadata(header)).expects_uncompressed_size();
         // An upload of a blob that the store has is answered early. A small one is read to its end all the same, since
         // answering early resets the stream.
         let may_skip = (digest.size > MAX_BATCHED_BLOB_BYTES && !first.finish_write) || start > 0;
         if may_skip && self.store.contains(instance, *digest).await.or_status()? {
             return Ok(Response::new(WriteResponse {
-                committed_size: if *compressed { -1 } else { digest.wire_size() },
+                committed_size: if counts_compressed { -1 } else { digest.wire_size() },
             }));
         }
 
@@ -113,8 +117,8 @@ impl ByteStream for Api {
         let decompressor = compressed.then(|| Decompressor::new(digest.size)).transpose()?;
         let mut write =
             BlobWrite { claim, decompressor, overlap, offset: first.write_offset, size: digest.size };
-        let committed_size = write.receive(first, &mut messages, &self.uploads).await?;
-        Ok(respond_committed(committed_size, messages))
+        let received = write.receive(first, &mut messages, &self.uploads).await?;
+        Ok(respond_committed(if counts_compressed { received } else { digest.wire_size() }, messages))
     }
 
     /// Returns how much of an upload has arrived. The answer is never NOT_FOUND, on which Bazel gives up.

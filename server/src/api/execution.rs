@@ -13,12 +13,13 @@ use headroom_proto::{
 use headroom_store::{Inline, Store};
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, ReplyStream, caller_and_message, metadata_of, reply_limit::ReplyLimit};
+use super::{Api, Reply, ReplyStream, caller_and_message, client_tool::ClientTool, metadata_of};
 use crate::{
     auth::{Grant, Permission},
     execution::{self, ExecutionError, Operation, Progress},
     http::OrStatus,
     invocations::RequestContext,
+    usage::remove_measured_usage,
 };
 
 /// An operation's state is repeated this often, for clients and proxies that give up on a silent stream.
@@ -30,7 +31,7 @@ impl Execution for Api {
 
     async fn execute(&self, request: Request<reapi::ExecuteRequest>) -> Reply<Self::ExecuteStream> {
         let metadata = metadata_of(&request);
-        let limit = ReplyLimit::of(&metadata);
+        let tool = ClientTool::of(&metadata);
         let (caller, request) = caller_and_message(request)?;
         let instance = self.instance(&caller, Permission::Execute, &request.instance_name).await?;
         let function = DigestFunction::from_wire(request.digest_function)?;
@@ -48,7 +49,7 @@ impl Execution for Api {
             stderr: request.inline_stderr,
             files: request.inline_output_files,
         };
-        Ok(Response::new(stream_updates(self.store.clone(), caller, operation.await?, inline, limit)))
+        Ok(Response::new(stream_updates(self.store.clone(), caller, operation.await?, inline, tool)))
     }
 
     type WaitExecutionStream = ReplyStream<longrunning::Operation>;
@@ -58,10 +59,10 @@ impl Execution for Api {
         request: Request<reapi::WaitExecutionRequest>,
     ) -> Reply<Self::WaitExecutionStream> {
         let metadata = metadata_of(&request);
-        let limit = ReplyLimit::of(&metadata);
+        let tool = ClientTool::of(&metadata);
         let (caller, reapi::WaitExecutionRequest { name }) = caller_and_message(request)?;
         let operation = self.find_operation(&caller, name, &metadata).await?;
-        Ok(Response::new(stream_updates(self.store.clone(), caller, operation, Inline::default(), limit)))
+        Ok(Response::new(stream_updates(self.store.clone(), caller, operation, Inline::default(), tool)))
     }
 }
 
@@ -104,7 +105,11 @@ fn stage_and_response(progress: &Progress) -> (Stage, Option<reapi::ExecuteRespo
     match progress {
         Progress::Queued => (Stage::Queued, None),
         Progress::Running => (Stage::Executing, None),
-        Progress::Done(response) => (Stage::Completed, Some(reapi::ExecuteResponse::clone(response))),
+        Progress::Done(response) => {
+            let mut response = reapi::ExecuteResponse::clone(response);
+            response.result.iter_mut().for_each(remove_measured_usage);
+            (Stage::Completed, Some(response))
+        }
     }
 }
 
@@ -115,10 +120,10 @@ fn stream_updates(
     caller: Arc<Grant>,
     operation: Operation,
     inline: Inline,
-    limit: ReplyLimit,
+    tool: ClientTool,
 ) -> ReplyStream<longrunning::Operation> {
-    let updates = stream::try_unfold(Some((store, operation, inline, limit, true)), |state| async move {
-        let Some((store, mut operation, inline, limit, is_first)) = state else { return Ok(None) };
+    let updates = stream::try_unfold(Some((store, operation, inline, tool, true)), |state| async move {
+        let Some((store, mut operation, inline, tool, is_first)) = state else { return Ok(None) };
         if !is_first
             && let Ok(Err(_)) = tokio::time::timeout(KEEPALIVE_INTERVAL, operation.progress.changed()).await
         {
@@ -132,12 +137,12 @@ fn stream_updates(
                 .or_status()?;
         }
         let mut message = to_message(&operation, stage, response.as_ref());
-        if let Some(why) = limit.why_too_large(&message) {
+        if let Some(why) = tool.why_too_large(&message) {
             let status = Some(wire::embedded_status(&Status::failed_precondition(why)));
             message =
                 to_message(&operation, stage, Some(&reapi::ExecuteResponse { status, ..Default::default() }));
         }
-        Ok(Some((message, response.is_none().then_some((store, operation, inline, limit, false)))))
+        Ok(Some((message, response.is_none().then_some((store, operation, inline, tool, false)))))
     });
     updates.map(move |update| caller.check_current().map_err(Status::from).and(update)).boxed()
 }

@@ -11,23 +11,24 @@ mod build_events;
 mod bytestream;
 mod capabilities;
 mod cas;
+mod client_tool;
 mod compression;
 mod entry_limit;
 mod execution;
 mod http_cache;
+mod images;
 mod large_reads;
 mod logins;
 mod operations;
-mod reply_limit;
 mod uploads;
 mod workers;
 
 use std::{sync::Arc, time::Duration};
 
 use futures::{FutureExt, stream::BoxStream};
-use headroom_proto::{Instance, reapi::RequestMetadata};
+use headroom_proto::{Instance, reapi::RequestMetadata, wire};
 use headroom_store::Store;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, metadata::BinaryMetadataValue};
 
 pub use entry_limit::limit_entries;
 pub use http_cache::serve_http_cache;
@@ -59,7 +60,15 @@ fn caller_and_message<T>(request: Request<T>) -> Result<(Arc<Grant>, T), Status>
 
 /// Returns what the client says of its build and target. Some clients say nothing.
 fn metadata_of<T>(request: &Request<T>) -> RequestMetadata {
-    let header = request.metadata().get_bin("build.bazel.remote.execution.v2.requestmetadata-bin");
+    decode_metadata(metadata_header(request))
+}
+
+/// Returns the header of [`metadata_of`] undecoded, for a call that seldom needs it.
+fn metadata_header<T>(request: &Request<T>) -> Option<BinaryMetadataValue> {
+    request.metadata().get_bin(wire::REQUEST_METADATA_HEADER).cloned()
+}
+
+fn decode_metadata(header: Option<BinaryMetadataValue>) -> RequestMetadata {
     header.and_then(|value| prost::Message::decode(value.to_bytes().ok()?).ok()).unwrap_or_default()
 }
 

@@ -64,7 +64,8 @@ impl Operations for Api {
     ) -> Reply<longrunning::Operation> {
         let metadata = metadata_of(&request);
         let (caller, request) = caller_and_message(request)?;
-        Ok(Response::new(current_state(&self.find_operation(&caller, request.name, &metadata).await?)))
+        let operation = self.find_operation(&caller, request.name, &metadata).await?;
+        Ok(Response::new(current_state(&operation)))
     }
 
     async fn wait_operation(

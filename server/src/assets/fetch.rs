@@ -57,7 +57,12 @@ impl Assets {
             return Ok(found);
         }
         request.check_is_download()?;
-        if !caller.may_upload {
+        // BuildStream asks for its artifacts by URN, and takes any other answer than this for a failure.
+        if request.uris.iter().all(|uri| Url::parse(uri).map_or(true, |url| url.scheme() == "urn")) {
+            return Err(AssetError::NotFound(
+                "nothing has been pushed under those URIs, and none is a URL".into(),
+            ));
+        } else if !caller.may_upload {
             return Err(AssetError::Denied(
                 "the farm does not have that file, and fetching it takes the role execute".into(),
             ));
@@ -167,9 +172,7 @@ impl Assets {
                 Err(error) => reasons.push(format!("{}: {}", shown(&url), failure.insert(error))),
             }
         }
-        let failure = failure.unwrap_or_else(|| {
-            AssetError::NotFound("nothing has been pushed under those URIs, and none is a URL".into())
-        });
+        let failure = failure.unwrap_or_else(|| AssetError::NotFound("no URI is a URL".into()));
         Err(failure.map_text(|only| {
             if reasons.is_empty() { only.into() } else { text::shortened(&reasons.join("; "), 2000).into() }
         }))

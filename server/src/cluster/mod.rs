@@ -17,7 +17,7 @@ use std::{
 
 use futures::FutureExt;
 use headroom_client::connect::ServerUrl;
-use headroom_proto::{Digest, Instance};
+use headroom_proto::Digest;
 use headroom_scheduler::Pools;
 use headroom_store::{Candidate, RevisionTracker, Store, StoreError, Table};
 use headroom_support::Reloadable;
@@ -35,7 +35,7 @@ use crate::{
     auth::Authenticator,
     execution::{self, CachedResult, ExecutionConfig, ExecutionService},
     history::{History, HistoryConfig},
-    invocations::{Invocations, InvocationsConfig},
+    invocations::{Invocations, InvocationsConfig, RequestContext},
     metrics::Metrics,
     slurm::SlurmConfig,
 };
@@ -170,11 +170,11 @@ impl Cluster {
     /// Looks an action up in the action cache, and returns its result if that is still valid.
     pub async fn cached_result(
         &self,
-        instance: &Instance,
+        RequestContext { instance, invocation, .. }: &RequestContext,
         action: Digest,
     ) -> Result<Option<CachedResult>, StoreError> {
         if let Some(term) = self.term() {
-            return term.execution.cached_result(instance, action).await;
+            return term.execution.cached_result(instance, action, invocation).await;
         }
         // A follower checks the pools' revision at each look-up, so that every server retires a result at once.
         let Dependencies { store, execution: config, .. } = &self.dependencies;
@@ -183,7 +183,7 @@ impl Cluster {
             Ok(())
         };
         self.pools_revision.ensure(store, Table::Pools, reload).boxed().await?;
-        let is_current = |origin| self.is_current(origin).boxed();
+        let is_current = |origin| self.is_current(origin, invocation).boxed();
         execution::find_valid_result(store, &self.pools.subscribe(), instance, action, is_current).await
     }
 

@@ -58,6 +58,9 @@ struct Call {
     instance: String,
     #[prost(message, optional, tag = "4")]
     origin: Option<Origin>,
+    /// This build asks for the result.
+    #[prost(string, tag = "5")]
+    invocation: String,
 }
 
 /// Tells of one build's look-ups in the action cache, of one result that it uploaded, or of an entry for the admin log.
@@ -167,15 +170,20 @@ impl Cluster {
     }
 
     /// Has the leader check a result's host files. While there is no leader, the pool counts as having no workers.
-    pub(super) async fn is_current(&self, origin: Origin) -> bool {
+    pub(super) async fn is_current(&self, origin: Origin, invocation: &str) -> bool {
         let answer = match self.leader().await {
-            Ok(Leader::Local(term)) => return term.execution.is_current(origin).await,
+            Ok(Leader::Local(term)) => return term.execution.is_current(origin, invocation).await,
             Ok(Leader::Remote(leader)) => {
-                self.call(&leader, Call { origin: Some(origin.clone()), ..Call::default() }).await.ok()
+                let call =
+                    Call { origin: Some(origin.clone()), invocation: invocation.into(), ..Call::default() };
+                self.call(&leader, call).await.ok()
             }
             Err(_) => None,
         };
-        answer.unwrap_or_else(|| execution::was_current(&self.pools.borrow(), &origin, 0))
+        // Only the leader knows which digest an image's name stands for.
+        answer.unwrap_or_else(|| {
+            origin.image.is_empty() && execution::was_current(&self.pools.borrow(), &origin, 0)
+        })
     }
 
     /// Sends the waiting events to the leader. Events that fail to arrive are dropped.
@@ -214,8 +222,8 @@ impl Cluster {
         let call = to_bytes(body, MAX_CALL_BYTES).await.ok().and_then(|encoded| Call::decode(encoded).ok());
         let code = match (call, self.execution()) {
             (None, _) => StatusCode::BAD_REQUEST,
-            (Some(Call { origin: Some(origin), .. }), Ok(execution)) => {
-                yes_or_no(execution.is_current(origin).await)
+            (Some(Call { origin: Some(origin), invocation, .. }), Ok(execution)) => {
+                yes_or_no(execution.is_current(origin, &invocation).await)
             }
             (Some(call), _) => self.answer(call).await,
         };

@@ -33,6 +33,7 @@ use crate::{
     execution::ExecutionConfig,
     frontend::{ListenAddress, TlsConfig},
     history::HistoryConfig,
+    images::ImagesConfig,
     invocations::InvocationsConfig,
     slurm::SlurmConfig,
 };
@@ -128,6 +129,7 @@ impl ServerConfig {
             execution.pools.push(pool);
         }
         execution.user_limits = people::read_users(file)?.into();
+        execution.images = read_images(file.table("images")?)?.into();
         let mut rules = read_instances(file)?;
         rules.quotas.extend(groups.quotas);
         Ok(Self {
@@ -210,6 +212,11 @@ fn read_downloads(mut table: Table) -> Result<DownloadsConfig, Invalid> {
         max_file_size: read_size(&mut table, "max-file-size")?.unwrap_or(default.max_file_size),
         timeout: table.duration("timeout")?.unwrap_or(default.timeout),
     };
+    table.finish().map(|()| config)
+}
+
+fn read_images(mut table: Table) -> Result<ImagesConfig, Invalid> {
+    let config = ImagesConfig { allow: table.list("allow")?, max_size: read_size(&mut table, "max-size")? };
     table.finish().map(|()| config)
 }
 

@@ -13,7 +13,7 @@ use crate::frontend::Listener;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Changes to these keys and tables apply at once. All others need a restart.
 const RELOADED_KEYS: &[&str] =
-    &["users", "groups", "login", "downloads", "instances", "certificates", "public-instances"];
+    &["users", "groups", "login", "downloads", "images", "instances", "certificates", "public-instances"];
 
 /// The flags and the file from which a config was read.
 #[derive(Debug, Clone)]
@@ -104,6 +104,7 @@ impl Reloader {
         running.auth.rules.set(new.auth.rules.get());
         running.execution.user_limits.set(new.execution.user_limits.get());
         running.downloads.set(new.downloads.get());
+        running.execution.images.set(new.execution.images.get());
         running.store.rules.set(new.store.rules.get());
 
         let changed = |since: &Table, is_reloaded: bool| {

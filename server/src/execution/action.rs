@@ -14,7 +14,16 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::active_instances::ActiveAction;
-use crate::invocations::RequestContext;
+use crate::{images::Image, invocations::RequestContext};
+
+/// The container image that an action runs in.
+pub struct ActionImage {
+    pub record: v1::Image,
+    /// The image must have these facts.
+    pub constraints: Vec<reapi::platform::Property>,
+    /// This keeps the layers in the store. An action from the journal has none, since its worker has the image.
+    pub _in_use: Option<Arc<Image>>,
+}
 
 /// An action that has been checked. Its inputs stay in the store for as long as this value lives.
 pub struct Action {
@@ -27,6 +36,8 @@ pub struct Action {
     pub do_not_cache: bool,
     pub properties: Vec<reapi::platform::Property>,
     pub devices: Devices,
+    pub image: Option<ActionImage>,
+    pub input_mounts: Vec<String>,
     /// This says whether the action is a compile or a link, which a pause cannot change the outputs of.
     pub is_compile: bool,
     /// The action's instance shares its results with this group. It is `None` if the action must not be cached.
@@ -50,6 +61,11 @@ pub struct Action {
 }
 
 impl Action {
+    /// Returns the digest of the action's image, which is empty if it has none.
+    pub fn image_digest(&self) -> &str {
+        self.image.as_ref().map_or("", |image| &image.record.digest)
+    }
+
     /// Describes the action to the scheduler. It also writes the memory estimate, and its basis, in `record`.
     pub fn job_spec(
         &self,

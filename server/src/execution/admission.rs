@@ -7,7 +7,7 @@ use std::{
 };
 
 use headroom_proto::{
-    Digest, Invalid,
+    Digest, Invalid, PoolName,
     command::Command,
     entries,
     google::protobuf,
@@ -24,7 +24,7 @@ use prost::Message;
 
 use super::{
     CachedResult, ExecutionError, ExecutionService, Operation,
-    action::Action,
+    action::{Action, ActionImage},
     command::{Admission, DriverCommand, Pending, PreparedAction},
     recorder,
 };
@@ -49,15 +49,19 @@ impl ExecutionService {
     pub async fn execute(&self, request: Request) -> Result<Operation, ExecutionError> {
         let (context, digest, priority) = (request.context.clone(), request.action, request.priority);
         let uses_cache = !request.skip_cache_lookup;
-        let (result, mut is_unchecked) =
-            if uses_cache { self.look_up(&context.instance, digest).await? } else { (None, false) };
+        let (result, mut is_unchecked) = if uses_cache {
+            self.look_up(&context.instance, digest, &context.invocation).await?
+        } else {
+            (None, false)
+        };
         if let Some(CachedResult { result, pool }) = result {
             self.count_lookups(&context, &pool, Hits::on(&result), 0);
             return Ok(Operation::cached(context.instance, digest, result));
         }
         let config = &self.shared.config;
         let limits = config.limits_of(&context.user, request.caller.limits);
-        let admission = Admission {
+        let mut admission = Admission {
+            image: String::new(),
             user: User { name: context.user.clone(), weight: limits.weight },
             max_queued: limits.max_queued,
             max_actions: config.max_actions,
@@ -72,11 +76,15 @@ impl ExecutionService {
         }
 
         let mut action = Box::new(self.prepare(request, limits.weight).await?);
+        admission.image = action.action.image_digest().into();
         // Only now is the caller known to hold all of the inputs, and so to be entitled to another instance's result.
         if let Some(group) = action.action.sharing_group.clone() {
             let instance = &admission.context.instance;
-            let (result, is_shared_unchecked) =
-                if uses_cache { self.look_up_shared(instance, &group, digest).await? } else { (None, false) };
+            let (result, is_shared_unchecked) = if uses_cache {
+                self.look_up_shared(&admission.context, &group, digest).await?
+            } else {
+                (None, false)
+            };
             if let Some(result) = result {
                 self.shared.recorder.shared(&action.action, Some(&result));
                 return Ok(Operation::cached(instance.clone(), digest, result));
@@ -96,7 +104,7 @@ impl ExecutionService {
     async fn prepare(&self, request: Request, weight: u32) -> Result<PreparedAction, ExecutionError> {
         let Request { caller, context, action: digest, priority, metadata, .. } = request;
         let instance = context.instance.clone();
-        let _checking = self.shared.input_checks.acquire().await;
+        let checking = self.shared.input_checks.acquire().await;
         let encoded =
             self.store.read_message(&instance, digest, limits::MAX_MESSAGE_BYTES, "the Action").await?;
         entries::check("Action", &encoded)?;
@@ -120,27 +128,23 @@ impl ExecutionService {
         };
 
         self.store.keep_pinned(inputs.clone());
+        drop(checking);
 
         let platform =
             action.platform.filter(|platform| !platform.properties.is_empty()).or(command.platform.clone());
         let properties = platform.unwrap_or_default().properties;
-        let mut signature =
-            Signature::new(instance, headroom_proto::PoolName::default(), &command, &metadata);
+        let wanted = Requirements::parse(&properties);
+        let input_mounts: Vec<_> = wanted.iter().flat_map(|wanted| wanted.input_mounts.clone()).collect();
+        let mut signature = Signature::new(instance, PoolName::default(), &command, &input_mounts, &metadata);
         let mut record = recorder::with_client_names(
             recorder::describe(digest, &context, &signature),
             &command,
             &metadata,
         );
-        let wanted = Requirements::parse(&properties);
         record.declared_bytes = wanted.as_ref().map_or(0, |wanted| wanted.memory.0);
         let admit = async {
-            let (timeout, wanted) = (self.timeout(action.timeout)?, wanted?);
-            let resolved = self.driver.call(|reply| DriverCommand::ResolvePool { wanted, reply }).await?;
-            let resolved = resolved
-                .and_then(|resolved| caller.check_pool(&context.instance, &resolved.0).map(|()| resolved));
-            let (pool, wanted) =
-                resolved.map_err(|why| ExecutionError::Rejected(format!("{} {why}", signature.label)))?;
-            Ok::<_, ExecutionError>((timeout, pool, wanted))
+            let timeout = self.timeout(action.timeout)?;
+            Ok((timeout, self.choose_platform(wanted?, &caller, &context, &signature.label).await?))
         };
         let refuse = |error: &ExecutionError| {
             self.shared.recorder.ended_without_queueing(
@@ -150,7 +154,7 @@ impl ExecutionService {
                 &error.to_string(),
             );
         };
-        let (timeout, pool, wanted) = admit.await.inspect_err(refuse)?;
+        let (timeout, (pool, wanted, image)) = admit.await.inspect_err(refuse)?;
         signature.pool = pool;
         let (mut id, mut queued_at) = (uuid::Uuid::now_v7(), SystemTime::now());
         if let Some((lost_id, lost)) = self.invocations().claim_lost(&context, digest).await {
@@ -166,6 +170,8 @@ impl ExecutionService {
             do_not_cache: action.do_not_cache,
             properties,
             devices: Devices { gpus: wanted.gpus.unwrap_or(0), tpu_chips: wanted.tpu_chips.unwrap_or(0) },
+            image,
+            input_mounts,
             is_compile: is_compile(&command, &metadata),
             sharing_group: self.store.sharing_group(&signature.instance).filter(|_| !action.do_not_cache),
             context,
@@ -185,6 +191,29 @@ impl ExecutionService {
         let is_parkable = !is_test && action.devices == Devices::default();
         let spec = action.job_spec(weight, wanted, estimate, is_parkable, &mut record);
         Ok(PreparedAction { action, pending: Pending { spec, record, on_followed_end: None } })
+    }
+
+    /// Chooses the pool of the action `label`, and gets its image if it has one. Also returns what its worker must have.
+    async fn choose_platform(
+        &self,
+        mut wanted: Requirements,
+        caller: &Grant,
+        context: &RequestContext,
+        label: &str,
+    ) -> Result<(PoolName, Requirements, Option<ActionImage>), ExecutionError> {
+        let rejected = |why| ExecutionError::Rejected(format!("{label} {why}"));
+        let image = self.shared.pools.borrow().take_image(&mut wanted);
+        if let Some(image) = &image {
+            self.check_image(image, &wanted, label)?;
+        }
+        let resolved = self.driver.call(|reply| DriverCommand::ResolvePool { wanted, reply }).await?;
+        let (pool, wanted) = resolved.map_err(rejected)?;
+        caller.check_pool(&context.instance, &pool).map_err(rejected)?;
+        let image = match image {
+            Some(image) => Some(Box::pin(self.get_image(image, &pool, label, &context.invocation)).await?),
+            None => None,
+        };
+        Ok((pool, wanted, image))
     }
 
     /// Returns the timeout of an action that has `asked` for one, or has not.

@@ -177,6 +177,8 @@ pub enum DriverCommand {
 pub struct Admission {
     pub context: RequestContext,
     pub action: Digest,
+    /// This is the digest of the action's image. It is empty if the action has none, or has not been read yet.
+    pub image: String,
     pub priority: i32,
     pub user: User,
     /// The user may have this many actions queued.

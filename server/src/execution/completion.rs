@@ -162,6 +162,7 @@ impl ExecutionService {
             },
             targets_processor: completed.targets_own_processor,
             made_at_ms: clock::now_ms(),
+            image: action.image_digest().into(),
         };
         let missing_output = match success {
             Some(result) => self.describe_missing_output(action, result).await,

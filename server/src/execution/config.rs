@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use headroom_scheduler::{Policy, PoolConfig};
 use headroom_support::Reloadable;
 
-use crate::auth::LimitOverrides;
+use crate::{auth::LimitOverrides, images::ImagesConfig};
 
 /// The pools, and the limits on actions and users.
 #[derive(Debug, Clone)]
@@ -20,6 +20,7 @@ pub struct ExecutionConfig {
     pub default_user_limits: UserLimits,
     /// The users with these names have limits of their own.
     pub user_limits: Reloadable<BTreeMap<String, LimitOverrides>>,
+    pub images: Reloadable<ImagesConfig>,
 }
 
 /// One user's share of the workers, and how many actions that user may have queued.
@@ -59,6 +60,7 @@ impl Default for ExecutionConfig {
             max_actions: 100_000,
             default_user_limits: UserLimits { weight: 1, max_queued: 20_000 },
             user_limits: Reloadable::default(),
+            images: Reloadable::default(),
         }
     }
 }

@@ -3,6 +3,8 @@
 use headroom_proto::Invalid;
 use headroom_store::StoreError;
 
+use crate::images::ImageError;
+
 /// Why the execution service did not do what was asked. Each text is meant for the caller.
 #[derive(Debug, thiserror::Error)]
 pub enum ExecutionError {
@@ -21,6 +23,8 @@ pub enum ExecutionError {
     /// The driver has ended. A retry reaches the next leader.
     #[error("the scheduler is stopping. Try again")]
     Stopping,
+    #[error(transparent)]
+    Image(#[from] ImageError),
     #[error(transparent)]
     Invalid(#[from] Invalid),
     #[error(transparent)]

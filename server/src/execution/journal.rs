@@ -57,11 +57,14 @@ pub struct Record {
     /// This is what the pages show of the action. Its last run is this one.
     #[prost(message, required, tag = "17")]
     pub timeline: v1::ActionRecord,
+    /// This is the source in the action's signature.
+    #[prost(string, tag = "18")]
+    pub source: String,
 }
 
 impl Record {
     pub fn new(action: &Action, lease: v1::Lease, run: &RunningLease, timeline: v1::ActionRecord) -> Self {
-        let Signature { pool, label, output, flags, target, tool, .. } = action.signature.clone();
+        let Signature { pool, label, output, source, flags, target, tool, .. } = action.signature.clone();
         Self {
             lease,
             worker: run.worker.0.to_be_bytes().into(),
@@ -80,6 +83,7 @@ impl Record {
             target,
             tool,
             timeline,
+            source,
         }
     }
 }

@@ -15,6 +15,7 @@ mod config;
 mod diagnostics;
 mod driver;
 mod error;
+mod images;
 mod journal;
 mod live_logs;
 mod operations;
@@ -51,6 +52,7 @@ pub use worker_connections::Session;
 
 use crate::{
     history::History,
+    images::Images,
     invocations::{Invocations, RequestContext, State},
     metrics::Metrics,
     usage::{Accounts, Hits},
@@ -73,6 +75,7 @@ pub struct ExecutionService {
 
 struct Shared {
     config: ExecutionConfig,
+    images: Arc<Images>,
     /// The driver publishes this copy of the scheduler's pools, so that a cache look-up need not wait for the driver.
     pools: watch::Receiver<Arc<Pools>>,
     input_checks: Semaphore,
@@ -104,6 +107,7 @@ impl ExecutionService {
         };
         let driver = Driver::new(scheduler, store.clone(), history.clone(), recorder.clone());
         let shared = Shared {
+            images: Arc::new(Images::open(store.clone(), config.images.clone()).await?),
             config,
             pools: driver.subscribe_to_pools(),
             input_checks: Semaphore::new(INPUT_CHECK_CONCURRENCY),
@@ -154,6 +158,10 @@ impl ExecutionService {
 
     pub fn history(&self) -> &History {
         &self.history
+    }
+
+    pub fn images(&self) -> &Images {
+        &self.shared.images
     }
 
     pub fn invocations(&self) -> &Invocations {

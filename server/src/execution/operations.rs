@@ -142,7 +142,11 @@ impl Operations {
     /// Makes `job` follow the same action of another instance in its group. Returns that other job, if there is one.
     pub fn follow(&mut self, job: JobId) -> Option<JobId> {
         let followed = *self.by_action.get(&self.group_key(job)?)?;
-        let live = self.live.get_mut(&followed)?;
+        let action = self.action(job)?.clone();
+        let live = self
+            .live
+            .get_mut(&followed)
+            .filter(|live| live.action.image_digest() == action.image_digest())?;
         live.followers.insert(job);
         let progress = live.progress.borrow().clone();
         self.set_progress(job, &progress);
@@ -202,9 +206,16 @@ impl Operations {
         all
     }
 
-    pub fn identical(&mut self, waiter: &RequestContext, action: Digest) -> Option<(JobId, Operation)> {
+    /// Returns the job that runs `action` in the image of the digest `image`, with a view of it for `waiter`.
+    pub fn identical(
+        &mut self,
+        waiter: &RequestContext,
+        action: Digest,
+        image: &str,
+    ) -> Option<(JobId, Operation)> {
         let job = *self.by_action.get(&(waiter.instance.clone(), action))?;
-        Some((job, self.live.get_mut(&job)?.view(Some(waiter.clone()))))
+        let live = self.live.get_mut(&job).filter(|live| live.action.image_digest() == image)?;
+        Some((job, live.view(Some(waiter.clone()))))
     }
 
     pub(super) fn action(&self, job: JobId) -> Option<&Arc<Action>> {
@@ -244,11 +255,13 @@ impl Operations {
     }
 
     fn remove(&mut self, job: JobId) -> Option<Live> {
-        let offered = self.group_key(job).filter(|key| self.by_action.get(key) == Some(&job));
+        let offered = self.group_key(job);
         let live = self.live.remove(&job)?;
         self.by_name.remove(&live.name);
         for key in offered.into_iter().chain([(live.action.signature.instance.clone(), live.action.digest)]) {
-            self.by_action.remove(&key);
+            if self.by_action.get(&key) == Some(&job) {
+                self.by_action.remove(&key);
+            }
         }
         Some(live)
     }

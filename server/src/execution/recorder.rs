@@ -94,7 +94,7 @@ pub fn describe_upload(
     command: &Command,
     metadata: &RequestMetadata,
 ) -> v1::ActionRecord {
-    let signature = Signature::new(context.instance.clone(), PoolName::default(), command, metadata);
+    let signature = Signature::new(context.instance.clone(), PoolName::default(), command, &[], metadata);
     with_client_names(describe(digest, context, &signature), command, metadata)
 }
 

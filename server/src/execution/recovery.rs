@@ -12,7 +12,10 @@ use headroom_store::{Store, StoreError, Table};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    ExecutionService, INPUT_CHECK_CONCURRENCY, action::Action, command::DriverCommand, journal::Record,
+    ExecutionService, INPUT_CHECK_CONCURRENCY,
+    action::{Action, ActionImage},
+    command::DriverCommand,
+    journal::Record,
 };
 use crate::{auth::LimitOverrides, invocations::RequestContext};
 
@@ -73,11 +76,16 @@ impl ExecutionService {
     }
 
     fn restore(&self, key: &[u8], record: Record) -> Result<(Action, Requirements, RunningLease), Invalid> {
-        let Record { lease, pool, label, output, flags, target, tool, priority, .. } = record;
+        let Record { lease, pool, label, output, source, flags, target, tool, priority, .. } = record;
         let function = DigestFunction::from_wire(lease.digest_function)?;
         let (instance, pool) = (lease.instance.parse()?, pool.parse()?);
-        let signature = Signature { instance, pool, label: label.into(), output, flags, target, tool };
-        let wanted = Requirements::parse(&record.properties)?;
+        let signature =
+            Signature { instance, pool, label: label.into(), output, source, flags, target, tool };
+        let mut wanted = Requirements::parse(&record.properties)?;
+        let image = lease.image.map(|record| {
+            wanted.take_image();
+            ActionImage { record, constraints: lease.image_constraints, _in_use: None }
+        });
         let (digest, command) = (
             function.parse(record.action.as_ref(), "action")?,
             function.parse(lease.command.as_ref(), "command")?,
@@ -97,6 +105,8 @@ impl ExecutionService {
             do_not_cache: record.do_not_cache,
             properties: record.properties,
             devices: Devices { gpus: lease.gpus, tpu_chips: lease.tpu_chips },
+            image,
+            input_mounts: lease.input_mounts,
             is_compile: lease.is_compile,
             sharing_group: self.store.sharing_group(&signature.instance).filter(|_| !record.do_not_cache),
             context,

@@ -12,6 +12,7 @@ use super::{
     action::Action,
     command::{DriverCommand, FollowedEnd},
 };
+use crate::invocations::RequestContext;
 
 impl ExecutionService {
     /// Gives the group of `action` a result that the farm has made and may cache.
@@ -28,14 +29,14 @@ impl ExecutionService {
         }
     }
 
-    /// Looks `action` up in `group` as [`Self::look_up`] does, and gives `instance` the result if there is one.
+    /// Looks `action` up in `group` as [`Self::look_up`] does, and gives the caller's instance the result if there is one.
     pub(super) async fn look_up_shared(
         &self,
-        instance: &Instance,
+        RequestContext { instance, invocation, .. }: &RequestContext,
         group: &Instance,
         action: Digest,
     ) -> Result<(Option<ActionResult>, bool), StoreError> {
-        match self.look_up(group, action).await? {
+        match self.look_up(group, action, invocation).await? {
             (Some(_), _) => match self.store.receive_result(instance, group, action).await {
                 Err(StoreError::Missing(_)) => Ok((None, false)),
                 received => Ok((received?, false)),

@@ -62,7 +62,7 @@ enum Validity {
 
 /// Finds an action's result in the store, and returns it if it is valid. A result that the farm made is valid only while
 /// its action would run in the same pool, that pool has the same fingerprint, and `is_current` says that the pool's
-/// hosts have not changed.
+/// hosts and the action's image have not changed.
 pub async fn find_valid_result<F: Future<Output = bool>>(
     store: &Store,
     pools: &watch::Receiver<Arc<Pools>>,
@@ -73,9 +73,12 @@ pub async fn find_valid_result<F: Future<Output = bool>>(
     let (mut to_check, mut pool) = (None, String::new());
     let is_same_pool = |origin: &Origin| {
         let pools = pools.borrow().clone();
-        let Ok(wanted) = Requirements::parse(&origin.properties) else { return false };
+        let Ok(mut wanted) = Requirements::parse(&origin.properties) else { return false };
+        if pools.take_image(&mut wanted).is_some() == origin.image.is_empty() {
+            return false;
+        }
         pool.clone_from(&origin.pool);
-        to_check = origin.host_files.is_some().then(|| origin.clone());
+        to_check = (origin.host_files.is_some() || !origin.image.is_empty()).then(|| origin.clone());
         // The result is valid even if no worker is large enough to make it again.
         pools.resolve_ignoring_memory(&wanted).is_ok_and(|pool| {
             pool.as_str() == origin.pool
@@ -99,13 +102,14 @@ pub fn was_current(pools: &Pools, origin: &Origin, confirmed_ms: u64) -> bool {
 }
 
 impl ExecutionService {
-    /// Returns an action's cached result, if it has a valid one.
+    /// Returns an action's cached result, if it has one that is valid for the build `invocation`.
     pub async fn cached_result(
         &self,
         instance: &Instance,
         action: Digest,
+        invocation: &str,
     ) -> Result<Option<CachedResult>, StoreError> {
-        Ok(self.look_up(instance, action).await?.0)
+        Ok(self.look_up(instance, action, invocation).await?.0)
     }
 
     /// Does the same as [`Self::cached_result`]. After a miss, it also returns whether the store has a result that a
@@ -114,10 +118,11 @@ impl ExecutionService {
         &self,
         instance: &Instance,
         action: Digest,
+        invocation: &str,
     ) -> Result<(Option<CachedResult>, bool), StoreError> {
         let is_unchecked = AtomicBool::new(false);
         let is_current = |origin| async {
-            let validity = self.validity(origin).await;
+            let validity = self.validity(origin, invocation).await;
             is_unchecked.store(validity == Validity::Unchecked, Ordering::Relaxed);
             validity == Validity::Current
         };
@@ -130,16 +135,16 @@ impl ExecutionService {
     pub(super) fn recheck_cache_when_placed(&self, action: &Action) {
         let (sender, placed) = oneshot::channel();
         *action.recheck_cache.lock() = Some(sender);
-        let (service, instance, digest) = (self.clone(), action.signature.instance.clone(), action.digest);
+        let (service, context, digest) = (self.clone(), action.context.clone(), action.digest);
         let group = action.sharing_group.clone();
         tokio::spawn(async move {
             // The sender is dropped if the action ends before it is placed.
             let Ok((job, lease)) = placed.await else { return };
-            let mut result =
-                service.cached_result(&instance, digest).await.ok().flatten().map(|cached| cached.result);
+            let cached = service.cached_result(&context.instance, digest, &context.invocation).await;
+            let mut result = cached.ok().flatten().map(|cached| cached.result);
             if let Some(group) = group.filter(|_| result.is_none()) {
                 result = service
-                    .look_up_shared(&instance, &group, digest)
+                    .look_up_shared(&context, &group, digest)
                     .await
                     .ok()
                     .and_then(|(result, _)| result);
@@ -149,13 +154,17 @@ impl ExecutionService {
         });
     }
 
-    /// Returns whether the host files of a result from `origin` are unchanged.
-    pub async fn is_current(&self, origin: Origin) -> bool {
-        self.validity(origin).await == Validity::Current
+    /// Returns whether the host files of a result from `origin` are unchanged, and its image is that of the build
+    /// `invocation`.
+    pub async fn is_current(&self, origin: Origin, invocation: &str) -> bool {
+        self.validity(origin, invocation).await == Validity::Current
     }
 
     /// Has a worker of the result's pool check that the files that the action read are unchanged.
-    async fn validity(&self, origin: Origin) -> Validity {
+    async fn validity(&self, origin: Origin, invocation: &str) -> Validity {
+        if !origin.image.is_empty() && !Box::pin(self.has_current_image(&origin, invocation)).await {
+            return Validity::Retired;
+        }
         let (checks, origin) = (&self.shared.host_file_checks, Arc::new(origin));
         let (Ok(pool), Some(files)) = (origin.pool.parse::<PoolName>(), &origin.host_files) else {
             return Validity::Current;

@@ -41,7 +41,7 @@ impl History {
         let prefix = key_prefix(&selection.instance);
         let keep = move |heaviest: &mut BTreeMap<_, _>, key: &[u8], record: Record| {
             let peak = record.variants.iter().map(|variant| variant.peak.max(variant.unfinished_peak)).max();
-            if let Some(peak) = peak.filter(|_| selection.matches(&record)) {
+            if let Some(peak) = peak.filter(|_| !record.output.is_empty() && selection.matches(&record)) {
                 heaviest.insert((Reverse(peak), key.to_vec()), record);
                 if heaviest.len() > limit {
                     heaviest.pop_last();
@@ -124,14 +124,16 @@ impl History {
                 return;
             }
             deletions.push((key.to_vec(), None));
-            // The shared record is deleted too, or it would bring the same estimate straight back.
+            // The shared record and that of the source go too, or they would bring the same estimate straight back.
             if let Ok(pool) = record.pool.parse()
                 && !record.output.is_empty()
             {
                 let (instance, output) = (selection.instance.clone(), record.output);
                 let (label, target, tool) = Default::default();
-                let action = Signature { instance, pool, label, output, flags: 0, target, tool };
-                deletions.push((Tiers::of(&action).shared_output, None));
+                let source = Signature::source_of(&record.label);
+                let keys =
+                    Tiers::of(&Signature { instance, pool, label, output, source, flags: 0, target, tool });
+                deletions.extend([(keys.shared_output, None), (keys.source, None)]);
                 *outputs += 1;
             }
         };

@@ -28,7 +28,8 @@ const ESTIMATE_BATCH_SIZE: usize = 500;
 #[derive(Debug, Clone)]
 pub struct HistoryConfig {
     pub estimator: Estimator,
-    /// The history keeps at most this many records. An output takes two: its instance's own, and the shared one.
+    /// The history keeps at most this many records. An output takes two: its instance's own, and the shared one. A
+    /// compile takes a third for its source.
     pub max_records: usize,
 }
 

@@ -15,7 +15,13 @@ fn compile(line: &str) -> Signature {
     let output_paths = vec![object.replace(".o", ".d"), object];
     let command = reapi::Command { arguments, output_paths, ..Default::default() };
     let command = Command::parse(&command.encode_to_vec()).unwrap();
-    Signature::new(Instance::default(), PoolName::default(), &command, &reapi::RequestMetadata::default())
+    Signature::new(
+        Instance::default(),
+        PoolName::default(),
+        &command,
+        &[],
+        &reapi::RequestMetadata::default(),
+    )
 }
 
 fn unit(target: &str, name: &str) -> Signature {
@@ -81,6 +87,30 @@ async fn a_peak_survives_flags_configurations_and_repository_names() {
             "{line}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_compile_is_known_by_its_source_in_any_build_directory_and_from_any_client() {
+    let (history, _dir) = open(HistoryConfig::default()).await;
+    let first =
+        compile("c++ -c /home/ada/llvm/lib/Passes/Builder.cpp -o build/CMakeFiles/Passes.dir/Builder.cpp.o");
+    history.record(&first, succeeded(5000)).await;
+    for (line, expected) in [
+        ("c++ -c ../lib/Passes/./Builder.cpp -o debug/Builder.o", 5100),
+        (
+            "gcc -c external/llvm/llvm/lib/Passes/Builder.cpp -o bazel-out/k8-opt/bin/_objs/Passes/Builder.o",
+            5100,
+        ),
+        ("c++ -c lib/Other/Builder.cpp -o other/Builder.o", 256),
+    ] {
+        assert_eq!(mib(&history, &compile(line)).await, expected, "{line}");
+    }
+    assert_eq!(history.list(everything(), 10).await.unwrap().len(), 1);
+    history
+        .forget(Selection { pattern: Some(path_glob("Builder.cpp").unwrap()), ..everything() })
+        .await
+        .unwrap();
+    assert_eq!(mib(&history, &compile("c++ -c Passes/Builder.cpp -o debug/Builder.o")).await, 256);
 }
 
 #[tokio::test]
@@ -177,8 +207,8 @@ async fn an_import_never_displaces_what_was_measured() {
     };
     let entries: Vec<_> = (0..30).map(entry).collect();
     let error = history.import(&Instance::default(), &entries).await.unwrap_err();
-    assert!(error.to_string().contains("room for 16"), "{error}");
-    assert_eq!(history.import(&Instance::default(), &entries[..16]).await.unwrap(), 16);
+    assert!(error.to_string().contains("room for 15"), "{error}");
+    assert_eq!(history.import(&Instance::default(), &entries[..15]).await.unwrap(), 15);
     assert_eq!(mib(&history, &unit("target", "own")).await, 102);
 }
 

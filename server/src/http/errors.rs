@@ -17,6 +17,7 @@ use crate::{
     assets::AssetError,
     auth::AuthError,
     execution::{ExecutionError, missing_blobs},
+    images::ImageError,
 };
 
 /// Returns the status with which a client is told of `error`.
@@ -78,9 +79,19 @@ impl From<ExecutionError> for Status {
             ExecutionError::Denied(why) => Self::permission_denied(why),
             ExecutionError::NotFound(why) => Self::not_found(why),
             ExecutionError::LimitReached(why) => Self::resource_exhausted(why),
+            ExecutionError::Image(error) => error.into(),
             ExecutionError::Stopping => Self::unavailable(error.to_string()),
             ExecutionError::Invalid(invalid) => invalid.into(),
             ExecutionError::Store(error) => store_status(error),
+        }
+    }
+}
+
+impl From<ImageError> for Status {
+    fn from(error: ImageError) -> Self {
+        match error {
+            ImageError::Refused(why) => Self::failed_precondition(why),
+            ImageError::Unreachable(why) => Self::unavailable(why),
         }
     }
 }

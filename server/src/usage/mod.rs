@@ -75,6 +75,14 @@ pub fn measured_usage(result: &ActionResult) -> Option<v1::Usage> {
     v1::Usage::decode(last.value.as_slice()).ok().filter(|_| last.type_url.ends_with("/headroom.v1.Usage"))
 }
 
+/// Removes those measurements from a result that goes to a client. A tool that prints results as JSON, as BuildBox's do,
+/// fails on auxiliary metadata of a type that it does not know.
+pub fn remove_measured_usage(result: &mut ActionResult) {
+    if let Some(metadata) = &mut result.execution_metadata {
+        metadata.auxiliary_metadata.retain(|any| !any.type_url.ends_with("/headroom.v1.Usage"));
+    }
+}
+
 /// Returns the number of days from 1970 to today, in UTC.
 fn today() -> u32 {
     (clock::now_seconds() / 86_400).try_into().unwrap_or(u32::MAX)

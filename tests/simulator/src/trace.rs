@@ -61,8 +61,13 @@ impl Action {
             directory_format: OutputDirectoryFormat::TreeOnly,
             platform: None,
         };
-        let signature =
-            Signature::new(Instance::default(), PoolName::default(), &command, &RequestMetadata::default());
+        let signature = Signature::new(
+            Instance::default(),
+            PoolName::default(),
+            &command,
+            &[],
+            &RequestMetadata::default(),
+        );
         let growth =
             [MemoryGrowth::Early, MemoryGrowth::Linear, MemoryGrowth::Late][random.random_range(0..3)];
         Self { signature, peak: peak.min(MAX_PEAK), duration, growth }

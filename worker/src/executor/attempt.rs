@@ -9,13 +9,17 @@ use std::{
 
 use headroom_client::cas::Cas;
 use headroom_proto::{
-    ByteSize, DigestFunction,
+    ByteSize, Digest, DigestFunction,
     command::Command,
-    reapi::{ActionResult, ExecutedActionMetadata},
+    image::SURVEY_COMMAND,
+    invalid,
+    platform::Facts,
+    reapi::{self, ActionResult, ExecutedActionMetadata},
     v1::{self, finished::Outcome},
     wire,
 };
 use headroom_support::{blocking, try_blocking};
+use prost::Message;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
@@ -26,14 +30,16 @@ use super::{
     environment::TempDir,
     outputs,
     outputs::CollectedOutputs,
+    platform::{Platform, check_image_facts, require_mounts},
     slot::{CompletedRun, Slot},
 };
 use crate::{
     backoff::retry_transfer,
     failure::Failure,
-    inputs::StagedRoot,
+    images::Image,
+    inputs::{StagedRoot, Tree},
     memory::{NewAction, OomSigns, ParkingSite, parking_failure},
-    run::{ExcusedInterruptions, Launch, Trace, TraceConfig, logs, native_flags},
+    run::{ExcusedInterruptions, Launch, Trace, TraceConfig, Wrapper, logs, native_flags},
     sandbox,
     watchdog::Violation,
 };
@@ -57,6 +63,8 @@ pub struct Attempt<'a> {
     pub usage: v1::Usage,
     /// This says whether the next run of the command is traced.
     is_traced: bool,
+    /// The lease's image, once it has been unpacked.
+    image: Option<Arc<Image>>,
 }
 
 /// The way in which one run of the command ended.
@@ -80,10 +88,19 @@ impl<'a> Attempt<'a> {
             worker_start_timestamp: timestamp_now(),
             ..Default::default()
         };
-        Self { executor, slot, lease, cancel, times, usage: v1::Usage::default(), is_traced: true }
+        Self {
+            executor,
+            slot,
+            lease,
+            cancel,
+            times,
+            usage: v1::Usage::default(),
+            is_traced: true,
+            image: None,
+        }
     }
 
-    /// Runs the lease. The command runs again if its inputs changed, or if its overlay or trace may have affected it.
+    /// Runs the lease.
     pub async fn run(&mut self) -> Result<Outcome, Failure> {
         let function = DigestFunction::from_wire(self.lease.digest_function)?;
         let cas = Cas::new(self.executor.connection.clone(), self.lease.instance.parse()?, function)
@@ -94,13 +111,67 @@ impl<'a> Attempt<'a> {
         self.times.input_fetch_start_timestamp = timestamp_now();
         let encoded = self.transfer(|| async { Ok(cas.read(command).await?) });
         let (encoded, tree) = tokio::try_join!(encoded, self.transfer(|| inputs.fetch(&cas, input_root)))?;
-        let (command, mut fetched) = (Arc::new(Command::parse(&encoded)?), Some(tree));
+        let command = Command::parse(&encoded)?;
+        if let Some(record) = &self.lease.image
+            && let Some(outcome) = Box::pin(self.prepare_image(record, &cas)).await?
+        {
+            return Ok(outcome);
+        }
+        self.run_command(command, &cas, input_root, Some(tree)).await
+    }
 
+    /// Unpacks the lease's image, and checks its facts if the lease has constraints on them. Returns the outcome of the
+    /// survey that finds those facts if it did not succeed.
+    async fn prepare_image(&mut self, record: &v1::Image, cas: &Cas) -> Result<Option<Outcome>, Failure> {
+        let Executor { connection, images, sandbox, arch, .. } = self.executor;
+        if record.arch != *arch {
+            return Err(invalid!(
+                "its image is for {}, and {} is {arch}. Run it again, now that the server knows the pool",
+                record.arch,
+                self.executor.name
+            )
+            .into());
+        }
+        let layers = Cas::new(connection.clone(), self.lease.instance.parse()?, DigestFunction::Sha256);
+        let host = require_mounts(sandbox.as_ref())?;
+        let image = self.transfer(|| images.get(record, &layers, host)).await?;
+        self.image = Some(image.clone());
+        if !self.lease.image_constraints.is_empty() && image.facts.get().is_none() {
+            let survey = reapi::Command { arguments: vec![SURVEY_COMMAND.into()], ..Default::default() };
+            let (survey, nothing) = (Command::parse(&survey.encode_to_vec())?, cas.function().digest(b""));
+            let printed = match self.run_command(survey, cas, nothing, None).await? {
+                Outcome::Completed(v1::Completed { result: Some(result), status: None, .. })
+                    if result.exit_code == 0 =>
+                {
+                    cas.function().parse(result.stdout_digest.as_ref(), "log")?
+                }
+                outcome => return Ok(Some(outcome)),
+            };
+            let printed = self.transfer(|| async { Ok(cas.read(printed).await?) }).await?;
+            let survey = v1::Survey::decode(printed.as_slice());
+            let survey =
+                survey.map_err(|error| invalid!("the facts of its image cannot be read: {error}"))?;
+            _ = image.facts.set(Facts::parse(survey.facts)?);
+        }
+        image.facts.get().map_or(Ok(()), |facts| check_image_facts(self.lease, facts))?;
+        Ok(None)
+    }
+
+    /// Runs `command` on the inputs at `input_root`, which may have been `fetched` already. The command runs again if
+    /// its inputs changed, or if its overlay or trace may have affected it.
+    async fn run_command(
+        &mut self,
+        command: Command,
+        cas: &Cas,
+        input_root: Digest,
+        mut fetched: Option<Arc<Tree>>,
+    ) -> Result<Outcome, Failure> {
+        let (command, inputs) = (Arc::new(command), &self.executor.inputs);
         let (mut private, mut last_failure) = (false, None);
         for _ in 0..MAX_TRIES {
             let tree = match fetched.take() {
                 Some(tree) => tree,
-                None => self.transfer(|| inputs.fetch(&cas, input_root)).await?,
+                None => self.transfer(|| inputs.fetch(cas, input_root)).await?,
             };
             let staged = match inputs.stage(tree, private).await {
                 Ok(staged) => staged,
@@ -109,7 +180,7 @@ impl<'a> Attempt<'a> {
                     continue;
                 }
             };
-            let run_outcome = self.run_once(&staged, &command, &cas).await;
+            let run_outcome = self.run_once(&staged, &command, cas).await;
             self.slot.clear().await;
             let trusted = inputs.unstage(staged).await;
             private |= !matches!(run_outcome, Ok(RunOutcome::TraceInterfered));
@@ -145,20 +216,18 @@ impl<'a> Attempt<'a> {
         let root = prepared.for_worker;
         self.times.input_fetch_completed_timestamp = timestamp_now();
 
-        let sandbox = self.executor.sandbox.clone();
-        let devices =
-            self.unless_cancelled(self.executor.devices.acquire(self.lease, sandbox.is_some())).await?;
-        let mut launch = self.build_launch(&root, command, &devices).await;
+        let platform =
+            Platform::choose(self.executor, self.lease, self.image.as_deref(), staged, &root).await?;
+        let devices = self
+            .unless_cancelled(self.executor.devices.acquire(self.lease, platform.sandbox.is_some()))
+            .await?;
+        let mut launch = self.build_launch(&root, command, &platform, &devices).await;
         let excused = ExcusedInterruptions(self.slot.dir().join("interruptions"));
         let trace_config =
             self.executor.host_files.trace_config(staged.has_links()).filter(|_| self.is_traced);
-        launch.trace_config = trace_config.map(|config| TraceConfig { excused: excused.clone(), ..config });
-        if let Some(sandbox) = sandbox {
-            let (slot, nodes) = (self.slot.dir().clone(), devices.nodes.clone());
-            let limit = self.executor.memory_limit_mount.clone();
-            let wrap = move || sandbox.wrap(&prepared.for_helper, &slot, &nodes, limit.as_ref());
-            launch.wrapper = Some(try_blocking(wrap).await?);
-        }
+        launch.trace_config = trace_config
+            .map(|config| platform.adapt_trace(TraceConfig { excused: excused.clone(), ..config }));
+        launch.wrapper = self.wrap(prepared.for_helper, &platform, &devices).await?;
         let timeout = Duration::from_millis(self.lease.timeout_ms);
         let (logs, mut has_log_overflow) = (self.slot.logs(), false);
         let abort = async {
@@ -227,12 +296,14 @@ impl<'a> Attempt<'a> {
             }
         });
         let succeeded = completed.exit.code == 0 && stopped.is_none();
-        let dependencies = succeeded.then(|| {
-            self.describe_host_dependencies(&root, command, completed.exit.trace.take(), started_at)
-        });
+        let trace = completed.exit.trace.take().map(|trace| platform.on_host(trace));
+        let dependencies =
+            succeeded.then(|| self.describe_host_dependencies(&root, command, trace, started_at));
         let dependencies = futures::future::OptionFuture::from(dependencies);
-        let (outcome, dependencies) =
-            tokio::join!(self.upload_outputs(root, command, cas, &completed, stopped), dependencies);
+        let (outcome, dependencies) = tokio::join!(
+            self.upload_outputs(root, platform, command, cas, &completed, stopped),
+            dependencies
+        );
         Ok(RunOutcome::Final(Box::new(match (outcome?, dependencies.transpose()?) {
             (Outcome::Completed(v1::Completed { result, status, .. }), Some(dependencies)) => {
                 let is_uncacheable = dependencies.is_uncacheable || is_suspect;
@@ -287,6 +358,7 @@ impl<'a> Attempt<'a> {
     async fn upload_outputs(
         &mut self,
         root: PathBuf,
+        platform: Arc<Platform>,
         command: &Arc<Command>,
         cas: &Cas,
         completed: &CompletedRun,
@@ -305,6 +377,7 @@ impl<'a> Attempt<'a> {
                 return Ok(None);
             }
             logs.into_iter().try_for_each(logs::truncate_middle)?;
+            platform.placement.clean_up(&root)?;
             let collected = CollectedOutputs::collect(&root, &shared, logs, function, capacity, cancel)?;
             // An overlay disappears if its helper dies, and then the outputs only seem to be absent.
             if root.starts_with("/proc") {
@@ -338,7 +411,29 @@ impl<'a> Attempt<'a> {
         }))
     }
 
-    async fn build_launch(&self, root: &Path, command: &Command, devices: &DeviceLease) -> Launch {
+    /// Builds the wrapper that starts the sandbox, if there is one. The helper finds the inputs at `root`.
+    async fn wrap(
+        &self,
+        root: PathBuf,
+        platform: &Arc<Platform>,
+        devices: &DeviceLease,
+    ) -> io::Result<Option<Wrapper>> {
+        let Some(sandbox) = platform.sandbox.clone() else { return Ok(None) };
+        let (slot, nodes, platform) = (self.slot.dir().clone(), devices.nodes.clone(), platform.clone());
+        let limit = self.executor.memory_limit_mount.clone();
+        try_blocking(move || {
+            sandbox.wrap(&root, &platform.placement, &slot, &nodes, limit.as_ref()).map(Some)
+        })
+        .await
+    }
+
+    async fn build_launch(
+        &self,
+        root: &Path,
+        command: &Command,
+        platform: &Platform,
+        devices: &DeviceLease,
+    ) -> Launch {
         let (kind, slot_temp_dir) =
             (self.executor.sandbox.as_ref().map(|sandbox| sandbox.kind), self.slot.temp_dir());
         let (root, temp_dir) = match kind {
@@ -346,12 +441,12 @@ impl<'a> Attempt<'a> {
             Some(_) => (root, TempDir::Only(&slot_temp_dir)),
             None => (root, TempDir::Default(&slot_temp_dir)),
         };
-        let mut environment =
-            environment::merge(&self.executor.environment, &command.environment, temp_dir).await;
+        let mut environment = environment::merge(&platform.environment, &command.environment, temp_dir).await;
         environment.extend(devices.environment.clone());
+        let root = platform.placement.root_for(&command.working_directory).unwrap_or(root);
         let [stdout, stderr] = self.slot.logs();
         Launch {
-            arguments: command.arguments.clone(),
+            arguments: platform.arguments(command),
             environment,
             directory: root.join(&command.working_directory),
             stdout,

@@ -4,6 +4,7 @@ mod attempt;
 mod devices;
 pub mod environment;
 mod outputs;
+mod platform;
 mod slot;
 
 use std::{
@@ -26,8 +27,8 @@ pub use devices::Devices;
 pub use slot::Slot;
 
 use crate::{
-    failure::Failure, host_files::HostFiles, inputs::Inputs, run::MountStep, sandbox::Sandbox,
-    watchdog::Watchdog,
+    failure::Failure, host_files::HostFiles, images::Images, inputs::Inputs, run::MountStep,
+    sandbox::Sandbox, watchdog::Watchdog,
 };
 
 /// The parts of a worker that all of its slots share.
@@ -35,6 +36,9 @@ pub struct Executor {
     pub name: String,
     pub connection: Connection,
     pub inputs: Arc<Inputs>,
+    pub images: Arc<Images>,
+    /// The worker's architecture, as its fact `arch` gives it.
+    pub arch: String,
     pub host_files: Arc<HostFiles>,
     pub watchdog: Arc<Watchdog>,
     /// The worker's `--env`. A command's own variables take precedence.
@@ -116,7 +120,12 @@ impl Executor {
         else {
             return outcome;
         };
-        let disk_check = blocking(move || watchdog.describe_if_full().inspect(|_| inputs.evict_unused()));
+        let images = self.images.clone();
+        let evict = move |_: &v1::DiskFull| {
+            inputs.evict_unused();
+            images.evict_unused();
+        };
+        let disk_check = blocking(move || watchdog.describe_if_full().inspect(evict));
         match (outcome, disk_check.await?) {
             (Err(Failure::Fault(_)), Some(full)) => Err(Failure::DiskFull(full)),
             (outcome, _) => outcome,

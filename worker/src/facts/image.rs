@@ -18,16 +18,6 @@ pub const NO_OP_ARGUMENT: &str = "nothing";
 const HARDWARE_FACTS: [&str; 6] =
     ["compute-capability", "cuda-driver", "gpu-model", "gpus", "tpu", "tpu-chips"];
 
-#[derive(Message)]
-struct Report {
-    #[prost(btree_map = "string, string", tag = "1")]
-    facts: BTreeMap<String, String>,
-    #[prost(message, required, tag = "2")]
-    toolset: v1::Toolset,
-    #[prost(string, repeated, tag = "3")]
-    errors: Vec<String>,
-}
-
 /// Prints the facts of the root file system that this process runs in. This process's variables must be the worker's
 /// `--env`.
 pub fn report() -> io::Result<()> {
@@ -42,7 +32,7 @@ pub fn report() -> io::Result<()> {
     let errors = errors.map(|problem| problem.message).collect();
     let mut stdout = io::stdout();
     stdout.write_all(
-        &Report { facts: host_info.facts.as_map().clone(), toolset: host_info.toolset, errors }
+        &v1::Survey { facts: host_info.facts.as_map().clone(), toolset: Some(host_info.toolset), errors }
             .encode_to_vec(),
     )?;
     stdout.flush()
@@ -51,8 +41,8 @@ pub fn report() -> io::Result<()> {
 impl HostInfo {
     /// Replaces what was found of the host's software with what [`report`] found in the image `name`.
     pub fn apply_image_report(&mut self, name: &str, report: &[u8]) -> Result<(), Invalid> {
-        let Report { facts, toolset, errors } =
-            Report::decode(report).map_err(|error| invalid!("cannot look into the image: {error}"))?;
+        let v1::Survey { facts, toolset, errors } =
+            v1::Survey::decode(report).map_err(|error| invalid!("cannot look into the image: {error}"))?;
         let is_hardware = |(name, _): &(String, String)| HARDWARE_FACTS.contains(&name.as_str());
         let own = self.facts.as_map().clone().into_iter().filter(is_hardware);
         let all = facts
@@ -61,7 +51,8 @@ impl HostInfo {
             .chain(own)
             .chain([("image".into(), name.into())]);
         self.facts = Facts::parse(all)?.overridden_by(&self.operator_facts)?;
-        self.toolset = v1::Toolset { processor: self.toolset.processor.clone(), ..toolset };
+        self.toolset =
+            v1::Toolset { processor: self.toolset.processor.clone(), ..toolset.unwrap_or_default() };
         self.image_problems =
             Some(errors.into_iter().map(|error| Problem::error(format!("in the image, {error}"))).collect());
         Ok(())

@@ -31,6 +31,7 @@ pub use blob::INPUT_MTIME;
 use blob_cache::BlobCache;
 pub use cache_dir::CacheDir;
 use root::InputRoot;
+pub use trees::Tree;
 use trees::TreeCache;
 
 use crate::{failure::Failure, sys::user::ActionUser};
@@ -74,6 +75,17 @@ impl StagedRoot {
         self.root.tree().is_some_and(|tree| tree.has_links)
     }
 
+    /// Returns whether the inputs are a root file system, as BuildStream's are. They then have the directories dev and
+    /// tmp, and an empty proc. Nothing else in such an action says so.
+    pub fn is_root_file_system(&self) -> bool {
+        let directory = |name| match self.root.tree()?.entries.get(name)? {
+            trees::Item::Directory(tree) => Some(tree),
+            _ => None,
+        };
+        directory("proc").is_some_and(|proc| proc.entries.is_empty())
+            && directory("dev").and(directory("tmp")).is_some()
+    }
+
     pub fn is_private(&self) -> bool {
         self.private
     }
@@ -106,17 +118,13 @@ impl Inputs {
     }
 
     /// Downloads the tree at `digest` into the cache. Its files stay there while the returned tree lives.
-    pub async fn fetch(&self, cas: &Cas, digest: Digest) -> Result<Arc<trees::Tree>, Failure> {
+    pub async fn fetch(&self, cas: &Cas, digest: Digest) -> Result<Arc<Tree>, Failure> {
         self.trees.load(cas, &self.blobs, digest).await
     }
 
     /// Puts `tree` in the idle root that is most like it, or in a new one. With `private`, the files are copies in a
     /// root that is used only this once, so it needs no overlay.
-    pub async fn stage(
-        self: &Arc<Self>,
-        tree: Arc<trees::Tree>,
-        private: bool,
-    ) -> Result<StagedRoot, Failure> {
+    pub async fn stage(self: &Arc<Self>, tree: Arc<Tree>, private: bool) -> Result<StagedRoot, Failure> {
         let inputs = self.clone();
         try_blocking(move || {
             let mut root = inputs.check_out(&tree);
@@ -158,7 +166,7 @@ impl Inputs {
         self.blobs.large_files()
     }
 
-    fn check_out(&self, tree: &trees::Tree) -> InputRoot {
+    fn check_out(&self, tree: &Tree) -> InputRoot {
         let mut state = self.state.lock();
         let candidates = state.idle.iter().enumerate().rev().take(MAX_ROOTS_COMPARED);
         let closest = candidates

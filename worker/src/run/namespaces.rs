@@ -96,9 +96,17 @@ pub fn limit_processes(limit: u64) -> io::Result<()> {
 /// `root`, which becomes the thread's working directory. The thread's next child has PID 1.
 pub fn build_root(root: &Path, steps: &[MountStep]) -> io::Result<()> {
     unshare(UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC)?;
-    mount("tmpfs", root, "tmpfs", NOSUID_NODEV, c"mode=755")?;
-    chdir(root)?;
-    ["dev", "dev/pts", "dev/shm", "proc", "run"].into_iter().try_for_each(fs::create_dir)?;
+    let (own_root, steps) = MountStep::split_root(steps);
+    if let Some(own_root) = own_root {
+        mount_bind(own_root, root)?;
+        chdir(root)?;
+        mount("tmpfs", "dev", "tmpfs", NOSUID_NODEV, c"mode=755")?;
+    } else {
+        mount("tmpfs", root, "tmpfs", NOSUID_NODEV, c"mode=755")?;
+        chdir(root)?;
+        ["dev", "proc", "run"].into_iter().try_for_each(fs::create_dir)?;
+    }
+    ["dev/pts", "dev/shm"].into_iter().try_for_each(fs::create_dir)?;
     mount("tmpfs", "dev/shm", "tmpfs", NOSUID_NODEV, c"mode=1777")?;
     mount("devpts", "dev/pts", "devpts", MountFlags::NOSUID, c"newinstance,ptmxmode=666,mode=620")?;
     let devices =
@@ -114,7 +122,12 @@ pub fn build_root(root: &Path, steps: &[MountStep]) -> io::Result<()> {
             )
         })?;
     }
-    Ok(mount_remount(".", MountFlags::BIND | MountFlags::RDONLY | NOSUID_NODEV, "")?)
+    // An input root stays writable, and only the /dev that was mounted on it becomes read-only.
+    Ok(mount_remount(
+        if own_root.is_some() { "dev" } else { "." },
+        MountFlags::BIND | MountFlags::RDONLY | NOSUID_NODEV,
+        "",
+    )?)
 }
 
 fn apply_step(step: &MountStep) -> io::Result<()> {

@@ -60,6 +60,16 @@ pub enum MountStep {
 }
 
 impl MountStep {
+    /// Takes the first of `steps` off if it mounts a directory at `/`. Returns that directory, and the other steps.
+    pub fn split_root(steps: &[Self]) -> (Option<&Path>, &[Self]) {
+        match steps {
+            [Self::Writable(source, destination), rest @ ..] if destination == Path::new("/") => {
+                (Some(source), rest)
+            }
+            _ => (None, steps),
+        }
+    }
+
     /// Returns the source on the host or the link's target, and the destination in the sandbox.
     pub fn paths(&self) -> (&Path, &Path) {
         match self {

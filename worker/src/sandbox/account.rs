@@ -39,8 +39,14 @@ impl Account {
     }
 
     /// Writes into `dir` a copy of each of /etc/passwd, /etc/group and /etc/hosts that lacks an entry, with that entry
-    /// added. Returns each copy with its destination in the sandbox. This blocks.
-    pub fn write_etc_files(&self, view: &View, dir: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+    /// added. Returns each copy with its destination in the sandbox. Only the files that `may_read` accepts are
+    /// copied. This blocks.
+    pub fn write_etc_files(
+        &self,
+        view: &View,
+        dir: &Path,
+        may_read: fn(&Path) -> bool,
+    ) -> io::Result<Vec<(PathBuf, PathBuf)>> {
         let Self { uid, gid, user, group, home } = self;
         let (uid, gid, host) = (uid.to_string(), gid.to_string(), crate::facts::host_name());
         let is_entry = |name: &str, line: &str| match name {
@@ -57,7 +63,8 @@ impl Account {
         let mut copies = Vec::new();
         for (name, entry) in files {
             let destination = Path::new("/etc").join(name);
-            let Some(present) = view.source_of(&destination).and_then(|source| fs::read(source).ok()) else {
+            let source = view.source_of(&destination).filter(|source| may_read(source));
+            let Some(present) = source.and_then(|source| fs::read(source).ok()) else {
                 continue;
             };
             if !String::from_utf8_lossy(&present).lines().any(|line| is_entry(name, line)) {

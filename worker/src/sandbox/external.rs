@@ -33,7 +33,10 @@ pub fn bwrap(steps: &[MountStep], changes_user: bool) -> Vec<OsString> {
     // In a cgroup namespace, a runtime such as the JVM would not find its memory limit.
     let mut all = args("--unshare-ipc --unshare-pid --unshare-net --unshare-uts");
     all.extend((!changes_user).then(|| "--unshare-user-try".into()));
-    all.extend(args("--die-with-parent --as-pid-1 --proc /proc --dev /dev --dir /run --chdir /"));
+    let (own_root, steps) = MountStep::split_root(steps);
+    all.extend(own_root.into_iter().flat_map(|root| ["--bind".into(), root.into(), "/".into()]));
+    all.extend(args("--die-with-parent --as-pid-1 --proc /proc --dev /dev --chdir /"));
+    all.extend(own_root.is_none().then(|| args("--dir /run")).into_iter().flatten());
     // Only root has capabilities to drop, and only root may pass this flag to a bwrap that is setuid.
     all.extend(rustix::process::geteuid().is_root().then(|| args("--cap-drop ALL")).into_iter().flatten());
     if changes_user {
@@ -52,7 +55,7 @@ pub fn bwrap(steps: &[MountStep], changes_user: bool) -> Vec<OsString> {
         all.extend(parents.into_iter().rev().skip(1).flat_map(|parent| ["--dir".into(), parent.into()]));
         all.extend([flag.into(), source.into(), destination.into()]);
     }
-    all.extend(args("--remount-ro / --"));
+    all.extend(args(if own_root.is_some() { "--" } else { "--remount-ro / --" }));
     all
 }
 

@@ -5,8 +5,10 @@ mod account;
 mod apparmor;
 mod config;
 mod external;
+mod image;
 mod landlock_rules;
 mod layout;
+mod placement;
 mod runtime_bundle;
 mod self_test;
 mod setup;
@@ -22,6 +24,7 @@ use std::{
 use config::Kind;
 pub use config::{Choice, SandboxConfig};
 pub use layout::{Layout, Location};
+pub use placement::Placement;
 pub use setup::{Setup, set_up};
 pub use view::check_exposed;
 use view::{Mount, View};
@@ -35,7 +38,11 @@ use crate::{
 /// The path of an action's input root, except under Landlock. It is the same on every worker, so outputs that hold it
 /// are too.
 pub const ROOT: &str = "/headroom/root";
+/// The dynamic loader loads the libraries that this file lists into the launcher too, which may still be root. So
+/// neither the file nor those libraries may come from an action.
+const PRELOAD_FILE: &str = "/etc/ld.so.preload";
 
+#[derive(Clone)]
 pub struct Sandbox {
     pub kind: Kind,
     /// This says whether input roots get an overlay. Otherwise they hold copies.
@@ -56,6 +63,9 @@ pub struct Sandbox {
     private: PrivateEntries,
     /// The device nodes that every action gets.
     devices: Vec<PathBuf>,
+    account: account::Account,
+    /// The operator's `--expose` paths, other than devices.
+    exposed: Vec<PathBuf>,
 }
 
 impl Sandbox {
@@ -74,20 +84,34 @@ impl Sandbox {
         self.runtime_bundle.launcher.first().map(PathBuf::from)
     }
 
+    /// Returns the command that prints the facts of the sandbox's file system, as a `Survey`.
+    pub fn survey_command(&self) -> Vec<String> {
+        let program = self.runtime_bundle.worker_program.iter().map(|arg| arg.to_string_lossy().into_owned());
+        program.chain([crate::facts::image::FLAG.into()]).collect()
+    }
+
     /// Builds the wrapper that runs a command on the input root `root`. The slot's directory must have a `tmp`, and be
     /// otherwise new. A sandbox that has mounts applies `last_step` after its own steps. This blocks.
     pub fn wrap(
         &self,
         root: &Path,
+        placement: &Placement,
         slot: &Path,
         leased: &[PathBuf],
         last_step: Option<&MountStep>,
     ) -> io::Result<Wrapper> {
         let devices: Vec<_> =
             self.devices.iter().chain(leased).filter(|node| node.exists()).cloned().collect();
-        let steps = || {
-            self.steps(root, slot, &devices)
-                .map(|steps| steps.into_iter().chain(last_step.cloned()).collect::<Vec<_>>())
+        let steps = || match placement {
+            Placement::AtRoot => Ok(self.steps_at_root(root, slot, &devices)),
+            _ => self.steps(root, slot, &devices).map(|mut steps| {
+                steps.extend(last_step.cloned());
+                let mounts = placement.mount_steps(root);
+                let preloads = self.view.source_of(Path::new(PRELOAD_FILE)).filter(|_| !mounts.is_empty());
+                let hide = |_| MountStep::ReadOnly(self.dir.join("empty-file"), PRELOAD_FILE.into());
+                steps.extend(preloads.filter(|file| file.exists()).map(hide));
+                [steps, mounts].concat()
+            }),
         };
         let (confinement, mut args, environment) = match self.kind {
             Kind::Namespaces => (
@@ -127,6 +151,16 @@ impl Sandbox {
     /// Lists the host's files that no action may see. This blocks.
     fn secrets(&self) -> Vec<PathBuf> {
         [&self.secrets[..], &self.private.list()].concat()
+    }
+
+    /// Lists the steps of a sandbox whose whole file system is the input root.
+    fn steps_at_root(&self, root: &Path, slot: &Path, devices: &[PathBuf]) -> Vec<MountStep> {
+        let steps = [
+            MountStep::Writable(root.into(), "/".into()),
+            MountStep::Writable(slot.join("tmp"), "/tmp".into()),
+            MountStep::ReadOnly(self.dir.join("kit"), runtime_bundle::MOUNT_POINT.into()),
+        ];
+        steps.into_iter().chain(devices.iter().cloned().map(MountStep::Device)).collect()
     }
 
     fn steps(&self, root: &Path, slot: &Path, devices: &[PathBuf]) -> io::Result<Vec<MountStep>> {

@@ -15,6 +15,7 @@ use headroom_proto::platform::Elf;
 pub const MOUNT_POINT: &str = "/headroom/kit";
 
 /// The command lines that run each program within a sandbox.
+#[derive(Clone)]
 pub struct RuntimeBundle {
     pub worker_program: Vec<OsString>,
     pub launcher: Vec<OsString>,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io, path::Path, time::Duration};
 
-use super::{ROOT, Sandbox};
+use super::{Placement, ROOT, Sandbox};
 use crate::{
     facts::image,
     run::{Exit, HelperClient, Launch, OVERLAY_DIR, Request, TraceConfig},
@@ -37,8 +37,7 @@ pub async fn can_trace(sandbox: Option<&Sandbox>, dir: &Path, trace_config: Trac
 }
 
 fn own_command(sandbox: &Sandbox, arguments: &[&str]) -> Vec<String> {
-    let program = sandbox.runtime_bundle.worker_program.iter().map(|arg| arg.to_string_lossy().into_owned());
-    program.chain([image::FLAG].iter().chain(arguments).map(|arg| (*arg).into())).collect()
+    sandbox.survey_command().into_iter().chain(arguments.iter().map(|arg| (*arg).into())).collect()
 }
 
 /// Runs a command that must succeed. Returns its standard output and its exit.
@@ -56,7 +55,7 @@ async fn run(
         disk::make_empty(&slot)?;
         [&lower, &slot.join("tmp")].into_iter().try_for_each(|dir| user::create_dir_for(dir, user))?;
         let root = if overlay { slot.join(OVERLAY_DIR) } else { lower.clone() };
-        sandbox.map(|sandbox| sandbox.wrap(&root, &slot, &[], None)).transpose()
+        sandbox.map(|sandbox| sandbox.wrap(&root, &Placement::Usual, &slot, &[], None)).transpose()
     })?;
     let directory =
         if sandbox.is_some_and(|sandbox| sandbox.kind.has_mounts()) { ROOT.into() } else { lower.clone() };

@@ -275,7 +275,7 @@ fn build_sandbox(kind: Kind, context: &SetupContext, work_dir: &Path) -> io::Res
     let runtime_bundle = runtime_bundle::create(&dir.join("kit"), &bundle_destination)?;
     let mut view = View::new(image, &software.visible)?;
     let home = view.reserve_home(&account.home, image.is_some());
-    let account_files = account.write_etc_files(&view, &dir)?;
+    let account_files = account.write_etc_files(&view, &dir, |_| true)?;
     let (has_overlay, user) = (false, *user);
     Ok(Sandbox {
         kind,
@@ -290,5 +290,7 @@ fn build_sandbox(kind: Kind, context: &SetupContext, work_dir: &Path) -> io::Res
         secrets,
         private,
         devices,
+        account: account.clone(),
+        exposed: config.expose.iter().filter(|path| !context.devices.contains(path)).cloned().collect(),
     })
 }

@@ -23,7 +23,7 @@ pub enum Mount {
 }
 
 /// The mounts of a sandbox, by their destinations, so that parents come first.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct View(pub BTreeMap<PathBuf, Mount>);
 
 /// Returns true if showing `path` would replace one of [`PRIVATE_DIRS`], or reach into /proc or /headroom.

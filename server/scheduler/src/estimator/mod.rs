@@ -130,6 +130,8 @@ impl Estimator {
             }
         } else if let Some((_, memory)) = self.rules.iter().find(|(glob, _)| applies(glob)) {
             (guess(*memory), EstimateBasis::ConfigRule)
+        } else if let Some(variant) = closest_success(&records.source, action.flags) {
+            (from_run(variant, false), EstimateBasis::SameSource)
         } else if self.crosses_instances
             && let Some(variant) = closest_success(&records.shared_output, action.flags)
         {
@@ -180,6 +182,10 @@ pub fn learn(action: &Signature, records: &mut Tiers<Record>, observation: Obser
                 unfinished_peak: 0,
             };
             record_variant(&mut records.shared_output, variant, now);
+            if !action.source.is_empty() {
+                record_variant(&mut records.source, variant, now);
+                records.source.pool = action.pool.to_string();
+            }
             variant
         }
     };

@@ -9,10 +9,11 @@ use super::signature::{Signature, fingerprint};
 pub type Key = Vec<u8>;
 
 const OUTPUT: u8 = b'o';
+const SOURCE: u8 = b's';
 const TARGET: u8 = b't';
 const TOOL: u8 = b'm';
 
-/// The history of one output, or of all the actions of one target or tool.
+/// The history of one output or source, or of all the actions of one target or tool.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Record {
     /// The time of the last change, in seconds since 1970. The oldest records are dropped when the history is full.
@@ -68,13 +69,15 @@ impl Variant {
     }
 }
 
-/// A value, such as a key or a record, for each of the four records that bear on an action.
+/// A value, such as a key or a record, for each of the five records that bear on an action.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Tiers<T> {
     /// The value for the action's output in its own instance.
     pub output: T,
     /// The value for the action's output in all instances, whose record holds only successful runs.
     pub shared_output: T,
+    /// The value for a compile's source, whose record holds only successful runs.
+    pub source: T,
     /// The value for the action's target.
     pub target: T,
     /// The value for the action's tool.
@@ -83,13 +86,13 @@ pub struct Tiers<T> {
 
 impl<T> Tiers<T> {
     /// Returns the values in the order of the fields.
-    pub fn into_array(self) -> [T; 4] {
-        [self.output, self.shared_output, self.target, self.tool]
+    pub fn into_array(self) -> [T; 5] {
+        [self.output, self.shared_output, self.source, self.target, self.tool]
     }
 
     /// Takes the values in the order that [`Self::into_array`] gives them.
-    pub fn from_array([output, shared_output, target, tool]: [T; 4]) -> Self {
-        Self { output, shared_output, target, tool }
+    pub fn from_array([output, shared_output, source, target, tool]: [T; 5]) -> Self {
+        Self { output, shared_output, source, target, tool }
     }
 }
 
@@ -100,6 +103,7 @@ impl Tiers<Key> {
         Self {
             output: output_key(&action.instance, &action.pool, &action.output),
             shared_output: key(b"s", OUTPUT, &[pool, &action.output]),
+            source: key(&own_scope, SOURCE, &[pool, &action.source]),
             target: key(&own_scope, TARGET, &[pool, &action.target, &action.tool]),
             tool: key(&own_scope, TOOL, &[pool, &action.tool]),
         }

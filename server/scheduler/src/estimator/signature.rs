@@ -20,6 +20,9 @@ pub struct Signature {
     pub label: Arc<str>,
     /// The path of the primary output, without its configuration or repository.
     pub output: String,
+    /// The last two parts of the path of a compile's source, which are the same in every build directory and for every
+    /// client. The string is empty if the action is no compile.
+    pub source: String,
     /// A hash of the arguments.
     pub flags: u64,
     /// The action's target, or else the directory of its output. The string is empty if neither is known.
@@ -29,12 +32,19 @@ pub struct Signature {
 }
 
 impl Signature {
-    /// Derives the signature of `command`. `metadata` only improves the names, since some clients send none.
-    pub fn new(instance: Instance, pool: PoolName, command: &Command, metadata: &RequestMetadata) -> Self {
+    /// Derives the signature of `command`. Paths count from the one of `input_mounts` that holds them, which is where
+    /// the user has a checkout. `metadata` only improves the names, since some clients send none.
+    pub fn new(
+        instance: Instance,
+        pool: PoolName,
+        command: &Command,
+        input_mounts: &[String],
+        metadata: &RequestMetadata,
+    ) -> Self {
         let flags = hash(command.arguments.iter().map(String::as_str));
         let program = command.arguments.first().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
         let output = match primary_output(command) {
-            Some(path) => portable_path(path).replace(".pic.", "."),
+            Some(path) => portable_path(within_mount(path, input_mounts)).replace(".pic.", "."),
             None => format!("{program}#{flags:016x}"),
         };
         let target = match metadata.target_id.split_once("//") {
@@ -43,8 +53,9 @@ impl Signature {
             None => output.rsplit_once('/').map(|(directory, _)| directory.to_owned()).unwrap_or_default(),
         };
         let tool = if metadata.action_mnemonic.is_empty() { program } else { &metadata.action_mnemonic };
-        let label = match source_file(command) {
-            Some(source) => portable_path(source).to_owned(),
+        let source = source_file(command).map(|source| portable_path(within_mount(source, input_mounts)));
+        let label = match source {
+            Some(source) => source.to_owned(),
             None if !metadata.target_id.is_empty() => format!("{tool} {}", metadata.target_id),
             None if command.outputs.is_empty() => program.to_owned(),
             None => output.clone(),
@@ -54,10 +65,20 @@ impl Signature {
             pool,
             label: printable(&label).into(),
             output: printable(&output),
+            source: source.map(Self::source_of).unwrap_or_default(),
             flags,
             target: printable(&target),
             tool: printable(tool),
         }
+    }
+
+    /// Returns the [`Self::source`] of a compile of the file at `path`.
+    pub fn source_of(path: &str) -> String {
+        let mut parts: Vec<_> = path.rsplit('/').take_while(|part| *part != "..").collect();
+        parts.retain(|part| !["", "."].contains(part));
+        parts.truncate(2);
+        parts.reverse();
+        printable(&parts.join("/"))
     }
 
     /// Returns a hash that is equal for the actions of one target, or `None` if the target is unknown.
@@ -92,6 +113,12 @@ fn source_file(command: &Command) -> Option<&str> {
     };
     let flag = arguments().position(|argument| argument == "-c")?;
     arguments().skip(flag).find(is_source).or_else(|| arguments().find(is_source))
+}
+
+/// Returns the rest of `path` after the one of `mounts` that holds it, or else all of `path`.
+fn within_mount<'a>(path: &'a str, mounts: &[String]) -> &'a str {
+    let rest = |mount: &String| path.trim_start_matches('/').strip_prefix(mount.as_str())?.strip_prefix('/');
+    mounts.iter().find_map(rest).unwrap_or(path)
 }
 
 fn suffix(path: &str) -> &str {

@@ -2,7 +2,7 @@
 
 use headroom_proto::{
     PoolName,
-    platform::{Constraints, Facts, Requirements},
+    platform::{Constraints, Facts, ImageRequest, Requirements},
 };
 
 use super::Pools;
@@ -24,6 +24,21 @@ impl Pools {
     /// Returns the pool of an action as [`Self::resolve`] does, but ignores the memory that the action declares.
     pub fn resolve_ignoring_memory(&self, wanted: &Requirements) -> Result<PoolName, String> {
         self.select(wanted).cloned().map_err(|error| error.to_string())
+    }
+
+    /// Takes the image out of `wanted` if a worker has to run the action in it. The image stays if the config lets a
+    /// pool stand in for it.
+    pub fn take_image(&self, wanted: &mut Requirements) -> Option<ImageRequest> {
+        let named = wanted.pool.as_ref().filter(|name| self.known.contains_key(*name));
+        let mut pools = self.names().filter(|pool| named.is_none_or(|named| named == *pool));
+        let image = wanted.image.as_ref()?;
+        let has_stand_in = pools.any(|pool| self.images(pool).iter().any(|glob| glob.is_match(image)));
+        if has_stand_in { None } else { wanted.take_image() }
+    }
+
+    /// Returns the architecture of the workers of `pool`, as they have reported it or else as the config declares it.
+    pub fn arch(&self, pool: &PoolName) -> Option<&str> {
+        self.fact_sets(pool).find_map(|facts| facts.get("arch"))
     }
 
     /// Returns whether `pool` has GPUs to lease, or may turn out to have them because it has had no worker yet.

@@ -110,9 +110,9 @@ impl Driver {
     }
 
     fn merge(&mut self, request: Admission) -> Result<Option<Operation>, ExecutionError> {
-        let Admission { context, action, priority, user, max_queued, max_actions } = request;
+        let Admission { context, action, image, priority, user, max_queued, max_actions } = request;
         self.cancelled_builds.check(&context).map_err(ExecutionError::Rejected)?;
-        if let Some((job, operation)) = self.operations.identical(&context, action)
+        if let Some((job, operation)) = self.operations.identical(&context, action, &image)
             && let Some(id) = self.operations.id(job)
         {
             self.recorder.invocations.join(id, &context);
@@ -216,10 +216,11 @@ impl Driver {
     }
 
     fn check_host_files(&mut self, pool: &PoolName, origin: &Origin) -> HostFileCheck {
-        let constraints = Requirements::parse(&origin.properties).unwrap_or_default().constraints;
+        let mut wanted = Requirements::parse(&origin.properties).unwrap_or_default();
+        self.scheduler.pools().take_image(&mut wanted);
         match self.scheduler.host_file_checker(
             pool,
-            &constraints,
+            &wanted.constraints,
             &origin.processor,
             origin.targets_processor,
         ) {

@@ -149,6 +149,9 @@ impl Driver {
             may_park: run.may_park,
             is_compile: action.is_compile,
             saves_bandwidth: !self.is_own_worker(run.worker),
+            image: action.image.as_ref().map(|image| image.record.clone()),
+            image_constraints: action.image.iter().flat_map(|image| image.constraints.clone()).collect(),
+            input_mounts: action.input_mounts.clone(),
         };
         // The worker of `headroom up` ends with the server, so a restart has none of its runs to wait for.
         if !self.is_own_worker(run.worker) {

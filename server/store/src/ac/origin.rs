@@ -27,4 +27,7 @@ pub struct Origin {
     /// The time at which the result was made, in milliseconds since 1970.
     #[prost(uint64, tag = "7")]
     pub made_at_ms: u64,
+    /// The digest of the container image that the action ran in. It is empty if the action ran in none.
+    #[prost(string, tag = "8")]
+    pub image: String,
 }
