@@ -7,6 +7,7 @@ mod ca_cert;
 mod cache;
 mod cancel;
 mod client;
+mod compile;
 mod completions;
 mod downloads;
 mod drain;
@@ -14,6 +15,7 @@ mod examples;
 mod exit;
 mod explain;
 mod history;
+mod image;
 mod init;
 mod invite;
 mod log;
@@ -80,8 +82,10 @@ enum Command {
     Usage(usage::Usage),
     /// List, export, import or forget what actions have needed
     History(history::History),
-    /// Set a Bazel workspace up for a pool: flags, a platform and a C++ toolchain
+    /// Set a Bazel workspace up for a pool, with flags, a platform and a C++ toolchain, or a CMake project with --cmake
     Init(init::Init),
+    /// Run one compile of a CMake, Ninja or Make build on a pool, or any other command here, a few at a time
+    Compile(compile::Compile),
     /// Run one command on a pool
     Run(run::Run),
     /// Say whether a wheel, library or program will load on each pool
@@ -93,6 +97,8 @@ enum Command {
     Cache(cache::Cache),
     /// List, import or delete the archives that the farm keeps for Bazel's downloads
     Downloads(downloads::Downloads),
+    /// List, import or delete the container images that actions run in
+    Image(image::Image),
     /// Move a stopped server's data directory to PostgreSQL and a bucket
     Migrate(migrate::Migrate),
     /// Say whether a shared store's database is the original, a restored one or a copy
@@ -141,6 +147,8 @@ impl Command {
             Self::Cancel(command) => client::block_on(command.run())?,
             Self::Usage(command) => client::block_on(command.run())?,
             Self::Downloads(command) => client::block_on(command.run())?,
+            Self::Image(command) => client::block_on(command.run())?,
+            Self::Compile(command) => command.run()?,
             Self::Run(command) => return client::block_on(command.run()),
             Self::Audit(command) => return client::block_on(command.run()),
         }

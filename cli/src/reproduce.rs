@@ -15,7 +15,9 @@ use headroom_proto::{
     batch::batches,
     command::Command,
     directory::{self, Node},
-    limits, reapi, v1,
+    limits,
+    platform::Requirements,
+    reapi, v1,
 };
 use headroom_support::{blocking, dirs, text};
 use headroom_worker::environment::{self, TempDir};
@@ -69,9 +71,11 @@ impl Reproduce {
                 .map(Ok)
                 .try_for_each_concurrent(TRANSFER_CONCURRENCY, |group| fetch_files(&cas, group))
                 .await?;
-            anyhow::Ok((command, count))
+            let platform =
+                action.platform.filter(|own| !own.properties.is_empty()).or(command.platform.clone());
+            anyhow::Ok((command, Requirements::parse(&platform.unwrap_or_default().properties)?, count))
         };
-        let (command, count) = fetch.await.map_err(|error| match error.downcast() {
+        let (command, wanted, count) = fetch.await.map_err(|error| match error.downcast() {
             Ok(CasError::Missing(_)) => anyhow::anyhow!(
                 "the store lacks some of the action's inputs. They have been evicted, or the client ran the action itself. Build it on the farm again"
             ),
@@ -81,10 +85,13 @@ impl Reproduce {
 
         let pool = client.pools(None, false).await?.into_iter().find(|pool| pool.name == record.pool);
         let worker_env = pool.and_then(|pool| pool.toolset).unwrap_or_default().environment;
-        let script = script(&record, &command, worker_env).await?;
+        let script = script(&record, &command, &wanted, worker_env).await?;
         write_file(&directory.join(SCRIPT), 0o700, script.as_bytes()).await?;
+        let place = wanted
+            .image
+            .map_or("here".into(), |image| format!("in a container of {}", text::one_line(&image)));
         print(format!(
-            "fetched {}. To run {} here:\n\n    {}",
+            "fetched {}. To run {} {place}:\n\n    {}",
             text::counted(count as u64, "file"),
             text::one_line(&record.name),
             quote(&directory.join(SCRIPT).to_string_lossy())?
@@ -156,10 +163,31 @@ fn quote(word: &str) -> Result<String> {
     Ok(shlex::try_quote(word)?.into())
 }
 
+/// Returns the lines that collect bubblewrap's arguments for showing each of `mounts` at its own path.
+fn mounting_lines(mounts: &BTreeSet<String>) -> Result<Vec<String>> {
+    let mut lines = vec![
+        "# The command needs its inputs at paths of its own, so it runs in bubblewrap.".into(),
+        "set --".into(),
+    ];
+    let tops = mounts.iter().filter_map(|mount| mount.split('/').next()).map(|top| quote(&format!("/{top}")));
+    let tops = tops.collect::<Result<BTreeSet<_>>>()?.into_iter().collect::<Vec<_>>().join("|");
+    lines.push(format!("for top in /*; do case $top in {tops}) ;; *) set -- \"$@\" --dev-bind-try \"$top\" \"$top\" ;; esac; done"));
+    lines.push("set -- \"$@\" --dir /tmp".into());
+    for mount in mounts {
+        lines.push(format!(
+            "set -- \"$@\" --bind {} {}",
+            quote(&format!("./{mount}"))?,
+            quote(&format!("/{mount}"))?
+        ));
+    }
+    Ok(lines)
+}
+
 /// Returns a script that runs `command` with the variables that it had on a worker with `worker_env`.
 async fn script(
     record: &v1::ActionRecord,
     command: &Command,
+    wanted: &Requirements,
     mut worker_env: BTreeMap<String, String>,
 ) -> Result<String> {
     let hidden: Vec<_> =
@@ -181,7 +209,11 @@ async fn script(
     for parent in parents.filter(|parent| !parent.is_empty()).collect::<BTreeSet<_>>() {
         lines.push(format!("mkdir -p -- {}", quote(parent)?));
     }
-    if !command.working_directory.is_empty() {
+    let mut wrapper = String::new();
+    if !wanted.input_mounts.is_empty() {
+        lines.extend(mounting_lines(&wanted.input_mounts)?);
+        wrapper = format!("bwrap \"$@\" --chdir {} ", quote(&format!("/{}", command.working_directory))?);
+    } else if !command.working_directory.is_empty() {
         lines.push(format!("cd {}", quote(&format!("./{}", command.working_directory))?));
     }
     let variables =
@@ -189,6 +221,6 @@ async fn script(
     let settings = variables.iter().map(|(name, value)| format!("{name}={value}"));
     let words: Result<Vec<_>> =
         settings.chain(command.arguments.iter().cloned()).map(|word| quote(&word)).collect();
-    lines.push(format!("exec env -i -- \\\n  {}\n", words?.join(" \\\n  ")));
+    lines.push(format!("exec {wrapper}env -i -- \\\n  {}\n", words?.join(" \\\n  ")));
     Ok(lines.join("\n"))
 }

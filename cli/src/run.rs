@@ -4,35 +4,22 @@ use std::{
     collections::BTreeMap,
     io::{self, Write},
     process::ExitCode,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
-use backon::{ConstantBuilder, Retryable};
 use headroom_client::{
     cas::Cas,
-    connect::{Connection, describe},
+    execution::{Execution, Update},
 };
-use headroom_proto::{
-    DigestFunction, PoolName,
-    google::{
-        longrunning::{Operation, operation},
-        protobuf,
-    },
-    limits, quoted,
-    reapi::{self, execution_client::ExecutionClient},
-};
+use headroom_proto::{DigestFunction, PoolName, google::protobuf, image::SURVEY_COMMAND, quoted, reapi, v1};
 use headroom_support::text;
 use prost::Message;
-use tonic::{Code, Status, Streaming};
 
 use crate::{client::Client, output::print_json};
 
 /// The time after which the user is told that the command is still queued.
 const QUEUED_NOTICE_DELAY: Duration = Duration::from_secs(3);
-/// The time for which a lost server is retried.
-const RECONNECT_TIMEOUT: Duration = Duration::from_mins(1);
-const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 const DIGEST_FUNCTION: DigestFunction = DigestFunction::Sha256;
 
 #[derive(clap::Args)]
@@ -76,9 +63,38 @@ impl Run {
             .map(drop)
     }
 
+    /// Has a worker of `pool` find out what software the container image `image` has.
+    pub async fn survey_image(client: Client, pool: PoolName, image: &str) -> Result<v1::Survey> {
+        let (properties, command) =
+            (vec![("container-image".into(), image.into())], vec![SURVEY_COMMAND.into()]);
+        let run = Self {
+            properties,
+            pool: Some(pool),
+            env: Vec::new(),
+            timeout: None,
+            json: false,
+            client,
+            command,
+        };
+        let cas = run.cas().await?;
+        let response = run.execute(&cas).await?;
+        if let Some(status) = response.status.filter(|status| status.code != 0) {
+            bail!("{}", status.message);
+        }
+        let result = response.result.filter(|result| result.exit_code == 0).with_context(|| {
+            format!("cannot look into {image}. If the config lets a pool stand in for that image, leave out --image")
+        })?;
+        let printed = cas.read(DIGEST_FUNCTION.parse(result.stdout_digest.as_ref(), "log")?).await?;
+        Ok(Message::decode(printed.as_slice())?)
+    }
+
+    async fn cas(&self) -> Result<Cas> {
+        Ok(Cas::new(self.client.connection().await?, self.client.instance().parse()?, DIGEST_FUNCTION))
+    }
+
     /// Runs the command, prints its output, and returns its exit code.
     pub async fn run(self) -> Result<ExitCode> {
-        let cas = Cas::new(self.client.connection().await?, self.client.instance().parse()?, DIGEST_FUNCTION);
+        let cas = self.cas().await?;
         let response = self.execute(&cas).await?;
         let result = response.result.unwrap_or_default();
         let worker = result.execution_metadata.map(|metadata| metadata.worker).unwrap_or_default();
@@ -147,66 +163,27 @@ impl Run {
         let blobs = [command, action].map(|blob| (DIGEST_FUNCTION.digest(&blob), blob));
         cas.write(blobs.into()).await.map_err(|error| self.client.cas_error(error))?;
 
-        let mut execution = ExecutionClient::new(self.client.connection().await?)
-            .max_decoding_message_size(limits::MAX_MESSAGE_BYTES);
         let status_error = |status| self.client.status_error(&status);
-        let mut updates = execution.execute(request).await.map_err(status_error)?.into_inner();
+        let mut execution =
+            Execution::start(self.client.connection().await?, request).await.map_err(status_error)?;
         let spinner = crate::terminal::progress("queued", None);
-        let (mut is_queued, mut has_shown_notice, mut name) = (true, false, String::new());
+        let (mut is_queued, mut has_shown_notice) = (true, false);
         loop {
             let update = tokio::select! {
-                update = updates.message() => update,
+                update = execution.next() => update.map_err(status_error)?,
                 () = tokio::time::sleep(QUEUED_NOTICE_DELAY), if is_queued && !has_shown_notice => {
-                    let id = name.rsplit('/').next().unwrap_or_default();
-                    spinner.suspend(|| eprintln!("headroom: waiting for a worker. `headroom explain {}` says why", text::one_line(id)));
+                    let id = text::one_line(execution.id());
+                    spinner.suspend(|| eprintln!("headroom: waiting for a worker. `headroom explain {id}` says why"));
                     has_shown_notice = true;
                     continue;
                 }
             };
-            let update = match update {
-                Ok(Some(update)) => update,
-                Err(status) if name.is_empty() || !is_transient(&status) => return Err(status_error(status)),
-                _ => {
-                    updates = reconnect(&execution, &name).await?;
-                    continue;
-                }
+            is_queued = match update {
+                Update::Done(response) => return Ok(*response),
+                Update::Queued => true,
+                Update::Running => false,
             };
-            name = update.name;
-            let metadata = reapi::ExecuteOperationMetadata::decode(
-                update.metadata.unwrap_or_default().value.as_slice(),
-            )?;
-            is_queued = metadata.stage() != reapi::execution_stage::Value::Executing;
             spinner.set_message(if is_queued { "queued" } else { "running" });
-            match update.result {
-                Some(operation::Result::Response(response)) => {
-                    return Ok(Message::decode(response.value.as_slice())?);
-                }
-                Some(operation::Result::Error(status)) => bail!("{}", status.message),
-                None => {}
-            }
-        }
-    }
-}
-
-fn is_transient(status: &Status) -> bool {
-    [Code::Unavailable, Code::Unknown, Code::Cancelled, Code::Internal].contains(&status.code())
-}
-
-/// Resumes the updates of the operation `name` with `WaitExecution`, so that a running command survives a restart of
-/// the server.
-async fn reconnect(execution: &ExecutionClient<Connection>, name: &str) -> Result<Streaming<Operation>> {
-    let began = Instant::now();
-    // The first try waits too, or a server that ends each stream at once would be called in a tight loop.
-    tokio::time::sleep(RECONNECT_DELAY).await;
-    let wait_execution = || async {
-        execution.clone().wait_execution(reapi::WaitExecutionRequest { name: name.into() }).await
-    };
-    let backoff = ConstantBuilder::new().with_delay(RECONNECT_DELAY).with_jitter().without_max_times();
-    let should_retry = |status: &Status| is_transient(status) && began.elapsed() < RECONNECT_TIMEOUT;
-    match wait_execution.retry(backoff).when(should_retry).await {
-        Ok(updates) => Ok(updates.into_inner()),
-        Err(status) => {
-            bail!("the server stopped before the command ended ({}). Run it again", describe(&status))
         }
     }
 }

@@ -9,6 +9,8 @@ use super::workspace::Workspace;
 pub struct BuildContext<'a> {
     pub workspace: &'a Workspace,
     pub pool: &'a v1::Pool,
+    /// Actions run in this container image. The pool's facts and toolset are then the image's.
+    pub image: Option<&'a str>,
     pub toolset: &'a v1::Toolset,
     pub arch: &'a str,
     pub client_arch: &'a str,

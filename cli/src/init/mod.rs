@@ -1,8 +1,9 @@
-//! `headroom init` sets a Bazel workspace up to build on a pool.
+//! `headroom init` sets a Bazel workspace or a CMake project up to build on a pool.
 
 mod accelerators;
 mod bazelrc;
 mod check;
+mod cmake;
 mod context;
 mod credentials;
 mod files;
@@ -45,10 +46,17 @@ const DEFAULT_BAZEL_VERSION: &str = "7";
 const MIN_BAZEL_VERSION: [u32; 2] = [4, 2];
 
 #[derive(clap::Args)]
+#[allow(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Init {
     /// The pool to build for [default: default, or else the only one that has had a worker]
     #[arg(long)]
     pool: Option<PoolName>,
+    /// Set a CMake project up, so that Ninja or Make compiles on the farm
+    #[arg(long, conflicts_with_all = ["check", "toolchain", "compiler", "jax", "image", "bazel"])]
+    cmake: bool,
+    /// Build in this container image, with its compiler
+    #[arg(long, value_name = "docker://NAME", value_parser = parse_image)]
+    image: Option<String>,
     /// Build one tiny target, and say whether it ran on the farm. Alone, this keeps an existing set-up as it is
     #[arg(long)]
     check: bool,
@@ -102,6 +110,9 @@ struct Outcome {
 
 impl Init {
     pub async fn run(self) -> Result<()> {
+        if self.cmake {
+            return self.set_up_cmake().await;
+        }
         let mut request = blocking(move || Request::new(self)).await??;
         let connect = &request.options.client.connect;
         let token = connect.token().await?;
@@ -110,12 +121,17 @@ impl Init {
         let (request, is_check_only) =
             blocking(move || request.is_check_only().map(|is_check_only| (Arc::new(request), is_check_only)))
                 .await??;
-        let Init { client, json, pool, check, .. } = &request.options;
+        let Init { client, json, pool, check, image, .. } = &request.options;
         let mut outcome = Outcome::default();
         if !is_check_only {
-            let (request, (chosen, all)) = (request.clone(), pools::choose(client, pool.as_ref()).await?);
+            let (request, (mut chosen, all)) = (request.clone(), pools::choose(client, pool.as_ref()).await?);
+            let mut warnings = Vec::new();
+            if let Some(image) = image {
+                warnings = pools::apply_image(client, &mut chosen, image).await?;
+            }
             let serves_downloads = downloads::stats(client).await?.serves_downloads;
             outcome = blocking(move || request.write(&chosen, &all, serves_downloads)).await??;
+            outcome.warnings.extend(warnings);
             if !json {
                 outcome.print()?;
             }
@@ -134,6 +150,27 @@ impl Init {
         }
     }
 
+    async fn set_up_cmake(self) -> Result<()> {
+        let start = self.directory.clone().unwrap_or(".".into());
+        let project = blocking(move || cmake::Project::find(&start)).await??;
+        let (pool, _) = pools::choose(&self.client, self.pool.as_ref()).await?;
+        let json = self.json;
+        let outcome = blocking(move || {
+            let (changed, warnings) = project.set_up(&self.client, &pool)?;
+            let toolchain = "The project keeps its own compilers, which the workers must have too.".into();
+            anyhow::Ok(Outcome {
+                command: project.command(),
+                pool: pool.name,
+                changed,
+                warnings,
+                toolchain,
+                check: None,
+            })
+        });
+        let outcome = outcome.await??;
+        if json { print_json(&outcome) } else { outcome.print() }
+    }
+
     /// Formats the options that shape the set-up as command-line flags, each after a space.
     fn recorded_flags(&self) -> Result<String> {
         let connect = &self.client.connect;
@@ -143,6 +180,7 @@ impl Init {
             ("server", connect.server.as_ref().map(|_| connect.url().to_string())),
             ("instance", Some(self.client.instance()).filter(|name| !name.is_empty())),
             ("pool", self.pool.as_ref().map(ToString::to_string)),
+            ("image", self.image.clone()),
             ("toolchain", toolchain.map(|value| value.get_name().into())),
             ("compiler", self.compiler.clone()),
             ("token-file", path(&connect.token_file).filter(|_| !self.client.is_logged_in)),
@@ -232,8 +270,8 @@ impl Request {
 
     /// Returns true if `--check` was given, and no other option asks for a set-up that differs from the existing one.
     fn is_check_only(&self) -> Result<bool> {
-        let Init { check, pool, toolchain, compiler, client, .. } = &self.options;
-        if !check || pool.is_some() || toolchain.is_some() || compiler.is_some() {
+        let Init { check, pool, image, toolchain, compiler, client, .. } = &self.options;
+        if !check || pool.is_some() || image.is_some() || toolchain.is_some() || compiler.is_some() {
             return Ok(false);
         }
         let Some(written) = files::read(&self.workspace.root.join(GENERATED_BAZELRC))? else {
@@ -255,7 +293,15 @@ impl Request {
         };
         let Self { options, workspace, bazel, .. } = self;
         let client_arch = if env::consts::ARCH == "powerpc64" { "ppc64le" } else { env::consts::ARCH };
-        let context = BuildContext { workspace, pool, toolset, arch, client_arch, bazel };
+        let context = BuildContext {
+            workspace,
+            pool,
+            image: options.image.as_deref(),
+            toolset,
+            arch,
+            client_arch,
+            bazel,
+        };
         let toolchain = context.toolchain(options.toolchain, options.compiler.as_deref())?;
         let (mut changes, recorded_flags) = (Changes::default(), options.recorded_flags()?);
         self.credentials().generate(&mut changes)?;
@@ -301,7 +347,8 @@ impl Request {
                     )
                 }
                 Toolchain::Pool(v1::Compiler { kind, version, path, .. }) => {
-                    format!("{owner} compiles with the pool's {kind} {version}, {path}.")
+                    let whose = if options.image.is_some() { "image" } else { "pool" };
+                    format!("{owner} compiles with the {whose}'s {kind} {version}, {path}.")
                 }
                 Toolchain::Missing => "There is no C++ toolchain.".into(),
             },
@@ -346,6 +393,15 @@ impl Outcome {
             self.toolchain, self.pool, self.command
         ))
     }
+}
+
+/// Returns an image's name as `container-image` has it.
+fn parse_image(text: &str) -> Result<String> {
+    let name = text.trim().trim_start_matches("docker://");
+    if name.is_empty() || name.contains(char::is_whitespace) {
+        bail!("write the image's name like docker://ghcr.io/lab/build:1.2");
+    }
+    Ok(format!("docker://{name}"))
 }
 
 /// Reads a version as Bazelisk takes it, such as `7.4.1`, `7.x` or `fork/7.4.1`.

@@ -76,6 +76,9 @@ impl BuildContext<'_> {
     fn toolchain_warnings(&self, toolchain: &Toolchain) -> Vec<String> {
         let pool = &self.pool.name;
         match toolchain {
+            Toolchain::Missing if self.image.is_some() => {
+                vec!["the image has no gcc or clang in its PATH, so no C++ toolchain was written.".into()]
+            }
             Toolchain::Missing => vec![format!(
                 "pool \"{pool}\" has no compiler, so no C++ toolchain was written. Give its workers one with --env PATH=..."
             )],

@@ -43,7 +43,11 @@ impl BuildContext<'_> {
             .filter_map(|pair| pair.split_once('='))
             .filter(|(key, _)| !key.eq_ignore_ascii_case("pool"));
         let defaults = defaults.map(|(key, value)| (key, value.into()));
-        defaults.chain(pool).chain([("pool-fingerprint", format!("{name}:{fingerprint}"))]).collect()
+        let software = match self.image {
+            Some(image) => ("container-image", image.into()),
+            None => ("pool-fingerprint", format!("{name}:{fingerprint}")),
+        };
+        defaults.chain(pool).chain([software]).collect()
     }
 
     /// Finds the platform that a local build runs on, whose constraints the workspace's toolchains may need.

@@ -22,6 +22,14 @@ pub async fn choose(client: &Client, named: Option<&PoolName>) -> Result<(v1::Po
     Ok((chosen, all))
 }
 
+/// Replaces what `pool` says of its software with what one of its workers finds in `image`. Returns warnings.
+pub async fn apply_image(client: &Client, pool: &mut v1::Pool, image: &str) -> Result<Vec<String>> {
+    let survey = Run::survey_image(client.clone(), pool.name.parse()?, image).await?;
+    pool.facts.extend(survey.facts);
+    pool.toolset = survey.toolset;
+    Ok(survey.errors.into_iter().map(|error| format!("in the image, {error}")).collect())
+}
+
 async fn starts_own_workers(client: &Client, pool: &str) -> Result<bool> {
     let request = v1::GetStatusRequest { instance: client.instance() };
     let status = client.call(async |admin| admin.get_status(request).await).await?;

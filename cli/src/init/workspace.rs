@@ -31,7 +31,7 @@ impl Workspace {
         let root = start.ancestors().find(|dir| ROOT_FILES.iter().any(|name| dir.join(name).is_file()));
         let root = root.with_context(|| {
             format!(
-                "{} is not in a Bazel workspace: it has no MODULE.bazel or WORKSPACE. Run this in one",
+                "{} is not in a Bazel workspace: it has no MODULE.bazel or WORKSPACE. Run this in one, or add --cmake",
                 start.display()
             )
         })?;

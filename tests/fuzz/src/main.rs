@@ -3,15 +3,20 @@
 #![no_main]
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a panic is how a finding is reported")]
 
-// These parsers are private to the server. Including their files also spares the fuzzer a build of RocksDB.
+// These parsers are private to their crates. Including their files also spares the fuzzer a build of RocksDB.
 #[allow(dead_code, reason = "only the parser is used")]
 #[path = "../../../server/src/assets/allow.rs"]
 mod allow;
+#[allow(dead_code, reason = "only the parser is used")]
+#[path = "../../../cli/compile/src/arguments.rs"]
+mod arguments;
 #[path = "../../../server/src/build_events/mod.rs"]
 mod build_events;
 #[allow(dead_code, reason = "only the parser is used")]
 #[path = "../../../server/src/assets/checksum.rs"]
 mod checksum;
+#[path = "../../../cli/compile/src/depfile.rs"]
+mod depfile;
 #[path = "../../../server/src/invocations/output.rs"]
 mod invocations;
 
@@ -34,7 +39,8 @@ static PARSER: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PARSE
     Ok("trees") => trees,
     Ok("downloads") => |data| downloads(&String::from_utf8_lossy(data)),
     Ok("events") => events,
-    _ => panic!("set PARSER to names, requirements, sizes, trees, downloads or events"),
+    Ok("compiles") => |data| compiles(&String::from_utf8_lossy(data)),
+    _ => panic!("set PARSER to names, requirements, sizes, trees, downloads, events or compiles"),
 });
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| PARSER(data));
@@ -146,4 +152,18 @@ fn events(data: &[u8]) {
     assert!(!collector.tool.contains(char::is_control));
     collector.finish();
     collector.report();
+}
+
+/// Checks that a compile's source is among its arguments, and that the names in a depfile survive a compiler's escapes.
+fn compiles(text: &str) {
+    let words: Vec<_> = text.split(' ').map(std::ffi::OsString::from).collect();
+    if let Some(parsed) = arguments::Arguments::parse(&words) {
+        assert!(parsed.common.contains(&parsed.source) && parsed.outputs()[0] == parsed.object);
+        _ = (parsed.why_local(), parsed.mapped_prefixes("debug"));
+    }
+    _ = depfile::prerequisites(text);
+    let names: Vec<_> = text.split(['\n', '\t', '\\']).filter(|name| !name.is_empty()).collect();
+    let escaped: Vec<_> =
+        names.iter().map(|name| name.replace('$', "$$").replace(' ', "\\ ").replace('#', "\\#")).collect();
+    assert_eq!(depfile::prerequisites(&format!("a.o: {}\n", escaped.join(" \\\n "))).unwrap(), names);
 }

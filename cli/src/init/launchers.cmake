@@ -1,0 +1,31 @@
+# This file sends compiles to the farm, and lets only a few other commands run on this host at once.
+option(HEADROOM "Compile on the Headroom farm" ON)
+option(HEADROOM_RELATIVE_PATHS "Keep the checkout's path out of objects, so that all checkouts share them" OFF)
+if(DEFINED headroom_launcher OR NOT CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
+  return()
+endif()
+set(headroom_launcher "${CMAKE_CURRENT_LIST_DIR}/launcher")
+
+if(HEADROOM_RELATIVE_PATHS)
+  get_filename_component(headroom_top "${CMAKE_CURRENT_LIST_DIR}@UP@" ABSOLUTE)
+  foreach(headroom_map "${headroom_top}=." "${CMAKE_BINARY_DIR}=.")
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-ffile-prefix-map=${headroom_map}>")
+  endforeach()
+endif()
+if(NOT HEADROOM)
+  return()
+endif()
+
+foreach(headroom_language C CXX CUDA HIP Fortran)
+  set(headroom_variable CMAKE_${headroom_language}_COMPILER_LAUNCHER)
+  # A launcher of the user's own, such as ccache, runs the compiler itself.
+  if(${headroom_variable})
+    message(STATUS "Headroom: ${headroom_variable} is set, so ${headroom_language} files are compiled on this host")
+  else()
+    set(${headroom_variable} "${headroom_launcher};--build-dir;${CMAKE_BINARY_DIR}")
+  endif()
+endforeach()
+set_property(GLOBAL PROPERTY RULE_LAUNCH_LINK "\"${headroom_launcher}\"")
+# A custom command may use the shell's own syntax, so the shell waits for its turn and then runs the command itself.
+set_property(GLOBAL PROPERTY RULE_LAUNCH_CUSTOM "\"${headroom_launcher}\" --wait &&")
+message(STATUS "Headroom: compiling on the farm. -DHEADROOM=OFF builds on this host")
