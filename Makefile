@@ -4,7 +4,7 @@ long_test = $(cargo) test --locked $(2) --workspace --test e2e -- --ignored --no
 # These end-to-end tests take seconds, and need no Bazel.
 quick_tests := structure:: manual:: roles:: execution::
 
-.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-backends test-parking-architectures test-chunk-vectors test-chaos test-gpu fuzz bench bench-transfers bench-upstream-xla bench-users screenshots simulate record-trace record-xla-guesses
+.PHONY: help demo check test lint install dist test-platforms test-bazel test-abseil test-xla test-upstream-xla test-projects test-llvm test-clients test-backends test-parking-architectures test-chunk-vectors test-chaos test-gpu fuzz bench bench-transfers bench-upstream-xla bench-users screenshots simulate record-trace record-xla-guesses
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 28
@@ -55,6 +55,12 @@ test-upstream-xla: ## Build XLA from TensorFlow's own BUILD files after `headroo
 
 test-projects: ## Build cctz and yaml-cpp after `headroom init`, and run their tests
 	$(call long_test,workloads::project)
+
+test-llvm: ## Build part of LLVM after `headroom init --cmake`, on a 700 MiB worker, and run its tests
+	$(call long_test,cmake::llvm)
+
+test-clients: ## Run older Bazels, recc, BuildBox's tools, Siso, justbuild, Please, Pants, moon, BuildGrid's client and BuildStream
+	$(call long_test,clients:: init::a_client_with_no_compiler)
 
 test-backends: ## Run the memory tests on cgroup v2, cgroup v1 and /proc, in virtual machines
 	$(call long_test,backends::)

@@ -3,7 +3,6 @@
 
 use std::{fs, process::Command};
 
-use headroom_proto::v1;
 use rustix::process::Signal;
 
 use crate::harness::{
@@ -11,9 +10,8 @@ use crate::harness::{
     *,
 };
 
-fn peak_mib(result: reapi::ActionResult) -> u64 {
-    let usage = &result.execution_metadata.unwrap().auxiliary_metadata[0];
-    v1::Usage::decode(&*usage.value).unwrap().peak_bytes >> 20
+async fn peak_mib(fixture: &MemoryFixture, run: Run) -> u64 {
+    fixture.farm.client().await.measure(run).await.1.peak_bytes >> 20
 }
 
 /// Starts a long compile that holds 60 MiB, and three newer neighbours that hold 100 MiB each.
@@ -129,7 +127,7 @@ async fn usage_sums_processes_but_not_shared_pages_or_page_cache() {
         fixture.farm.wait_for_marks("held", 2).await;
         fixture.until_worker("both are measured", |worker| worker.usage_bytes > 97 << 20).await;
         fixture.farm.open_gate("done");
-        let peak = peak_mib(run.succeed().await);
+        let peak = peak_mib(fixture, run).await;
         // Counting each fork in full would give 280 MiB. The proportional shares in /proc can add up to too much
         // while the processes exit.
         assert!((97..if fixture.backend == "proc" { 170 } else { 115 }).contains(&peak), "{peak}");
@@ -154,7 +152,7 @@ async fn a_page_counts_once_and_only_if_it_cannot_be_reclaimed() {
             let expected = (mib - 4) << 20..(mib + 30) << 20;
             fixture.until_worker("it is measured", |worker| expected.contains(&worker.usage_bytes)).await;
             fixture.farm.open_gate("done");
-            let peak = peak_mib(run.succeed().await);
+            let peak = peak_mib(fixture, run).await;
             assert!(peak < mib * 13 / 10 + 40, "{script}: {peak}");
             assert_eq!(fixture.farm.counts().await.evicted, 0);
         })

@@ -108,3 +108,12 @@ async fn an_action_whose_client_polls_is_not_abandoned() {
     farm.open_gate("go");
     assert_eq!(response(wait(None).await).result.unwrap().exit_code, 3);
 }
+
+#[tokio::test]
+async fn a_result_has_no_metadata_of_a_type_that_clients_cannot_know() {
+    let farm = Farm::up("");
+    let (client, job) = (farm.client().await, Job::sh("true"));
+    for result in [client.succeed(&job).await, client.result(job.blobs(client.function).0).await.unwrap()] {
+        assert_eq!(result.execution_metadata.unwrap().auxiliary_metadata, []);
+    }
+}

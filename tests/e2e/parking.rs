@@ -116,12 +116,11 @@ async fn parked_time_does_not_count_towards_the_timeout() {
     let has_outlasted = |run: &v1::RunningAction| run.is_parked && run.seconds > seconds.cast_unsigned();
     fixture.until_worker("its timeout has passed", |worker| worker.running.iter().any(has_outlasted)).await;
     let result = finish(&fixture, runs).await.result.unwrap();
-    let usage = v1::Usage::decode(&*result.execution_metadata.unwrap().auxiliary_metadata[0].value).unwrap();
     assert_eq!((result.exit_code, fixture.farm.marks("after").len()), (0, 1));
-    assert!(
-        usage.wall_ms + usage.frozen_ms > 1000 * seconds.cast_unsigned() && usage.frozen_ms > 0,
-        "{usage:?}"
-    );
+    let times = result.execution_metadata.unwrap();
+    let lasted = times.execution_completed_timestamp.unwrap().seconds
+        - times.execution_start_timestamp.unwrap().seconds;
+    assert!(lasted >= seconds, "{lasted}");
 }
 
 #[tokio::test]

@@ -11,8 +11,17 @@ use regex::Regex;
 
 use crate::harness::repository;
 
-const CRATES: [&str; 8] =
-    ["cli", "proto", "proto/client", "proto/support", "server", "server/scheduler", "server/store", "worker"];
+const CRATES: [&str; 9] = [
+    "cli",
+    "cli/compile",
+    "proto",
+    "proto/client",
+    "proto/support",
+    "server",
+    "server/scheduler",
+    "server/store",
+    "worker",
+];
 
 static USE_TREE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?m-u)^ *(?:pub[(a-z)]* )?use ([\w\s:{},*]+);|\b((?:crate|super)(?:::\w+)+)").unwrap()

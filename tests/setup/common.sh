@@ -49,6 +49,21 @@ apt_in() {
   "$2" -qq -o "Dir::State::Lists=$1/lists" -o "Dir::Cache=$1" -o "APT::Sandbox::User=$(id -un)" "${@:3}"
 }
 
+# apt_suite DIR deb|deb-src SUITE ARG...: runs apt-get in DIR for one suite of Debian, as if nothing were installed. It uses
+# the mirror that apt already uses.
+apt_suite() {
+  local uri
+  have apt-get || die "this needs Debian, whose packages it unpacks"
+  # shellcheck disable=SC2016 # REPO_URI is apt's own variable.
+  uri=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m 1 '/debian/$') ||
+    die "apt knows no Debian mirror"
+  mkdir -p "$1/parts"
+  touch "$1/status"
+  echo "$2 [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $uri $3 main" >"$1/sources.list"
+  apt_in "$1" apt-get -o Dir::Etc::SourceList="$1/sources.list" -o Dir::Etc::SourceParts="$1/parts" \
+    -o Dir::State::Status="$1/status" -o Debug::NoLocking=1 "${@:4}"
+}
+
 # system_install WHAT 'DEBIAN PACKAGES' 'FEDORA PACKAGES' [conda]: installs the system's packages, or exits and says
 # how to. A fourth argument adds the advice that micromamba can install WHAT without root.
 system_install() (

@@ -1,9 +1,9 @@
 //! Tests the ByteStream service: resource names, offsets, resumed writes and zstd.
 
 use futures::{StreamExt, stream};
-use headroom_proto::google::bytestream::{QueryWriteStatusRequest, ReadRequest, WriteRequest};
+use headroom_proto::{google::bytestream::{QueryWriteStatusRequest, ReadRequest, WriteRequest}, wire::REQUEST_METADATA_HEADER};
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::Status;
+use tonic::{Status, metadata::MetadataValue};
 
 use super::BACK_END;
 use crate::harness::*;
@@ -48,6 +48,18 @@ async fn query(client: &Client, name: &str) -> (usize, bool) {
 
 fn compress(data: &[u8]) -> Vec<u8> {
     zstd::encode_all(data, 3).unwrap()
+}
+
+#[tokio::test]
+async fn siso_gets_the_uncompressed_size_of_a_compressed_upload() {
+    let farm = BACK_END.server("");
+    let (client, data) = (farm.client().await, vec![b'a'; 5 << 20]);
+    let name = format!("uploads/u/compressed-blobs/zstd/{}", DigestFunction::Sha256.digest(&data));
+    let tool_details = Some(reapi::ToolDetails { tool_name: "siso v1.6.4".into(), ..Default::default() });
+    let metadata = reapi::RequestMetadata { tool_details, ..Default::default() }.encode_to_vec();
+    let mut request = tonic::Request::new(stream::iter(messages(&name, 0, &compress(&data), true)));
+    request.metadata_mut().insert_bin(REQUEST_METADATA_HEADER, MetadataValue::from_bytes(&metadata));
+    assert_eq!(client.byte_stream().write(request).await.unwrap().into_inner().committed_size, 5 << 20);
 }
 
 #[tokio::test]

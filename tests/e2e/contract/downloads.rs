@@ -162,6 +162,8 @@ async fn a_signed_url_or_a_push_stays_in_its_instance() {
     push.push_blob(blob_of("ada", "urn:a", None)).await.unwrap();
     push.push_blob(blob_of("ada", "urn:old", Some(Timestamp { seconds: 1, nanos: 0 }))).await.unwrap();
     assert_eq!(fetch(&ada, &["urn:none", "urn:a"], &version).await.unwrap(), b"licensed");
+    assert_eq!(fetch(&ada, &["urn://fdc:example.org:absent"], &[]).await.unwrap_err().code(), Code::NotFound);
+    assert_eq!(fetch(&ada, &["urn:absent"], &[]).await.unwrap_err().code(), Code::NotFound);
     for (client, uri) in [(&ada, "urn:old"), (&eve, "urn:a")] {
         assert_refused(
             fetch(client, &[uri], &version).await,

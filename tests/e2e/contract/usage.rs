@@ -31,10 +31,10 @@ async fn runs_hits_and_storage_are_charged_to_their_users() {
     let run = ada.start(&job).await;
     until("it is measured", async || farm.status().await.workers[0].usage_bytes > 255 << 20).await;
     farm.open_gate("measured");
-    let result = run.succeed().await;
-    let usage =
-        headroom_proto::v1::Usage::decode(&*result.execution_metadata.unwrap().auxiliary_metadata[0].value)
-            .unwrap();
+    let (result, usage) = ada.measure(run).await;
+    let times = result.execution_metadata.unwrap();
+    let [start, end] = [times.execution_start_timestamp, times.execution_completed_timestamp]
+        .map(|time| time.map(|time| time.seconds as f64 + f64::from(time.nanos) / 1e9).unwrap());
     ada.result(job.blobs(ada.function).0).await.unwrap();
     bob.succeed(&job).await;
     bob.cas().write(vec![blob(1, 3 << 20)]).await.unwrap();
@@ -46,7 +46,7 @@ async fn runs_hits_and_storage_are_charged_to_their_users() {
 
     let all = rows(&farm, "");
     let find = |user: &str| all.iter().find(|row| row["user"] == user).unwrap();
-    let (adas, bobs, wall) = (find("ada"), find("=bob"), usage.wall_ms as f64 / 1000.0);
+    let (adas, bobs, wall) = (find("ada"), find("=bob"), end - start);
     assert_eq!([&adas["instance"], &adas["pool"], &bobs["pool"]], ["class/ada", "gpu", "gpu"]);
     assert_eq!([&adas["runs"], &adas["cache_hits"], &bobs["runs"], &bobs["cache_hits"]], [1, 1, 0, 1]);
     assert!(

@@ -226,6 +226,15 @@ impl Client {
         self.try_start(job).await.unwrap()
     }
 
+    /// Waits for `run` to succeed. Returns its result, and what the farm has recorded of its last run.
+    pub async fn measure(&self, run: Run) -> (ActionResult, v1::RunRecord) {
+        let query = run.latest.name.rsplit('/').next().unwrap().to_owned();
+        let result = run.succeed().await;
+        let request = v1::ExplainRequest { instance: self.instance.as_str().into(), query, limit: 1 };
+        let mut explained = self.admin().explain(request).await.unwrap().into_inner();
+        (result, explained.actions.remove(0).action.unwrap().runs.pop().unwrap())
+    }
+
     /// Calls `WaitExecution` on the operation `name`.
     pub async fn wait(&self, name: &str) -> Result<Run, Status> {
         Run::new(

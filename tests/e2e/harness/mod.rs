@@ -30,6 +30,7 @@
 //! | Fill a disk, or listen beyond loopback in a private network | [`namespace`] |
 //! | Log in as several Unix users, with MUNGE | [`campus`] |
 //! | Serve files for the server to download | [`site`] |
+//! | Make container images, and serve them | [`registry`] |
 //! | Run Slurm, Kubernetes or another service | [`services`] |
 
 mod back_end;
@@ -45,6 +46,7 @@ pub mod markdown;
 pub mod memory_fixture;
 pub mod namespace;
 pub mod proxy;
+pub mod registry;
 pub mod services;
 pub mod site;
 pub mod unprivileged;

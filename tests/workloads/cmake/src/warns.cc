@@ -1,0 +1,8 @@
+#include <string>
+
+#include "warns.h"
+
+std::string greeting() {
+  DECLARE(unused);
+  return "hello";
+}

@@ -1,0 +1,1 @@
+#define DECLARE(name) int name
