@@ -256,7 +256,7 @@ async fn llvm_builds_on_a_small_worker_and_passes_its_tests_and_a_second_checkou
         format!(
             "'{}' .; headroom init --cmake llvm; cmake -S llvm -B {build} -G Ninja -DCMAKE_BUILD_TYPE=Release \
              -DCMAKE_CXX_FLAGS_RELEASE='-O1 -DNDEBUG' -DLLVM_TARGETS_TO_BUILD= -DLLVM_INCLUDE_BENCHMARKS=OFF; \
-             ninja -C {build} -j200 llvm-tblgen FileCheck count not llvm-config",
+             ninja -C {build} -j200 llvm-tblgen FileCheck count not",
             workload("llvm.sh").display()
         )
     };
@@ -265,8 +265,6 @@ async fn llvm_builds_on_a_small_worker_and_passes_its_tests_and_a_second_checkou
     let counts = fixture.farm.counts().await;
     println!("{executed} compiles ran on the farm: {counts:?}");
     assert!(counts.parked + counts.evicted > 0 && counts.failed == 0);
-    println!("{}", fixture.run("first", "build/bin/llvm-lit -s llvm/test/TableGen llvm/test/FileCheck"));
-
     let (log, executed) = fixture.count("another/place", &script("../out")).await;
     assert_eq!(executed, 0, "{log}{}", output_of(&mut fixture.farm.command("history --limit 1000")));
     let objects = |dir| {
@@ -275,9 +273,12 @@ async fn llvm_builds_on_a_small_worker_and_passes_its_tests_and_a_second_checkou
     assert!(
         objects("first/build").map(|(_, digest)| digest).eq(objects("another/out").map(|(_, digest)| digest))
     );
-    let heaviest = "utils/TableGen/CMakeFiles/llvm-tblgen.dir/GlobalISelEmitter.cpp.o";
+    // This program, which the tests need, prints the paths of its checkout and so cannot be shared.
+    assert_eq!(fixture.count("another/out", "ninja llvm-config").await.1, 1);
+    println!("{}", fixture.run("another/out", "bin/llvm-lit -s ../place/llvm/test/TableGen ../place/llvm/test/FileCheck >log 2>&1; tail -n 4 log"));
+    let heavy = "utils/TableGen/CMakeFiles/llvm-tblgen.dir/GlobalISelEmitter.cpp.o";
     fixture.run(
         "another/out",
-        &format!("mv {heaviest} remote; cmake -DHEADROOM=OFF .; ninja {heaviest}; cmp {heaviest} remote"),
+        &format!("mv {heavy} remote; cmake -DHEADROOM=OFF .; ninja {heavy}; cmp {heavy} remote"),
     );
 }

@@ -1,7 +1,10 @@
 //! Tests the ByteStream service: resource names, offsets, resumed writes and zstd.
 
 use futures::{StreamExt, stream};
-use headroom_proto::{google::bytestream::{QueryWriteStatusRequest, ReadRequest, WriteRequest}, wire::REQUEST_METADATA_HEADER};
+use headroom_proto::{
+    google::bytestream::{QueryWriteStatusRequest, ReadRequest, WriteRequest},
+    wire::REQUEST_METADATA_HEADER,
+};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, metadata::MetadataValue};
 
