@@ -1,5 +1,7 @@
 //! Holds what the server, the workers and the command line must agree on about container images.
 
+use prost::Message;
+
 use crate::{Digest, DigestFunction, Invalid, invalid, platform::Facts, quoted, v1};
 
 /// An action in an image that has only this argument prints a [`v1::Survey`] of the image.
@@ -45,10 +47,23 @@ impl v1::Image {
         self.layers.iter().map(v1::Layer::digest).collect()
     }
 
+    /// Returns a digest of all that an action can see of the image, which is its layers and its variables.
+    pub fn content_digest(&self) -> String {
+        let content =
+            Self { layers: self.layers.clone(), environment: self.environment.clone(), ..Self::default() };
+        format!("sha256:{}", DigestFunction::Sha256.digest(&content.encode_to_vec()).short(64))
+    }
+
     /// Returns the size of the layers as they are stored.
     pub fn size_bytes(&self) -> u64 {
         self.layers.iter().fold(0, |sum, layer| sum.saturating_add(layer.size_bytes))
     }
+}
+
+/// Returns the name of an image without the `docker://` that may come before it.
+pub fn without_scheme(name: &str) -> &str {
+    let scheme = name.trim().split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("docker"));
+    scheme.map_or(name.trim(), |(_, rest)| rest)
 }
 
 /// Returns an image's architecture, such as `amd64`, as the fact `arch` spells it.

@@ -9,6 +9,8 @@ use std::{
 
 use crate::harness::{bazel::workload, host::write_script, *};
 
+const ODD_DIR: &str = "my pro$ject";
+
 /// A farm with one sandboxed worker that is not root, and a directory for checkouts that the worker does not see.
 struct Fixture {
     _worker: Process,
@@ -87,7 +89,7 @@ fn diagnostics(log: &str) -> Vec<&str> {
 #[tokio::test]
 async fn ninja_and_make_give_the_local_objects_depfiles_and_warnings() {
     let fixture = Fixture::new("").await;
-    fixture.check_out("my project");
+    fixture.check_out(ODD_DIR);
     for (generator, options, build) in [
         ("Ninja", "-DCMAKE_BUILD_TYPE=Release", "ninja -C build -j200 -d keepdepfile"),
         ("Unix Makefiles", "-DCMAKE_BUILD_TYPE=Debug", "make -C build -j200"),
@@ -102,11 +104,11 @@ async fn ninja_and_make_give_the_local_objects_depfiles_and_warnings() {
                 "rm -rf build; cmake -B build -G '{generator}' {options} {more}; {build}; ctest --test-dir build"
             )
         };
-        let (local_log, executed) = fixture.count("my project", &script("-DHEADROOM=OFF")).await;
-        let local = fixture.products("my project/build");
+        let (local_log, executed) = fixture.count(ODD_DIR, &script("-DHEADROOM=OFF")).await;
+        let local = fixture.products(&format!("{ODD_DIR}/build"));
         assert_eq!((executed, local.len()), (0, 6));
-        let (log, executed) = fixture.count("my project", &script("")).await;
-        assert_eq!((executed, fixture.products("my project/build")), (3, local), "{options}: {log}");
+        let (log, executed) = fixture.count(ODD_DIR, &script("")).await;
+        assert_eq!((executed, fixture.products(&format!("{ODD_DIR}/build"))), (3, local), "{options}: {log}");
         assert_contains(&log, &["unused variable ‘unused’", "100% tests passed"]);
         assert_eq!(diagnostics(&log), diagnostics(&local_log));
     }
@@ -141,6 +143,49 @@ async fn another_checkout_shares_every_object_that_does_not_hold_its_path() {
 }
 
 #[tokio::test]
+async fn checkouts_that_are_reached_through_links_share_their_debug_objects() {
+    let fixture = Fixture::new("").await;
+    for (dir, expected) in [("one", 3), ("another", 0)] {
+        fixture.check_out(&format!("disk/{dir}"));
+        let options = "-DCMAKE_BUILD_TYPE=Debug -DHEADROOM_RELATIVE_PATHS=ON";
+        let script = format!(
+            "ln -s disk/{dir} {dir}; cmake -S {dir} -B {dir}/build -G Ninja {options}; ninja -C {dir}/build"
+        );
+        let (log, executed) = fixture.count("", &script).await;
+        assert_eq!(executed, expected, "{log}");
+    }
+    let remote = fixture.products("disk/another");
+    fixture.run("", "cmake -B another/build -S another -DHEADROOM=OFF; ninja -C another/build");
+    assert_eq!(fixture.products("disk/another"), remote);
+}
+
+#[tokio::test]
+async fn a_project_keeps_building_with_launchers_of_its_own_and_with_the_set_up_removed() {
+    let fixture = Fixture::new("").await;
+    fixture.check_out("p");
+    let ccache =
+        format!(r#"set_property(GLOBAL PROPERTY RULE_LAUNCH_COMPILE "CCACHE_CPP2=yes {}")"#, tool("ccache"));
+    for (line, phrase, expected) in [
+        ("set(CMAKE_CXX_COMPILER_LAUNCHER nice)\nadd_library(more src/warns.cc)", "has the launcher nice", 3),
+        (
+            &format!("{ccache}\nunset(CMAKE_CXX_COMPILER_LAUNCHER)\nadd_library(most src/warns.cc)"),
+            "on the farm",
+            1,
+        ),
+    ] {
+        fixture.run("p", &format!("printf '%s\\n' '{line}' >>CMakeLists.txt"));
+        let (log, executed) = fixture
+            .count("p", "cmake -B ../build -G Ninja; ninja -C ../build; ninja -C ../build -d explain")
+            .await;
+        assert_eq!(executed, expected, "{log}");
+        assert_contains(&log, &[phrase, "no work to do"]);
+    }
+    let (log, executed) =
+        fixture.count("p", "rm -r .headroom PreLoad.cmake; echo >>src/plain.c; ninja -C ../build").await;
+    assert!(executed == 0 && !log.contains("Headroom"), "{log}");
+}
+
+#[tokio::test]
 async fn each_kind_of_compile_gives_what_the_compiler_gives_alone() {
     let farm = Farm::server("allow-unauthenticated = true");
     let (clang, copy) = (tool("clang"), farm.path("clang").display().to_string());
@@ -154,6 +199,7 @@ async fn each_kind_of_compile_gives_what_the_compiler_gives_alone() {
         printf '#include "%s/src/a.cc"\n' "$PWD" >src/unity.cc
         echo 'unsigned long size() { return __builtin_strlen(__builtin_FILE()); }' >src/name.cc
         echo 'const char *f() { auto l = [] {}; return [](auto) { return __PRETTY_FUNCTION__; }(l); }' >src/lambda.cc
+        echo 'template <class T> constexpr int n(T) { return sizeof __PRETTY_FUNCTION__; } int size = n([] {});' >src/folded.cc
         printf '#if __has_include("optional.h")\nint has;\n#endif\n' >src/probe.cc
         echo 'asm(".incbin \"data\"");' >src/incbin.c
         echo 'int f() { return undeclared; }' >src/broken.cc"#,
@@ -169,6 +215,7 @@ async fn each_kind_of_compile_gives_what_the_compiler_gives_alone() {
         (format!("{dependency} -c $HOME/p/src/unity.cc"), ""),
         ("-O2 -c $HOME/p/src/name.cc".into(), ""),
         ("-c $HOME/p/src/lambda.cc".into(), ""),
+        ("-std=c++17 -O2 -c $HOME/p/src/folded.cc".into(), ""),
         ("-c $HOME/p/src/probe.cc".into(), "preprocesses differently"),
         ("-x c -c ../src/incbin.c".into(), "includes a file"),
         ("-march=native -c ../src/name.cc".into(), "-march=native"),
@@ -202,7 +249,10 @@ async fn each_kind_of_compile_gives_what_the_compiler_gives_alone() {
 
 #[tokio::test]
 async fn a_client_whose_compiler_or_farm_is_not_there_is_told_and_builds_all_the_same() {
-    let mut fixture = Fixture::new("").await;
+    let farm = Farm::server("allow-unauthenticated = true");
+    fs::create_dir(farm.path("site")).unwrap();
+    let flags = format!("--expose {}", farm.path("site").display());
+    let mut fixture = Fixture::on(farm, &flags).await;
     let own = fixture.dir.path().join("own/g++");
     fs::create_dir(own.parent().unwrap()).unwrap();
     write_script(&own, r#"g++ "$@" 2>&1 | sed 's/Debian/Private/'"#);
@@ -210,15 +260,27 @@ async fn a_client_whose_compiler_or_farm_is_not_there_is_told_and_builds_all_the
     let warning = fixture.run("p", "CXX=$HOME/own/g++ headroom init --cmake");
     fs::write(fixture.dir.path().join("p/a.cc"), "int a;").unwrap();
     assert_contains(&warning, &["warning: ", "own/g++ here is", "but pool \"default\" has gcc version"]);
-    write_script(&own, r#"if [ "$1" = --version ]; then echo 'g++ (Private) 99'; fi; exec g++ "$@""#);
-    let printed = fixture.run("p", ".headroom/launcher $HOME/own/g++ -c a.cc; rm a.o");
+    let printed = fixture.run("p", "headroom compile $HOME/own/g++ -c a.cc; rm a.o");
     assert_contains(
         &printed,
-        &["a.cc is compiled on this host, since the pool's compiler differs", "g++ (Private) 99"],
+        &["a.cc is compiled on this host, since the pool's workers have no /", "own/g++"],
     );
 
+    // This wrapper is on the worker too, but the variables that it reads are not.
+    let shared = fixture.farm.path("site/g++");
+    write_script(
+        &shared,
+        r#"[ "$1$SITE_NAME" = --versionother ] && echo 'g++ (Other) 99'; exec g++ $SITE_FLAGS "$@""#,
+    );
+    let compile = |variable| {
+        fixture.run("p", &format!("export {variable}; headroom compile {} -c a.cc; rm a.o", shared.display()))
+    };
+    assert_eq!(compile("SITE_FLAGS="), "");
+    assert_contains(&compile("SITE_NAME=other"), &["the pool's compiler differs", "g++ (Other) 99"]);
+    assert_contains(&compile("SITE_FLAGS=-fcommon"), &["the compiler takes flags from this host"]);
+
     fixture.farm.server.end(rustix::process::Signal::INT);
-    assert_contains(&fixture.run("p", ".headroom/launcher g++ -c a.cc; rm a.o"), &["is not available"]);
+    assert_contains(&fixture.run("p", "headroom compile g++ -c a.cc; rm a.o"), &["is not available"]);
     assert_contains(
         &error_of(fixture.farm.command("init --cmake").arg(Path::new("/"))),
         &["is not in a CMake project"],
@@ -236,15 +298,15 @@ foreach(number RANGE 1 8)
   add_executable(program${number} main.c)
   set_property(TARGET program${number} PROPERTY C_LINKER_LAUNCHER sh ${CMAKE_SOURCE_DIR}/work.sh)
 endforeach()";
-    // Each command waits until two have started, and one that finds a slot taken by its own parent must not wait.
+    // Each command waits until two have started, and what it starts itself must not wait for its slot.
     let work = r#"touch $HOME/running/$$; ls $HOME/running | wc -l >>$HOME/counts
 until [ $(wc -l <$HOME/counts) -ge 2 ]; do sleep 0.01; done
-$HOME/p/.headroom/launcher true; rm $HOME/running/$$; "$@""#;
+$PROGRAM compile true; rm $HOME/running/$$; "$@""#;
     fixture.run("p", "mkdir ../running; echo 'int main() {}' >main.c");
     for (name, text) in [("p/CMakeLists.txt", lists), ("p/work.sh", work)] {
         fs::write(fixture.dir.path().join(name), text).unwrap();
     }
-    let counts = fixture.run("p", "export HEADROOM_LOCAL_JOBS=2; { headroom init --cmake; cmake -B build -G Ninja; ninja -C build -j200; } >log || cat log; sort ../counts");
+    let counts = fixture.run("p", "export HEADROOM_LOCAL_JOBS=2 PROGRAM=$0; { headroom init --cmake; cmake -B build -G Ninja; ninja -C build -j200; } >log || cat log; sort ../counts");
     assert_eq!((counts.lines().count(), counts.lines().last()), (16, Some("2")), "{counts}");
 }
 

@@ -17,8 +17,11 @@ use crate::{
 
 /// The action exits with this code if the worker's compiler is not this host's, and prints the name of the worker's.
 pub const OTHER_COMPILER_CODE: i32 = 201;
-/// The action exits with this code if the source preprocesses to another text on the worker.
+/// The action exits with this code if the source preprocesses to another text on the worker, and prints any errors.
 pub const OTHER_SOURCE_CODE: i32 = 202;
+/// The action exits with this code if the compiler's driver would run other commands on the worker.
+pub const OTHER_FLAGS_CODE: i32 = 203;
+pub const NO_COMPILER_CODE: i32 = 204;
 /// An action may have 128 exec properties.
 const MAX_MOUNTS: usize = 120;
 
@@ -58,7 +61,7 @@ struct Inputs<'a> {
 
 impl Action {
     /// Returns `None` if some path of the compile would lead to another file under `layout`, or if it takes too many
-    /// mounts. This blocks.
+    /// mounts.
     pub fn new(arguments: &Arguments, scan: &Scan, layout: Layout) -> Option<Self> {
         let mut inputs = Inputs {
             layout: &layout,
@@ -124,9 +127,12 @@ fn command(
 ) -> reapi::Command {
     let script = format!(
         r#"object=$2; shift 2
+[ -x "$1" ] || exit {NO_COMPILER_CODE}
 found=$({IDENTIFY_SCRIPT})
 [ "$found" = "$HEADROOM_COMPILER" ] || {{ echo "$found"; exit {OTHER_COMPILER_CODE}; }}
-[ "$(LC_ALL=C "$@" -E -P -w | sha256sum)" = "$HEADROOM_TEXT  -" ] || exit {OTHER_SOURCE_CODE}
+[ "$(LC_ALL=C "$@" -E -P -w 2>/tmp/errors | sha256sum)" = "$HEADROOM_TEXT  -" ] || {{ cat /tmp/errors; exit {OTHER_SOURCE_CODE}; }}
+found=$(LC_ALL=C "$@" '-###' -pipe -o "$object" -c 2>&1 | tr -d '"\\' | grep '^ ' | sha256sum)
+[ "$found" = "$HEADROOM_SUBCOMMANDS  -" ] || exit {OTHER_FLAGS_CODE}
 exec "$@" -o "$object" -c"#
     );
     let object = layout.relocate(&arguments.object);
@@ -135,6 +141,10 @@ exec "$@" -o "$object" -c"#
         scan.environment.iter().map(|(name, value)| (&**name, layout.relocate(value))).collect();
     environment.extend([
         ("HEADROOM_COMPILER", scan.compiler.clone()),
+        (
+            "HEADROOM_SUBCOMMANDS",
+            DigestFunction::Sha256.digest(layout.relocate(&scan.subcommands).as_bytes()).short(64),
+        ),
         ("HEADROOM_TEXT", scan.text.short(64)),
         ("PWD", cwd.into()),
     ]);
@@ -166,9 +176,7 @@ impl Inputs<'_> {
             }
         }
         let on_host = normalized(&self.layout.project.cwd.join(path));
-        let stays_below =
-            Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        (stays_below || reached == Path::new(&self.layout.relocate(on_host.to_str()?))).then_some(reached)
+        (reached == Path::new(&self.layout.relocate(on_host.to_str()?))).then_some(reached)
     }
 
     fn add_directory(&mut self, path: &Path) -> &mut Directory {

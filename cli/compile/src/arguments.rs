@@ -32,7 +32,7 @@ const FLAGS_WITH_VALUE: [&str; 20] = [
 const OTHER_MODES: [&str; 7] = ["-E", "-S", "-M", "-MM", "-###", "-fsyntax-only", "-emit-pch"];
 /// A flag that starts with one of these reads or writes a file that the farm would not know of, or prints or records
 /// something of this very run.
-const LOCAL_PREFIXES: [&str; 38] = [
+const LOCAL_PREFIXES: [&str; 39] = [
     "@",
     "--config",
     "--save-temps",
@@ -54,6 +54,7 @@ const LOCAL_PREFIXES: [&str; 38] = [
     "-fembed-bitcode",
     "-fmodule",
     "-fopt-info",
+    "-foptimization-record",
     "-fpass-plugin",
     "-fplugin",
     "-fprofile-instr-use",
@@ -73,11 +74,12 @@ const LOCAL_PREFIXES: [&str; 38] = [
     "-wrapper",
 ];
 /// A flag that starts with one of these may put the checkout's path in an output, in a form that cannot be found there.
-const PATH_PREFIXES: [&str; 12] = [
+const PATH_PREFIXES: [&str; 13] = [
     "--coverage",
     "-Wa,--compress",
     "-fcoverage",
     "-flto",
+    "-fmessage-length",
     "-fprofile",
     "-frecord",
     "-fsanitize",
@@ -109,7 +111,12 @@ pub struct Arguments {
 impl Arguments {
     /// Returns `None` unless `command` compiles one C or C++ file to an object file.
     pub fn parse(command: &[OsString]) -> Option<Self> {
-        let (compiler, rest) = command.split_first()?;
+        // The farm takes the place of a compiler cache. LLVM's build sets ccache's variables before its name.
+        let is_cache = |word: &&OsString| {
+            let name = Path::new(word).file_name().unwrap_or_default().to_string_lossy();
+            ["ccache", "sccache", "env"].contains(&&*name) || word.to_string_lossy().starts_with("CCACHE_")
+        };
+        let (compiler, rest) = command[command.iter().take_while(is_cache).count()..].split_first()?;
         let mut rest: Vec<_> = rest.iter().map(|argument| argument.to_str()).collect::<Option<_>>()?;
         // CMake names Clang's precompiled header and then the header itself, which gives the same code alone.
         if let Some(at) = rest
@@ -245,6 +252,7 @@ mod tests {
     #[test]
     fn a_compile_is_split_into_its_parts() {
         for (line, common, outputs, depfile_flags) in [
+            ("env CCACHE_CPP2=yes /usr/bin/ccache gcc -c a.c", "a.c", "a.o", ""),
             (
                 "c++ -I inc -O2 -MD -MT a.o -MF a.o.d -o a.o -c a.cc",
                 "-I inc -O2 a.cc",
@@ -294,6 +302,8 @@ mod tests {
             "ar qc liba.a a.o",
             "c++ -c a.cc -include",
             "c++",
+            "distcc c++ -c a.cc",
+            "env CPATH=a c++ -c a.cc",
         ] {
             assert!(parse(line).is_none(), "{line}");
         }

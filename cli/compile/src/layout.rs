@@ -27,6 +27,8 @@ pub struct Project {
     pub(crate) cwd: PathBuf,
     source_dir: Option<String>,
     build_dir: Option<String>,
+    /// This pairs either directory with its real path, if that differs. Ninja runs commands in the real one.
+    real_paths: Vec<(String, String)>,
 }
 
 impl Project {
@@ -39,20 +41,31 @@ impl Project {
         let cwd = env::var_os("PWD").map(PathBuf::from).filter(is_here).map_or_else(env::current_dir, Ok)?;
         let absolute =
             |dir: PathBuf| normalized(&cwd.join(dir)).to_str().filter(|dir| *dir != "/").map(String::from);
-        Ok(Self {
-            source_dir: absolute(source_dir.unwrap_or_default()),
-            build_dir: build_dir.and_then(absolute),
-            cwd,
-        })
+        let (source_dir, build_dir) =
+            (absolute(source_dir.unwrap_or_default()), build_dir.and_then(absolute));
+        let with_real =
+            |dir: &String| Some((dir.clone(), Path::new(dir).canonicalize().ok()?.to_str()?.to_owned()));
+        let real_paths = build_dir
+            .iter()
+            .chain(&source_dir)
+            .filter_map(with_real)
+            .filter(|(dir, real)| dir != real)
+            .collect();
+        Ok(Self { cwd, source_dir, build_dir, real_paths })
     }
 
-    pub(crate) fn roots(&self) -> impl Iterator<Item = &str> {
+    /// Lists the paths of both directories, as they were given and as they really are.
+    pub(crate) fn spellings(&self) -> impl Iterator<Item = &str> {
+        self.roots().chain(self.real_paths.iter().map(|(_, real)| real.as_str()))
+    }
+
+    fn roots(&self) -> impl Iterator<Item = &str> {
         self.build_dir.iter().chain(&self.source_dir).map(String::as_str)
     }
 
     /// Returns whether the normalized `path` lies in the checkout or in the build directory.
     pub(crate) fn holds(&self, path: &Path) -> bool {
-        self.roots().any(|root| path.starts_with(root))
+        self.spellings().any(|root| path.starts_with(root))
     }
 }
 
@@ -96,9 +109,15 @@ impl Layout {
             // Two maps may apply to one file, so the one directory must stay within the other.
             vec![vec![source]]
         };
-        let fixed = choices
-            .into_iter()
-            .map(|moved| Self { moved: moved.into_iter().flatten().collect(), project: project.clone() });
+        let with_real_path = |(dir, fixed): (String, &'static str)| {
+            let real =
+                project.real_paths.iter().find(|(own, _)| *own == dir).map(|(_, real)| (real.clone(), fixed));
+            [(dir, fixed)].into_iter().chain(real)
+        };
+        let fixed = choices.into_iter().map(|moved| Self {
+            moved: moved.into_iter().flatten().flat_map(with_real_path).collect(),
+            project: project.clone(),
+        });
         let mut layouts: Vec<_> = fixed.filter(|layout| layout.hides_checkout(paths)).collect();
         layouts.push(Self { moved: Vec::new(), project });
         layouts
@@ -120,16 +139,9 @@ impl Layout {
         self.moved.iter().fold(text.to_owned(), |text, (dir, fixed)| replace_directory(&text, dir, fixed))
     }
 
-    /// Returns the worker's working directory. This blocks.
+    /// Returns the worker's working directory.
     pub fn cwd(&self) -> PathBuf {
-        // Ninja runs commands in a directory's real path, which CMake may spell through a link.
-        let within = |(dir, fixed): &(String, &str)| {
-            let rest = self.project.cwd.strip_prefix(dir).ok();
-            let rest =
-                rest.or_else(|| self.project.cwd.strip_prefix(Path::new(dir).canonicalize().ok()?).ok())?;
-            Some(Path::new(fixed).join(rest))
-        };
-        normalized(&self.moved.iter().find_map(within).unwrap_or_else(|| self.project.cwd.clone()))
+        normalized(Path::new(&self.relocate(&self.project.cwd.to_string_lossy())))
     }
 
     /// Lists the worker's directories that stand for the checkout and the build directory.
@@ -183,6 +195,7 @@ mod tests {
                 cwd: build_dir.into(),
                 source_dir: Some("/src".into()),
                 build_dir: Some(build_dir.into()),
+                real_paths: Vec::new(),
             };
             let written_through = Vec::from_iter(has_debug_info.then(|| mapped.to_vec()));
             let layouts = Layout::candidates(

@@ -24,7 +24,7 @@ mod slots;
 
 use std::{ffi::OsString, io};
 
-use action::{Action, OTHER_COMPILER_CODE, OTHER_SOURCE_CODE};
+use action::{Action, NO_COMPILER_CODE, OTHER_COMPILER_CODE, OTHER_FLAGS_CODE, OTHER_SOURCE_CODE};
 use arguments::Arguments;
 pub use layout::Project;
 use layout::{Layout, PathUse};
@@ -42,6 +42,8 @@ pub struct Compile {
 struct Plan {
     /// These actions are tried in turn, until one gives what a local compile would.
     actions: Vec<Action>,
+    /// This is the compiler's path.
+    program: String,
     /// This host's compiler and assembler name themselves so.
     compiler: String,
     metadata: headroom_proto::reapi::RequestMetadata,
@@ -72,7 +74,12 @@ pub fn prepare(command: &[OsString], project: Project) -> io::Result<Option<Comp
         let layouts = Layout::candidates(project, &path_use(&arguments, &scan));
         let actions =
             layouts.into_iter().filter_map(|layout| Action::new(&arguments, &scan, layout)).collect();
-        Ok(Plan { actions, compiler: scan.compiler, metadata: ancestors::metadata(&arguments) })
+        Ok(Plan {
+            actions,
+            program: scan.program,
+            compiler: scan.compiler,
+            metadata: ancestors::metadata(&arguments),
+        })
     };
     Ok(Some(Compile { name, plan }))
 }
@@ -129,11 +136,20 @@ impl Plan {
                 }
                 OTHER_SOURCE_CODE => {
                     let errors =
-                        String::from_utf8_lossy(&farm.log(result.stderr_digest.as_ref()).await?).into_owned();
+                        String::from_utf8_lossy(&farm.log(result.stdout_digest.as_ref()).await?).into_owned();
                     why = errors.lines().find(|line| line.contains("error")).map_or_else(
-                        || "it preprocesses differently on the pool. A system header differs there, or it uses __TIME__".into(),
+                        || "it preprocesses differently on the pool. A system header differs there, or it uses __TIME__ or __has_include".into(),
                         |error| format!("the pool cannot preprocess it ({error:.300}). Install the same headers there"),
                     );
+                }
+                OTHER_FLAGS_CODE => {
+                    why = "the compiler takes flags from this host that it lacks on the pool. Give the workers its variables with --env".into();
+                }
+                NO_COMPILER_CODE => {
+                    return Err(RemoteError::Unsuitable(format!(
+                        "the pool's workers have no {}. Install it there, and name its directory in their --env PATH",
+                        self.program
+                    )));
                 }
                 // The local compiler prints the error. If the fault is the worker's, the build goes on.
                 _ => return Ok(Outcome::RunLocally(None)),

@@ -22,7 +22,7 @@ pub fn is_system(path: &Path) -> bool {
 
 /// Replaces the directory `from` with `to` wherever it starts a path in `argument`.
 pub fn replace_directory(argument: &str, from: &str, to: &str) -> String {
-    let is_separator = |character: char| "=:,;\"'\\ ".contains(character);
+    let is_separator = |character: char| "=:,;\"'\\ \n".contains(character);
     let (mut replaced, mut done) = (String::new(), 0);
     for (start, _) in argument.match_indices(from) {
         let (before, after) = (&argument[..start], &argument[start + from.len()..]);

@@ -42,6 +42,9 @@ pub struct Scan {
     pub program: String,
     /// This is what [`IDENTIFY_SCRIPT`] printed.
     pub compiler: String,
+    /// These are the commands that the compiler's driver would run, with no quotes. They show the flags that a wrapper
+    /// script or the environment adds.
+    pub subcommands: String,
     /// This is the digest of the preprocessed text.
     pub text: Digest,
     /// These are the files that the compile reads, by their paths as the compiler spells them. The headers of the
@@ -94,7 +97,7 @@ impl Scan {
         include_dirs.retain(|dir| !is_workers_own(dir) && project.cwd.join(dir).is_dir());
 
         let names_project =
-            |data: &[u8]| project.roots().any(|root| memmem::find(data, root.as_bytes()).is_some());
+            |data: &[u8]| project.spellings().any(|root| memmem::find(data, root.as_bytes()).is_some());
         let (mut files, mut holds_project_path) = (BTreeMap::new(), names_project(&text));
         for path in listed {
             let Ok(data) = (!is_workers_own(&path)).then(|| fs::read(&path)).transpose() else {
@@ -106,8 +109,11 @@ impl Scan {
         let has_any =
             |words: &[&str]| words.iter().any(|word| memmem::find(&text, word.as_bytes()).is_some());
         Ok(Some(Self {
-            asks_for_file_name: has_any(&["__builtin_FILE", "__builtin_source_location"]),
-            reads_unlisted_files: has_any(&[".incbin", ".include "]),
+            // Clang names a lambda's type after the file that it is in.
+            asks_for_file_name: has_any(&["__builtin_FILE", "__builtin_source_location"])
+                || compiler.contains("clang") && has_any(&["__PRETTY_FUNCTION__", "__FUNCSIG__"]),
+            reads_unlisted_files: has_any(&[".incbin", ".include \\\""]),
+            subcommands: subcommands(&program, arguments)?,
             text: DigestFunction::Sha256.digest(&text),
             program,
             compiler,
@@ -153,6 +159,15 @@ fn preprocess(program: &str, arguments: &Arguments) -> io::Result<Option<Preproc
     let search_path = verbose.lines().skip_while(|line| !line.starts_with("#include <...>")).skip(1);
     let search_path = search_path.map_while(|line| line.strip_prefix(' ')).map(PathBuf::from).collect();
     Ok(listed.filter(|_| succeeded).map(|listed| (text, listed, search_path)))
+}
+
+/// Asks the compiler's driver what it would run. The worker's script filters the answer in the same way.
+fn subcommands(program: &str, arguments: &Arguments) -> io::Result<String> {
+    let mut command = Command::new(program);
+    command.args(&arguments.common).args(["-###", "-pipe", "-o", &arguments.object, "-c"]);
+    let printed = command.env("LC_ALL", "C").env_remove("COLUMNS").output()?.stderr;
+    let printed = String::from_utf8_lossy(&printed).replace(['"', '\\'], "");
+    Ok(printed.split_inclusive('\n').filter(|line| line.starts_with(' ')).collect())
 }
 
 /// Returns the variables of this process that change a compile.

@@ -7,11 +7,11 @@
 use std::{
     env,
     fs::{self, File},
-    io,
+    io::{self, IsTerminal},
     num::NonZeroUsize,
     path::{Path, PathBuf},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use headroom_support::{dirs, process::host_name};
@@ -19,6 +19,8 @@ use headroom_support::{dirs, process::host_name};
 use crate::ancestors::{lineage, running, unique_name};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// The first in the queue says what it waits for after this long.
+const NOTICE_DELAY: Duration = Duration::from_mins(1);
 
 /// The slots for one kind of work.
 pub struct Slots {
@@ -57,7 +59,10 @@ impl Slots {
 
     /// Waits for a slot, which this process's parent then holds until it ends.
     pub fn take_for_parent(&self) -> io::Result<()> {
-        self.take_for(1).map(drop)
+        // Ninja gives its terminal to one command at a time, which may be a debugger or a server that runs for hours.
+        let has_console =
+            io::stdout().is_terminal() && lineage().nth(2).is_some_and(|tool| tool.comm == "ninja");
+        if has_console { Ok(()) } else { self.take_for(1).map(drop) }
     }
 
     /// Takes a slot for the process that is `generations` above this one, and returns its file.
@@ -67,22 +72,32 @@ impl Slots {
                 Some(runtime_dir) => runtime_dir.join("headroom"),
                 None => dirs::default_base().map_err(io::Error::other)?,
             };
-        let dir = base.join("slots").join(host_name()).join(self.kind);
-        let holders: Vec<_> = lineage().map(|process| dir.join(unique_name(&process))).collect();
-        // A command may start a build of its own, which would wait for ever for the slot that the command holds.
-        let Some(own) = holders.get(generations).filter(|_| !holders.iter().any(|holder| holder.exists()))
-        else {
-            return Ok(None);
-        };
+        let lineage: Vec<_> = lineage().skip(generations).map(|process| unique_name(&process)).collect();
+        let Some((own, above)) = lineage.split_first() else { return Ok(None) };
+        // A command may start a build, which would wait for ever for the slot that the command holds. So each level of
+        // such builds has slots of its own.
+        let levels = (0..=above.len())
+            .map(|level| base.join("slots").join(host_name()).join(format!("{}-{level}", self.kind)));
+        let mut levels = levels.filter(|dir| !above.iter().any(|holder| dir.join(holder).exists()));
+        let Some(dir) = levels.next().filter(|dir| !dir.join(own).exists()) else { return Ok(None) };
         let take = || {
             fs::create_dir_all(&dir)?;
             // Only the first in the queue polls.
             let queue = File::create(dir.with_extension("lock"))?;
             queue.lock()?;
-            while count_held(&dir)? >= self.count {
+            let mut notice_at = Some(Instant::now() + NOTICE_DELAY);
+            loop {
+                let holders = holders(&dir)?;
+                if holders.len() < self.count {
+                    return File::create(dir.join(own)).map(|_| Some(dir.join(own)));
+                } else if notice_at.take_if(|at| *at < Instant::now()).is_some() {
+                    eprintln!(
+                        "headroom: waiting for {} to end. HEADROOM_LOCAL_JOBS lets more run at once",
+                        holders.join(" or ")
+                    );
+                }
                 thread::sleep(POLL_INTERVAL);
             }
-            File::create(own).map(|_| Some(own.clone()))
         };
         take().map_err(|error| {
             let message = format!(
@@ -94,18 +109,17 @@ impl Slots {
     }
 }
 
-/// Counts the slots in `dir` whose processes are running, and frees the others.
-fn count_held(dir: &Path) -> io::Result<usize> {
-    let mut held = 0;
+/// Describes the running processes that hold slots in `dir`, and frees the slots of the others.
+fn holders(dir: &Path) -> io::Result<Vec<String>> {
+    let mut holders = Vec::new();
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
         let holder = name.split('-').next().and_then(|pid| running(pid.parse().ok()?));
-        if holder.is_some_and(|holder| unique_name(&holder) == name) {
-            held += 1;
-        } else {
-            _ = fs::remove_file(entry.path());
+        match holder.filter(|holder| unique_name(holder) == name) {
+            Some(holder) => holders.push(format!("process {} ({})", holder.pid, holder.comm.escape_debug())),
+            None => _ = fs::remove_file(entry.path()),
         }
     }
-    Ok(held)
+    Ok(holders)
 }

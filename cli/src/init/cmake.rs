@@ -27,23 +27,26 @@ pub struct Project {
 }
 
 impl Project {
-    /// Finds the nearest project that holds the directory `start`.
-    pub fn find(start: &Path) -> Result<Self> {
-        let start = dirs::expand_home(start.into());
+    /// Finds the project in `directory`. With none, it is the outermost project of this repository that holds the
+    /// current directory, since a subdirectory may call `project()` too.
+    pub fn find(directory: Option<&Path>) -> Result<Self> {
+        let start = dirs::expand_home(directory.unwrap_or(Path::new(".")).into());
         let start = start.canonicalize().with_context(|| format!("cannot use {}", start.display()))?;
+        let mut root = None;
         for dir in start.ancestors() {
             let lists = files::read(&dir.join("CMakeLists.txt"))?.unwrap_or_default().to_ascii_lowercase();
             let declares = |line: &str| {
                 line.trim().strip_prefix("project").is_some_and(|rest| rest.trim().starts_with('('))
             };
-            if lists.lines().any(declares) {
-                return Ok(Self { root: dir.into() });
+            root = lists.lines().any(declares).then_some(dir).or(root);
+            if root.is_some() && (directory.is_some() || dir.join(".git").exists()) {
+                break;
             }
         }
-        bail!(
-            "{} is not in a CMake project: no CMakeLists.txt there or above it calls project(). Run this in one",
-            start.display()
-        )
+        let root = root.with_context(|| {
+            format!("{} is not in a CMake project: no CMakeLists.txt there or above it calls project(). Run this in one", start.display())
+        })?;
+        Ok(Self { root: root.into() })
     }
 
     /// Writes the project's files for `pool`. Returns the paths that have changed, and warnings.
@@ -55,11 +58,10 @@ impl Project {
             );
         };
         let (dir, mut changes) = (self.root.join(GENERATED_DIR), Changes::default());
-        changes.generate_script(dir.join("launcher"), &self.launcher(client, pool)?)?;
         changes.generate(dir.join("preload.cmake"), include_str!("preload.cmake"))?;
         changes.generate(
             dir.join("launchers.cmake"),
-            &include_str!("launchers.cmake").replace("@UP@", &self.path_to_top()),
+            &(self.settings(client, pool)? + include_str!("launchers.cmake")),
         )?;
         let preload = self.root.join(PRELOAD_FILE);
         if !files::read(&preload)?.unwrap_or_default().lines().any(|line| line.trim() == PRELOAD_LINE) {
@@ -89,8 +91,8 @@ impl Project {
         "/..".repeat(1 + self.root.ancestors().position(is_top).unwrap_or(0))
     }
 
-    /// Returns the script that CMake puts before each compiler, without its `#!` line.
-    fn launcher(&self, client: &Client, pool: &v1::Pool) -> Result<String> {
+    /// Returns the lines that set the variables which launchers.cmake reads.
+    fn settings(&self, client: &Client, pool: &v1::Pool) -> Result<String> {
         let connect = &client.connect;
         let mut words =
             vec!["--server".into(), connect.url().to_string(), "--pool".into(), pool.name.clone()];
@@ -111,12 +113,12 @@ impl Project {
             }
         }
         words.extend((connect.allow_plaintext == Some(true)).then(|| "--allow-plaintext".into()));
-        let up = self.path_to_top();
-        Ok(format!(
-            "program={}\n[ -x \"$program\" ] || program=headroom\nexec \"$program\" compile {} --source-dir \"${{0%/*}}{up}\" \"$@\"\n",
-            shlex::try_quote(&env::current_exe()?.to_string_lossy())?,
-            shlex::try_join(words.iter().map(String::as_str))?
-        ))
+        let settings = [
+            ("program", env::current_exe()?.display().to_string()),
+            ("flags", shlex::try_join(words.iter().map(String::as_str))?),
+            ("path_to_top", self.path_to_top()),
+        ];
+        Ok(settings.map(|(name, value)| format!("set(headroom_{name} [==[{value}]==])\n")).concat())
     }
 }
 

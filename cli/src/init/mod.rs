@@ -151,8 +151,8 @@ impl Init {
     }
 
     async fn set_up_cmake(self) -> Result<()> {
-        let start = self.directory.clone().unwrap_or(".".into());
-        let project = blocking(move || cmake::Project::find(&start)).await??;
+        let directory = self.directory.clone();
+        let project = blocking(move || cmake::Project::find(directory.as_deref())).await??;
         let (pool, _) = pools::choose(&self.client, self.pool.as_ref()).await?;
         let json = self.json;
         let outcome = blocking(move || {
@@ -397,7 +397,7 @@ impl Outcome {
 
 /// Returns an image's name as `container-image` has it.
 fn parse_image(text: &str) -> Result<String> {
-    let name = text.trim().trim_start_matches("docker://");
+    let name = headroom_proto::image::without_scheme(text);
     if name.is_empty() || name.contains(char::is_whitespace) {
         bail!("write the image's name like docker://ghcr.io/lab/build:1.2");
     }

@@ -53,7 +53,8 @@ impl Signature {
             None => output.rsplit_once('/').map(|(directory, _)| directory.to_owned()).unwrap_or_default(),
         };
         let tool = if metadata.action_mnemonic.is_empty() { program } else { &metadata.action_mnemonic };
-        let source = source_file(command).map(|source| portable_path(within_mount(source, input_mounts)));
+        let source = source_file(command, input_mounts)
+            .map(|source| portable_path(within_mount(source, input_mounts)));
         let label = match source {
             Some(source) => source.to_owned(),
             None if !metadata.target_id.is_empty() => format!("{tool} {}", metadata.target_id),
@@ -101,15 +102,18 @@ pub fn primary_output(command: &Command) -> Option<&str> {
 /// Returns whether an action is a compile or a link, by Bazel's name for it or else by its command.
 pub fn is_compile(command: &Command, metadata: &RequestMetadata) -> bool {
     match metadata.action_mnemonic.as_str() {
-        "" => source_file(command).is_some(),
+        "" => source_file(command, &[]).is_some(),
         mnemonic => mnemonic.ends_with("Compile") || OTHER_COMPILE_MNEMONICS.contains(&mnemonic),
     }
 }
 
-fn source_file(command: &Command) -> Option<&str> {
+/// Finds the source of a compile. An argument that has a space is taken for a script, unless it lies in one of `mounts`.
+fn source_file<'a>(command: &'a Command, mounts: &[String]) -> Option<&'a str> {
     let arguments = || command.arguments.iter().map(String::as_str);
     let is_source = |argument: &&str| {
-        SOURCE_SUFFIXES.contains(&suffix(argument)) && !argument.starts_with('-') && !argument.contains(' ')
+        SOURCE_SUFFIXES.contains(&suffix(argument))
+            && !argument.starts_with('-')
+            && (!argument.contains(' ') || within_mount(argument, mounts) != *argument)
     };
     let flag = arguments().position(|argument| argument == "-c")?;
     arguments().skip(flag).find(is_source).or_else(|| arguments().find(is_source))
