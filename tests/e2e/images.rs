@@ -75,6 +75,8 @@ async fn bazel_builds_with_an_images_compiler_and_moving_the_tag_is_a_miss() {
 
     let client = farm.client().await;
     client.succeed(&job(&image, "true").property("gcc", "11")).await;
+    let again = workspace.init(&farm, "").output().unwrap();
+    assert_contains(&String::from_utf8_lossy(&again.stderr), &["To have that back", "--image"]);
     assert_contains(
         &refusal(&client, &job(&image, "true").property("gcc", ">=12")).await,
         &["its image has 11."],
@@ -83,7 +85,7 @@ async fn bazel_builds_with_an_images_compiler_and_moving_the_tag_is_a_miss() {
 
 #[tokio::test]
 async fn an_action_sees_only_its_image_in_each_sandbox() {
-    let mut registry = Registry::start().await;
+    let registry = Registry::start().await;
     let farm = Farm::with_auth("server", &registry.config());
     fs::write(farm.path("secret"), "the host's").unwrap();
     registry.push_busybox("lab/base");
@@ -107,11 +109,138 @@ async fn an_action_sees_only_its_image_in_each_sandbox() {
         assert_eq!(stdout(&result), "hello\nnew\n2\ninput\nok", "{sandbox}");
     }
     assert_eq!(registry.downloads(), 4, "a config and three layers");
+}
 
-    // With the registry gone, the tag stands for the image that it last did.
+#[tokio::test]
+async fn an_exposed_path_appears_in_a_large_directory_and_behind_the_images_links() {
+    let registry = Registry::start().await;
+    let farm = Farm::with_auth("server", &registry.config());
+    registry.push_busybox("lab/base");
+    let fill = "mkdir -p etc real/include; ln -s /real usr; ln -s /gone real/include/errno.h; (cd real/include; touch $(seq 1100))";
+    registry.push("lab/large", Some("lab/base"), &registry.layer(fill));
+    let (client, image) = (farm.client().await, registry.name("lab/large"));
+    let expected = fs::read_to_string("/usr/include/errno.h").unwrap();
+    let script = "test -e /usr/include/1100 -a -e /usr/include/linux/errno.h && cat /usr/include/errno.h";
+    for sandbox in ["namespaces", "bwrap", "apptainer"] {
+        let flags =
+            "--expose /usr/include/errno.h --expose /usr/include/linux --expose /usr/include/linux/errno.h";
+        let _worker = worker(&farm, sandbox, sandbox, flags).await;
+        let result = client.succeed(&job(&image, script).env("SANDBOX", sandbox)).await;
+        assert_eq!(stdout(&result), expected.trim_end(), "{sandbox}");
+    }
+}
+
+#[tokio::test]
+async fn with_the_registry_down_a_tag_stands_for_the_registrys_last_answer() {
+    let mut registry = Registry::start().await;
+    let mut farm = Farm::with_auth("server", &registry.config());
+    let (first, client) = (worker(&farm, "node", "namespaces", "").await, farm.client().await);
+    registry.push_busybox("lab/base");
+    let job =
+        |name, step: &str| job(&format!("{}/lab/{name}", registry.address), "cat /release").env("STEP", step);
+    let push = |name: &str, release| {
+        registry.push(name, Some("lab/base"), &registry.layer(&format!("echo {release} >release")));
+    };
+    for (build, release) in [("old", "1"), ("new", "2")] {
+        push("lab/build", release);
+        assert_eq!(
+            stdout(&client.start_for(build, "//:a", &job("build", "1")).await.succeed().await),
+            release
+        );
+    }
+    assert_eq!(stdout(&client.start_for("old", "//:b", &job("build", "2")).await.succeed().await), "1");
+
+    // The farm hears that this tag has moved, to an image that it cannot get.
+    push("lab/moved", "1");
+    client.succeed(&job("moved", "1")).await;
+    push("lab/moved", "3");
+    fs::write(registry.top_layer("lab/moved"), "damaged").unwrap();
+    assert!(client.try_start(&job("moved", "2")).await.is_err());
+
+    let (known, moved) = (job("build", "3"), job("moved", "3"));
     registry.process.end(Signal::KILL);
-    let _worker = worker(&farm, "last", "namespaces", "--env OF_WORKER=1").await;
-    assert_eq!(stdout(&client.succeed(&job(&image, "cat /data/new")).await), "2");
+    drop(first);
+    farm.restart(Signal::TERM);
+    let (_second, client) = (worker(&farm, "second", "namespaces", "").await, farm.client().await);
+    assert_eq!(stdout(&client.succeed(&known).await), "2");
+    assert_eq!(client.try_start(&moved).await.err().unwrap().code(), Code::Unavailable);
+}
+
+#[tokio::test]
+async fn a_registry_that_hangs_holds_up_no_other_pull() {
+    let (registry, silent) =
+        (Registry::start().await, tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let address = silent.local_addr().unwrap();
+    let farm =
+        Farm::with_auth("server", &registry.config().replace("['", &format!("['http://{address}', '")));
+    let (_worker, client) = (worker(&farm, "node", "namespaces", "").await, farm.client().await);
+    registry.push_busybox("lab/base");
+    let stuck = job(&format!("{address}/lab/base@sha256:{}", "a".repeat(64)), "true");
+    let other = async {
+        let _connection = silent.accept().await.unwrap();
+        client.succeed(&job(&registry.name("lab/base"), "true")).await;
+    };
+    tokio::select! {
+        _ = client.try_start(&stuck) => panic!("the pull that hangs has ended first"),
+        () = other => {}
+    }
+}
+
+#[tokio::test]
+async fn a_queued_action_keeps_an_image_that_is_replaced_or_deleted() {
+    let registry = Registry::start().await;
+    let farm = Farm::with_auth("server", "[pools.default]");
+    registry.push_busybox("lab/base");
+    let (client, mut runs) = (farm.client().await, Vec::new());
+    for release in ["1", "2"] {
+        registry.push("lab/build", Some("lab/base"), &registry.layer(&format!("echo {release} >release")));
+        registry.crane("pull @lab/build saved");
+        output_of(
+            &mut farm
+                .command(&format!("image import {} example.org/build", registry.path("saved").display())),
+        );
+        runs.push((
+            client.start_for(release, "//:a", &job("example.org/build", "cat /release")).await,
+            release,
+        ));
+    }
+    output_of(&mut farm.command("image delete example.org/build"));
+    assert_eq!(listed(&farm), [""; 0]);
+    let _worker = worker(&farm, "node", "namespaces", "").await;
+    for (run, release) in runs {
+        assert_eq!(stdout(&run.succeed().await), release);
+    }
+}
+
+#[tokio::test]
+async fn an_import_checks_the_file_against_its_name_and_its_config() {
+    let registry = Registry::start().await;
+    let farm = Farm::with_auth("server", "");
+    registry.push_busybox("lab/base");
+    for variant in ["v6", "v7"] {
+        registry.crane(&format!("mutate @lab/base --set-platform linux/arm/{variant} --tag @lab/{variant}"));
+    }
+    registry.crane("index append --manifest @lab/v6 --manifest @lab/v7 --tag @lab/index");
+    registry.crane("pull @lab/index layout --format oci");
+    let import =
+        |file, name: &str| farm.command(&format!("image import {} {name}", registry.path(file).display()));
+    let named = |image| format!("example.org/a@{}", registry.crane(&format!("digest @lab/{image}")).trim());
+    assert_contains(&error_of(&mut import("layout", &named("base"))), &["does not have the digest"]);
+    assert_eq!(output_of(&mut import("layout", &named("index"))).lines().count(), 1);
+
+    registry.crane(&format!("pull @lab/base@{} unnamed", registry.crane("digest @lab/base").trim()));
+    assert_contains(&error_of(&mut import("unnamed", "")), &["it has no name"]);
+
+    // Older versions of Docker name a layer by an id, so only the config has its hash.
+    let old = r#"mkdir id; tar -cf id/layer.tar -T /dev/null
+        printf '{"rootfs": {"diff_ids": ["sha256:%s"]}}' $(sha256sum <id/layer.tar | cut -c-64) >config.json
+        echo '[{"Config": "config.json", "RepoTags": ["a:1", "a:2"], "Layers": ["id/layer.tar"]}]' >manifest.json"#;
+    let import = |script: &str| farm.command(&format!("image import {}", registry.layer(script).display()));
+    assert_contains(&output_of(&mut import(old)), &["a:1", "a:2"]);
+    assert_contains(
+        &error_of(&mut import(&format!("{old}; echo >>id/layer.tar"))),
+        &["id/layer.tar is damaged"],
+    );
 }
 
 #[tokio::test]
@@ -128,6 +257,8 @@ async fn images_that_are_off_the_list_or_bad_are_refused_with_the_reason() {
     add("lab/escape", registry.layer_with("touch escaped", "-P --transform s,escaped,../../../escaped,"));
     add("lab/huge", registry.layer("head -c 20M /dev/zero >zeros"));
     add("lab/etc", registry.layer("ln -s /bin etc"));
+    add("lab/var", registry.layer("ln -s /bin var"));
+    add("lab/latin", registry.layer(r"touch $(printf '\351')"));
     add("lab/damaged", registry.layer("echo sound >file"));
     let (damaged, mut bytes) =
         (registry.top_layer("lab/damaged"), fs::read(registry.top_layer("lab/damaged")).unwrap());
@@ -144,6 +275,8 @@ async fn images_that_are_off_the_list_or_bad_are_refused_with_the_reason() {
         ("lab/escape", "could lead out of the image"),
         ("lab/huge", "--image-cache-size"),
         ("lab/etc", "a link at /etc"),
+        ("lab/var", "a link at /var"),
+        ("lab/latin", "is not UTF-8"),
     ] {
         assert_contains(&refusal(&client, &job(&registry.name(name), "true")).await, &[phrase]);
     }

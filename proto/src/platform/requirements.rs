@@ -144,7 +144,7 @@ impl Requirements {
         }
         match name.as_str() {
             "pool" => set_once(&mut self.pool, value.parse()?)?,
-            "container-image" => set_once(&mut self.image, value.trim_start_matches("docker://").into())?,
+            "container-image" => set_once(&mut self.image, crate::image::without_scheme(&value).into())?,
             "input-mount" => _ = self.input_mounts.insert(parse_mount(&value)?),
             "memory" | "mem" | "estimatedmemory" | "min-mem" => self.add_memory(&value, ByteSize(1))?,
             "memory_kb" => self.add_memory(&value, ByteSize::kib(1))?,

@@ -223,6 +223,10 @@ impl ExecutionService {
 
     /// Returns the reason why an action failed, if the start or the end of its output points to the platform.
     async fn explain(&self, action: &Action, worker: &WorkerSpec, result: &ActionResult) -> Option<String> {
+        // The advice is about the pool's software, which an action in an image does not see.
+        if action.image.is_some() {
+            return None;
+        }
         let mut output = Vec::new();
         // Bazel sends all that a test prints to standard output.
         for log in [&result.stderr_digest, &result.stdout_digest] {

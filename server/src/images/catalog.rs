@@ -1,14 +1,14 @@
 //! Keeps the images' records, and their layers among the archives, which the store never evicts.
 //!
-//! The catalog bounds the layers itself, by deleting the pulled images that were used longest ago. Its caller makes
-//! sure that only one change is under way at a time.
+//! The catalog bounds the layers itself, by deleting the pulled images that were used longest ago. The layers of
+//! an image that is in use are never deleted, even after the image itself has been.
 
 use std::{
     collections::{BTreeMap, HashSet},
     pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -17,6 +17,7 @@ use headroom_proto::{ByteSize, Digest, Instance, Invalid, v1};
 use headroom_store::{Store, StoreError, Table};
 use headroom_support::clock;
 use parking_lot::RwLock;
+use tokio::sync::Mutex;
 
 use super::error::ImageError;
 
@@ -28,8 +29,11 @@ const MAX_STORED_AGE_SECONDS: u64 = 3600;
 
 /// An image whose layers the farm has, or is storing.
 pub struct Image {
+    /// The fields below take the place of the record's own, which do not change.
     pub record: v1::Image,
     pub(super) layers: Vec<Digest>,
+    is_complete: AtomicBool,
+    is_current: AtomicBool,
     /// Images are ordered by this time of their last use, in milliseconds since 1970.
     used_ms: AtomicU64,
     /// The stored record has this time of the last use, in seconds since 1970.
@@ -37,22 +41,37 @@ pub struct Image {
 }
 
 impl Image {
-    fn new(record: v1::Image, used_ms: u64) -> Result<Arc<Self>, Invalid> {
-        let (layers, stored_seconds) = (record.layer_digests()?, record.used_seconds.into());
-        Ok(Arc::new(Self { record, layers, used_ms: used_ms.into(), stored_seconds }))
+    fn new(record: v1::Image) -> Result<Arc<Self>, Invalid> {
+        Ok(Arc::new(Self {
+            layers: record.layer_digests()?,
+            is_complete: record.is_complete.into(),
+            is_current: record.is_current.into(),
+            used_ms: record.used_seconds.saturating_mul(1000).into(),
+            stored_seconds: record.used_seconds.into(),
+            record,
+        }))
     }
 
-    /// Returns a value that is highest for the image that a name should stand for when no registry says.
-    pub(super) fn rank(&self) -> (bool, u64) {
-        (self.record.is_imported, self.used_ms.load(Relaxed))
+    /// Returns whether the registry's last answer for the image's tag was this image.
+    pub(super) fn is_current(&self) -> bool {
+        self.is_current.load(Relaxed)
+    }
+
+    fn is_complete(&self) -> bool {
+        self.is_complete.load(Relaxed)
     }
 
     fn key(&self) -> Vec<u8> {
         key(&self.record.name, &self.record.digest, &self.record.arch)
     }
 
-    fn current_record(&self) -> v1::Image {
-        v1::Image { used_seconds: self.used_ms.load(Relaxed) / 1000, ..self.record.clone() }
+    pub(super) fn current_record(&self) -> v1::Image {
+        v1::Image {
+            is_complete: self.is_complete(),
+            is_current: self.is_current(),
+            used_seconds: self.used_ms.load(Relaxed) / 1000,
+            ..self.record.clone()
+        }
     }
 }
 
@@ -64,22 +83,23 @@ fn key(name: &str, digest: &str, arch: &str) -> Vec<u8> {
 pub struct Catalog {
     store: Store,
     images: RwLock<BTreeMap<Vec<u8>, Arc<Image>>>,
+    /// Changes to the stored records take turns with this lock. It is not held while layers arrive.
+    changing: Mutex<()>,
 }
 
 impl Catalog {
     pub async fn load(store: Store) -> Result<Self, StoreError> {
         let restore = |images: &mut BTreeMap<_, _>, key: &[u8], record: v1::Image| {
-            let used_ms = record.used_seconds.saturating_mul(1000);
-            images.extend(Image::new(record, used_ms).map(|image| (key.to_vec(), image)));
+            images.extend(Image::new(record).map(|image| (key.to_vec(), image)));
         };
         let images = store.fold_records(Table::Activity, vec![KEY_PREFIX], BTreeMap::new(), restore).await?;
-        Ok(Self { store, images: images.into() })
+        Ok(Self { store, images: images.into(), changing: Mutex::default() })
     }
 
     /// Returns the records of the complete images.
     pub fn list(&self) -> Vec<v1::Image> {
         let images = self.images.read();
-        images.values().filter(|image| image.record.is_complete).map(|image| image.current_record()).collect()
+        images.values().filter(|image| image.is_complete()).map(|image| image.current_record()).collect()
     }
 
     /// Returns the complete images that are called `name`.
@@ -88,7 +108,7 @@ impl Catalog {
         let from_name = images.range(key(name, "", "")..).map(|(_, image)| image);
         from_name
             .take_while(|image| image.record.name == name)
-            .filter(|it| it.record.is_complete)
+            .filter(|image| image.is_complete())
             .cloned()
             .collect()
     }
@@ -96,7 +116,7 @@ impl Catalog {
     /// Returns an image if the store has all of its layers, and counts that as a use.
     pub async fn find(&self, name: &str, digest: &str, arch: &str) -> Result<Option<Arc<Image>>, StoreError> {
         let image = self.images.read().get(&key(name, digest, arch)).cloned();
-        let Some(image) = image.filter(|image| image.record.is_complete) else { return Ok(None) };
+        let Some(image) = image.filter(|image| image.is_complete()) else { return Ok(None) };
         if !self.missing_layers(&image).await?.is_empty() {
             return Ok(None);
         }
@@ -104,11 +124,23 @@ impl Catalog {
         image.used_ms.store(now, Relaxed);
         let is_due = |stored| (now / 1000 > stored + MAX_STORED_AGE_SECONDS).then_some(now / 1000);
         if image.stored_seconds.fetch_update(Relaxed, Relaxed, is_due).is_ok() {
-            self.store
-                .put_records(Table::Activity, vec![(image.key(), Some(image.current_record()))])
-                .await?;
+            let _changing = self.changing.lock().await;
+            self.save(&image).await?;
         }
         Ok(Some(image))
+    }
+
+    /// Records that the registry has answered `digest` for the tag `name`.
+    pub async fn set_current(&self, name: &str, digest: &str) -> Result<(), StoreError> {
+        let is_outdated = |image: &Arc<Image>| image.is_current() != (image.record.digest == digest);
+        if self.named(name).iter().any(is_outdated) {
+            let _changing = self.changing.lock().await;
+            for image in self.named(name).into_iter().filter(is_outdated) {
+                image.is_current.fetch_not(Relaxed);
+                self.save(&image).await?;
+            }
+        }
+        Ok(())
     }
 
     pub async fn missing_layers(&self, image: &Image) -> Result<Vec<Digest>, StoreError> {
@@ -118,13 +150,16 @@ impl Catalog {
     /// Makes room for the image `record` within `max_size`, and lists it as incomplete. The record comes before the
     /// layers, so that no layer is ever kept without being counted.
     pub async fn begin(&self, record: v1::Image, max_size: ByteSize) -> Result<Arc<Image>, ImageError> {
-        let image = Image::new(v1::Image { is_complete: false, ..record }, clock::now_ms())?;
-        for victim in self.choose_victims(&image, max_size)? {
-            self.remove(&victim).await?;
+        let _changing = self.changing.lock().await;
+        let used_seconds = clock::now_seconds();
+        let new = Image::new(v1::Image { is_complete: false, is_current: false, used_seconds, ..record })?;
+        self.sweep().await?;
+        for victim in self.choose_victims(&new, max_size)? {
+            self.unlist(&victim).await?;
         }
-        if !self.images.read().contains_key(&image.key()) {
-            self.put(&image).await?;
-        }
+        self.sweep().await?;
+        let image = self.images.write().entry(new.key()).or_insert(new).clone();
+        self.save(&image).await?;
         Ok(image)
     }
 
@@ -152,49 +187,72 @@ impl Catalog {
     /// Lists `image` as complete if its layers were `stored`. Otherwise this deletes what was stored of it.
     pub async fn finish(
         &self,
-        image: &Image,
+        image: Arc<Image>,
         stored: Result<(), ImageError>,
     ) -> Result<Arc<Image>, ImageError> {
+        let _changing = self.changing.lock().await;
         if let Err(error) = stored {
-            if self.images.read().get(&image.key()).is_some_and(|listed| !listed.record.is_complete) {
-                self.remove(image).await?;
-            }
+            drop(image);
+            self.sweep().await?;
             return Err(error);
         }
-        let record =
-            v1::Image { is_complete: true, used_seconds: clock::now_seconds(), ..image.record.clone() };
-        let image = Image::new(record, clock::now_ms())?;
-        self.put(&image).await?;
+        image.is_complete.store(true, Relaxed);
+        image.used_ms.store(clock::now_ms(), Relaxed);
+        // An import takes the place of every other image of its name and architecture.
+        let is_replaced = |other: &Arc<Image>| {
+            image.record.is_imported && other.record.arch == image.record.arch && !Arc::ptr_eq(other, &image)
+        };
+        self.save(&image).await?;
+        for other in self.named(&image.record.name).into_iter().filter(is_replaced) {
+            self.unlist(&other).await?;
+        }
+        self.sweep().await?;
         Ok(image)
     }
 
-    /// Deletes `image`, and those of its layers that no other image has.
-    pub async fn remove(&self, image: &Image) -> Result<(), StoreError> {
-        let (key, mut own) = (image.key(), image.layers.iter().copied().collect::<HashSet<_>>());
-        for (_, other) in self.images.read().iter().filter(|(other, _)| **other != key) {
-            own.retain(|layer| !other.layers.contains(layer));
+    /// Deletes the images called `name`, and returns their records.
+    pub async fn delete(&self, name: &str) -> Result<Vec<v1::Image>, StoreError> {
+        let (_changing, mut records) = (self.changing.lock().await, Vec::new());
+        for image in self.named(name) {
+            records.push(image.current_record());
+            self.unlist(&image).await?;
         }
-        for layer in own {
-            self.store.delete_archive(layer).await?;
+        self.sweep().await?;
+        Ok(records)
+    }
+
+    /// Hides `image` from new actions, and leaves its layers to [`Self::sweep`].
+    async fn unlist(&self, image: &Image) -> Result<(), StoreError> {
+        image.is_complete.store(false, Relaxed);
+        self.save(image).await
+    }
+
+    async fn save(&self, image: &Image) -> Result<(), StoreError> {
+        self.store.put_records(Table::Activity, vec![(image.key(), Some(image.current_record()))]).await
+    }
+
+    /// Removes each incomplete image that nobody holds, and those of its layers that no other image has.
+    async fn sweep(&self) -> Result<(), StoreError> {
+        let is_garbage = |image: &&Arc<Image>| !image.is_complete() && Arc::strong_count(image) == 1;
+        let garbage: Vec<_> = self.images.read().values().filter(is_garbage).cloned().collect();
+        for image in garbage {
+            let (key, mut own) = (image.key(), image.layers.iter().copied().collect::<HashSet<_>>());
+            for (_, other) in self.images.read().iter().filter(|(other, _)| **other != key) {
+                own.retain(|layer| !other.layers.contains(layer));
+            }
+            for layer in own {
+                self.store.delete_archive(layer).await?;
+            }
+            self.store.put_records(Table::Activity, vec![(key.clone(), None::<v1::Image>)]).await?;
+            self.images.write().remove(&key);
         }
-        self.store.put_records(Table::Activity, vec![(key.clone(), None::<v1::Image>)]).await?;
-        self.images.write().remove(&key);
         Ok(())
     }
 
-    async fn put(&self, image: &Arc<Image>) -> Result<(), StoreError> {
-        self.store.put_records(Table::Activity, vec![(image.key(), Some(image.record.clone()))]).await?;
-        self.images.write().insert(image.key(), image.clone());
-        Ok(())
-    }
-
-    /// Returns the images that must go for `new` to fit: any that a crash has left incomplete, and then pulled images
-    /// that no action is using, the least recently used first.
+    /// Returns the pulled images that must go for `new` to fit. They are those of the unused that were used longest ago.
     fn choose_victims(&self, new: &Image, max_size: ByteSize) -> Result<Vec<Arc<Image>>, ImageError> {
         let images = self.images.read();
-        let may_go = |image: &&Arc<Image>| {
-            !image.record.is_complete || !image.record.is_imported && Arc::strong_count(image) == 1
-        };
+        let may_go = |image: &&Arc<Image>| !image.record.is_imported && Arc::strong_count(image) == 1;
         let (mut spare, needed): (Vec<_>, Vec<_>) =
             images.values().filter(|image| image.key() != new.key()).partition(may_go);
         let (mut layers, mut bytes) = (HashSet::new(), 0_u64);
@@ -210,9 +268,9 @@ impl Catalog {
                 ByteSize(new.record.size_bytes())
             )));
         }
-        spare.sort_by_key(|image| std::cmp::Reverse((image.record.is_complete, image.used_ms.load(Relaxed))));
+        spare.sort_by_key(|image| std::cmp::Reverse(image.used_ms.load(Relaxed)));
         let within_count = spare.iter().take(MAX_IMAGES - needed.len() - 1);
-        let kept = within_count.take_while(|image| image.record.is_complete && fits_with(image)).count();
+        let kept = within_count.take_while(|image| fits_with(image)).count();
         Ok(spare[kept..].iter().copied().cloned().collect())
     }
 }

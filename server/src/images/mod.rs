@@ -1,26 +1,28 @@
 //! Gets the container images that actions name, and keeps their layers in the store for the workers.
 //!
-//! [`tags`] resolves a name to a digest once for each build, [`registry`] pulls the image of that digest, and [`catalog`]
-//! keeps it. An imported image is never asked of a registry.
+//! [`tags`] resolves a name to a digest once for each build, [`registry`] pulls the image of that digest, [`pulls`]
+//! lets actions share a pull, and [`catalog`] keeps the image.
+//! An imported image is never asked of a registry.
 
 mod catalog;
 mod error;
 mod name;
+mod pulls;
 mod registry;
 mod tags;
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use futures::Stream;
 use headroom_proto::{ByteSize, invalid, quoted, v1};
 use headroom_store::{Store, StoreError};
 use headroom_support::Reloadable;
-use tokio::sync::Mutex;
 
 use catalog::Catalog;
 pub use catalog::Image;
 pub use error::ImageError;
 use name::{AllowRule, ImageName};
+use pulls::Pulls;
 use registry::Registry;
 use tags::Tags;
 
@@ -32,21 +34,13 @@ pub struct ImagesConfig {
     pub max_size: Option<ByteSize>,
 }
 
-/// The way in which the last pull failed.
-struct FailedPull {
-    digest: String,
-    at: Instant,
-    error: ImageError,
-}
-
 /// The part of the server that provides images. Only the leader has one, so that an image is pulled once for the farm.
 pub struct Images {
     config: Reloadable<ImagesConfig>,
     default_max_size: ByteSize,
     catalog: Catalog,
     tags: Tags,
-    /// Pulls, imports and deletions take turns with this lock, so that each sees the room that the last has left.
-    writing: Arc<Mutex<Option<FailedPull>>>,
+    pulls: Arc<Pulls>,
 }
 
 impl Images {
@@ -56,7 +50,7 @@ impl Images {
             default_max_size: ByteSize(store.status().await?.max_bytes / 2),
             catalog: Catalog::load(store).await?,
             tags: Tags::default(),
-            writing: Arc::default(),
+            pulls: Arc::default(),
         })
     }
 
@@ -73,10 +67,11 @@ impl Images {
     pub async fn resolve(&self, name: &str, arch: &str, invocation: &str) -> Result<String, ImageError> {
         let name: ImageName = name.parse()?;
         let known = self.catalog.named(&name.to_string());
-        let latest = known.iter().filter(|image| image.record.arch == arch).max_by_key(|image| image.rank());
-        if let Some(imported) = latest.filter(|image| image.record.is_imported) {
+        let of_arch = || known.iter().filter(|image| image.record.arch == arch);
+        if let Some(imported) = of_arch().find(|image| image.record.is_imported) {
             return Ok(imported.record.digest.clone());
         }
+        let last = of_arch().find(|image| image.is_current()).map(|image| image.record.digest.clone());
         let is_plain_http = name.check_allowed(&self.config.get().allow).map_err(|denied| {
             known.iter().find(|image| image.record.is_imported).map_or(denied, |other| {
                 ImageError::Refused(format!(
@@ -88,17 +83,25 @@ impl Images {
         if let Some(digest) = name.digest() {
             return Ok(digest.into());
         }
+        drop(known);
         let ask = async {
-            let asked = async { Registry::new(&name, is_plain_http).await?.digest_of_tag().await };
-            match (asked.await, latest) {
-                (Err(ImageError::Unreachable(why)), Some(latest)) => {
+            let asked = async { self.ask(&name, &Registry::new(&name, is_plain_http).await?).await };
+            match (asked.await, last) {
+                (Err(ImageError::Unreachable(why)), Some(last)) => {
                     tracing::warn!("{name} stands for the image that it last did, since {why}");
-                    Ok(latest.record.digest.clone())
+                    Ok(last)
                 }
                 (asked, _) => asked,
             }
         };
-        self.tags.resolve(name.to_string(), invocation, ask).await
+        self.tags.resolve(name.to_string(), invocation, Box::pin(ask)).await
+    }
+
+    /// Asks `registry` for the digest of the tag `name`, and keeps the answer for a time when the registry is down.
+    async fn ask(&self, name: &ImageName, registry: &Registry) -> Result<String, ImageError> {
+        let digest = registry.digest_of_tag().await?;
+        self.catalog.set_current(&name.to_string(), &digest).await?;
+        Ok(digest)
     }
 
     /// Returns the image `name` for `arch`, and pulls it if the store lacks it. Its layers are not evicted while the
@@ -109,31 +112,19 @@ impl Images {
         arch: &str,
         invocation: &str,
     ) -> Result<Arc<Image>, ImageError> {
-        let (began, digest) = (Instant::now(), self.resolve(name, arch, invocation).await?);
-        let (name, arch): (ImageName, _) = (name.parse()?, arch.to_owned());
+        let digest = self.resolve(name, arch, invocation).await?;
+        let (name, arch, images): (ImageName, _, _) = (name.parse()?, arch.to_owned(), self.clone());
         if let Some(image) = self.catalog.find(&name.to_string(), &digest, &arch).await? {
             return Ok(image);
         }
-        let (mut last_failure, images) = (self.writing.clone().lock_owned().await, self.clone());
-        if let Some(image) = self.catalog.find(&name.to_string(), &digest, &arch).await? {
-            return Ok(image);
-        } else if let Some(failed) =
-            last_failure.as_ref().filter(|last| last.at > began && last.digest == digest)
-        {
-            return Err(failed.error.clone());
-        }
-        // The pull goes on if the client gives up, so that the client's next try finds the image.
-        let pull = tokio::spawn(async move {
-            let pulled = images.pull(&name, &digest, &arch).await;
-            *last_failure =
-                pulled.clone().err().map(|error| FailedPull { digest, at: Instant::now(), error });
-            pulled
-        });
-        pull.await.map_err(|error| ImageError::Unreachable(error.to_string()))?
+        let key = format!("{name} {digest} {arch}");
+        self.pulls.join(key, async move { images.pull(&name, &digest, &arch).await }).await
     }
 
     async fn pull(&self, name: &ImageName, digest: &str, arch: &str) -> Result<Arc<Image>, ImageError> {
-        if self
+        if let Some(image) = self.catalog.find(&name.to_string(), digest, arch).await? {
+            return Ok(image);
+        } else if self
             .catalog
             .named(&name.to_string())
             .iter()
@@ -146,12 +137,19 @@ impl Images {
         let image = self.catalog.begin(record, self.max_size()).await?;
         let store_layers = async {
             for layer in self.catalog.missing_layers(&image).await? {
-                self.catalog.store_layer(layer, std::pin::pin!(registry.blob(layer).await?)).await?;
+                let store = async {
+                    self.catalog.store_layer(layer, std::pin::pin!(registry.blob(layer).await?)).await
+                };
+                registry::with_deadline(layer.size, store).await?;
             }
             Ok(())
         };
         let stored = store_layers.await;
-        let image = self.catalog.finish(&image, stored).await?;
+        let image = self.catalog.finish(image, stored).await?;
+        // The tag may have moved since the build began, so only a fresh answer makes the image its current one.
+        if name.digest().is_none() {
+            _ = self.ask(name, &registry).await;
+        }
         tracing::info!("pulled {name}, which is {digest} and takes {}", ByteSize(image.record.size_bytes()));
         Ok(image)
     }
@@ -164,11 +162,9 @@ impl Images {
         pieces: impl Stream<Item = Result<Vec<u8>, ImageError>>,
     ) -> Result<v1::Image, ImageError> {
         let name = record.name.parse::<ImageName>()?.to_string();
-        v1::Layer::from_descriptor(&record.digest, 1)?;
-        let arch = headroom_proto::image::canonical_arch(&record.arch)?;
+        let (digest, arch) = (record.content_digest(), headroom_proto::image::canonical_arch(&record.arch)?);
         let (record, mut pieces) =
-            (v1::Image { name, arch, is_imported: true, ..record }, std::pin::pin!(pieces));
-        let _writing = self.writing.lock().await;
+            (v1::Image { name, digest, arch, is_imported: true, ..record }, std::pin::pin!(pieces));
         let image = self.catalog.begin(record, self.max_size()).await?;
         let store_layers = async {
             for layer in &image.layers {
@@ -177,13 +173,7 @@ impl Images {
             Ok(())
         };
         let stored = store_layers.await;
-        let record = self.catalog.finish(&image, stored).await?.record.clone();
-        for other in self.catalog.named(&record.name) {
-            if other.record.arch == record.arch && other.record.digest != record.digest {
-                self.catalog.remove(&other).await?;
-            }
-        }
-        Ok(record)
+        Ok(self.catalog.finish(image, stored).await?.current_record())
     }
 
     pub fn list(&self) -> Vec<v1::Image> {
@@ -192,8 +182,7 @@ impl Images {
 
     /// Deletes every image called `name`, and returns their records.
     pub async fn delete(&self, name: &str) -> Result<Vec<v1::Image>, ImageError> {
-        let _writing = self.writing.lock().await;
-        let found = self.catalog.named(&name.parse::<ImageName>()?.to_string());
+        let found = self.catalog.delete(&name.parse::<ImageName>()?.to_string()).await?;
         if found.is_empty() {
             return Err(invalid!(
                 "the farm has no image {}. `headroom image list` shows its images",
@@ -201,10 +190,7 @@ impl Images {
             )
             .into());
         }
-        for image in &found {
-            self.catalog.remove(image).await?;
-        }
-        Ok(found.iter().map(|image| image.record.clone()).collect())
+        Ok(found)
     }
 
     fn max_size(&self) -> ByteSize {

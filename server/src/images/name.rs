@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use globset::GlobMatcher;
-use headroom_proto::{Invalid, invalid, quoted};
+use headroom_proto::{Invalid, image::without_scheme, invalid, quoted};
 use headroom_support::glob::glob;
 use oci_client::Reference;
 
@@ -17,7 +17,7 @@ impl FromStr for ImageName {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let parsed = text.trim().trim_start_matches("docker://").parse::<Reference>();
+        let parsed = without_scheme(text).parse::<Reference>();
         let parsed = parsed.map_err(|error| {
             invalid!("{} is not the name of an image, such as ghcr.io/lab/build:1.2 ({error})", quoted(text))
         })?;
@@ -119,7 +119,7 @@ mod tests {
     fn each_image_has_one_name() {
         let digest = format!("sha256:{}", "a".repeat(64));
         for (typed, expected) in [
-            (" docker://ubuntu ".to_owned(), "docker.io/library/ubuntu:latest".to_owned()),
+            (" Docker://ubuntu ".to_owned(), "docker.io/library/ubuntu:latest".to_owned()),
             (format!("gcr.io/a/b:1@{digest}"), format!("gcr.io/a/b@{digest}")),
         ] {
             assert_eq!(ImageName::from_str(&typed).unwrap().to_string(), expected);

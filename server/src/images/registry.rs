@@ -6,9 +6,9 @@ use futures::{Stream, TryStreamExt};
 use headroom_proto::{Digest, image::canonical_arch, v1};
 use headroom_support::{blocking, text, tls};
 use oci_client::{
-    Client, Reference,
+    Client, Reference, RegistryOperation,
     client::{ClientConfig, ClientProtocol},
-    errors::OciDistributionError,
+    errors::{OciDistributionError, OciErrorCode},
     manifest::{OciImageManifest, OciManifest},
     secrets::RegistryAuth,
 };
@@ -18,6 +18,9 @@ use super::{error::ImageError, name::ImageName};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A transfer fails once the registry has sent nothing for this long.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A transfer fails if it takes longer than this, beyond the time that its bytes take at the lowest rate.
+const BASE_DEADLINE: Duration = Duration::from_mins(1);
+const MIN_BYTES_PER_SECOND: u64 = 64 << 10;
 const MAX_CONFIG_BYTES: u64 = 4 << 20;
 
 /// A client for the repository of one image.
@@ -43,14 +46,22 @@ impl Registry {
 
     /// Asks which digest the image's tag stands for now.
     pub async fn digest_of_tag(&self) -> Result<String, ImageError> {
-        self.client.fetch_manifest_digest(&self.name, &RegistryAuth::Anonymous).await.map_err(failed)
+        let ask = async {
+            // Left to itself, the client would report a token service that is down as a wrong password.
+            self.client
+                .auth(&self.name, &RegistryAuth::Anonymous, RegistryOperation::Pull)
+                .await
+                .map_err(failed)?;
+            self.client.fetch_manifest_digest(&self.name, &RegistryAuth::Anonymous).await.map_err(failed)
+        };
+        with_deadline(0, ask).await
     }
 
     /// Reads the manifest and the config of the image that `digest` is on `arch`.
     pub async fn describe(&self, digest: &str, arch: &str) -> Result<v1::Image, ImageError> {
-        let manifest = self.manifest_for(digest, arch).await?;
+        let manifest = with_deadline(0, self.manifest_for(digest, arch)).await?;
         let config = v1::Layer::from_descriptor(&manifest.config.digest, manifest.config.size)?.digest()?;
-        let config = self.read_config(config).await?;
+        let config = with_deadline(0, self.read_config(config)).await?;
         let (os, own_arch) = (config["os"].as_str(), config["architecture"].as_str().unwrap_or_default());
         // Tools that make an image from a tar file may leave both out.
         if os.is_some_and(|os| !["", "linux"].contains(&os))
@@ -122,6 +133,18 @@ impl Registry {
     }
 }
 
+/// Awaits the `transfer` of `size` bytes, and fails if the registry is too slow with it.
+pub async fn with_deadline<T>(
+    size: u64,
+    transfer: impl Future<Output = Result<T, ImageError>>,
+) -> Result<T, ImageError> {
+    let deadline = BASE_DEADLINE.saturating_add(Duration::from_secs(size / MIN_BYTES_PER_SECOND));
+    let slow = |_| {
+        ImageError::Unreachable("its registry is too slow. Try again, or run `headroom image import`".into())
+    };
+    tokio::time::timeout(deadline, transfer).await.map_err(slow)?
+}
+
 fn other_platform(offered: &[String], arch: &str) -> ImageError {
     let offered = text::one_line(&text::shortened(&offered.join(", "), 300)).into_owned();
     ImageError::Refused(format!(
@@ -135,6 +158,16 @@ fn failed(error: OciDistributionError) -> ImageError {
         OciDistributionError::RequestError(error) => unreachable(&error.without_url()),
         OciDistributionError::ServerError { code: code @ (429 | 500..), .. } => {
             ImageError::Unreachable(format!("its registry answered with the status {code}"))
+        }
+        OciDistributionError::RegistryError { envelope, .. }
+            if envelope.errors.iter().any(|error| error.code == OciErrorCode::Toomanyrequests) =>
+        {
+            ImageError::Unreachable("its registry has had too many requests from this server".into())
+        }
+        OciDistributionError::AuthenticationFailure(answer)
+            if !["DENIED", "UNAUTHORIZED"].iter().any(|code| answer.contains(code)) =>
+        {
+            ImageError::Unreachable("its registry's token service has failed".into())
         }
         OciDistributionError::UnauthorizedError { .. } | OciDistributionError::AuthenticationFailure(_) => {
             refused(

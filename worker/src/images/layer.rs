@@ -20,7 +20,7 @@ use std::{
 use headroom_proto::quoted;
 use tar::{Archive, Entry, EntryType};
 
-use crate::sys::disk::{self, MAX_SYMLINKS};
+use crate::sys::disk;
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 const OPAQUE_WHITEOUT: &str = ".wh..wh..opq";
@@ -28,6 +28,8 @@ const OPAQUE_WHITEOUT: &str = ".wh..wh..opq";
 const ENTRY_BYTES: u64 = 4096;
 /// The names and attributes of one entry may take this much, since they are read into memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
+/// The paths of one layer are kept in memory, where they may take this much.
+const MAX_OWN_BYTES: usize = 256 << 20;
 
 /// A reader that fails once it has given as many bytes as its cell allows.
 struct LimitedReader<'a, R>(R, &'a Cell<u64>);
@@ -46,6 +48,9 @@ struct Unpacker<'a> {
     root: &'a Path,
     /// The paths that this layer has made, with their parents. A whiteout hides only what lower layers made.
     own: HashSet<PathBuf>,
+    own_bytes: usize,
+    /// This is told of the size of each entry before the entry is written.
+    reserve: &'a mut dyn FnMut(u64) -> io::Result<()>,
 }
 
 /// Applies `layer` to the image at `root`. `reserve` is told of each entry's size before the entry is written.
@@ -60,12 +65,13 @@ pub fn apply(
         [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(layer)?),
         _ => Box::new(layer),
     };
-    let (allowed, mut unpacker) = (Cell::new(MAX_HEADER_BYTES), Unpacker { root, own: HashSet::new() });
+    let allowed = Cell::new(MAX_HEADER_BYTES);
+    let mut unpacker = Unpacker { root, own: HashSet::new(), own_bytes: 0, reserve: &mut reserve };
     let not_tar =
         |error| io::Error::other(format!("the tar file is damaged: {}", quoted(&format!("{error}"))));
     for entry in Archive::new(LimitedReader(tar, &allowed)).entries()? {
         let mut entry = entry.map_err(not_tar)?;
-        reserve(entry.size().saturating_add(ENTRY_BYTES))?;
+        (unpacker.reserve)(entry.size().saturating_add(ENTRY_BYTES))?;
         allowed.set(entry.size().saturating_add(MAX_HEADER_BYTES));
         let path = entry.path()?.into_owned();
         unpacker.add(&path, &mut entry).map_err(|error| {
@@ -85,8 +91,10 @@ impl Unpacker<'_> {
             return Ok(());
         };
         let (parent, file_name) = (path.with_file_name(""), path.file_name().unwrap_or_default());
+        let implied = parent.ancestors().take_while(|dir| fs::symlink_metadata(dir).is_err()).count();
+        (self.reserve)(implied as u64 * ENTRY_BYTES)?;
         fs::create_dir_all(&parent)?;
-        self.mark_own(&parent);
+        self.mark_own(&parent)?;
         if file_name == OPAQUE_WHITEOUT {
             return self.remove_lower(parent);
         } else if let Some(hidden) = file_name.as_bytes().strip_prefix(WHITEOUT_PREFIX) {
@@ -95,7 +103,7 @@ impl Unpacker<'_> {
             }
             return self.remove_lower(parent.join(OsStr::from_bytes(hidden)));
         }
-        self.mark_own(&path);
+        self.mark_own(&path)?;
         if kind.is_dir() && fs::symlink_metadata(&path).is_ok_and(|present| present.is_dir()) {
             return Ok(());
         }
@@ -118,34 +126,19 @@ impl Unpacker<'_> {
             return Err(io::Error::other("a name with \"..\" could lead out of the image"));
         }
         let (Some(parent), Some(file_name)) = (name.parent(), name.file_name()) else { return Ok(None) };
-        let (mut reached, mut links) = (self.root.to_owned(), 0);
-        let mut remaining: Vec<_> = parent.iter().rev().map(PathBuf::from).collect();
-        while let Some(part) = remaining.pop() {
-            match part.components().next() {
-                Some(Component::RootDir) => self.root.clone_into(&mut reached),
-                Some(Component::ParentDir) if reached != self.root => _ = reached.pop(),
-                Some(Component::Normal(_)) => match fs::read_link(reached.join(&part)) {
-                    Ok(_) if links == MAX_SYMLINKS => {
-                        return Err(io::Error::other("its links go in a circle"));
-                    }
-                    Ok(target) => {
-                        remaining.extend(target.iter().rev().map(PathBuf::from));
-                        links += 1;
-                    }
-                    Err(_) => reached.push(part),
-                },
-                _ => {}
-            }
-        }
-        Ok(Some(reached.join(file_name)))
+        Ok(Some(disk::resolve_in_root(self.root, parent)?.join(file_name)))
     }
 
-    fn mark_own(&mut self, path: &Path) {
+    fn mark_own(&mut self, path: &Path) -> io::Result<()> {
         for ancestor in path.ancestors() {
             if !self.own.insert(ancestor.into()) {
                 break;
             }
+            self.own_bytes += ancestor.as_os_str().len() + size_of::<PathBuf>();
         }
+        (self.own_bytes <= MAX_OWN_BYTES)
+            .then_some(())
+            .ok_or_else(|| io::Error::other("the layer has too many files"))
     }
 
     /// Removes what lower layers have at `top` and beneath it.
@@ -278,6 +271,17 @@ mod tests {
         builder.append_data(&mut tar::Header::new_gnu(), "a/".repeat(1 << 20), io::empty()).unwrap();
         let error = apply(&builder.into_inner().unwrap()[..], dir.path(), |_| Ok(())).unwrap_err();
         assert!(error.to_string().contains("a name is too long"), "{error}");
+    }
+
+    #[test]
+    fn directories_that_a_layer_only_implies_count_towards_its_size() {
+        let (dir, mut size) = (tempfile::tempdir().unwrap(), 0);
+        let reserve = |bytes| {
+            size += bytes;
+            Ok(())
+        };
+        apply(&layer("a/b/c/d:1 a/b/e:1")[..], dir.path(), reserve).unwrap();
+        assert_eq!(size, 5 * ENTRY_BYTES + 2);
     }
 
     proptest! {

@@ -110,8 +110,9 @@ impl Images {
             })
             .await?;
         }
-        let (dir, host) = (unpacked.dir.clone(), host.clone());
-        let sandbox = try_blocking(move || host.with_image(&dir.join("root"), &dir).map(Arc::new)).await?;
+        let (name, dir, host) = (record.name.clone(), unpacked.dir.clone(), host.clone());
+        let sandbox =
+            try_blocking(move || host.with_image(&name, &dir.join("root"), &dir).map(Arc::new)).await?;
         tracing::info!("unpacked the image {}, which takes {}", record.name, unpacked.size);
         let (record, dir, size) = (record.clone(), std::mem::take(&mut unpacked.dir), unpacked.size);
         let image = Arc::new(Image {

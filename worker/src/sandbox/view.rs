@@ -33,23 +33,28 @@ pub fn covers_private_dir(path: &Path) -> bool {
         || path.starts_with("/headroom")
 }
 
+/// Lists the places at which the host's `path` appears in an image, each with the real path. The host's links may mean
+/// something else in an image, so a path that leads through one appears under both names.
+pub fn exposed_in_image(path: &Path) -> Vec<(PathBuf, PathBuf)> {
+    let (Ok(named), Ok(real)) = (std::path::absolute(path), path.canonicalize()) else { return Vec::new() };
+    let places = [named, real.clone()].into_iter().filter(|name| name.iter().all(|part| part != ".."));
+    places.map(|name| (name, real.clone())).collect()
+}
+
 impl View {
     /// Shows the system's directories, which are those of `image` or else the host's, and the paths in `visible`.
     pub fn new(image: Option<&Path>, visible: &[PathBuf]) -> io::Result<Self> {
         let mut view = Self::default();
         let mut added = BTreeMap::new();
-        for named in visible.iter().filter_map(|path| std::path::absolute(path).ok()) {
-            let Ok(real) = named.canonicalize() else { continue };
+        for path in visible {
             if image.is_some() {
-                // The host's links may mean something else in an image, so the path is bound under both names.
-                added.extend(
-                    named.iter().all(|part| part != "..").then(|| (named, Mount::Bind(real.clone()))),
-                );
-            } else {
+                added
+                    .extend(exposed_in_image(path).into_iter().map(|(path, real)| (path, Mount::Bind(real))));
+            } else if let (Ok(named), Ok(real)) = (std::path::absolute(path), path.canonicalize()) {
                 // A compiler reports its headers by the path that it resolves, so links must stay links.
                 added.extend(symlinks_in_path(&named));
+                added.insert(real.clone(), Mount::Bind(real));
             }
-            added.insert(real.clone(), Mount::Bind(real));
         }
         added.retain(|path, _| !covers_private_dir(path));
         if let Some(image) = image {

@@ -4,7 +4,7 @@ use std::{
     fs::{self, Permissions},
     io,
     os::unix::fs::PermissionsExt,
-    path::Path,
+    path::{Component, Path, PathBuf},
 };
 
 /// The most symbolic links that Linux follows in one path.
@@ -12,6 +12,29 @@ pub const MAX_SYMLINKS: usize = 40;
 /// The longest path at which a directory is emptied in place. A deeper directory is moved up first, to keep within
 /// `PATH_MAX`.
 const MAX_PATH_BYTES: usize = 2048;
+
+/// Returns where `path` leads on the host if `root` is taken for `/`, in links too. The result need not exist.
+pub fn resolve_in_root(root: &Path, path: &Path) -> io::Result<PathBuf> {
+    let (mut reached, mut links) = (root.to_owned(), 0);
+    let mut remaining: Vec<_> = path.iter().rev().map(PathBuf::from).collect();
+    while let Some(part) = remaining.pop() {
+        match part.components().next() {
+            Some(Component::RootDir) => root.clone_into(&mut reached),
+            Some(Component::ParentDir) if reached != root => _ = reached.pop(),
+            Some(Component::Normal(_)) => match fs::read_link(reached.join(&part)) {
+                Ok(_) if links == MAX_SYMLINKS => return Err(io::Error::other("its links go in a circle")),
+                Ok(target) => {
+                    remaining.extend(target.iter().rev().map(PathBuf::from));
+                    links += 1;
+                }
+                Err(error) if error.kind() == io::ErrorKind::InvalidFilename => return Err(error),
+                Err(_) => reached.push(part),
+            },
+            _ => {}
+        }
+    }
+    Ok(reached)
+}
 
 /// Leaves an empty directory at `path`, whatever was there.
 pub fn make_empty(path: &Path) -> io::Result<()> {
