@@ -5,7 +5,7 @@ use std::{
     io::{self, Write},
     os::unix::fs::PermissionsExt,
     path::Path,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use backon::{ExponentialBuilder, Retryable};
@@ -30,6 +30,8 @@ const FUNCTION: DigestFunction = DigestFunction::Sha256;
 /// A farm that has never answered is given up on soon, so that a build away from the farm is not held up.
 const FIRST_CONTACT: ExponentialBuilder =
     ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_times(2);
+/// A first call that has failed this slowly is not repeated, since the farm is frozen or its host is off.
+const SLOW_FAILURE: Duration = Duration::from_secs(4);
 /// A farm that has answered is retried for about a minute, which outlasts a restart.
 const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(250))
@@ -79,7 +81,9 @@ impl<'a> Farm<'a> {
     pub async fn result_of(&self, action: &Action) -> Result<ActionResult, RemoteError> {
         let encoded = action.encode(self.target.pool.as_ref());
         let digest = FUNCTION.digest(&encoded);
-        let result = match (|| self.look_up(digest)).retry(FIRST_CONTACT).when(is_transient).await {
+        let began = Instant::now();
+        let may_retry = |status: &Status| is_transient(status) && began.elapsed() < SLOW_FAILURE;
+        let result = match (|| self.look_up(digest)).retry(FIRST_CONTACT).when(may_retry).await {
             Err(status) if status.code() == Code::NotFound => {
                 let execute = || async {
                     self.upload(action, (digest, &encoded)).await.map_err(to_status)?;
