@@ -151,6 +151,8 @@ impl Client {
     pub fn status_error(&self, status: &Status) -> anyhow::Error {
         let (url, why) = (self.connect.url(), describe(status));
         match status.code() {
+            // Only a status that the server has sent comes with headers.
+            Code::Unavailable if !status.metadata().is_empty() => Exit::Unreachable.error(why),
             Code::Unavailable | Code::Unknown if why.contains("certificate") || why.contains("TLS") => {
                 Exit::Unreachable.error(format!("cannot reach {url}: {why}"))
             }

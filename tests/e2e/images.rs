@@ -164,6 +164,10 @@ async fn with_the_registry_down_a_tag_stands_for_the_registrys_last_answer() {
     let (_second, client) = (worker(&farm, "second", "namespaces", "").await, farm.client().await);
     assert_eq!(stdout(&client.succeed(&known).await), "2");
     assert_eq!(client.try_start(&moved).await.err().unwrap().code(), Code::Unavailable);
+    let error = error_of(
+        &mut farm.command(&format!("run -p container-image={} -- true", registry.name("lab/moved"))),
+    );
+    assert!(error.contains("cannot read from its registry") && !error.contains("cannot reach"), "{error}");
 }
 
 #[tokio::test]
