@@ -60,12 +60,6 @@ impl v1::Image {
     }
 }
 
-/// Returns the name of an image without the `docker://` that may come before it.
-pub fn without_scheme(name: &str) -> &str {
-    let scheme = name.trim().split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("docker"));
-    scheme.map_or(name.trim(), |(_, rest)| rest)
-}
-
 /// Returns an image's architecture, such as `amd64`, as the fact `arch` spells it.
 pub fn canonical_arch(architecture: &str) -> Result<String, Invalid> {
     Ok(Facts::parse([("arch", architecture)])?.get("arch").unwrap_or_default().into())

@@ -397,7 +397,7 @@ impl Outcome {
 
 /// Returns an image's name as `container-image` has it.
 fn parse_image(text: &str) -> Result<String> {
-    let name = headroom_proto::image::without_scheme(text);
+    let name = headroom_proto::platform::without_scheme(text);
     if name.is_empty() || name.contains(char::is_whitespace) {
         bail!("write the image's name like docker://ghcr.io/lab/build:1.2");
     }

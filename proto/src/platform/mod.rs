@@ -11,7 +11,7 @@ pub use canonical::PROPERTIES;
 pub use elf::Elf;
 pub use facts::Facts;
 pub use identity::{Identity, TPU_VARIABLES};
-pub use requirements::{Constraints, ImageRequest, MOUNTS_FACT, Requirements};
+pub use requirements::{Constraints, ImageRequest, MOUNTS_FACT, Requirements, without_scheme};
 pub use version::{Version, newest};
 
 /// The programs that a worker looks for beside each compiler. Bazel wants a path for each, even if it is unused.

@@ -144,7 +144,7 @@ impl Requirements {
         }
         match name.as_str() {
             "pool" => set_once(&mut self.pool, value.parse()?)?,
-            "container-image" => set_once(&mut self.image, crate::image::without_scheme(&value).into())?,
+            "container-image" => set_once(&mut self.image, without_scheme(&value).into())?,
             "input-mount" => _ = self.input_mounts.insert(parse_mount(&value)?),
             "memory" | "mem" | "estimatedmemory" | "min-mem" => self.add_memory(&value, ByteSize(1))?,
             "memory_kb" => self.add_memory(&value, ByteSize::kib(1))?,
@@ -221,6 +221,12 @@ impl fmt::Display for Requirements {
             all => f.write_str(&all.join(", ")),
         }
     }
+}
+
+/// Returns the name of an image without the `docker://` that may come before it.
+pub fn without_scheme(name: &str) -> &str {
+    let scheme = name.trim().split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("docker"));
+    scheme.map_or(name.trim(), |(_, rest)| rest)
 }
 
 #[cfg(test)]

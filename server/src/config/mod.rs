@@ -259,7 +259,7 @@ fn read_pool(name: &str, mut table: Table) -> Result<PoolConfig, Invalid> {
     let name: PoolName = name.parse().map_err(|error| table.locate(error))?;
     let facts = Facts::parse(table.pairs::<String>("facts")?).map_err(|error| table.locate(error))?;
     let images = table.list::<String>("images")?;
-    let images = images.iter().map(|image| glob::glob(headroom_proto::image::without_scheme(image)));
+    let images = images.iter().map(|image| glob::glob(headroom_proto::platform::without_scheme(image)));
     let images = images.collect::<Result<_, _>>().map_err(|error| table.locate(error))?;
     let capacity = read_size(&mut table, "capacity")?;
     table.finish()?;

@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use globset::GlobMatcher;
-use headroom_proto::{Invalid, image::without_scheme, invalid, quoted};
+use headroom_proto::{Invalid, invalid, platform::without_scheme, quoted};
 use headroom_support::glob::glob;
 use oci_client::Reference;
 
