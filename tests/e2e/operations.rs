@@ -87,6 +87,26 @@ async fn operations_are_listed_by_instance_and_cancelled_only_by_their_own_user(
 }
 
 #[tokio::test]
+async fn a_user_who_only_watches_an_operation_can_neither_cancel_nor_keep_it() {
+    let farm = Farm::with_auth("server", "[pools.default]");
+    let tokens = ["ada", "bob"].map(|user| farm.token(&format!("{user} --role execute --instance lab")));
+    let (ada, bob) =
+        (farm.client_with(&tokens[0]).await.of("lab"), farm.client_with(&tokens[1]).await.of("lab"));
+    for owner_waits in [false, true] {
+        let run = ada.start(&Job::sh("true")).await;
+        let name = run.latest.name.clone();
+        let _run = owner_waits.then_some(run);
+        let mut execution = reapi::execution_client::ExecutionClient::new(bob.connection.clone());
+        let _watching =
+            execution.wait_execution(reapi::WaitExecutionRequest { name: name.clone() }).await.unwrap();
+        assert_refused(cancel(&bob, &name).await, Code::PermissionDenied, "another user's");
+        cancel(&ada, &name).await.unwrap();
+        assert!(get(&ada, &name).await.unwrap().done);
+        assert_contains(&output_of(&mut farm.command("log")), &[&format!("cancelled the operation {name}")]);
+    }
+}
+
+#[tokio::test]
 async fn an_action_whose_client_polls_is_not_abandoned() {
     let farm = Farm::start("up --slots 2", "[scheduler]\nabandon-after = '3s'");
     let client = farm.client().await;

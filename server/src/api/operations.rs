@@ -89,7 +89,9 @@ impl Operations for Api {
         let (caller, request) = caller_and_message(request)?;
         // The view is dropped at once, or the caller would count as a client that still wants the result.
         let name = self.find_operation(&caller, request.name, &metadata).await?.name;
-        self.cluster.execution()?.cancel_operation(caller, name).await?;
+        if self.cluster.execution()?.cancel_operation(caller.clone(), name.clone()).await? {
+            self.cluster.log_change(&caller, format!("cancelled the operation {name}")).await;
+        }
         Ok(Response::new(Empty {}))
     }
 

@@ -79,8 +79,9 @@ impl ExecutionService {
         }
     }
 
-    /// Cancels the operation called `name`, unless it has ended or another user waits for it too.
-    pub async fn cancel_operation(&self, caller: Arc<Grant>, name: Arc<str>) -> Result<(), ExecutionError> {
+    /// Cancels the operation called `name`, unless it has ended or another user waits for it too. Returns whether
+    /// it was cancelled.
+    pub async fn cancel_operation(&self, caller: Arc<Grant>, name: Arc<str>) -> Result<bool, ExecutionError> {
         let wanted = name.rsplit('/').next().and_then(|id| id.parse::<Uuid>().ok());
         let message = format!("the operation was cancelled by {}", quoted(&caller.user));
         let is_in_progress = Arc::new(AtomicBool::new(false));
@@ -95,7 +96,7 @@ impl ExecutionService {
             v1::CancelResponse { cancelled: 0, spared: 0 } if is_in_progress.load(Relaxed) => {
                 Err(not_yours(&name))
             }
-            _ => Ok(()),
+            counts => Ok(counts.cancelled > 0),
         }
     }
 

@@ -80,6 +80,10 @@ struct Live {
     was_polled: bool,
     notes: VecDeque<String>,
     waiters: Vec<Weak<RequestContext>>,
+    /// These users have asked for the action with Execute. Others only watch it, and have no say in its cancellation.
+    owners: HashSet<Arc<str>>,
+    /// The journal knows only the first owner, so after a restart anyone who waits may be another.
+    is_recovered: bool,
     /// These jobs are the same action in other instances of the sharing group, and wait for this one.
     followers: HashSet<JobId>,
 }
@@ -126,7 +130,19 @@ impl Operations {
         let watched = matches!(progress, Progress::Queued);
         let (progress, waiter) = (watch::Sender::new(progress), watched.then(|| action.context.clone()));
         let (notes, waiters, followers) = Default::default();
-        let mut live = Live { name, action, progress, watched, was_polled: false, notes, waiters, followers };
+        let (owners, is_recovered) = (HashSet::from([action.context.user.clone()]), !watched);
+        let mut live = Live {
+            name,
+            action,
+            progress,
+            watched,
+            was_polled: false,
+            notes,
+            waiters,
+            owners,
+            is_recovered,
+            followers,
+        };
         let view = live.view(waiter);
         self.live.insert(job, live);
         (job, view)
@@ -171,11 +187,12 @@ impl Operations {
         Some((action.sharing_group.clone()?, action.digest))
     }
 
-    /// Lists each job with its action's id and its waiters. If no client waits just now, the first request counts.
+    /// Lists each job with its action's id and its waiters. If no owner waits just now, the first request counts.
     pub fn waiters(&self) -> impl Iterator<Item = (JobId, Uuid, Vec<Arc<RequestContext>>)> {
         self.live.iter().map(|(job, live)| {
             let mut waiters: Vec<_> = live.waiters.iter().filter_map(Weak::upgrade).collect();
-            waiters.extend(waiters.is_empty().then(|| Arc::new(live.action.context.clone())));
+            let has_owner = waiters.iter().any(|waiter| live.owners.contains(&waiter.user));
+            waiters.extend((!has_owner).then(|| Arc::new(live.action.context.clone())));
             (*job, live.action.id, waiters)
         })
     }
@@ -189,7 +206,8 @@ impl Operations {
             return self.ended.get(name).cloned();
         };
         live.was_polled = true;
-        Some(live.view(Some(waiter)))
+        let may_be_owner = live.is_recovered || live.owners.contains(&waiter.user);
+        Some(live.view(may_be_owner.then_some(waiter)))
     }
 
     /// Returns the operations that `query` selects.
@@ -215,6 +233,7 @@ impl Operations {
     ) -> Option<(JobId, Operation)> {
         let job = *self.by_action.get(&(waiter.instance.clone(), action))?;
         let live = self.live.get_mut(&job).filter(|live| live.action.image_digest() == image)?;
+        live.owners.insert(waiter.user.clone());
         Some((job, live.view(Some(waiter.clone()))))
     }
 
