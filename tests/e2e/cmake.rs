@@ -180,6 +180,15 @@ async fn a_project_keeps_building_with_launchers_of_its_own_and_with_the_set_up_
         assert_eq!(executed, expected, "{log}");
         assert_contains(&log, &[phrase, "no work to do"]);
     }
+    let scoped = format!(
+        r"mkdir sub; echo 'int a;' >sub/a.c; echo 'int b;' >sub/b.c; echo 'add_subdirectory(sub)' >>CMakeLists.txt
+        printf '%s\n' 'set_property(DIRECTORY PROPERTY RULE_LAUNCH_COMPILE {0})' 'add_library(a a.c)' 'add_library(b b.c)' \
+          'set_property(TARGET b PROPERTY RULE_LAUNCH_COMPILE {0})' 'add_library(headers INTERFACE)' >sub/CMakeLists.txt
+        ninja -C ../build",
+        tool("ccache")
+    );
+    let (log, executed) = fixture.count("p", &scoped).await;
+    assert_eq!(executed, 2, "{log}");
     let (log, executed) =
         fixture.count("p", "rm -r .headroom PreLoad.cmake; echo >>src/plain.c; ninja -C ../build").await;
     assert!(executed == 0 && !log.contains("Headroom"), "{log}");

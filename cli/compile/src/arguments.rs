@@ -32,7 +32,7 @@ const FLAGS_WITH_VALUE: [&str; 20] = [
 const OTHER_MODES: [&str; 7] = ["-E", "-S", "-M", "-MM", "-###", "-fsyntax-only", "-emit-pch"];
 /// A flag that starts with one of these reads or writes a file that the farm would not know of, or prints or records
 /// something of this very run.
-const LOCAL_PREFIXES: [&str; 39] = [
+const LOCAL_PREFIXES: [&str; 41] = [
     "@",
     "--config",
     "--save-temps",
@@ -41,6 +41,8 @@ const LOCAL_PREFIXES: [&str; 39] = [
     "-B",
     "-H",
     "-MJ",
+    "-Wa,--MD",
+    "-Wa,-MD",
     "-Wa,-a",
     "-Wp,-M",
     "-aux",
