@@ -115,10 +115,16 @@ impl ByteStream for Api {
             ))
         })?;
         let decompressor = compressed.then(|| Decompressor::new(digest.size)).transpose()?;
-        let mut write =
-            BlobWrite { claim, decompressor, overlap, offset: first.write_offset, size: digest.size };
-        let received = write.receive(first, &mut messages, &self.uploads).await?;
-        Ok(respond_committed(if counts_compressed { received } else { digest.wire_size() }, messages))
+        let mut write = BlobWrite {
+            claim,
+            decompressor,
+            overlap,
+            offset: first.write_offset,
+            size: digest.size,
+            counts_compressed,
+        };
+        let committed_size = write.receive(first, &mut messages, &self.uploads).await?;
+        Ok(respond_committed(committed_size, messages))
     }
 
     /// Returns how much of an upload has arrived. The answer is never NOT_FOUND, on which Bazel gives up.
@@ -193,6 +199,8 @@ struct BlobWrite {
     /// then counts compressed bytes.
     offset: i64,
     size: u64,
+    /// The client expects a finished upload's committed size to be its last offset, and not the blob's size.
+    counts_compressed: bool,
 }
 
 impl BlobWrite {
@@ -228,7 +236,7 @@ impl BlobWrite {
             self.claim.publish_progress();
             if let Some(upload) = self.claim.upload.take_if(|_| message.finish_write) {
                 upload.commit().await.or_status()?;
-                return Ok(self.offset);
+                return Ok(if self.counts_compressed { self.offset } else { self.size.cast_signed() });
             }
             next = tokio::select! {
                 next = uploads.with_idle_timeout(rest.message()) => next??,
