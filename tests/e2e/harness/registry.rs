@@ -6,6 +6,8 @@ use std::{
     process::Command,
 };
 
+use rustix::process::Signal;
+
 use super::{Process, files_under, output_of, tool, until};
 
 /// A registry with a directory of its own. Dropping it stops the registry.
@@ -110,5 +112,12 @@ impl Registry {
     /// Returns the path of `name` in the directory that crane runs in.
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
+    }
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        // The registry goes on ignoring SIGINT if the tests do, as they do when a script runs them in the background.
+        self.process.end(Signal::KILL);
     }
 }
