@@ -107,6 +107,29 @@ async fn a_user_who_only_watches_an_operation_can_neither_cancel_nor_keep_it() {
 }
 
 #[tokio::test]
+async fn an_action_that_another_user_polls_for_goes_on_until_both_have_cancelled_it() {
+    let farm = Farm::with_auth("server", "[pools.default]\n[scheduler]\nabandon-after = '1h'");
+    let tokens = ["ada", "bob"].map(|user| farm.token(&format!("{user} --role execute --instance lab")));
+    let (ada, bob) =
+        (farm.client_with(&tokens[0]).await.of("lab"), farm.client_with(&tokens[1]).await.of("lab"));
+    for (polling, cancelling) in [(&ada, &bob), (&bob, &ada)] {
+        let runs = [ada.start(&Job::sh("true")).await, bob.start(&Job::sh("true")).await];
+        let name = runs[0].latest.name.clone();
+        assert_eq!(runs[1].latest.name, name);
+        drop(runs);
+        get(polling, &name).await.unwrap();
+        cancel(cancelling, &name).await.unwrap();
+        assert_eq!(list(polling, "lab", "done=false").await.unwrap(), [&*name]);
+        // The server may not have seen the streams close yet.
+        until("the second user's cancellation ends the action", async || {
+            cancel(polling, &name).await.unwrap();
+            get(polling, &name).await.unwrap().done
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
 async fn an_action_whose_client_polls_is_not_abandoned() {
     let farm = Farm::start("up --slots 2", "[scheduler]\nabandon-after = '3s'");
     let client = farm.client().await;

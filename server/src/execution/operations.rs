@@ -80,8 +80,11 @@ struct Live {
     was_polled: bool,
     notes: VecDeque<String>,
     waiters: Vec<Weak<RequestContext>>,
-    /// These users have asked for the action with Execute. Others only watch it, and have no say in its cancellation.
-    owners: HashSet<Arc<str>>,
+    /// These users have asked for the action with Execute, and each has their latest request here. Others only watch
+    /// the action, and have no say in its cancellation.
+    owners: HashMap<Arc<str>, RequestContext>,
+    /// Each of these owners last asked for the operation by its name at this time.
+    polls: HashMap<Arc<str>, (Time, RequestContext)>,
     /// The journal knows only the first owner, so after a restart anyone who waits may be another.
     is_recovered: bool,
     /// These jobs are the same action in other instances of the sharing group, and wait for this one.
@@ -129,8 +132,8 @@ impl Operations {
         // Only an action from the journal starts out running, and no one waits for that yet.
         let watched = matches!(progress, Progress::Queued);
         let (progress, waiter) = (watch::Sender::new(progress), watched.then(|| action.context.clone()));
-        let (notes, waiters, followers) = Default::default();
-        let (owners, is_recovered) = (HashSet::from([action.context.user.clone()]), !watched);
+        let (notes, waiters, polls, followers) = Default::default();
+        let owners = HashMap::from([(action.context.user.clone(), action.context.clone())]);
         let mut live = Live {
             name,
             action,
@@ -140,7 +143,8 @@ impl Operations {
             notes,
             waiters,
             owners,
-            is_recovered,
+            polls,
+            is_recovered: !watched,
             followers,
         };
         let view = live.view(waiter);
@@ -187,27 +191,42 @@ impl Operations {
         Some((action.sharing_group.clone()?, action.digest))
     }
 
-    /// Lists each job with its action's id and its waiters. If no owner waits just now, the first request counts.
-    pub fn waiters(&self) -> impl Iterator<Item = (JobId, Uuid, Vec<Arc<RequestContext>>)> {
-        self.live.iter().map(|(job, live)| {
+    /// Lists each job with its action's id and its waiters, which include the owners who have polled after `since`.
+    /// If no owner waits just now, the first request counts.
+    pub fn waiters(&self, since: Time) -> impl Iterator<Item = (JobId, Uuid, Vec<Arc<RequestContext>>)> {
+        self.live.iter().map(move |(job, live)| {
             let mut waiters: Vec<_> = live.waiters.iter().filter_map(Weak::upgrade).collect();
-            let has_owner = waiters.iter().any(|waiter| live.owners.contains(&waiter.user));
+            for (user, (polled_at, request)) in &live.polls {
+                if *polled_at > since && waiters.iter().all(|waiter| waiter.user != *user) {
+                    waiters.push(Arc::new(request.clone()));
+                }
+            }
+            let has_owner = waiters.iter().any(|waiter| live.owners.contains_key(&waiter.user));
             waiters.extend((!has_owner).then(|| Arc::new(live.action.context.clone())));
             (*job, live.action.id, waiters)
         })
+    }
+
+    /// Stops counting the earlier polls of `user` as a wait for `job`.
+    pub fn forget_polls(&mut self, job: JobId, user: &str) {
+        self.live.get_mut(&job).map(|live| live.polls.remove(user));
     }
 
     pub fn in_progress(&self) -> usize {
         self.live.len()
     }
 
-    pub fn find(&mut self, name: &str, waiter: RequestContext) -> Option<Operation> {
+    pub fn find(&mut self, name: &str, waiter: RequestContext, now: Time) -> Option<Operation> {
         let Some(live) = self.by_name.get(name).and_then(|job| self.live.get_mut(job)) else {
             return self.ended.get(name).cloned();
         };
         live.was_polled = true;
-        let may_be_owner = live.is_recovered || live.owners.contains(&waiter.user);
-        Some(live.view(may_be_owner.then_some(waiter)))
+        // A poll often names no build, so it counts for the build that executed the action.
+        let Some(request) = live.owners.get(&waiter.user).or(live.is_recovered.then_some(&waiter)) else {
+            return Some(live.view(None));
+        };
+        live.polls.insert(waiter.user.clone(), (now, request.clone()));
+        Some(live.view(Some(waiter)))
     }
 
     /// Returns the operations that `query` selects.
@@ -233,7 +252,7 @@ impl Operations {
     ) -> Option<(JobId, Operation)> {
         let job = *self.by_action.get(&(waiter.instance.clone(), action))?;
         let live = self.live.get_mut(&job).filter(|live| live.action.image_digest() == image)?;
-        live.owners.insert(waiter.user.clone());
+        live.owners.insert(waiter.user.clone(), waiter.clone());
         Some((job, live.view(Some(waiter.clone()))))
     }
 

@@ -121,6 +121,11 @@ impl Scheduler {
         }
     }
 
+    /// Returns the settings by which the scheduler decides.
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
     /// Returns the pools that the farm knows of.
     pub fn pools(&self) -> &Pools {
         &self.pools

@@ -8,7 +8,7 @@ use std::{
 };
 
 use headroom_proto::v1;
-use headroom_scheduler::Event;
+use headroom_scheduler::{Event, Time};
 use lru::LruCache;
 use tonic::Code;
 
@@ -57,8 +57,13 @@ impl Driver {
         let (message, mut jobs, mut counts) = (Arc::from(message), Vec::new(), v1::CancelResponse::default());
         ends_builds.iter().flatten().for_each(|build| self.cancelled_builds.add(build, &message));
         let mut code = if is_by_operation { Code::Cancelled } else { Code::FailedPrecondition };
-        for (job, id, waiters) in self.operations.waiters() {
+        let polled_since = Time(self.now().0.saturating_sub(self.scheduler.policy().abandon_after));
+        let all_waiters: Vec<_> = self.operations.waiters(polled_since).collect();
+        for (job, id, waiters) in all_waiters {
             let selected: Vec<_> = waiters.iter().filter(|waiter| selects(id, waiter)).collect();
+            for waiter in &selected {
+                self.operations.forget_polls(job, &waiter.user);
+            }
             for build in selected.iter().filter(|_| ends_builds.is_some()) {
                 self.cancelled_builds.add(build, &message);
             }

@@ -44,7 +44,7 @@ impl Driver {
                 }
             }
             DriverCommand::FindOperation { name, waiter, reply } => {
-                _ = reply.send(self.operations.find(&name, waiter));
+                _ = reply.send(self.operations.find(&name, waiter, self.now()));
             }
             DriverCommand::ListOperations { query, reply } => _ = reply.send(self.operations.list(&query)),
             DriverCommand::FollowedReceived { job, response } => {
