@@ -50,9 +50,10 @@ fn family(root: u32) -> Vec<u32> {
     [root].into_iter().chain(children.flat_map(family)).collect()
 }
 
-/// Parks and resumes the family of `root`. Returns the bytes that this moved.
+/// Parks and resumes the descendants of `root`. Returns the bytes that this moved.
 fn park_once(root: u32) -> Result<u64, Error> {
-    let (parked, moved) = Frozen::new(|| family(root), &[])?.write_out(tempfile::tempfile()?, || Ok(()))?;
+    let frozen = Frozen::new(|| family(root).split_off(1), &[])?;
+    let (parked, moved) = frozen.write_out(tempfile::tempfile()?, || Ok(()))?;
     parked.thaw().map(|()| moved)
 }
 
@@ -60,7 +61,8 @@ fn park_once(root: u32) -> Result<u64, Error> {
 fn gives_the_same_output_when_parked(dir: &Path, script: &str, max_pause_ms: u64) {
     let command = || {
         let mut command = Command::new("sh");
-        command.args(["-c", script]).current_dir(dir).stdin(Stdio::null());
+        // The outer shell is never parked, like a worker's helper, so it always learns the script's exit status.
+        command.args(["-c", r#"sh -c "$0"; exit $?"#, script]).current_dir(dir).stdin(Stdio::null());
         command
     };
     output_of(&mut command());
@@ -79,12 +81,13 @@ fn gives_the_same_output_when_parked(dir: &Path, script: &str, max_pause_ms: u64
                 Ok(bytes) => (parks_in_run, moved) = (parks_in_run + u32::from(bytes > 0), moved + bytes),
                 Err(error) => {
                     doubts.push(error);
-                    _ = child.kill();
+                    break;
                 }
             }
         }
+        let status = child.wait().unwrap();
         if doubts.len() == doubts_before {
-            assert!(child.wait().unwrap().success());
+            assert!(status.success());
             assert!(fs::read(dir.join("out")).unwrap() == expected, "{script} gave another output");
             parks += parks_in_run;
         }

@@ -7,7 +7,9 @@
 //! A process whose memory is gone must never run on. Every thread is therefore traced with `PTRACE_O_EXITKILL`, so the
 //! kernel kills it if the tracing thread ends, and dropping a [`Frozen`] kills it too.
 //!
-//! The tracing thread must have no children of its own, since it waits for any of its tracees. Everything here blocks.
+//! The tracing thread must have no children of its own, since it waits for any of its tracees. A process whose exit
+//! status matters must not be a child of the tracer's process either: if it ends while it is being frozen, that wait
+//! reaps it. Everything here blocks.
 //!
 //! | Module | Job |
 //! |---|---|
