@@ -13,6 +13,11 @@ fn operations(client: &Client) -> OperationsClient<Connection> {
     OperationsClient::new(client.connection.clone())
 }
 
+/// Returns a client of `user`, who may execute actions in the instance `lab`.
+async fn lab_member(farm: &Farm, user: &str) -> Client {
+    farm.client_with(&farm.token(&format!("{user} --role execute --instance lab"))).await.of("lab")
+}
+
 async fn get(client: &Client, name: &str) -> Result<Operation, Status> {
     Ok(operations(client)
         .get_operation(longrunning::GetOperationRequest { name: name.into() })
@@ -55,9 +60,7 @@ fn response(operation: Operation) -> reapi::ExecuteResponse {
 #[tokio::test]
 async fn operations_are_listed_by_instance_and_cancelled_only_by_their_own_user() {
     let farm = Farm::with_auth("server", "[pools.default]");
-    let tokens = ["ada", "bob"].map(|user| farm.token(&format!("{user} --role execute --instance lab")));
-    let (ada, bob) =
-        (farm.client_with(&tokens[0]).await.of("lab"), farm.client_with(&tokens[1]).await.of("lab"));
+    let (ada, bob) = (lab_member(&farm, "ada").await, lab_member(&farm, "bob").await);
     let _elsewhere = farm.client().await.of("lab/other").start(&Job::sh("true")).await;
     let mut runs = Vec::new();
     for number in 0..4 {
@@ -89,9 +92,7 @@ async fn operations_are_listed_by_instance_and_cancelled_only_by_their_own_user(
 #[tokio::test]
 async fn a_user_who_only_watches_an_operation_can_neither_cancel_nor_keep_it() {
     let farm = Farm::with_auth("server", "[pools.default]");
-    let tokens = ["ada", "bob"].map(|user| farm.token(&format!("{user} --role execute --instance lab")));
-    let (ada, bob) =
-        (farm.client_with(&tokens[0]).await.of("lab"), farm.client_with(&tokens[1]).await.of("lab"));
+    let (ada, bob) = (lab_member(&farm, "ada").await, lab_member(&farm, "bob").await);
     for owner_waits in [false, true] {
         let run = ada.start(&Job::sh("true")).await;
         let name = run.latest.name.clone();
@@ -109,9 +110,7 @@ async fn a_user_who_only_watches_an_operation_can_neither_cancel_nor_keep_it() {
 #[tokio::test]
 async fn an_action_that_another_user_polls_for_goes_on_until_both_have_cancelled_it() {
     let farm = Farm::with_auth("server", "[pools.default]\n[scheduler]\nabandon-after = '1h'");
-    let tokens = ["ada", "bob"].map(|user| farm.token(&format!("{user} --role execute --instance lab")));
-    let (ada, bob) =
-        (farm.client_with(&tokens[0]).await.of("lab"), farm.client_with(&tokens[1]).await.of("lab"));
+    let (ada, bob) = (lab_member(&farm, "ada").await, lab_member(&farm, "bob").await);
     for (polling, cancelling) in [(&ada, &bob), (&bob, &ada)] {
         let runs = [ada.start(&Job::sh("true")).await, bob.start(&Job::sh("true")).await];
         let name = runs[0].latest.name.clone();
