@@ -42,17 +42,18 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
 print(forked, sorted(results.queue), len(handled), file=open("out", "w"))
 "#;
 
-fn family(root: u32) -> Vec<u32> {
+/// Lists the processes beneath `root`, parents first.
+fn descendants(root: u32) -> Vec<u32> {
     let threads = fs::read_dir(format!("/proc/{root}/task")).into_iter().flatten().flatten();
     let lists: Vec<_> =
         threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
     let children = lists.iter().flat_map(|list| list.split_whitespace()).map(|pid| pid.parse().unwrap());
-    [root].into_iter().chain(children.flat_map(family)).collect()
+    children.flat_map(|child| [child].into_iter().chain(descendants(child))).collect()
 }
 
 /// Parks and resumes the descendants of `root`. Returns the bytes that this moved.
 fn park_once(root: u32) -> Result<u64, Error> {
-    let frozen = Frozen::new(|| family(root).split_off(1), &[])?;
+    let frozen = Frozen::new(|| descendants(root), &[])?;
     let (parked, moved) = frozen.write_out(tempfile::tempfile()?, || Ok(()))?;
     parked.thaw().map(|()| moved)
 }
