@@ -73,14 +73,14 @@ fn expose(view: &mut View, root: &Path, paths: &[PathBuf]) -> io::Result<()> {
     let mut resolved = BTreeMap::new();
     for (path, source) in paths.iter().flat_map(|path| exposed_in_image(path)) {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { continue };
-        let is_private = PRIVATE_DIRS.iter().any(|own| path.starts_with(own));
-        let dir = if is_private { parent.into() } else { disk::resolve_in_root(root, parent)? };
-        resolved.insert(
-            Path::new("/")
-                .join(dir.strip_prefix(root).ok().filter(|_| !is_private).unwrap_or(&dir))
-                .join(name),
-            source,
-        );
+        // The sandbox's own directories hide the image's, so the image's links do not apply in them.
+        let destination = if PRIVATE_DIRS.iter().any(|own| path.starts_with(own)) {
+            parent.join(name)
+        } else {
+            let dir = disk::resolve_in_root(root, parent)?;
+            Path::new("/").join(dir.strip_prefix(root).unwrap_or(&dir)).join(name)
+        };
+        resolved.insert(destination, source);
     }
     for (destination, source) in resolved.into_iter().filter(|(path, _)| !covers_private_dir(path)) {
         match destination.parent().and_then(|parent| view.source_of(parent)) {
