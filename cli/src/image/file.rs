@@ -86,7 +86,7 @@ impl ImageFile {
     pub fn images(&self, name: Option<&str>) -> Result<Vec<(v1::Image, Vec<Part>)>> {
         let listings =
             if self.part("manifest.json").is_ok() { self.docker_listings()? } else { self.oci_listings()? };
-        let (mut images, mut seen) = (Vec::new(), HashMap::new());
+        let (mut images, mut seen) = (Vec::new(), HashMap::<_, (String, Value)>::new());
         for listing in listings {
             let config = self.json(&listing.config)?;
             // An index may also list images for other systems, and attestations.
@@ -97,16 +97,15 @@ impl ImageFile {
                 name.map(String::from).or(listing.name).context("it has no name. Give one after the file")?;
             let arch = config["architecture"].as_str().filter(|arch| !arch.is_empty()).unwrap_or("amd64");
             // Of the variants of one architecture, such as ARM v6 and v7, the first is taken.
-            let own = (listing.config.clone(), config["variant"].clone());
-            if let Some(first) = seen.get(&(name.clone(), arch.to_owned())) {
-                let (first_config, first_variant): &(String, Value) = first;
+            let (key, variant) = ((name.clone(), arch.to_owned()), &config["variant"]);
+            if let Some((first_config, first_variant)) = seen.get(&key) {
                 ensure!(
-                    *first_config == own.0 || *first_variant != own.1,
+                    *first_config == listing.config || first_variant != variant,
                     "it has several images for {arch}. Save only one"
                 );
                 continue;
             }
-            seen.insert((name.clone(), arch.to_owned()), own);
+            seen.insert(key, (listing.config.clone(), variant.clone()));
             if let Some((_, digest)) = name.trim().split_once('@') {
                 let is_named =
                     listing.manifests.is_empty() || listing.manifests.contains(&blob_member(digest));
