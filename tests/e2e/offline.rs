@@ -104,11 +104,20 @@ async fn downloads_through_the_farm(version: &'static str) {
         ("endless", format!("{url}/endless"), b"endless"),
     ];
     let workspace = workspace_of(version, &archives);
+    // The replacement of `rules_cc` that Bazel 9 gets cannot define a toolchain, and nothing here is compiled.
+    let toolchain = if version.starts_with("9.") { "--toolchain workspace" } else { "" };
     output_of(
         workspace
-            .init(&farm, "--instance ada --token-file")
+            .init(&farm, &format!("{toolchain} --instance ada --token-file"))
             .arg(farm.token("ada --role execute --instance ada")),
     );
+
+    // Some releases ask again for a download that has failed, and the test counts the requests.
+    workspace.append(".bazelrc", "build --experimental_repository_downloader_retries=0");
+    if version.starts_with("5.") {
+        workspace
+            .append(".bazelrc", &format!("build:headroom --experimental_remote_downloader={}", farm.url));
+    }
 
     let unaided = node.bazel(&workspace, "build //:one").await;
     assert!(!unaided.succeeded && site.requests_with("GET") == 0, "{}", unaided.log);

@@ -48,9 +48,9 @@ fn chunking(context: &BuildContext) -> Vec<String> {
 }
 
 /// Lists the flags that send Bazel's downloads to `server`. Bazel fetches by itself what the server will not. Bazel 4
-/// cannot do that, and so gets no flags.
+/// and 5 cannot do that, and so get no flags.
 pub fn downloader(context: &BuildContext, server: &ServerUrl) -> Vec<String> {
-    if context.bazel.compare_to(&[5, 4]).is_lt() {
+    if context.bazel.major() < 6 {
         return Vec::new();
     }
     vec![
